@@ -1,0 +1,3 @@
+//! The pacer command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Listen, connect and give traffic indicators through Pacer.

@@ -1,0 +1,1 @@
+//! The Pacer shaper's logic: tunnels, schedules, congestion control and sealing.

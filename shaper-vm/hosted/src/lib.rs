@@ -1,0 +1,1 @@
+//! The Pacer shaper as a Linux process.

@@ -1,0 +1,1 @@
+//! The cycle clock and the masked release of a batch.

@@ -1,0 +1,1 @@
+//! The shared-memory interface between a Pacer shaper and its guests.

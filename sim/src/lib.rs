@@ -1,0 +1,1 @@
+//! Both ends of Pacer and a faulty network on a virtual clock.

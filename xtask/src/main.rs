@@ -1,0 +1,3 @@
+//! Tests, demos and benchmarks of the Pacer workspace.
+
+fn main() {}
