@@ -1,1 +1,28 @@
-//! The cycle clock and the masked release of a batch.
+//! When a batch leaves: the epoch grid and the masked release.
+//!
+//! Preparing a batch takes a time that depends on secrets, since copying a guest's cell and making
+//! a dummy are different work. A [`Gate`] hides that time. It holds the finished batch until a
+//! boundary of the public [`Grid`], and if the boundary has gone by it waits for another, so all
+//! that an observer can learn is *which* boundary it was. The caller puts that in the leak ledger.
+//!
+//! The crate needs no allocator and no operating system. Its host supplies a [`Clock`]: the
+//! [`CycleClock`] on bare x86-64, or a wrapper around the system's monotonic clock anywhere else.
+
+#![no_std]
+
+mod clock;
+#[cfg(target_arch = "x86_64")]
+mod cycles;
+mod gate;
+mod grid;
+mod margin;
+
+pub use clock::{Clock, Noise};
+#[cfg(target_arch = "x86_64")]
+pub use cycles::CycleClock;
+pub use gate::{Departure, Gate, Wait};
+pub use grid::Grid;
+pub use margin::Margin;
+
+/// A time on a monotonic clock, or a duration, in nanoseconds.
+pub type Nanos = u64;

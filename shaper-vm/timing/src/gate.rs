@@ -1,0 +1,131 @@
+//! The masked release.
+
+use crate::{Clock, Grid, Margin, Nanos, Noise};
+
+/// A spin shorter than this may not reach its steady rhythm, so its exit could show its entry.
+const SETTLE: Nanos = 1_000;
+
+/// A sleep shorter than this costs more than it saves.
+const SHORTEST_SLEEP: Nanos = 10_000;
+
+/// Boundaries for which [`Wait::Timer`] tries the timer. A timer that is always slower than the
+/// tolerance would otherwise hold the batch for ever.
+const TIMER_TRIES: u32 = 3;
+
+/// How a finished batch waits for its boundary.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// Sleep until the margin before the boundary, then dither and spin.
+    Spin,
+    /// Sleep until the boundary. This saves the spin, but the timer's latency goes on the wire, and
+    /// that varies with whatever else the machine is doing.
+    Timer,
+}
+
+/// When a batch left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a late departure belongs in the leak ledger"]
+pub struct Departure {
+    /// The boundary at which it left.
+    pub boundary: Nanos,
+    /// How many boundaries after the intended one that was.
+    pub epochs_late: u64,
+}
+
+/// Lets batches out at boundaries and at no other time.
+#[derive(Clone, Debug)]
+pub struct Gate {
+    grid: Grid,
+    margin: Margin,
+    wait: Wait,
+    tolerance: Nanos,
+}
+
+impl Gate {
+    /// A gate that takes a wait ending up to `tolerance` after a boundary as ending on it.
+    ///
+    /// For a spin, the tolerance must exceed the time that one reading of the clock takes. For a
+    /// timer, it should exceed the timer's usual latency.
+    pub fn new(grid: Grid, margin: Margin, wait: Wait, tolerance: Nanos) -> Self {
+        Self { grid, margin, wait, tolerance }
+    }
+
+    /// The boundaries.
+    pub fn grid(&self) -> Grid {
+        self.grid
+    }
+
+    /// The margin now. Have each batch ready this long before its boundary.
+    pub fn margin(&self) -> Nanos {
+        self.margin.get()
+    }
+
+    /// Waits for `boundary`, or for a later one if that can no longer be met, and calls `open`.
+    ///
+    /// Everything must be staged beforehand: `open` is the one store or system call that lets the
+    /// device see the batch. Nothing that depends on how long the staging took runs between the
+    /// end of the wait and `open`.
+    #[inline]
+    pub fn release(
+        &mut self,
+        clock: &impl Clock,
+        boundary: Nanos,
+        noise: Noise,
+        open: impl FnOnce(),
+    ) -> Departure {
+        let (aimed, reached) = match self.wait {
+            Wait::Spin => {
+                let wake = boundary.saturating_sub(self.margin());
+                if wake > clock.now().saturating_add(SHORTEST_SLEEP) {
+                    clock.sleep_until(wake);
+                }
+                self.spin(clock, boundary, noise)
+            }
+            Wait::Timer => self.sleep(clock, boundary, noise),
+        };
+        open();
+
+        // No margin would have prevented a preemption during the wait, so that does not widen it.
+        if aimed > boundary {
+            self.margin.missed();
+        } else {
+            self.margin.met();
+        }
+        Departure { boundary: reached, epochs_late: self.grid.epochs_between(boundary, reached) }
+    }
+
+    /// Returns the boundary first aimed for, and the one reached.
+    #[inline]
+    fn spin(&self, clock: &impl Clock, boundary: Nanos, noise: Noise) -> (Nanos, Nanos) {
+        let mut aimed = None;
+        loop {
+            clock.dither(noise);
+            let target = self.reachable(clock, boundary);
+            let aimed = *aimed.get_or_insert(target);
+            if clock.spin_until(target) - target <= self.tolerance {
+                return (aimed, target);
+            }
+        }
+    }
+
+    /// As [`Self::spin`], on the timer.
+    fn sleep(&self, clock: &impl Clock, boundary: Nanos, noise: Noise) -> (Nanos, Nanos) {
+        let aimed = self.reachable(clock, boundary);
+        let mut target = aimed;
+        for _ in 0..TIMER_TRIES {
+            clock.sleep_until(target);
+            let now = clock.now();
+            // A long oversleep may happen to end on a later boundary, which is as good as any.
+            target = self.grid.at_or_after(now.saturating_sub(self.tolerance)).max(target);
+            if target <= now {
+                return (aimed, target);
+            }
+        }
+        (aimed, self.spin(clock, target, noise).1)
+    }
+
+    #[inline]
+    fn reachable(&self, clock: &impl Clock, boundary: Nanos) -> Nanos {
+        self.grid.at_or_after(clock.now().saturating_add(SETTLE).max(boundary))
+    }
+}

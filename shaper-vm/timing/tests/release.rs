@@ -1,0 +1,179 @@
+//! The masked release, on a clock whose every cost is scripted.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use pacer_timing::{Clock, Departure, Gate, Grid, Margin, Nanos, Noise, Wait};
+
+const US: Nanos = 1000;
+const EPOCH: Nanos = 250 * US;
+const MARGIN: Nanos = 40 * US;
+const BOUNDARY: Nanos = 4 * EPOCH;
+/// The cost of reading the clock, and so the period of the spin loop.
+const READ: Nanos = 24;
+
+#[derive(Default)]
+struct FakeClock {
+    time: Cell<Nanos>,
+    /// How late each sleep ends.
+    oversleep: Nanos,
+    /// Preemptions: when each starts, and how long it lasts.
+    stalls: RefCell<VecDeque<(Nanos, Nanos)>>,
+    /// Time spent reading the clock.
+    busy: Cell<Nanos>,
+}
+
+impl FakeClock {
+    fn at(time: Nanos) -> Self {
+        Self { time: time.into(), ..Self::default() }
+    }
+
+    fn stalling(self, stalls: &[(Nanos, Nanos)]) -> Self {
+        self.stalls.borrow_mut().extend(stalls);
+        self
+    }
+
+    fn advance(&self, by: Nanos) {
+        self.time.update(|time| time + by);
+        if let Some((_, length)) = self.stalls.borrow_mut().pop_front_if(|(at, _)| *at <= self.time.get()) {
+            self.time.update(|time| time + length);
+        }
+    }
+}
+
+impl Clock for FakeClock {
+    fn now(&self) -> Nanos {
+        self.advance(READ);
+        self.busy.update(|busy| busy + READ);
+        self.time.get()
+    }
+
+    fn sleep_until(&self, deadline: Nanos) {
+        self.advance(deadline.saturating_sub(self.time.get()) + self.oversleep);
+    }
+
+    fn dither(&self, noise: Noise) {
+        self.advance(noise.0.into_iter().map(Nanos::from).sum());
+    }
+}
+
+fn tolerance(wait: Wait) -> Nanos {
+    match wait {
+        Wait::Spin => 5 * US,
+        Wait::Timer => 100 * US,
+    }
+}
+
+fn gate(wait: Wait) -> Gate {
+    Gate::new(Grid::new(EPOCH, 0).unwrap(), Margin::new(MARGIN, 3 * MARGIN).unwrap(), wait, tolerance(wait))
+}
+
+/// Releases a batch meant for `BOUNDARY`. Also returns how long after its boundary it really left.
+fn release(gate: &mut Gate, clock: &FakeClock, noise: u64) -> (Departure, Nanos) {
+    let mut opened = None;
+    let departure = gate.release(clock, BOUNDARY, noise.into(), || opened = Some(clock.time.get()));
+    (departure, opened.unwrap().checked_sub(departure.boundary).expect("the batch left early"))
+}
+
+/// SplitMix64.
+fn seeded(mut state: u64) -> impl FnMut() -> u64 {
+    move || {
+        state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let z = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
+    }
+}
+
+#[test]
+fn a_punctual_batch_leaves_on_its_boundary_and_spins_only_for_the_margin() {
+    let (mut gate, clock) = (gate(Wait::Spin), FakeClock::at(0));
+    let (departure, offset) = release(&mut gate, &clock, 7);
+    assert_eq!(departure, Departure { boundary: BOUNDARY, epochs_late: 0 });
+    assert!(offset < READ);
+    assert!(clock.busy.get() <= MARGIN + 2 * READ);
+    assert_eq!(gate.margin(), MARGIN);
+}
+
+#[test]
+fn a_late_batch_waits_for_a_later_boundary_and_widens_the_margin() {
+    for wait in [Wait::Spin, Wait::Timer] {
+        for (ready, epochs_late) in [(BOUNDARY - 500, 1), (BOUNDARY + 1, 1), (BOUNDARY + 2 * EPOCH + US, 3)] {
+            let mut gate = gate(wait);
+            let (departure, offset) = release(&mut gate, &FakeClock::at(ready), 0);
+            assert_eq!(departure, Departure { boundary: BOUNDARY + epochs_late * EPOCH, epochs_late });
+            assert!(offset <= READ);
+            assert_eq!(gate.margin(), MARGIN * 3 / 2);
+        }
+    }
+}
+
+#[test]
+fn the_margin_grows_until_it_covers_a_slow_wake_up() {
+    let mut gate = gate(Wait::Spin);
+    let late = [(); 4].map(|()| {
+        let clock = FakeClock { oversleep: 70 * US, ..FakeClock::at(0) };
+        release(&mut gate, &clock, 0).0.epochs_late
+    });
+    assert_eq!(late, [1, 1, 0, 0]);
+}
+
+#[test]
+fn a_spin_preempted_past_the_boundary_tries_again() {
+    let stalls = [(BOUNDARY - US, 30 * US), (BOUNDARY + EPOCH - US, EPOCH + 30 * US)];
+    let mut gate = gate(Wait::Spin);
+    let (departure, offset) = release(&mut gate, &FakeClock::at(0).stalling(&stalls), 0);
+    assert_eq!(departure.epochs_late, 3);
+    assert!(offset < READ);
+    assert_eq!(gate.margin(), MARGIN);
+}
+
+#[test]
+fn the_timer_does_not_spin() {
+    let clock = FakeClock { oversleep: 60 * US, ..FakeClock::at(0) }.stalling(&[(BOUNDARY, 90 * US)]);
+    let (departure, offset) = release(&mut gate(Wait::Timer), &clock, 0);
+    assert_eq!((departure.epochs_late, offset), (1, 60 * US + READ));
+    assert_eq!(clock.busy.get(), 3 * READ);
+}
+
+#[test]
+fn a_timer_that_is_always_too_slow_cannot_hold_a_batch_for_ever() {
+    let clock = FakeClock { oversleep: 150 * US, ..FakeClock::at(0) };
+    let (departure, offset) = release(&mut gate(Wait::Timer), &clock, 0);
+    assert_eq!(departure.epochs_late, 3);
+    assert!(offset < READ);
+}
+
+#[test]
+fn whatever_the_machine_does_a_batch_leaves_on_a_boundary_and_lateness_is_reported() {
+    let mut random = seeded(1);
+    for wait in [Wait::Spin, Wait::Timer] {
+        let mut gate = gate(wait);
+        for _ in 0..2000 {
+            let stalls =
+                [0, 1, 2].map(|n| (BOUNDARY + n * EPOCH - random() % MARGIN, random() % (2 * EPOCH)));
+            let clock = FakeClock { oversleep: random() % EPOCH, ..FakeClock::at(random() % (2 * BOUNDARY)) };
+            let (departure, offset) = release(&mut gate, &clock.stalling(&stalls), random());
+            assert_eq!(departure.boundary, BOUNDARY + departure.epochs_late * EPOCH);
+            assert!(offset <= tolerance(wait));
+        }
+    }
+}
+
+#[test]
+fn the_random_delay_hides_when_the_spin_began() {
+    const SAMPLES: u32 = 10_000;
+    // The statistical distance between the release times of two batches ready 7 ns apart.
+    fn distance(mut noise: impl FnMut() -> u64) -> f64 {
+        let mut difference = [0_i32; 24];
+        for (ready, sign) in [(BOUNDARY - 5 * US, 1), (BOUNDARY - 5 * US + 7, -1)] {
+            for _ in 0..SAMPLES {
+                let (_, offset) = release(&mut gate(Wait::Spin), &FakeClock::at(ready), noise());
+                difference[usize::try_from(offset).unwrap()] += sign;
+            }
+        }
+        f64::from(difference.iter().map(|count| count.abs()).sum::<i32>()) / f64::from(2 * SAMPLES)
+    }
+    assert!(distance(|| 0) > 0.99, "without noise the spin must leak, or this test shows nothing");
+    assert!(distance(seeded(2)) < 0.05);
+}
