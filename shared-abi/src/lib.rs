@@ -1,1 +1,82 @@
 //! The shared-memory interface between a Pacer shaper and its guests.
+//!
+//! A *region* is a slice of 64-bit atomic words. Three properties keep it easy to review:
+//!
+//! - Every word has one writer, and is only ever loaded or stored: there is no read-modify-write, no lock
+//!   and no loop that waits for the other side.
+//! - Each side keeps its cursors in its own memory, loads a word of the other side once, and checks it
+//!   before use.
+//! - There is no unsafe code: a lie can yield a wrong value, never a wild access.
+//!
+//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in. `docs/abi.md` lists each field with its writer and
+//! its memory ordering.
+//!
+//! The kernel module compiles this crate as it is, so it has no dependency, allocation, float or panic.
+
+#![no_std]
+#![forbid(unsafe_code)]
+#![cfg_attr(
+    not(test),
+    deny(
+        clippy::arithmetic_side_effects,
+        clippy::expect_used,
+        clippy::float_arithmetic,
+        clippy::indexing_slicing,
+        clippy::panic,
+        clippy::unreachable,
+        clippy::unwrap_used
+    )
+)]
+
+mod class;
+mod guest;
+pub mod layout;
+mod ledger;
+pub mod mailbox;
+mod message;
+pub mod queue;
+pub mod ring;
+mod shaper;
+pub mod word;
+
+pub use class::{Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};
+pub use guest::{Attachment, GuestEnd, Incoming, Progress, Trouble};
+pub use layout::{Geometry, GeometryError, MEMO_BYTES};
+pub use ledger::{Entry, Leak, Ledger, Traffic, code_bits};
+pub use message::{Command, DialError, Ending, Event, Rejection, TunnelUp};
+pub use shaper::{Fault, ShaperEnd, Undelivered};
+
+/// A time or a duration in nanoseconds. Times are never compared across the region: each side has its own
+/// clock.
+pub type Nanos = u64;
+
+/// One microsecond.
+pub const MICROS: Nanos = 1_000;
+/// One millisecond.
+pub const MILLIS: Nanos = 1_000_000;
+/// One second.
+pub const SECONDS: Nanos = 1_000_000_000;
+
+/// The newest version of the interface, which a guest built from this crate speaks.
+pub const VERSION: u32 = 1;
+/// The oldest version that a shaper built from this crate serves.
+pub const OLDEST_VERSION: u32 = 1;
+
+/// The most classes that a guest may install.
+pub const MAX_CLASSES: usize = 4096;
+/// The most keys that a guest may install.
+pub const MAX_KEYS: usize = 4096;
+/// The most outward tunnels that a guest may keep.
+pub const MAX_DIALS: usize = 4096;
+
+/// One use of a lane or of a tunnel's mailbox.
+///
+/// The shaper reuses indices. Whatever the guest publishes carries the serial that it was meant for, so a
+/// slow guest cannot put one client's bytes into another client's cells.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Handle {
+    /// Which lane or mailbox.
+    pub index: u32,
+    /// Which use of it. Never 0.
+    pub serial: u32,
+}

@@ -1,0 +1,288 @@
+//! Classes and keys: what a tenant configures.
+
+use core::fmt;
+
+use crate::word::{join, split};
+use crate::{MILLIS, Nanos, SECONDS};
+
+/// A pre-shared key. It never prints.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Key(pub [u8; 32]);
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+/// A class's name: 1 to 32 ASCII letters, digits, dots, dashes and underscores.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name([u8; 32]);
+
+impl Name {
+    /// The class of a client that names none.
+    pub const DEFAULT: Self = Self(*b"default\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0");
+
+    /// Checks a name.
+    pub fn new(name: &str) -> Option<Self> {
+        let mut bytes = [0; 32];
+        bytes.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
+        Self::from_bytes(bytes).filter(|checked| checked.as_str().len() == name.len())
+    }
+
+    /// Checks a name that is padded with zeros.
+    pub fn from_bytes(bytes: [u8; 32]) -> Option<Self> {
+        let len = bytes.iter().take_while(|b| b.is_ascii_alphanumeric() || b"._-".contains(b)).count();
+        (len > 0 && bytes.iter().skip(len).all(|&b| b == 0)).then_some(Self(bytes))
+    }
+
+    /// The name, padded with zeros.
+    pub fn to_bytes(self) -> [u8; 32] {
+        self.0
+    }
+
+    /// The name as text.
+    pub fn as_str(&self) -> &str {
+        let text = self.0.split(|&b| b == 0).next().unwrap_or_default();
+        core::str::from_utf8(text).unwrap_or_default()
+    }
+}
+
+impl Default for Name {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}
+
+/// A named, public schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Class {
+    /// What clients and indicators call it.
+    pub name: Name,
+    /// When its cells leave.
+    pub schedule: Schedule,
+}
+
+/// When a class's cells leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Schedule {
+    /// A fixed request and a fixed response, each time that the client writes.
+    Exchange(Exchange),
+    /// A constant rate that carries all of a tunnel's flows.
+    Steady(Steady),
+}
+
+/// The schedule of one request and its response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Exchange {
+    /// From the arrival of the whole request (the anchor) to the first response slot.
+    pub delay: Nanos,
+    /// Between response slots.
+    pub spacing: Nanos,
+    /// Response slots.
+    pub cells: u32,
+    /// From the client's write to the first request slot.
+    pub request_delay: Nanos,
+    /// Between request slots.
+    pub request_spacing: Nanos,
+    /// Request slots.
+    pub request_cells: u32,
+    /// How long a new flow waits for a write before it starts an exchange without one.
+    pub greeting_delay: Nanos,
+    /// When the client's application sees the response.
+    pub release: Release,
+    /// If set, the guest may name another class for the response, until this long after the anchor.
+    pub indicator_at: Option<Nanos>,
+    /// Whether the guest may name this class.
+    pub nameable: bool,
+}
+
+impl Exchange {
+    /// A schedule with the default request: four cells at the same spacing.
+    pub const fn new(delay: Nanos, spacing: Nanos, cells: u32) -> Self {
+        Self {
+            delay,
+            spacing,
+            cells,
+            request_delay: const { 5 * MILLIS },
+            request_spacing: spacing,
+            request_cells: 4,
+            greeting_delay: const { 100 * MILLIS },
+            release: Release::End,
+            indicator_at: None,
+            nameable: false,
+        }
+    }
+
+    /// Whether the guest may answer an exchange of this class on the schedule `named`.
+    pub fn may_name(&self, named: &Self) -> bool {
+        named.nameable && self.indicator_at.is_some_and(|at| at <= named.delay)
+    }
+}
+
+/// When a client's application sees a response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// When the exchange ends, so that its next move cannot show when the real bytes did.
+    End,
+    /// As it arrives. This opts out of the rule, and goes in the ledger.
+    Immediate,
+}
+
+/// A constant rate in both directions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Steady {
+    /// Between the server's slots.
+    pub spacing: Nanos,
+    /// Between the client's slots.
+    pub up_spacing: Nanos,
+    /// If set, the slots run only for whole leases of this length.
+    pub lease: Option<Nanos>,
+}
+
+/// A class outside its limits; it holds the rule that was broken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClassError(pub &'static str);
+
+impl fmt::Display for ClassError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0)
+    }
+}
+
+impl core::error::Error for ClassError {}
+
+const STEADY: u64 = 1;
+const IMMEDIATE: u64 = 1 << 1;
+const INDICATED: u64 = 1 << 2;
+const NAMEABLE: u64 = 1 << 3;
+const LEASED: u64 = 1 << 4;
+
+const LONGEST: Nanos = 3600 * SECONDS;
+const MOST_CELLS: u32 = 1 << 24;
+
+impl Class {
+    /// The length of an encoded class.
+    pub const WORDS: usize = 16;
+
+    /// Checks the limits, which keep every time that a schedule computes far from overflow.
+    pub fn validate(&self) -> Result<(), ClassError> {
+        let spaced = |spacing| (100..=const { 60 * SECONDS }).contains(&spacing);
+        let require = |holds: bool, rule| if holds { Ok(()) } else { Err(ClassError(rule)) };
+        match self.schedule {
+            Schedule::Exchange(e) => {
+                require(e.delay <= LONGEST, "delay must be at most 1 hour")?;
+                require(spaced(e.spacing), "spacing must be from 100 ns to 60 s")?;
+                require((1..=MOST_CELLS).contains(&e.cells), "cells must be from 1 to 16777216")?;
+                require(e.request_delay <= LONGEST, "request_delay must be at most 1 hour")?;
+                require(spaced(e.request_spacing), "request_spacing must be from 100 ns to 60 s")?;
+                require((1..=1 << 16).contains(&e.request_cells), "request_cells must be from 1 to 65536")?;
+                require(e.greeting_delay <= LONGEST, "greeting_delay must be at most 1 hour")?;
+                require(
+                    e.indicator_at.is_none_or(|at| at <= e.delay),
+                    "indicator_at must be at most delay: no slot may leave before the indicator is read",
+                )
+            }
+            Schedule::Steady(s) => {
+                require(spaced(s.spacing), "spacing must be from 100 ns to 60 s")?;
+                require(spaced(s.up_spacing), "up_spacing must be from 100 ns to 60 s")?;
+                let shortest = s.spacing.max(s.up_spacing).max(MILLIS);
+                require(
+                    s.lease.is_none_or(|lease| (shortest..=LONGEST).contains(&lease)),
+                    "lease must be from 1 ms to 1 hour, and no shorter than spacing and up_spacing",
+                )
+            }
+        }
+    }
+
+    /// The shortest time between two slots, in either direction.
+    pub fn least_spacing(&self) -> Nanos {
+        match self.schedule {
+            Schedule::Exchange(e) => e.spacing.min(e.request_spacing),
+            Schedule::Steady(s) => s.spacing.min(s.up_spacing),
+        }
+    }
+
+    /// The class as words, in the region and on the wire. The last four are reserved.
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        let flag = |set: bool, bit: u64| if set { bit } else { 0 };
+        let [a, b, c, d] = pack(self.name.0);
+        let (flags, down, up, optional, [cells, delay, request_delay, greeting]) = match self.schedule {
+            Schedule::Exchange(e) => (
+                flag(e.release == Release::Immediate, IMMEDIATE)
+                    | flag(e.indicator_at.is_some(), INDICATED)
+                    | flag(e.nameable, NAMEABLE),
+                e.spacing,
+                e.request_spacing,
+                e.indicator_at,
+                [join(e.cells, e.request_cells), e.delay, e.request_delay, e.greeting_delay],
+            ),
+            Schedule::Steady(s) => {
+                (STEADY | flag(s.lease.is_some(), LEASED), s.spacing, s.up_spacing, s.lease, [0; 4])
+            }
+        };
+        let optional = optional.unwrap_or(0);
+        [a, b, c, d, flags, down, up, optional, cells, delay, request_delay, greeting, 0, 0, 0, 0]
+    }
+
+    /// The valid class that encodes to exactly these words, if there is one.
+    pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
+        let [a, b, c, d, flags, spacing, up, optional, cells, delay, request_delay, greeting_delay, ..] =
+            words;
+        let has = |bit: u64| flags & bit != 0;
+        let (cells, request_cells) = split(cells);
+        let schedule = if has(STEADY) {
+            Schedule::Steady(Steady { spacing, up_spacing: up, lease: has(LEASED).then_some(optional) })
+        } else {
+            Schedule::Exchange(Exchange {
+                delay,
+                spacing,
+                cells,
+                request_delay,
+                request_spacing: up,
+                request_cells,
+                greeting_delay,
+                release: if has(IMMEDIATE) { Release::Immediate } else { Release::End },
+                indicator_at: has(INDICATED).then_some(optional),
+                nameable: has(NAMEABLE),
+            })
+        };
+        let class = Self { name: Name::from_bytes(unpack([a, b, c, d]))?, schedule };
+        (class.validate().is_ok() && class.encode() == words).then_some(class)
+    }
+}
+
+impl Default for Class {
+    /// A placeholder for tables: one cell each way.
+    fn default() -> Self {
+        Self { name: Name::DEFAULT, schedule: Schedule::Exchange(Exchange::new(0, MILLIS, 1)) }
+    }
+}
+
+pub(crate) fn pack(bytes: [u8; 32]) -> [u64; 4] {
+    let mut words = [0; 4];
+    for (word, chunk) in words.iter_mut().zip(bytes.as_chunks().0) {
+        *word = u64::from_le_bytes(*chunk);
+    }
+    words
+}
+
+pub(crate) fn unpack(words: [u64; 4]) -> [u8; 32] {
+    let mut bytes = [0; 32];
+    for (chunk, word) in bytes.as_chunks_mut().0.iter_mut().zip(words) {
+        *chunk = word.to_le_bytes();
+    }
+    bytes
+}

@@ -1,0 +1,315 @@
+//! The guest's end of a region.
+//!
+//! The guest trusts the shaper with its secrets, but not with its own integrity: whatever the region holds,
+//! no call here goes out of bounds or runs long.
+
+use core::fmt;
+use core::ops::Deref;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::message::{Body, NONE, PAYLOAD};
+use crate::ring::{Consumer, Corrupt, Producer};
+use crate::word::{copy_in, join, split};
+use crate::{Command, Entry, Event, Fault, Geometry, Handle, Leak, Ledger, Traffic, VERSION};
+
+/// Why a guest is not attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// No shaper has formatted the region, or its heartbeat has stopped.
+    NoShaper,
+    /// The shaper serves only these versions.
+    Version {
+        /// The oldest.
+        oldest: u32,
+        /// The newest.
+        newest: u32,
+    },
+    /// The shaper restarted.
+    Restarted,
+    /// The region holds something impossible.
+    Corrupt,
+    /// The shaper cut the guest off.
+    CutOff(Fault),
+}
+
+impl fmt::Display for Trouble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoShaper => f.write_str("no shaper is running"),
+            Self::Version { oldest, newest } => {
+                write!(f, "the shaper serves interface versions {oldest} to {newest}, not {VERSION}")
+            }
+            Self::Restarted => f.write_str("the shaper restarted"),
+            Self::Corrupt => f.write_str("the shared memory is corrupt"),
+            Self::CutOff(fault) => write!(f, "the shaper cut this guest off: {fault}"),
+        }
+    }
+}
+
+impl From<Corrupt> for Trouble {
+    fn from(Corrupt: Corrupt) -> Self {
+        Self::Corrupt
+    }
+}
+
+/// How a request to attach stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attachment {
+    /// The shaper has not answered yet. It may still read the last session's cells: write none.
+    Pending,
+    /// The session is in force, with this incarnation.
+    Attached(u32),
+}
+
+/// A record from the ring of events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Incoming {
+    /// An event.
+    Event(Event),
+    /// A payload or a memo from a peer, now in the caller's buffer.
+    Payload {
+        /// Its tunnel.
+        tunnel: u32,
+        /// Its exchange, if it was a cell's payload.
+        lane: Option<u32>,
+        /// Its length.
+        len: usize,
+    },
+}
+
+/// How far the shaper has come with a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// Cells taken, each with a receipt. It wraps.
+    pub taken: u32,
+    /// Every slot below this one has arrived.
+    pub settled: u64,
+}
+
+#[derive(Debug)]
+struct Session {
+    layout: Layout,
+    generation: u64,
+    number: u64,
+    events: Consumer,
+    commands: Producer,
+}
+
+/// The guest's end of its region. Until [`greet`](Self::greet) succeeds, writes do nothing and reads find
+/// nothing.
+#[derive(Debug)]
+pub struct GuestEnd<M> {
+    region: M,
+    session: Option<Session>,
+}
+
+impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
+    /// Wraps a region, without touching it.
+    pub fn new(region: M) -> Self {
+        Self { region, session: None }
+    }
+
+    /// Ends any session and asks for a new one.
+    pub fn greet(&mut self) -> Result<Geometry, Trouble> {
+        self.session = None;
+        let generation = self.load(at!(Header, identity.generation));
+        if generation == 0 || self.load(at!(Header, identity.magic)) != MAGIC {
+            return Err(Trouble::NoShaper);
+        }
+        let (newest, oldest) = split(self.load(at!(Header, identity.versions)));
+        if !(oldest..=newest).contains(&VERSION) {
+            return Err(Trouble::Version { oldest, newest });
+        }
+        let geometry = Geometry::decode(self.load_all(at!(Header, identity.geometry)));
+        let layout = Layout::new(geometry).ok().filter(|layout| layout.end <= self.region.len());
+        let layout = layout.ok_or(Trouble::Corrupt)?;
+
+        for lane in 0..geometry.lanes {
+            for at in [at!(Lane, queued), at!(Lane, repairs), at!(Lane, indicator), at!(Lane, more)] {
+                layout.lane_word(&self.region, lane, at).ok_or(Trouble::Corrupt)?.store(0, Relaxed);
+            }
+        }
+        for tunnel in 0..geometry.tunnels {
+            layout.mailbox(&self.region, tunnel).ok_or(Trouble::Corrupt)?.0.clear();
+        }
+        // Past both the last session asked for and the last one answered.
+        let last = self.load(at!(Header, greeting.session)).max(self.load(at!(Header, status.session)));
+        let number = last.wrapping_add(1).max(1);
+        self.store(at!(Header, guest.events), 0);
+        self.store(at!(Header, guest.commands), 0);
+        self.store(at!(Header, greeting.version), VERSION.into());
+        self.store(at!(Header, greeting.proof), number ^ generation);
+        self.store(at!(Header, greeting.session), number);
+        let (events, commands) = Default::default();
+        self.session = Some(Session { layout, generation, number, events, commands });
+        Ok(geometry)
+    }
+
+    /// How the session stands. After an error the guest must greet again.
+    pub fn attachment(&self) -> Result<Attachment, Trouble> {
+        let session = self.session.as_ref().ok_or(Trouble::NoShaper)?;
+        if self.load(at!(Header, identity.generation)) != session.generation {
+            return Err(Trouble::Restarted);
+        }
+        if self.load(at!(Header, status.session)) != session.number {
+            return Ok(Attachment::Pending);
+        }
+        match self.load(at!(Header, status.fault)) {
+            0 => Ok(Attachment::Attached(split(self.load(at!(Header, status.incarnation))).1)),
+            code => Err(Fault::from_code(code).map_or(Trouble::Corrupt, Trouble::CutOff)),
+        }
+    }
+
+    /// A word that keeps changing while the shaper lives.
+    pub fn heartbeat(&self) -> u64 {
+        self.load(at!(Header, status.heartbeat))
+    }
+
+    /// The tenant's public counters, as of the last heartbeat.
+    pub fn traffic(&self) -> Traffic {
+        let mut traffic = Traffic::default();
+        for (field, value) in traffic.fields().into_iter().zip(self.load_all::<8>(at!(Header, traffic))) {
+            *field = value;
+        }
+        traffic
+    }
+
+    /// The shaper's part of the ledger, as of the last heartbeat.
+    pub fn ledger(&self) -> Ledger {
+        let mut ledger = Ledger::default();
+        let words = self.load_all::<32>(at!(Header, ledger));
+        for (leak, &[count, bits]) in Leak::ALL.into_iter().zip(words.as_chunks().0) {
+            ledger.add(leak, Entry { count, bits });
+        }
+        ledger
+    }
+
+    /// Sends a command, and returns whether there was room for it.
+    pub fn send(&mut self, command: &Command) -> bool {
+        let Some(session) = &mut self.session else { return false };
+        let Some(ring) = session.layout.commands(&self.region) else { return false };
+        let mut body = Body::default();
+        let kind = command.encode(&mut body);
+        let sent = session.commands.push(&ring, kind, body.words(), &[], 0).is_ok();
+        session.commands.publish(&ring);
+        sent
+    }
+
+    /// Whether the shaper has read every command.
+    pub fn is_drained(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| {
+            session.layout.commands(&self.region).is_some_and(|ring| session.commands.is_drained(&ring))
+        })
+    }
+
+    /// The next event or payload. `buffer` holds the geometry's payload.
+    pub fn receive(&mut self, buffer: &mut [u8]) -> Result<Option<Incoming>, Trouble> {
+        let session = self.session.as_mut().ok_or(Trouble::NoShaper)?;
+        let ring = session.layout.events(&self.region).ok_or(Corrupt)?;
+        let Some(mut record) = session.events.pop(&ring)? else { return Ok(None) };
+        if record.kind != PAYLOAD {
+            return Ok(Some(Incoming::Event(Event::decode(record.kind, &mut record).ok_or(Corrupt)?)));
+        }
+        let (tunnel, lane) = split(record.next().ok_or(Corrupt)?);
+        let len = record.rest(buffer).ok_or(Corrupt)?;
+        Ok(Some(Incoming::Payload { tunnel, lane: (lane != NONE).then_some(lane), len }))
+    }
+
+    /// Gives the space of everything received so far back to the shaper.
+    pub fn release(&mut self) {
+        if let Some(session) = &mut self.session
+            && let Some(ring) = session.layout.events(&self.region)
+        {
+            session.events.release(&ring);
+        }
+    }
+
+    /// Writes `payload` into the buffer `cell`, and queues that at `position` of a lane. The buffer must stay
+    /// as it is until its slot has settled or the exchange has ended.
+    pub fn queue(&mut self, lane: Handle, position: u32, cell: u32, payload: &[u8]) {
+        if let Some(layout) = self.layout()
+            && let Some(words) = layout.cell(&self.region, cell.into())
+            && let Some(queue) = layout.queued(&self.region, lane.index)
+        {
+            copy_in(words, payload.as_chunks().0);
+            queue.put(lane.serial, position, cell.into());
+        }
+    }
+
+    /// The buffer that was queued at `position` of a lane.
+    pub fn queued(&self, lane: u32, position: u32) -> Option<u32> {
+        self.layout()?.queued(&self.region, lane)?.read(position)?.try_into().ok()
+    }
+
+    /// Answers a loss with the buffer to send again, or with `None` if the lost cell was a dummy.
+    pub fn repair(&mut self, lane: Handle, repair: u32, cell: Option<u32>) {
+        if let Some(queue) = self.layout().and_then(|layout| layout.repairs(&self.region, lane.index)) {
+            queue.put(lane.serial, repair, cell.map_or(NO_CELL, u64::from));
+        }
+    }
+
+    /// How far the shaper has come with a lane, if it has taken any cell.
+    pub fn progress(&self, lane: Handle) -> Option<Progress> {
+        let layout = self.layout()?;
+        let taken = layout.receipts(&self.region, lane.index)?.count(lane.serial)?;
+        let settled = layout.lane_word(&self.region, lane.index, at!(Lane, settled))?.load(Acquire);
+        Some(Progress { taken, settled })
+    }
+
+    /// The slot in which the cell at `position` left. [`progress`](Self::progress) must have counted it.
+    pub fn receipt(&self, lane: u32, position: u32) -> Option<u64> {
+        self.layout()?.receipts(&self.region, lane)?.read(position)
+    }
+
+    /// Names the class, by number, of a lane's response.
+    pub fn indicate(&mut self, lane: Handle, class: u32) {
+        self.signal(lane, at!(Lane, indicator), class);
+    }
+
+    /// Says whether data waits for a lane's next lease.
+    pub fn set_more(&mut self, lane: Handle, more: bool) {
+        self.signal(lane, at!(Lane, more), more.into());
+    }
+
+    /// Replaces a tunnel's memo, or withdraws it.
+    pub fn post(&mut self, tunnel: Handle, edition: u32, text: Option<&[u8; MEMO_BYTES]>) {
+        let mailbox = self.layout().and_then(|layout| layout.mailbox(&self.region, tunnel.index));
+        match (mailbox, text) {
+            (Some((mailbox, _)), Some(text)) => mailbox.post(tunnel.serial, edition, text.as_chunks().0),
+            (Some((mailbox, _)), None) => mailbox.clear(),
+            (None, _) => {}
+        }
+    }
+
+    /// Whether this edition of a tunnel's memo has left at least once.
+    pub fn memo_sent(&self, tunnel: Handle, edition: u32) -> bool {
+        let mailbox = self.layout().and_then(|layout| layout.mailbox(&self.region, tunnel.index));
+        mailbox.is_some_and(|(_, sent)| sent.load(Relaxed) == join(tunnel.serial, edition))
+    }
+
+    fn signal(&self, lane: Handle, at: usize, value: u32) {
+        if let Some(word) = self.layout().and_then(|layout| layout.lane_word(&self.region, lane.index, at)) {
+            word.store(join(lane.serial, value), Relaxed);
+        }
+    }
+
+    fn layout(&self) -> Option<&Layout> {
+        self.session.as_ref().map(|session| &session.layout)
+    }
+
+    fn load(&self, at: usize) -> u64 {
+        self.region.get(at).map_or(0, |word| word.load(Acquire))
+    }
+
+    fn load_all<const N: usize>(&self, at: usize) -> [u64; N] {
+        core::array::from_fn(|offset| self.load(at.wrapping_add(offset)))
+    }
+
+    fn store(&self, at: usize, value: u64) {
+        if let Some(word) = self.region.get(at) {
+            word.store(value, Release);
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The leak ledger, and the public counters.
+
+/// A way in which the wire, or a client's next move, can come to depend on a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leak {
+    /// A batch was not ready in time and left at a later boundary.
+    MissedDeadline,
+    /// A lease was renewed, or begun by the server, because data waited.
+    LeaseRenewal,
+    /// A request needed another exchange.
+    RequestSpill,
+    /// A flow was reset, which its client can see and act on.
+    Reset,
+    /// An indicator came after it had been read.
+    LateIndicator,
+    /// A response went to the application before its exchange ended.
+    ImmediateRelease,
+}
+
+impl Leak {
+    /// Every kind, in the order of the region's ledger.
+    pub const ALL: [Self; 6] = [
+        Self::MissedDeadline,
+        Self::LeaseRenewal,
+        Self::RequestSpill,
+        Self::Reset,
+        Self::LateIndicator,
+        Self::ImmediateRelease,
+    ];
+
+    /// Its name in reports.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::MissedDeadline => "missed_deadline",
+            Self::LeaseRenewal => "lease_renewal",
+            Self::RequestSpill => "request_spill",
+            Self::Reset => "reset",
+            Self::LateIndicator => "late_indicator",
+            Self::ImmediateRelease => "immediate_release",
+        }
+    }
+}
+
+/// The length of the Elias gamma code of `n`, counting 0 as 1.
+///
+/// The ledger charges an event the length of a prefix code that says at which opportunity it happened. The
+/// charges add up to the length of a full description of the events, which bounds what they reveal.
+pub const fn code_bits(n: u64) -> u64 {
+    ((n | 1).ilog2() as u64).wrapping_mul(2).wrapping_add(1)
+}
+
+/// How often one kind of leak happened, and a bound on what it revealed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    /// Events.
+    pub count: u64,
+    /// The bound, in bits.
+    pub bits: u64,
+}
+
+/// Every departure from the rule, by kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ledger([Entry; Leak::ALL.len()]);
+
+impl Ledger {
+    /// Records one event.
+    pub fn charge(&mut self, leak: Leak, bits: u64) {
+        self.add(leak, Entry { count: 1, bits });
+    }
+
+    /// Adds another ledger to this one.
+    pub fn merge(&mut self, other: &Self) {
+        for leak in Leak::ALL {
+            self.add(leak, other.entry(leak));
+        }
+    }
+
+    /// The total for one kind.
+    pub fn entry(&self, leak: Leak) -> Entry {
+        self.0.get(leak as usize).copied().unwrap_or_default()
+    }
+
+    /// The bound on all kinds together.
+    pub fn total_bits(&self) -> u64 {
+        self.0.iter().fold(0, |sum, entry| sum.saturating_add(entry.bits))
+    }
+
+    /// Adds events of one kind.
+    pub fn add(&mut self, leak: Leak, more: Entry) {
+        if let Some(entry) = self.0.get_mut(leak as usize) {
+            entry.count = entry.count.saturating_add(more.count);
+            entry.bits = entry.bits.saturating_add(more.bits);
+        }
+    }
+}
+
+/// A tenant's public counters. An observer of the wire could keep the same ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Cells sent, dummies and replacements included.
+    pub cells_sent: u64,
+    /// Authentic, new cells received.
+    pub cells_received: u64,
+    /// Cells that earned a replacement slot.
+    pub cells_lost: u64,
+    /// Notes sent.
+    pub notes_sent: u64,
+    /// UDP payload bytes sent.
+    pub bytes_sent: u64,
+    /// Renewals of a sending key.
+    pub key_renewals: u64,
+    /// Tunnels started.
+    pub tunnels: u64,
+    /// Exchanges started.
+    pub exchanges: u64,
+}
+
+impl Traffic {
+    pub(crate) fn fields(&mut self) -> [&mut u64; 8] {
+        [
+            &mut self.cells_sent,
+            &mut self.cells_received,
+            &mut self.cells_lost,
+            &mut self.notes_sent,
+            &mut self.bytes_sent,
+            &mut self.key_renewals,
+            &mut self.tunnels,
+            &mut self.exchanges,
+        ]
+    }
+}

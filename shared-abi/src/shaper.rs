@@ -1,0 +1,267 @@
+//! The shaper's end of a region. It trusts no word, and each call does a bounded amount of work.
+
+use core::fmt;
+use core::ops::Deref;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU64, fence};
+
+use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::message::{Body, NONE, PAYLOAD, coded};
+use crate::ring::{Consumer, Corrupt, Producer, PushError};
+use crate::word::{copy_out, join, split};
+use crate::{
+    Command, Event, Geometry, GeometryError, Handle, Leak, Ledger, OLDEST_VERSION, Traffic, VERSION,
+};
+
+coded! {
+    /// Why the shaper stopped listening to a guest. Its exchanges run on, with dummies, and it may attach
+    /// again.
+    Fault {
+        Version = 1 => "the guest speaks a version of the interface that the shaper does not",
+        Index = 2 => "the guest published an impossible index",
+        Command = 3 => "the guest sent a malformed command",
+        Cell = 4 => "the guest named a cell that does not exist",
+        Overflow = 5 => "the guest stopped reading its events",
+    }
+}
+
+/// A payload did not reach the guest, which must get it again from its peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Undelivered;
+
+/// The shaper's end of one guest's region.
+#[derive(Debug)]
+pub struct ShaperEnd<M> {
+    region: M,
+    layout: Layout,
+    generation: u64,
+    heartbeat: u64,
+    session: u64,
+    incarnation: u32,
+    fault: Option<Fault>,
+    events: Producer,
+    commands: Consumer,
+}
+
+impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
+    /// Takes over a region, whatever it holds. `generation` is random.
+    pub fn format(region: M, geometry: Geometry, generation: u64) -> Result<Self, GeometryError> {
+        let layout = Layout::new(geometry)?;
+        if region.len() < layout.end {
+            return Err(GeometryError("the region is too small for its geometry"));
+        }
+        let mut end = Self {
+            region,
+            layout,
+            generation: generation.max(1),
+            heartbeat: 0,
+            session: 0,
+            incarnation: 0,
+            fault: None,
+            events: Producer::default(),
+            commands: Consumer::default(),
+        };
+        end.store(at!(Header, identity.generation), &[0]);
+        fence(Release);
+        end.beat(Traffic::default(), &Ledger::default());
+        Ok(end)
+    }
+
+    /// The sizes of the region's parts.
+    pub fn geometry(&self) -> Geometry {
+        self.layout.geometry
+    }
+
+    /// The number of the session in force, or `None` if no guest is attached or it was cut off.
+    #[inline]
+    pub fn incarnation(&self) -> Option<u32> {
+        (self.incarnation != 0 && self.fault.is_none()).then_some(self.incarnation)
+    }
+
+    /// Why the guest was cut off, if it was.
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault
+    }
+
+    /// Shows that the shaper lives. It writes the whole header again, so that a guest can attach to a region
+    /// that its predecessor ruined.
+    pub fn beat(&mut self, mut traffic: Traffic, ledger: &Ledger) {
+        self.heartbeat = self.heartbeat.wrapping_add(1);
+        self.store(at!(Header, identity.magic), &[MAGIC, join(VERSION, OLDEST_VERSION)]);
+        self.store(at!(Header, identity.geometry), &self.layout.geometry.encode());
+        self.store(at!(Header, status.heartbeat), &[self.heartbeat]);
+        self.store(at!(Header, traffic), &traffic.fields().map(|field| *field));
+        let entries = Leak::ALL.map(|leak| ledger.entry(leak)).map(|entry| [entry.count, entry.bits]);
+        self.store(at!(Header, ledger), entries.as_flattened());
+        self.store_status();
+        fence(Release);
+        self.store(at!(Header, identity.generation), &[self.generation]);
+    }
+
+    /// Answers a guest that asks to attach, and returns whether one did. Every lane and mailbox of the
+    /// session before is then void: the caller must announce them anew before it reads them.
+    pub fn poll_attach(&mut self) -> bool {
+        let session = self.load(at!(Header, greeting.session));
+        if session == self.session || self.load(at!(Header, greeting.proof)) != session ^ self.generation {
+            return false;
+        }
+        let version = self.load(at!(Header, greeting.version));
+        let served = (OLDEST_VERSION.into()..=VERSION.into()).contains(&version);
+        self.session = session;
+        self.incarnation = self.incarnation.wrapping_add(1).max(1);
+        self.fault = (!served).then_some(Fault::Version);
+        self.events = Producer::default();
+        self.commands = Consumer::default();
+        self.store(at!(Header, shaper.events), &[0, 0]);
+        self.store_status();
+        true
+    }
+
+    /// Stops listening to the guest until it attaches again.
+    #[cold]
+    pub fn cut_off(&mut self, fault: Fault) {
+        self.fault.get_or_insert(fault);
+        self.store_status();
+    }
+
+    /// The guest's next command.
+    pub fn poll_command(&mut self) -> Option<Command> {
+        self.incarnation()?;
+        let ring = self.layout.commands(&self.region)?;
+        let fault = match self.commands.pop(&ring) {
+            Ok(None) => return None,
+            Ok(Some(mut record)) => match Command::decode(record.kind, &mut record) {
+                Some(command) => {
+                    self.commands.release(&ring);
+                    return Some(command);
+                }
+                None => Fault::Command,
+            },
+            Err(Corrupt) => Fault::Index,
+        };
+        self.cut_off(fault);
+        None
+    }
+
+    /// Queues an event. The guest cannot do without one, so if there is no room it is cut off.
+    pub fn send(&mut self, event: &Event) {
+        let mut body = Body::default();
+        let kind = event.encode(&mut body);
+        if self.push(kind, body.words(), &[], 0).is_err() && self.incarnation().is_some() {
+            self.cut_off(Fault::Overflow);
+        }
+    }
+
+    /// Queues a received payload or memo, unless that would take the last quarter of the ring, which is kept
+    /// for events.
+    #[inline]
+    pub fn deliver(&mut self, tunnel: u32, lane: Option<u32>, payload: &[u8]) -> Result<(), Undelivered> {
+        let spare = self.layout.geometry.event_words >> 2;
+        self.push(PAYLOAD, &[join(tunnel, lane.unwrap_or(NONE))], payload.as_chunks().0, spare.into())
+    }
+
+    /// Lets the guest see what was queued.
+    pub fn publish(&mut self) {
+        if let Some(ring) = self.layout.events(&self.region) {
+            self.events.publish(&ring);
+        }
+    }
+
+    /// Copies the cell at `position` of a lane into `payload`, if the guest has queued it, and writes its
+    /// receipt: that it left in `slot`.
+    #[inline]
+    pub fn take(&mut self, lane: Handle, position: u32, slot: u64, payload: &mut [u8]) -> bool {
+        let Some(queue) = self.layout.queued(&self.region, lane.index) else { return false };
+        let taken = match queue.get(lane.serial, position) {
+            Ok(Some(cell)) => self.copy_cell(cell, payload),
+            Ok(None) => false,
+            Err(Corrupt) => {
+                self.cut_off(Fault::Index);
+                false
+            }
+        };
+        if taken && let Some(receipts) = self.layout.receipts(&self.region, lane.index) {
+            receipts.put(lane.serial, position, slot);
+        }
+        taken
+    }
+
+    /// Copies the cell with which the guest answered a loss into `payload`, if it did and was in time.
+    pub fn take_repair(&mut self, lane: Handle, repair: u32, payload: &mut [u8]) -> bool {
+        // A late guest's count is behind, which is no fault.
+        let queue = self.layout.repairs(&self.region, lane.index);
+        let cell = queue.and_then(|queue| queue.get(lane.serial, repair).ok().flatten());
+        cell.is_some_and(|cell| cell != NO_CELL && self.copy_cell(cell, payload))
+    }
+
+    /// Says that every slot of a lane below `slot` has arrived, so that the guest may reuse their cells.
+    #[inline]
+    pub fn settle(&mut self, lane: u32, slot: u64) {
+        if let Some(word) = self.layout.lane_word(&self.region, lane, at!(Lane, settled)) {
+            word.store(slot, Release);
+        }
+    }
+
+    /// The number of the class that the guest names for a lane.
+    pub fn indicator(&self, lane: Handle) -> Option<u32> {
+        self.signal(lane, at!(Lane, indicator))
+    }
+
+    /// Whether the guest says that data waits for a lane's next lease.
+    pub fn more(&self, lane: Handle) -> bool {
+        self.signal(lane, at!(Lane, more)) == Some(1)
+    }
+
+    /// Copies a tunnel's memo into `text` and returns its edition, unless there is none or it is `except`.
+    /// On `None`, `text` is garbage.
+    #[inline]
+    pub fn memo(&mut self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
+        let (mailbox, sent) = self.layout.mailbox(&self.region, tunnel.index)?;
+        let edition = mailbox.read(tunnel.serial, except, text.as_chunks_mut().0)?;
+        sent.store(join(tunnel.serial, edition), Relaxed);
+        Some(edition)
+    }
+
+    fn signal(&self, lane: Handle, at: usize) -> Option<u32> {
+        let (serial, value) = split(self.layout.lane_word(&self.region, lane.index, at)?.load(Relaxed));
+        (serial == lane.serial).then_some(value)
+    }
+
+    #[inline]
+    fn copy_cell(&mut self, cell: u64, payload: &mut [u8]) -> bool {
+        let Some(words) = self.layout.cell(&self.region, cell) else {
+            self.cut_off(Fault::Cell);
+            return false;
+        };
+        copy_out(words, payload.as_chunks_mut().0);
+        true
+    }
+
+    #[inline]
+    fn push(&mut self, kind: u32, head: &[u64], tail: &[[u8; 8]], spare: u64) -> Result<(), Undelivered> {
+        self.incarnation().ok_or(Undelivered)?;
+        let ring = self.layout.events(&self.region).ok_or(Undelivered)?;
+        let pushed = self.events.push(&ring, kind, head, tail, spare);
+        if pushed == Err(PushError::Corrupt) {
+            self.cut_off(Fault::Index);
+        }
+        pushed.map_err(|_| Undelivered)
+    }
+
+    fn store_status(&self) {
+        let fault = self.fault.map_or(0, |fault| fault as u64);
+        self.store(at!(Header, status.incarnation), &[self.incarnation.into(), fault]);
+        fence(Release);
+        self.store(at!(Header, status.session), &[self.session]);
+    }
+
+    fn load(&self, at: usize) -> u64 {
+        self.region.get(at).map_or(0, |word| word.load(Acquire))
+    }
+
+    fn store(&self, at: usize, values: &[u64]) {
+        for (word, &value) in self.region.iter().skip(at).zip(values) {
+            word.store(value, Relaxed);
+        }
+    }
+}
