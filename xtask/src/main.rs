@@ -1,3 +1,29 @@
-//! Tests, demos and benchmarks of the Pacer workspace.
+//! Tests, demos and benchmarks of the Pacer workspace. Run `cargo xtask --help`.
 
-fn main() {}
+mod bench;
+mod demo;
+mod support;
+mod test;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Tests, demos and benchmarks of the Pacer workspace.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Check formatting and lints and run the tests
+    Test(test::Options),
+    /// Serve a small site plain and through Pacer, and show what an observer learns
+    Demo(demo::Options),
+    /// Measure the cost per cell, goodput beside GotaTun, and an idle tunnel
+    Bench(bench::Options),
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test(options) => test::run(&options),
+        Task::Demo(options) => demo::run(&options),
+        Task::Bench(options) => bench::run(&options),
+    }
+}

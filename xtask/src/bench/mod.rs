@@ -1,0 +1,79 @@
+//! `cargo xtask bench`: each figure beside its peer, from one run.
+
+mod goodput;
+mod idle;
+
+use std::fs;
+use std::thread::available_parallelism;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::support::process::CommandExt;
+use crate::support::tools::{self, IP, IPERF3, NSENTER, WG};
+use crate::support::{pacer, workspace};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Run only this benchmark
+    #[arg(value_enum)]
+    only: Option<Benchmark>,
+    /// How many times to repeat each measurement of real processes
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=100))]
+    rounds: u32,
+    #[command(flatten)]
+    pacer: pacer::Choice,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// The engine's cost per cell beside a bare seal
+    Engine,
+    /// iperf3 through a steady class beside GotaTun (needs root)
+    Goodput,
+    /// The processor time and traffic of an idle tunnel (needs root)
+    Idle,
+}
+
+impl Benchmark {
+    fn require(self) -> Result<()> {
+        match self {
+            Self::Engine => return Ok(()),
+            Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
+            Self::Idle => tools::require(&[IP, NSENTER])?,
+        }
+        tools::require_root("bench")
+    }
+
+    fn run(self, options: &Options) -> Result<()> {
+        match self {
+            Self::Engine => {
+                workspace::cargo().args(["bench", "--quiet", "-p", "pacer-sim", "--bench", "engine"]).run()
+            }
+            Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
+            Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let benchmarks =
+        if options.only.is_some() { options.only.as_slice() } else { Benchmark::value_variants() };
+    benchmarks.iter().try_for_each(|benchmark| benchmark.require())?;
+    println!("{}", machine()?);
+    for benchmark in benchmarks {
+        println!();
+        benchmark.run(options)?;
+    }
+    Ok(())
+}
+
+fn machine() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let load = fs::read_to_string("/proc/loadavg")?;
+    let load = load.split(' ').next().unwrap_or_default();
+    Ok(format!("{model}, {} cores, Linux {}, load average {load}", available_parallelism()?, kernel.trim()))
+}

@@ -1,0 +1,147 @@
+//! `cargo xtask demo`: the same pages plain and through Pacer, as an observer sees them.
+
+mod svg;
+mod terminal;
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::support::http::{self, Page};
+use crate::support::pacer::{self, Pacer};
+use crate::support::process::wait_until;
+use crate::support::relay::{TcpRelay, UdpRelay};
+use crate::support::scratch::Scratch;
+use crate::support::shape::Shape;
+use crate::support::wire::{Observer, Packet};
+use crate::support::workspace;
+
+/// A health site, where which page you read is the secret. The second and third differ only in time.
+const PAGES: [Page; 5] = [
+    Page::new("/flu", 6_000, 0),
+    Page::new("/results/negative", 21_000, 10),
+    Page::new("/results/positive", 21_000, 70),
+    Page::new("/pregnancy", 48_000, 25),
+    Page::new("/cancer", 86_000, 40),
+];
+
+const CLASS: &str = r#"[class.default]
+delay = "150ms"
+spacing = "1ms"
+cells = 80
+greeting_delay = "1s"
+"#;
+
+/// Fetches of each page.
+const ROUNDS: usize = 5;
+/// The relay reads the clock in user space, so its times are only this good on a busy machine.
+const TOLERANCE: Duration = Duration::from_millis(15);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Where to write the picture [default: demo.svg in the target directory]
+    #[arg(long, value_name = "FILE")]
+    picture: Option<PathBuf>,
+    #[command(flatten)]
+    pacer: pacer::Choice,
+}
+
+/// What the observer saw of all pages, served one way.
+struct View {
+    title: &'static str,
+    /// The typical shape of each of [`PAGES`].
+    shapes: Vec<Shape>,
+}
+
+impl View {
+    /// Fetches every page from `address`, checks its bytes, and keeps the packets that `keep` chooses.
+    fn record(
+        title: &'static str,
+        address: SocketAddr,
+        observer: &impl Observer,
+        keep: fn(&[Packet]) -> Shape,
+    ) -> Result<Self> {
+        println!("{title}: fetching {} pages, {ROUNDS} times each", PAGES.len());
+        let mut runs = PAGES.map(|_| Vec::new());
+        for _ in 0..ROUNDS {
+            for (page, runs) in PAGES.iter().zip(&mut runs) {
+                let fetch = || page.fetch(TcpStream::connect(address)?);
+                runs.push(keep(&observer.during(Duration::from_millis(50), fetch)?));
+            }
+        }
+        Ok(Self { title, shapes: runs.iter().map(|runs| Shape::typical(runs)).collect() })
+    }
+
+    /// How many different shapes there are.
+    fn distinct(&self) -> usize {
+        let is_new =
+            |i: usize| self.shapes[..i].iter().all(|seen| seen.compare(&self.shapes[i], TOLERANCE).is_err());
+        (0..self.shapes.len()).filter(|&i| is_new(i)).count()
+    }
+
+    fn verdict(&self) -> String {
+        match (self.distinct(), PAGES.len()) {
+            (1, pages) => format!("{pages} pages, 1 shape: it could be any of them"),
+            (shapes, pages) => format!("{pages} pages, {shapes} shapes: the shape names the page"),
+        }
+    }
+}
+
+/// The length of a time axis on which every packet of `views` fits, in whole steps of 50 ms.
+fn axis(views: &[View]) -> Duration {
+    let marks =
+        views.iter().flat_map(|view| &view.shapes).flat_map(|shape| shape.up.iter().chain(&shape.down));
+    let last = marks.map(|mark| mark.at).max().unwrap_or_default();
+    Duration::from_millis(50) * (u32::try_from(last.as_millis() / 50).unwrap_or(0) + 1)
+}
+
+/// The response in a few words: its packets, its bytes, and when it began.
+fn summary(shape: &Shape) -> String {
+    let bytes: usize = shape.down.iter().map(|mark| mark.size).sum();
+    let start = shape.down.first().map_or(0, |mark| mark.at.as_millis());
+    format!("{} packets, {:.1} kB, after {start} ms", shape.down.len(), bytes as f64 / 1e3)
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let pacer = options.pacer.resolve()?;
+    let site = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &PAGES)?;
+    let views = [plain(site.address)?, Scratch::with(|scratch| hosted(&pacer, scratch, site.address))?];
+    print!("{}", terminal::draw(&views));
+
+    let picture = match &options.picture {
+        Some(path) => path.clone(),
+        None => workspace::target_dir()?.join("demo.svg"),
+    };
+    fs::write(&picture, svg::draw(&views)).with_context(|| format!("cannot write {}", picture.display()))?;
+
+    let [plain, shaped] = &views;
+    ensure!(plain.distinct() > 1, "the comparison is blind: it cannot tell the plain pages apart");
+    let mut largest = Duration::ZERO;
+    for (page, shape) in PAGES.iter().zip(&shaped.shapes) {
+        let gap = shaped.shapes[0].compare(shape, TOLERANCE);
+        largest = largest.max(gap.with_context(|| format!("{} and {} differ", PAGES[0].path, page.path))?);
+    }
+    println!(
+        "Every page arrived intact. Through Pacer, counts and sizes are equal and times agree within {largest:.1?}."
+    );
+    println!("The picture is in {}", picture.display());
+    Ok(())
+}
+
+fn plain(site: SocketAddr) -> Result<View> {
+    let relay = TcpRelay::start(site)?;
+    View::record("Plain", relay.address, &relay, |packets| Shape::of(packets))
+}
+
+fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
+    let (key, classes) = (pacer.keygen(scratch)?, scratch.write("classes.toml", CLASS)?);
+    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
+    let server = pacer.start(scratch, "serve", &mut pacer.serve(any_port, site, &key, &classes))?;
+    let relay = UdpRelay::start(server.address, 0.0)?;
+    let client = pacer.start(scratch, "connect", &mut pacer.connect(relay.address, &key))?;
+    wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
+    View::record("Through Pacer", client.address, &relay, Shape::of_cells)
+}

@@ -1,0 +1,19 @@
+//! Parts that the tasks share. Whatever starts a process, a thread or a namespace ends it when dropped.
+
+pub(crate) mod cache;
+pub(crate) mod capture;
+pub(crate) mod http;
+pub(crate) mod netns;
+pub(crate) mod nginx;
+pub(crate) mod pacer;
+pub(crate) mod process;
+pub(crate) mod relay;
+pub(crate) mod rig;
+pub(crate) mod scratch;
+pub(crate) mod shape;
+pub(crate) mod stats;
+pub(crate) mod tcp;
+pub(crate) mod tools;
+pub(crate) mod transfer;
+pub(crate) mod wire;
+pub(crate) mod workspace;

@@ -1,0 +1,99 @@
+//! Network namespaces, and a pair of them joined by a veth link.
+//!
+//! The namespaces have no names and no route out. Each lives only as long as its descriptor or a process
+//! in it, so even a killed run leaves nothing to clean up.
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsRawFd;
+use std::process::{self, Command};
+use std::{io, panic, thread};
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+
+use super::process::{CommandExt, wait_until};
+use super::tools::{ETHTOOL, IP, NSENTER};
+
+pub(crate) struct Namespace(File);
+
+impl Namespace {
+    /// A new namespace with its loopback device up.
+    pub(crate) fn new() -> Result<Self> {
+        let namespace = Self(on_new_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)
+                .context("cannot make a network namespace: run as root, with CAP_SYS_ADMIN")?;
+            Ok(File::open("/proc/thread-self/ns/net")?)
+        })?);
+        namespace.ip("link set lo up")?;
+        Ok(namespace)
+    }
+
+    /// The program and arguments of `command`, to be run in this namespace under the same process id.
+    pub(crate) fn enter(&self, command: &Command) -> Command {
+        let mut entered = NSENTER.command();
+        entered.arg(format!("--net={}", self.path())).arg(command.get_program()).args(command.get_args());
+        entered
+    }
+
+    /// Calls `open` in this namespace. A socket stays in the namespace that it was made in.
+    pub(crate) fn open<T: Send>(&self, open: impl FnOnce() -> io::Result<T> + Send) -> Result<T> {
+        on_new_thread(|| {
+            setns(&self.0, CloneFlags::CLONE_NEWNET)?;
+            Ok(open()?)
+        })
+    }
+
+    /// Runs `ip` with arguments that spaces separate.
+    pub(crate) fn ip(&self, arguments: &str) -> Result<String> {
+        self.enter(&IP.command()).args(arguments.split(' ')).read()
+    }
+
+    fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
+    }
+}
+
+fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|cause| panic::resume_unwind(cause))
+}
+
+/// A server's and a client's namespace, joined by a link with an MTU of 1,500.
+pub(crate) struct Link {
+    pub(crate) server: Namespace,
+    pub(crate) client: Namespace,
+}
+
+impl Link {
+    /// The name of the link's device, at both ends.
+    pub(crate) const DEVICE: &str = "wire0";
+    pub(crate) const SERVER_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+    pub(crate) const CLIENT_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
+    pub(crate) const SERVER_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
+    pub(crate) const CLIENT_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
+
+    pub(crate) fn new() -> Result<Self> {
+        let (server, client, device) = (Namespace::new()?, Namespace::new()?, Self::DEVICE);
+        server.ip(&format!("link add name {device} type veth peer name {device} netns {}", client.path()))?;
+        for (end, v4, v6) in
+            [(&server, Self::SERVER_V4, Self::SERVER_V6), (&client, Self::CLIENT_V4, Self::CLIENT_V6)]
+        {
+            end.ip(&format!("address add {v4}/24 dev {device}"))?;
+            end.ip(&format!("address add {v6}/64 dev {device} nodad"))?;
+            end.ip(&format!("link set dev {device} up"))?;
+        }
+        for end in [&server, &client] {
+            wait_until("the link", || Ok(end.ip(&format!("link show dev {device}"))?.contains("state UP")))?;
+        }
+        Ok(Self { server, client })
+    }
+
+    /// Makes the kernel split batches before the link, so that a capture shows what a cable would carry.
+    pub(crate) fn disable_offloads(&self) -> Result<()> {
+        for end in [&self.server, &self.client] {
+            let features = ["tx-udp-segmentation", "tso", "gso", "gro"].map(|feature| [feature, "off"]);
+            end.enter(&ETHTOOL.command()).args(["-K", Self::DEVICE]).args(features.as_flattened()).read()?;
+        }
+        Ok(())
+    }
+}

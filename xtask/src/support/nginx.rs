@@ -1,0 +1,124 @@
+//! An unmodified nginx that serves pages over HTTP and HTTPS, and curl to fetch them.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::http::{self, Page};
+use super::netns::Namespace;
+use super::process::{CommandExt, PATIENCE, Process};
+use super::scratch::Scratch;
+use super::tcp::Server;
+use super::tools::{CURL, NGINX, OPENSSL};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Scheme {
+    Http,
+    Https,
+}
+
+impl Scheme {
+    /// Where nginx listens, inside its namespace.
+    pub(crate) fn address(self) -> SocketAddr {
+        let port = match self {
+            Self::Http => 80,
+            Self::Https => 443,
+        };
+        SocketAddrV4::new(Ipv4Addr::LOCALHOST, port).into()
+    }
+}
+
+pub(crate) struct Nginx<'a> {
+    scratch: &'a Scratch,
+    certificate: PathBuf,
+    _process: Process,
+    _application: Server,
+}
+
+impl<'a> Nginx<'a> {
+    /// Pages that take no work are files. The others come from an application behind nginx.
+    pub(crate) fn start(scratch: &'a Scratch, host: &Namespace, pages: &[Page]) -> Result<Self> {
+        let application = http::serve(host.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?, pages)?;
+        let prefix = scratch.path("nginx");
+        fs::create_dir_all(prefix.join("html"))?;
+        for page in pages.iter().filter(|page| page.work.is_zero()) {
+            fs::write(prefix.join("html").join(page.path.trim_start_matches('/')), page.body())?;
+        }
+        (OPENSSL.command().current_dir(&prefix))
+            .args(["req", "-x509", "-newkey", "ed25519", "-nodes", "-days", "2", "-subj", "/CN=site"])
+            .args([
+                "-addext",
+                "subjectAltName=IP:127.0.0.1,IP:::1",
+                "-keyout",
+                "site.key",
+                "-out",
+                "site.crt",
+            ])
+            .read()?;
+        fs::write(prefix.join("nginx.conf"), configuration(application.address))?;
+
+        let mut command = host.enter(&NGINX.command());
+        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&prefix);
+        let mut process = Process::spawn(scratch, "nginx", &mut command)?;
+        process.wait_for("nginx", |_| Ok(host.open(|| TcpStream::connect(Scheme::Http.address())).ok()))?;
+        Ok(Self {
+            scratch,
+            certificate: prefix.join("site.crt"),
+            _process: process,
+            _application: application,
+        })
+    }
+
+    /// Fetches `page` from `address` with curl, which verifies the certificate, and checks its bytes.
+    pub(crate) fn curl(
+        &self,
+        host: &Namespace,
+        scheme: Scheme,
+        address: SocketAddr,
+        page: &Page,
+    ) -> Result<()> {
+        let url = match scheme {
+            Scheme::Http => format!("http://{address}{}", page.path),
+            Scheme::Https => format!("https://{address}{}", page.path),
+        };
+        let body = self.scratch.write("body", [])?;
+        host.enter(&CURL.command())
+            .args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*", &url])
+            .args(["--max-time", &PATIENCE.as_secs().to_string(), "--cacert"])
+            .arg(&self.certificate)
+            .arg("--output")
+            .arg(&body)
+            .read()?;
+        page.check(&fs::read(body)?)
+    }
+}
+
+fn configuration(application: SocketAddr) -> String {
+    let (http, https) = (Scheme::Http.address(), Scheme::Https.address());
+    format!(
+        "daemon off;
+user root;
+pid nginx.pid;
+events {{}}
+http {{
+    access_log off;
+    client_body_temp_path temp;
+    fastcgi_temp_path temp;
+    proxy_temp_path temp;
+    scgi_temp_path temp;
+    uwsgi_temp_path temp;
+    server {{
+        listen {http};
+        listen {https} ssl;
+        ssl_protocols TLSv1.2 TLSv1.3;
+        ssl_certificate site.crt;
+        ssl_certificate_key site.key;
+        location / {{ try_files $uri @application; }}
+        location @application {{ proxy_pass http://{application}; }}
+    }}
+}}
+"
+    )
+}

@@ -1,0 +1,98 @@
+//! Driving the `pacer` command.
+
+use std::net::SocketAddr;
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::process::{CommandExt, Process};
+use super::scratch::Scratch;
+use super::workspace;
+
+/// The option that chooses the binary under test.
+#[derive(clap::Args)]
+pub(crate) struct Choice {
+    /// Use this `pacer` binary instead of building one
+    #[arg(long, value_name = "FILE")]
+    pacer: Option<PathBuf>,
+}
+
+impl Choice {
+    /// The chosen binary, or else a fresh release build.
+    pub(crate) fn resolve(&self) -> Result<Pacer> {
+        if let Some(path) = &self.pacer {
+            ensure!(path.is_file(), "--pacer: there is no file {}", path.display());
+            return Ok(Pacer(path::absolute(path)?));
+        }
+        workspace::cargo().args(["build", "--release", "--bin", "pacer"]).run()?;
+        Ok(Pacer(workspace::target_dir()?.join("release/pacer")))
+    }
+}
+
+/// The binary.
+pub(crate) struct Pacer(PathBuf);
+
+impl Pacer {
+    pub(crate) fn keygen(&self, scratch: &Scratch) -> Result<PathBuf> {
+        let key = scratch.path("client.key");
+        Command::new(&self.0).args(["keygen", "--out"]).arg(&key).read()?;
+        Ok(key)
+    }
+
+    /// `pacer serve`, for [`Self::start`].
+    pub(crate) fn serve(&self, listen: SocketAddr, to: SocketAddr, key: &Path, classes: &Path) -> Command {
+        let mut command = Command::new(&self.0);
+        command.args(["serve", "--listen", &listen.to_string(), "--to", &to.to_string()]);
+        command.arg("--key").arg(key).arg("--classes").arg(classes);
+        command
+    }
+
+    /// `pacer connect` on a free loopback port, for [`Self::start`].
+    pub(crate) fn connect(&self, server: SocketAddr, key: &Path) -> Command {
+        let mut command = Command::new(&self.0);
+        command.args(["connect", &server.to_string(), "--listen", "127.0.0.1:0", "--key"]).arg(key);
+        command
+    }
+
+    /// Starts one end of a tunnel, and waits until it listens.
+    pub(crate) fn start(&self, scratch: &Scratch, name: &str, command: &mut Command) -> Result<End> {
+        let socket = scratch.path("status.sock");
+        let mut process = Process::spawn(scratch, name, command.arg("--status").arg(&socket))?;
+        let line = process.wait_for_line("listening on ")?;
+        let address = line.split([' ', ',']).next().unwrap_or_default();
+        let address = address.parse().with_context(|| format!("{name} listens on {line:?}"))?;
+        Ok(End { address, process, binary: self.0.clone(), socket })
+    }
+}
+
+/// A running `pacer serve` or `pacer connect`.
+pub(crate) struct End {
+    pub(crate) address: SocketAddr,
+    pub(crate) process: Process,
+    binary: PathBuf,
+    socket: PathBuf,
+}
+
+impl End {
+    /// The value at a JSON pointer, such as `/traffic/tunnels`, in this end's `pacer status`.
+    pub(crate) fn status(&self, pointer: &str) -> Result<Value> {
+        let json =
+            Command::new(&self.binary).args(["status", "--json", "--socket"]).arg(&self.socket).read()?;
+        let status: Value = serde_json::from_str(&json).context("pacer status printed no JSON")?;
+        status["processes"][0].pointer(pointer).cloned().with_context(|| format!("no {pointer} in {status}"))
+    }
+
+    pub(crate) fn count(&self, pointer: &str) -> Result<u64> {
+        self.status(pointer)?.as_u64().with_context(|| format!("{pointer} is not a number"))
+    }
+
+    /// The process that its shaper runs in, which may be its own.
+    pub(crate) fn shaper_pid(&self) -> Result<u32> {
+        Ok(match self.status("/shaper_pid") {
+            Ok(Value::Null) => self.process.id(),
+            other => serde_json::from_value(other?)?,
+        })
+    }
+}

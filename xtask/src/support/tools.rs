@@ -1,0 +1,78 @@
+//! The programs and privileges that a task needs. What is missing is an error that says how to get it.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+/// A program and the Debian package that has it.
+#[derive(Clone, Copy)]
+pub(crate) struct Tool {
+    program: &'static str,
+    package: &'static str,
+}
+
+pub(crate) const CONNTRACK: Tool = Tool::new("conntrack", "conntrack");
+pub(crate) const CURL: Tool = Tool::new("curl", "curl");
+pub(crate) const ETHTOOL: Tool = Tool::new("ethtool", "ethtool");
+pub(crate) const IP: Tool = Tool::new("ip", "iproute2");
+pub(crate) const IPERF3: Tool = Tool::new("iperf3", "iperf3");
+pub(crate) const NFT: Tool = Tool::new("nft", "nftables");
+pub(crate) const NGINX: Tool = Tool::new("nginx", "nginx");
+pub(crate) const NSENTER: Tool = Tool::new("nsenter", "util-linux");
+pub(crate) const OPENSSL: Tool = Tool::new("openssl", "openssl");
+pub(crate) const TCPDUMP: Tool = Tool::new("tcpdump", "tcpdump");
+pub(crate) const WG: Tool = Tool::new("wg", "wireguard-tools");
+
+impl Tool {
+    const fn new(program: &'static str, package: &'static str) -> Self {
+        Self { program, package }
+    }
+
+    pub(crate) fn command(self) -> Command {
+        Command::new(self.find().unwrap_or_else(|| self.program.into()))
+    }
+
+    fn find(self) -> Option<PathBuf> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        env::split_paths(&path)
+            .chain(["/usr/sbin".into(), "/sbin".into()])
+            .map(|dir| dir.join(self.program))
+            .find(|file| file.is_file())
+    }
+}
+
+/// Fails, naming all of them at once, unless every tool is installed.
+pub(crate) fn require(tools: &[Tool]) -> Result<()> {
+    let (programs, packages): (Vec<_>, Vec<_>) =
+        tools.iter().filter(|tool| tool.find().is_none()).map(|tool| (tool.program, tool.package)).unzip();
+    ensure!(
+        programs.is_empty(),
+        "not installed: {}. On Debian: apt-get install {}",
+        programs.join(", "),
+        packages.join(" ")
+    );
+    Ok(())
+}
+
+/// Fails unless this is root. `task` is what follows `cargo xtask`.
+pub(crate) fn require_root(task: &str) -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "this makes network namespaces, which needs root. Run: sudo -E env \"PATH=$PATH\" cargo xtask {task}"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_tool_names_its_package() {
+        let error =
+            require(&[Tool::new("sh", "dash"), Tool::new("pacer-absent", "absent-utils")]).unwrap_err();
+        assert_eq!(error.to_string(), "not installed: pacer-absent. On Debian: apt-get install absent-utils");
+    }
+}

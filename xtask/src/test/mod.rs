@@ -1,0 +1,100 @@
+//! `cargo xtask test`: the suites, and the tally of their checks.
+
+mod net;
+mod quick;
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+
+use crate::support::pacer;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    #[arg(value_enum, default_value = "quick")]
+    suite: Suite,
+    /// Run every suite (needs root)
+    #[arg(long, conflicts_with = "suite")]
+    all: bool,
+    /// Run only the checks whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
+    #[command(flatten)]
+    pacer: pacer::Choice,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// Formatting, lints and `cargo test`
+    Quick,
+    /// Real processes in network namespaces (needs root)
+    Net,
+}
+
+impl Suite {
+    fn require(self) -> Result<()> {
+        match self {
+            Self::Quick => Ok(()),
+            Self::Net => net::require(),
+        }
+    }
+
+    fn run(self, options: &Options, tally: &mut Tally) -> Result<()> {
+        match self {
+            Self::Quick => quick::run(tally),
+            Self::Net => net::run(&options.pacer.resolve()?, tally),
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let suites = if options.all { Suite::value_variants() } else { &[options.suite] };
+    suites.iter().try_for_each(|suite| suite.require())?;
+    let mut tally = Tally { only: options.only.clone().unwrap_or_default(), passed: 0, failed: Vec::new() };
+    for suite in suites {
+        if let Err(error) = suite.run(options, &mut tally) {
+            println!("FAILED: {error:#}");
+            tally.failed.push("setting up a suite".into());
+        }
+    }
+    ensure!(tally.passed + tally.failed.len() > 0, "no check's name contains {:?}", tally.only);
+
+    println!();
+    for name in &tally.failed {
+        println!("failed: {name}");
+    }
+    println!("{} passed, {} failed", tally.passed, tally.failed.len());
+    if !tally.failed.is_empty() {
+        std::process::exit(1);
+    }
+    Ok(())
+}
+
+struct Tally {
+    only: String,
+    passed: usize,
+    failed: Vec<String>,
+}
+
+impl Tally {
+    /// Runs one check. A failure does not stop the others.
+    fn check(&mut self, name: &str, check: impl FnOnce() -> Result<()>) {
+        if !name.contains(&self.only) {
+            return;
+        }
+        println!("== {name}");
+        let start = Instant::now();
+        match check() {
+            Ok(()) => {
+                println!("   ok ({:.1?})", start.elapsed());
+                self.passed += 1;
+            }
+            Err(error) => {
+                println!("   FAILED ({:.1?}): {error:#}", start.elapsed());
+                self.failed.push(name.into());
+            }
+        }
+    }
+}
