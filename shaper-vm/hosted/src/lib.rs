@@ -1,1 +1,29 @@
 //! The Pacer shaper as a Linux process.
+//!
+//! A [`Shaper`] is two threads. The *epoch thread* owns the engine and the sockets: it prepares a
+//! batch, holds it until a boundary, sends it, reads what has arrived and wakes the guests. It takes
+//! no lock and allocates nothing per packet. The *worker* does key agreement and logging. Whoever
+//! calls [`Shaper::add_tenant`] does the slow part of that, and gets an [`Attachment`] to hand to the
+//! guest, in this process or another.
+
+mod attachment;
+mod clock;
+mod control;
+mod epoch;
+mod net;
+mod poller;
+mod region;
+mod settings;
+mod shaper;
+mod signal;
+mod status;
+mod tenant;
+mod tuning;
+mod worker;
+
+pub use attachment::Attachment;
+pub use pacer_engine::{Config, TenantConfig, TenantId};
+pub use region::Mapping;
+pub use settings::Settings;
+pub use shaper::Shaper;
+pub use status::Status;

@@ -1,0 +1,60 @@
+//! Reading a bounded number of datagrams from a socket.
+
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+
+use pacer_abi::Nanos;
+
+use super::socket::{Socket, canonical};
+use super::sys::Receiver;
+use crate::clock::Moment;
+
+/// Messages in one call.
+const MESSAGES: usize = 32;
+
+/// The most datagrams that receive offload joins into one message (`UDP_GRO_CNT_MAX`).
+const LONGEST_RUN: usize = 64;
+
+pub(crate) struct Inbox(Receiver);
+
+impl Inbox {
+    pub(crate) fn new() -> Self {
+        Self(Receiver::new(MESSAGES))
+    }
+
+    /// Hands `deliver` each waiting datagram, with its sender and its time of arrival, and returns
+    /// their number. It stops at `limit`, or at the end of the run in which that falls.
+    pub(crate) fn drain(
+        &mut self,
+        socket: &mut Socket,
+        limit: usize,
+        mut deliver: impl FnMut(SocketAddr, &mut [u8], Nanos),
+    ) -> usize {
+        let run = if socket.gro { LONGEST_RUN } else { 1 };
+        let mut count = 0;
+        while count < limit {
+            let wanted = (limit - count).div_ceil(run).min(MESSAGES);
+            // Besides "empty", the only errors are reports from the network, which reading clears.
+            let Ok((got, messages)) = self.0.receive(socket.as_fd(), wanted) else {
+                socket.stamps.drained();
+                break;
+            };
+            socket.stamps.read_at(Moment::now());
+            for message in messages {
+                let (from, arrival) = (canonical(message.from), socket.stamps.convert(message.stamp));
+                if let (Some(sources), Some(local)) = (&mut socket.sources, message.local) {
+                    sources.heard(from, local, arrival);
+                }
+                let size = message.segment.unwrap_or(message.data.len()).max(1);
+                // An empty datagram is not delivered, but it counts, or a stream of them would never end.
+                count += message.data.len().div_ceil(size).max(1);
+                message.data.chunks_mut(size).for_each(|datagram| deliver(from, datagram, arrival));
+            }
+            if got < wanted {
+                socket.stamps.drained();
+                break;
+            }
+        }
+        count
+    }
+}

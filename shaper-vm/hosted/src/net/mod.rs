@@ -1,0 +1,14 @@
+//! UDP, in batches.
+
+mod inbox;
+mod outbox;
+mod socket;
+mod sources;
+mod sys;
+
+pub(crate) use inbox::Inbox;
+pub(crate) use outbox::{Datagram, Outbox, Refused};
+pub(crate) use socket::Socket;
+
+#[cfg(test)]
+mod tests;

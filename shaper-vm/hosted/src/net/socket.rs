@@ -1,0 +1,84 @@
+//! A tenant's UDP socket, set up for shaping.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
+
+use super::sources::Sources;
+use super::sys::set_option;
+use crate::clock::{Moment, Stamps};
+
+/// Enough for a gigabit a second through a stall of 50 ms.
+const BUFFER: libc::c_int = 8 << 20;
+
+pub(crate) struct Socket {
+    socket: UdpSocket,
+    pub(crate) address: SocketAddr,
+    pub(crate) gso: bool,
+    pub(crate) gro: bool,
+    /// Its tenant may speak first.
+    pub(super) dials: bool,
+    pub(super) stamps: Stamps,
+    /// Only for a wildcard address.
+    pub(super) sources: Option<Sources>,
+}
+
+impl Socket {
+    /// Takes over a bound socket that will talk to at most `peers` peers.
+    pub(crate) fn new(socket: UdpSocket, offload: bool, dials: bool, peers: usize) -> io::Result<Self> {
+        let address = socket.local_addr()?;
+        let set = |level, name, value| set_option(socket.as_fd(), level, name, value);
+
+        for (privileged, capped) in
+            [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)]
+        {
+            set(SOL_SOCKET, privileged, BUFFER).or_else(|_| set(SOL_SOCKET, capped, BUFFER))?;
+        }
+        set(SOL_SOCKET, libc::SO_TIMESTAMPNS, 1)?;
+
+        // Never fragment, and ignore ICMP's claims about the path: a cell's size is not negotiable,
+        // so believing a forged one could only stop the tunnel. An IPv6 socket may carry IPv4 too.
+        set(IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
+        if address.is_ipv6() {
+            set(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE)?;
+            set(IPPROTO_IPV6, libc::IPV6_DONTFRAG, 1)?;
+        }
+
+        let wildcard = address.ip().to_canonical().is_unspecified();
+        match address {
+            SocketAddr::V4(_) if wildcard => set(IPPROTO_IP, libc::IP_PKTINFO, 1)?,
+            SocketAddr::V6(_) if wildcard => set(IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?,
+            _ => {}
+        }
+
+        // A segment size of zero changes nothing, but only a kernel with the offload accepts it.
+        let gso = offload && set(SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
+        let gro = offload && set(SOL_UDP, libc::UDP_GRO, 1).is_ok();
+        let sources = wildcard.then(|| Sources::new(peers));
+        Ok(Self { socket, address, gso, gro, dials, stamps: Stamps::new(Moment::now()), sources })
+    }
+
+    /// `peer` as this socket's family spells it.
+    pub(super) fn spell(&self, peer: SocketAddr) -> SocketAddr {
+        match (self.address, peer) {
+            (SocketAddr::V6(_), SocketAddr::V4(peer)) => (peer.ip().to_ipv6_mapped(), peer.port()).into(),
+            _ => peer,
+        }
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+/// `peer` as the engine knows it: an IPv4 peer is the same peer on a socket of either family.
+pub(super) fn canonical(peer: SocketAddr) -> SocketAddr {
+    match peer.ip().to_canonical() {
+        ip if ip.is_ipv4() => (ip, peer.port()).into(),
+        _ => peer,
+    }
+}

@@ -1,0 +1,117 @@
+//! Which of the machine's addresses each peer used, for a socket bound to all of them.
+//!
+//! Left alone, the kernel answers from the address that its routes prefer, and the peer's firewall
+//! or NAT drops the answer. Entries are made before anything is authenticated, so the table has a
+//! fixed size and a keyed hash, and a stranger cannot push out a peer that is being sent to.
+
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, SocketAddr};
+
+use pacer_abi::Nanos;
+
+const WAYS: usize = 8;
+
+/// How long being sent to protects an entry. A live tunnel renews it with each heartbeat, and an
+/// entry that lapses is made again by the peer's next datagram.
+const PROTECTION: Nanos = 10_000_000_000;
+
+#[derive(Clone, Copy)]
+struct Entry {
+    peer: SocketAddr,
+    /// `None` for a peer that this side dialled. The kernel then chooses, so that a client follows
+    /// its machine from one network to the next.
+    local: Option<IpAddr>,
+    heard: Nanos,
+    protected_until: Nanos,
+}
+
+type Set = [Option<Entry>; WAYS];
+
+pub(super) struct Sources {
+    sets: Box<[Set]>,
+    hasher: RandomState,
+}
+
+impl Sources {
+    /// A table that `peers` peers fill to an eighth, so that a full set is a one-in-a-million event.
+    pub(super) fn new(peers: usize) -> Self {
+        Self {
+            sets: vec![[None; WAYS]; peers.max(64).next_power_of_two()].into(),
+            hasher: RandomState::new(),
+        }
+    }
+
+    /// A datagram from `peer` has arrived at `local`.
+    pub(super) fn heard(&mut self, peer: SocketAddr, local: IpAddr, now: Nanos) {
+        if let Some(entry) = self.entry(peer, Some(local), now) {
+            if entry.local.is_some() || entry.protected_until <= now {
+                entry.local = Some(local);
+            }
+            entry.heard = now;
+        }
+    }
+
+    /// The address from which to send to `peer`.
+    pub(super) fn choose(&mut self, peer: SocketAddr, dials: bool, now: Nanos) -> Option<IpAddr> {
+        let entry = if dials {
+            self.entry(peer, None, now)?
+        } else {
+            self.set(peer).iter_mut().flatten().find(|entry| entry.peer == peer)?
+        };
+        entry.protected_until = now.saturating_add(PROTECTION);
+        entry.local
+    }
+
+    /// The entry for `peer`, made in place of the stalest unprotected one if need be.
+    fn entry(&mut self, peer: SocketAddr, local: Option<IpAddr>, now: Nanos) -> Option<&mut Entry> {
+        let set = self.set(peer);
+        if let Some(way) = set.iter().position(|way| way.is_some_and(|entry| entry.peer == peer)) {
+            return set[way].as_mut();
+        }
+        let free = set.iter_mut().filter(|way| way.is_none_or(|entry| entry.protected_until <= now));
+        let way = free.min_by_key(|way| way.map(|entry| entry.heard))?;
+        Some(way.insert(Entry { peer, local, heard: now, protected_until: 0 }))
+    }
+
+    fn set(&mut self, peer: SocketAddr) -> &mut Set {
+        #[expect(clippy::cast_possible_truncation, reason = "any bits of the hash will do")]
+        let index = self.hasher.hash_one(peer) as usize & (self.sets.len() - 1);
+        &mut self.sets[index]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn peer(port: u16) -> SocketAddr {
+        ([192, 0, 2, 1], port).into()
+    }
+
+    fn local(last: u8) -> IpAddr {
+        [198, 51, 100, last].into()
+    }
+
+    #[test]
+    fn strangers_displace_one_another_but_not_a_live_peer() {
+        let mut sources = Sources::new(1);
+        sources.heard(peer(0), local(1), 0);
+        assert_eq!(sources.choose(peer(0), false, 0), Some(local(1)));
+        for port in 1..=u16::MAX {
+            sources.heard(peer(port), local(2), port.into());
+        }
+        assert_eq!(sources.choose(peer(0), false, 70_000), Some(local(1)));
+        assert_eq!(sources.choose(peer(1), false, 70_000), None);
+        assert_eq!(sources.choose(peer(u16::MAX), false, 70_000), Some(local(2)));
+    }
+
+    #[test]
+    fn a_peer_that_was_dialled_is_not_tied_to_one_address() {
+        let mut sources = Sources::new(1);
+        assert_eq!(sources.choose(peer(1), true, 0), None);
+        sources.heard(peer(1), local(1), 1);
+        assert_eq!(sources.choose(peer(1), true, 2), None);
+        sources.heard(peer(2), local(1), 3);
+        assert_eq!(sources.choose(peer(2), true, 4), Some(local(1)));
+    }
+}

@@ -1,0 +1,84 @@
+//! What can wake the epoch thread: the network, an outward tenant's doorbell, and its own process.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+
+use pacer_timing::{Clock, Nanos};
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::clock::{Monotonic, timespec};
+use crate::signal::Signal;
+use crate::tenant::Resources;
+
+/// The most sources served at once. The kernel rotates those that stay ready, so none starves.
+const EVENTS: usize = 32;
+
+/// The token of whatever is not a socket.
+const SIGNAL: u64 = u64::MAX;
+
+/// An epoll set, so that the work follows the tenants with traffic and not all those attached.
+pub(crate) struct Poller(OwnedFd);
+
+impl Poller {
+    pub(crate) fn new(attention: &Signal) -> io::Result<Self> {
+        let poller = Self(epoll::create(CreateFlags::CLOEXEC)?);
+        poller.watch(attention)?;
+        Ok(poller)
+    }
+
+    fn watch(&self, signal: &Signal) -> io::Result<()> {
+        Ok(epoll::add(&self.0, signal, EventData::new_u64(SIGNAL), EventFlags::IN | EventFlags::ET)?)
+    }
+
+    /// Watches a tenant, whose socket will be reported as `index`.
+    pub(crate) fn add(&self, tenant: &Resources, index: usize) -> io::Result<()> {
+        epoll::add(&self.0, &tenant.socket, EventData::new_u64(index as u64), EventFlags::IN)?;
+        tenant.doorbell.as_ref().map_or(Ok(()), |doorbell| self.watch(doorbell))
+    }
+
+    /// A tenant that is being watched has moved to `index`.
+    pub(crate) fn moved(&self, tenant: &Resources, index: usize) {
+        epoll::modify(&self.0, &tenant.socket, EventData::new_u64(index as u64), EventFlags::IN)
+            .expect("changing a token allocates nothing, and so cannot fail");
+    }
+
+    /// Closing is not enough, since the guest's copy of the doorbell would keep it in the set.
+    pub(crate) fn remove(&self, tenant: &Resources) {
+        // These fail only for what a failed `add` left out.
+        let _ = epoll::delete(&self.0, &tenant.socket);
+        if let Some(doorbell) = &tenant.doorbell {
+            let _ = epoll::delete(&self.0, doorbell);
+        }
+    }
+
+    /// Sleeps until `deadline` and returns `false`, or returns `true` as soon as it has cause to look.
+    pub(crate) fn wait(&self, deadline: Nanos) -> bool {
+        // `ppoll`, because `epoll_wait` counts in milliseconds. A thread that is not real-time may
+        // oversleep by a thousandth of its timeout, so a long sleep is taken in shrinking parts.
+        loop {
+            let left = deadline.saturating_sub(Monotonic.now());
+            if left == 0 {
+                return false;
+            }
+            let part = if left > 5_000_000 { left - left / 128 } else { left };
+            if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&timespec(part))) != Ok(0) {
+                return true;
+            }
+        }
+    }
+
+    /// Calls `readable` with the index of each socket that has datagrams and with the number of
+    /// sources that are ready. Says whether there were any, signals included.
+    pub(crate) fn ready(&self, mut readable: impl FnMut(usize, usize)) -> bool {
+        let mut events = [MaybeUninit::uninit(); EVENTS];
+        let Ok((events, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) else {
+            return false;
+        };
+        for event in events.iter().filter(|event| event.data.u64() != SIGNAL) {
+            readable(usize::try_from(event.data.u64()).unwrap_or(usize::MAX), events.len());
+        }
+        !events.is_empty()
+    }
+}

@@ -1,0 +1,113 @@
+//! Shared memory: a sealed memfd, seen only as atomic words.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Deref;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fstat, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mlock, mmap, munmap};
+
+const WORD: usize = size_of::<AtomicU64>();
+
+/// Makes a region of `words` zero words whose size nobody can change: a guest that could shrink
+/// it would kill the shaper with `SIGBUS`.
+pub(crate) fn create(words: usize) -> io::Result<OwnedFd> {
+    let bytes = words.checked_mul(WORD).ok_or(io::ErrorKind::OutOfMemory)?;
+    let fd = memfd_create("pacer-region", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::io::retry_on_intr(|| fallocate(&fd, FallocateFlags::empty(), 0, bytes as u64))?;
+    fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(fd)
+}
+
+/// A region, mapped into this process.
+#[derive(Debug)]
+pub struct Mapping {
+    start: *mut AtomicU64,
+    words: usize,
+}
+
+// SAFETY: the mapping belongs to the process and not to a thread, and all access to it is atomic.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Maps the whole of `fd` and faults it in, so that no later access waits for a page.
+    pub fn new(fd: impl AsFd) -> io::Result<Self> {
+        let words = usize::try_from(fstat(&fd)?.st_size).unwrap_or(0) / WORD;
+        if words == 0 {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "the shared region is empty"));
+        }
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::POPULATE);
+        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
+        let start = unsafe { mmap(std::ptr::null_mut(), words * WORD, access, flags, fd, 0) }?;
+        Ok(Self { start: start.cast(), words })
+    }
+
+    /// Keeps the pages out of swap.
+    pub(crate) fn lock(&self) -> io::Result<()> {
+        // SAFETY: the range is exactly this mapping.
+        Ok(unsafe { mlock(self.start.cast(), self.words * WORD) }?)
+    }
+}
+
+impl Deref for Mapping {
+    type Target = [AtomicU64];
+
+    fn deref(&self) -> &[AtomicU64] {
+        // SAFETY: the range is page-aligned and stays mapped until `self` is dropped. Any bits make
+        // a valid `AtomicU64`, and atomics may change under a shared reference.
+        unsafe { std::slice::from_raw_parts(self.start, self.words) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is exactly this mapping, and no borrow of it outlives `self`.
+        // It fails only for an invalid range.
+        let _ = unsafe { munmap(self.start.cast(), self.words * WORD) };
+    }
+}
+
+/// The engine's handle on a mapping. It is shared so that the last handle, and with it the slow
+/// unmapping, can be dropped away from the epoch thread.
+#[derive(Clone)]
+pub(crate) struct Region(pub(crate) Arc<Mapping>);
+
+impl Deref for Region {
+    type Target = [AtomicU64];
+
+    fn deref(&self) -> &[AtomicU64] {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use rustix::fs::ftruncate;
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn two_mappings_share_their_words() {
+        let fd = create(1000).unwrap();
+        let (first, second) = (Mapping::new(&fd).unwrap(), Mapping::new(&fd).unwrap());
+        first[999].store(7, Relaxed);
+        assert_eq!((second.len(), second[999].load(Relaxed)), (1000, 7));
+    }
+
+    #[test]
+    fn a_guest_can_neither_resize_nor_reseal_its_region() {
+        let fd = create(1000).unwrap();
+        assert_eq!(ftruncate(&fd, 0), Err(Errno::PERM));
+        assert_eq!(ftruncate(&fd, 1 << 20), Err(Errno::PERM));
+        assert_eq!(fcntl_add_seals(&fd, SealFlags::FUTURE_WRITE), Err(Errno::PERM));
+    }
+}

@@ -1,0 +1,116 @@
+//! How a shaper is to run.
+
+use std::io;
+
+use pacer_abi::Nanos;
+use pacer_engine::{Config, MAX_CELL_SIZE};
+use pacer_timing::{Gate, Grid, Margin, Wait};
+use serde::{Deserialize, Serialize};
+
+use crate::tuning;
+
+/// A spin that ends later than this was preempted, and not merely interrupted.
+const SPIN_TOLERANCE: Nanos = 10_000;
+
+/// The largest margin accepted.
+const LONGEST_MARGIN: Nanos = 100_000_000;
+
+/// How a shaper is to run. All of it is public.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Settings {
+    /// The engine's own settings.
+    #[serde(with = "EngineConfig")]
+    pub engine: Config,
+    /// How long before a boundary the epoch thread wakes to spin. It must cover the machine's usual
+    /// wake-up latency.
+    pub margin: Nanos,
+    /// The most that the margin grows to after misses. With a whole epoch or more, a busy shaper
+    /// that spins never sleeps, and so needs a core to itself.
+    pub max_margin: Nanos,
+    /// Spin up to each boundary. Otherwise batches leave on a timer, whose jitter goes on the wire.
+    pub spin: bool,
+    /// The processor to pin the epoch thread to, where permitted.
+    pub core: Option<usize>,
+    /// Run the epoch thread under `SCHED_FIFO`, where permitted.
+    pub realtime: bool,
+    /// Use UDP segmentation and receive offload (GSO and GRO), where the kernel has them.
+    pub offload: bool,
+}
+
+impl Settings {
+    /// For a server: it spins, on the last of this process's processors if there are several.
+    pub fn server() -> Self {
+        Self {
+            engine: Config::default(),
+            margin: 40_000,
+            max_margin: 120_000,
+            spin: true,
+            core: tuning::spare_core(),
+            realtime: true,
+            offload: true,
+        }
+    }
+
+    /// For a client: it releases on a timer, on any processor, and takes any cell size.
+    pub fn client() -> Self {
+        let engine = Config { cell_size: MAX_CELL_SIZE, ..Config::default() };
+        Self { engine, spin: false, core: None, ..Self::server() }
+    }
+
+    /// The gate that these settings describe, with a boundary at `origin`.
+    pub(crate) fn gate(&self, origin: Nanos) -> io::Result<Gate> {
+        let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
+        let grid = Grid::new(self.engine.epoch, origin)
+            .ok_or_else(|| invalid("epoch is zero: try \"250us\"".into()))?;
+        let margin = Margin::new(self.margin, self.max_margin)
+            .filter(|_| self.max_margin <= LONGEST_MARGIN)
+            .ok_or_else(|| {
+                invalid(format!(
+                    "margin is {} ns and max_margin is {} ns: choose 0 < margin <= max_margin <= 100ms",
+                    self.margin, self.max_margin
+                ))
+            })?;
+        Ok(if self.spin {
+            Gate::new(grid, margin, Wait::Spin, SPIN_TOLERANCE)
+        } else {
+            Gate::new(grid, margin, Wait::Timer, grid.epoch() / 2)
+        })
+    }
+}
+
+/// The engine does without serde.
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Config", deny_unknown_fields)]
+struct EngineConfig {
+    cell_size: usize,
+    epoch: Nanos,
+    batch_limit: usize,
+    heartbeat: Nanos,
+    ack_delay: Nanos,
+    guest_delay: Nanos,
+    handshake_delay: Nanos,
+    renew_after: Nanos,
+    renew_packets: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn settings_survive_the_trip_to_a_child_process() {
+        let mut settings = Settings::client();
+        settings.engine.renew_packets = 4321;
+        let back: Settings = serde_json::from_str(&serde_json::to_string(&settings).unwrap()).unwrap();
+        assert_eq!(format!("{back:?}"), format!("{settings:?}"));
+    }
+
+    #[test]
+    fn a_margin_out_of_range_is_refused_with_the_fix() {
+        for (margin, max_margin) in [(0, 10), (20, 10), (10, Nanos::MAX)] {
+            let error = Settings { margin, max_margin, ..Settings::server() }.gate(0).unwrap_err();
+            assert!(error.to_string().contains("0 < margin <= max_margin"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What the shaper holds for one guest, outside the engine.
+
+use std::io;
+use std::net::UdpSocket;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use pacer_engine::TenantConfig;
+
+use crate::net::Socket;
+use crate::region::{self, Region};
+use crate::signal::Signal;
+use crate::{Attachment, Mapping};
+
+/// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
+pub(crate) struct Resources {
+    pub(crate) socket: Socket,
+    pub(crate) region: Region,
+    pub(crate) wake: Signal,
+    /// Only ever watched for edges: the guest shares it, and could make a read block.
+    pub(crate) doorbell: Option<Signal>,
+}
+
+impl Resources {
+    /// Makes both ends of a tenancy.
+    pub(crate) fn new(
+        socket: UdpSocket,
+        config: &TenantConfig,
+        offload: bool,
+    ) -> io::Result<(Self, Attachment)> {
+        let words = config.geometry.words().map_err(invalid)?;
+        let memory = region::create(words).map_err(|error| {
+            let message = format!("cannot make a shared region of {} MiB: {error}", words >> 17);
+            io::Error::new(error.kind(), message)
+        })?;
+        let mapping = Mapping::new(&memory)?;
+        if let Err(error) = mapping.lock() {
+            tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
+        }
+        let socket = Socket::new(socket, offload, config.outward, config.geometry.tunnels as usize)?;
+        let (wake, doorbell) = (Signal::new()?, config.outward.then(Signal::new).transpose()?);
+        let attachment = Attachment {
+            region: memory,
+            wake: wake.watcher()?,
+            doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
+            address: socket.address,
+        };
+        Ok((Self { socket, region: Region(Arc::new(mapping)), wake, doorbell }, attachment))
+    }
+}
+
+/// A refusal that the caller's arguments brought about.
+pub(crate) fn invalid(error: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, error.to_string())
+}

@@ -1,0 +1,83 @@
+//! Asking the scheduler to keep the epoch thread punctual.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::num::NonZeroU64;
+
+use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity, set_current_timer_slack};
+
+use crate::Settings;
+
+/// Above every ordinary thread, and below the threaded interrupts (50) that bring the packets.
+const PRIORITY: libc::c_int = 10;
+
+/// What the scheduler granted. `None` means that it was not asked.
+pub(crate) struct Tuning {
+    pub(crate) thread: i32,
+    pinned: Option<io::Result<()>>,
+    realtime: Option<io::Result<()>>,
+    slack: io::Result<()>,
+}
+
+impl Tuning {
+    /// Tunes the calling thread. A refusal costs missed deadlines, and so is no reason to stop.
+    pub(crate) fn apply(settings: &Settings) -> Self {
+        Self {
+            thread: gettid().as_raw_pid(),
+            // By default the kernel may add 50 µs to any sleep.
+            slack: set_current_timer_slack(Some(NonZeroU64::MIN)).map_err(Into::into),
+            pinned: settings.core.map(pin),
+            realtime: settings.realtime.then(go_realtime),
+        }
+    }
+
+    pub(crate) fn is_pinned(&self) -> bool {
+        matches!(self.pinned, Some(Ok(())))
+    }
+
+    pub(crate) fn is_realtime(&self) -> bool {
+        matches!(self.realtime, Some(Ok(())))
+    }
+
+    pub(crate) fn log_refusals(&self) {
+        if let Err(error) = &self.slack {
+            tracing::warn!(%error, "cannot lower the timer slack: raise `margin` to cover it");
+        }
+        if let Some(Err(error)) = &self.pinned {
+            tracing::warn!(%error, "cannot pin the shaper: set `core` to a processor that it may use");
+        }
+        if let Some(Err(error)) = &self.realtime {
+            tracing::info!(
+                %error,
+                "no real-time priority, so a busy machine will miss more deadlines: grant CAP_SYS_NICE for it"
+            );
+        }
+    }
+}
+
+/// The last processor that this thread may use, unless it is the only one.
+pub(crate) fn spare_core() -> Option<usize> {
+    let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() > 1)?;
+    (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core))
+}
+
+fn pin(core: usize) -> io::Result<()> {
+    if core >= CpuSet::MAX_CPU {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    let mut only = CpuSet::new();
+    only.set(core);
+    Ok(sched_setaffinity(None, &only)?)
+}
+
+fn go_realtime() -> io::Result<()> {
+    // SAFETY: `sched_param` holds only integers, so zero is a valid value.
+    let mut parameters: libc::sched_param = unsafe { std::mem::zeroed() };
+    parameters.sched_priority = PRIORITY;
+    // SAFETY: the handle is the calling thread's own, and `parameters` outlives the call.
+    match unsafe { libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &parameters) } {
+        0 => Ok(()),
+        code => Err(io::Error::from_raw_os_error(code)),
+    }
+}
