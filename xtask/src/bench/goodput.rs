@@ -1,6 +1,6 @@
 //! One iperf3 download through Pacer and through GotaTun, a WireGuard in user space, over the same link.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::{self, Command};
@@ -111,5 +111,12 @@ impl<'a> Peer<'a> {
             .args(["allowed-ips", &other.address.to_string()])
             .read()
             .map(drop)
+    }
+}
+
+impl Drop for Peer<'_> {
+    fn drop(&mut self) {
+        // GotaTun leaves its control socket behind when it is stopped by a signal.
+        let _ = fs::remove_file(format!("/var/run/wireguard/{}.sock", self.device));
     }
 }

@@ -172,10 +172,10 @@ impl Scene {
             .collect())
     }
 
-    /// The server must still have just the one tunnel, and serve it.
+    /// The server must have started just the one tunnel, and still serve it.
     fn finish(self, rig: &Rig) -> Result<()> {
         let tunnels = self.server.count("/traffic/tunnels")?;
-        ensure!(tunnels == 1, "the server has {tunnels} tunnels");
+        ensure!(tunnels == 1, "the server started {tunnels} tunnels");
         PAGE.fetch(rig.open(&self.client)?).context("the real client, afterwards")?;
         self.capture.finish().map(drop)
     }
