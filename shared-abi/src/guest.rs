@@ -250,7 +250,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         }
     }
 
-    /// How far the shaper has come with a lane, if it has taken any cell.
+    /// How far the shaper has come with a lane, unless the lane has passed to another exchange.
     pub fn progress(&self, lane: Handle) -> Option<Progress> {
         let layout = self.layout()?;
         let taken = layout.receipts(&self.region, lane.index)?.count(lane.serial)?;

@@ -2,7 +2,6 @@
 //!
 //! A decoder accepts a record only if every word is valid and none is left over.
 
-use core::fmt;
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use crate::class::{pack, unpack};
@@ -10,6 +9,8 @@ use crate::word::{join, split};
 use crate::{Class, Handle, Key, Name, Nanos};
 
 /// Declares an enum that crosses the region as a number, with the text that describes each value.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! coded {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $code:literal => $text:literal,)+ }) => {
         $(#[$doc])*
@@ -28,8 +29,8 @@ macro_rules! coded {
             }
         }
 
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl core::fmt::Display for $name {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
                 f.write_str(match self {
                     $(Self::$variant => $text,)+
                 })
@@ -37,7 +38,6 @@ macro_rules! coded {
         }
     };
 }
-pub(crate) use coded;
 
 coded! {
     /// Why a tunnel ended.

@@ -1,19 +1,18 @@
 //! The shaper's end of a region. It trusts no word, and each call does a bounded amount of work.
 
-use core::fmt;
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, fence};
 
 use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{Body, NONE, PAYLOAD, coded};
+use crate::message::{Body, NONE, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{copy_out, join, split};
 use crate::{
     Command, Event, Geometry, GeometryError, Handle, Leak, Ledger, OLDEST_VERSION, Traffic, VERSION,
 };
 
-coded! {
+crate::coded! {
     /// Why the shaper stopped listening to a guest. Its exchanges run on, with dummies, and it may attach
     /// again.
     Fault {
@@ -167,6 +166,14 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         }
     }
 
+    /// Clears the shaper's words of a lane, before the guest hears of its next use.
+    pub fn reset(&mut self, lane: Handle) {
+        self.settle(lane.index, 0);
+        if let Some(taken) = self.layout.lane_word(&self.region, lane.index, at!(Lane, taken)) {
+            taken.store(join(lane.serial, 0), Release);
+        }
+    }
+
     /// Copies the cell at `position` of a lane into `payload`, if the guest has queued it, and writes its
     /// receipt: that it left in `slot`.
     #[inline]
@@ -207,9 +214,11 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.signal(lane, at!(Lane, indicator))
     }
 
-    /// Whether the guest says that data waits for a lane's next lease.
-    pub fn more(&self, lane: Handle) -> bool {
-        self.signal(lane, at!(Lane, more)) == Some(1)
+    /// Whether data waits for a lane's next lease: a cell is queued at `position`, or the guest says so.
+    pub fn more(&self, lane: Handle, position: u32) -> bool {
+        let queued =
+            self.layout.queued(&self.region, lane.index).map(|queue| queue.get(lane.serial, position));
+        matches!(queued, Some(Ok(Some(_)))) || self.signal(lane, at!(Lane, more)) == Some(1)
     }
 
     /// Copies a tunnel's memo into `text` and returns its edition, unless there is none or it is `except`.

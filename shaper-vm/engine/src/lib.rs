@@ -1,1 +1,45 @@
-//! The Pacer shaper's logic: tunnels, schedules, congestion control and sealing.
+//! The Pacer shaper's logic: tunnels, schedules, congestion control, sealing and the ledger.
+//!
+//! The engine does no I/O and reads no clock. A shell (the hosted shaper, the unikernel or the simulator)
+//! feeds it datagrams and asks it for one batch per epoch:
+//!
+//! 1. [`Engine::receive`] authenticates each datagram and updates the windows.
+//! 2. [`Engine::prepare`] *plans* the slots that are due, *fills* each with the guest's next cell or a dummy,
+//!    and *seals* them.
+//! 3. The shell releases the [`Batch`] at the epoch's boundary, however long step 2 took.
+//!
+//! The security argument rests on one split. The `plan` module decides every packet's time, size and
+//! destination, and has no way to reach a region. The `port` module reads the regions, and decides only what
+//! goes inside packets that are already planned.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+#[cfg(test)]
+extern crate std;
+
+mod batch;
+mod config;
+mod directory;
+mod engine;
+mod gate;
+mod handshake;
+mod keys;
+mod plan;
+mod port;
+mod tenant;
+pub mod wire;
+
+pub use batch::{Batch, Packet};
+pub use config::{Config, ConfigError, TenantConfig};
+pub use engine::{Engine, TenantId};
+pub use handshake::{Job, Outcome};
+pub use wire::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, NOTE_SIZE, payload_size};
+
+/// Property tests run the same cases every time.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

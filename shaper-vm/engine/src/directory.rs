@@ -1,0 +1,62 @@
+//! A tenant's keys and classes.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+
+use pacer_abi::{Class, Key, MAX_CLASSES, MAX_KEYS, Name, Nanos, Rejection};
+
+use crate::keys::Secret;
+
+/// A key's public name, which a client's first message carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct KeyId(pub(crate) u64);
+
+impl KeyId {
+    pub(crate) fn of(key: &Key) -> Self {
+        Self(Secret(key.0).derive(b"pacer key id").word())
+    }
+}
+
+/// One configuration, as the guest installed it.
+#[derive(Debug, Default)]
+pub(crate) struct Directory {
+    /// By number. A rejected class keeps its place, so that the guest's numbers hold.
+    classes: Vec<Option<Class>>,
+    names: BTreeMap<Name, Class>,
+    keys: BTreeMap<KeyId, (u32, Key)>,
+    keys_added: u32,
+}
+
+impl Directory {
+    pub(crate) fn add_class(&mut self, class: Class, min_spacing: Nanos) -> Result<(), Rejection> {
+        if self.classes.len() == MAX_CLASSES {
+            return Err(Rejection::TooManyClasses);
+        }
+        let allowed = Some(class).filter(|class| class.least_spacing() >= min_spacing);
+        self.classes.push(allowed);
+        self.names.insert(class.name, allowed.ok_or(Rejection::Spacing)?);
+        Ok(())
+    }
+
+    pub(crate) fn add_key(&mut self, key: Key) -> Result<(), Rejection> {
+        if self.keys_added as usize == MAX_KEYS {
+            return Err(Rejection::TooManyKeys);
+        }
+        self.keys.entry(KeyId::of(&key)).or_insert((self.keys_added, key));
+        self.keys_added += 1;
+        Ok(())
+    }
+
+    pub(crate) fn class(&self, number: u32) -> Option<&Class> {
+        self.classes.get(number as usize)?.as_ref()
+    }
+
+    pub(crate) fn class_named(&self, name: &Name) -> Option<&Class> {
+        self.names.get(name)
+    }
+
+    /// A key and its number.
+    pub(crate) fn key(&self, id: KeyId) -> Option<&(u32, Key)> {
+        self.keys.get(&id)
+    }
+}

@@ -1,0 +1,232 @@
+//! The engine: tenants, and the steps of an epoch.
+
+use alloc::vec::Vec;
+use core::net::SocketAddr;
+use core::ops::Deref;
+use core::sync::atomic::AtomicU64;
+
+use pacer_abi::{Fault, Leak, Ledger, Nanos, ShaperEnd, Traffic, code_bits};
+use slab::Slab;
+
+use crate::tenant::{BEAT, Tenant};
+use crate::wire::payload_size;
+use crate::{Batch, Config, ConfigError, Job, Outcome, TenantConfig};
+
+/// Jobs that the shell may have at once.
+const MOST_JOBS: usize = 64;
+
+/// Names a tenant. A removed tenant's name is never given to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TenantId {
+    index: usize,
+    serial: u64,
+}
+
+impl TenantId {
+    /// A small number that no other present tenant has, for tables.
+    pub fn index(self) -> usize {
+        self.index
+    }
+}
+
+/// A shaper without its I/O. `M` is a guest's region.
+pub struct Engine<M> {
+    config: Config,
+    tenants: Slab<Tenant<M>>,
+    tenants_added: u64,
+    /// Indices of tenants, in the order of their turns. It rotates.
+    turns: Vec<usize>,
+    /// Scratch: the tenants that may have more to send.
+    hungry: Vec<usize>,
+    wakeups: Vec<TenantId>,
+    jobs: usize,
+    /// The latest time that the shell has given.
+    now: Nanos,
+    /// Whether an input has come since the last batch.
+    touched: bool,
+    /// Batches since the last missed deadline.
+    punctual: u64,
+    ledger: Ledger,
+}
+
+impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
+    /// Makes an engine with no tenant.
+    pub fn new(config: Config) -> Result<Self, ConfigError> {
+        config.validate()?;
+        Ok(Self {
+            config,
+            tenants: Slab::new(),
+            tenants_added: 0,
+            turns: Vec::new(),
+            hungry: Vec::new(),
+            wakeups: Vec::new(),
+            jobs: 0,
+            now: 0,
+            touched: false,
+            punctual: 0,
+            ledger: Ledger::default(),
+        })
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Formats a region and serves its guest. `generation` is random.
+    pub fn add_tenant(
+        &mut self,
+        region: M,
+        limits: TenantConfig,
+        generation: u64,
+    ) -> Result<TenantId, ConfigError> {
+        if (limits.geometry.payload as usize) < payload_size(self.config.cell_size) {
+            return Err(ConfigError::Limit("the region's cell buffers are smaller than cell_size needs"));
+        }
+        let end = ShaperEnd::format(region, limits.geometry, generation)?;
+        self.tenants_added += 1;
+        let id = TenantId { index: self.tenants.vacant_key(), serial: self.tenants_added };
+        self.turns.push(self.tenants.insert(Tenant::new(id, self.config, limits, end)));
+        Ok(id)
+    }
+
+    /// Forgets a tenant at once. Call [`close_tunnels`](Self::close_tunnels) some epochs before, to tell its
+    /// peers.
+    pub fn remove_tenant(&mut self, id: TenantId) {
+        if self.tenant(id).is_some() {
+            self.tenants.remove(id.index);
+            self.turns.retain(|&index| index != id.index);
+            self.wakeups.retain(|&woken| woken != id);
+        }
+    }
+
+    /// Closes a tenant's tunnels. The next batches carry a closing note to each peer.
+    pub fn close_tunnels(&mut self, id: TenantId) {
+        let now = self.now;
+        if let Some(tenant) = self.touch(id) {
+            tenant.close_tunnels(now);
+        }
+    }
+
+    /// Step 1: takes in a datagram that arrived at a tenant's address at `stamp`, and may overwrite it.
+    pub fn receive(&mut self, id: TenantId, from: SocketAddr, datagram: &mut [u8], stamp: Nanos) {
+        self.now = self.now.max(stamp);
+        if let Some(tenant) = self.touch(id) {
+            tenant.receive(from, datagram, stamp);
+        }
+    }
+
+    /// Steps 2 to 4: makes the batch that leaves at `boundary`.
+    ///
+    /// `entropy` is called once if the batch has anything to seal. It must come fresh from the operating
+    /// system or the processor, not from a generator whose state a snapshot would restore.
+    ///
+    /// # Panics
+    ///
+    /// If the batch was made for another configuration, and is too small.
+    pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, mut entropy: impl FnMut() -> u64) {
+        (self.now, self.touched) = (self.now.max(boundary), false);
+        batch.clear();
+        for (_, tenant) in &mut self.tenants {
+            tenant.advance(boundary);
+        }
+        self.plan(boundary, batch);
+        batch.each_planned(|id, planned, packet| self.tenants[id.index].fill(planned, packet));
+
+        // The salt is drawn after the last fill. A snapshot from before this point draws a new one when it is
+        // restored, and one from after it can only seal the same bytes again.
+        let mut salt = None;
+        batch.each_planned(|id, planned, packet| {
+            self.tenants[id.index].seal(planned, packet, *salt.get_or_insert_with(&mut entropy), boundary);
+        });
+
+        self.punctual += u64::from(!batch.is_empty());
+        self.wakeups.clear();
+        for (_, tenant) in &mut self.tenants {
+            tenant.publish(boundary, &self.ledger);
+            if core::mem::take(&mut tenant.stirred) {
+                self.wakeups.push(tenant.id);
+            }
+        }
+    }
+
+    /// Shares the batch limit among the tenants, in rounds of equal quotas.
+    fn plan(&mut self, boundary: Nanos, batch: &mut Batch) {
+        self.hungry.clone_from(&self.turns);
+        while batch.room() > 0 && !self.hungry.is_empty() {
+            let share = (batch.room() / self.hungry.len()).max(1);
+            self.hungry.retain(|&index| {
+                let quota = share.min(batch.room());
+                self.tenants[index].plan(boundary, quota, batch) == quota
+            });
+        }
+        // Only a full batch can have favoured anyone. Empty epochs must not turn the order, because a sleeping
+        // shell skips them.
+        if batch.room() == 0 {
+            self.turns.rotate_left(1);
+        }
+    }
+
+    /// Records that the last batch was not ready in time, and left `epochs_late` boundaries later.
+    pub fn missed(&mut self, epochs_late: u64) {
+        let bits = code_bits(core::mem::take(&mut self.punctual)) + code_bits(epochs_late);
+        self.ledger.charge(Leak::MissedDeadline, bits);
+    }
+
+    /// When [`prepare`](Self::prepare) next has work, which may be in the past. It depends on public state
+    /// alone, and is at most 50 ms ahead.
+    pub fn next_due(&self) -> Nanos {
+        let idle = if self.touched { self.now } else { self.now + BEAT };
+        self.tenants.iter().map(|(_, tenant)| tenant.next_due()).fold(idle, Nanos::min)
+    }
+
+    /// A guest to wake after the release of the last batch, because of a public event.
+    pub fn poll_wakeup(&mut self) -> Option<TenantId> {
+        self.wakeups.pop()
+    }
+
+    /// A step of key agreement, to run away from the transmitter. Each must come back to
+    /// [`finish`](Self::finish), and at most 64 are out at once.
+    pub fn poll_job(&mut self) -> Option<Job> {
+        // Each tenant keeps a share, so that a flood at one address delays no other's handshakes for long.
+        let share = (MOST_JOBS / self.tenants.len().max(1)).max(1);
+        let mut tenants = self.tenants.iter_mut().map(|(_, tenant)| tenant);
+        let job = (self.jobs < MOST_JOBS).then(|| tenants.find_map(|tenant| tenant.poll_job(share)))??;
+        self.jobs += 1;
+        Some(job)
+    }
+
+    /// Takes back a job's result.
+    pub fn finish(&mut self, outcome: Outcome) {
+        self.jobs = self.jobs.saturating_sub(1);
+        let now = self.now;
+        if let Some(tenant) = self.touch(outcome.tenant) {
+            tenant.finish(outcome.ticket, outcome.done, now);
+        }
+    }
+
+    /// A tenant's public counters.
+    pub fn traffic(&self, id: TenantId) -> Option<Traffic> {
+        Some(self.tenant(id)?.planner.traffic)
+    }
+
+    /// Why a tenant's guest is cut off, if it is.
+    pub fn fault(&self, id: TenantId) -> Option<Fault> {
+        self.tenant(id)?.port.end.fault()
+    }
+
+    /// The missed deadlines. The rest of the ledger is each tenant's own, in its region.
+    pub fn ledger(&self) -> Ledger {
+        self.ledger
+    }
+
+    fn tenant(&self, id: TenantId) -> Option<&Tenant<M>> {
+        self.tenants.get(id.index).filter(|tenant| tenant.id == id)
+    }
+
+    #[inline]
+    fn touch(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
+        self.touched = true;
+        self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id)
+    }
+}

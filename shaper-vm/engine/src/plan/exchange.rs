@@ -1,0 +1,268 @@
+//! One running instance of a class: when its slots are due, and which of them have arrived.
+
+use alloc::collections::VecDeque;
+
+use pacer_abi::{Exchange as Timetable, MILLIS, Nanos, Steady};
+
+use super::sets::Window;
+use crate::wire::Label;
+
+/// Slots that the batch limit or a missed deadline held back catch up, but only by this much.
+const LONGEST_DEBT: Nanos = 100 * MILLIS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// A server waits for the rest of the request.
+    Listening,
+    /// A server waits for the moment to read the indicator.
+    Anchored,
+    /// Slots are due at their spacing.
+    Running,
+    /// A lease has run out. A server asks its guest again each time that another would have.
+    Dozing,
+    /// Only replacement slots are left.
+    Spent,
+}
+
+/// Which of the planner's lists holds an exchange.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// The calendar, if it has a deadline.
+    Waiting,
+    /// The queue of those that are due.
+    Ready,
+    /// Its tunnel's queue for the congestion window.
+    Blocked,
+}
+
+#[derive(Debug)]
+pub(super) struct Lease {
+    pub(super) length: Nanos,
+    slots: u64,
+    /// Leases begun. Cells carry it, so that a lease that either end begins runs in both directions.
+    term: u8,
+    /// One more than the newest of the peer's slots, whose term alone counts.
+    heard: u64,
+    /// Times that the guest was asked since it last said yes.
+    pub(super) asked: u64,
+}
+
+/// Where a slot's content comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// The lane's next cell.
+    Fresh,
+    /// The guest's answer to the lane's loss with this number.
+    Repair(u32),
+}
+
+#[derive(Debug)]
+pub(super) struct Exchange {
+    pub(super) tunnel: u32,
+    pub(super) id: u32,
+    pub(super) phase: Phase,
+    pub(super) turn: Turn,
+    /// When the next slot, or the next question to the guest, is due.
+    pub(super) next: Nanos,
+    pub(super) lease: Option<Lease>,
+    spacing: Nanos,
+    slot: u64,
+    /// The slot at which the schedule or the lease ends.
+    end: u64,
+    /// Replacement slots, in the order of their losses: when each is due, and which slot it replaces.
+    repairs: VecDeque<(Nanos, u64)>,
+    repairs_sent: u32,
+    /// Our slots that the peer has.
+    settled: Window,
+    /// The peer's slots that we have.
+    arrived: Window,
+    /// How many slots the peer has, once that is known.
+    expected: Option<u64>,
+}
+
+impl Exchange {
+    fn new(tunnel: u32, id: u32, phase: Phase) -> Self {
+        Self {
+            tunnel,
+            id,
+            phase,
+            turn: Turn::Waiting,
+            next: 0,
+            lease: None,
+            spacing: 0,
+            slot: 0,
+            end: u64::MAX,
+            repairs: VecDeque::new(),
+            repairs_sent: 0,
+            settled: Window::default(),
+            arrived: Window::default(),
+            expected: None,
+        }
+    }
+
+    /// A client's half of an exchange that its application asked for at `now`.
+    pub(super) fn request(tunnel: u32, id: u32, class: &Timetable, now: Nanos) -> Self {
+        let mut exchange = Self::new(tunnel, id, Phase::Running);
+        exchange.run(now + class.request_delay, class.request_spacing, class.request_cells);
+        exchange
+    }
+
+    /// A server's half, which a request cell opened.
+    pub(super) fn response(tunnel: u32, id: u32, class: &Timetable) -> Self {
+        Self { expected: Some(class.request_cells.into()), ..Self::new(tunnel, id, Phase::Listening) }
+    }
+
+    /// Either half of the one exchange that a steady tunnel has.
+    pub(super) fn steady(tunnel: u32, class: &Steady, is_client: bool, now: Nanos) -> Self {
+        let spacing = if is_client { class.up_spacing } else { class.spacing };
+        let lease = class.lease.map(|length| Lease {
+            length,
+            slots: length.div_ceil(spacing),
+            term: 0,
+            heard: 0,
+            asked: 0,
+        });
+        let phase = if lease.is_some() { Phase::Dozing } else { Phase::Running };
+        let next = match class.lease {
+            Some(_) if is_client => Nanos::MAX,
+            lease => now + lease.unwrap_or(0),
+        };
+        Self { lease, spacing, next, expected: Some(u64::MAX), ..Self::new(tunnel, 0, phase) }
+    }
+
+    /// Starts `cells` slots at `start`.
+    pub(super) fn run(&mut self, start: Nanos, spacing: Nanos, cells: u32) {
+        (self.phase, self.next, self.spacing, self.end) = (Phase::Running, start, spacing, cells.into());
+    }
+
+    /// The next time that anything is due.
+    pub(super) fn deadline(&self) -> Option<Nanos> {
+        let next = match self.phase {
+            Phase::Running if !self.settled.reaches(self.slot) => None,
+            Phase::Anchored | Phase::Running | Phase::Dozing => Some(self.next).filter(|&t| t != Nanos::MAX),
+            Phase::Listening | Phase::Spent => None,
+        };
+        next.into_iter().chain(self.repairs.front().map(|&(due, _)| due)).min()
+    }
+
+    /// Whether it is time to ask the guest if data waits for another lease.
+    pub(super) fn lease_is_up(&self, now: Nanos) -> bool {
+        self.next <= now
+            && (self.phase == Phase::Dozing || self.phase == Phase::Running && self.slot == self.end)
+    }
+
+    /// Begins a lease of our own.
+    pub(super) fn begin_lease(&mut self, now: Nanos) {
+        if let Some(term) = self.lease.as_ref().map(|lease| lease.term.wrapping_add(1)) {
+            self.join_lease(term, now);
+        }
+    }
+
+    fn join_lease(&mut self, term: u8, now: Nanos) {
+        let Some(lease) = &mut self.lease else { return };
+        lease.term = term;
+        self.end = self.slot + lease.slots;
+        if self.phase == Phase::Dozing {
+            (self.phase, self.next) = (Phase::Running, now);
+        }
+    }
+
+    /// Whether a slot is due.
+    #[inline]
+    pub(super) fn is_due(&self, now: Nanos) -> bool {
+        self.repair_is_due(now)
+            || self.phase == Phase::Running
+                && self.next <= now
+                && self.slot < self.end
+                && self.settled.reaches(self.slot)
+    }
+
+    fn repair_is_due(&self, now: Nanos) -> bool {
+        self.repairs.front().is_some_and(|&(due, _)| due <= now)
+    }
+
+    /// Uses up the slot that [`is_due`](Self::is_due).
+    #[inline]
+    pub(super) fn take_slot(&mut self, now: Nanos) -> (Label, Source) {
+        let (slot, source) = match self.repairs.pop_front_if(|(due, _)| *due <= now) {
+            Some((_, slot)) => {
+                let number = self.repairs_sent;
+                self.repairs_sent = number.wrapping_add(1);
+                (slot, Source::Repair(number))
+            }
+            None => {
+                self.next = (self.next + self.spacing).max(now.saturating_sub(LONGEST_DEBT));
+                self.slot += 1;
+                (self.slot - 1, Source::Fresh)
+            }
+        };
+        let last = self.lease.is_none() && slot + 1 == self.end;
+        if last {
+            self.phase = Phase::Spent;
+        }
+        let term = self.lease.as_ref().map_or(0, |lease| lease.term);
+        (Label { exchange: self.id, slot, last, term }, source)
+    }
+
+    /// Goes on after a closed window: at its own spacing, without catching up.
+    pub(super) fn resume(&mut self, now: Nanos) {
+        if self.phase == Phase::Running {
+            self.next = self.next.max(now);
+        }
+    }
+
+    /// Notes that one of our slots has arrived.
+    pub(super) fn settle(&mut self, slot: u64, now: Nanos) {
+        if !self.settled.reaches(self.slot) {
+            self.resume(now);
+        }
+        self.settled.insert(slot);
+    }
+
+    /// Every slot of ours below this one has arrived.
+    pub(super) fn settled(&self) -> u64 {
+        self.settled.floor()
+    }
+
+    /// Adds a replacement slot, and returns the number of its loss.
+    pub(super) fn replace(&mut self, slot: u64, due: Nanos) -> u32 {
+        #[expect(clippy::cast_possible_truncation, reason = "the numbers wrap")]
+        let number = self.repairs_sent.wrapping_add(self.repairs.len() as u32);
+        self.repairs.push_back((due, slot));
+        number
+    }
+
+    /// Whether a cell with this label can belong to the exchange.
+    pub(super) fn accepts(&self, label: &Label) -> bool {
+        self.arrived.reaches(label.slot) && self.expected.is_none_or(|expected| label.slot < expected)
+    }
+
+    /// Whether the slot, or its replacement, is already here.
+    pub(super) fn has(&self, slot: u64) -> bool {
+        self.arrived.contains(slot)
+    }
+
+    /// Takes in a slot of the peer that it [`accepts`](Self::accepts).
+    pub(super) fn arrive(&mut self, label: &Label, stamp: Nanos) {
+        self.arrived.insert(label.slot);
+        if label.last {
+            self.expected.get_or_insert(label.slot + 1);
+        }
+        if let Some(lease) = self.lease.as_mut().filter(|lease| label.slot >= lease.heard) {
+            lease.heard = label.slot + 1;
+            if label.term.wrapping_sub(lease.term).cast_signed() > 0 {
+                self.join_lease(label.term, stamp);
+            }
+        }
+    }
+
+    /// Whether every slot of the peer is here.
+    pub(super) fn is_heard(&self) -> bool {
+        self.expected.is_some_and(|expected| self.arrived.floor() >= expected)
+    }
+
+    /// Whether every slot has arrived, in both directions.
+    pub(super) fn is_over(&self) -> bool {
+        self.phase == Phase::Spent && self.settled.floor() == self.end && self.is_heard()
+    }
+}

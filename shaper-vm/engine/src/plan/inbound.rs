@@ -1,0 +1,152 @@
+//! What authentic packets change: step 1 of an epoch.
+
+use core::net::SocketAddr;
+
+use pacer_abi::{Ending, Nanos, Schedule};
+
+use super::exchange::{Exchange, Phase, Turn};
+use super::recovery::{Fate, Slot};
+use super::{Notice, Planner, live};
+use crate::wire::{Label, Note, Remark};
+
+/// What a cell is to its tunnel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Admission {
+    /// A replay, a cell that fits no schedule, or the start of an exchange for which there is no room. It is
+    /// not acknowledged, so its sender backs off and tries again.
+    Refused,
+    /// Another copy of a slot that is already here.
+    Surplus,
+    /// A new slot of the exchange in this lane.
+    Slot(u32),
+}
+
+impl Planner {
+    /// Finds a cell's exchange, or opens it. Unless the cell is refused, [`on_cell`](Self::on_cell) follows,
+    /// once the guest has its payload.
+    pub(crate) fn admit(&mut self, index: u32, number: u64, label: &Label) -> Admission {
+        let Some(tunnel) = self.tunnel(index).filter(|tunnel| tunnel.received.is_new(number)) else {
+            return Admission::Refused;
+        };
+        if let Some(&lane) = tunnel.lanes.get(&label.exchange) {
+            return match &self.exchanges[lane as usize] {
+                exchange if exchange.has(label.slot) => Admission::Surplus,
+                exchange if exchange.accepts(label) => Admission::Slot(lane),
+                _ => Admission::Refused,
+            };
+        }
+        if tunnel.opened.contains(label.exchange.into()) {
+            return Admission::Surplus;
+        }
+        let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return Admission::Refused };
+        let exchange = Exchange::response(index, label.exchange, &class);
+        // Twice the client's limit, because an exchange ends later here than there.
+        let admissible = !tunnel.is_client()
+            && tunnel.lanes.len() < 2 * tunnel.terms.exchanges as usize
+            && tunnel.opened.reaches(label.exchange.into())
+            && exchange.accepts(label);
+        let Some(lane) = admissible.then(|| self.open_exchange(exchange)).flatten() else {
+            return Admission::Refused;
+        };
+        self.notices.push_back(Notice::Opened { lane, tunnel: index, token: 0 });
+        Admission::Slot(lane)
+    }
+
+    /// Takes in a cell that was not refused.
+    pub(crate) fn on_cell(
+        &mut self,
+        index: u32,
+        number: u64,
+        label: &Label,
+        admission: Admission,
+        stamp: Nanos,
+    ) {
+        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
+        tunnel.hear_cell(number, stamp, &self.config);
+        self.traffic.cells_received += 1;
+        let Admission::Slot(lane) = admission else { return };
+
+        let exchange = &mut self.exchanges[lane as usize];
+        let (phase, was_heard) = (exchange.phase, exchange.is_heard());
+        exchange.arrive(label, stamp);
+        if phase == Phase::Dozing && exchange.phase == Phase::Running {
+            self.notices.push_back(Notice::Lease { lane, running: true });
+        } else if was_heard || !exchange.is_heard() {
+            return;
+        } else if let (Phase::Listening, Schedule::Exchange(class)) = (phase, tunnel.terms.class.schedule) {
+            match class.indicator_at {
+                Some(offset) => (exchange.phase, exchange.next) = (Phase::Anchored, stamp + offset),
+                None => exchange.run(stamp + class.delay, class.spacing, class.cells),
+            }
+            self.notices.push_back(Notice::Anchored { lane });
+        } else {
+            self.notices.push_back(Notice::Arrived { lane });
+        }
+        self.review_exchange(lane, stamp);
+    }
+
+    /// Whether a note is newer than all before it. Notes are cumulative, so any other is dropped.
+    pub(crate) fn is_new_note(&self, index: u32, number: u64) -> bool {
+        self.tunnel(index).is_some_and(|tunnel| number >= tunnel.notes_heard)
+    }
+
+    /// Takes in a new note.
+    pub(crate) fn on_note(&mut self, index: u32, number: u64, note: &Note, from: SocketAddr, stamp: Nanos) {
+        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
+        tunnel.hear_note(number, note.remark, from, stamp, &self.config);
+        tunnel.recovery.on_ack(&note.ack, stamp, |fate| self.fates.push(fate));
+        self.apply_fates(index, stamp);
+        if note.remark == Remark::Close {
+            self.close_tunnel(index, Ending::PeerClosed, stamp);
+        }
+    }
+
+    /// Follows each new cell or note, with the address that it came from. `token` makes a challenge that the
+    /// peer cannot guess.
+    pub(crate) fn on_heard(
+        &mut self,
+        index: u32,
+        from: SocketAddr,
+        stamp: Nanos,
+        token: impl FnOnce() -> u64,
+    ) {
+        if let Some(tunnel) = live(&mut self.tunnels, index) {
+            tunnel.hear_from(from, stamp, &self.config, token);
+            self.arm_tunnel(index);
+        }
+    }
+
+    /// Settles or replaces the slots whose fate a tunnel has just learnt, and resumes what its window held up.
+    pub(super) fn apply_fates(&mut self, index: u32, now: Nanos) {
+        let mut fates = core::mem::take(&mut self.fates);
+        for run in fates.chunk_by(|a, b| a.slot().lane == b.slot().lane) {
+            let lane = run[0].slot().lane;
+            // An exchange outlives its cells in flight.
+            let exchange = &mut self.exchanges[lane as usize];
+            for fate in run {
+                match *fate {
+                    Fate::Arrived(Slot { slot, .. }) => exchange.settle(slot, now),
+                    Fate::Lost(Slot { slot, .. }) => {
+                        let repair = exchange.replace(slot, now + self.config.guest_delay);
+                        self.traffic.cells_lost += 1;
+                        self.notices.push_back(Notice::Lost { lane, repair, slot });
+                    }
+                }
+            }
+            self.notices.push_back(Notice::Settled { lane, slot: exchange.settled() });
+            self.review_exchange(lane, now);
+        }
+        fates.clear();
+        self.fates = fates;
+
+        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
+        let resumed = tunnel.blocked.len().min(tunnel.recovery.room() as usize);
+        for lane in tunnel.blocked.drain(..resumed) {
+            // An exchange with a slot due cannot have ended.
+            let exchange = &mut self.exchanges[lane as usize];
+            exchange.resume(now);
+            exchange.turn = Turn::Waiting;
+            self.exchange_timers.set(lane, exchange.deadline());
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! The planner: it decides the time, size and destination of every cell and note of one tenant.
+//!
+//! Nothing in this module can name a region, a payload or a [`Content`](crate::wire::Content). Its inputs
+//! are the configuration, the public parts of packets with their arrival times, a client's requests to open
+//! an exchange, and the two answers of [`Declassified`]. That is why no packet depends on a secret.
+
+mod calendar;
+mod exchange;
+mod inbound;
+mod outbound;
+mod recovery;
+mod sets;
+mod tunnel;
+
+use alloc::collections::VecDeque;
+use alloc::vec::Vec;
+use core::net::SocketAddr;
+
+use pacer_abi::{Class, Ending, Ledger, Nanos, Schedule, Traffic};
+use slab::Slab;
+
+use self::calendar::Calendar;
+pub(crate) use self::exchange::Source;
+use self::exchange::{Exchange, Phase, Turn};
+pub(crate) use self::inbound::Admission;
+pub(crate) use self::tunnel::{Role, Tunnel};
+use crate::Config;
+use crate::wire::{Label, Note};
+
+/// Requests that may wait for a lane.
+const MOST_WAITING: usize = 1 << 16;
+
+/// All that the planner may learn from a guest. It asks at public times only.
+pub(crate) trait Declassified {
+    /// The number of the class that the guest names for a response. The tenant declares that public by
+    /// allowing indicators.
+    fn indicator(&self, lane: u32) -> Option<u32>;
+
+    /// Whether data waits for another lease. This is the one secret input, and the ledger is charged for it.
+    fn more(&self, lane: u32) -> bool;
+}
+
+/// A packet that will leave in this epoch's batch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Planned {
+    pub(crate) tunnel: u32,
+    pub(crate) to: SocketAddr,
+    pub(crate) size: usize,
+    pub(crate) number: u64,
+    pub(crate) form: Form,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Form {
+    Cell { lane: u32, label: Label, source: Source },
+    Note(Note),
+}
+
+/// What the planner tells the guest, through the port. All of it is public.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Notice {
+    Up { tunnel: u32 },
+    Down { tunnel: u32, role: Role, ending: Ending },
+    Opened { lane: u32, tunnel: u32, token: u64 },
+    Anchored { lane: u32 },
+    Scheduled { lane: u32, class: Class },
+    Lost { lane: u32, repair: u32, slot: u64 },
+    Settled { lane: u32, slot: u64 },
+    Spent { lane: u32 },
+    Arrived { lane: u32 },
+    Ended { lane: u32 },
+    Lease { lane: u32, running: bool },
+}
+
+/// A client's request for an exchange that has no room yet.
+#[derive(Clone, Copy, Debug)]
+struct Request {
+    tunnel: u32,
+    token: u64,
+}
+
+/// The guest has asked for more exchanges than can wait.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Flood;
+
+#[derive(Debug)]
+pub(crate) struct Planner {
+    config: Config,
+    most_lanes: usize,
+    tunnels: Vec<Option<Tunnel>>,
+    tunnel_timers: Calendar,
+    /// Tunnels whose note is due.
+    notes: VecDeque<u32>,
+    /// By lane.
+    exchanges: Slab<Exchange>,
+    exchange_timers: Calendar,
+    /// Lanes that have a slot due.
+    ready: VecDeque<u32>,
+    waiting: VecDeque<Request>,
+    fates: Vec<recovery::Fate>,
+    notices: VecDeque<Notice>,
+    pub(crate) traffic: Traffic,
+    pub(crate) ledger: Ledger,
+}
+
+impl Planner {
+    pub(crate) fn new(config: Config, lanes: u32) -> Self {
+        Self {
+            config,
+            most_lanes: lanes as usize,
+            tunnels: Vec::new(),
+            tunnel_timers: Calendar::default(),
+            notes: VecDeque::new(),
+            exchanges: Slab::new(),
+            exchange_timers: Calendar::default(),
+            ready: VecDeque::new(),
+            waiting: VecDeque::new(),
+            fates: Vec::new(),
+            notices: VecDeque::new(),
+            traffic: Traffic::default(),
+            ledger: Ledger::default(),
+        }
+    }
+
+    /// A tunnel that is up and not closing.
+    pub(crate) fn tunnel(&self, index: u32) -> Option<&Tunnel> {
+        self.tunnels.get(index as usize)?.as_ref().filter(|tunnel| tunnel.ending.is_none())
+    }
+
+    /// A bound on the indices of the tunnels.
+    pub(crate) fn tunnel_indices(&self) -> core::ops::Range<u32> {
+        0..u32::try_from(self.tunnels.len()).unwrap_or(u32::MAX)
+    }
+
+    /// A steady tunnel's lane, and whether its slots are running.
+    pub(crate) fn steady_lane(&self, index: u32) -> Option<(u32, bool)> {
+        let tunnel = self.tunnel(index).filter(|t| matches!(t.terms.class.schedule, Schedule::Steady(_)))?;
+        let lane = *tunnel.lanes.get(&0)?;
+        Some((lane, self.exchanges[lane as usize].phase == Phase::Running))
+    }
+
+    pub(crate) fn has_free_lane(&self) -> bool {
+        self.exchanges.len() < self.most_lanes
+    }
+
+    /// The earliest time at which [`advance`](Self::advance) or [`plan`](Self::plan) has work.
+    pub(crate) fn next_due(&self) -> Option<Nanos> {
+        if !(self.notes.is_empty() && self.ready.is_empty()) {
+            return Some(0);
+        }
+        self.tunnel_timers.next().into_iter().chain(self.exchange_timers.next()).min()
+    }
+
+    pub(crate) fn poll_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    /// Starts a tunnel at a free index.
+    pub(crate) fn open_tunnel(&mut self, index: u32, tunnel: Tunnel, now: Nanos) {
+        let (schedule, is_client) = (tunnel.terms.class.schedule, tunnel.is_client());
+        if self.tunnels.len() <= index as usize {
+            self.tunnels.resize_with(index as usize + 1, || None);
+        }
+        self.tunnels[index as usize] = Some(tunnel);
+        self.traffic.tunnels += 1;
+        self.arm_tunnel(index);
+        if let Schedule::Steady(class) = schedule
+            && self.open_exchange(Exchange::steady(index, &class, is_client, now)).is_none()
+        {
+            self.close_tunnel(index, Ending::Closed, now);
+        }
+        self.notices.push_back(Notice::Up { tunnel: index });
+    }
+
+    /// Ends a tunnel's exchanges now, and the tunnel once it has told its peer.
+    pub(crate) fn close_tunnel(&mut self, index: u32, ending: Ending, now: Nanos) {
+        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
+        tunnel.ending = Some(ending);
+        for lane in core::mem::take(&mut tunnel.lanes).into_values() {
+            self.exchanges.remove(lane as usize);
+            self.exchange_timers.set(lane, None);
+            self.notices.push_back(Notice::Ended { lane });
+        }
+        if ending == Ending::PeerClosed {
+            self.remove_tunnel(index);
+        } else if !core::mem::replace(&mut tunnel.queued, true) {
+            self.notes.push_back(index);
+        }
+        self.tunnel_timers.set(index, None);
+        self.waiting.retain(|request| request.tunnel != index);
+        while self.admit_waiting(now) {}
+    }
+
+    /// A client's application has written: start an exchange, or a lease if none is running.
+    pub(crate) fn request(&mut self, index: u32, token: u64, now: Nanos) -> Result<(), Flood> {
+        if !self.tunnel(index).is_some_and(Tunnel::is_client) {
+            return Ok(());
+        }
+        match self.steady_lane(index) {
+            Some((_, true)) => {}
+            Some((lane, false)) => {
+                self.exchanges[lane as usize].begin_lease(now);
+                self.notices.push_back(Notice::Lease { lane, running: true });
+                self.arm_exchange(lane);
+            }
+            None => {
+                let request = Request { tunnel: index, token };
+                if !self.try_request(request, now) {
+                    if self.waiting.len() == MOST_WAITING {
+                        return Err(Flood);
+                    }
+                    self.waiting.push_back(request);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn has_room(&self, request: &Request) -> bool {
+        self.has_free_lane()
+            && self.tunnel(request.tunnel).is_some_and(|t| t.lanes.len() < t.terms.exchanges as usize)
+    }
+
+    fn try_request(&mut self, request: Request, now: Nanos) -> bool {
+        let Request { tunnel: index, token } = request;
+        let Some(tunnel) = self.tunnel(index).filter(|_| self.has_room(&request)) else { return false };
+        let (Schedule::Exchange(class), Ok(id)) =
+            (tunnel.terms.class.schedule, tunnel.opened.floor().try_into())
+        else {
+            return false;
+        };
+        let Some(lane) = self.open_exchange(Exchange::request(index, id, &class, now)) else { return false };
+        self.notices.push_back(Notice::Opened { lane, tunnel: index, token });
+        true
+    }
+
+    /// Starts the oldest waiting request that now has room, and returns whether there was one.
+    fn admit_waiting(&mut self, now: Nanos) -> bool {
+        let first =
+            self.has_free_lane().then(|| self.waiting.iter().position(|r| self.has_room(r))).flatten();
+        first.and_then(|at| self.waiting.remove(at)).is_some_and(|request| self.try_request(request, now))
+    }
+
+    /// Gives an exchange a lane, if there is one.
+    fn open_exchange(&mut self, exchange: Exchange) -> Option<u32> {
+        let lane = u32::try_from(self.exchanges.vacant_key()).ok().filter(|_| self.has_free_lane())?;
+        let tunnel = live(&mut self.tunnels, exchange.tunnel)?;
+        tunnel.lanes.insert(exchange.id, lane);
+        tunnel.opened.insert(exchange.id.into());
+        self.exchanges.insert(exchange);
+        self.traffic.exchanges += 1;
+        self.arm_exchange(lane);
+        Some(lane)
+    }
+
+    /// Ends an exchange if it is over, and otherwise sets its timer.
+    fn review_exchange(&mut self, lane: u32, now: Nanos) {
+        if !self.exchanges.get(lane as usize).is_some_and(Exchange::is_over) {
+            return self.arm_exchange(lane);
+        }
+        let exchange = self.exchanges.remove(lane as usize);
+        if let Some(tunnel) = live(&mut self.tunnels, exchange.tunnel) {
+            tunnel.lanes.remove(&exchange.id);
+            tunnel.add_afterwords();
+        }
+        self.exchange_timers.set(lane, None);
+        self.notices.push_back(Notice::Ended { lane });
+        self.admit_waiting(now);
+    }
+
+    fn arm_exchange(&mut self, lane: u32) {
+        if let Some(exchange) = self.exchanges.get(lane as usize).filter(|e| e.turn == Turn::Waiting) {
+            self.exchange_timers.set(lane, exchange.deadline());
+        }
+    }
+
+    fn arm_tunnel(&mut self, index: u32) {
+        self.tunnel_timers.set(index, self.tunnel(index).map(|tunnel| tunnel.deadline(&self.config)));
+    }
+
+    fn remove_tunnel(&mut self, index: u32) {
+        if let Some(Tunnel { role, ending: Some(ending), .. }) = self.tunnels[index as usize].take() {
+            self.notices.push_back(Notice::Down { tunnel: index, role, ending });
+        }
+    }
+}
+
+/// A tunnel that is up and not closing.
+fn live(tunnels: &mut [Option<Tunnel>], index: u32) -> Option<&mut Tunnel> {
+    tunnels.get_mut(index as usize)?.as_mut().filter(|tunnel| tunnel.ending.is_none())
+}

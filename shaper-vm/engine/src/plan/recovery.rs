@@ -1,0 +1,336 @@
+//! Loss detection and NewReno congestion control, after RFC 9002, counted in cells.
+//!
+//! Dummies and payloads are the same here. Two things differ from the RFC. A probe timeout gives up on the
+//! oldest cell in flight, so that the probe is that cell's replacement slot. Persistent congestion is three
+//! such timeouts in a row.
+
+use alloc::collections::VecDeque;
+
+use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
+
+use crate::wire::Ack;
+
+/// Section 6.1.1.
+const PACKET_THRESHOLD: u64 = 3;
+/// Section 6.1.2.
+const GRANULARITY: Nanos = MILLIS;
+/// Section 7.2.
+const INITIAL_WINDOW: u32 = 10;
+/// Section 7.2.
+const MINIMUM_WINDOW: u32 = 2;
+/// Keeps the cells in flight within one run of an acknowledgement, and bounds their records.
+const MAXIMUM_WINDOW: u32 = 1 << 15;
+/// Section 7.6.1.
+const PERSISTENT_CONGESTION: u32 = 3;
+/// Added to the peer's delay, as QUIC's default `max_ack_delay` is, for a peer that the host has descheduled.
+const ACK_SLACK: Nanos = 25 * MILLIS;
+/// Backing off stops here, so that a path that comes back is noticed soon.
+const LONGEST_BACKOFF: Nanos = 2 * SECONDS;
+
+/// Which slot a cell was sent in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Slot {
+    pub(super) lane: u32,
+    pub(super) slot: u64,
+}
+
+/// What became of a cell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    Arrived(Slot),
+    Lost(Slot),
+}
+
+impl Fate {
+    pub(super) fn slot(self) -> Slot {
+        let (Self::Arrived(slot) | Self::Lost(slot)) = self;
+        slot
+    }
+}
+
+#[derive(Debug)]
+struct Sent {
+    time: Nanos,
+    /// `None` once its fate is known.
+    slot: Option<Slot>,
+}
+
+/// Section 5.
+#[derive(Debug)]
+struct Rtt {
+    latest: Nanos,
+    smoothed: Nanos,
+    variation: Nanos,
+    /// `None` until the first sample.
+    least: Option<Nanos>,
+}
+
+impl Rtt {
+    fn guess(rtt: Nanos) -> Self {
+        Self { latest: rtt, smoothed: rtt, variation: rtt / 2, least: None }
+    }
+
+    fn sample(&mut self, rtt: Nanos, ack_delay: Nanos) {
+        let Some(least) = self.least.map(|least| least.min(rtt)) else {
+            *self = Self { least: Some(rtt), ..Self::guess(rtt) };
+            return;
+        };
+        let adjusted = if rtt >= least + ack_delay { rtt - ack_delay } else { rtt };
+        self.variation = (3 * self.variation + self.smoothed.abs_diff(adjusted)) / 4;
+        self.smoothed = (7 * self.smoothed + adjusted) / 8;
+        (self.latest, self.least) = (rtt, Some(least));
+    }
+}
+
+/// One tunnel's cells in flight.
+#[derive(Debug)]
+pub(super) struct Recovery {
+    sent: VecDeque<Sent>,
+    /// The number of the first cell in `sent`.
+    first: u64,
+    /// One more than the largest number acknowledged.
+    acked_end: u64,
+    in_flight: u32,
+    rtt: Rtt,
+    max_ack_delay: Nanos,
+    /// The last time that a cell left or a probe timeout passed.
+    last_effort: Nanos,
+    timeouts: u32,
+    /// Whether one cell may leave although the window is closed.
+    probe: bool,
+    window: u32,
+    threshold: u32,
+    /// Acknowledgements toward the next increase in congestion avoidance.
+    credit: u32,
+    /// Cells below this number left before the last reduction.
+    recovery_end: u64,
+}
+
+impl Recovery {
+    pub(super) fn new(rtt: Nanos, peer_ack_delay: Nanos) -> Self {
+        Self {
+            sent: VecDeque::new(),
+            first: 0,
+            acked_end: 0,
+            in_flight: 0,
+            rtt: Rtt::guess(rtt.min(SECONDS)),
+            max_ack_delay: peer_ack_delay + ACK_SLACK,
+            last_effort: 0,
+            timeouts: 0,
+            probe: false,
+            window: INITIAL_WINDOW,
+            threshold: MAXIMUM_WINDOW,
+            credit: 0,
+            recovery_end: 0,
+        }
+    }
+
+    /// How many cells may leave now.
+    pub(super) fn room(&self) -> u32 {
+        self.window.saturating_sub(self.in_flight).max(self.probe.into())
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.in_flight == 0
+    }
+
+    pub(super) fn next_number(&self) -> u64 {
+        self.first + self.sent.len() as u64
+    }
+
+    pub(super) fn smoothed_rtt(&self) -> Nanos {
+        self.rtt.smoothed
+    }
+
+    /// Probe timeouts since a cell was last acknowledged.
+    pub(super) fn timeouts(&self) -> u32 {
+        self.timeouts
+    }
+
+    /// Records a cell that leaves at `now`, and returns its number.
+    #[inline]
+    pub(super) fn on_sent(&mut self, slot: Slot, now: Nanos) -> u64 {
+        self.sent.push_back(Sent { time: now, slot: Some(slot) });
+        self.in_flight += 1;
+        (self.last_effort, self.probe) = (now, false);
+        self.next_number() - 1
+    }
+
+    pub(super) fn on_ack(&mut self, ack: &Ack, now: Nanos, mut report: impl FnMut(Fate)) {
+        if ack.end > self.next_number() {
+            return;
+        }
+        // Section 7.8: a window that the schedule does not use does not grow.
+        let used = 2 * self.in_flight >= self.window;
+        let before = self.in_flight;
+        for range in ack.ranges() {
+            for number in range.start.max(self.first)..range.end {
+                let Some(sent) =
+                    usize::try_from(number - self.first).ok().and_then(|at| self.sent.get_mut(at))
+                else {
+                    break;
+                };
+                let Some(slot) = sent.slot.take() else { continue };
+                if number + 1 == ack.end {
+                    let delay = (Nanos::from(ack.delay) * MICROS).min(self.max_ack_delay);
+                    self.rtt.sample(now.saturating_sub(sent.time), delay);
+                }
+                self.in_flight -= 1;
+                if used && number >= self.recovery_end {
+                    self.grow();
+                }
+                report(Fate::Arrived(slot));
+            }
+        }
+        if self.in_flight < before {
+            self.timeouts = 0;
+        }
+        self.acked_end = self.acked_end.max(ack.end);
+        self.detect_losses(now, &mut report);
+    }
+
+    /// When [`on_timeout`](Self::on_timeout) has work.
+    pub(super) fn deadline(&self) -> Option<Nanos> {
+        let oldest = self.sent.front()?;
+        if self.first < self.acked_end {
+            return Some(oldest.time + self.loss_delay());
+        }
+        let timeout = self.rtt.smoothed + (4 * self.rtt.variation).max(GRANULARITY) + self.max_ack_delay;
+        let backed_off = timeout.saturating_mul(1 << self.timeouts.min(16)).min(LONGEST_BACKOFF);
+        Some(self.last_effort + backed_off.max(timeout))
+    }
+
+    pub(super) fn on_timeout(&mut self, now: Nanos, mut report: impl FnMut(Fate)) {
+        if self.deadline().is_none_or(|deadline| deadline > now) {
+            return;
+        }
+        if self.first >= self.acked_end
+            && let Some(slot) = self.sent.front_mut().and_then(|oldest| oldest.slot.take())
+        {
+            self.in_flight -= 1;
+            self.timeouts += 1;
+            (self.last_effort, self.probe) = (now, true);
+            if self.timeouts == PERSISTENT_CONGESTION {
+                self.reduce();
+                self.window = MINIMUM_WINDOW;
+            }
+            report(Fate::Lost(slot));
+        }
+        self.detect_losses(now, &mut report);
+    }
+
+    /// Starts over on a new path (RFC 9000, section 9.4). A NAT that changed only the port is the same path.
+    pub(super) fn on_moved(&mut self, same_host: bool) {
+        self.timeouts = 0;
+        if !same_host {
+            (self.window, self.threshold) = (INITIAL_WINDOW, MAXIMUM_WINDOW);
+            self.recovery_end = self.next_number();
+            self.rtt.least = None;
+        }
+    }
+
+    /// Section 6.1. It leaves a cell whose fate is open, or none, at the front.
+    fn detect_losses(&mut self, now: Nanos, report: &mut impl FnMut(Fate)) {
+        while let Some(oldest) = self.sent.front() {
+            if let Some(slot) = oldest.slot {
+                let overtaken = self.acked_end.saturating_sub(self.first + 1);
+                let overdue = self.first < self.acked_end && oldest.time + self.loss_delay() <= now;
+                if overtaken < PACKET_THRESHOLD && !overdue {
+                    break;
+                }
+                self.in_flight -= 1;
+                self.reduce();
+                report(Fate::Lost(slot));
+            }
+            self.sent.pop_front();
+            self.first += 1;
+        }
+    }
+
+    fn loss_delay(&self) -> Nanos {
+        (self.rtt.smoothed.max(self.rtt.latest) * 9 / 8).max(GRANULARITY)
+    }
+
+    fn grow(&mut self) {
+        self.credit += 1;
+        if self.window < self.threshold || self.credit >= self.window {
+            self.window = (self.window + 1).min(MAXIMUM_WINDOW);
+            self.credit = 0;
+        }
+    }
+
+    /// Halves the window for the loss of the oldest cell, once a round trip (section 7.3.2).
+    fn reduce(&mut self) {
+        if self.first >= self.recovery_end {
+            self.recovery_end = self.next_number();
+            self.window = (self.window / 2).max(MINIMUM_WINDOW);
+            (self.threshold, self.credit) = (self.window, 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use super::*;
+
+    fn slot(slot: u64) -> Slot {
+        Slot { lane: 0, slot }
+    }
+
+    fn full_window() -> Recovery {
+        let mut recovery = Recovery::new(100 * MILLIS, MILLIS);
+        for number in 0..10 {
+            assert_eq!(recovery.on_sent(slot(number), 0), number);
+        }
+        assert_eq!(recovery.room(), 0);
+        recovery
+    }
+
+    fn acknowledge(recovery: &mut Recovery, end: u64, arrived: u16) -> Vec<Fate> {
+        let mut ack = Ack { end, ..Ack::default() };
+        ack.runs[0].0 = arrived;
+        let mut fates = Vec::new();
+        recovery.on_ack(&ack, 100 * MILLIS, |fate| fates.push(fate));
+        fates
+    }
+
+    #[test]
+    fn slow_start_doubles_the_window() {
+        let mut recovery = full_window();
+        assert_eq!(acknowledge(&mut recovery, 10, 10).len(), 10);
+        assert_eq!((recovery.room(), recovery.deadline()), (20, None));
+    }
+
+    #[test]
+    fn two_losses_in_one_round_trip_halve_it_once() {
+        let mut recovery = full_window();
+        let fates = acknowledge(&mut recovery, 10, 8);
+        assert_eq!(fates[8..], [Fate::Lost(slot(0)), Fate::Lost(slot(1))]);
+        assert_eq!(recovery.room(), 9);
+    }
+
+    #[test]
+    fn a_cell_overtaken_by_one_is_lost_after_nine_eighths_of_a_round_trip() {
+        let mut recovery = full_window();
+        assert_eq!(acknowledge(&mut recovery, 2, 1), [Fate::Arrived(slot(1))]);
+        assert_eq!(recovery.deadline(), Some(112_500 * MICROS));
+    }
+
+    #[test]
+    fn a_probe_timeout_replaces_the_oldest_cell_and_backs_off() {
+        let mut recovery = full_window();
+        let timeout = (100 + 4 * 50 + 1 + 25) * MILLIS;
+        assert_eq!(recovery.deadline(), Some(timeout));
+        let mut fates = Vec::new();
+        recovery.on_timeout(timeout, |fate| fates.push(fate));
+        assert_eq!(fates, [Fate::Lost(slot(0))]);
+        assert_eq!((recovery.room(), recovery.deadline()), (1, Some(3 * timeout)));
+    }
+
+    #[test]
+    fn an_acknowledgement_of_cells_never_sent_is_ignored() {
+        assert_eq!(acknowledge(&mut full_window(), 11, 11), []);
+    }
+}

@@ -1,0 +1,215 @@
+//! A tunnel's public state: its path, its windows and the times of its notes.
+
+use alloc::collections::{BTreeMap, VecDeque};
+use core::net::SocketAddr;
+
+use pacer_abi::{Ending, MILLIS, Nanos};
+
+use super::recovery::Recovery;
+use super::sets::{Received, Window};
+use crate::Config;
+use crate::directory::KeyId;
+use crate::handshake::Terms;
+use crate::wire::{NUMBERS, Note, Remark};
+
+/// Heartbeats without any packet that end a tunnel.
+const SILENT_PERIODS: u64 = 6;
+/// Probe timeouts in a row that end a tunnel whose notes still arrive.
+const STALLED_TIMEOUTS: u32 = 12;
+/// Notes that each exchange leaves behind. They carry the closes and confirmations that follow a response, so
+/// that room for those grows with the number of exchanges.
+const AFTERWORDS: u32 = 3;
+const MOST_AFTERWORDS: u32 = 2048;
+/// The least time between two challenges.
+const CHALLENGE_PERIOD: Nanos = 10 * MILLIS;
+
+/// Which end of a tunnel this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It was dialled, under the guest's number.
+    Client { dial: u32 },
+    /// It was accepted, under this key.
+    Server { key: KeyId },
+}
+
+/// An address that the peer seems to have moved to.
+#[derive(Debug)]
+struct Candidate {
+    address: SocketAddr,
+    token: u64,
+    /// When its challenge is due, if one is.
+    due: Option<Nanos>,
+    asked: Nanos,
+}
+
+#[derive(Debug)]
+pub(crate) struct Tunnel {
+    pub(crate) role: Role,
+    pub(crate) peer: SocketAddr,
+    pub(crate) terms: Terms,
+    pub(super) recovery: Recovery,
+    pub(super) received: Received,
+    /// The lanes of its running exchanges, by their numbers.
+    pub(super) lanes: BTreeMap<u32, u32>,
+    /// The numbers of all exchanges that ever opened, so that none opens twice.
+    pub(super) opened: Window,
+    /// Lanes that wait for the congestion window.
+    pub(super) blocked: VecDeque<u32>,
+    /// Set when only its closing note is left to send.
+    pub(super) ending: Option<Ending>,
+    /// Whether it is in the planner's queue of notes.
+    pub(super) queued: bool,
+    notes_sent: u64,
+    /// One more than the number of the newest note received.
+    pub(super) notes_heard: u64,
+    last_note: Nanos,
+    last_heard: Nanos,
+    /// When a note that something received has caused is due.
+    answer_due: Option<Nanos>,
+    afterwords: u32,
+    candidate: Option<Candidate>,
+    /// A challenge to answer.
+    response: Option<u64>,
+}
+
+impl Tunnel {
+    /// `rtt` is what the handshake took.
+    pub(crate) fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Nanos) -> Self {
+        Self {
+            role,
+            peer,
+            terms,
+            recovery: Recovery::new(rtt, terms.peer_ack_delay),
+            received: Received::default(),
+            lanes: BTreeMap::new(),
+            opened: Window::default(),
+            blocked: VecDeque::new(),
+            ending: None,
+            queued: false,
+            notes_sent: 0,
+            notes_heard: 0,
+            last_note: now,
+            last_heard: now,
+            // The first note leaves at once. A client's is its proof that it is live.
+            answer_due: Some(now),
+            afterwords: 0,
+            candidate: None,
+            response: None,
+        }
+    }
+
+    pub(super) fn is_client(&self) -> bool {
+        matches!(self.role, Role::Client { .. })
+    }
+
+    /// Takes in a new cell.
+    pub(super) fn hear_cell(&mut self, number: u64, stamp: Nanos, config: &Config) {
+        self.received.insert(number, stamp);
+        self.last_heard = self.last_heard.max(stamp);
+        self.answer_due.get_or_insert(stamp + config.ack_delay);
+    }
+
+    /// Takes in a new note's number and remark.
+    pub(super) fn hear_note(
+        &mut self,
+        number: u64,
+        remark: Remark,
+        from: SocketAddr,
+        stamp: Nanos,
+        config: &Config,
+    ) {
+        self.notes_heard = number + 1;
+        self.last_heard = self.last_heard.max(stamp);
+        match remark {
+            Remark::Challenge(token) => {
+                self.response = Some(token);
+                self.answer_due.get_or_insert(stamp + config.ack_delay);
+            }
+            Remark::Response(token) => {
+                if self.candidate.take_if(|c| c.address == from && c.token == token).is_some() {
+                    self.recovery.on_moved(from.ip() == self.peer.ip());
+                    self.peer = from;
+                }
+            }
+            Remark::None | Remark::Close => {}
+        }
+    }
+
+    /// Notes where a new, authentic packet came from. A server challenges any address but its peer's, at most
+    /// once a round trip; a client never follows a server.
+    pub(super) fn hear_from(
+        &mut self,
+        address: SocketAddr,
+        stamp: Nanos,
+        config: &Config,
+        token: impl FnOnce() -> u64,
+    ) {
+        if address == self.peer || self.is_client() {
+            return;
+        }
+        let period = self.recovery.smoothed_rtt().max(CHALLENGE_PERIOD);
+        let token = match &self.candidate {
+            Some(candidate) if stamp < candidate.asked + period => return,
+            Some(candidate) if candidate.address == address => candidate.token,
+            _ => token(),
+        };
+        self.candidate =
+            Some(Candidate { address, token, due: Some(stamp + config.ack_delay), asked: stamp });
+    }
+
+    pub(super) fn add_afterwords(&mut self) {
+        self.afterwords = (self.afterwords + AFTERWORDS).min(MOST_AFTERWORDS);
+    }
+
+    /// When the next note is due.
+    pub(super) fn note_due(&self, config: &Config) -> Nanos {
+        let heartbeat = self.terms.heartbeat;
+        let period = if self.afterwords > 0 { heartbeat.min(2 * config.guest_delay) } else { heartbeat };
+        let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
+        self.answer_due.into_iter().chain(challenge).fold(self.last_note + period, Nanos::min)
+    }
+
+    /// The next time that the planner must look at the tunnel.
+    pub(super) fn deadline(&self, config: &Config) -> Nanos {
+        let note = (!self.queued).then(|| self.note_due(config));
+        note.into_iter().chain(self.recovery.deadline()).fold(self.silence_deadline(), Nanos::min)
+    }
+
+    fn silence_deadline(&self) -> Nanos {
+        self.last_heard + SILENT_PERIODS * self.terms.heartbeat
+    }
+
+    /// Why the tunnel cannot go on, if it cannot.
+    pub(super) fn failure(&self, now: Nanos) -> Option<Ending> {
+        let numbers = self.recovery.next_number().max(self.notes_sent);
+        if now >= self.silence_deadline() {
+            Some(Ending::Silence)
+        } else if self.recovery.timeouts() >= STALLED_TIMEOUTS {
+            Some(Ending::Stalled)
+        } else if numbers >= NUMBERS / 2 || self.opened.floor() >= u64::from(u32::MAX / 2) {
+            Some(Ending::Exhausted)
+        } else {
+            None
+        }
+    }
+
+    /// The note that leaves at `now`: where to, its number, and what it says.
+    pub(super) fn take_note(&mut self, now: Nanos) -> (SocketAddr, u64, Note) {
+        let challenge =
+            self.candidate.as_mut().filter(|candidate| candidate.due.is_some_and(|due| due <= now));
+        let (to, remark) = match challenge {
+            _ if self.ending.is_some() => (self.peer, Remark::Close),
+            Some(candidate) => {
+                candidate.due = None;
+                (candidate.address, Remark::Challenge(candidate.token))
+            }
+            None => {
+                (self.last_note, self.answer_due) = (now, None);
+                self.afterwords = self.afterwords.saturating_sub(1);
+                (self.peer, self.response.take().map_or(Remark::None, Remark::Response))
+            }
+        };
+        self.notes_sent += 1;
+        (to, self.notes_sent - 1, Note { ack: self.received.ack(now), generation: 0, remark })
+    }
+}

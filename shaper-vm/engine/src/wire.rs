@@ -1,0 +1,274 @@
+//! The formats of cells and notes. `docs/protocol.md` draws them.
+//!
+//! Integers are little-endian. A parser returns either nothing or a value whose fields are all valid.
+
+use core::ops::Range;
+
+use pacer_abi::MEMO_BYTES;
+
+/// A cell's UDP payload by default: what the smallest IPv6 path carries.
+pub const DEFAULT_CELL_SIZE: usize = 1232;
+/// The smallest cell.
+pub const MIN_CELL_SIZE: usize = 1232;
+/// The largest cell: a 9,000-byte IPv4 packet.
+pub const MAX_CELL_SIZE: usize = 8972;
+/// A note's UDP payload.
+pub const NOTE_SIZE: usize = HEADER + Note::SIZE + MEMO_BYTES + TAG;
+/// The UDP payload of both handshake messages.
+pub const HANDSHAKE_SIZE: usize = MIN_CELL_SIZE;
+
+/// The clear header of a cell or a note.
+pub(crate) const HEADER: usize = 20;
+/// AES-GCM's tag.
+pub(crate) const TAG: usize = 16;
+/// Packet and slot numbers have 48 bits.
+pub(crate) const NUMBERS: u64 = 1 << 48;
+
+/// The first byte of each packet.
+pub(crate) mod kind {
+    pub(crate) const HELLO: u8 = 1;
+    pub(crate) const WELCOME: u8 = 2;
+    pub(crate) const CELL: u8 = 3;
+    pub(crate) const NOTE: u8 = 4;
+}
+
+const _: () = assert!(NOTE_SIZE == 200 && payload_size(DEFAULT_CELL_SIZE) == 1184);
+
+/// The bytes of a cell that the guest fills.
+pub const fn payload_size(cell_size: usize) -> usize {
+    cell_size.saturating_sub(HEADER + Label::SIZE + TAG) / 8 * 8
+}
+
+/// A cursor over received bytes.
+pub(crate) struct Reader<'a>(pub(crate) &'a [u8]);
+
+impl Reader<'_> {
+    pub(crate) fn bytes<const N: usize>(&mut self) -> Option<[u8; N]> {
+        let (bytes, rest) = self.0.split_first_chunk()?;
+        self.0 = rest;
+        Some(*bytes)
+    }
+
+    pub(crate) fn u8(&mut self) -> Option<u8> {
+        self.bytes().map(u8::from_le_bytes)
+    }
+
+    fn u16(&mut self) -> Option<u16> {
+        self.bytes().map(u16::from_le_bytes)
+    }
+
+    pub(crate) fn u32(&mut self) -> Option<u32> {
+        self.bytes().map(u32::from_le_bytes)
+    }
+
+    fn u48(&mut self) -> Option<u64> {
+        self.bytes().map(|[a, b, c, d, e, f]| u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
+    }
+
+    pub(crate) fn u64(&mut self) -> Option<u64> {
+        self.bytes().map(u64::from_le_bytes)
+    }
+}
+
+/// A cursor over a buffer that the caller has sized for what it writes.
+pub(crate) struct Writer<'a>(pub(crate) &'a mut [u8]);
+
+impl Writer<'_> {
+    #[inline]
+    pub(crate) fn put(mut self, bytes: &[u8]) -> Self {
+        let (head, rest) = self.0.split_at_mut(bytes.len());
+        head.copy_from_slice(bytes);
+        self.0 = rest;
+        self
+    }
+}
+
+/// What an observer can read of a cell or a note. It is authenticated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// Whether the packet is a cell. Cells and notes are numbered apart.
+    pub is_cell: bool,
+    /// The low byte of the number of renewals of the sender's key.
+    pub generation: u8,
+    /// The packet's number, of 48 bits.
+    pub number: u64,
+    /// The receiver's name for the tunnel.
+    pub tunnel: u32,
+    /// Fresh randomness for the nonce, drawn once for each batch.
+    pub salt: u64,
+}
+
+impl Header {
+    /// Reads the start of a packet.
+    pub fn parse(packet: &[u8]) -> Option<Self> {
+        let mut r = Reader(packet);
+        let kind = r.u8().filter(|first| [kind::CELL, kind::NOTE].contains(first))?;
+        Some(Self {
+            is_cell: kind == kind::CELL,
+            generation: r.u8()?,
+            number: r.u48()?,
+            tunnel: r.u32()?,
+            salt: r.u64()?,
+        })
+    }
+
+    /// The header's bytes.
+    #[inline]
+    pub fn emit(&self) -> [u8; HEADER] {
+        let mut bytes = [0; HEADER];
+        Writer(&mut bytes)
+            .put(&[if self.is_cell { kind::CELL } else { kind::NOTE }, self.generation])
+            .put(&self.number.to_le_bytes()[..6])
+            .put(&self.tunnel.to_le_bytes())
+            .put(&self.salt.to_le_bytes());
+        bytes
+    }
+}
+
+/// What a packet holds for the peer's guest. This is a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Content {
+    /// Nothing.
+    Empty = 0,
+    /// A memo.
+    Memo = 1,
+    /// A guest's cell.
+    Payload = 2,
+}
+
+impl Content {
+    fn from_bits(bits: u8) -> Option<Self> {
+        [Self::Empty, Self::Memo, Self::Payload].get(usize::from(bits)).copied()
+    }
+}
+
+/// The public part of a cell's sealed body: where it stands in its schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The exchange, counted by the client from 0.
+    pub exchange: u32,
+    /// The slot, of 48 bits. A replacement names the slot that it replaces.
+    pub slot: u64,
+    /// Whether no slot follows.
+    pub last: bool,
+    /// The low byte of the number of leases begun.
+    pub term: u8,
+}
+
+impl Label {
+    /// The bytes before the payload.
+    pub const SIZE: usize = 12;
+
+    /// Reads the start of a cell's body.
+    pub fn parse(body: &[u8]) -> Option<(Self, Content)> {
+        let mut r = Reader(body);
+        let (exchange, slot, flags, term) = (r.u32()?, r.u48()?, r.u8()?, r.u8()?);
+        Some((Self { exchange, slot, last: flags & 1 != 0, term }, Content::from_bits(flags >> 1)?))
+    }
+
+    /// The label's bytes.
+    #[inline]
+    pub fn emit(&self, content: Content) -> [u8; Self::SIZE] {
+        let mut bytes = [0; Self::SIZE];
+        Writer(&mut bytes)
+            .put(&self.exchange.to_le_bytes())
+            .put(&self.slot.to_le_bytes()[..6])
+            .put(&[u8::from(self.last) | (content as u8) << 1, self.term]);
+        bytes
+    }
+}
+
+/// The cells that have arrived, as runs from the newest back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ack {
+    /// One more than the largest number received, or 0. It has 48 bits.
+    pub end: u64,
+    /// Microseconds since that cell arrived.
+    pub delay: u32,
+    /// Counts of cells that arrived and, before those, of cells that did not.
+    pub runs: [(u16, u16); Self::RUNS],
+}
+
+impl Ack {
+    /// The most runs in a note.
+    pub const RUNS: usize = 11;
+
+    /// The numbers acknowledged, newest first.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
+        let mut end = self.end;
+        self.runs.into_iter().map_while(move |(arrived, missing)| {
+            let range = end.checked_sub(arrived.into())?..end;
+            end = range.start.saturating_sub(missing.into());
+            (arrived != 0).then_some(range)
+        })
+    }
+}
+
+/// What a note says of the path or the tunnel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Remark {
+    /// Nothing.
+    #[default]
+    None,
+    /// Asks the peer to prove that it hears this address.
+    Challenge(u64),
+    /// That proof.
+    Response(u64),
+    /// The tunnel is over.
+    Close,
+}
+
+/// The public part of a note's sealed body.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Note {
+    /// What has arrived.
+    pub ack: Ack,
+    /// The newest of the peer's keys that the sender has seen in use.
+    pub generation: u8,
+    /// Anything else.
+    pub remark: Remark,
+}
+
+impl Note {
+    /// The bytes before the memo.
+    pub const SIZE: usize = 24 + 4 * Ack::RUNS;
+
+    /// Reads the start of a note's body.
+    pub fn parse(body: &[u8]) -> Option<(Self, Content)> {
+        let mut r = Reader(body);
+        let [content, generation, remark, _, _, _] = r.bytes()?;
+        let remark = match (remark, r.u64()?) {
+            (0, _) => Remark::None,
+            (1, token) => Remark::Challenge(token),
+            (2, token) => Remark::Response(token),
+            (3, _) => Remark::Close,
+            _ => return None,
+        };
+        let mut ack = Ack { end: r.u48()?, delay: r.u32()?, ..Ack::default() };
+        for run in &mut ack.runs {
+            *run = (r.u16()?, r.u16()?);
+        }
+        let content = Content::from_bits(content).filter(|&content| content != Content::Payload)?;
+        Some((Self { ack, generation, remark }, content))
+    }
+
+    /// The note's bytes.
+    pub fn emit(&self, content: Content) -> [u8; Self::SIZE] {
+        let (remark, token) = match self.remark {
+            Remark::None => (0, 0),
+            Remark::Challenge(token) => (1, token),
+            Remark::Response(token) => (2, token),
+            Remark::Close => (3, 0),
+        };
+        let mut bytes = [0; Self::SIZE];
+        let mut w = Writer(&mut bytes)
+            .put(&[content as u8, self.generation, remark, 0, 0, 0])
+            .put(&token.to_le_bytes())
+            .put(&self.ack.end.to_le_bytes()[..6])
+            .put(&self.ack.delay.to_le_bytes());
+        for (arrived, missing) in self.ack.runs {
+            w = w.put(&arrived.to_le_bytes()).put(&missing.to_le_bytes());
+        }
+        bytes
+    }
+}
