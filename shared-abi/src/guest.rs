@@ -30,6 +30,8 @@ pub enum Trouble {
     Restarted,
     /// The region holds something impossible.
     Corrupt,
+    /// The guest has no memory for tables of the region's size.
+    NoMemory,
     /// The shaper cut the guest off.
     CutOff(Fault),
 }
@@ -43,6 +45,7 @@ impl fmt::Display for Trouble {
             }
             Self::Restarted => f.write_str("the shaper restarted"),
             Self::Corrupt => f.write_str("the shared memory is corrupt"),
+            Self::NoMemory => f.write_str("the guest has no memory for a region of this size"),
             Self::CutOff(fault) => write!(f, "the shaper cut this guest off: {fault}"),
         }
     }
@@ -273,13 +276,12 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         self.signal(lane, at!(Lane, more), more.into());
     }
 
-    /// Replaces a tunnel's memo, or withdraws it.
-    pub fn post(&mut self, tunnel: Handle, edition: u32, text: Option<&[u8; MEMO_BYTES]>) {
-        let mailbox = self.layout().and_then(|layout| layout.mailbox(&self.region, tunnel.index));
-        match (mailbox, text) {
-            (Some((mailbox, _)), Some(text)) => mailbox.post(tunnel.serial, edition, text.as_chunks().0),
-            (Some((mailbox, _)), None) => mailbox.clear(),
-            (None, _) => {}
+    /// Replaces a tunnel's memo.
+    pub fn post(&mut self, tunnel: Handle, edition: u32, text: &[u8; MEMO_BYTES]) {
+        if let Some((mailbox, _)) =
+            self.layout().and_then(|layout| layout.mailbox(&self.region, tunnel.index))
+        {
+            mailbox.post(tunnel.serial, edition, text.as_chunks().0);
         }
     }
 

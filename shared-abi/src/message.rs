@@ -192,7 +192,7 @@ pub enum Event {
         /// The exchange.
         lane: u32,
     },
-    /// A leased class stopped or started.
+    /// A leased class stopped or started. It opens stopped.
     Lease {
         /// The exchange.
         lane: u32,

@@ -245,7 +245,9 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         }));
         if let Some((lane, running)) = planner.steady_lane(index) {
             self.bind(lane, index, 0);
-            self.tell(lane, Event::Lease { lane, running });
+            if running {
+                self.tell(lane, Event::Lease { lane, running });
+            }
         }
         Some(())
     }
