@@ -1,0 +1,72 @@
+//! The `[class.NAME]` tables.
+
+use pacer_abi::{Class, Exchange, Name, Release, Schedule, Steady};
+
+use super::table::{Entry, Result, Table};
+
+pub(super) fn parse(entry: &Entry<'_>) -> Result<Class> {
+    let name = Name::new(entry.name).ok_or_else(|| {
+        entry.error(format!(
+            "{:?} cannot name a class; use 1 to 32 letters, digits, `.`, `_` or `-`",
+            entry.name
+        ))
+    })?;
+    let mut table = entry.table("[class.default]")?;
+    let schedule = match table.take("steady", Entry::flag)? {
+        Some(true) => Schedule::Steady(steady(entry, table)?),
+        _ => Schedule::Exchange(exchange(entry, table)?),
+    };
+    let class = Class { name, schedule };
+    class.validate().map_err(|error| entry.error(format!("class `{}`: {error}", entry.name)))?;
+    Ok(class)
+}
+
+fn exchange(class: &Entry<'_>, mut table: Table<'_>) -> Result<Exchange> {
+    let delay = table.take("delay", Entry::duration)?;
+    let spacing = table.take("spacing", Entry::duration)?;
+    let cells = table.take("cells", Entry::count)?;
+
+    // A missing setting is reported last, since a misspelt one is the likelier cause.
+    let mut exchange = Exchange::new(delay.unwrap_or(0), spacing.unwrap_or(0), cells.unwrap_or(0));
+    table.set("request_delay", &mut exchange.request_delay, Entry::duration)?;
+    table.set("request_spacing", &mut exchange.request_spacing, Entry::duration)?;
+    table.set("request_cells", &mut exchange.request_cells, Entry::count)?;
+    table.set("greeting_delay", &mut exchange.greeting_delay, Entry::duration)?;
+    table.set("release", &mut exchange.release, |entry| {
+        entry.choice(&[("end", Release::End), ("immediate", Release::Immediate)])
+    })?;
+    exchange.indicator_at = table.take("indicator_at", Entry::duration)?;
+    table.set("nameable", &mut exchange.nameable, Entry::flag)?;
+    table.take("overrun", overrun)?;
+    table.finish(&format!("in class `{}`, which does not have `steady = true`", class.name))?;
+
+    require(class, delay, r#"delay = "10ms""#)?;
+    require(class, spacing, r#"spacing = "200us""#)?;
+    require(class, cells, "cells = 400")?;
+    Ok(exchange)
+}
+
+fn overrun(entry: &Entry<'_>) -> Result<()> {
+    match entry.choice(&[("extend", ())]) {
+        Ok(()) => Err(entry.error(
+            r#"overrun = "extend" is not supported by this version; use "reset", with more `cells` or a longer `delay`"#,
+        )),
+        Err(_) => entry.choice(&[("reset", ())]),
+    }
+}
+
+fn steady(class: &Entry<'_>, mut table: Table<'_>) -> Result<Steady> {
+    let spacing = table.take("spacing", Entry::duration)?;
+    let up_spacing = table.take("up_spacing", Entry::duration)?;
+    let lease = table.take("lease", Entry::duration)?;
+    table.finish(&format!("in the steady class `{}`", class.name))?;
+
+    let spacing = require(class, spacing, r#"spacing = "500us""#)?;
+    Ok(Steady { spacing, up_spacing: up_spacing.unwrap_or(spacing), lease })
+}
+
+fn require<T>(class: &Entry<'_>, value: Option<T>, example: &str) -> Result<T> {
+    value.ok_or_else(|| {
+        class.error(format!("class `{}` is incomplete; add a line such as `{example}`", class.name))
+    })
+}

@@ -1,0 +1,89 @@
+//! The configuration file: `[class.NAME]` tables, and a `[shaper]` table.
+//!
+//! `docs/configuration.md` describes every setting.
+
+mod class;
+mod shaper;
+mod table;
+
+use std::path::Path;
+
+use pacer_abi::Class;
+use toml::de::DeTable;
+
+pub use self::shaper::ShaperConfig;
+use self::table::{Entry, Source, Table};
+use crate::file::{FileError, read_text};
+
+/// The newest format of the file. One without a `version` is read as version 1.
+const VERSION: u64 = 1;
+
+/// What a server needs besides its keys.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The classes on offer, in the file's order.
+    pub classes: Vec<Class>,
+    /// The settings of the server's hosted shaper.
+    pub shaper: ShaperConfig,
+}
+
+impl Config {
+    /// Reads a classes file, which must hold at least one class.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, FileError> {
+        Self::parse(&read_text(path.as_ref())?, path)
+    }
+
+    /// Reads the text of a classes file. Errors call it `path`.
+    pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self, FileError> {
+        let path = path.as_ref();
+        let config = parse(Source { path, text }, ShaperConfig::server())?;
+        if config.classes.is_empty() {
+            let fix = "defines no class; add [class.default] with a `delay`, a `spacing` and `cells`";
+            return Err(FileError::new(path, None, fix));
+        }
+        Ok(config)
+    }
+}
+
+impl ShaperConfig {
+    /// Reads a file's `[shaper]` table over a client's defaults. Classes in it are checked but not
+    /// used, since a client learns its class from the server.
+    pub fn load_client(path: impl AsRef<Path>) -> Result<Self, FileError> {
+        let path = path.as_ref();
+        Ok(parse(Source { path, text: &read_text(path)? }, Self::client())?.shaper)
+    }
+}
+
+fn parse(source: Source<'_>, mut shaper: ShaperConfig) -> Result<Config, FileError> {
+    let document = DeTable::parse(source.text).map_err(|error| syntax_error(source, &error))?;
+    let mut top = Table::new(source, document.get_ref());
+    top.take("version", version)?;
+    top.take("shaper", |entry| shaper.read(entry))?;
+    let groups = top.take_all("class");
+    top.finish("outside [class.NAME] and [shaper]")?;
+
+    let mut classes: Vec<Class> = Vec::new();
+    for group in groups {
+        for entry in group.table("[class.default]")?.into_entries() {
+            let class = class::parse(&entry)?;
+            if classes.iter().any(|other| other.name == class.name) {
+                return Err(entry.error(format!("class `{}` is defined twice; rename one", entry.name)));
+            }
+            classes.push(class);
+        }
+    }
+    Ok(Config { classes, shaper })
+}
+
+fn version(entry: &Entry<'_>) -> Result<(), FileError> {
+    match entry.count::<u64>()? {
+        VERSION => Ok(()),
+        other => Err(entry.error(format!("this Pacer reads version {VERSION}, not {other}; upgrade it"))),
+    }
+}
+
+fn syntax_error(source: Source<'_>, error: &toml::de::Error) -> FileError {
+    let example =
+        r#"lines look like [class.default], delay = "10ms" or cells = 400, and comments start with #"#;
+    source.error(error.span(), format!("not valid TOML: {}; {example}", error.message()))
+}

@@ -1,0 +1,96 @@
+//! The `[shaper]` table.
+
+use std::io;
+use std::net::UdpSocket;
+
+use pacer_abi::Geometry;
+use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
+use pacer_hosted::{Attachment, Settings, Shaper};
+use serde::{Deserialize, Serialize};
+
+use super::table::{Entry, Result};
+
+/// How to run a hosted shaper for one guest: its settings, and the size of the guest's region.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShaperConfig {
+    /// The shaper's own settings.
+    pub settings: Settings,
+    /// The most tunnels that may be up at once.
+    pub tunnels: u32,
+    /// The most exchanges that may run at once.
+    pub lanes: u32,
+    /// The most cells that one exchange may have queued or in flight. A power of two.
+    pub depth: u32,
+    /// The number of cell buffers, which all exchanges share.
+    pub cells: u32,
+    /// Whether the guest dials, as a client does.
+    outward: bool,
+}
+
+impl ShaperConfig {
+    /// The defaults for a server.
+    pub fn server() -> Self {
+        Self::new(Settings::server(), false)
+    }
+
+    /// The defaults for a client.
+    pub fn client() -> Self {
+        Self::new(Settings::client(), true)
+    }
+
+    fn new(settings: Settings, outward: bool) -> Self {
+        let Geometry { tunnels, lanes, depth, cells, .. } = hosted_geometry(&settings);
+        Self { settings, tunnels, lanes, depth, cells, outward }
+    }
+
+    /// Starts the shaper's threads in this process, with one guest whose packets use `socket`.
+    pub fn start(&self, socket: UdpSocket) -> io::Result<(Shaper, Attachment)> {
+        let shaper = Shaper::start(self.settings.clone())?;
+        let tenant = TenantConfig { geometry: self.geometry(), outward: self.outward, min_spacing: 0 };
+        let (_, attachment) = shaper.add_tenant(socket, tenant)?;
+        Ok((shaper, attachment))
+    }
+
+    fn geometry(&self) -> Geometry {
+        let Self { tunnels, lanes, depth, cells, .. } = *self;
+        Geometry { tunnels, lanes, depth, cells, ..hosted_geometry(&self.settings) }
+    }
+
+    /// Overrides the settings that the table gives.
+    pub(super) fn read(&mut self, entry: &Entry<'_>) -> Result<()> {
+        let mut table = entry.table("[shaper]")?;
+        let settings = &mut self.settings;
+        let engine = &mut settings.engine;
+        table.set("cell_size", &mut engine.cell_size, |entry| {
+            entry.number(MIN_CELL_SIZE as u64..=MAX_CELL_SIZE as u64)
+        })?;
+        table.set("epoch", &mut engine.epoch, Entry::duration)?;
+        table.set("batch_limit", &mut engine.batch_limit, Entry::count)?;
+        table.set("heartbeat", &mut engine.heartbeat, Entry::duration)?;
+        table.set("ack_delay", &mut engine.ack_delay, Entry::duration)?;
+        table.set("guest_delay", &mut engine.guest_delay, Entry::duration)?;
+        table.set("handshake_delay", &mut engine.handshake_delay, Entry::duration)?;
+        table.set("renew_after", &mut engine.renew_after, Entry::duration)?;
+        table.set("renew_packets", &mut engine.renew_packets, Entry::count)?;
+        table.set("margin", &mut settings.margin, Entry::duration)?;
+        settings.max_margin = settings.max_margin.max(settings.margin);
+        table.set("max_margin", &mut settings.max_margin, Entry::duration)?;
+        table.set("core", &mut settings.core, |entry| entry.number(0..=1023).map(Some))?;
+        table.set("realtime", &mut settings.realtime, Entry::flag)?;
+        table.set("spin", &mut settings.spin, Entry::flag)?;
+        table.set("offload", &mut settings.offload, Entry::flag)?;
+        table.set("tunnels", &mut self.tunnels, Entry::count)?;
+        table.set("lanes", &mut self.lanes, Entry::count)?;
+        table.set("depth", &mut self.depth, Entry::count)?;
+        table.set("cells", &mut self.cells, Entry::count)?;
+        table.finish("in [shaper]")?;
+
+        self.settings.engine.validate().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
+        self.geometry().words().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
+        Ok(())
+    }
+}
+
+fn hosted_geometry(settings: &Settings) -> Geometry {
+    Geometry::hosted(u32::try_from(payload_size(settings.engine.cell_size)).unwrap_or(u32::MAX))
+}

@@ -1,0 +1,171 @@
+//! Takes typed settings out of a TOML table, remembering the line that each came from.
+
+use std::ops::{Range, RangeInclusive};
+use std::path::Path;
+
+use pacer_abi::Nanos;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::file::FileError;
+
+pub(super) type Result<T> = std::result::Result<T, FileError>;
+
+/// The text being parsed and the name that errors give it.
+#[derive(Clone, Copy)]
+pub(super) struct Source<'a> {
+    pub path: &'a Path,
+    pub text: &'a str,
+}
+
+impl Source<'_> {
+    pub(super) fn error(&self, span: Option<Range<usize>>, message: impl Into<String>) -> FileError {
+        let line =
+            |span: Range<usize>| 1 + self.text.bytes().take(span.start).filter(|&b| b == b'\n').count();
+        FileError::new(self.path, span.map(line), message)
+    }
+}
+
+/// One `name = value`, or one `[name]` and all that stands under it.
+pub(super) struct Entry<'a> {
+    source: Source<'a>,
+    pub name: &'a str,
+    span: Range<usize>,
+    value: &'a DeValue<'a>,
+}
+
+impl<'a> Entry<'a> {
+    pub(super) fn error(&self, message: impl Into<String>) -> FileError {
+        self.source.error(Some(self.span.clone()), message)
+    }
+
+    fn expected(&self, what: &str) -> FileError {
+        self.error(format!("`{}` must be {what}", self.name))
+    }
+
+    /// Setting names ignore letter case, and take `-` for `_`.
+    fn is(&self, name: &str) -> bool {
+        self.name.replace('-', "_").eq_ignore_ascii_case(name)
+    }
+
+    pub(super) fn table(&self, example: &str) -> Result<Table<'a>> {
+        match self.value {
+            DeValue::Table(table) => Ok(Table::new(self.source, table)),
+            _ => Err(self.expected(&format!("a table, under a line such as {example}"))),
+        }
+    }
+
+    pub(super) fn duration(&self) -> Result<Nanos> {
+        self.value
+            .as_str()
+            .and_then(|text| humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok())
+            .and_then(|duration| duration.as_nanos().try_into().ok())
+            .ok_or_else(|| {
+                self.expected(r#"a time with its unit, in quotes, such as "200us", "1.5ms" or "2s""#)
+            })
+    }
+
+    pub(super) fn number<T: TryFrom<u64>>(&self, range: RangeInclusive<u64>) -> Result<T> {
+        self.value
+            .as_integer()
+            .and_then(|integer| u64::from_str_radix(integer.as_str(), integer.radix()).ok())
+            .filter(|number| range.contains(number))
+            .and_then(|number| number.try_into().ok())
+            .ok_or_else(|| {
+                self.expected(&format!(
+                    "a whole number from {} to {}, without quotes",
+                    range.start(),
+                    range.end()
+                ))
+            })
+    }
+
+    pub(super) fn count<T: TryFrom<u64>>(&self) -> Result<T> {
+        self.number(1..=u32::MAX.into())
+    }
+
+    pub(super) fn flag(&self) -> Result<bool> {
+        self.value.as_bool().ok_or_else(|| self.expected("true or false, without quotes"))
+    }
+
+    pub(super) fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
+        let word = self.value.as_str().unwrap_or_default().trim();
+        match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
+            Some(&(_, choice)) => Ok(choice),
+            None => {
+                let names: Vec<_> = choices.iter().map(|(name, _)| format!("{name:?}")).collect();
+                Err(self.expected(&names.join(" or ")))
+            }
+        }
+    }
+}
+
+/// The entries of a table that nobody has taken yet.
+pub(super) struct Table<'a> {
+    entries: Vec<Entry<'a>>,
+    /// Every name asked for so far, which is what [`Table::finish`] offers in place of an unknown one.
+    known: Vec<&'static str>,
+}
+
+impl<'a> Table<'a> {
+    pub(super) fn new(source: Source<'a>, table: &'a DeTable<'a>) -> Self {
+        let entry = |(name, value): (&'a Spanned<_>, &'a Spanned<_>)| Entry {
+            source,
+            name: AsRef::<str>::as_ref(name.get_ref()),
+            span: name.span(),
+            value: value.get_ref(),
+        };
+        let mut entries: Vec<_> = table.iter().map(entry).collect();
+        entries.sort_by_key(|entry| entry.span.start);
+        Self { entries, known: Vec::new() }
+    }
+
+    /// The entries in the file's order, for a table whose names the user chooses.
+    pub(super) fn into_entries(self) -> Vec<Entry<'a>> {
+        self.entries
+    }
+
+    /// Takes every spelling of `name`.
+    pub(super) fn take_all(&mut self, name: &'static str) -> Vec<Entry<'a>> {
+        self.known.push(name);
+        self.entries.extract_if(.., |entry| entry.is(name)).collect()
+    }
+
+    /// Takes the setting `name`, if it is there, and reads it with `read`.
+    pub(super) fn take<T>(
+        &mut self,
+        name: &'static str,
+        read: impl FnOnce(&Entry<'a>) -> Result<T>,
+    ) -> Result<Option<T>> {
+        match self.take_all(name).as_slice() {
+            [] => Ok(None),
+            [entry] => read(entry).map(Some),
+            [_, again, ..] => Err(again.error(format!("`{name}` is set twice; remove one"))),
+        }
+    }
+
+    /// Like [`Table::take`], for a setting whose default is already in `place`.
+    pub(super) fn set<T>(
+        &mut self,
+        name: &'static str,
+        place: &mut T,
+        read: impl FnOnce(&Entry<'a>) -> Result<T>,
+    ) -> Result<()> {
+        if let Some(value) = self.take(name, read)? {
+            *place = value;
+        }
+        Ok(())
+    }
+
+    /// Fails if any entry is left. `place` completes "unknown setting ... ".
+    pub(super) fn finish(self, place: &str) -> Result<()> {
+        let Some(entry) = self.entries.first() else { return Ok(()) };
+        let typed = entry.name.to_lowercase();
+        let nearest = self.known.iter().map(|name| (strsim::osa_distance(name, &typed), name)).min();
+        let fix = match nearest {
+            Some((..=2, name)) => format!("did you mean `{name}`?"),
+            _ => format!("the known ones are {}", self.known.join(", ")),
+        };
+        Err(entry.error(format!("unknown setting `{}` {place}; {fix}", entry.name.escape_debug())))
+    }
+}

@@ -1,0 +1,91 @@
+//! Puts the core's notices into words, and remembers those that a handle may ask about.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use pacer_abi::{DialError, Name};
+use pacer_core::{Notice, Overrun};
+use tracing::{debug, error, info, warn};
+
+use crate::client::TunnelState;
+
+#[derive(Default)]
+pub(crate) struct Journal {
+    /// How a client's tunnel stands.
+    pub tunnel: TunnelState,
+    /// The same, until somebody takes it.
+    pub news: Option<TunnelState>,
+    /// Why the shaper left out a part of the configuration.
+    pub refusal: Option<String>,
+    /// The server and the class that a client asks for.
+    target: Option<(SocketAddr, Name)>,
+}
+
+impl Journal {
+    pub(crate) fn dialing(&mut self, server: SocketAddr, class: Name) {
+        self.target = Some((server, class));
+        self.tunnel = TunnelState::Dialing;
+        self.news = None;
+    }
+
+    pub(crate) fn record(&mut self, notice: Notice) {
+        match notice {
+            Notice::Attached => debug!("attached to the shaper"),
+            Notice::Detached(why) => {
+                warn!("lost the shaper: {why}");
+                self.change(TunnelState::Dialing);
+            }
+            Notice::TunnelUp(tunnel) => {
+                info!("the tunnel with {} is up, in class `{}`", tunnel.peer, tunnel.class.name);
+                self.change(TunnelState::Up(tunnel));
+            }
+            Notice::TunnelDown { peer, reason } => {
+                info!("the tunnel with {peer} ended: {reason}");
+                if matches!(self.tunnel, TunnelState::Up(tunnel) if tunnel.peer == peer) {
+                    self.change(TunnelState::Dialing);
+                }
+            }
+            Notice::DialFailed { reason, .. } => self.dial_failed(reason),
+            Notice::Overrun { class, kind: Overrun::TooLarge { at_least, capacity } } => warn!(
+                "overrun in class `{class}`: the response is at least {at_least} bytes and the class holds \
+                 {capacity}, so its flow was reset; raise `cells`, or use a steady class"
+            ),
+            Notice::Overrun { class, kind: Overrun::Late { by } } => warn!(
+                "overrun in class `{class}`: the response was late by {:.1?}, so its flow was reset; raise \
+                 `delay`, or use a steady class",
+                Duration::from_nanos(by)
+            ),
+            Notice::LateIndicator { class } => warn!(
+                "the indicator for class `{class}` came too late and was ignored; give it sooner, or raise \
+                 `indicator_at`"
+            ),
+            Notice::Rejected(why) => {
+                error!("the shaper refused a part of the configuration: {why}");
+                self.refusal = Some(why.to_string());
+            }
+        }
+    }
+
+    /// Attempts go on for ever, so a failure is logged only when it differs from the last.
+    fn dial_failed(&mut self, reason: DialError) {
+        let repeated = matches!(self.tunnel, TunnelState::Failed(last) if last == reason);
+        self.change(TunnelState::Failed(reason));
+        let (Some((server, class)), false) = (self.target, repeated) else { return };
+        match reason {
+            DialError::Silence => warn!(
+                "{server} does not answer; still trying. Likely causes: the server does not hold this key; \
+                 the address is wrong, or no server runs there; a firewall drops UDP; the path MTU is under \
+                 1,280 bytes"
+            ),
+            DialError::UnknownClass => warn!("{server} has no class `{class}`"),
+            DialError::CellSize => warn!("no tunnel to {server}: {reason}; raise `cell_size` at this end"),
+            DialError::Full | DialError::Forbidden => warn!("no tunnel to {server}: {reason}; still trying"),
+        }
+    }
+
+    fn change(&mut self, state: TunnelState) {
+        if self.target.is_some() {
+            (self.tunnel, self.news) = (state, Some(state));
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Key files and classes files, as people write and miswrite them.
+
+use std::fs;
+
+use pacer_abi::{Exchange, MICROS, MILLIS, Release, SECONDS, Steady};
+use pacer_user::{Config, Key, Schedule, ShaperConfig, key};
+use tempfile::{NamedTempFile, TempDir};
+
+const PLAIN: &str = "[class.default]\ndelay = \"10ms\"\nspacing = \"200us\"\ncells = 400\n";
+
+fn file(bytes: impl AsRef<[u8]>) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    file
+}
+
+fn schedules(text: &str) -> Vec<Schedule> {
+    Config::parse(text, "c.toml").unwrap().classes.iter().map(|class| class.schedule).collect()
+}
+
+/// The same text as different editors save it.
+fn savings(text: &str) -> Vec<Vec<u8>> {
+    let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    vec![
+        text.trim_end().into(),
+        text.replace('\n', "\r").into(),
+        text.replace('\n', "  \n\n").into(),
+        marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        marked.into(),
+    ]
+}
+
+#[test]
+fn every_class_setting_is_read_and_classes_keep_their_order() {
+    let text = r#"
+        version = 1
+        [class.web]
+        delay = "10ms"
+        spacing = "200us"
+        cells = 1_000
+        request_delay = "1.5ms"
+        request_spacing = "300 µs"
+        request_cells = 8
+        greeting_delay = "1s"
+        release = "immediate"
+        overrun = "reset"
+        indicator_at = "4ms"
+        nameable = true
+
+        [class.browse]
+        steady = true
+        spacing = "500us"
+        up_spacing = "10ms"
+        lease = "2s"
+
+        [class.link]
+        steady = true
+        spacing = "1ms"
+    "#;
+    let web = Exchange {
+        delay: 10 * MILLIS,
+        spacing: 200 * MICROS,
+        cells: 1000,
+        request_delay: 1500 * MICROS,
+        request_spacing: 300 * MICROS,
+        request_cells: 8,
+        greeting_delay: SECONDS,
+        release: Release::Immediate,
+        indicator_at: Some(4 * MILLIS),
+        nameable: true,
+    };
+    let browse = Steady { spacing: 500 * MICROS, up_spacing: 10 * MILLIS, lease: Some(2 * SECONDS) };
+    let link = Steady { spacing: MILLIS, up_spacing: MILLIS, lease: None };
+    assert_eq!(schedules(text), [Schedule::Exchange(web), Schedule::Steady(browse), Schedule::Steady(link)]);
+}
+
+#[test]
+fn encodings_line_ends_and_letter_case_do_not_matter() {
+    let expected = Schedule::Exchange(Exchange::new(10 * MILLIS, 200 * MICROS, 400));
+    for bytes in savings(PLAIN) {
+        assert_eq!(Config::load(file(bytes)).unwrap().classes[0].schedule, expected);
+    }
+    assert_eq!(schedules(&(PLAIN.to_uppercase() + "Request-Cells = 4\nRelease = 'End'")), [expected]);
+}
+
+#[test]
+fn the_shaper_table_overrides_each_end_s_defaults() {
+    let table = "[shaper]\nepoch = \"500us\"\ncore = 0\noffload = false\ncells = 4096\n";
+    let server = Config::parse(&format!("{table}{PLAIN}"), "c.toml").unwrap().shaper;
+    let client = ShaperConfig::load_client(file(table)).unwrap();
+    for ShaperConfig { settings, cells, .. } in [&server, &client] {
+        assert_eq!((settings.engine.epoch, settings.core, settings.offload), (500 * MICROS, Some(0), false));
+        assert_eq!(*cells, 4096);
+    }
+    assert!(server.settings.spin && !client.settings.spin);
+}
+
+#[test]
+fn mistakes_name_the_file_the_line_and_the_fix() {
+    let with = |line: &str| format!("{PLAIN}{line}\n");
+    let cases = [
+        (String::new(), "c.toml: defines no class"),
+        (PLAIN.replace("spacing", "spaceing"), "c.toml:3: unknown setting `spaceing`"),
+        (PLAIN.replace("cells", "cell"), "did you mean `cells`?"),
+        (PLAIN.replace("class.", "classes."), "c.toml:1: unknown setting `classes`"),
+        (
+            PLAIN.replace("cells = 400", ""),
+            "c.toml:1: class `default` is incomplete; add a line such as `cells",
+        ),
+        (PLAIN.replace("\"10ms\"", "10"), "c.toml:2: `delay` must be a time with its unit"),
+        (PLAIN.replace("\"10ms\"", "\"10\""), "c.toml:2: `delay` must be a time with its unit"),
+        (PLAIN.replace("10ms", "-1ms"), "c.toml:2: `delay` must be a time"),
+        (PLAIN.replace("10ms", "1,5ms"), "c.toml:2: `delay` must be a time"),
+        (PLAIN.replace("10ms", "9999999years"), "c.toml:2: `delay` must be a time"),
+        (PLAIN.replace("\"200us\"", "200us"), "c.toml:3: not valid TOML"),
+        (PLAIN.replace("200us", "0s"), "c.toml:1: class `default`: spacing must be from"),
+        (PLAIN.replace("400", "0"), "c.toml:4: `cells` must be a whole number from 1"),
+        (PLAIN.replace("400", "4.5"), "c.toml:4: `cells` must be a whole number"),
+        (PLAIN.replace("default", "\"a b\""), "c.toml:1: \"a b\" cannot name a class"),
+        (with("Cells = 5"), "c.toml:5: `cells` is set twice"),
+        (with("lease = \"1s\""), "does not have `steady = true`"),
+        (with("steady = true"), "c.toml:2: unknown setting `delay` in the steady class"),
+        (with("release = \"soon\""), "c.toml:5: `release` must be \"end\" or \"immediate\""),
+        (with("overrun = \"extend\""), "c.toml:5: overrun = \"extend\" is not supported"),
+        (with("indicator_at = \"11ms\""), "indicator_at must be at most delay"),
+        (with(&PLAIN.replace("class", "Class")), "c.toml:5: class `default` is defined twice"),
+        (with("[shaper]\ncell_size = 500"), "c.toml:6: `cell_size` must be a whole number from 1232 to 8972"),
+        (with("[shaper]\ndepth = 100"), "c.toml:5: [shaper]:"),
+        (with("[shaper]\nepoch = \"0s\""), "c.toml:5: [shaper]:"),
+        (format!("version = 2\n{PLAIN}"), "c.toml:1: this Pacer reads version 1"),
+    ];
+    for (text, words) in cases {
+        let message = Config::parse(&text, "c.toml").unwrap_err().to_string();
+        assert!(message.contains(words), "{message:?} lacks {words:?}");
+    }
+}
+
+#[test]
+fn a_saved_key_reads_back_however_it_was_copied() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("k");
+    let key = Key(std::array::from_fn(|index| 0xe0 | u8::try_from(index).unwrap()));
+    key::save(&path, &key).unwrap();
+    let text = fs::read_to_string(&path).unwrap();
+    assert!(text.contains("\npacer-key-v1 e0e1e2"));
+    for bytes in savings(&text).into_iter().chain([text.to_uppercase().into()]) {
+        assert_eq!(key::load(file(bytes)).unwrap(), key);
+    }
+    assert_ne!(key::generate().unwrap(), key::generate().unwrap());
+}
+
+#[test]
+fn a_bad_key_file_is_explained_without_being_quoted() {
+    let digits = "5ec2e7".repeat(11);
+    let good = format!("pacer-key-v1 {}\n", &digits[..64]);
+    let cases = [
+        ("# nothing\n".to_owned(), "holds no key"),
+        (digits.clone(), ":1: not a Pacer key"),
+        (good.replace("v1", "v2"), ":1: this Pacer reads only"),
+        (format!("\npacer-key-v1 {digits}"), ":2: the key is not 64 hexadecimal digits"),
+        (good.repeat(2), ":2: text after the key"),
+        (good.repeat(20_000), "longer than the limit"),
+    ];
+    for (text, words) in cases {
+        let message = key::load(file(text)).unwrap_err().to_string();
+        assert!(message.contains(words) && !message.contains("5ec2e7"), "{message}");
+    }
+}
