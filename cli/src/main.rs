@@ -1,3 +1,111 @@
-//! The pacer command.
+//! The `pacer` command.
 
-fn main() {}
+mod connect;
+mod describe;
+mod net;
+mod relay;
+mod serve;
+mod shaper;
+mod status;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use pacer_user::key;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::Level;
+
+/// A tunnel whose packets' sizes, times and counts do not depend on what it carries.
+#[derive(Parser)]
+#[command(name = "pacer", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Log each connection too
+    #[arg(short, long, global = true, display_order = 100)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a key for one client and its server to share
+    Keygen {
+        /// The file to create; an existing one is never replaced
+        #[arg(long, value_name = "FILE")]
+        out: PathBuf,
+    },
+    /// Accept tunnels, and relay their flows to a TCP server
+    Serve(serve::Args),
+    /// Keep a tunnel to a server, and relay local TCP connections through it
+    Connect(connect::Args),
+    /// Show the traffic, counters and leak ledger of running `serve` and `connect` processes
+    Status(status::Args),
+    /// The child process of `serve`
+    #[command(name = shaper::SUBCOMMAND, hide = true)]
+    HostedShaper,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .with_max_level(if cli.verbose { Level::DEBUG } else { Level::INFO })
+        .log_internal_errors(false)
+        .init();
+    match run(cli.command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Keygen { out } => {
+            key::save(&out, &key::generate()?)?;
+            print(&format!("wrote {}; give it to one client and to its server, privately\n", out.display()))
+        }
+        Command::Serve(args) => until_signalled(serve::run(args)),
+        Command::Connect(args) => until_signalled(connect::run(args)),
+        Command::Status(args) => status::run(&args),
+        Command::HostedShaper => shaper::child(),
+    }
+}
+
+/// Runs a service until it fails or is told to stop. Dropping its tasks resets their connections.
+///
+/// One thread is enough: the service only copies bytes, and the shaper has threads of its own.
+fn until_signalled(service: impl Future<Output = Result<()>>) -> Result<()> {
+    // Each flow takes a descriptor. If this is refused, the lower limit merely stays.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(async {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        tokio::select! {
+            result = service => result,
+            _ = interrupt.recv() => Ok(()),
+            _ = terminate.recv() => Ok(()),
+        }
+    });
+    // A name lookup in progress is not worth waiting for.
+    runtime.shutdown_background();
+    result
+}
+
+/// Writes to standard output. A reader that has seen enough and left is no error.
+fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

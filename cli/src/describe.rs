@@ -1,0 +1,128 @@
+//! Classes and quantities in words.
+
+use pacer_abi::{Class, Exchange, Nanos, Schedule, Steady};
+use pacer_core::cell_capacity;
+use pacer_engine::{DEFAULT_CELL_SIZE, payload_size};
+
+const SECOND: f64 = 1e9;
+
+/// What a class carries and what it costs, for cells with `payload` bytes under the seal.
+///
+/// Data use counts UDP payload, before losses, notes and IP headers.
+pub(crate) fn class(class: &Class, payload: usize) -> String {
+    let cell = Cell {
+        carries: cell_capacity(payload) as f64,
+        costs: (payload + DEFAULT_CELL_SIZE - payload_size(DEFAULT_CELL_SIZE)) as f64,
+    };
+    let figures = match &class.schedule {
+        Schedule::Exchange(schedule) => exchange(schedule, &cell),
+        Schedule::Steady(schedule) => steady(schedule, &cell),
+    };
+    format!("class {}: {figures}", class.name.as_str())
+}
+
+/// Bytes of a flow that fit in a cell, and bytes that it takes on the wire.
+struct Cell {
+    carries: f64,
+    costs: f64,
+}
+
+impl Cell {
+    fn speed(&self, spacing: Nanos) -> String {
+        scaled(8.0 * self.carries * SECOND / spacing as f64, &["bit/s", "kbit/s", "Mbit/s", "Gbit/s"])
+    }
+}
+
+fn exchange(schedule: &Exchange, cell: &Cell) -> String {
+    let (down, up) = (f64::from(schedule.cells), f64::from(schedule.request_cells));
+    let request = schedule.request_delay as f64 + (up - 1.0) * schedule.request_spacing as f64;
+    let response = schedule.delay as f64 + (down - 1.0) * schedule.spacing as f64;
+    format!(
+        "capacity {} down and {} up; duration {} and a round trip; top speed {}; data use {} per exchange",
+        bytes(down * cell.carries),
+        bytes(up * cell.carries),
+        time(request + response),
+        cell.speed(schedule.spacing),
+        bytes((down + up) * cell.costs),
+    )
+}
+
+fn steady(schedule: &Steady, cell: &Cell) -> String {
+    let per_nanosecond = cell.costs / schedule.spacing as f64 + cell.costs / schedule.up_spacing as f64;
+    let (duration, data_use) = match schedule.lease.map(|lease| lease as f64) {
+        Some(lease) => {
+            (format!("{} a lease", time(lease)), format!("{} per lease", bytes(per_nanosecond * lease)))
+        }
+        None => {
+            let hourly = bytes(per_nanosecond * 3600.0 * SECOND);
+            ("as long as the tunnel".to_owned(), format!("{hourly} per hour, busy or idle"))
+        }
+    };
+    format!(
+        "steady; capacity unlimited; duration {duration}; top speed {} down and {} up; data use {data_use}",
+        cell.speed(schedule.spacing),
+        cell.speed(schedule.up_spacing),
+    )
+}
+
+pub(crate) fn bytes(count: f64) -> String {
+    scaled(count, &["bytes", "kB", "MB", "GB", "TB", "PB"])
+}
+
+pub(crate) fn time(nanos: f64) -> String {
+    scaled(nanos, &["ns", "us", "ms", "s"])
+}
+
+/// Three significant digits, in units that grow by thousands.
+fn scaled(mut value: f64, units: &[&str]) -> String {
+    let mut unit = 0;
+    while value >= 999.5 && unit + 1 < units.len() {
+        value /= 1000.0;
+        unit += 1;
+    }
+    let digits = match value {
+        ..10.0 => format!("{value:.2}"),
+        ..100.0 => format!("{value:.1}"),
+        _ => format!("{value:.0}."),
+    };
+    format!("{} {}", digits.trim_end_matches('0').trim_end_matches('.'), units[unit])
+}
+
+#[cfg(test)]
+mod tests {
+    use pacer_abi::Name;
+
+    use super::*;
+
+    fn describe(schedule: Schedule) -> String {
+        class(&Class { name: Name::DEFAULT, schedule }, payload_size(DEFAULT_CELL_SIZE))
+    }
+
+    #[test]
+    fn an_exchange_class() {
+        assert_eq!(
+            describe(Schedule::Exchange(Exchange::new(10_000_000, 200_000, 400))),
+            "class default: capacity 464 kB down and 4.64 kB up; duration 95.4 ms and a round trip; \
+             top speed 46.4 Mbit/s; data use 498 kB per exchange"
+        );
+    }
+
+    #[test]
+    fn a_steady_class() {
+        let steady = Steady { spacing: 500_000, up_spacing: 10_000_000, lease: None };
+        assert!(describe(Schedule::Steady(steady)).ends_with("data use 9.31 GB per hour, busy or idle"));
+        assert_eq!(
+            describe(Schedule::Steady(Steady { lease: Some(2_000_000_000), ..steady })),
+            "class default: steady; capacity unlimited; duration 2 s a lease; \
+             top speed 18.6 Mbit/s down and 928 kbit/s up; data use 5.17 MB per lease"
+        );
+    }
+
+    #[test]
+    fn quantities_keep_three_digits() {
+        assert_eq!(
+            [0.0, 10.0, 100.0, 999.0, 999.6, 1_234_567.0].map(bytes),
+            ["0 bytes", "10 bytes", "100 bytes", "999 bytes", "1 kB", "1.23 MB"]
+        );
+    }
+}

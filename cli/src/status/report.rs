@@ -1,0 +1,162 @@
+//! One process's status, as JSON and for people.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::SocketAddr;
+
+use pacer_user::{Counters, Leak, Status, Traffic, TunnelState};
+use serde::{Deserialize, Serialize};
+
+use crate::describe;
+
+/// Counters go by name, so that one version of `pacer status` can show another's.
+type Numbers = BTreeMap<String, u64>;
+
+/// Lists every field of a struct of counters: leaving one out does not compile.
+macro_rules! numbers {
+    ($value:expr, $type:ident { $($field:ident),+ }) => {{
+        let $type { $($field),+ } = $value;
+        Numbers::from([$((stringify!($field).to_owned(), $field)),+])
+    }};
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Report {
+    role: Role,
+    pid: u32,
+    pub shaper_pid: Option<u32>,
+    listen: SocketAddr,
+    attached: bool,
+    pub tunnel: Option<Tunnel>,
+    shaper: Option<pacer_hosted::Status>,
+    traffic: Numbers,
+    counters: Numbers,
+    ledger: BTreeMap<String, Charge>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Role {
+    Serve,
+    Connect,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "state", rename_all = "lowercase")]
+pub(crate) enum Tunnel {
+    Dialing,
+    Up { server: SocketAddr, class: String },
+    Failed { reason: String },
+}
+
+#[derive(Serialize, Deserialize)]
+struct Charge {
+    count: u64,
+    bits: u64,
+}
+
+impl Report {
+    pub(crate) fn new(role: Role, listen: SocketAddr, status: &Status) -> Self {
+        let pid = std::process::id();
+        let charge = |leak: Leak| {
+            let entry = status.ledger.entry(leak);
+            (leak.name().to_owned(), Charge { count: entry.count, bits: entry.bits })
+        };
+        Self {
+            role,
+            pid,
+            shaper_pid: status.shaper.map(|_| pid),
+            listen,
+            attached: status.attached,
+            tunnel: None,
+            shaper: status.shaper,
+            traffic: numbers!(
+                status.traffic,
+                Traffic {
+                    cells_sent,
+                    cells_received,
+                    cells_lost,
+                    notes_sent,
+                    bytes_sent,
+                    key_renewals,
+                    tunnels,
+                    exchanges
+                }
+            ),
+            counters: numbers!(
+                status.counters,
+                Counters {
+                    flows,
+                    open_flows,
+                    bytes_written,
+                    bytes_read,
+                    payload_cells,
+                    retransmissions,
+                    repairs,
+                    overruns,
+                    failures,
+                    memory
+                }
+            ),
+            ledger: Leak::ALL.map(charge).into(),
+        }
+    }
+
+    pub(crate) fn with_shaper(self, shaper: Option<pacer_hosted::Status>) -> Self {
+        Self { shaper, ..self }
+    }
+
+    fn write_shaper(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (true, Some(shaper), Some(pid)) = (self.attached, self.shaper, self.shaper_pid) else {
+            return writeln!(f, "  Shaper: not responding");
+        };
+        let yes = |on| if on { "yes" } else { "no" };
+        let margin = describe::time(shaper.margin as f64);
+        writeln!(
+            f,
+            "  Shaper: pid {pid}, {} batches, {} late, margin {margin}",
+            shaper.epochs, shaper.missed
+        )?;
+        let [pinned, realtime, gso, gro] = [shaper.pinned, shaper.realtime, shaper.gso, shaper.gro].map(yes);
+        writeln!(f, "          pinned {pinned}, real-time {realtime}, GSO {gso}, GRO {gro}")
+    }
+}
+
+impl From<TunnelState> for Tunnel {
+    fn from(state: TunnelState) -> Self {
+        match state {
+            TunnelState::Dialing => Self::Dialing,
+            TunnelState::Up(tunnel) => Self::Up { server: tunnel.peer, class: tunnel.class.name.to_string() },
+            TunnelState::Failed(reason) => Self::Failed { reason: reason.to_string() },
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (command, protocol) = match self.role {
+            Role::Serve => ("serve", "UDP"),
+            Role::Connect => ("connect", "TCP"),
+        };
+        writeln!(f, "pacer {command}, pid {}, on {protocol} {}", self.pid, self.listen)?;
+        match &self.tunnel {
+            Some(Tunnel::Dialing) => writeln!(f, "  Tunnel: dialling")?,
+            Some(Tunnel::Up { server, class }) => writeln!(f, "  Tunnel: up, to {server}, class {class}")?,
+            Some(Tunnel::Failed { reason }) => writeln!(f, "  Tunnel: down, {reason}")?,
+            None => {}
+        }
+        self.write_shaper(f)?;
+        for (title, numbers) in [("Traffic (public)", &self.traffic), ("Counters (secret)", &self.counters)] {
+            writeln!(f, "  {title}")?;
+            for (name, number) in numbers {
+                writeln!(f, "    {:<22}{number:>14}", name.replace('_', " "))?;
+            }
+        }
+        writeln!(f, "  {:<24}{:>14}{:>16}", "Leak ledger", "events", "bits, at most")?;
+        for (name, Charge { count, bits }) in &self.ledger {
+            writeln!(f, "    {:<22}{count:>14}{bits:>16}", name.replace('_', " "))?;
+        }
+        let total = self.ledger.values().fold(0u64, |sum, charge| sum.saturating_add(charge.bits));
+        writeln!(f, "    {:<36}{total:>16}", "total")
+    }
+}

@@ -1,0 +1,7 @@
+//! The `pacer` binary, end to end on loopback. No test needs root.
+
+mod api;
+mod command;
+mod failures;
+mod rig;
+mod transfers;
