@@ -86,12 +86,12 @@ fn encodings_line_ends_and_letter_case_do_not_matter() {
 
 #[test]
 fn the_shaper_table_overrides_each_end_s_defaults() {
-    let table = "[shaper]\nepoch = \"500us\"\ncore = 0\noffload = false\ncells = 4096\n";
+    let table = "[shaper]\nepoch = \"500us\"\ncore = 0\noffload = false\ncells = 1000\n";
     let server = Config::parse(&format!("{table}{PLAIN}"), "c.toml").unwrap().shaper;
     let client = ShaperConfig::load_client(file(table)).unwrap();
     for ShaperConfig { settings, cells, .. } in [&server, &client] {
         assert_eq!((settings.engine.epoch, settings.core, settings.offload), (500 * MICROS, Some(0), false));
-        assert_eq!(*cells, 4096);
+        assert_eq!(*cells, 1000);
     }
     assert!(server.settings.spin && !client.settings.spin);
 }

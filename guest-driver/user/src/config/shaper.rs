@@ -33,9 +33,10 @@ impl ShaperConfig {
         Self::new(Settings::server(), false)
     }
 
-    /// The defaults for a client.
+    /// The defaults for a client. It has one tunnel, and buffers that fit the largest cell, so it
+    /// keeps fewer of them.
     pub fn client() -> Self {
-        Self::new(Settings::client(), true)
+        Self { tunnels: 4, lanes: 256, cells: 4096, ..Self::new(Settings::client(), true) }
     }
 
     fn new(settings: Settings, outward: bool) -> Self {
