@@ -36,8 +36,12 @@ pub(crate) struct Welcome(pub(crate) [u8; WELCOME_HEADER + NOISE_OVERHEAD + WELC
 /// The message at the front of a handshake packet, and the tunnel that its header names.
 fn unpad<const N: usize>(packet: &[u8], kind: u8) -> Option<([u8; N], u32)> {
     let mut r = Reader(packet);
-    let valid = packet.len() == HANDSHAKE_SIZE && r.bytes()? == [kind, PROTOCOL_VERSION, 0, 0];
-    valid.then_some((*packet.first_chunk()?, r.u32()?))
+    let (message, padding) = packet.split_first_chunk()?;
+    // Noise does not cover the padding, so only one value of it is valid.
+    let valid = packet.len() == HANDSHAKE_SIZE
+        && r.bytes()? == [kind, PROTOCOL_VERSION, 0, 0]
+        && padding.iter().all(|&byte| byte == 0);
+    valid.then_some((*message, r.u32()?))
 }
 
 impl Hello {
