@@ -84,8 +84,8 @@ impl View {
 
     fn verdict(&self) -> String {
         match (self.distinct(), PAGES.len()) {
-            (1, pages) => format!("{pages} pages, 1 shape: it could be any of them"),
-            (shapes, pages) => format!("{pages} pages, {shapes} shapes: the shape names the page"),
+            (1, pages) => format!("{pages} pages, 1 shape: all look alike"),
+            (shapes, pages) => format!("{pages} pages, {shapes} shapes: easy to tell apart"),
         }
     }
 }
@@ -101,8 +101,8 @@ fn axis(views: &[View]) -> Duration {
 /// The response in a few words: its packets, its bytes, and when it began.
 fn summary(shape: &Shape) -> String {
     let bytes: usize = shape.down.iter().map(|mark| mark.size).sum();
-    let start = shape.down.first().map_or(0, |mark| mark.at.as_millis());
-    format!("{} packets, {:.1} kB, after {start} ms", shape.down.len(), bytes as f64 / 1e3)
+    let start = shape.down.first().map_or(0.0, |mark| mark.at.as_secs_f64() * 1e3);
+    format!("{} packets, {:.1} kB, after {start:.0} ms", shape.down.len(), bytes as f64 / 1e3)
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {

@@ -11,7 +11,8 @@ use crate::support::nginx::{Nginx, Scheme};
 use crate::support::pacer::End;
 use crate::support::rig::Rig;
 use crate::support::shape::Shape;
-use crate::support::wire::{CELL_SIZE, Observer};
+use crate::support::stats::median;
+use crate::support::wire::{CELL_SIZE, Direction, Observer, Packet};
 
 const EMPTY: Page = Page::new("/empty", 0, 0);
 const SLOW: Page = Page::new("/slow", 2_000, 150);
@@ -26,6 +27,8 @@ const REQUEST_CELLS: usize = 4;
 const ROUNDS: usize = 5;
 /// For each exchange of a fetch. A leak would be 150 ms of work, or the 100 ms that a full page fills.
 const TOLERANCE: Duration = ms(10);
+/// Heartbeats fall where they will, and cells that a stall bunches share an acknowledgement.
+const NOTE_TOLERANCE: usize = 4;
 /// Longer than any pause within a fetch.
 const QUIET: Duration = ms(700);
 
@@ -60,7 +63,7 @@ impl Class {
         let first_slot = shape.up[REQUEST_CELLS - 1].at + self.delay;
         for (slot, mark) in (0..).zip(&shape.down) {
             let due = first_slot + self.spacing * slot;
-            // A congestion window that closes for a moment moves every later slot, so they may add up.
+            // A stall or a closed congestion window moves every later slot, so lateness adds up.
             ensure!(mark.at + ms(1) >= due, "slot {slot} left early, at {:?} for {due:?}", mark.at);
             ensure!(mark.at <= due + 3 * TOLERANCE, "slot {slot} left late, at {:?} for {due:?}", mark.at);
         }
@@ -158,7 +161,8 @@ impl<'a> Watch<'a> {
         })
     }
 
-    /// The typical shape of each page. They take turns, so that a busy spell falls on all alike.
+    /// The typical shape of each page's cells. Fails unless all drew about as many notes. The pages take
+    /// turns, so that a busy spell falls on all alike.
     fn shapes<const N: usize>(&self, rig: &Rig, client: &End, pages: [Page; N]) -> Result<[Shape; N]> {
         let fetch = |page: &Page| {
             self.capture
@@ -169,10 +173,17 @@ impl<'a> Watch<'a> {
         let mut runs = pages.map(|_| Vec::new());
         for _ in 0..ROUNDS {
             for (page, runs) in pages.iter().zip(&mut runs) {
-                runs.push(Shape::of_cells(&fetch(page)?));
+                runs.push(fetch(page)?);
             }
         }
-        Ok(runs.map(|runs| Shape::typical(&runs)))
+        for direction in [Direction::Up, Direction::Down] {
+            let count =
+                |run: &Vec<Packet>| run.iter().filter(|p| p.is_note() && p.direction == direction).count();
+            let notes = runs.each_ref().map(|runs| median(runs.iter().map(count)));
+            let alike = notes.iter().all(|other| other.abs_diff(notes[0]) <= NOTE_TOLERANCE);
+            ensure!(alike, "the pages drew {notes:?} notes {direction:?}");
+        }
+        Ok(runs.map(|runs| Shape::typical(&runs.iter().map(|run| Shape::of_cells(run)).collect::<Vec<_>>())))
     }
 
     /// Fails if any packet of any run, typical or not, had a size other than a cell's or a note's.
