@@ -89,6 +89,11 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         if flow.is_delivered() { Ok(()) } else { Err(flow.visible_failure().unwrap_or(Error::WouldBlock)) }
     }
 
+    /// Why a flow has failed, if it has.
+    pub fn failure(&self, id: FlowId) -> Option<Error> {
+        self.flow(id).map_or(Some(Error::BadHandle), Flow::visible_failure)
+    }
+
     /// Resets a flow, so that its peer gets an error. The handle stays open.
     pub fn abort(&mut self, id: FlowId) {
         if let Ok(flow) = held(&mut self.flows, id) {

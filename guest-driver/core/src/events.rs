@@ -203,18 +203,18 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// A client's response is complete: the application may see it, and the flow may have another exchange.
     fn on_arrived(&mut self, index: u32) -> Option<()> {
-        let lane = self.tables.lane(index)?;
+        let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
         let (id, unheard, duration) = (lane.flow?, lane.taken == 0, self.now.saturating_sub(lane.opened));
+        if matches!(tunnel.mode()?, Mode::Client(class) if class.release == Release::Immediate) {
+            self.charge(Leak::ImmediateRelease, code_bits(duration / MICROS));
+        }
         let flow = named(&mut self.flows, id).filter(|flow| flow.turn == Turn::Running(index))?;
-        let immediate = !core::mem::take(&mut flow.holding) && flow.failure.is_none();
+        flow.holding = false;
         // If even the first cell missed its slots, the server does not know that it was asked.
         flow.turn = if unheard && flow.failure.is_none() { Turn::Wanted } else { Turn::Idle };
         self.review(id.index);
         if named(&mut self.flows, id).is_some_and(|flow| flow.turn == Turn::Wanted) {
             self.charge(Leak::RequestSpill, 0);
-        }
-        if immediate {
-            self.charge(Leak::ImmediateRelease, code_bits(duration / MICROS));
         }
         Some(())
     }

@@ -188,7 +188,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         }
         let (tunnel, spurned) = (flow.tunnel, flow.owner == Owner::Guest { spurned: true });
         if let Some(mode) = self.tables.tunnel(tunnel).and_then(|tunnel| tunnel.mode()) {
-            if flow.failure.is_none() && spurned && flow.tx.acked >= flow.tx.written {
+            if flow.failure.is_none() && spurned && flow.tx.is_acked() {
                 return self.reset(index, Reason::Aborted);
             } else if flow.failure.is_none() && flow.tx.closed && flow.tx.is_acked() && flow.rx.is_complete()
             {

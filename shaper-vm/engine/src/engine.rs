@@ -109,11 +109,12 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     }
 
     /// Step 1: takes in a datagram that arrived at a tenant's address at `stamp`, and may overwrite it.
-    pub fn receive(&mut self, id: TenantId, from: SocketAddr, datagram: &mut [u8], stamp: Nanos) {
+    ///
+    /// Returns whether it was an authentic cell or note, and no replay. A shell should let no other datagram
+    /// change how it reaches a peer that it already knows.
+    pub fn receive(&mut self, id: TenantId, from: SocketAddr, datagram: &mut [u8], stamp: Nanos) -> bool {
         self.now = self.now.max(stamp);
-        if let Some(tenant) = self.touch(id) {
-            tenant.receive(from, datagram, stamp);
-        }
+        self.touch(id).is_some_and(|tenant| tenant.receive(from, datagram, stamp))
     }
 
     /// Steps 2 to 4: makes the batch that leaves at `boundary`.

@@ -58,14 +58,19 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     }
 
     /// Step 1, for one datagram.
-    pub(crate) fn receive(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Nanos) {
+    pub(crate) fn receive(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Nanos) -> bool {
         match packet.first() {
             Some(&kind::HELLO) => {
                 self.gate.on_hello(packet, from, stamp, &self.directory, self.planner.has_free_lane());
             }
             Some(&kind::WELCOME) => self.gate.on_welcome(packet),
-            _ => self.stirred |= self.receive_sealed(from, packet, stamp).is_some(),
+            _ => {
+                let authentic = self.receive_sealed(from, packet, stamp).is_some();
+                self.stirred |= authentic;
+                return authentic;
+            }
         }
+        false
     }
 
     #[inline]

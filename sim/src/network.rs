@@ -1,0 +1,106 @@
+//! A network that delays, reorders, repeats and drops, and an observer who sees all that enters it.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use fastrand::Rng;
+use pacer_abi::{MILLIS, Nanos, SECONDS};
+
+/// A queue in front of a slow link, shared by all that goes the same way.
+#[derive(Clone, Copy, Debug)]
+pub struct Bottleneck {
+    /// Its rate.
+    pub bits_per_second: u64,
+    /// The longest that a packet waits in it. Later ones are dropped.
+    pub queue: Nanos,
+}
+
+/// What the network does, in each direction.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    /// The round trip.
+    pub rtt: Nanos,
+    /// A random extra delay, up to this, which reorders packets.
+    pub jitter: Nanos,
+    /// Packets lost, in percent.
+    pub loss: u32,
+    /// Packets that arrive twice, in percent.
+    pub repeats: u32,
+    /// Larger packets are dropped.
+    pub mtu: usize,
+    /// The narrowest point.
+    pub bottleneck: Option<Bottleneck>,
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        Self { rtt: 10 * MILLIS, jitter: 0, loss: 0, repeats: 0, mtu: usize::MAX, bottleneck: None }
+    }
+}
+
+/// All that an observer learns of a packet, but for bytes that look random.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sighting {
+    /// When it left.
+    pub time: Nanos,
+    /// Its source.
+    pub from: SocketAddr,
+    /// Its destination.
+    pub to: SocketAddr,
+    /// Its size.
+    pub len: usize,
+    /// Its bytes in the clear, up to the salt.
+    pub header: [u8; 12],
+}
+
+/// A packet.
+#[derive(Clone, Debug)]
+pub struct Datagram {
+    /// Its source.
+    pub from: SocketAddr,
+    /// Its destination.
+    pub to: SocketAddr,
+    /// Its UDP payload.
+    pub bytes: Vec<u8>,
+}
+
+pub(crate) struct Network {
+    rng: Rng,
+    in_flight: BTreeMap<(Nanos, u64), Datagram>,
+    sent: u64,
+    /// When the bottleneck is next free: down, then up.
+    free: [Nanos; 2],
+}
+
+impl Network {
+    pub(crate) fn new(seed: u64) -> Self {
+        Self { rng: Rng::with_seed(seed), in_flight: BTreeMap::new(), sent: 0, free: [0; 2] }
+    }
+
+    pub(crate) fn send(&mut self, link: &Link, upward: bool, datagram: Datagram, mut now: Nanos) {
+        if self.rng.u32(0..100) < link.loss || datagram.bytes.len() > link.mtu {
+            return;
+        }
+        if let Some(bottleneck) = link.bottleneck {
+            let free = &mut self.free[usize::from(upward)];
+            if *free > now + bottleneck.queue {
+                return;
+            }
+            *free = now.max(*free) + datagram.bytes.len() as u64 * 8 * SECONDS / bottleneck.bits_per_second;
+            now = *free;
+        }
+        let repeat = (self.rng.u32(0..100) < link.repeats).then(|| datagram.clone());
+        for copy in repeat.into_iter().chain([datagram]) {
+            self.sent += 1;
+            self.in_flight.insert((now + link.rtt / 2 + self.rng.u64(0..=link.jitter), self.sent), copy);
+        }
+    }
+
+    pub(crate) fn next_arrival(&self) -> Option<Nanos> {
+        self.in_flight.first_key_value().map(|(&(time, _), _)| time)
+    }
+
+    pub(crate) fn receive(&mut self, now: Nanos) -> Option<Datagram> {
+        self.in_flight.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
+    }
+}

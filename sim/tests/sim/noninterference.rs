@@ -1,0 +1,243 @@
+//! The rule itself: with the same public inputs and the same network, different secrets give the same packets
+//! at the same times, in both directions.
+
+use pacer_abi::{Class, Exchange, MICROS, MILLIS, Nanos, Release, SECONDS, Schedule};
+use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, Sighting, Start, World};
+use proptest::prelude::*;
+use proptest::test_runner::{TestError, TestRunner};
+
+use crate::{CELL, exchange, name, seeded, steady, timetable};
+
+const FLOWS: usize = 4;
+const CAPACITY: u64 = 40 * CELL;
+const FIRST: Nanos = 3 * SECONDS;
+const END: Nanos = 8 * SECONDS;
+
+/// What befalls the server's guest.
+#[derive(Clone, Copy, Debug)]
+enum Mishap {
+    None,
+    Slow(Nanos),
+    Paused(Nanos),
+    Hung,
+    Restarted,
+    Garbage { seed: u64, one_in: u32, then_hung: bool },
+}
+
+#[derive(Clone, Debug)]
+struct Secrets {
+    flows: Vec<Flow>,
+    mishap: Mishap,
+    at: Nanos,
+}
+
+fn link() -> impl Strategy<Value = (Link, u64)> {
+    let narrow = prop::option::of(Just(Bottleneck { bits_per_second: 5_000_000, queue: 10 * MILLIS }));
+    (1..60u64, 0..3u64, prop_oneof![Just(0), 0..10u32], 0..5u32, narrow, any::<u64>()).prop_map(
+        |(rtt, jitter, loss, repeats, bottleneck, seed)| {
+            (
+                Link {
+                    rtt: rtt * MILLIS,
+                    jitter: jitter * MILLIS,
+                    loss,
+                    repeats,
+                    bottleneck,
+                    ..Link::default()
+                },
+                seed,
+            )
+        },
+    )
+}
+
+fn mishap() -> impl Strategy<Value = Mishap> {
+    prop_oneof![
+        Just(Mishap::None),
+        (0..50 * MILLIS).prop_map(Mishap::Slow),
+        (0..2 * SECONDS).prop_map(Mishap::Paused),
+        Just(Mishap::Hung),
+        Just(Mishap::Restarted),
+        (any::<u64>(), prop_oneof![Just(1), 2..200u32], any::<bool>())
+            .prop_map(|(seed, one_in, then_hung)| Mishap::Garbage { seed, one_in, then_hung }),
+    ]
+}
+
+/// Any one request: empty, oversized, late, read slowly, and closed early or late by either side.
+fn any_flow(largest_request: u64, largest_response: u64) -> impl Strategy<Value = Flow> {
+    (
+        (4..=largest_request, prop_oneof![Just(0), 0..=largest_response]),
+        prop_oneof![0..5 * MILLIS, 0..500 * MILLIS],
+        prop_oneof![100..2000usize, Just(1 << 16)],
+        prop::option::of((100..5000usize, 0..20 * MILLIS).prop_map(|(bytes, rest)| Reading(bytes, rest))),
+        prop::option::of((prop_oneof![Just(0), 0..SECONDS], 0..200u64)),
+        any::<bool>(),
+    )
+        .prop_map(|((request, response), think, chunk, reading, server_close, half_close)| Flow {
+            rounds: vec![Round { request, think, response, indicator: None }],
+            chunk,
+            reading,
+            server_close,
+            half_close,
+            ..Flow::new(0, 0, 0)
+        })
+}
+
+fn secrets(flow: impl Strategy<Value = Flow>) -> impl Strategy<Value = Secrets> {
+    (prop::collection::vec(flow, FLOWS), mishap(), FIRST..FIRST + 400 * MILLIS)
+        .prop_map(|(flows, mishap, at)| Secrets { flows, mishap, at })
+}
+
+/// A client that sends its next request, on this flow or a new one, as soon as it has an answer.
+fn eager_client() -> impl Strategy<Value = Secrets> {
+    let round = (4..=4 * CELL, 0..4 * MILLIS, 1..=CAPACITY).prop_map(|(request, think, response)| Round {
+        request,
+        think,
+        response,
+        indicator: None,
+    });
+    let flow = (prop::collection::vec(round, 3), 100..70_000usize, any::<bool>()).prop_map(
+        |(rounds, chunk, early)| Flow {
+            start: Start::AfterPrevious,
+            rounds,
+            chunk,
+            server_close: early.then_some((0, 0)),
+            ..Flow::new(0, 0, 0)
+        },
+    );
+    prop::collection::vec(flow, FLOWS).prop_map(|mut flows| {
+        flows[0].start = Start::At(FIRST);
+        Secrets { flows, mishap: Mishap::None, at: FIRST }
+    })
+}
+
+fn observe(setup: &Setup, secrets: &Secrets, unmasked_cost: Nanos) -> Vec<Sighting> {
+    let mut world = World::new(setup, secrets.flows.clone());
+    world.unmasked_cost = unmasked_cost;
+    world.run_until(secrets.at);
+    let server = &mut world.nodes[0];
+    match secrets.mishap {
+        Mishap::None => {}
+        Mishap::Slow(latency) => server.guest_latency = latency,
+        Mishap::Paused(duration) => server.paused_until = secrets.at + duration,
+        Mishap::Hung => server.paused_until = Nanos::MAX,
+        Mishap::Restarted => world.restart_server_guest(),
+        Mishap::Garbage { seed, one_in, then_hung } => {
+            server.scribble(seed, one_in);
+            server.paused_until = if then_hung { Nanos::MAX } else { 0 };
+            // A guest that ruins its own cells sends wrong bytes. The wire is what counts here.
+            world.stop_checking();
+        }
+    }
+    world.run_until(END);
+    world.trace
+}
+
+fn compare(setup: &Setup, a: &Secrets, b: &Secrets, unmasked_cost: Nanos) -> Result<(), TestCaseError> {
+    let (first, second) = (observe(setup, a, unmasked_cost), observe(setup, b, unmasked_cost));
+    let cells = first.iter().filter(|seen| seen.header[0] == 3).count();
+    prop_assert!(cells >= 40 * FLOWS, "only {cells} cells were sent, so the comparison would prove nothing");
+    let difference = (0..first.len().max(second.len())).find(|&at| first.get(at) != second.get(at));
+    prop_assert!(
+        difference.is_none(),
+        "the traces differ: {:?}",
+        difference.map(|at| (first.get(at), second.get(at)))
+    );
+    Ok(())
+}
+
+fn setup(class: Class, (link, seed): (Link, u64)) -> Setup {
+    let mut setup = Setup { link, seed, ..Setup::new(class) };
+    // So that renewals, a full batch and a full ring of events are all part of each run.
+    setup.config.renew_packets = 50;
+    setup.config.batch_limit = 2;
+    setup.geometry.event_words = 1 << 13;
+    setup
+}
+
+/// When exchanges start is public.
+fn starting(mut secrets: Secrets, starts: &[Nanos]) -> Secrets {
+    secrets.flows.iter_mut().zip(starts).for_each(|(flow, &start)| flow.start = Start::At(FIRST + start));
+    secrets
+}
+
+fn starts() -> impl Strategy<Value = Vec<Nanos>> {
+    prop::collection::vec(0..300 * MILLIS, FLOWS)
+}
+
+proptest! {
+    #![proptest_config(seeded(96))]
+
+    #[test]
+    fn exchanges_hide_all_that_a_guest_does(
+        link in link(),
+        starts in starts(),
+        a in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
+        b in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
+    ) {
+        compare(&setup(exchange(timetable()), link), &starting(a, &starts), &starting(b, &starts), 0)?;
+    }
+
+    #[test]
+    fn an_eager_client_does_not_show_when_its_answers_ended(link in link(), a in eager_client(), b in eager_client()) {
+        compare(&setup(exchange(timetable()), link), &a, &b, 0)?;
+    }
+
+    #[test]
+    fn a_named_class_shows_nothing_but_its_name(
+        link in link(),
+        starts in starts(),
+        named in prop::collection::vec(any::<bool>(), FLOWS),
+        mut pair in [secrets(any_flow(CELL, 4 * CAPACITY)), secrets(any_flow(CELL, 4 * CAPACITY))],
+        delays in [0..2 * MILLIS, 0..2 * MILLIS],
+    ) {
+        let mut setup = setup(exchange(Exchange { indicator_at: Some(4 * MILLIS), ..timetable() }), link);
+        let large = Exchange { nameable: true, ..Exchange::new(6 * MILLIS, 300 * MICROS, 90) };
+        setup.classes.push(Class { name: name("large"), schedule: Schedule::Exchange(large) });
+        for (secrets, delay) in pair.iter_mut().zip(delays) {
+            secrets.mishap = Mishap::None;
+            for (flow, &named) in secrets.flows.iter_mut().zip(&named) {
+                flow.rounds[0].indicator = named.then_some((name("large"), delay));
+                flow.reading = None;
+            }
+        }
+        let [a, b] = pair.map(|secrets| starting(secrets, &starts));
+        compare(&setup, &a, &b, 0)?;
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(32))]
+
+    #[test]
+    fn a_steady_class_also_hides_how_many_flows_there_are_and_when(
+        link in link(),
+        mut a in (secrets(any_flow(200_000, 500_000)), starts()).prop_map(|(secrets, starts)| starting(secrets, &starts)),
+        b in (secrets(any_flow(200_000, 500_000)), starts()).prop_map(|(secrets, starts)| starting(secrets, &starts)),
+        flows in 0..=FLOWS,
+    ) {
+        a.flows.truncate(flows);
+        compare(&setup(steady(2 * MILLIS, 5 * MILLIS, None), link), &a, &b, 0)?;
+    }
+}
+
+/// Runs the eager client's property on a variant, and asserts that it finds a difference.
+fn assert_caught(class: Class, unmasked_cost: Nanos) {
+    let config = proptest::test_runner::Config { max_shrink_iters: 0, ..seeded(8) };
+    let result = TestRunner::new(config).run(&(link(), eager_client(), eager_client()), |(link, a, b)| {
+        compare(&setup(class, link), &a, &b, unmasked_cost)
+    });
+    assert!(
+        matches!(&result, Err(TestError::Fail(why, _)) if why.message().contains("the traces differ")),
+        "{result:?}"
+    );
+}
+
+#[test]
+fn the_property_catches_a_client_that_sees_its_answers_early() {
+    assert_caught(exchange(Exchange { release: Release::Immediate, ..timetable() }), 0);
+}
+
+#[test]
+fn the_property_catches_a_nanosecond_of_unmasked_copying() {
+    assert_caught(exchange(timetable()), 1);
+}

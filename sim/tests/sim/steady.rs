@@ -1,0 +1,70 @@
+//! Steady classes, with and without leases.
+
+use pacer_abi::{Leak, MICROS, MILLIS, SECONDS};
+use pacer_sim::{Flow, Link, Reading, Setup, World};
+
+use crate::{CELL, UP, cell_times, steady, succeed};
+
+fn leased(script: Vec<Flow>) -> World {
+    let link = Link { rtt: MILLIS, ..Link::default() };
+    World::new(&Setup { link, ..Setup::new(steady(MILLIS, 10 * MILLIS, Some(100 * MILLIS))) }, script)
+}
+
+#[test]
+fn bulk_data_fills_every_slot_across_key_renewals() {
+    let mut setup = Setup::new(steady(100 * MICROS, 100 * MICROS, None));
+    (setup.config.renew_packets, setup.link.rtt) = (500, 2 * MILLIS);
+    let mut world = World::new(&setup, vec![Flow::new(UP, 5000 * CELL, 5000 * CELL)]);
+    succeed(&mut world);
+    let took = world.outcomes[0].answered.unwrap() - UP;
+    assert!((SECONDS..SECONDS + 30 * MILLIS).contains(&took), "{took}");
+    assert!(world.nodes.iter().all(|node| node.guest.traffic().key_renewals >= 20));
+    assert!(world.nodes.iter().all(|node| node.guest.traffic().cells_lost == 0));
+}
+
+#[test]
+fn a_slow_reader_holds_up_only_its_own_flow_and_bounds_memory() {
+    let setup = Setup::new(steady(200 * MICROS, MILLIS, None));
+    let slow = Flow { reading: Some(Reading(10_000, 100 * MILLIS)), ..Flow::new(UP, 4, 2_000_000) };
+    let mut world = World::new(&setup, vec![slow, Flow::new(UP, 4, 2_000_000)]);
+    world.run_until(UP + 2 * SECONDS);
+    assert_eq!(world.outcomes.iter().map(|outcome| outcome.result).collect::<Vec<_>>(), [None, Some(Ok(()))]);
+    assert!(
+        world.nodes.iter().all(|node| node.guest.counters().memory <= u64::from(setup.limits.window) + 4096)
+    );
+    succeed(&mut world);
+}
+
+#[test]
+fn a_lease_runs_from_the_first_byte_for_its_whole_length_and_no_longer() {
+    let mut world = leased(vec![Flow::new(UP, 100, 1000)]);
+    succeed(&mut world);
+    world.run_until(10 * SECONDS);
+    assert_eq!([0, 1].map(|node| cell_times(&world, node).len()), [100, 10]);
+    assert!((UP..UP + MILLIS).contains(&cell_times(&world, 1)[0]));
+    assert_eq!(world.nodes.iter().map(|node| node.guest.ledger().total_bits()).sum::<u64>(), 0);
+}
+
+#[test]
+fn a_lease_renews_without_a_gap_while_data_waits_and_goes_in_the_ledger() {
+    let mut world = leased(vec![Flow::new(UP, 100, 250 * CELL)]);
+    succeed(&mut world);
+    world.run_until(10 * SECONDS);
+    let times = cell_times(&world, 0);
+    assert_eq!((times.len(), times[299] - times[0]), (300, 299 * MILLIS));
+    assert_eq!(world.nodes[0].guest.ledger().entry(Leak::LeaseRenewal).count, 2);
+}
+
+#[test]
+fn a_server_begins_a_lease_only_on_the_grid_of_leases() {
+    let starts = [210, 250, 290].map(|think| {
+        let mut flow = Flow::new(UP, 100, 1000);
+        flow.rounds[0].think = think * MILLIS;
+        let mut world = leased(vec![flow]);
+        succeed(&mut world);
+        let times = cell_times(&world, 0);
+        times[100] - times[0]
+    });
+    assert_eq!(starts, [starts[0]; 3]);
+    assert!((300 * MILLIS..301 * MILLIS).contains(&starts[0]));
+}
