@@ -33,20 +33,24 @@ pub(super) fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
     println!(
         "iperf3 goodput over veth, MTU 1500: median (range) of {rounds} alternating runs of {SECONDS} s"
     );
-    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    let (mut realtime, mut ordinary, mut peer) = (Vec::new(), Vec::new(), Vec::new());
     for _ in 0..rounds {
-        ours.push(Rig::with(pacer, through_pacer)?);
-        theirs.push(Rig::with(pacer, |rig| through_gotatun(rig, &gotatun))?);
+        realtime.push(Rig::with(pacer, |rig| through_pacer(rig, true))?);
+        // GotaTun has no real-time priority, so this is the like-for-like figure.
+        ordinary.push(Rig::with(pacer, |rig| through_pacer(rig, false))?);
+        peer.push(Rig::with(pacer, |rig| through_gotatun(rig, &gotatun))?);
     }
-    let ratios: Vec<_> = ours.iter().zip(&theirs).map(|(ours, theirs)| ours / theirs).collect();
-    println!("  {:24}{} Gbit/s", "Pacer, steady class", Spread(&ours));
-    println!("  {:24}{} Gbit/s", format!("GotaTun {GOTATUN_VERSION}"), Spread(&theirs));
-    println!("  {:24}{}", "ratio, run by run", Spread(&ratios));
+    println!("  {:26}{:22}ratio to GotaTun", "", "Gbit/s");
+    for (name, rates) in [("Pacer, steady class", realtime), ("Pacer, realtime = false", ordinary)] {
+        let ratios: Vec<_> = rates.iter().zip(&peer).map(|(ours, theirs)| ours / theirs).collect();
+        println!("  {name:26}{:22}{}", Spread(&rates).to_string(), Spread(&ratios));
+    }
+    println!("  {:26}{}", format!("GotaTun {GOTATUN_VERSION}"), Spread(&peer));
     Ok(())
 }
 
-fn through_pacer(rig: &mut Rig) -> Result<f64> {
-    rig.tune(SHAPER);
+fn through_pacer(rig: &mut Rig, realtime: bool) -> Result<f64> {
+    rig.tune(&format!("{SHAPER}realtime = {realtime}\n"));
     rig.server.shaper += &format!("cell_size = {CELL_SIZE}\n");
     let _server = rig.serve((Ipv4Addr::LOCALHOST, IPERF_PORT).into(), CLASS)?;
     let client = rig.connect("default")?;
