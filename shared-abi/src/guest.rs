@@ -137,9 +137,12 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         for tunnel in 0..geometry.tunnels {
             layout.mailbox(&self.region, tunnel).ok_or(Trouble::Corrupt)?.0.clear();
         }
-        // Past both the last session asked for and the last one answered.
-        let last = self.load(at!(Header, greeting.session)).max(self.load(at!(Header, status.session)));
-        let number = last.wrapping_add(1).max(1);
+        // Neither the last session asked for, nor the last one answered.
+        let answered = self.load(at!(Header, status.session));
+        let mut number = self.load(at!(Header, greeting.session)).max(answered).wrapping_add(1);
+        while number == 0 || number == answered {
+            number = number.wrapping_add(1);
+        }
         self.store(at!(Header, guest.events), 0);
         self.store(at!(Header, guest.commands), 0);
         self.store(at!(Header, greeting.version), VERSION.into());

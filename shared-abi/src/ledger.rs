@@ -15,17 +15,20 @@ pub enum Leak {
     LateIndicator,
     /// A response went to the application before its exchange ended.
     ImmediateRelease,
+    /// A server closed a flow between exchanges, before its client had, which the client can see and act on.
+    LateClose,
 }
 
 impl Leak {
     /// Every kind, in the order of the region's ledger.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::MissedDeadline,
         Self::LeaseRenewal,
         Self::RequestSpill,
         Self::Reset,
         Self::LateIndicator,
         Self::ImmediateRelease,
+        Self::LateClose,
     ];
 
     /// Its name in reports.
@@ -37,6 +40,7 @@ impl Leak {
             Self::Reset => "reset",
             Self::LateIndicator => "late_indicator",
             Self::ImmediateRelease => "immediate_release",
+            Self::LateClose => "late_close",
         }
     }
 }

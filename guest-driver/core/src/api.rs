@@ -63,13 +63,18 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             return Err(error);
         }
         let len = flow.tx.write(bytes, flow.window, &mut self.budget);
-        if len == 0 && !bytes.is_empty() {
-            // A buffer that could not grow is the flow's window from now on.
-            flow.window = flow.window.min(flow.tx.buffer.capacity()).max(1);
+        flow.cramped = len == 0 && !bytes.is_empty();
+        if flow.cramped {
             flow.shown = flow.readiness();
             return Err(if flow.tx.buffered() == 0 { Error::OutOfMemory } else { Error::WouldBlock });
         }
         self.counters.bytes_written = self.counters.bytes_written.wrapping_add(len as u64);
+        let tunnel = self.tables.tunnel(flow.tunnel).filter(|tunnel| tunnel.is_client() && len > 0);
+        if let Some(lane) = tunnel.and_then(|tunnel| tunnel.lane)
+            && !flow.tx.ends_in_tls_alert()
+        {
+            self.want_lease(lane);
+        }
         self.review(id.index);
         Ok(len)
     }

@@ -7,7 +7,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::Command;
+use pacer_abi::{Command, Leak, MICROS, code_bits};
 
 use crate::api::named;
 use crate::buffer::Storage;
@@ -167,11 +167,15 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         }
         let waiting = lane.lease == Lease::Lapsed && (supplied || lane.backlog() > 0);
         if tunnel.is_client() && (waiting || lane.lease == Lease::Wanted) {
-            let open = Command::Open { tunnel: tunnel.up?.tunnel, token: 0 };
+            let (open, lapsed) = (Command::Open { tunnel: tunnel.up?.tunnel, token: 0 }, lane.since);
             if self.command(&open).is_none() {
                 return Some(true);
             }
             self.tables.lane(index)?.lease = Lease::Asked;
+            // No write caused this lease, but credit or a repair, whose time the peer's guest chose.
+            if waiting {
+                self.charge(Leak::LeaseRenewal, code_bits(self.now.saturating_sub(lapsed) / MICROS));
+            }
         }
         Some(busy)
     }

@@ -47,7 +47,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             }
             Event::Ended { lane } => self.on_ended(lane)?,
             Event::Lease { lane: index, running } => {
-                self.tables.lane(index)?.lease = if running { Lease::Running } else { Lease::Lapsed };
+                let lane = self.tables.lane(index)?;
+                (lane.lease, lane.since) = (if running { Lease::Running } else { Lease::Lapsed }, self.now);
                 self.tables.stir_lane(index);
             }
             Event::Rejected(rejection) => self.notify(Notice::Rejected(rejection)),
@@ -204,7 +205,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// A client's response is complete: the application may see it, and the flow may have another exchange.
     fn on_arrived(&mut self, index: u32) -> Option<()> {
         let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-        let (id, unheard, duration) = (lane.flow?, lane.taken == 0, self.now.saturating_sub(lane.opened));
+        let (id, unheard, duration) = (lane.flow?, lane.taken == 0, self.now.saturating_sub(lane.since));
         if matches!(tunnel.mode()?, Mode::Client(class) if class.release == Release::Immediate) {
             self.charge(Leak::ImmediateRelease, code_bits(duration / MICROS));
         }

@@ -121,6 +121,8 @@ pub(crate) struct Flow<S: Storage> {
     pub(crate) rx: Receiver<S>,
     /// The most bytes that `tx` buffers, and that `rx` gives credit for.
     pub(crate) window: u64,
+    /// Whether the last write found no room, perhaps because the buffer could not grow to the window.
+    pub(crate) cramped: bool,
     pub(crate) turn: Turn,
     /// Whether it has had an exchange of its own.
     pub(crate) introduced: bool,
@@ -151,6 +153,7 @@ impl<S: Storage> Default for Flow<S> {
             tx: Sender::default(),
             rx: Receiver::default(),
             window: 0,
+            cramped: false,
             turn: Turn::Idle,
             introduced: false,
             holding: false,
@@ -187,10 +190,11 @@ impl<S: Storage> Flow<S> {
     pub(crate) fn readiness(&self) -> Readiness {
         let failed = self.visible_failure().is_some();
         let ended = self.rx.end_released || failed;
+        let room = if self.cramped { self.window.min(self.tx.buffer.capacity()) } else { self.window };
         Readiness {
             readable: ended || self.rx.read < self.rx.released,
             // Half of the window, so that a writer wakes for large writes.
-            writable: failed || self.tx.closed || self.tx.buffered() <= self.window >> 1,
+            writable: failed || self.tx.closed || self.tx.buffered() <= room >> 1,
             delivered: failed || self.is_delivered(),
             ended,
             failed,

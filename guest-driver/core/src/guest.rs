@@ -311,12 +311,10 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let tunnel = self.tables.tunnel(index)?;
         let patience = tunnel.up.as_ref()?.heartbeat.saturating_mul(PEER_PATIENCE).max(LEAST_PEER_PATIENCE);
         tunnel.silent = if tunnel.flows.is_empty() { 0 } else { tunnel.silent.saturating_add(1) };
-        let (mut next, dead) = (tunnel.flows.first(), SWEEP.saturating_mul(tunnel.silent.into()) >= patience);
-        self.tables.stir_memo(index);
-        while dead && let Some(flow) = next {
-            next = self.tables.tunnel(index)?.flows.after(&mut self.flows, flow);
-            self.reset(flow, Reason::Unanswered);
+        if SWEEP.saturating_mul(tunnel.silent.into()) >= patience {
+            self.reset_flows(index, Reason::Unanswered);
         }
+        self.tables.stir_memo(index);
         Some(())
     }
 }

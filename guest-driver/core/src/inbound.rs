@@ -3,8 +3,10 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
+use pacer_abi::{Leak, MILLIS, code_bits};
+
 use crate::buffer::Storage;
-use crate::flow::{Check, Owed, reached};
+use crate::flow::{Check, Owed, Turn, reached};
 use crate::frame::{self, Data, Frame, Preamble, State};
 use crate::state::{Mode, Opened};
 use crate::{Error, Guest, Reason};
@@ -30,7 +32,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let known = self.tables.tunnel(index)?.peer;
         if known != 0 && known != preamble.from {
             reached(preamble.from, known).then_some(())?;
-            self.fail_flows(index, Error::Reset(Reason::Unknown));
+            self.reset_flows(index, Reason::Unknown);
             self.tables.tunnel(index)?.opened = Opened::default();
         }
         let tunnel = self.tables.tunnel(index)?;
@@ -62,8 +64,14 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         };
         let flow = self.flows.get_mut(index as usize).filter(|flow| flow.failure.is_none())?;
         flow.talk.owed = Owed::Yes;
+        let was_complete = flow.rx.is_complete();
         if let Err(reason) = flow.rx.insert(data, &mut self.budget) {
             return self.reset(index, reason);
+        }
+        let unforeseen = matches!(mode, Mode::Client(_)) && flow.turn == Turn::Idle && !flow.tx.closed;
+        if unforeseen && !was_complete && flow.rx.is_complete() {
+            let idle = self.now.saturating_sub(flow.idle_since);
+            self.charge(Leak::LateClose, code_bits(idle / MILLIS));
         }
         let unused = |lane: &u32| {
             self.tables.lane(*lane).is_some_and(|lane| lane.flow.is_none() && lane.tunnel == tunnel)

@@ -108,11 +108,22 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         self.review(index)
     }
 
-    /// Fails every flow of a tunnel. Their exchanges no longer matter, so nothing is held back.
+    /// Fails every flow of a tunnel that is ending. Their exchanges no longer matter, so nothing is held back.
     pub(crate) fn fail_flows(&mut self, tunnel: u32, error: Error) -> Option<()> {
+        self.tables.tunnel(tunnel)?.hung_up = true;
         while let Some(index) = self.tables.tunnel(tunnel)?.flows.first() {
             self.flows.get_mut(index as usize)?.holding = false;
             self.fail(index, error);
+        }
+        Some(())
+    }
+
+    /// Resets every flow of a tunnel that goes on.
+    pub(crate) fn reset_flows(&mut self, tunnel: u32, reason: Reason) -> Option<()> {
+        let mut next = self.tables.tunnel(tunnel)?.flows.first();
+        while let Some(index) = next {
+            next = self.tables.tunnel(tunnel)?.flows.after(&mut self.flows, index);
+            self.reset(index, reason);
         }
         Some(())
     }
@@ -141,9 +152,11 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         flow.failure = Some(error);
         let age = self.now.saturating_sub(flow.born) / MILLIS;
         self.counters.failures = self.counters.failures.wrapping_add(1);
-        // An application's own abort is one more thing that it sends. Any other reset is news to it, and it
-        // may act on it.
-        if matches!(error, Error::Reset(reason) if reason != Reason::Aborted) {
+        // An abort is one more thing that an application sends, and only a client can answer it with a packet.
+        // Any other reset is news to both sides.
+        let heard_by_client =
+            flow.talk.reset.is_none() && self.tables.tunnel(flow.tunnel).is_some_and(|t| t.is_client());
+        if matches!(error, Error::Reset(reason) if reason != Reason::Aborted || heard_by_client) {
             self.charge(Leak::Reset, code_bits(age));
         }
         Some(())
@@ -321,7 +334,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let done = flow.owner != Owner::Application && !bound;
         // A steady flow would only grow its buffers again.
         let resting = !bound || flow.introduced && flow.turn == Turn::Idle;
-        if done || resting && flow.tx.buffered() == 0 {
+        if done || flow.visible_failure().is_some() || resting && flow.tx.buffered() == 0 {
             flow.tx.buffer.free(&mut self.budget);
         }
         if done || resting && flow.rx.is_empty() {

@@ -74,6 +74,9 @@ pub(crate) struct Tunnel {
     pub(crate) sending: List<{ kind::SEND }>,
     pub(crate) settling: List<{ kind::SETTLE }>,
     pub(crate) memo: Memo,
+    /// Whether the guest has hung up. It then says nothing more, least of all that a flow is gone, which the peer
+    /// could take for delivery.
+    pub(crate) hung_up: bool,
     /// A client's next flow number.
     pub(crate) next_number: u32,
     pub(crate) opened: Opened,
@@ -148,7 +151,7 @@ pub(crate) enum Lease {
     #[default]
     Running,
     Lapsed,
-    /// A client has a new flow, which starts a lease even without bytes.
+    /// A client's application has opened a flow or written, which starts a lease.
     Wanted,
     /// It has asked the shaper for one.
     Asked,
@@ -184,7 +187,8 @@ pub(crate) struct Lane {
     pub(crate) named: Option<(u32, Name)>,
     pub(crate) lease: Lease,
     pub(crate) more: bool,
-    pub(crate) opened: Nanos,
+    /// When it opened, or its lease last changed.
+    pub(crate) since: Nanos,
     links: [Link; 1],
 }
 
@@ -196,7 +200,7 @@ impl Node for Lane {
 
 impl Lane {
     pub(crate) fn new(handle: Handle, tunnel: u32, now: Nanos) -> Self {
-        Self { handle, tunnel, opened: now, ..Self::default() }
+        Self { handle, tunnel, since: now, ..Self::default() }
     }
 
     /// Keeps enough cells waiting to ride out twice the guest's delay.

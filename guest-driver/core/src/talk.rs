@@ -18,7 +18,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// Tells the peer, once, that a flow is gone.
     pub(crate) fn declare_gone(&mut self, tunnel: u32, number: u32) -> Option<()> {
-        let gone = &mut self.tables.tunnel(tunnel)?.memo.gone;
+        let gone = &mut self.tables.tunnel(tunnel).filter(|tunnel| !tunnel.hung_up)?.memo.gone;
         if !gone.iter().flatten().any(|&(listed, _)| listed == number) {
             *gone.iter_mut().find(|place| place.is_none())? = Some((number, false));
             self.tables.stir_memo(tunnel);

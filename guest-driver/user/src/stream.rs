@@ -56,13 +56,7 @@ impl Stream {
 
     /// Waits until the flow fails, without reading or writing it, and returns the reason.
     pub async fn failed(&self) -> io::Error {
-        let failure = |guest: &mut Guest| {
-            if guest.readiness(self.flow).failed {
-                // An empty write does nothing but give the reason.
-                guest.write(self.flow, &[], clock::now())?;
-            }
-            Err(Error::WouldBlock)
-        };
+        let failure = |guest: &mut Guest| Err(guest.failure(self.flow).unwrap_or(Error::WouldBlock));
         let Err(error) = poll_fn(|cx| self.poll::<std::convert::Infallible>(cx, failure)).await;
         error
     }

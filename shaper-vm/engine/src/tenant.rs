@@ -46,7 +46,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             draft: Directory::default(),
             gate: Gate::new(config, limits),
             jobs: 0,
-            planner: Planner::new(config, limits.geometry.lanes),
+            planner: Planner::new(config, limits.geometry),
             port: Port::new(end, config.guest_delay),
             next_beat: 0,
             stirred: false,

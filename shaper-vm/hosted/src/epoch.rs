@@ -183,7 +183,7 @@ impl EpochLoop {
             let tenant = &mut self.tenants[index];
             let count =
                 self.inbox.drain(&mut tenant.resources.socket, limit / sharers, |from, datagram, stamp| {
-                    engine.receive(tenant.id, from, datagram, stamp);
+                    engine.receive(tenant.id, from, datagram, stamp)
                 });
             gauges.received.fetch_add(count as u64, Relaxed);
         });

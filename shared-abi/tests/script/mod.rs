@@ -39,8 +39,7 @@ pub(crate) fn attached(region: &[AtomicU64]) -> Ends<'_> {
 /// Checks that a new session works, whatever the region held.
 pub(crate) fn assert_recovers((shaper, guest): &mut Ends<'_>) {
     shaper.beat(Traffic::default(), &Ledger::default());
-    // Garbage can make one greeting repeat the number of the session in force.
-    assert!((0..2).any(|_| guest.greet() == Ok(SMALL) && shaper.poll_attach()));
+    assert!(guest.greet() == Ok(SMALL) && shaper.poll_attach());
     assert_eq!(guest.attachment().ok(), shaper.incarnation().map(Attachment::Attached));
     assert!(guest.send(&Command::Commit));
     assert_eq!((shaper.poll_command(), shaper.poll_command()), (Some(Command::Commit), None));

@@ -155,3 +155,36 @@ fn a_thousand_flows_at_once_all_arrive() {
     succeed(&mut world);
     assert!(world.now < UP + 10 * SECONDS, "closes must not queue behind the heartbeat: {}", world.now);
 }
+
+#[test]
+fn a_response_longer_than_its_lane_fits_on_a_long_path() {
+    let mut setup = Setup::new(exchange(pacer_abi::Exchange::new(10 * MILLIS, 20 * MICROS, 3000)));
+    setup.link.rtt = 50 * MILLIS;
+    succeed(&mut World::new(&setup, vec![Flow::new(UP, 4, 3000 * CELL)]));
+}
+
+#[test]
+fn hanging_up_is_not_taken_for_delivery() {
+    let mut world = World::new(&Setup::new(steady(MILLIS, MILLIS, None)), Vec::new());
+    world.stop_applications();
+    let dial = world.dial(0);
+    let asked = world.nodes[1].guest.connect(dial, 0).unwrap();
+    world.nodes[1].guest.shutdown(asked).unwrap();
+    world.run_until(UP);
+    let server = &mut world.nodes[0].guest;
+    let answering = server.accept().unwrap();
+    assert_eq!(server.write(answering, b"never read", UP), Ok(10));
+    server.shutdown(answering).unwrap();
+    world.nodes[1].guest.hang_up(dial);
+    world.run_until(2 * UP);
+    let ended = Error::TunnelEnded(pacer_abi::Ending::PeerClosed);
+    assert_eq!(world.nodes[0].guest.delivered(answering), Err(ended));
+}
+
+#[test]
+fn flows_that_must_share_little_memory_still_arrive() {
+    let mut setup = Setup::new(steady(200 * MICROS, MILLIS, None));
+    setup.limits.memory = 96 << 10;
+    let flow = |start| Flow { chunk: 3000, ..Flow::new(start, 4, 1_000_000) };
+    succeed(&mut World::new(&setup, vec![flow(UP), flow(UP)]));
+}

@@ -85,6 +85,20 @@ fn a_trailing_close_is_no_overrun_and_costs_no_cell() {
 }
 
 #[test]
+fn a_server_that_closes_first_goes_in_the_ledger() {
+    let mut world = World::new(&near(exchange(timetable())), Vec::new());
+    world.stop_applications();
+    let dial = world.dial(0);
+    let flow = world.nodes[1].guest.connect(dial, 0).unwrap();
+    world.run_until(UP);
+    let accepted = world.nodes[0].guest.accept().unwrap();
+    world.nodes[0].guest.close(accepted);
+    world.run_until(3 * UP);
+    assert_eq!(world.nodes[1].guest.read(flow, &mut [0]), Ok(0));
+    assert_eq!(world.nodes[1].guest.ledger().entry(Leak::LateClose).count, 1);
+}
+
+#[test]
 fn a_client_s_tls_close_starts_no_exchange_but_other_bytes_do() {
     let alert = [&[23, 3, 3, 0, 19][..], &[0xaa; 19]].concat();
     for (bytes, exchanges) in [(alert, 1), (vec![0xaa; 24], 2)] {

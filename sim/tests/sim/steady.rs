@@ -68,3 +68,13 @@ fn a_server_begins_a_lease_only_on_the_grid_of_leases() {
     assert_eq!(starts, [starts[0]; 3]);
     assert!((300 * MILLIS..301 * MILLIS).contains(&starts[0]));
 }
+
+#[test]
+fn a_lease_that_a_slow_reader_s_credit_starts_goes_in_the_ledger() {
+    let link = Link { rtt: MILLIS, ..Link::default() };
+    let setup = Setup { link, ..Setup::new(steady(MILLIS, 100 * MICROS, Some(100 * MILLIS))) };
+    let flow = Flow { reading: Some(Reading(1 << 14, 500 * MILLIS)), ..Flow::new(UP, 300_000, 1) };
+    let mut world = World::new(&setup, vec![flow]);
+    succeed(&mut world);
+    assert_eq!(world.nodes[1].guest.ledger().entry(Leak::LeaseRenewal).count, 1);
+}

@@ -175,3 +175,18 @@ fn clients_beyond_the_limit_are_refused_and_the_rest_are_served() {
     let failures: Vec<_> = world.outcomes.iter().filter_map(|outcome| outcome.result?.err()).collect();
     assert_eq!(failures, [Error::Unreachable(DialError::Full)]);
 }
+
+#[test]
+fn one_first_message_replayed_from_many_addresses_keeps_nobody_out() {
+    let mut world = plain(Vec::new());
+    world.recording = Some(Vec::new());
+    world.run_until(UP);
+    let hello = world.recording.take().unwrap().swap_remove(0);
+    world.nodes[1].restart_shaper();
+    for port in 1..=50 {
+        world.deliver(Datagram { from: SocketAddr::new(stranger().ip(), port), ..hello.clone() });
+    }
+    world.script.push(Flow::new(2 * UP, 4, 4));
+    succeed(&mut world);
+    assert_eq!(world.trace.iter().filter(|seen| seen.to.ip() == stranger().ip()).count(), 2);
+}

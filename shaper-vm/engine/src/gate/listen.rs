@@ -17,6 +17,8 @@ use crate::plan::{Role, Tunnel};
 
 /// First messages that may wait for key agreement. More are dropped, and their senders repeat them.
 const MOST_UNREAD: usize = 64;
+/// Seats for one message from different addresses, so that replays of it cannot push other clients out.
+const MOST_COPIES: usize = 2;
 /// Half-open seats. The oldest gives way.
 const MOST_HALF_OPEN: usize = 256;
 const HALF_OPEN_LIFE: Nanos = 10 * SECONDS;
@@ -44,6 +46,12 @@ pub(super) struct Inward {
 impl Inward {
     pub(super) fn next_due(&self) -> Option<Nanos> {
         self.replies.front().map(|&(due, ..)| due)
+    }
+
+    fn has_room_for(&self, hello: Hello) -> bool {
+        let from_any = self.visits.range((hello, SocketAddr::from(([0; 4], 0)))..);
+        let copies = from_any.take_while(|((other, _), _)| *other == hello).take(MOST_COPIES).count();
+        copies < MOST_COPIES && self.visits.len() - self.half_open.len() < MOST_UNREAD
     }
 
     fn reply(&mut self, due: Nanos, to: SocketAddr, welcome: Welcome) {
@@ -77,7 +85,7 @@ impl Gate {
             {
                 self.inward.reply(reply_at, from, welcome);
             }
-        } else if self.inward.visits.len() - self.inward.half_open.len() < MOST_UNREAD {
+        } else if self.inward.has_room_for(hello) {
             let attempt = Attempt { visit, key: id, reply_at, welcome: None };
             let ticket = self.seats.take(Stage::Answering(Box::new(attempt)));
             self.inward.visits.insert(visit, ticket.index);

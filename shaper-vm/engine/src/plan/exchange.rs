@@ -74,6 +74,8 @@ pub(super) struct Exchange {
     repairs_sent: u32,
     /// Our slots that the peer has.
     settled: Window,
+    /// How far the schedule may run ahead of the oldest slot that has not.
+    pub(super) span: u64,
     /// The peer's slots that we have.
     arrived: Window,
     /// How many slots the peer has, once that is known.
@@ -95,6 +97,7 @@ impl Exchange {
             repairs: VecDeque::new(),
             repairs_sent: 0,
             settled: Window::default(),
+            span: 0,
             arrived: Window::default(),
             expected: None,
         }
@@ -138,7 +141,7 @@ impl Exchange {
     /// The next time that anything is due.
     pub(super) fn deadline(&self) -> Option<Nanos> {
         let next = match self.phase {
-            Phase::Running if !self.settled.reaches(self.slot) => None,
+            Phase::Running if !self.is_within_span() => None,
             Phase::Anchored | Phase::Running | Phase::Dozing => Some(self.next).filter(|&t| t != Nanos::MAX),
             Phase::Listening | Phase::Spent => None,
         };
@@ -174,7 +177,13 @@ impl Exchange {
             || self.phase == Phase::Running
                 && self.next <= now
                 && self.slot < self.end
-                && self.settled.reaches(self.slot)
+                && self.is_within_span()
+    }
+
+    /// A guest keeps a cell in its lane until the slot settles. Were the schedule to outrun the lane, even a
+    /// punctual guest would have nothing for its slots, so it pauses as it does for a closed window.
+    fn is_within_span(&self) -> bool {
+        self.slot - self.settled.floor() < self.span
     }
 
     fn repair_is_due(&self, now: Nanos) -> bool {
@@ -213,7 +222,7 @@ impl Exchange {
 
     /// Notes that one of our slots has arrived.
     pub(super) fn settle(&mut self, slot: u64, now: Nanos) {
-        if !self.settled.reaches(self.slot) {
+        if !self.is_within_span() {
             self.resume(now);
         }
         self.settled.insert(slot);

@@ -16,7 +16,7 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 use core::net::SocketAddr;
 
-use pacer_abi::{Class, Ending, Ledger, Nanos, Schedule, Traffic};
+use pacer_abi::{Class, Ending, Geometry, Ledger, Nanos, Schedule, Traffic};
 use slab::Slab;
 
 use self::calendar::Calendar;
@@ -72,13 +72,6 @@ pub(crate) enum Notice {
     Lease { lane: u32, running: bool },
 }
 
-/// A client's request for an exchange that has no room yet.
-#[derive(Clone, Copy, Debug)]
-struct Request {
-    tunnel: u32,
-    token: u64,
-}
-
 /// The guest has asked for more exchanges than can wait.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Flood;
@@ -86,7 +79,7 @@ pub(crate) struct Flood;
 #[derive(Debug)]
 pub(crate) struct Planner {
     config: Config,
-    most_lanes: usize,
+    geometry: Geometry,
     tunnels: Vec<Option<Tunnel>>,
     tunnel_timers: Calendar,
     /// Tunnels whose note is due.
@@ -96,7 +89,10 @@ pub(crate) struct Planner {
     exchange_timers: Calendar,
     /// Lanes that have a slot due.
     ready: VecDeque<u32>,
-    waiting: VecDeque<Request>,
+    /// Client tunnels with requests that wait, and may have room for one.
+    starved: VecDeque<u32>,
+    /// The requests that wait, in all tunnels.
+    waiting: usize,
     fates: Vec<recovery::Fate>,
     notices: VecDeque<Notice>,
     pub(crate) traffic: Traffic,
@@ -104,17 +100,18 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(config: Config, lanes: u32) -> Self {
+    pub(crate) fn new(config: Config, geometry: Geometry) -> Self {
         Self {
             config,
-            most_lanes: lanes as usize,
+            geometry,
             tunnels: Vec::new(),
             tunnel_timers: Calendar::default(),
             notes: VecDeque::new(),
             exchanges: Slab::new(),
             exchange_timers: Calendar::default(),
             ready: VecDeque::new(),
-            waiting: VecDeque::new(),
+            starved: VecDeque::new(),
+            waiting: 0,
             fates: Vec::new(),
             notices: VecDeque::new(),
             traffic: Traffic::default(),
@@ -140,7 +137,7 @@ impl Planner {
     }
 
     pub(crate) fn has_free_lane(&self) -> bool {
-        self.exchanges.len() < self.most_lanes
+        self.exchanges.len() < self.geometry.lanes as usize
     }
 
     /// The earliest time at which [`advance`](Self::advance) or [`plan`](Self::plan) has work.
@@ -176,6 +173,10 @@ impl Planner {
     pub(crate) fn close_tunnel(&mut self, index: u32, ending: Ending, now: Nanos) {
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
         tunnel.ending = Some(ending);
+        self.waiting -= core::mem::take(&mut tunnel.requests).len();
+        if tunnel.starved {
+            self.starved.retain(|&starved| starved != index);
+        }
         for lane in core::mem::take(&mut tunnel.lanes).into_values() {
             self.exchanges.remove(lane as usize);
             self.exchange_timers.set(lane, None);
@@ -187,8 +188,7 @@ impl Planner {
             self.notes.push_back(index);
         }
         self.tunnel_timers.set(index, None);
-        self.waiting.retain(|request| request.tunnel != index);
-        while self.admit_waiting(now) {}
+        self.admit_waiting(now);
     }
 
     /// A client's application has written: start an exchange, or a lease if none is running.
@@ -203,46 +203,54 @@ impl Planner {
                 self.notices.push_back(Notice::Lease { lane, running: true });
                 self.arm_exchange(lane);
             }
+            None if self.waiting == MOST_WAITING => return Err(Flood),
             None => {
-                let request = Request { tunnel: index, token };
-                if !self.try_request(request, now) {
-                    if self.waiting.len() == MOST_WAITING {
-                        return Err(Flood);
-                    }
-                    self.waiting.push_back(request);
-                }
+                live(&mut self.tunnels, index).ok_or(Flood)?.requests.push_back(token);
+                self.waiting += 1;
+                self.list_starved(index);
+                self.admit_waiting(now);
             }
         }
         Ok(())
     }
 
-    fn has_room(&self, request: &Request) -> bool {
-        self.has_free_lane()
-            && self.tunnel(request.tunnel).is_some_and(|t| t.lanes.len() < t.terms.exchanges as usize)
+    /// Has a tunnel take its turn at the free lanes, if a request waits and its own limit allows one more.
+    fn list_starved(&mut self, index: u32) {
+        if let Some(tunnel) = live(&mut self.tunnels, index)
+            && !tunnel.requests.is_empty()
+            && tunnel.lanes.len() < tunnel.terms.exchanges as usize
+            && !core::mem::replace(&mut tunnel.starved, true)
+        {
+            self.starved.push_back(index);
+        }
     }
 
-    fn try_request(&mut self, request: Request, now: Nanos) -> bool {
-        let Request { tunnel: index, token } = request;
-        let Some(tunnel) = self.tunnel(index).filter(|_| self.has_room(&request)) else { return false };
-        let (Schedule::Exchange(class), Ok(id)) =
-            (tunnel.terms.class.schedule, tunnel.opened.floor().try_into())
-        else {
-            return false;
-        };
-        let Some(lane) = self.open_exchange(Exchange::request(index, id, &class, now)) else { return false };
+    /// Starts waiting requests while there are lanes.
+    fn admit_waiting(&mut self, now: Nanos) {
+        while self.has_free_lane()
+            && let Some(index) = self.starved.pop_front()
+        {
+            self.admit_request(index, now);
+            self.list_starved(index);
+        }
+    }
+
+    fn admit_request(&mut self, index: u32, now: Nanos) -> Option<()> {
+        let tunnel = live(&mut self.tunnels, index)?;
+        tunnel.starved = false;
+        let token = tunnel.requests.pop_front()?;
+        self.waiting -= 1;
+        let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return None };
+        let exchange = Exchange::request(index, tunnel.opened.floor().try_into().ok()?, &class, now);
+        let lane = self.open_exchange(exchange)?;
         self.notices.push_back(Notice::Opened { lane, tunnel: index, token });
-        true
-    }
-
-    /// Starts the oldest waiting request that now has room, and returns whether there was one.
-    fn admit_waiting(&mut self, now: Nanos) -> bool {
-        let first =
-            self.has_free_lane().then(|| self.waiting.iter().position(|r| self.has_room(r))).flatten();
-        first.and_then(|at| self.waiting.remove(at)).is_some_and(|request| self.try_request(request, now))
+        Some(())
     }
 
     /// Gives an exchange a lane, if there is one.
-    fn open_exchange(&mut self, exchange: Exchange) -> Option<u32> {
+    fn open_exchange(&mut self, mut exchange: Exchange) -> Option<u32> {
+        // The rest of the lane holds the cells that wait for their slots.
+        exchange.span = u64::from(self.geometry.depth) * 3 / 4;
         let lane = u32::try_from(self.exchanges.vacant_key()).ok().filter(|_| self.has_free_lane())?;
         let tunnel = live(&mut self.tunnels, exchange.tunnel)?;
         tunnel.lanes.insert(exchange.id, lane);
@@ -265,6 +273,7 @@ impl Planner {
         }
         self.exchange_timers.set(lane, None);
         self.notices.push_back(Notice::Ended { lane });
+        self.list_starved(exchange.tunnel);
         self.admit_waiting(now);
     }
 

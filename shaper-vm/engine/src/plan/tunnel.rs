@@ -20,6 +20,8 @@ const STALLED_TIMEOUTS: u32 = 12;
 /// that room for those grows with the number of exchanges.
 const AFTERWORDS: u32 = 3;
 const MOST_AFTERWORDS: u32 = 2048;
+/// A client repeats its first note this often until the server shows that the tunnel has started.
+const PROOF_PERIOD: Nanos = 400 * MILLIS;
 /// The least time between two challenges.
 const CHALLENGE_PERIOD: Nanos = 10 * MILLIS;
 
@@ -55,6 +57,10 @@ pub(crate) struct Tunnel {
     pub(super) opened: Window,
     /// Lanes that wait for the congestion window.
     pub(super) blocked: VecDeque<u32>,
+    /// The tokens of a client's requests that wait for a lane.
+    pub(super) requests: VecDeque<u64>,
+    /// Whether it is in the planner's queue for lanes.
+    pub(super) starved: bool,
     /// Set when only its closing note is left to send.
     pub(super) ending: Option<Ending>,
     /// Whether it is in the planner's queue of notes.
@@ -84,6 +90,8 @@ impl Tunnel {
             lanes: BTreeMap::new(),
             opened: Window::default(),
             blocked: VecDeque::new(),
+            requests: VecDeque::new(),
+            starved: false,
             ending: None,
             queued: false,
             notes_sent: 0,
@@ -163,7 +171,8 @@ impl Tunnel {
 
     /// When the next note is due.
     pub(super) fn note_due(&self, config: &Config) -> Nanos {
-        let heartbeat = self.terms.heartbeat;
+        let unheard = self.is_client() && self.notes_heard == 0;
+        let heartbeat = if unheard { self.terms.heartbeat.min(PROOF_PERIOD) } else { self.terms.heartbeat };
         let period = if self.afterwords > 0 { heartbeat.min(2 * config.guest_delay) } else { heartbeat };
         let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
         self.answer_due.into_iter().chain(challenge).fold(self.last_note + period, Nanos::min)

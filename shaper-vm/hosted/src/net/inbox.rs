@@ -24,11 +24,12 @@ impl Inbox {
 
     /// Hands `deliver` each waiting datagram, with its sender and its time of arrival, and returns
     /// their number. It stops at `limit`, or at the end of the run in which that falls.
+    /// `deliver` says whether the datagram was authentic.
     pub(crate) fn drain(
         &mut self,
         socket: &mut Socket,
         limit: usize,
-        mut deliver: impl FnMut(SocketAddr, &mut [u8], Nanos),
+        mut deliver: impl FnMut(SocketAddr, &mut [u8], Nanos) -> bool,
     ) -> usize {
         let run = if socket.gro { LONGEST_RUN } else { 1 };
         let mut count = 0;
@@ -42,13 +43,17 @@ impl Inbox {
             socket.stamps.read_at(Moment::now());
             for message in messages {
                 let (from, arrival) = (canonical(message.from), socket.stamps.convert(message.stamp));
-                if let (Some(sources), Some(local)) = (&mut socket.sources, message.local) {
-                    sources.heard(from, local, arrival);
-                }
+
                 let size = message.segment.unwrap_or(message.data.len()).max(1);
                 // An empty datagram is not delivered, but it counts, or a stream of them would never end.
                 count += message.data.len().div_ceil(size).max(1);
-                message.data.chunks_mut(size).for_each(|datagram| deliver(from, datagram, arrival));
+                let authentic = message
+                    .data
+                    .chunks_mut(size)
+                    .fold(false, |any, datagram| deliver(from, datagram, arrival) | any);
+                if let (Some(sources), Some(local)) = (&mut socket.sources, message.local) {
+                    sources.heard(from, local, authentic, arrival);
+                }
             }
             if got < wanted {
                 socket.stamps.drained();

@@ -41,10 +41,10 @@ impl Sources {
         }
     }
 
-    /// A datagram from `peer` has arrived at `local`.
-    pub(super) fn heard(&mut self, peer: SocketAddr, local: IpAddr, now: Nanos) {
+    /// A datagram from `peer` has arrived at `local`. Only an authentic one changes how a live peer is answered.
+    pub(super) fn heard(&mut self, peer: SocketAddr, local: IpAddr, authentic: bool, now: Nanos) {
         if let Some(entry) = self.entry(peer, Some(local), now) {
-            if entry.local.is_some() || entry.protected_until <= now {
+            if authentic && entry.local.is_some() || entry.protected_until <= now {
                 entry.local = Some(local);
             }
             entry.heard = now;
@@ -95,10 +95,10 @@ mod tests {
     #[test]
     fn strangers_displace_one_another_but_not_a_live_peer() {
         let mut sources = Sources::new(1);
-        sources.heard(peer(0), local(1), 0);
+        sources.heard(peer(0), local(1), true, 0);
         assert_eq!(sources.choose(peer(0), false, 0), Some(local(1)));
         for port in 1..=u16::MAX {
-            sources.heard(peer(port), local(2), port.into());
+            sources.heard(peer(port), local(2), true, port.into());
         }
         assert_eq!(sources.choose(peer(0), false, 70_000), Some(local(1)));
         assert_eq!(sources.choose(peer(1), false, 70_000), None);
@@ -106,12 +106,23 @@ mod tests {
     }
 
     #[test]
+    fn a_forged_datagram_does_not_change_how_a_live_peer_is_answered() {
+        let mut sources = Sources::new(1);
+        sources.heard(peer(0), local(1), false, 0);
+        assert_eq!(sources.choose(peer(0), false, 0), Some(local(1)));
+        sources.heard(peer(0), local(2), false, 1);
+        assert_eq!(sources.choose(peer(0), false, 1), Some(local(1)));
+        sources.heard(peer(0), local(2), true, 2);
+        assert_eq!(sources.choose(peer(0), false, 2), Some(local(2)));
+    }
+
+    #[test]
     fn a_peer_that_was_dialled_is_not_tied_to_one_address() {
         let mut sources = Sources::new(1);
         assert_eq!(sources.choose(peer(1), true, 0), None);
-        sources.heard(peer(1), local(1), 1);
+        sources.heard(peer(1), local(1), true, 1);
         assert_eq!(sources.choose(peer(1), true, 2), None);
-        sources.heard(peer(2), local(1), 3);
+        sources.heard(peer(2), local(1), true, 3);
         assert_eq!(sources.choose(peer(2), true, 4), Some(local(1)));
     }
 }

@@ -46,7 +46,10 @@ fn collect(socket: &mut Socket, count: usize) -> Vec<(SocketAddr, Vec<u8>, Nanos
     let (mut inbox, mut all) = (Inbox::new(), Vec::new());
     while all.len() < count {
         wait(socket);
-        inbox.drain(socket, 1000, |from, data, stamp| all.push((from, data.to_vec(), stamp)));
+        inbox.drain(socket, 1000, |from, data, stamp| {
+            all.push((from, data.to_vec(), stamp));
+            true
+        });
     }
     all
 }
