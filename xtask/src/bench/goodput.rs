@@ -25,7 +25,7 @@ const WIREGUARD_PORT: u16 = 51820;
 const CELL_SIZE: usize = 1500 - 28;
 const WIREGUARD_MTU: usize = CELL_SIZE - 32;
 
-const CLASS: &str = "[class.default]\nsteady = true\nspacing = \"4us\"\nup_spacing = \"250us\"\n";
+const CLASS: &str = "[class.default]\nsteady = true\nspacing = \"3us\"\nup_spacing = \"250us\"\n";
 const SHAPER: &str = "epoch = \"500us\"\nbatch_limit = 256\n";
 
 pub(super) fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
