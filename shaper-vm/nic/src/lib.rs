@@ -1,0 +1,61 @@
+//! The shaping VM's network: poll-mode drivers behind [`Nic`], and [`Link`] above them.
+//!
+//! Sending takes two steps. [`Nic::stage`] does all the work and tells the device nothing;
+//! [`Nic::release`] hands over the whole batch with one store. So the time at which frames leave
+//! does not depend on how long they took to prepare.
+//!
+//! An epoch calls [`Nic::receive`] with [`Link::receive`], then [`Link::stage_datagram`] for each
+//! packet, then [`Link::stage_control`], and at its end [`Nic::release`].
+
+#![cfg_attr(not(test), no_std)]
+
+extern crate alloc;
+
+mod error;
+mod link;
+mod platform;
+mod probe;
+
+pub use error::Error;
+pub use link::{AddressError, Gateways, Link, SendError};
+pub use platform::{MAX_DMA_PAGES, PAGE_SIZE, PciAddress, Platform};
+pub use probe::{Device, probe};
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// The largest IP packet that any driver carries.
+pub const MAX_MTU: usize = 9000;
+
+const ETHERNET_HEADER: usize = 14;
+
+/// A network card, polled from one core.
+pub trait Nic {
+    /// The card's own address.
+    fn mac(&self) -> Mac;
+
+    /// The largest IP packet that the card carries. A frame is 14 bytes longer.
+    fn mtu(&self) -> usize;
+
+    /// Whether frames can leave. Call it about once a second, just after a release: it also
+    /// restarts a card that its host has reset, which blocks and drops the frames in its rings.
+    fn link_up(&mut self) -> bool;
+
+    /// Asks for the frames sent to these multicast addresses, in place of the last list. Does not block.
+    fn set_multicast(&mut self, groups: &[Mac]);
+
+    /// Takes back the buffers of frames that have left, and returns how many frames can be staged.
+    fn room(&mut self) -> usize;
+
+    /// Adds a frame of `len` bytes to the batch, without making it available to the device. `fill`
+    /// must write every byte. Returns false, without calling `fill`, if there is no room or `len` is
+    /// not that of a frame within the MTU.
+    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
+
+    /// Hands the batch to the device: one store, and a kick if the device asks for one.
+    fn release(&mut self);
+
+    /// Looks at up to `limit` received buffers, passes each sound frame to `take`, and returns how
+    /// many it passed.
+    fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize;
+}
