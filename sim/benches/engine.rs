@@ -62,7 +62,6 @@ fn measure(title: &str, schedule: Schedule, clients: usize, flows_each: usize, c
     setup.clients = vec![Name::DEFAULT; clients];
     setup.geometry = Geometry { lanes: 1024, depth: 1024, ..Geometry::hosted(setup.geometry.payload) };
     (setup.limits.window, setup.limits.flows, setup.link.rtt) = (1 << 22, 1024, 200 * MICROS);
-    setup.limits.flows = setup.geometry.lanes;
     let bytes = cells * cell_capacity(payload_size(DEFAULT_CELL_SIZE)) as u64;
     let script =
         (0..clients * flows_each).map(|n| Flow { client: n % clients, ..Flow::new(SECONDS, 4, bytes) });
