@@ -13,17 +13,29 @@ pub(crate) struct Tool {
     package: &'static str,
 }
 
+pub(crate) const APT_GET: Tool = Tool::new("apt-get", "apt");
+pub(crate) const BC: Tool = Tool::new("bc", "bc");
+pub(crate) const BISON: Tool = Tool::new("bison", "bison");
+pub(crate) const BUSYBOX: Tool = Tool::new("busybox", "busybox-static");
 pub(crate) const CONNTRACK: Tool = Tool::new("conntrack", "conntrack");
 pub(crate) const CURL: Tool = Tool::new("curl", "curl");
+pub(crate) const DPKG_DEB: Tool = Tool::new("dpkg-deb", "dpkg");
 pub(crate) const ETHTOOL: Tool = Tool::new("ethtool", "ethtool");
+pub(crate) const FLEX: Tool = Tool::new("flex", "flex");
+pub(crate) const GCC: Tool = Tool::new("gcc", "build-essential");
 pub(crate) const IP: Tool = Tool::new("ip", "iproute2");
 pub(crate) const IPERF3: Tool = Tool::new("iperf3", "iperf3");
+pub(crate) const LDD: Tool = Tool::new("ldd", "libc-bin");
+pub(crate) const MAKE: Tool = Tool::new("make", "make");
 pub(crate) const NFT: Tool = Tool::new("nft", "nftables");
 pub(crate) const NGINX: Tool = Tool::new("nginx", "nginx");
 pub(crate) const NSENTER: Tool = Tool::new("nsenter", "util-linux");
 pub(crate) const OPENSSL: Tool = Tool::new("openssl", "openssl");
+pub(crate) const QEMU: Tool = Tool::new("qemu-system-x86_64", "qemu-system-x86");
+pub(crate) const TAR: Tool = Tool::new("tar", "tar");
 pub(crate) const TCPDUMP: Tool = Tool::new("tcpdump", "tcpdump");
 pub(crate) const WG: Tool = Tool::new("wg", "wireguard-tools");
+pub(crate) const XZ: Tool = Tool::new("xz", "xz-utils");
 
 impl Tool {
     const fn new(program: &'static str, package: &'static str) -> Self {
@@ -32,6 +44,11 @@ impl Tool {
 
     pub(crate) fn command(self) -> Command {
         Command::new(self.find().unwrap_or_else(|| self.program.into()))
+    }
+
+    pub(crate) fn path(self) -> Result<PathBuf> {
+        require(&[self])?;
+        Ok(self.command().get_program().into())
     }
 
     fn find(self) -> Option<PathBuf> {
