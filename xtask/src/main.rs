@@ -2,6 +2,8 @@
 
 mod bench;
 mod demo;
+mod image;
+mod linux;
 mod support;
 mod test;
 
@@ -19,6 +21,10 @@ enum Task {
     Demo(demo::Options),
     /// Measure the cost per cell, goodput beside GotaTun, and an idle tunnel
     Bench(bench::Options),
+    /// Build the image of the shaping VM, and print its directory
+    Image,
+    /// Build the Linux kernel and unpack the QEMU that the tests boot, into the cache
+    Linux,
 }
 
 fn main() -> ExitCode {
@@ -26,6 +32,8 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Demo(options) => demo::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Image => image::run(),
+        Task::Linux => linux::run(),
     };
     result
         .inspect_err(|error| eprintln!("error: {error:#}"))

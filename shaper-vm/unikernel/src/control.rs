@@ -1,0 +1,81 @@
+//! The control core: key agreement, the supervisor's requests and the log. It sleeps between rounds.
+
+use pacer_abi::{MICROS, MILLIS, Nanos};
+use pacer_admin::{Message, Ready, Reply, Request};
+
+use crate::channel::Channel;
+use crate::machine::{entropy, hermit};
+use crate::queues::{Note, Order, Queues, put, take};
+
+/// The sleep while a message is on its way through the serial port, which holds only 16 bytes.
+const SHORT_SLEEP: Nanos = 100 * MICROS;
+/// The rounds without a byte after which the port counts as quiet.
+const QUIET_ROUNDS: u32 = 10;
+
+/// The limits of the sleep at other times. Within them it is a quarter of `handshake_delay`.
+const LEAST_SLEEP: Nanos = 250 * MICROS;
+const LONGEST_SLEEP: Nanos = 5 * MILLIS;
+
+pub(crate) fn run(mut channel: Channel, queues: &Queues, ready: &Ready) -> ! {
+    let (mut sleep, mut quiet_rounds) = (LONGEST_SLEEP, 0_u32);
+    // The id of the request that the transmitter has.
+    let mut ordered = None;
+    loop {
+        // Only those waiting now, or a flood of handshakes would keep the supervisor from being heard.
+        for job in (0..queues.jobs.len()).map_while(|_| take(&queues.jobs)) {
+            let mut fresh = [0; 32];
+            entropy::fill(&mut fresh);
+            put(&queues.outcomes, job.run(fresh));
+        }
+        while let Some(note) = take(&queues.notes) {
+            log(&note);
+        }
+
+        if let Some(id) = ordered {
+            if let Some(reply) = take(&queues.replies) {
+                channel.send(id, &reply);
+                ordered = None;
+            }
+        } else if let Some((id, order)) = next_order(&mut channel, ready) {
+            if let Order::Configure(settings) = &order {
+                sleep = (settings.engine.handshake_delay / 4).clamp(LEAST_SLEEP, LONGEST_SLEEP);
+            }
+            put(&queues.orders, order);
+            ordered = Some(id);
+        }
+
+        quiet_rounds = if channel.was_active() { 0 } else { quiet_rounds.saturating_add(1) };
+        hermit::sleep(if quiet_rounds < QUIET_ROUNDS { SHORT_SLEEP } else { sleep });
+    }
+}
+
+/// Answers what can be answered here, and returns a request that is for the transmitter.
+fn next_order(channel: &mut Channel, ready: &Ready) -> Option<(u64, Order)> {
+    let (id, reply) = match channel.poll()? {
+        Ok(Message { id, body }) => match body {
+            Request::Hello => (id, Reply::Ready(ready.clone())),
+            Request::Configure(settings) => return Some((id, Order::Configure(settings))),
+            Request::AddTenant(tenant) => return Some((id, Order::Add(tenant))),
+            Request::RemoveTenant { region } => return Some((id, Order::Remove { region })),
+            Request::Status => return Some((id, Order::Status)),
+        },
+        Err(error) => (error.id()?, Reply::Refused(error.to_string())),
+    };
+    channel.send(id, &reply);
+    None
+}
+
+fn log(note: &Note) {
+    match note {
+        Note::Configured { halts: true } => println!("configured: the transmitter halts between epochs"),
+        Note::Configured { halts: false } => println!("configured: the transmitter never halts"),
+        Note::Added { region } => println!("region {region}: serving"),
+        Note::Removed { region } => println!("region {region}: vacant"),
+        Note::CutOff { region, fault } => {
+            println!("warning: region {region}: the guest broke the interface and is cut off: {fault}");
+        }
+        Note::SendFailed(error) => println!("warning: cannot send, which counts as loss: {error}"),
+        Note::Link { up: true } => println!("the link is up"),
+        Note::Link { up: false } => println!("warning: the link is down"),
+    }
+}

@@ -1,0 +1,53 @@
+//! What the standard library does not offer of Hermit.
+
+#![allow(unsafe_code, reason = "Hermit's calls are foreign functions")]
+
+use std::time::Duration;
+use std::{ptr, thread};
+
+use pacer_abi::Nanos;
+use x86_64::instructions::interrupts;
+
+/// One above that of the main thread.
+const URGENT: u8 = 3;
+const STACK: usize = 512 << 10;
+
+unsafe extern "C" {
+    safe fn sys_get_processor_frequency() -> u16;
+    fn sys_spawn2(
+        entry: unsafe extern "C" fn(usize),
+        arg: usize,
+        priority: u8,
+        stack: usize,
+        core: isize,
+    ) -> i32;
+}
+
+pub(crate) fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The cycle counter's frequency: `-freq` on the command line, or else Hermit's estimate.
+pub(crate) fn counter_hertz() -> u64 {
+    u64::from(sys_get_processor_frequency()) * 1_000_000
+}
+
+/// Halts the core, or lets its other thread run. The core takes interrupts meanwhile, whatever its caller's
+/// setting, which is restored.
+pub(crate) fn sleep(time: Nanos) {
+    // Hermit marks the thread as blocked and leaves it in two steps, and no timer may come between them.
+    interrupts::without_interrupts(|| thread::sleep(Duration::from_nanos(time)));
+}
+
+/// Runs `work` on `core` with interrupts off, ahead of the main thread.
+pub(crate) fn spawn_urgent<F: FnOnce() + Send + 'static>(core: usize, work: F) {
+    unsafe extern "C" fn enter<F: FnOnce()>(work: usize) {
+        interrupts::disable();
+        // SAFETY: this is the box that was given up below, and each thread is entered once.
+        (unsafe { Box::from_raw(ptr::with_exposed_provenance_mut::<F>(work)) })();
+    }
+    assert!(core < cores());
+    let work = Box::into_raw(Box::new(work)).expose_provenance();
+    // SAFETY: the core exists, and `enter` takes a box of this type, which may be sent to another thread.
+    unsafe { sys_spawn2(enter::<F>, work, URGENT, STACK, core.cast_signed()) };
+}
