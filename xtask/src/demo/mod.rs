@@ -10,12 +10,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::image;
 use crate::support::http::{self, Page};
 use crate::support::pacer::{self, Pacer};
 use crate::support::process::wait_until;
+use crate::support::provider::{Config, Provider};
 use crate::support::relay::{TcpRelay, UdpRelay};
 use crate::support::scratch::Scratch;
 use crate::support::shape::Shape;
+use crate::support::tools::{self, QEMU};
 use crate::support::wire::{Observer, Packet};
 use crate::support::workspace;
 
@@ -35,13 +38,27 @@ cells = 80
 greeting_delay = "1s"
 "#;
 
+/// The same cells at a pace that an emulated processor can keep.
+const VM_CLASS: &str = r#"[class.default]
+delay = "400ms"
+spacing = "4ms"
+cells = 80
+request_delay = "50ms"
+greeting_delay = "5s"
+"#;
+
 /// Fetches of each page.
 const ROUNDS: usize = 5;
 /// The relay reads the clock in user space, so its times are only this good on a busy machine.
 const TOLERANCE: Duration = Duration::from_millis(15);
+/// Two of the VM's epochs, and less than the two results differ by when plain.
+const VM_TOLERANCE: Duration = Duration::from_millis(45);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
+    /// Shape in the unikernel, under QEMU's emulation, instead of in a process
+    #[arg(long)]
+    vm: bool,
     /// Where to write the picture [default: demo.svg in the target directory]
     #[arg(long, value_name = "FILE")]
     picture: Option<PathBuf>,
@@ -54,6 +71,8 @@ struct View {
     title: &'static str,
     /// The typical shape of each of [`PAGES`].
     shapes: Vec<Shape>,
+    /// Times that differ by no more than this count as equal.
+    tolerance: Duration,
 }
 
 impl View {
@@ -63,6 +82,7 @@ impl View {
         address: SocketAddr,
         observer: &impl Observer,
         keep: fn(&[Packet]) -> Shape,
+        tolerance: Duration,
     ) -> Result<Self> {
         println!("{title}: fetching {} pages, {ROUNDS} times each", PAGES.len());
         let mut runs = PAGES.map(|_| Vec::new());
@@ -72,13 +92,14 @@ impl View {
                 runs.push(keep(&observer.during(Duration::from_millis(50), fetch)?));
             }
         }
-        Ok(Self { title, shapes: runs.iter().map(|runs| Shape::typical(runs)).collect() })
+        Ok(Self { title, shapes: runs.iter().map(|runs| Shape::typical(runs)).collect(), tolerance })
     }
 
     /// How many different shapes there are.
     fn distinct(&self) -> usize {
-        let is_new =
-            |i: usize| self.shapes[..i].iter().all(|seen| seen.compare(&self.shapes[i], TOLERANCE).is_err());
+        let is_new = |i: usize| {
+            self.shapes[..i].iter().all(|seen| seen.compare(&self.shapes[i], self.tolerance).is_err())
+        };
         (0..self.shapes.len()).filter(|&i| is_new(i)).count()
     }
 
@@ -108,7 +129,8 @@ fn summary(shape: &Shape) -> String {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let pacer = options.pacer.resolve()?;
     let site = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &PAGES)?;
-    let views = [plain(site.address)?, Scratch::with(|scratch| hosted(&pacer, scratch, site.address))?];
+    let shaper = if options.vm { unikernel } else { hosted };
+    let views = [plain(site.address)?, Scratch::with(|scratch| shaper(&pacer, scratch, site.address))?];
     print!("{}", terminal::draw(&views));
 
     let picture = match &options.picture {
@@ -121,7 +143,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     ensure!(plain.distinct() > 1, "the comparison is blind: it cannot tell the plain pages apart");
     let mut largest = Duration::ZERO;
     for (page, shape) in PAGES.iter().zip(&shaped.shapes) {
-        let gap = shaped.shapes[0].compare(shape, TOLERANCE);
+        let gap = shaped.shapes[0].compare(shape, shaped.tolerance);
         largest = largest.max(gap.with_context(|| format!("{} and {} differ", PAGES[0].path, page.path))?);
     }
     println!(
@@ -133,7 +155,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 fn plain(site: SocketAddr) -> Result<View> {
     let relay = TcpRelay::start(site)?;
-    View::record("Plain", relay.address, &relay, |packets| Shape::of(packets))
+    View::record("Plain", relay.address, &relay, |packets| Shape::of(packets), TOLERANCE)
 }
 
 fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -143,5 +165,20 @@ fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
     let relay = UdpRelay::start(server.address, 0.0)?;
     let client = pacer.start(scratch, "connect", &mut pacer.connect(relay.address, &key))?;
     wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
-    View::record("Through Pacer", client.address, &relay, Shape::of_cells)
+    View::record("Through Pacer", client.address, &relay, Shape::of_cells, TOLERANCE)
+}
+
+fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
+    tools::require(&[QEMU])?;
+    let mut config = Config::new(&image::build()?);
+    let (address, key) = (config.forwarded_tenant("site")?, pacer.keygen(scratch)?);
+    let provider = Provider::start(pacer, scratch, &config)?;
+    let _server = provider.serve("site", site, &key, VM_CLASS)?;
+    let relay = UdpRelay::start(address, 0.0)?;
+    let client = provider.connect(relay.address, &key)?;
+    // The first exchanges open the congestion window, which until then pauses the schedule.
+    for _ in 0..2 {
+        PAGES[0].fetch(TcpStream::connect(client.address)?)?;
+    }
+    View::record("Through the shaping VM", client.address, &relay, Shape::of_cells, VM_TOLERANCE)
 }

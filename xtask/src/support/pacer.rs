@@ -35,6 +35,10 @@ impl Choice {
 pub(crate) struct Pacer(PathBuf);
 
 impl Pacer {
+    pub(crate) fn path(&self) -> &Path {
+        &self.0
+    }
+
     pub(crate) fn keygen(&self, scratch: &Scratch) -> Result<PathBuf> {
         let key = scratch.path("client.key");
         Command::new(&self.0).args(["keygen", "--out"]).arg(&key).read()?;

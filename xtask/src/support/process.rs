@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -108,6 +108,11 @@ impl Process {
             let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
             Ok(lines.find_map(|line| line.split_once(marker)).map(|(_, rest)| rest.trim().to_owned()))
         })
+    }
+
+    /// Waits for it to end of its own accord.
+    pub(crate) fn wait(&mut self) -> Result<ExitStatus> {
+        wait_for(&format!("{} to end", self.name), || Ok(self.child.try_wait()?))
     }
 
     /// Asks it to end, and kills it if it does not.

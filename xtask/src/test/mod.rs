@@ -1,7 +1,10 @@
 //! `cargo xtask test`: the suites, and the tally of their checks.
 
+mod emulated;
 mod net;
 mod quick;
+mod vf;
+mod vm;
 
 use std::time::Instant;
 
@@ -30,6 +33,10 @@ enum Suite {
     Quick,
     /// Real processes in network namespaces (needs root)
     Net,
+    /// The shaping VM in QEMU (needs root)
+    Vm,
+    /// The shaping VM on an emulated virtual function (the first run builds a Linux kernel)
+    Vf,
 }
 
 impl Suite {
@@ -37,6 +44,8 @@ impl Suite {
         match self {
             Self::Quick => Ok(()),
             Self::Net => net::require(),
+            Self::Vm => vm::require(),
+            Self::Vf => vf::require(),
         }
     }
 
@@ -44,6 +53,8 @@ impl Suite {
         match self {
             Self::Quick => quick::run(tally),
             Self::Net => net::run(&options.pacer.resolve()?, tally),
+            Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
+            Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
         }
         Ok(())
     }

@@ -1,0 +1,193 @@
+//! The provider's side under emulation: `pacer shaper run` with a shaping VM, and its tenants.
+
+use std::fmt::Write;
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use super::pacer::{End, Pacer};
+use super::process::{self, CommandExt, Process, wait_until};
+use super::scratch::Scratch;
+
+/// Every tenant's UDP port.
+pub(crate) const PORT: u16 = 7443;
+
+/// A `shaper.toml`.
+#[derive(Clone)]
+pub(crate) struct Config {
+    pub(crate) epoch: Duration,
+    /// The `[vm]` table: names, and values in TOML.
+    vm: Vec<(&'static str, Value)>,
+    /// The `[tenant.NAME]` tables.
+    tenants: String,
+    forwards: u8,
+}
+
+impl Config {
+    /// A VM with user networking and no tenant. It has the 64 MiB that the image is said to need.
+    pub(crate) fn new(image: &Path) -> Self {
+        let mut config =
+            Self { epoch: Duration::from_millis(20), vm: Vec::new(), tenants: String::new(), forwards: 0 };
+        config.set("image", image.to_string_lossy()).set("accel", "tcg").set("cpu", "max").set("cpus", 2);
+        config.set("memory", "64M").set("network", "user").set("gateway", "10.0.2.2");
+        config
+    }
+
+    /// Sets a line of `[vm]`. JSON's strings, numbers and arrays are TOML's too.
+    pub(crate) fn set(&mut self, name: &'static str, value: impl Into<Value>) -> &mut Self {
+        self.vm.retain(|(other, _)| *other != name);
+        self.vm.push((name, value.into()));
+        self
+    }
+
+    pub(crate) fn tenant(&mut self, name: &str, lines: &str) {
+        let _ = write!(self.tenants, "\n[tenant.{name}]\nport = {PORT}\n{lines}\n");
+    }
+
+    /// Adds a tenant on the user network, and returns where its clients reach it.
+    pub(crate) fn forwarded_tenant(&mut self, name: &str) -> Result<SocketAddr> {
+        let (host, forward) = (15 + self.forwards, free_udp_port()?);
+        self.forwards += 1;
+        self.tenant(name, &format!("address = \"10.0.2.{host}/24\"\nforward = \"{forward}\""));
+        Ok(forward)
+    }
+
+    pub(crate) fn text(&self) -> String {
+        let epoch = self.epoch.as_micros();
+        let vm: String = self.vm.iter().map(|(name, value)| format!("{name} = {value}\n")).collect();
+        format!(
+            "run_dir = \"run\"\n\n{}epoch = \"{epoch}us\"\nmargin = \"{}us\"\nmax_margin = \"{}us\"\n\
+             handshake_delay = \"{}us\"\n\n[vm]\n{vm}{}",
+            self.patient_shaper(),
+            epoch / 2,
+            epoch * 3 / 4,
+            epoch * 4,
+            self.tenants
+        )
+    }
+
+    /// The start of a `[shaper]` table for either end. An emulated processor stalls for tens of milliseconds,
+    /// and these delays keep that from looking like a lost cell or a late guest.
+    pub(crate) fn patient_shaper(&self) -> String {
+        let delay = (self.epoch * 4).as_micros();
+        format!("[shaper]\nack_delay = \"{delay}us\"\nguest_delay = \"{delay}us\"\n")
+    }
+}
+
+/// A loopback address for a program that cannot pick a port and say which.
+pub(crate) fn free_udp_port() -> Result<SocketAddr> {
+    Ok(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
+}
+
+/// A running `pacer shaper run`.
+pub(crate) struct Provider<'a> {
+    pub(crate) process: Process,
+    pacer: &'a Pacer,
+    scratch: &'a Scratch,
+    file: PathBuf,
+    client_settings: PathBuf,
+}
+
+impl<'a> Provider<'a> {
+    /// Returns once the VM serves.
+    pub(crate) fn start(pacer: &'a Pacer, scratch: &'a Scratch, config: &Config) -> Result<Self> {
+        let mut provider = Self::spawn(pacer, scratch, config, |command| command)?;
+        provider.wait_until_ready(1)?;
+        Ok(provider)
+    }
+
+    /// Starts the command that `wrap` makes of the supervisor's, and does not wait.
+    pub(crate) fn spawn(
+        pacer: &'a Pacer,
+        scratch: &'a Scratch,
+        config: &Config,
+        wrap: impl FnOnce(Command) -> Command,
+    ) -> Result<Self> {
+        let dir = scratch.path("provider");
+        fs::create_dir(&dir)?;
+        let file = dir.join("shaper.toml");
+        fs::write(&file, config.text())?;
+        let mut command = Command::new(pacer.path());
+        command.args(["shaper", "run", "--config"]).arg(&file);
+        let process = Process::spawn(scratch, "shaper", &mut wrap(command))?;
+        let client_settings = scratch.write("client.toml", config.patient_shaper())?;
+        Ok(Self { process, pacer, scratch, file, client_settings })
+    }
+
+    /// Waits until the VM has come up that many times.
+    pub(crate) fn wait_until_ready(&mut self, times: usize) -> Result<()> {
+        self.process.wait_for("the shaping VM", |process| {
+            Ok((process.log()?.lines().filter(|line| line.starts_with("ready")).count() >= times)
+                .then_some(()))
+        })
+    }
+
+    pub(crate) fn reload(&self, config: &Config) -> Result<()> {
+        fs::write(&self.file, config.text())?;
+        process::signal(self.process.id(), Signal::SIGHUP)
+    }
+
+    /// What `pacer shaper status` prints.
+    pub(crate) fn status(&self) -> Result<Value> {
+        let mut command = Command::new(self.pacer.path());
+        let json = command.args(["shaper", "status", "--json", "--config"]).arg(&self.file).read()?;
+        serde_json::from_str(&json).context("pacer shaper status printed no JSON")
+    }
+
+    /// One tenant's part of the status, or null.
+    pub(crate) fn tenant(&self, name: &str) -> Result<Value> {
+        let status = self.status()?;
+        let tenants = status["tenants"].as_array().with_context(|| format!("no tenants in {status}"))?;
+        Ok(tenants.iter().find(|tenant| tenant["name"] == name).cloned().unwrap_or_default())
+    }
+
+    /// One of a tenant's public counters, such as `cells_sent`.
+    pub(crate) fn traffic(&self, name: &str, counter: &str) -> Result<u64> {
+        let tenant = self.tenant(name)?;
+        tenant["traffic"][counter].as_u64().with_context(|| format!("{name} has no {counter}: {tenant}"))
+    }
+
+    pub(crate) fn qemu_pid(&self) -> Result<u32> {
+        serde_json::from_value(self.status()?["pid"].take()).context("the status names no process")
+    }
+
+    pub(crate) fn region(&self, name: &str) -> PathBuf {
+        self.file.with_file_name(format!("run/{name}.region"))
+    }
+
+    /// Starts a tenant's `pacer serve` in front of `origin`, with these `[class.NAME]` tables.
+    pub(crate) fn serve(&self, name: &str, origin: SocketAddr, key: &Path, classes: &str) -> Result<End> {
+        let mut command = Command::new(self.pacer.path());
+        command.args(["serve", "--shaper"]).arg(self.region(name).with_extension("sock"));
+        command.args(["--to", &origin.to_string(), "--key"]).arg(key);
+        command.arg("--classes").arg(self.scratch.write("classes.toml", classes)?);
+        self.pacer.start(self.scratch, &format!("serve-{name}"), &mut command)
+    }
+
+    /// `pacer connect`, for [`Pacer::start`].
+    pub(crate) fn client(&self, server: SocketAddr, key: &Path) -> Command {
+        let mut command = self.pacer.connect(server, key);
+        command.arg("--config").arg(&self.client_settings);
+        command
+    }
+
+    /// Starts `pacer connect`, and waits for its tunnel.
+    pub(crate) fn connect(&self, server: SocketAddr, key: &Path) -> Result<End> {
+        let client = self.pacer.start(self.scratch, "connect", &mut self.client(server, key))?;
+        wait_for_tunnel(&client, 1)?;
+        Ok(client)
+    }
+}
+
+/// Waits until a client's tunnel is up for the `nth` time.
+pub(crate) fn wait_for_tunnel(client: &End, nth: u64) -> Result<()> {
+    wait_until("the tunnel", || {
+        Ok(client.count("/traffic/tunnels")? >= nth && client.status("/tunnel/state")? == "up")
+    })
+}

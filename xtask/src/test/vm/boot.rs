@@ -1,0 +1,83 @@
+//! Starting, refusing to start, and starting again.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+
+use super::{Host, Pipe};
+use crate::support::process::{self, wait_until};
+use crate::support::provider::{Config, Provider, wait_for_tunnel};
+use crate::support::transfer::Ending;
+
+pub(super) fn small_image(host: &Host) -> Result<()> {
+    let size = |name| fs::metadata(host.image.join(name)).map(|file| file.len());
+    let bytes = size("pacer-loader")? + size("pacer-shaper")?;
+    println!("   {bytes} bytes");
+    ensure!(bytes < 4_000_000, "the image is too large");
+    Ok(())
+}
+
+pub(super) fn no_entropy(host: &Host) -> Result<()> {
+    refusal(host, host.config().set("cpu", "max,-rdseed,-rdrand"), &["entropy", "RDSEED"])
+}
+
+/// The NIC stays, but as a legacy device, which has another interface and no modern one.
+pub(super) fn no_nic(host: &Host) -> Result<()> {
+    let legacy =
+        ["-global", "virtio-net-pci.disable-modern=on", "-global", "virtio-net-pci.disable-legacy=off"];
+    refusal(host, host.config().set("qemu_args", legacy), &["NIC", "virtio-net", "82576"])
+}
+
+/// The supervisor must give up, with an error that has all of `words`.
+fn refusal(host: &Host, config: &mut Config, words: &[&str]) -> Result<()> {
+    config.forwarded_tenant("alice")?;
+    let mut provider = Provider::spawn(host.pacer, host.scratch, config, |command| command)?;
+    let status = provider.process.wait()?;
+    let log = provider.process.log()?;
+    ensure!(status.code() == Some(1), "the supervisor ended with {status}");
+    ensure!(!log.lines().any(|line| line.starts_with("ready")), "the supervisor said that it was ready");
+    let error = log.lines().rfind(|line| line.starts_with("error: ")).context("it printed no error")?;
+    println!("   {error}");
+    ensure!(words.iter().all(|word| error.contains(word)), "the error should mention {words:?}");
+    Ok(())
+}
+
+pub(super) fn one_cpu(host: &Host) -> Result<()> {
+    let mut config = host.config();
+    let address = config.set("cpus", 1).forwarded_tenant("alice")?;
+    let provider = host.start(&config)?;
+    let log = provider.process.log()?;
+    println!("   {}", cpu_warning(&log).context("there is no warning")?);
+    Pipe::start(host, &provider, "alice", address)?.transfer(Pipe::SOME)?.finish()
+}
+
+fn cpu_warning(log: &str) -> Option<&str> {
+    log.lines().find(|line| line.to_lowercase().contains("warn") && line.contains("one vCPU"))
+}
+
+pub(super) fn killed(host: &Host) -> Result<()> {
+    let mut config = host.config();
+    let address = config.forwarded_tenant("alice")?;
+    let mut provider = host.start(&config)?;
+    ensure!(cpu_warning(&provider.process.log()?).is_none(), "two vCPUs drew the warning about one");
+    let pipe = Pipe::start(host, &provider, "alice", address)?;
+    let transfer = pipe.transfer(Pipe::ENDLESS)?;
+    transfer.reach(Pipe::SOME)?;
+
+    let first = provider.qemu_pid()?;
+    process::signal(first, Signal::SIGKILL)?;
+    provider.wait_until_ready(2)?;
+    let endings = transfer.endings();
+    ensure!(
+        matches!(endings, (Ending::Error(_), Ending::Error(_))),
+        "both applications should get an error, not {endings:?}"
+    );
+    wait_for_tunnel(&pipe.client, 2)?;
+    pipe.transfer(Pipe::SOME)?.finish().context("after the restart")?;
+    let (status, second) = (provider.status()?, provider.qemu_pid()?);
+    ensure!(status["restarts"] == 1 && second != first, "the status should show one restart: {status}");
+
+    provider.process.kill()?;
+    wait_until("QEMU to end with its supervisor", || Ok(!process::is_running(second)))
+}
