@@ -12,9 +12,13 @@
 extern crate alloc;
 
 mod error;
+mod igbvf;
 mod link;
+mod memory;
+mod pci;
 mod platform;
 mod probe;
+mod virtio;
 
 pub use error::Error;
 pub use link::{AddressError, Gateways, Link, SendError};
@@ -45,6 +49,8 @@ pub trait Nic {
     fn set_multicast(&mut self, groups: &[Mac]);
 
     /// Takes back the buffers of frames that have left, and returns how many frames can be staged.
+    /// [`Self::receive`] takes them back too. [`Self::stage`] never does, or the time spent on secrets
+    /// earlier in the batch could decide whether a frame fits.
     fn room(&mut self) -> usize;
 
     /// Adds a frame of `len` bytes to the batch, without making it available to the device. `fill`

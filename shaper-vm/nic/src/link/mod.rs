@@ -1,32 +1,105 @@
-//! Signatures; the bodies follow in minutes. `now` is nanoseconds on any monotonic clock.
-#![allow(unused, missing_docs)]
-use crate::{Mac, Nic};
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Gateways {
-    pub v4: Option<Ipv4Addr>,
-    pub v6: Option<Ipv6Addr>,
-}
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum AddressError {
-    #[error("taken")]
-    Taken,
-}
+//! Ethernet, ARP, neighbour discovery, ICMP echo and UDP over IPv4 and IPv6.
+
+mod addresses;
+mod frame;
+mod inbound;
+mod neighbours;
+mod replies;
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::net::{IpAddr, SocketAddr};
+
+pub use addresses::{AddressError, Gateways};
+
+use crate::{ETHERNET_HEADER, Mac, Nic};
+use addresses::{Address, Addresses};
+use frame::Hop;
+use neighbours::Neighbours;
+use replies::Replies;
+
+const SECOND: u64 = 1_000_000_000;
+
+/// From a question or an echo request to the first time at which its reply may be staged.
+const REPLY_DELAY: u64 = SECOND / 1000;
+const ANSWERS_PER_SECOND: u64 = 1000;
+const ECHOES_PER_SECOND: u64 = 100;
+
+// Datagrams that wait for a neighbour's address: how many, and for how long.
+const MAX_HELD: usize = 128;
+const MAX_HELD_PER_TENANT: usize = 32;
+const HOLD: u64 = 3 * SECOND;
+
+/// Why a datagram will not leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SendError {
-    #[error("full")]
+    /// It does not fit a frame.
+    #[error(
+        "a cell makes a packet of {packet} bytes, above the NIC's MTU of {mtu}: lower cell_size or raise the MTU \
+         (host_mtu for virtio-net, at most 9000)"
+    )]
+    TooLarge {
+        /// The size of the IP packet.
+        packet: usize,
+        /// The most that the card carries.
+        mtu: usize,
+    },
+    /// The tenant has no address of the peer's family, or no way to the peer.
+    #[error("no route to {0}: the tenant needs an address of that family, and a gateway")]
+    NoRoute(IpAddr),
+    /// The next hop has not answered, and no more datagrams can wait for it.
+    #[error("the neighbour {0} does not answer")]
+    Unresolved(IpAddr),
+    /// The card has no room.
+    #[error("the NIC's transmit ring is full")]
     Full,
 }
-pub struct Link<T>(Option<T>);
+
+/// The link and network layers for all tenants, each known by a token `T`.
+///
+/// It does no I/O, never releases, and bounds every table. `now` is in nanoseconds on a monotonic
+/// clock. Pass a public time, such as the epoch's start: a reading taken after work that depends on
+/// a secret would let that secret choose the batch in which a reply leaves.
+pub struct Link<T> {
+    mac: Mac,
+    addresses: Addresses<T>,
+    groups_changed: bool,
+    neighbours: Neighbours,
+    held: Vec<Held<T>>,
+    /// Apart from `echoes`, so that a flood of pings cannot silence ARP and neighbour discovery.
+    answers: Replies,
+    echoes: Replies,
+}
+
+/// A frame that lacks only its destination.
+struct Held<T> {
+    token: T,
+    next_hop: IpAddr,
+    until: u64,
+    frame: Vec<u8>,
+}
+
 impl<T: Copy + Eq> Link<T> {
+    /// A link with no addresses yet.
     pub fn new(mac: Mac, gateways: Gateways) -> Self {
-        Self(None)
+        Self {
+            mac,
+            addresses: Addresses { gateways, list: Vec::new() },
+            groups_changed: false,
+            neighbours: Neighbours::default(),
+            held: Vec::new(),
+            answers: Replies::new(ANSWERS_PER_SECOND),
+            echoes: Replies::new(ECHOES_PER_SECOND),
+        }
     }
-    /// Refuses a cell size that the card cannot carry to or from `address`.
+
+    /// Refuses a UDP payload size that the card cannot carry in the family of `address`.
     pub fn check_size(nic: &impl Nic, address: IpAddr, payload: usize) -> Result<(), SendError> {
-        Ok(())
+        let (packet, mtu) = (frame::packet_len(address, payload), nic.mtu());
+        if packet <= mtu { Ok(()) } else { Err(SendError::TooLarge { packet, mtu }) }
     }
-    /// One address of each family per token.
+
+    /// Gives a tenant its IPv4 or its IPv6 address. Tenants may share an address on different ports.
     pub fn add_address(
         &mut self,
         address: IpAddr,
@@ -34,12 +107,27 @@ impl<T: Copy + Eq> Link<T> {
         port: u16,
         token: T,
     ) -> Result<(), AddressError> {
+        self.addresses.add(address, prefix, port, token)?;
+        self.groups_changed |= address.is_ipv6();
         Ok(())
     }
-    pub fn remove_address(&mut self, token: T) {}
-    pub fn receive<'a>(&mut self, frame: &'a mut [u8], now: u64) -> Option<(T, SocketAddr, &'a mut [u8])> {
-        None
+
+    /// Removes a tenant's addresses, and its datagrams that still wait for a neighbour.
+    pub fn remove_address(&mut self, token: T) {
+        self.addresses.list.retain(|address| address.token != token);
+        self.held.retain(|held| held.token != token);
+        self.groups_changed = true;
     }
+
+    /// Returns the tenant, sender and payload of a UDP datagram. Any reply to another kind of frame
+    /// waits for [`Self::stage_control`].
+    pub fn receive<'a>(&mut self, frame: &'a mut [u8], now: u64) -> Option<(T, SocketAddr, &'a mut [u8])> {
+        let (token, peer, payload) = self.parse(frame, now)?;
+        Some((token, peer, frame.get_mut(payload)?))
+    }
+
+    /// Stages a datagram from a tenant's address. If the next hop is not known yet, the datagram
+    /// waits up to three seconds, and joins the first batch after the answer.
     pub fn stage_datagram(
         &mut self,
         nic: &mut impl Nic,
@@ -48,10 +136,100 @@ impl<T: Copy + Eq> Link<T> {
         payload: &[u8],
         now: u64,
     ) -> Result<(), SendError> {
+        Self::check_size(nic, to.ip(), payload.len())?;
+        let no_route = SendError::NoRoute(to.ip());
+        let source = self.addresses.source(token, to.ip()).ok_or(no_route)?;
+        let next_hop = self.addresses.next_hop(source, to.ip()).ok_or(no_route)?;
+        let len = frame::frame_len(frame::packet_len(to.ip(), payload.len()));
+        let (mac, from) = (self.mac, source.socket);
+        let write =
+            |frame: &mut [u8], next| frame::datagram(frame, Hop { from: mac, to: next }, from, to, payload);
+
+        if let Some(next) = self.neighbours.resolve(next_hop, now) {
+            // Older datagrams go first, or the peer would take them for lost.
+            self.held
+                .retain(|held| !(held.next_hop == next_hop && now < held.until && held.stage(nic, next)));
+            return nic.stage(len, |frame| write(frame, next)).then_some(()).ok_or(SendError::Full);
+        }
+        let of_tenant = self.held.iter().filter(|held| held.token == token).count();
+        if self.held.len() == MAX_HELD || of_tenant == MAX_HELD_PER_TENANT {
+            return Err(SendError::Unresolved(next_hop));
+        }
+        let mut frame = vec![0; len];
+        write(&mut frame, [0; 6]);
+        self.held.push(Held { token, next_hop, until: now.saturating_add(HOLD), frame });
         Ok(())
     }
-    /// Call every epoch, idle or not. Also keeps the card's multicast filter up to date. Returns the frames staged.
+
+    /// Stages up to `limit` frames that are due, and returns how many: answers, questions,
+    /// announcements, datagrams that waited, then echo replies. Call it every epoch, idle or not. It
+    /// also keeps the gateways resolved and the card's multicast filter current.
     pub fn stage_control(&mut self, nic: &mut impl Nic, now: u64, limit: usize) -> usize {
-        0
+        self.follow(nic);
+        let Self { mac, addresses, neighbours, .. } = self;
+        let mut batch = Batch { nic, left: limit };
+
+        self.answers.drain(now, |frame| batch.offer(frame));
+        for gateway in addresses.gateways.iter().filter(|&gateway| addresses.asker(gateway).is_some()) {
+            neighbours.resolve(gateway, now);
+        }
+        neighbours.ask(now, |ip| {
+            let question = addresses.asker(ip).and_then(|asker| frame::question(*mac, asker, ip));
+            question.is_none_or(|frame| batch.offer(&frame))
+        });
+        for address in &mut addresses.list {
+            let due = address.announcements > 0 && now >= address.announce_at;
+            if due && batch.offer(&frame::announcement(*mac, address.socket.ip())) {
+                address.announcements -= 1;
+                address.announce_at = now.saturating_add(2 * SECOND);
+            }
+        }
+        self.held.retain_mut(|held| {
+            let mut staged = || {
+                let Some(next) = neighbours.resolve(held.next_hop, now) else { return false };
+                held.frame[..next.len()].copy_from_slice(&next);
+                batch.offer(&held.frame)
+            };
+            now < held.until && !staged()
+        });
+        self.echoes.drain(now, |frame| batch.offer(frame));
+        limit - batch.left
+    }
+
+    /// Keeps the card's filter in step with the addresses, and follows a host that changes its address.
+    fn follow(&mut self, nic: &mut impl Nic) {
+        if core::mem::take(&mut self.groups_changed) {
+            nic.set_multicast(&self.addresses.groups());
+        }
+        if self.mac != nic.mac() {
+            self.mac = nic.mac();
+            for address in &mut self.addresses.list {
+                address.announcements = Address::<T>::ANNOUNCEMENTS;
+            }
+        }
+    }
+}
+
+impl<T> Held<T> {
+    fn stage(&self, nic: &mut impl Nic, next: Mac) -> bool {
+        nic.stage(self.frame.len(), |frame| {
+            frame.copy_from_slice(&self.frame);
+            frame[..next.len()].copy_from_slice(&next);
+        })
+    }
+}
+
+/// The part of a batch that [`Link::stage_control`] may fill.
+struct Batch<'a, N> {
+    nic: &'a mut N,
+    left: usize,
+}
+
+impl<N: Nic> Batch<'_, N> {
+    /// Returns whether the frame is dealt with: staged, or too large ever to be.
+    fn offer(&mut self, frame: &[u8]) -> bool {
+        let staged = self.left > 0 && self.nic.stage(frame.len(), |buffer| buffer.copy_from_slice(frame));
+        self.left -= usize::from(staged);
+        staged || frame.len() > ETHERNET_HEADER + self.nic.mtu()
     }
 }

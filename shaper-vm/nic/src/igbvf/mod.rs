@@ -1,0 +1,189 @@
+//! A virtual function of the Intel 82576, with one pair of queues and no offloads.
+//!
+//! The function owns only its rings. Its address and filters belong to the host's driver for the
+//! physical function (PF), and are asked for through a mailbox.
+
+mod mailbox;
+mod registers;
+mod rings;
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+pub(crate) use registers::Bar;
+
+use crate::pci::Function;
+use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform};
+use mailbox::Mailbox;
+use registers::*;
+use rings::{Receive, Transmit};
+
+/// The MTU with an Ethernet header, a VLAN tag and a CRC.
+const MAX_FRAME: u16 = 9022;
+const _: () = assert!(MAX_FRAME as usize == MAX_MTU + ETHERNET_HEADER + 4 + 4);
+
+/// The card pads short frames, but takes none below this.
+const MIN_FRAME: usize = 17;
+
+const NO_ANSWER: Error = Error::VirtualFunction(
+    "the host's igb driver does not answer: bring its interface up (ip link set DEV up)",
+);
+
+pub(crate) fn start<P: Platform>(card: &Function<P>, fallback: Mac) -> Result<IgbVf<Bar>, Error> {
+    let window = card.map(0, 0, BAR_SIZE, 4)?;
+    card.enable();
+    IgbVf::new::<P>(Bar { window, delay: P::delay }, fallback)
+}
+
+pub(crate) struct IgbVf<R> {
+    registers: R,
+    mailbox: Mailbox,
+    mac: Mac,
+    tx: Transmit,
+    rx: Receive,
+    /// False from when the PF forgets this function until it has started again.
+    running: bool,
+    /// The message that sets the multicast filter.
+    filter: Vec<u32>,
+    filter_state: Filter,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Filter {
+    Unsent,
+    Sent,
+    Set,
+}
+
+impl<R: Registers> IgbVf<R> {
+    fn new<P: Platform>(registers: R, fallback: Mac) -> Result<Self, Error> {
+        let mut nic = Self {
+            registers,
+            mailbox: Mailbox::default(),
+            mac: fallback,
+            tx: Transmit::new::<P>()?,
+            rx: Receive::new::<P>()?,
+            running: false,
+            filter: mailbox::set_multicast(&[]),
+            filter_state: Filter::Unsent,
+        };
+        // A ping from the PF can overwrite a message in either direction.
+        nic.restart().or_else(|_| nic.restart()).or_else(|_| nic.restart())?;
+        Ok(nic)
+    }
+
+    fn restart(&mut self) -> Result<(), Error> {
+        self.reset()?;
+        let reply = self.mailbox.request(&mut self.registers, &[mailbox::RESET]).ok_or(NO_ANSWER)?;
+        if reply.accepted() && reply.mac() != [0; 6] {
+            self.mac = reply.mac();
+        } else {
+            let refusal = "the host refused an address: assign one (ip link set DEV vf N mac ADDRESS)";
+            self.require(&mailbox::set_mac(self.mac), refusal)?;
+        }
+        self.require(&[mailbox::SET_MAX_FRAME, MAX_FRAME.into()], "the host refused the frame size")?;
+        let filter = self.filter.clone();
+        self.require(&filter, "the host refused the multicast filter")?;
+        self.filter_state = Filter::Set;
+        self.tx.start(&mut self.registers)?;
+        self.rx.start(&mut self.registers)?;
+        self.running = true;
+        Ok(())
+    }
+
+    fn reset(&mut self) -> Result<(), Error> {
+        let Self { registers, mailbox, .. } = self;
+        registers.write(CTRL, CTRL_RESET);
+        registers.wait(|registers| (!mailbox.pf_is_resetting(registers)).then_some(())).ok_or(NO_ANSWER)?;
+        registers.write(EIMC, ALL_VECTORS);
+        registers.write(RX + DCTL, 0);
+        registers.write(TX + DCTL, 0);
+        // DMA in flight ends, and the PF hears of the reset before the message that follows it.
+        registers.delay(Duration::from_millis(10));
+        mailbox.take_pf_reset(registers);
+        Ok(())
+    }
+
+    fn require(&mut self, message: &[u32], refusal: &'static str) -> Result<(), Error> {
+        let reply = self.mailbox.request(&mut self.registers, message).ok_or(NO_ANSWER)?;
+        if reply.accepted() { Ok(()) } else { Err(Error::VirtualFunction(refusal)) }
+    }
+
+    fn read_mailbox(&mut self) {
+        if self.mailbox.take_pf_reset(&mut self.registers) {
+            self.running = false;
+        }
+        if let Some(message) = self.mailbox.try_receive(&mut self.registers) {
+            self.running &= message.clear_to_send();
+            if self.filter_state == Filter::Sent && message.answers(mailbox::SET_MULTICAST) {
+                self.filter_state = Filter::Set;
+            }
+        }
+    }
+
+    fn send_filter(&mut self) {
+        self.read_mailbox();
+        if self.running && self.mailbox.try_send(&mut self.registers, &self.filter).is_some() {
+            self.filter_state = Filter::Sent;
+        }
+    }
+}
+
+impl<R: Registers> Nic for IgbVf<R> {
+    fn mac(&self) -> Mac {
+        self.mac
+    }
+
+    fn mtu(&self) -> usize {
+        MAX_MTU
+    }
+
+    fn link_up(&mut self) -> bool {
+        let status = self.registers.read(STATUS);
+        // A card that is gone reads as all ones.
+        if status == u32::MAX || status & STATUS_LINK_UP == 0 {
+            return false;
+        }
+        self.read_mailbox();
+        if !self.running {
+            return !self.mailbox.pf_is_resetting(&mut self.registers) && self.restart().is_ok();
+        }
+        if self.filter_state != Filter::Set {
+            self.send_filter();
+        }
+        true
+    }
+
+    fn set_multicast(&mut self, groups: &[Mac]) {
+        self.filter = mailbox::set_multicast(groups);
+        self.filter_state = Filter::Unsent;
+        self.send_filter();
+    }
+
+    fn room(&mut self) -> usize {
+        self.tx.reclaim();
+        if self.running { self.tx.free().into() } else { 0 }
+    }
+
+    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let fits =
+            (MIN_FRAME..=ETHERNET_HEADER + MAX_MTU).contains(&len) && self.running && self.tx.free() > 0;
+        if fits {
+            self.tx.stage(len, fill);
+        }
+        fits
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        self.tx.release(&mut self.registers);
+    }
+
+    fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize {
+        if self.running && self.filter_state == Filter::Unsent {
+            self.send_filter();
+        }
+        self.tx.reclaim();
+        self.rx.poll(&mut self.registers, limit, take)
+    }
+}

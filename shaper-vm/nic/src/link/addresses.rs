@@ -1,0 +1,154 @@
+//! The tenants' addresses, and the next hop from each.
+
+use alloc::vec::Vec;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use smoltcp::wire::IpCidr;
+
+use super::frame::{self, ALL_NODES};
+use crate::Mac;
+
+const MAX_ADDRESSES: usize = 256;
+
+/// The routers for peers outside a tenant's prefix.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gateways {
+    /// For IPv4.
+    pub v4: Option<Ipv4Addr>,
+    /// For IPv6. It may be link-local.
+    pub v6: Option<Ipv6Addr>,
+}
+
+impl Gateways {
+    pub(super) fn iter(self) -> impl Iterator<Item = IpAddr> {
+        [self.v4.map(IpAddr::V4), self.v6.map(IpAddr::V6)].into_iter().flatten()
+    }
+}
+
+/// Why an address was not added.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AddressError {
+    /// It is unspecified, loopback, multicast, broadcast or the gateway's.
+    #[error("{0} cannot be a tenant's address: give a unicast address other than the gateway's")]
+    Unusable(IpAddr),
+    /// The prefix is longer than the address.
+    #[error("the prefix /{0} is longer than the address")]
+    Prefix(u8),
+    /// The port is zero.
+    #[error("port 0 cannot be served: give a port from 1 to 65535")]
+    PortZero,
+    /// Another tenant has this address and port.
+    #[error("{0} belongs to another tenant: give another address or port")]
+    Taken(SocketAddr),
+    /// The tenant has an address of this family.
+    #[error("a tenant has at most one IPv4 and one IPv6 address")]
+    SecondOfFamily,
+    /// The table is full.
+    #[error("the limit of {MAX_ADDRESSES} addresses is reached")]
+    TooMany,
+}
+
+pub(super) struct Address<T> {
+    pub(super) token: T,
+    pub(super) socket: SocketAddr,
+    subnet: IpCidr,
+    /// How many more times to tell the link that this address is here, and when next.
+    pub(super) announcements: u8,
+    pub(super) announce_at: u64,
+}
+
+impl<T> Address<T> {
+    /// RFC 5227's ANNOUNCE_NUM.
+    pub(super) const ANNOUNCEMENTS: u8 = 2;
+
+    fn is_on_link(&self, peer: IpAddr) -> bool {
+        self.subnet.contains_addr(&peer.into())
+            || matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local() && self.socket.is_ipv6())
+    }
+}
+
+pub(super) struct Addresses<T> {
+    pub(super) gateways: Gateways,
+    pub(super) list: Vec<Address<T>>,
+}
+
+impl<T: Copy + Eq> Addresses<T> {
+    pub(super) fn add(&mut self, ip: IpAddr, prefix: u8, port: u16, token: T) -> Result<(), AddressError> {
+        let socket = SocketAddr::new(ip, port);
+        if prefix > if ip.is_ipv4() { 32 } else { 128 } {
+            return Err(AddressError::Prefix(prefix));
+        }
+        let subnet = IpCidr::new(ip.into(), prefix);
+        if !frame::is_host(ip) || is_broadcast(subnet, ip) || self.is_gateway(ip) {
+            Err(AddressError::Unusable(ip))
+        } else if port == 0 {
+            Err(AddressError::PortZero)
+        } else if self.tenant_at(socket).is_some() {
+            Err(AddressError::Taken(socket))
+        } else if self.source(token, ip).is_some() {
+            Err(AddressError::SecondOfFamily)
+        } else if self.list.len() == MAX_ADDRESSES {
+            Err(AddressError::TooMany)
+        } else {
+            let announcements = Address::<T>::ANNOUNCEMENTS;
+            self.list.push(Address { token, socket, subnet, announcements, announce_at: 0 });
+            Ok(())
+        }
+    }
+
+    pub(super) fn tenant_at(&self, socket: SocketAddr) -> Option<T> {
+        self.list.iter().find(|address| address.socket == socket).map(|address| address.token)
+    }
+
+    pub(super) fn is_ours(&self, ip: IpAddr) -> bool {
+        self.list.iter().any(|address| address.socket.ip() == ip)
+    }
+
+    pub(super) fn is_gateway(&self, ip: IpAddr) -> bool {
+        self.gateways.iter().any(|gateway| gateway == ip)
+    }
+
+    /// Whether `ip` is another host on the link.
+    pub(super) fn is_neighbour(&self, ip: IpAddr) -> bool {
+        !self.is_ours(ip) && self.list.iter().any(|address| address.is_on_link(ip))
+    }
+
+    /// The tenant's address in the family of `peer`.
+    pub(super) fn source(&self, token: T, peer: IpAddr) -> Option<&Address<T>> {
+        self.list.iter().find(|address| address.token == token && address.socket.is_ipv4() == peer.is_ipv4())
+    }
+
+    /// The address from which to ask for a neighbour: one on its subnet, else any of its family.
+    pub(super) fn asker(&self, neighbour: IpAddr) -> Option<IpAddr> {
+        let family = self.list.iter().filter(|address| address.socket.is_ipv4() == neighbour.is_ipv4());
+        family.min_by_key(|address| !address.is_on_link(neighbour)).map(|address| address.socket.ip())
+    }
+
+    /// A packet for another tenant goes to the gateway, like any that is not for a neighbour.
+    pub(super) fn next_hop(&self, from: &Address<T>, to: IpAddr) -> Option<IpAddr> {
+        if !frame::is_host(to) || is_broadcast(from.subnet, to) {
+            None
+        } else if from.is_on_link(to) && !self.is_ours(to) {
+            Some(to)
+        } else {
+            self.gateways.iter().find(|gateway| gateway.is_ipv4() == to.is_ipv4())
+        }
+    }
+
+    /// The multicast groups on which neighbour discovery reaches these addresses.
+    pub(super) fn groups(&self) -> Vec<Mac> {
+        let mut groups = Vec::new();
+        for address in &self.list {
+            if let IpAddr::V6(ip) = address.socket.ip() {
+                groups.extend([ALL_NODES, frame::solicited_node(ip)].map(frame::multicast_mac));
+            }
+        }
+        groups.sort_unstable();
+        groups.dedup();
+        groups
+    }
+}
+
+fn is_broadcast(subnet: IpCidr, ip: IpAddr) -> bool {
+    matches!(subnet, IpCidr::Ipv4(subnet) if subnet.broadcast().map(IpAddr::V4) == Some(ip))
+}

@@ -1,0 +1,148 @@
+//! Builds frames. Every header field is a constant or follows from addresses and lengths, but for
+//! the checksums, which follow from bytes that are on the wire anyway. IPv4 packets are atomic
+//! (RFC 6864): don't-fragment is set and the identification is zero. The IPv6 flow label is zero.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::*;
+
+use crate::{ETHERNET_HEADER, Mac};
+
+pub(super) const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+pub(super) const BROADCAST: Mac = [0xff; 6];
+
+/// Proves that a packet crossed no router (RFC 4861 §3.1).
+pub(super) const DISCOVERY_HOP_LIMIT: u8 = 255;
+const HOP_LIMIT: u8 = 64;
+
+/// Ethernet's least, without the CRC.
+const MIN_FRAME: usize = 60;
+
+/// The two ends of a frame on the link.
+#[derive(Clone, Copy)]
+pub(super) struct Hop {
+    pub(super) from: Mac,
+    pub(super) to: Mac,
+}
+
+/// Whether `ip` can name one host on a network.
+pub(super) fn is_host(ip: IpAddr) -> bool {
+    !(ip.is_unspecified() || ip.is_multicast() || ip.is_loopback() || ip == Ipv4Addr::BROADCAST)
+}
+
+/// RFC 4291 §2.7.1.
+pub(super) fn solicited_node(ip: Ipv6Addr) -> Ipv6Addr {
+    Ipv6Addr::from_bits(Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0).to_bits() | ip.to_bits() & 0xff_ffff)
+}
+
+/// RFC 2464 §7.
+pub(super) fn multicast_mac(group: Ipv6Addr) -> Mac {
+    let [.., a, b, c, d] = group.octets();
+    [0x33, 0x33, a, b, c, d]
+}
+
+/// The size of the IP packet that carries `payload` bytes of UDP.
+pub(super) fn packet_len(ip: IpAddr, payload: usize) -> usize {
+    payload.saturating_add(UDP_HEADER_LEN + if ip.is_ipv4() { IPV4_HEADER_LEN } else { IPV6_HEADER_LEN })
+}
+
+pub(super) fn frame_len(packet_len: usize) -> usize {
+    (ETHERNET_HEADER + packet_len).max(MIN_FRAME)
+}
+
+/// Writes all of `frame`, which has the `frame_len` of the datagram. The addresses are of one family.
+pub(super) fn datagram(frame: &mut [u8], hop: Hop, from: SocketAddr, to: SocketAddr, payload: &[u8]) {
+    let (source, destination) = (from.ip().into(), to.ip().into());
+    let header = IpRepr::new(source, destination, IpProtocol::Udp, UDP_HEADER_LEN + payload.len(), HOP_LIMIT);
+    UdpRepr { src_port: from.port(), dst_port: to.port() }.emit(
+        &mut UdpPacket::new_unchecked(ip(frame, hop, &header)),
+        &source,
+        &destination,
+        payload.len(),
+        |buffer| buffer.copy_from_slice(payload),
+        &ChecksumCapabilities::default(),
+    );
+}
+
+/// Asks the link who has `target`.
+pub(super) fn question(mac: Mac, asker: IpAddr, target: IpAddr) -> Option<Vec<u8>> {
+    match (asker, target) {
+        (IpAddr::V4(asker), IpAddr::V4(target)) => {
+            Some(arp(Hop { from: mac, to: BROADCAST }, ArpOperation::Request, asker, target))
+        }
+        (IpAddr::V6(asker), IpAddr::V6(target)) => {
+            let group = solicited_node(target);
+            let lladdr = Some(EthernetAddress(mac).into());
+            let message = Icmpv6Repr::Ndisc(NdiscRepr::NeighborSolicit { target_addr: target, lladdr });
+            Some(icmpv6(Hop { from: mac, to: multicast_mac(group) }, asker, group, message))
+        }
+        _ => None,
+    }
+}
+
+/// Tells the whole link that `ip` is at `mac` (RFC 5227 §2.3, RFC 4861 §7.2.6).
+pub(super) fn announcement(mac: Mac, ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => arp(Hop { from: mac, to: BROADCAST }, ArpOperation::Request, ip, ip),
+        IpAddr::V6(ip) => advertisement(Hop { from: mac, to: multicast_mac(ALL_NODES) }, ip, ALL_NODES),
+    }
+}
+
+pub(super) fn arp(hop: Hop, operation: ArpOperation, ours: Ipv4Addr, theirs: Ipv4Addr) -> Vec<u8> {
+    let message = ArpRepr::EthernetIpv4 {
+        operation,
+        source_hardware_addr: EthernetAddress(hop.from),
+        source_protocol_addr: ours,
+        target_hardware_addr: EthernetAddress(if hop.to == BROADCAST { [0; 6] } else { hop.to }),
+        target_protocol_addr: theirs,
+    };
+    let mut frame = vec![0; MIN_FRAME];
+    message.emit(&mut ArpPacket::new_unchecked(ethernet(&mut frame, hop, EthernetProtocol::Arp)));
+    frame
+}
+
+pub(super) fn advertisement(hop: Hop, ours: Ipv6Addr, to: Ipv6Addr) -> Vec<u8> {
+    let mut flags = NdiscNeighborFlags::OVERRIDE;
+    flags.set(NdiscNeighborFlags::SOLICITED, !to.is_multicast());
+    let lladdr = Some(EthernetAddress(hop.from).into());
+    icmpv6(hop, ours, to, Icmpv6Repr::Ndisc(NdiscRepr::NeighborAdvert { flags, target_addr: ours, lladdr }))
+}
+
+pub(super) fn icmpv4(hop: Hop, from: Ipv4Addr, to: Ipv4Addr, message: Icmpv4Repr<'_>) -> Vec<u8> {
+    let header = IpRepr::new(from.into(), to.into(), IpProtocol::Icmp, message.buffer_len(), HOP_LIMIT);
+    let mut frame = vec![0; frame_len(header.buffer_len())];
+    let mut packet = Icmpv4Packet::new_unchecked(ip(&mut frame, hop, &header));
+    message.emit(&mut packet, &ChecksumCapabilities::default());
+    frame
+}
+
+pub(super) fn icmpv6(hop: Hop, from: Ipv6Addr, to: Ipv6Addr, message: Icmpv6Repr<'_>) -> Vec<u8> {
+    let hop_limit = if matches!(message, Icmpv6Repr::Ndisc(_)) { DISCOVERY_HOP_LIMIT } else { HOP_LIMIT };
+    let header = IpRepr::new(from.into(), to.into(), IpProtocol::Icmpv6, message.buffer_len(), hop_limit);
+    let mut frame = vec![0; frame_len(header.buffer_len())];
+    let mut packet = Icmpv6Packet::new_unchecked(ip(&mut frame, hop, &header));
+    message.emit(&from, &to, &mut packet, &ChecksumCapabilities::default());
+    frame
+}
+
+/// Writes both headers and any padding, and returns the place of the payload.
+fn ip<'a>(frame: &'a mut [u8], hop: Hop, header: &IpRepr) -> &'a mut [u8] {
+    let protocol = match header {
+        IpRepr::Ipv4(_) => EthernetProtocol::Ipv4,
+        IpRepr::Ipv6(_) => EthernetProtocol::Ipv6,
+    };
+    let (packet, padding) = ethernet(frame, hop, protocol).split_at_mut(header.buffer_len());
+    padding.fill(0);
+    packet[..header.header_len()].fill(0);
+    header.emit(&mut *packet, &ChecksumCapabilities::default());
+    &mut packet[header.header_len()..]
+}
+
+fn ethernet(frame: &mut [u8], hop: Hop, ethertype: EthernetProtocol) -> &mut [u8] {
+    EthernetRepr { src_addr: EthernetAddress(hop.from), dst_addr: EthernetAddress(hop.to), ethertype }
+        .emit(&mut EthernetFrame::new_unchecked(&mut *frame));
+    &mut frame[ETHERNET_HEADER..]
+}

@@ -1,0 +1,131 @@
+//! Memory that a device shares. No Rust reference ever points into it, and every access is
+//! bounds-checked against the driver's own record of its size.
+
+#![allow(unsafe_code)]
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::ptr::NonNull;
+
+use crate::{Error, MAX_DMA_PAGES, PAGE_SIZE, Platform};
+
+/// An integer that one instruction reads or writes, and for which any bits are valid.
+pub(crate) trait Word: Copy {}
+impl Word for u16 {}
+impl Word for u32 {}
+impl Word for u64 {}
+
+/// A range of DMA memory or of registers.
+pub(crate) struct Window {
+    address: u64,
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: `Platform` promises that the pointer is valid on every core, and nothing is thread-local.
+unsafe impl Send for Window {}
+
+impl Window {
+    /// Zeroed DMA memory.
+    pub(crate) fn allocate<P: Platform>(len: usize) -> Result<Self, Error> {
+        let (address, base) = P::allocate_dma(len.div_ceil(PAGE_SIZE)).ok_or(Error::OutOfMemory)?;
+        Ok(Self { address, base, len })
+    }
+
+    /// Device registers.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Platform::map_mmio`].
+    pub(crate) unsafe fn map<P: Platform>(address: u64, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        Self { address, base: unsafe { P::map_mmio(address, len) }, len }
+    }
+
+    /// Where the device finds it.
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub(crate) fn read<W: Word>(&self, offset: usize) -> W {
+        // SAFETY: `word` checked bounds and alignment, and any bits are a valid `W`.
+        unsafe { self.word::<W>(offset).read_volatile() }
+    }
+
+    pub(crate) fn write<W: Word>(&mut self, offset: usize, value: W) {
+        // SAFETY: `word` checked bounds and alignment.
+        unsafe { self.word::<W>(offset).write_volatile(value) }
+    }
+
+    fn copy_in(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: `range` checked the bounds, and no slice points into a window.
+        unsafe { self.range(offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+    }
+
+    fn copy_out(&self, offset: usize, bytes: &mut [u8]) {
+        // SAFETY: as in `copy_in`. A device that writes meanwhile only garbles the copy.
+        unsafe { self.range(offset, bytes.len()).copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    fn word<W>(&self, offset: usize) -> *mut W {
+        let word = self.range(offset, size_of::<W>()).cast::<W>();
+        assert!(word.is_aligned());
+        word
+    }
+
+    /// Drivers check what a device says before it becomes an offset, so only a bug fails here.
+    fn range(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(offset <= self.len && len <= self.len - offset);
+        self.base.as_ptr().wrapping_add(offset)
+    }
+}
+
+/// One frame buffer for each slot of a ring. Frames are built and parsed in a private copy, which
+/// the device cannot change under the parser, and where it never sees a decrypted packet.
+pub(crate) struct Buffers {
+    chunks: Vec<Window>,
+    size: usize,
+    per_chunk: usize,
+    private: Vec<u8>,
+}
+
+impl Buffers {
+    /// `count` buffers of at least `size` bytes, in whole KiB as the 82576 requires.
+    pub(crate) fn allocate<P: Platform>(count: u16, size: usize) -> Result<Self, Error> {
+        const CHUNK: usize = MAX_DMA_PAGES * PAGE_SIZE;
+        let size = size.next_multiple_of(1024);
+        let per_chunk = CHUNK / size;
+        let chunks = (0..usize::from(count).div_ceil(per_chunk)).map(|_| Window::allocate::<P>(CHUNK));
+        Ok(Self { chunks: chunks.collect::<Result<_, _>>()?, size, per_chunk, private: vec![0; size] })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.size
+    }
+
+    pub(crate) fn address(&self, slot: u16) -> u64 {
+        let (chunk, offset) = self.locate(slot);
+        self.chunks[chunk].address() + offset as u64
+    }
+
+    /// Writes `len` bytes, `skip` bytes into a buffer.
+    pub(crate) fn store(&mut self, slot: u16, skip: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
+        let (chunk, offset) = self.locate(slot);
+        let frame = &mut self.private[skip..skip + len];
+        fill(frame);
+        self.chunks[chunk].copy_in(offset + skip, frame);
+    }
+
+    /// A copy of a buffer's first `len` bytes, unless it is shorter than that.
+    pub(crate) fn load(&mut self, slot: u16, len: usize) -> Option<&mut [u8]> {
+        let (chunk, offset) = self.locate(slot);
+        let frame = self.private.get_mut(..len)?;
+        self.chunks[chunk].copy_out(offset, frame);
+        Some(frame)
+    }
+
+    fn locate(&self, slot: u16) -> (usize, usize) {
+        let slot = usize::from(slot);
+        (slot / self.per_chunk, slot % self.per_chunk * self.size)
+    }
+}

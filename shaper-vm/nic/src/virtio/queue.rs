@@ -1,0 +1,134 @@
+//! A split virtqueue (virtio 1.2 §2.7) in which adding a buffer and publishing it are separate.
+//!
+//! Descriptor `n` always names buffer `n`, and entry `n` of the available ring always names
+//! descriptor `n`. Buffers are offered in ring order, so that ring is written once, before the device
+//! starts, and the available index alone says what the device may take.
+
+use alloc::vec;
+use alloc::vec::Vec;
+use core::sync::atomic::{Ordering, fence};
+
+use crate::memory::{Buffers, Window};
+use crate::{Error, Platform};
+
+const DESCRIPTOR: usize = 16;
+const DESCRIPTOR_LEN: usize = 8;
+const DESCRIPTOR_FLAGS: usize = 12;
+const DEVICE_WRITES: u16 = 2;
+
+// The available and used rings start alike.
+const FLAGS: usize = 0;
+const INDEX: usize = 2;
+const RING: usize = 4;
+const NO_INTERRUPT: u16 = 1;
+const NO_NOTIFY: u16 = 1;
+
+/// The counters run freely, and `oldest <= published <= added <= oldest + size`.
+pub(super) struct Queue {
+    pub(super) buffers: Buffers,
+    descriptors: Window,
+    available: Window,
+    used: Window,
+    size: u16,
+    oldest: u16,
+    published: u16,
+    added: u16,
+    used_seen: u16,
+    /// Slots that the device returned ahead of an older one.
+    returned: Vec<bool>,
+}
+
+impl Queue {
+    /// `size` is a power of two.
+    pub(super) fn new<P: Platform>(
+        size: u16,
+        buffer_size: usize,
+        device_writes: bool,
+    ) -> Result<Self, Error> {
+        let slots = usize::from(size);
+        let buffers = Buffers::allocate::<P>(size, buffer_size)?;
+        let mut descriptors = Window::allocate::<P>(slots * DESCRIPTOR)?;
+        let mut available = Window::allocate::<P>(RING + slots * 2 + 2)?;
+        available.write(FLAGS, NO_INTERRUPT);
+        for slot in 0..size {
+            let at = usize::from(slot);
+            descriptors.write(at * DESCRIPTOR, buffers.address(slot));
+            descriptors
+                .write(at * DESCRIPTOR + DESCRIPTOR_FLAGS, if device_writes { DEVICE_WRITES } else { 0 });
+            available.write(RING + at * 2, slot);
+        }
+        Ok(Self {
+            buffers,
+            descriptors,
+            available,
+            used: Window::allocate::<P>(RING + slots * 8 + 2)?,
+            size,
+            oldest: 0,
+            published: 0,
+            added: 0,
+            used_seen: 0,
+            returned: vec![false; slots],
+        })
+    }
+
+    pub(super) fn size(&self) -> u16 {
+        self.size
+    }
+
+    /// The addresses of the descriptors, the available ring and the used ring.
+    pub(super) fn areas(&self) -> [u64; 3] {
+        [self.descriptors.address(), self.available.address(), self.used.address()]
+    }
+
+    pub(super) fn free(&self) -> u16 {
+        self.size - self.added.wrapping_sub(self.oldest)
+    }
+
+    /// Takes the next slot, if it is free, for a buffer of `len` bytes.
+    pub(super) fn add(&mut self, len: usize) -> Option<u16> {
+        let len = u32::try_from(len).ok().filter(|_| self.free() > 0)?;
+        let slot = self.added % self.size;
+        self.descriptors.write(usize::from(slot) * DESCRIPTOR + DESCRIPTOR_LEN, len);
+        self.added = self.added.wrapping_add(1);
+        Some(slot)
+    }
+
+    /// Makes all that was added available, and returns whether the device needs a kick.
+    #[inline]
+    pub(super) fn publish(&mut self) -> bool {
+        if self.published == self.added {
+            return false;
+        }
+        fence(Ordering::Release);
+        self.available.write(INDEX, self.added);
+        self.published = self.added;
+        // §2.7.13.4: the store must be visible before the flag is read, or a kick could be lost.
+        fence(Ordering::SeqCst);
+        self.used.read::<u16>(FLAGS) & NO_NOTIFY == 0
+    }
+
+    /// The next slot that the device has returned, and the length that it claims to have written.
+    /// An index or an entry that covers a buffer which the device does not hold is ignored.
+    pub(super) fn pop(&mut self) -> Option<(u16, usize)> {
+        let held = self.published.wrapping_sub(self.oldest);
+        let waiting = self.used.read::<u16>(INDEX).wrapping_sub(self.used_seen);
+        if waiting > held {
+            return None;
+        }
+        fence(Ordering::Acquire);
+        for _ in 0..waiting {
+            let entry = RING + usize::from(self.used_seen % self.size) * 8;
+            self.used_seen = self.used_seen.wrapping_add(1);
+            let Ok(slot) = u16::try_from(self.used.read::<u32>(entry)) else { continue };
+            let age = slot.wrapping_sub(self.oldest) % self.size;
+            if slot < self.size && age < held && !self.returned[usize::from(slot)] {
+                self.returned[usize::from(slot)] = true;
+                while core::mem::take(&mut self.returned[usize::from(self.oldest % self.size)]) {
+                    self.oldest = self.oldest.wrapping_add(1);
+                }
+                return Some((slot, self.used.read::<u32>(entry + 4) as usize));
+            }
+        }
+        None
+    }
+}

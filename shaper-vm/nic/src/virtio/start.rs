@@ -1,0 +1,138 @@
+//! Brings up a virtio-net device on PCI (virtio 1.2 §3.1 and §4.1).
+
+use core::mem::ManuallyDrop;
+use core::time::Duration;
+
+use virtio_drivers::transport::pci::PciTransport;
+use virtio_drivers::transport::{DeviceStatus, Transport};
+
+use super::{Control, RECEIVE, TRANSMIT, Virtio};
+use crate::memory::Window;
+use crate::pci::Function;
+use crate::{Error, MAX_MTU, Mac, Platform};
+
+const FEATURE_MTU: u64 = 1 << 3;
+const FEATURE_MAC: u64 = 1 << 5;
+const FEATURE_STATUS: u64 = 1 << 16;
+const FEATURE_VERSION_1: u64 = 1 << 32;
+const FEATURE_ACCESS_PLATFORM: u64 = 1 << 33;
+
+const CONFIG_STATUS: usize = 6;
+const CONFIG_MTU: usize = 10;
+const LINK_UP: u16 = 1;
+
+const STANDARD_MTU: usize = 1500;
+const MAX_QUEUE_SIZES: [u16; 2] = [256, 512];
+
+/// A started device's transport.
+pub(crate) struct Pci {
+    /// Never dropped, since its drop waits on the device without a limit.
+    transport: ManuallyDrop<PciTransport>,
+    doorbells: [Window; 2],
+    reports_link: bool,
+}
+
+impl Control for Pci {
+    #[inline]
+    fn kick(&mut self, queue: u16) {
+        self.doorbells[usize::from(queue)].write(0, queue);
+    }
+
+    fn link_up(&mut self) -> bool {
+        let status = || self.transport.read_config_space::<u16>(CONFIG_STATUS);
+        !self.transport.get_status().contains(DeviceStatus::DEVICE_NEEDS_RESET)
+            && (!self.reports_link || status().is_ok_and(|status| status & LINK_UP != 0))
+    }
+}
+
+pub(crate) fn start<P: Platform>(card: &Function<P>, fallback: Mac) -> Result<Virtio<Pci>, Error> {
+    card.enable();
+    let mut transport = ManuallyDrop::new(card.virtio_transport()?);
+    reset::<P>(&mut transport)?;
+    let (features, mtu) = negotiate(&mut transport)?;
+
+    let mut mac = fallback;
+    if features & FEATURE_MAC != 0 {
+        for (offset, byte) in mac.iter_mut().enumerate() {
+            *byte = transport.read_config_space(offset).map_err(|_| SHORT_CONFIG)?;
+        }
+    }
+    let sizes = [queue_size(&mut transport, RECEIVE)?, queue_size(&mut transport, TRANSMIT)?];
+    let doorbells = [doorbell(card, RECEIVE)?, doorbell(card, TRANSMIT)?];
+    let control = Pci { transport, doorbells, reports_link: features & FEATURE_STATUS != 0 };
+
+    let mut nic = Virtio::new::<P>(control, mac, mtu, sizes)?;
+    for (number, queue) in [(RECEIVE, &nic.rx), (TRANSMIT, &nic.tx)] {
+        let [descriptors, available, used] = queue.areas();
+        nic.control.transport.queue_set(number, queue.size().into(), descriptors, available, used);
+    }
+    nic.control.transport.finish_init();
+    nic.refill();
+    Ok(nic)
+}
+
+const SHORT_CONFIG: Error = Error::Virtio("the device's configuration lacks a field that it offers");
+
+fn reset<P: Platform>(transport: &mut PciTransport) -> Result<(), Error> {
+    transport.set_status(DeviceStatus::empty());
+    for _ in 0..1000 {
+        if transport.get_status().is_empty() {
+            return Ok(());
+        }
+        P::delay(Duration::from_millis(1));
+    }
+    Err(Error::Virtio("the device did not reset within a second"))
+}
+
+/// Returns the features agreed and the MTU.
+fn negotiate(transport: &mut PciTransport) -> Result<(u64, usize), Error> {
+    let found = DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER;
+    transport.set_status(found);
+    let mut features = transport.read_device_features()
+        & (FEATURE_MTU | FEATURE_MAC | FEATURE_STATUS | FEATURE_VERSION_1 | FEATURE_ACCESS_PLATFORM);
+    if features & FEATURE_VERSION_1 == 0 {
+        return Err(Error::Virtio("the device is legacy only: set disable-modern=off"));
+    }
+    let mut mtu = STANDARD_MTU;
+    if features & FEATURE_MTU != 0 {
+        mtu = transport.read_config_space::<u16>(CONFIG_MTU).map_err(|_| SHORT_CONFIG)?.into();
+    }
+    if mtu > MAX_MTU {
+        // Accepting the feature would promise receive buffers of the device's size.
+        features &= !FEATURE_MTU;
+        mtu = MAX_MTU;
+    }
+    transport.write_driver_features(features);
+    transport.set_status(found | DeviceStatus::FEATURES_OK);
+    if !transport.get_status().contains(DeviceStatus::FEATURES_OK) {
+        return Err(Error::Virtio("the device refused the features that it offered"));
+    }
+    Ok((features, mtu))
+}
+
+fn queue_size(transport: &mut PciTransport, queue: u16) -> Result<u16, Error> {
+    let most = transport.max_queue_size(queue).min(MAX_QUEUE_SIZES[usize::from(queue)].into());
+    most.checked_ilog2().map(|bits| 1 << bits).ok_or(Error::Virtio("the device lacks a queue"))
+}
+
+/// Maps a queue's notification register (§4.1.4.4). The transport's own `notify` looks it up on each
+/// call, which would add two VM exits to every release, and panics if the device misplaces it.
+fn doorbell<P: Platform>(card: &Function<P>, queue: u16) -> Result<Window, Error> {
+    const COMMON: u8 = 1;
+    const NOTIFY: u8 = 2;
+    const QUEUE_SELECT: usize = 0x16;
+    const QUEUE_NOTIFY_OFFSET: usize = 0x1e;
+
+    // A capability's BAR, its offset there, and the word that only a notification capability has.
+    let locate = |kind| {
+        let at = card.virtio_capability(kind).ok_or(Error::Virtio("the device lacks a PCI capability"))?;
+        let word = |offset| P::read_config(card.at, at + offset);
+        Ok::<_, Error>((word(4).to_le_bytes()[0], u64::from(word(8)), u64::from(word(16))))
+    };
+    let (bar, offset, _) = locate(COMMON)?;
+    let mut common = card.map(bar, offset, QUEUE_NOTIFY_OFFSET + 2, 2)?;
+    common.write(QUEUE_SELECT, queue);
+    let position = u64::from(common.read::<u16>(QUEUE_NOTIFY_OFFSET));
+    let (bar, offset, multiplier) = locate(NOTIFY)?;
+    card.map(bar, offset + position * multiplier, 2, 2)
+}
