@@ -19,8 +19,7 @@ mod queues;
 mod tenants;
 mod transmitter;
 
-use std::fmt::Display;
-use std::{panic, process};
+use std::panic;
 
 use pacer_admin::{MAX_REGIONS, Ready, Reply, UNASKED};
 use pacer_nic::Nic;
@@ -35,14 +34,11 @@ use crate::transmitter::Hardware;
 pub fn run() -> ! {
     panic::set_hook(Box::new(|panic| {
         println!("error: {}", panic.to_string().replace('\n', " "));
-        process::exit(1);
+        hermit::exit();
     }));
-    let Some(uart) = Uart::com2() else {
-        println!("error: there is no control channel: give the VM a second serial port");
-        process::exit(1);
-    };
-    let mut channel = Channel::new(uart);
-    let (hardware, ready) = discover().unwrap_or_else(|reason| refuse(&mut channel, &reason));
+    let uart = Uart::com2()
+        .unwrap_or_else(|| refuse("there is no control channel: give the VM a second serial port"));
+    let (hardware, ready) = discover().unwrap_or_else(|reason| refuse(&reason));
 
     let queues: &Queues = Box::leak(Box::new(Queues::new()));
     hermit::spawn_urgent(ready.cpus.min(2) - 1, move || {
@@ -53,7 +49,7 @@ pub fn run() -> ! {
         println!("warning: {warning}");
     }
     println!("booted: {} vCPUs, {}, {} regions", ready.cpus, ready.nic, ready.regions.len());
-    control::run(channel, queues, &ready)
+    control::run(Channel::new(uart), queues, &ready)
 }
 
 fn discover() -> Result<(Hardware, Ready), String> {
@@ -89,9 +85,13 @@ fn discover() -> Result<(Hardware, Ready), String> {
     Ok((Hardware { nic, regions, clock, shared_core: cpus == 1 }, ready))
 }
 
-fn refuse(channel: &mut Channel, reason: &impl Display) -> ! {
+/// Tells the supervisor too why the shaper will not start.
+fn refuse(reason: &str) -> ! {
     println!("error: {reason}");
-    channel.send(UNASKED, &Reply::Fatal(reason.to_string()));
-    channel.drain();
-    process::exit(1)
+    if let Some(uart) = Uart::com2() {
+        let mut channel = Channel::new(uart);
+        channel.send(UNASKED, &Reply::Fatal(reason.into()));
+        channel.drain();
+    }
+    hermit::exit()
 }

@@ -24,6 +24,8 @@ const TARGET: &str = "x86_64-unknown-none";
 const EXPORTS: [&str; 3] = ["_start", "sys_*", "!sys_read_entropy"];
 
 const APIC: &str = "src/arch/x86_64/kernel/apic.rs";
+const PROCESSOR: &str = "src/arch/x86_64/kernel/processor.rs";
+const SCHEDULER: &str = "src/scheduler/mod.rs";
 
 /// Changes to the source: a file, a text that it must contain, and the replacement.
 const EDITS: &[(&str, &str, &str)] = &[
@@ -34,8 +36,13 @@ const EDITS: &[(&str, &str, &str)] = &[
     ("build.rs", r#".arg("--oformat=binary")"#, r#".arg("--oformat=binary").arg("--image-base=0")"#),
     // Sleeps under 10 ms would spin.
     ("src/syscalls/tasks.rs", "if usecs >= 10_000 {", "if usecs > 0 {"),
+    // MWAIT does not sleep under emulation, and HLT does everywhere.
+    (PROCESSOR, "FEATURES.supports_mwait\n", "false\n"),
+    // An idle core would spin for a while before it halts.
+    (SCHEDULER, "if backoff.is_completed() {", "if true {"),
+    // A fault would end only its thread, and leave a VM that looks alive.
+    (SCHEDULER, "core_scheduler().exit(-1)", "shutdown(1)"),
     // A core on its way to halting would miss a new thread, so always interrupt it.
-    (APIC, "&& !crate::processor::supports_mwait()", ""),
     (APIC, "&& crate::scheduler::take_core_hlt_state(core_id_to_wakeup)", ""),
     // If the host preempts the timer's calibration, every later sleep would be too long. Divide by the time
     // that really passed: the timer can then only be early, and the scheduler sets it again.
@@ -46,11 +53,7 @@ const EDITS: &[(&str, &str, &str)] = &[
     ),
     (APIC, "CUR_COUNT))) / microseconds;", "CUR_COUNT))) / (processor::get_timer_ticks() - began);"),
     // The host knows the counter's frequency better than CPUID does.
-    (
-        "src/arch/x86_64/kernel/processor.rs",
-        "self.detect_from_fdt()",
-        "self.detect_from_cmdline().or_else(|_e| self.detect_from_fdt())",
-    ),
+    (PROCESSOR, "self.detect_from_fdt()", "self.detect_from_cmdline().or_else(|_e| self.detect_from_fdt())"),
 ];
 
 /// The kernel's object file, built unless `cache` has it.

@@ -6,6 +6,7 @@
 mod machine;
 mod tree;
 
+use core::arch::x86_64::{__cpuid, __cpuid_count};
 use core::num::{NonZeroU16, NonZeroU64};
 
 use hermit_entry::boot_info::{BootInfo, HardwareInfo, PlatformInfo};
@@ -16,7 +17,15 @@ use crate::tree::Tree;
 /// With less, Hermit or a driver would run out of memory and not say why.
 const LEAST_RAM: u64 = 31 << 20;
 
+/// Hermit is built to use these instructions.
+const FSGSBASE: u32 = 1;
+
 fn main(machine: Machine) -> ! {
+    assert!(
+        __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & FSGSBASE != 0,
+        "the processor is too old: the shaper needs FSGSBASE, and RDSEED or RDRAND for real entropy. Give the \
+         VM a CPU model such as `host` or `max`"
+    );
     let ram_end = machine.ram().map(|range| range.end).max().unwrap_or(0);
     assert!(ram_end >= LEAST_RAM, "too little memory: give the VM 64 MiB");
 

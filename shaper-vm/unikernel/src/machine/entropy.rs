@@ -2,15 +2,21 @@
 
 #![allow(unsafe_code, reason = "the instructions exist only on some processors")]
 
-use std::arch::x86_64::{_rdrand64_step, _rdseed64_step};
+use std::arch::x86_64::{__cpuid, __cpuid_count, _rdrand64_step, _rdseed64_step};
 use std::mem::MaybeUninit;
+use std::sync::LazyLock;
+
+// Hermit's target assumes both instructions, so `is_x86_feature_detected!` would say yes without looking.
+static HAS_RDRAND: LazyLock<bool> = LazyLock::new(|| __cpuid(1).ecx & (1 << 30) != 0);
+static HAS_RDSEED: LazyLock<bool> =
+    LazyLock::new(|| __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & (1 << 18) != 0);
 
 /// Intel advises 10 for RDRAND. RDSEED may need many more when other cores drain it.
 const TRIES: usize = 1024;
 
 /// Refuses a processor with no generator, or with one that repeats itself.
 pub(crate) fn check() -> Result<(), &'static str> {
-    if !is_x86_feature_detected!("rdrand") && !is_x86_feature_detected!("rdseed") {
+    if !*HAS_RDRAND && !*HAS_RDSEED {
         return Err("no real entropy: the processor has neither RDSEED nor RDRAND. Give the VM a CPU model \
                     with one of them, such as `host` or `max`");
     }
@@ -39,12 +45,12 @@ pub(crate) fn fill(bytes: &mut [u8]) {
 
 fn rdrand() -> Option<u64> {
     // SAFETY: the instruction runs only if the processor has it.
-    is_x86_feature_detected!("rdrand").then(|| draw(|word| unsafe { _rdrand64_step(word) }))?
+    HAS_RDRAND.then(|| draw(|word| unsafe { _rdrand64_step(word) }))?
 }
 
 fn rdseed() -> Option<u64> {
     // SAFETY: the instruction runs only if the processor has it.
-    is_x86_feature_detected!("rdseed").then(|| draw(|word| unsafe { _rdseed64_step(word) }))?
+    HAS_RDSEED.then(|| draw(|word| unsafe { _rdseed64_step(word) }))?
 }
 
 /// Faulty processors have reported success with all zeros and with all ones, so those count as failures.
@@ -60,6 +66,10 @@ fn draw(step: impl Fn(&mut u64) -> i32) -> Option<u64> {
 /// `buffer` must be valid for writing `len` bytes.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sys_read_entropy(buffer: *mut MaybeUninit<u8>, len: usize, _flags: u32) -> isize {
+    // The standard library calls this before `main`.
+    if let Err(reason) = check() {
+        crate::refuse(reason);
+    }
     // SAFETY: the caller vouches for the range, which is initialised before a slice is made of it.
     fill(unsafe {
         buffer.write_bytes(0, len);

@@ -3,14 +3,16 @@
 #![allow(unsafe_code, reason = "Hermit's calls are foreign functions")]
 
 use std::time::Duration;
-use std::{ptr, thread};
+use std::{process, ptr, thread};
 
 use pacer_abi::Nanos;
 use x86_64::instructions::interrupts;
+use x86_64::instructions::port::Port;
 
 /// One above that of the main thread.
 const URGENT: u8 = 3;
 const STACK: usize = 512 << 10;
+const DEBUG_EXIT: u16 = 0xf4;
 
 unsafe extern "C" {
     safe fn sys_get_processor_frequency() -> u16;
@@ -37,6 +39,13 @@ pub(crate) fn counter_hertz() -> u64 {
 pub(crate) fn sleep(time: Nanos) {
     // Hermit marks the thread as blocked and leaves it in two steps, and no timer may come between them.
     interrupts::without_interrupts(|| thread::sleep(Duration::from_nanos(time)));
+}
+
+/// Ends the VM with a failure. QEMU's exit device is tried first, since Hermit would bury the last log line.
+pub(crate) fn exit() -> ! {
+    // SAFETY: the port belongs to that device or to none.
+    unsafe { Port::new(DEBUG_EXIT).write(0_u8) };
+    process::exit(1)
 }
 
 /// Runs `work` on `core` with interrupts off, ahead of the main thread.
