@@ -18,6 +18,8 @@ mod memory;
 mod pci;
 mod platform;
 mod probe;
+#[cfg(test)]
+mod testing;
 mod virtio;
 
 pub use error::Error;

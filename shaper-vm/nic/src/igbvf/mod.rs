@@ -6,6 +6,8 @@
 mod mailbox;
 mod registers;
 mod rings;
+#[cfg(test)]
+mod tests;
 
 use alloc::vec::Vec;
 use core::time::Duration;

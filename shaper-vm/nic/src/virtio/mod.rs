@@ -2,6 +2,8 @@
 
 mod queue;
 mod start;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use start::{Pci, start};
 
