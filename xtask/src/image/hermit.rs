@@ -52,6 +52,8 @@ const EDITS: &[(&str, &str, &str)] = &[
         "let microseconds = 10_000; let began = processor::get_timer_ticks();",
     ),
     (APIC, "CUR_COUNT))) / microseconds;", "CUR_COUNT))) / (processor::get_timer_ticks() - began);"),
+    // Only the first core's timer has the calibrated divisor, so the others would wake 30 times in each sleep.
+    (APIC, "// allow all interrupts", "local_apic_write(IA32_X2APIC_DIV_CONF, APIC_DIV_CONF_DIVIDE_BY_8);"),
     // The host knows the counter's frequency better than CPUID does.
     (PROCESSOR, "self.detect_from_fdt()", "self.detect_from_cmdline().or_else(|_e| self.detect_from_fdt())"),
 ];
