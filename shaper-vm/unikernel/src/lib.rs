@@ -6,10 +6,10 @@
 //!   COM1 ◄─ log, key agreement ◄────────── gate ─────► NIC
 //! ```
 //!
-//! The transmitter never waits for the other core. The queues between them have no locks, and neither core
-//! wakes the other. All memory is mapped before the transmitter starts and stays mapped, so it needs no TLB
-//! shootdown. The one lock that they share is the allocator's, which Hermit holds briefly and with interrupts
-//! off: it cannot deadlock, and a wait long enough to cost a deadline goes in the ledger.
+//! The queues between the cores have no locks, and neither core wakes the other. All memory is mapped before
+//! the transmitter starts and stays mapped, so it needs no TLB shootdown. The one lock that they share is the
+//! allocator's, which Hermit holds briefly and with interrupts off: it cannot deadlock, and a wait long enough
+//! to cost a deadline goes in the ledger.
 
 mod channel;
 mod clock;

@@ -172,7 +172,7 @@ impl<'a> Transmitter<'a> {
         }
     }
 
-    /// Plans, fills, seals, masks and releases one batch. It returns at the batch's boundary, even if empty.
+    /// Plans, fills, seals, masks and releases one batch. It returns on a boundary, even with nothing to send.
     fn transmit(&mut self, intended: Nanos) {
         let Tenants { engine, link, .. } = &mut self.tenants;
         let (grid, noise) = (self.gate.grid(), entropy::word().into());
@@ -203,6 +203,7 @@ impl<'a> Transmitter<'a> {
                 self.queues.note(Note::SendFailed(error));
             }
         } else {
+            self.boundary = grid.at_or_after(self.clock.now()).max(self.boundary);
             self.clock.sleep_until(self.boundary);
         }
         self.due = grid.at_or_after(engine.next_due()).max(grid.after(self.boundary));
