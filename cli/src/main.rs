@@ -7,6 +7,7 @@ mod relay;
 mod serve;
 mod shaper;
 mod status;
+mod uplink;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use pacer_control::hosted;
 use pacer_user::key;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -44,8 +46,11 @@ enum Command {
     Connect(connect::Args),
     /// Show the traffic, counters and leak ledger of running `serve` and `connect` processes
     Status(status::Args),
-    /// The child process of `serve`
-    #[command(name = shaper::SUBCOMMAND, hide = true)]
+    /// Run a provider's shaper for many tenants, as a process or as the shaping VM
+    #[command(subcommand)]
+    Shaper(shaper::Command),
+    /// The child process of `serve` and `shaper run`
+    #[command(name = hosted::SUBCOMMAND, hide = true)]
     HostedShaper,
 }
 
@@ -75,28 +80,42 @@ fn run(command: Command) -> Result<()> {
         Command::Serve(args) => until_signalled(serve::run(args)),
         Command::Connect(args) => until_signalled(connect::run(args)),
         Command::Status(args) => status::run(&args),
-        Command::HostedShaper => shaper::child(),
+        Command::Shaper(command) => block_on(shaper::run(command)),
+        Command::HostedShaper => hosted::child(),
     }
 }
 
 /// Runs a service until it fails or is told to stop. Dropping its tasks resets their connections.
-///
-/// One thread is enough: the service only copies bytes, and the shaper has threads of its own.
 fn until_signalled(service: impl Future<Output = Result<()>>) -> Result<()> {
+    block_on(async {
+        let stop = told_to_stop()?;
+        tokio::select! {
+            result = service => result,
+            () = stop => Ok(()),
+        }
+    })
+}
+
+/// Ends at the first SIGINT or SIGTERM after this call.
+fn told_to_stop() -> Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+/// One thread is enough: a service only copies bytes, and the shaper has threads of its own.
+fn block_on(service: impl Future<Output = Result<()>>) -> Result<()> {
     // Each flow takes a descriptor. If this is refused, the lower limit merely stays.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(async {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
-        tokio::select! {
-            result = service => result,
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
-        }
-    });
+    let result = runtime.block_on(service);
     // A name lookup in progress is not worth waiting for.
     runtime.shutdown_background();
     result

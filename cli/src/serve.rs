@@ -10,24 +10,25 @@ use anyhow::{Context, Result, bail};
 use pacer_engine::payload_size;
 use pacer_user::{Config, Key, Listener, Name, ShaperConfig, Stream, key};
 use tokio::net::TcpStream;
-use tokio::time::{sleep, timeout};
-use tracing::{debug, error, info, warn};
+use tokio::time::timeout;
+use tracing::{debug, info, warn};
 
 use crate::describe;
 use crate::net::Address;
 use crate::relay::{relay, socket_for};
-use crate::shaper::ShaperProcess;
 use crate::status::{Report, Role, StatusSocket};
+use crate::uplink::{Source, Uplink};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const FIRST_RESTART_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_RESTART_PAUSE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The UDP address on which to accept tunnels; port 0 picks a free one
-    #[arg(long, value_name = "HOST:PORT")]
-    listen: Address,
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "shaper")]
+    listen: Option<Address>,
+    /// In place of --listen, this tenant's socket at a provider's shaper
+    #[arg(long, value_name = "SOCKET", conflicts_with = "listen")]
+    shaper: Option<PathBuf>,
     /// The TCP server to relay each flow to
     #[arg(long, value_name = "HOST:PORT")]
     to: Address,
@@ -48,13 +49,24 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let backend: Arc<[SocketAddr]> = args.to.resolve().await?.into();
     let status = StatusSocket::bind(args.status)?;
 
-    let (mut shaper, attachment) =
-        ShaperProcess::spawn(args.listen.resolve().await?[0], &config.shaper).await?;
+    let source = match (args.listen, args.shaper) {
+        (Some(listen), _) => {
+            Source::Child { listen: listen.resolve().await?[0], config: config.shaper.clone() }
+        }
+        (None, socket) => {
+            if config.shaper != ShaperConfig::server() {
+                warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
+            }
+            Source::Provider(socket.context("give --listen or --shaper")?)
+        }
+    };
+    let (mut uplink, attachment) = Uplink::open(source).await?;
     let listener = Listener::attach(attachment, &config.classes, &keys)
         .await
         .with_context(|| format!("cannot serve {}", args.classes.display()))?;
+    let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
     for class in &config.classes {
-        info!("{}", describe::class(class, payload_size(config.shaper.settings.engine.cell_size)));
+        info!("{}", describe::class(class, payload));
     }
     if config.classes.iter().all(|class| class.name != Name::DEFAULT) {
         warn!("no class is named `default`, so each client must name one with --class");
@@ -70,14 +82,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             }
             request = status.request() => {
                 let mut report = Report::new(Role::Serve, listener.local_addr(), &listener.status()?);
-                report.shaper_pid = shaper.pid();
-                let shaper = shaper.status();
+                let (pid, shaper) = uplink.child();
+                report.shaper_pid = pid;
                 request.answer(async { report.with_shaper(shaper.await) });
             }
-            exit = shaper.exited() => {
-                error!("the shaper ended ({}); open flows are reset, and a new shaper is starting", exit?);
-                shaper = restart(&listener, &config.shaper).await?;
-            }
+            attachment = uplink.changed() => listener.reattach(attachment?)?,
         }
     }
 }
@@ -92,22 +101,6 @@ fn load_keys(paths: &[PathBuf]) -> Result<Vec<Key>> {
         keys.push(key);
     }
     Ok(keys)
-}
-
-/// Starts a shaper on the address that the last one had, however long that takes.
-async fn restart(listener: &Listener, config: &ShaperConfig) -> Result<ShaperProcess> {
-    let mut pause = FIRST_RESTART_PAUSE;
-    loop {
-        sleep(pause).await;
-        match ShaperProcess::spawn(listener.local_addr(), config).await {
-            Ok((shaper, attachment)) => {
-                listener.reattach(attachment)?;
-                return Ok(shaper);
-            }
-            Err(error) => error!("{error:#}; trying again"),
-        }
-        pause = LONGEST_RESTART_PAUSE.min(2 * pause);
-    }
 }
 
 async fn forward(flow: Stream, peer: SocketAddr, backend: Arc<[SocketAddr]>) {

@@ -107,6 +107,9 @@ impl Report {
     }
 
     fn write_shaper(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.attached && self.shaper_pid.is_none() {
+            return writeln!(f, "  Shaper: the provider's");
+        }
         let (true, Some(shaper), Some(pid)) = (self.attached, self.shaper, self.shaper_pid) else {
             return writeln!(f, "  Shaper: not responding");
         };

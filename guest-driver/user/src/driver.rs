@@ -15,6 +15,7 @@ use pacer_abi::{Entry, Leak, Ledger, Traffic};
 use pacer_core::{Counters, Error, FlowId, Limits, Storage};
 use pacer_hosted::{Attachment, Mapping, Shaper};
 
+use crate::cadence::Cadence;
 use crate::clock::{self, Alarm, Signal};
 use crate::error::io_error;
 use crate::journal::Journal;
@@ -70,6 +71,7 @@ pub(crate) struct State {
     pub journal: Journal,
     /// Whether a listener is there to take new flows. If not, they are reset.
     pub accepting: bool,
+    pub cadence: Cadence,
     link: Link,
     shaper: Option<Shaper>,
     /// What earlier shapers had in their ledgers: a restart does not undo a leak.
@@ -88,7 +90,8 @@ pub(crate) struct State {
 
 /// The descriptors that come with a region.
 struct Link {
-    wake: Signal,
+    /// Without one, the task polls at its [`Cadence`].
+    wake: Option<Signal>,
     doorbell: Option<File>,
     address: SocketAddr,
 }
@@ -96,7 +99,8 @@ struct Link {
 impl Link {
     fn open(attachment: Attachment) -> io::Result<(Self, Mapping)> {
         let Attachment { region, wake, doorbell, address } = attachment;
-        let link = Self { wake: Signal::new(wake)?, doorbell: doorbell.map(File::from), address };
+        let link =
+            Self { wake: wake.map(Signal::new).transpose()?, doorbell: doorbell.map(File::from), address };
         Ok((link, Mapping::new(region)?))
     }
 }
@@ -109,6 +113,7 @@ impl Driver {
             guest: Guest::new(region, Heap, Limits::default()).ok_or(io::ErrorKind::OutOfMemory)?,
             journal: Journal::default(),
             accepting: false,
+            cadence: Cadence::new(&[]),
             link,
             shaper,
             past_leaks: Ledger::default(),
@@ -235,7 +240,9 @@ impl State {
 
     /// The task's body. Each signal is taken before the poll that answers it, so none is missed.
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while self.link.wake.poll(cx)?.is_ready() {}
+        if let Some(wake) = &self.link.wake {
+            while wake.poll(cx)?.is_ready() {}
+        }
         while self.alarm.poll(cx)?.is_ready() {}
         self.advance()?;
         if self.orphaned && self.guest.counters().open_flows == 0 {
@@ -246,7 +253,11 @@ impl State {
     }
 
     fn advance(&mut self) -> io::Result<()> {
-        let deadline = self.guest.poll(clock::now());
+        let now = clock::now();
+        let mut deadline = self.guest.poll(now);
+        if self.link.wake.is_none() {
+            deadline = deadline.min(now + self.cadence.period(self.guest.is_idle()));
+        }
         self.alarm.ring_by(deadline)?;
         if self.guest.take_doorbell()
             && let Some(doorbell) = &mut self.link.doorbell

@@ -43,7 +43,7 @@ impl From<FileError> for io::Error {
 }
 
 /// Reads UTF-8, or UTF-16 with a byte order mark, and ends every line with `\n`.
-pub(crate) fn read_text(path: &Path) -> Result<String, FileError> {
+pub fn read_text(path: &Path) -> Result<String, FileError> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes))

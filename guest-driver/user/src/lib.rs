@@ -24,6 +24,7 @@
 //! Blocking that task's thread never changes the wire, but it can make a response late, and a late
 //! response is reset. Tunnels, overruns and failures are logged through `tracing`.
 
+mod cadence;
 mod client;
 mod clock;
 mod config;
@@ -33,8 +34,8 @@ mod file;
 mod journal;
 pub mod key;
 mod listener;
-
 mod stream;
+pub mod table;
 
 pub use pacer_abi::{Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
 pub use pacer_core::{Counters, TunnelInfo};

@@ -9,6 +9,7 @@ use pacer_abi::{Class, Key};
 use pacer_core::{Error, TunnelInfo};
 use pacer_hosted::Attachment;
 
+use crate::cadence::Cadence;
 use crate::config::Config;
 use crate::driver::{Driver, Status, Topic};
 use crate::stream::Stream;
@@ -38,6 +39,7 @@ impl Listener {
     async fn configure(driver: Arc<Driver>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
         driver.call(|state| {
             state.accepting = true;
+            state.cadence = Cadence::new(classes);
             state.guest.configure(classes, keys)
         })?;
         let listener = Self { driver };
@@ -82,6 +84,11 @@ impl Listener {
     /// The UDP address that clients dial.
     pub fn local_addr(&self) -> SocketAddr {
         self.driver.local_addr()
+    }
+
+    /// The bytes of payload in each of the shaper's cells, or `None` while there is no shaper.
+    pub fn payload_size(&self) -> Option<usize> {
+        self.driver.inspect(|state| state.guest.payload_size())
     }
 
     /// The traffic, the counters and the leak ledger so far.

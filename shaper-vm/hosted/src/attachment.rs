@@ -22,11 +22,11 @@ const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(3));
 /// A guest's ends of one tenancy.
 #[derive(Debug)]
 pub struct Attachment {
-    /// The region, a sealed memfd, for [`Mapping::new`](crate::Mapping::new).
+    /// The region, for [`Mapping::new`](crate::Mapping::new).
     pub region: OwnedFd,
     /// Becomes readable each time the shaper has news. It cannot be read: watch it for edges, as
-    /// tokio does, or call [`Self::wait`].
-    pub wake: OwnedFd,
+    /// tokio does, or call [`Self::wait`]. The shaping VM has no way to wake a guest, which must poll.
+    pub wake: Option<OwnedFd>,
     /// An eventfd that tells the shaper of new commands; see [`Self::ring`]. Only outward tenants
     /// have one, since a server's guest must have no say in when its shaper runs.
     pub doorbell: Option<OwnedFd>,
@@ -35,10 +35,17 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    /// A region that no shaper serves, for a guest to hold while it has none.
+    pub fn vacant(address: SocketAddr) -> io::Result<Self> {
+        let region = crate::sealed_region(size_of::<pacer_abi::layout::Header>() / size_of::<u64>())?;
+        Ok(Self { region, wake: None, doorbell: None, address })
+    }
+
     /// Waits for news from the shaper, and says whether any came within `timeout`.
     pub fn wait(&self, timeout: Duration) -> io::Result<bool> {
+        let wake = self.wake.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let timeout = Timespec::try_from(timeout).ok();
-        match epoll::wait(&self.wake, &mut [MaybeUninit::uninit()], timeout.as_ref()) {
+        match epoll::wait(wake, &mut [MaybeUninit::uninit()], timeout.as_ref()) {
             Ok((events, _)) => Ok(!events.is_empty()),
             Err(Errno::INTR) => Ok(false),
             Err(error) => Err(error.into()),
@@ -54,15 +61,15 @@ impl Attachment {
     }
 
     /// Passes copies of the descriptors to the process at the other end of `stream`.
-    pub fn send(&self, stream: &UnixStream) -> io::Result<()> {
+    pub fn send(&self, stream: impl AsFd) -> io::Result<()> {
         let message = format!("{:MESSAGE_SIZE$}", format!("{TAG} {}", self.address));
-        let mut fds = vec![self.region.as_fd(), self.wake.as_fd()];
-        fds.extend(self.doorbell.as_ref().map(AsFd::as_fd));
+        let mut fds = vec![self.region.as_fd()];
+        fds.extend(self.wake.iter().chain(&self.doorbell).map(AsFd::as_fd));
         let mut space = [MaybeUninit::uninit(); DESCRIPTOR_SPACE];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&fds));
         let data = [IoSlice::new(message.as_bytes())];
-        match retry_on_intr(|| sendmsg(stream, &data, &mut control, SendFlags::NOSIGNAL))? {
+        match retry_on_intr(|| sendmsg(&stream, &data, &mut control, SendFlags::NOSIGNAL))? {
             MESSAGE_SIZE => Ok(()),
             _ => Err(io::ErrorKind::WriteZero.into()),
         }
@@ -92,9 +99,9 @@ impl Attachment {
         let address = str::from_utf8(&message)
             .ok()
             .and_then(|text| text.strip_prefix(TAG)?.strip_prefix(' ')?.trim_end().parse().ok());
-        match (address, fds.next(), fds.next()) {
-            (Some(address), Some(region), Some(wake)) => {
-                Ok(Self { region, wake, doorbell: fds.next(), address })
+        match (address, fds.next()) {
+            (Some(address), Some(region)) => {
+                Ok(Self { region, wake: fds.next(), doorbell: fds.next(), address })
             }
             _ => Err(io::Error::new(
                 io::ErrorKind::InvalidData,
@@ -110,7 +117,7 @@ mod tests {
 
     use super::*;
     use crate::signal::Signal;
-    use crate::{Mapping, region};
+    use crate::{Mapping, sealed_region};
 
     #[test]
     fn descriptors_cross_a_socket_and_still_work() {
@@ -119,8 +126,8 @@ mod tests {
         for (address, outward) in [("127.0.0.1:1", false), (longest, true)] {
             let (wake, bell) = (Signal::new().unwrap(), Signal::new().unwrap());
             let sent = Attachment {
-                region: region::create(16).unwrap(),
-                wake: wake.watcher().unwrap(),
+                region: sealed_region(16).unwrap(),
+                wake: Some(wake.watcher().unwrap()),
                 doorbell: outward.then(|| bell.as_fd().try_clone_to_owned().unwrap()),
                 address: address.parse().unwrap(),
             };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use pacer_abi::{Ledger, Traffic};
+use pacer_abi::{Fault, Ledger, Traffic};
 use pacer_engine::{TenantConfig, TenantId};
 use rtrb::{Consumer, Producer, RingBuffer};
 
@@ -19,6 +19,7 @@ pub(crate) enum Request {
     Add { resources: Box<Resources>, config: TenantConfig, generation: u64 },
     Remove(TenantId),
     Traffic(TenantId),
+    Fault(TenantId),
     Ledger,
     Stop,
 }
@@ -29,6 +30,7 @@ pub(crate) enum Reply {
     Refused(io::Error, Box<Resources>),
     Removed(Option<Box<Resources>>),
     Traffic(Option<Traffic>),
+    Fault(Option<Fault>),
     Ledger(Box<Ledger>),
 }
 

@@ -215,6 +215,7 @@ impl EpochLoop {
                 None => Reply::Removed(None),
             },
             Request::Traffic(id) => Reply::Traffic(self.parts.engine.traffic(id)),
+            Request::Fault(id) => Reply::Fault(self.parts.engine.fault(id)),
             Request::Ledger => Reply::Ledger(Box::new(self.parts.engine.ledger())),
             Request::Stop => {
                 self.stopping = true;

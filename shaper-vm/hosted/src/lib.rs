@@ -23,7 +23,7 @@ mod worker;
 
 pub use attachment::Attachment;
 pub use pacer_engine::{Config, TenantConfig, TenantId};
-pub use region::Mapping;
+pub use region::{Mapping, sealed_region};
 pub use settings::Settings;
 pub use shaper::Shaper;
 pub use status::Status;

@@ -15,7 +15,7 @@ const WORD: usize = size_of::<AtomicU64>();
 
 /// Makes a region of `words` zero words whose size nobody can change: a guest that could shrink
 /// it would kill the shaper with `SIGBUS`.
-pub(crate) fn create(words: usize) -> io::Result<OwnedFd> {
+pub fn sealed_region(words: usize) -> io::Result<OwnedFd> {
     let bytes = words.checked_mul(WORD).ok_or(io::ErrorKind::OutOfMemory)?;
     let fd = memfd_create("pacer-region", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::io::retry_on_intr(|| fallocate(&fd, FallocateFlags::empty(), 0, bytes as u64))?;
@@ -97,7 +97,7 @@ mod tests {
 
     #[test]
     fn two_mappings_share_their_words() {
-        let fd = create(1000).unwrap();
+        let fd = sealed_region(1000).unwrap();
         let (first, second) = (Mapping::new(&fd).unwrap(), Mapping::new(&fd).unwrap());
         first[999].store(7, Relaxed);
         assert_eq!((second.len(), second[999].load(Relaxed)), (1000, 7));
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn a_guest_can_neither_resize_nor_reseal_its_region() {
-        let fd = create(1000).unwrap();
+        let fd = sealed_region(1000).unwrap();
         assert_eq!(ftruncate(&fd, 0), Err(Errno::PERM));
         assert_eq!(ftruncate(&fd, 1 << 20), Err(Errno::PERM));
         assert_eq!(fcntl_add_seals(&fd, SealFlags::FUTURE_WRITE), Err(Errno::PERM));

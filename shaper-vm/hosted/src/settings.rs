@@ -16,11 +16,11 @@ const SPIN_TOLERANCE: Nanos = 10_000;
 const LONGEST_MARGIN: Nanos = 100_000_000;
 
 /// How a shaper is to run. All of it is public.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Settings {
     /// The engine's own settings.
-    #[serde(with = "EngineConfig")]
+    #[serde(with = "pacer_admin::mirror::Config")]
     pub engine: Config,
     /// How long before a boundary the epoch thread wakes to spin. It must cover the machine's usual
     /// wake-up latency.
@@ -58,6 +58,12 @@ impl Settings {
         Self { engine, spin: false, core: None, ..Self::server() }
     }
 
+    /// Checks each setting against its limits.
+    pub fn validate(&self) -> io::Result<()> {
+        self.engine.validate().map_err(crate::tenant::invalid)?;
+        self.gate(0).map(drop)
+    }
+
     /// The gate that these settings describe, with a boundary at `origin`.
     pub(crate) fn gate(&self, origin: Nanos) -> io::Result<Gate> {
         let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
@@ -77,21 +83,6 @@ impl Settings {
             Gate::new(grid, margin, Wait::Timer, grid.epoch() / 2)
         })
     }
-}
-
-/// The engine does without serde.
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Config", deny_unknown_fields)]
-struct EngineConfig {
-    cell_size: usize,
-    epoch: Nanos,
-    batch_limit: usize,
-    heartbeat: Nanos,
-    ack_delay: Nanos,
-    guest_delay: Nanos,
-    handshake_delay: Nanos,
-    renew_after: Nanos,
-    renew_packets: u64,
 }
 
 #[cfg(test)]

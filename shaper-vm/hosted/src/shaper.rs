@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
-use pacer_abi::{Ledger, Traffic};
+use pacer_abi::{Fault, Ledger, Traffic};
 use pacer_engine::{Engine, TenantConfig, TenantId};
 
 use crate::control::{self, Caller, Reply, Request};
@@ -88,6 +88,14 @@ impl Shaper {
     pub fn traffic(&self, tenant: TenantId) -> Option<Traffic> {
         match self.ask(Request::Traffic(tenant))? {
             Reply::Traffic(traffic) => traffic,
+            _ => None,
+        }
+    }
+
+    /// Why a tenant's guest is cut off, if it is.
+    pub fn fault(&self, tenant: TenantId) -> Option<Fault> {
+        match self.ask(Request::Fault(tenant))? {
+            Reply::Fault(fault) => fault,
             _ => None,
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use pacer_engine::TenantConfig;
 
 use crate::net::Socket;
-use crate::region::{self, Region};
+use crate::region::{Region, sealed_region};
 use crate::signal::Signal;
 use crate::{Attachment, Mapping};
 
@@ -29,7 +29,7 @@ impl Resources {
         offload: bool,
     ) -> io::Result<(Self, Attachment)> {
         let words = config.geometry.words().map_err(invalid)?;
-        let memory = region::create(words).map_err(|error| {
+        let memory = sealed_region(words).map_err(|error| {
             let message = format!("cannot make a shared region of {} MiB: {error}", words >> 17);
             io::Error::new(error.kind(), message)
         })?;
@@ -41,7 +41,7 @@ impl Resources {
         let (wake, doorbell) = (Signal::new()?, config.outward.then(Signal::new).transpose()?);
         let attachment = Attachment {
             region: memory,
-            wake: wake.watcher()?,
+            wake: Some(wake.watcher()?),
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
             address: socket.address,
         };

@@ -2,7 +2,7 @@
 
 use pacer_abi::{Class, Exchange, Name, Release, Schedule, Steady};
 
-use super::table::{Entry, Result, Table};
+use crate::table::{Entry, Result, Table};
 
 pub(super) fn parse(entry: &Entry<'_>) -> Result<Class> {
     let name = Name::new(entry.name).ok_or_else(|| {

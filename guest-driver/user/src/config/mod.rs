@@ -4,19 +4,14 @@
 
 mod class;
 mod shaper;
-mod table;
 
 use std::path::Path;
 
 use pacer_abi::Class;
-use toml::de::DeTable;
 
 pub use self::shaper::ShaperConfig;
-use self::table::{Entry, Source, Table};
 use crate::file::{FileError, read_text};
-
-/// The newest format of the file. One without a `version` is read as version 1.
-const VERSION: u64 = 1;
+use crate::table::{Source, Table};
 
 /// What a server needs besides its keys.
 #[derive(Clone, Debug)]
@@ -54,10 +49,11 @@ impl ShaperConfig {
     }
 }
 
-fn parse(source: Source<'_>, mut shaper: ShaperConfig) -> Result<Config, FileError> {
-    let document = DeTable::parse(source.text).map_err(|error| syntax_error(source, &error))?;
-    let mut top = Table::new(source, document.get_ref());
-    top.take("version", version)?;
+fn parse(source: Source<'_>, shaper: ShaperConfig) -> Result<Config, FileError> {
+    source.read(r#"[class.default], delay = "10ms" or cells = 400"#, |top| read(top, shaper))
+}
+
+fn read(mut top: Table<'_>, mut shaper: ShaperConfig) -> Result<Config, FileError> {
     top.take("shaper", |entry| shaper.read(entry))?;
     let groups = top.take_all("class");
     top.finish("outside [class.NAME] and [shaper]")?;
@@ -73,17 +69,4 @@ fn parse(source: Source<'_>, mut shaper: ShaperConfig) -> Result<Config, FileErr
         }
     }
     Ok(Config { classes, shaper })
-}
-
-fn version(entry: &Entry<'_>) -> Result<(), FileError> {
-    match entry.count::<u64>()? {
-        VERSION => Ok(()),
-        other => Err(entry.error(format!("this Pacer reads version {VERSION}, not {other}; upgrade it"))),
-    }
-}
-
-fn syntax_error(source: Source<'_>, error: &toml::de::Error) -> FileError {
-    let example =
-        r#"lines look like [class.default], delay = "10ms" or cells = 400, and comments start with #"#;
-    source.error(error.span(), format!("not valid TOML: {}; {example}", error.message()))
 }

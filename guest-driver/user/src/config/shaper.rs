@@ -8,10 +8,10 @@ use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
 use pacer_hosted::{Attachment, Settings, Shaper};
 use serde::{Deserialize, Serialize};
 
-use super::table::{Entry, Result};
+use crate::table::{Entry, Result};
 
 /// How to run a hosted shaper for one guest: its settings, and the size of the guest's region.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShaperConfig {
     /// The shaper's own settings.
     pub settings: Settings,
@@ -47,9 +47,13 @@ impl ShaperConfig {
     /// Starts the shaper's threads in this process, with one guest whose packets use `socket`.
     pub fn start(&self, socket: UdpSocket) -> io::Result<(Shaper, Attachment)> {
         let shaper = Shaper::start(self.settings.clone())?;
-        let tenant = TenantConfig { geometry: self.geometry(), outward: self.outward, min_spacing: 0 };
-        let (_, attachment) = shaper.add_tenant(socket, tenant)?;
+        let (_, attachment) = shaper.add_tenant(socket, self.tenant())?;
         Ok((shaper, attachment))
+    }
+
+    /// The limits of a guest.
+    pub fn tenant(&self) -> TenantConfig {
+        TenantConfig { geometry: self.geometry(), outward: self.outward, min_spacing: 0 }
     }
 
     fn geometry(&self) -> Geometry {
@@ -58,7 +62,7 @@ impl ShaperConfig {
     }
 
     /// Overrides the settings that the table gives.
-    pub(super) fn read(&mut self, entry: &Entry<'_>) -> Result<()> {
+    pub fn read(&mut self, entry: &Entry<'_>) -> Result<()> {
         let mut table = entry.table("[shaper]")?;
         let settings = &mut self.settings;
         let engine = &mut settings.engine;
@@ -73,9 +77,11 @@ impl ShaperConfig {
         table.set("handshake_delay", &mut engine.handshake_delay, Entry::duration)?;
         table.set("renew_after", &mut engine.renew_after, Entry::duration)?;
         table.set("renew_packets", &mut engine.renew_packets, Entry::count)?;
-        table.set("margin", &mut settings.margin, Entry::duration)?;
-        settings.max_margin = settings.max_margin.max(settings.margin);
+        // Where only one of the two is given, the other's default gives way.
+        let margin = table.take("margin", Entry::duration)?;
+        settings.max_margin = settings.max_margin.max(margin.unwrap_or(0));
         table.set("max_margin", &mut settings.max_margin, Entry::duration)?;
+        settings.margin = margin.unwrap_or(settings.margin.min(settings.max_margin));
         table.set("core", &mut settings.core, |entry| entry.number(0..=1023).map(Some))?;
         table.set("realtime", &mut settings.realtime, Entry::flag)?;
         table.set("spin", &mut settings.spin, Entry::flag)?;
@@ -86,7 +92,7 @@ impl ShaperConfig {
         table.set("cells", &mut self.cells, Entry::count)?;
         table.finish("in [shaper]")?;
 
-        self.settings.engine.validate().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
+        self.settings.validate().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
         self.geometry().words().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
         Ok(())
     }

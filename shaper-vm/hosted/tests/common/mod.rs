@@ -118,8 +118,8 @@ impl Pair {
             let next = self.server.poll().min(self.client.poll());
             let timeout =
                 Timespec::try_from(Duration::from_nanos(next.saturating_sub(now()).min(20 * MS))).unwrap();
-            let mut wakes =
-                [&self.server, &self.client].map(|end| PollFd::new(&end.attachment.wake, PollFlags::IN));
+            let mut wakes = [&self.server, &self.client]
+                .map(|end| PollFd::new(end.attachment.wake.as_ref().unwrap(), PollFlags::IN));
             poll(&mut wakes, Some(&timeout)).unwrap();
         }
     }

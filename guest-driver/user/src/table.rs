@@ -1,4 +1,7 @@
 //! Takes typed settings out of a TOML table, remembering the line that each came from.
+//!
+//! Every Pacer configuration file is read through this module, so all of them forgive the same things
+//! and word their errors alike.
 
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
@@ -8,18 +11,40 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use crate::file::FileError;
+pub use crate::file::read_text;
 
-pub(super) type Result<T> = std::result::Result<T, FileError>;
+/// The newest format of the files. One without a `version` is read as version 1.
+const VERSION: u64 = 1;
+
+/// The outcome of reading a setting.
+pub type Result<T> = std::result::Result<T, FileError>;
 
 /// The text being parsed and the name that errors give it.
 #[derive(Clone, Copy)]
-pub(super) struct Source<'a> {
+pub struct Source<'a> {
+    /// The file.
     pub path: &'a Path,
+    /// Its contents.
     pub text: &'a str,
 }
 
 impl Source<'_> {
-    pub(super) fn error(&self, span: Option<Range<usize>>, message: impl Into<String>) -> FileError {
+    /// Parses the text, checks its `version`, and gives `read` the rest. `example` shows some valid lines.
+    pub fn read<T>(self, example: &str, read: impl FnOnce(Table<'_>) -> Result<T>) -> Result<T> {
+        let document = DeTable::parse(self.text).map_err(|error| {
+            let fix = format!("lines look like {example}, and comments start with #");
+            self.error(error.span(), format!("not valid TOML: {}; {fix}", error.message()))
+        })?;
+        let mut top = Table::new(self, document.get_ref());
+        top.take("version", |entry| match entry.count::<u64>()? {
+            VERSION => Ok(()),
+            other => Err(entry.error(format!("this Pacer reads version {VERSION}, not {other}; upgrade it"))),
+        })?;
+        read(top)
+    }
+
+    /// An error on the line where `span` starts.
+    pub fn error(&self, span: Option<Range<usize>>, message: impl Into<String>) -> FileError {
         let line =
             |span: Range<usize>| 1 + self.text.bytes().take(span.start).filter(|&b| b == b'\n').count();
         FileError::new(self.path, span.map(line), message)
@@ -27,35 +52,53 @@ impl Source<'_> {
 }
 
 /// One `name = value`, or one `[name]` and all that stands under it.
-pub(super) struct Entry<'a> {
+pub struct Entry<'a> {
     source: Source<'a>,
+    /// The name, as it was typed.
     pub name: &'a str,
     span: Range<usize>,
     value: &'a DeValue<'a>,
 }
 
 impl<'a> Entry<'a> {
-    pub(super) fn error(&self, message: impl Into<String>) -> FileError {
+    /// An error on this line.
+    pub fn error(&self, message: impl Into<String>) -> FileError {
         self.source.error(Some(self.span.clone()), message)
     }
 
-    fn expected(&self, what: &str) -> FileError {
+    /// An error that says what this setting must be.
+    pub fn expected(&self, what: &str) -> FileError {
         self.error(format!("`{}` must be {what}", self.name))
     }
 
     /// Setting names ignore letter case, and take `-` for `_`.
-    fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: &str) -> bool {
         self.name.replace('-', "_").eq_ignore_ascii_case(name)
     }
 
-    pub(super) fn table(&self, example: &str) -> Result<Table<'a>> {
+    /// Reads a table. `example` shows how one starts.
+    pub fn table(&self, example: &str) -> Result<Table<'a>> {
         match self.value {
             DeValue::Table(table) => Ok(Table::new(self.source, table)),
             _ => Err(self.expected(&format!("a table, under a line such as {example}"))),
         }
     }
 
-    pub(super) fn duration(&self) -> Result<Nanos> {
+    /// Reads quoted text with `parse`. `what` completes "must be ...".
+    pub fn text<T>(&self, what: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+        self.value.as_str().and_then(parse).ok_or_else(|| self.expected(what))
+    }
+
+    /// Reads a list of quoted texts. `what` completes "must be ...".
+    pub fn texts(&self, what: &str) -> Result<Vec<String>> {
+        self.value
+            .as_array()
+            .and_then(|items| items.iter().map(|item| Some(item.get_ref().as_str()?.to_owned())).collect())
+            .ok_or_else(|| self.expected(what))
+    }
+
+    /// Reads a time with its unit.
+    pub fn duration(&self) -> Result<Nanos> {
         self.value
             .as_str()
             .and_then(|text| humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok())
@@ -65,7 +108,8 @@ impl<'a> Entry<'a> {
             })
     }
 
-    pub(super) fn number<T: TryFrom<u64>>(&self, range: RangeInclusive<u64>) -> Result<T> {
+    /// Reads a whole number in `range`.
+    pub fn number<T: TryFrom<u64>>(&self, range: RangeInclusive<u64>) -> Result<T> {
         self.value
             .as_integer()
             .and_then(|integer| u64::from_str_radix(integer.as_str(), integer.radix()).ok())
@@ -80,15 +124,18 @@ impl<'a> Entry<'a> {
             })
     }
 
-    pub(super) fn count<T: TryFrom<u64>>(&self) -> Result<T> {
+    /// Reads a positive whole number.
+    pub fn count<T: TryFrom<u64>>(&self) -> Result<T> {
         self.number(1..=u32::MAX.into())
     }
 
-    pub(super) fn flag(&self) -> Result<bool> {
+    /// Reads `true` or `false`.
+    pub fn flag(&self) -> Result<bool> {
         self.value.as_bool().ok_or_else(|| self.expected("true or false, without quotes"))
     }
 
-    pub(super) fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
+    /// Reads one of some words, in any letter case.
+    pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
         let word = self.value.as_str().unwrap_or_default().trim();
         match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word)) {
             Some(&(_, choice)) => Ok(choice),
@@ -101,14 +148,14 @@ impl<'a> Entry<'a> {
 }
 
 /// The entries of a table that nobody has taken yet.
-pub(super) struct Table<'a> {
+pub struct Table<'a> {
     entries: Vec<Entry<'a>>,
     /// Every name asked for so far, which is what [`Table::finish`] offers in place of an unknown one.
     known: Vec<&'static str>,
 }
 
 impl<'a> Table<'a> {
-    pub(super) fn new(source: Source<'a>, table: &'a DeTable<'a>) -> Self {
+    fn new(source: Source<'a>, table: &'a DeTable<'a>) -> Self {
         let entry = |(name, value): (&'a Spanned<_>, &'a Spanned<_>)| Entry {
             source,
             name: AsRef::<str>::as_ref(name.get_ref()),
@@ -121,18 +168,18 @@ impl<'a> Table<'a> {
     }
 
     /// The entries in the file's order, for a table whose names the user chooses.
-    pub(super) fn into_entries(self) -> Vec<Entry<'a>> {
+    pub fn into_entries(self) -> Vec<Entry<'a>> {
         self.entries
     }
 
     /// Takes every spelling of `name`.
-    pub(super) fn take_all(&mut self, name: &'static str) -> Vec<Entry<'a>> {
+    pub fn take_all(&mut self, name: &'static str) -> Vec<Entry<'a>> {
         self.known.push(name);
         self.entries.extract_if(.., |entry| entry.is(name)).collect()
     }
 
     /// Takes the setting `name`, if it is there, and reads it with `read`.
-    pub(super) fn take<T>(
+    pub fn take<T>(
         &mut self,
         name: &'static str,
         read: impl FnOnce(&Entry<'a>) -> Result<T>,
@@ -145,7 +192,7 @@ impl<'a> Table<'a> {
     }
 
     /// Like [`Table::take`], for a setting whose default is already in `place`.
-    pub(super) fn set<T>(
+    pub fn set<T>(
         &mut self,
         name: &'static str,
         place: &mut T,
@@ -158,7 +205,7 @@ impl<'a> Table<'a> {
     }
 
     /// Fails if any entry is left. `place` completes "unknown setting ... ".
-    pub(super) fn finish(self, place: &str) -> Result<()> {
+    pub fn finish(self, place: &str) -> Result<()> {
         let Some(entry) = self.entries.first() else { return Ok(()) };
         let typed = entry.name.to_lowercase();
         let nearest = self.known.iter().map(|name| (strsim::osa_distance(name, &typed), name)).min();

@@ -1,0 +1,108 @@
+//! The shaper that `serve` sends through: a child of its own, or a provider's.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::time::Duration;
+
+use anyhow::Result;
+use pacer_control::hosted::ShaperProcess;
+use pacer_control::{Backoff, Tenancy, join};
+use pacer_hosted::{Attachment, Status};
+use pacer_user::ShaperConfig;
+use tokio::time::sleep;
+use tracing::{error, info};
+
+const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Where to get a shaper.
+#[derive(Clone)]
+pub(crate) enum Source {
+    Child { listen: SocketAddr, config: ShaperConfig },
+    Provider(PathBuf),
+}
+
+/// A shaper, and the search for the next when it is lost.
+pub(crate) struct Uplink {
+    source: Source,
+    address: SocketAddr,
+    state: State,
+}
+
+enum State {
+    Child(ShaperProcess),
+    Provider(Tenancy),
+    Searching(Pin<Box<dyn Future<Output = (State, Attachment)>>>),
+}
+
+impl Uplink {
+    pub(crate) async fn open(mut source: Source) -> Result<(Self, Attachment)> {
+        let (state, attachment) = source.attach().await?;
+        // Later children take the port that the first was given.
+        if let Source::Child { listen, .. } = &mut source {
+            *listen = attachment.address;
+        }
+        Ok((Self { source, address: attachment.address, state }, attachment))
+    }
+
+    /// Waits until the guest must move: to a vacant region when its shaper is lost, and then to the next
+    /// shaper's, however long that takes. This is safe to cancel.
+    pub(crate) async fn changed(&mut self) -> Result<Attachment> {
+        match &mut self.state {
+            State::Child(child) => {
+                let exit = child.exited().await?;
+                error!("the shaper ended ({exit}); open flows are reset, and a new shaper is starting");
+            }
+            State::Provider(tenancy) => {
+                tenancy.ended().await;
+                error!("the provider's shaper has gone; open flows are reset until it is back");
+            }
+            State::Searching(search) => {
+                let (state, attachment) = search.await;
+                (self.state, self.address) = (state, attachment.address);
+                info!("joined a new shaper on UDP {}", self.address);
+                return Ok(attachment);
+            }
+        }
+        self.state = State::Searching(Box::pin(self.source.clone().search()));
+        Ok(Attachment::vacant(self.address)?)
+    }
+
+    /// The child's process id and status. A provider's shaper tells its tenants neither.
+    pub(crate) fn child(&self) -> (Option<u32>, impl Future<Output = Option<Status>> + use<>) {
+        let child = if let State::Child(child) = &self.state { Some(child) } else { None };
+        let status = child.map(|child| child.status(STATUS_PATIENCE));
+        (child.and_then(ShaperProcess::pid), async { Some(status?.await.ok()?.0) })
+    }
+}
+
+impl Source {
+    async fn attach(&self) -> Result<(State, Attachment)> {
+        match self {
+            Self::Child { listen, config } => {
+                let child = ShaperProcess::spawn(&config.settings).await?;
+                let attachment = child.add(0, *listen, config.tenant()).await?;
+                Ok((State::Child(child), attachment))
+            }
+            Self::Provider(socket) => {
+                let (tenancy, attachment) = join(socket).await?;
+                Ok((State::Provider(tenancy), attachment))
+            }
+        }
+    }
+
+    async fn search(self) -> (State, Attachment) {
+        let (mut backoff, mut last_error) = (Backoff::default(), String::new());
+        loop {
+            sleep(backoff.pause()).await;
+            match self.attach().await.map_err(|error| format!("{error:#}")) {
+                Ok(found) => return found,
+                Err(error) if error == last_error => {}
+                Err(error) => {
+                    error!("{error}; trying again");
+                    last_error = error;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The `[tenant.NAME]` tables.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV4};
+
+use pacer_abi::Nanos;
+use pacer_admin::Cidr;
+use pacer_user::table::{Entry, Result};
+
+use super::vm::USER_GATEWAY;
+use super::{Network, Vm};
+
+const DEFAULT_PORT: u16 = 7443;
+
+/// One tenant.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tenant {
+    /// Its name, which is safe as a file's.
+    pub name: String,
+    /// Its first address.
+    pub address: Cidr,
+    /// Its IPv6 address, if the first is IPv4. Only the VM takes two.
+    pub second_address: Option<Cidr>,
+    /// Its UDP port. For the hosted shaper, 0 picks a free one.
+    pub port: u16,
+    /// With user networking, the host's address that leads to it.
+    pub forward: Option<SocketAddrV4>,
+    /// The least spacing that its classes may have.
+    pub min_spacing: Nanos,
+}
+
+impl Tenant {
+    /// The UDP address that its clients dial.
+    pub fn dialled(&self) -> SocketAddr {
+        self.forward.map_or((self.address.address(), self.port).into(), SocketAddr::V4)
+    }
+
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = Cidr> {
+        [self.address].into_iter().chain(self.second_address)
+    }
+
+    pub(super) fn read(entry: &Entry<'_>, vm: Option<&Vm>, others: &[Self]) -> Result<Self> {
+        let name = entry.name;
+        if !is_name(name) {
+            let rule = "1 to 32 letters, digits, dashes and underscores, with no dash first";
+            return Err(entry.error(format!("rename `{}`: a tenant's name is {rule}", name.escape_debug())));
+        }
+        let user_networking = vm.is_some_and(|vm| vm.network == Network::User);
+        let mut table = entry.table("[tenant.alice]")?;
+        let v4 = table.take("address", |entry| read_address(entry, vm, true))?;
+        let v6 = table.take("address6", |entry| read_address(entry, vm, false))?;
+        let port = table.take("port", |entry| entry.number(u64::from(vm.is_some())..=u16::MAX.into()))?;
+        let forward = table.take("forward", |entry| {
+            if !user_networking || v4.is_none() {
+                return Err(entry.error(r#"`forward` needs network = "user" and an `address`; remove it"#));
+            }
+            entry.text(r#"an IPv4 address and a port, such as "127.0.0.1:7443""#, |text| {
+                text.trim().parse().ok().filter(|address: &SocketAddrV4| address.port() != 0)
+            })
+        })?;
+        let min_spacing = table.take("min_spacing", Entry::duration)?.unwrap_or(0);
+        table.finish(&format!("in [tenant.{name}]"))?;
+
+        let error = |problem: &str| entry.error(format!("tenant `{name}` {problem}"));
+        let address = v4.or(v6).ok_or_else(|| error("has no address; add `address` or `address6`"))?;
+        let (second_address, port) = (v4.and(v6), port.unwrap_or(DEFAULT_PORT));
+        let tenant = Self { name: name.into(), address, second_address, port, forward, min_spacing };
+        if vm.is_none() && second_address.is_some() {
+            return Err(error(
+                r#"has two addresses, and the hosted shaper binds one; "::" takes both kinds"#,
+            ));
+        }
+        if user_networking && forward.is_none() {
+            return Err(error(r#"cannot be reached by user networking; add forward = "127.0.0.1:7443""#));
+        }
+        match others.iter().find_map(|other| tenant.clash(other)) {
+            Some(problem) => Err(error(&problem)),
+            None => Ok(tenant),
+        }
+    }
+
+    fn clash(&self, other: &Self) -> Option<String> {
+        let same_address = self.addresses().any(|a| other.addresses().any(|b| a.address() == b.address()));
+        let shared = if self.name == other.name {
+            return Some("is defined twice; rename one".into());
+        } else if same_address && self.port == other.port && self.port != 0 {
+            "address and port"
+        } else if self.forward.is_some() && self.forward == other.forward {
+            "`forward`"
+        } else {
+            return None;
+        };
+        Some(format!("has the same {shared} as `{}`; give each its own", other.name))
+    }
+}
+
+fn is_name(name: &str) -> bool {
+    (1..=32).contains(&name.len())
+        && !name.starts_with('-')
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+}
+
+/// The VM needs the prefix to tell its neighbours from the rest. The hosted shaper leaves that to Linux.
+fn read_address(entry: &Entry<'_>, vm: Option<&Vm>, v4: bool) -> Result<Cidr> {
+    let (kind, example) = if v4 { ("IPv4", "192.0.2.7/24") } else { ("IPv6", "2001:db8::7/64") };
+    let usable = |address: IpAddr| {
+        address.is_ipv4() == v4 && !address.is_multicast() && !(vm.is_some() && address.is_unspecified())
+    };
+    let cidr =
+        entry.text(&format!("a host's {kind} address and its prefix, such as {example:?}"), |text| {
+            let bare = || Cidr::new(text.trim().parse().ok().filter(|_| vm.is_none())?, 0);
+            text.trim().parse().ok().or_else(bare).filter(|cidr: &Cidr| usable(cidr.address()))
+        })?;
+    // QEMU keeps the addresses up to its name server's for itself.
+    if let IpAddr::V4(address) = cidr.address()
+        && vm.is_some_and(|vm| vm.network == Network::User)
+        && !(matches!(address.octets(), [10, 0, 2, 4..=254]) && cidr.contains(USER_GATEWAY.into()))
+    {
+        return Err(entry.expected(r#"from "10.0.2.4/24" to "10.0.2.254/24" with user networking"#));
+    }
+    Ok(cidr)
+}

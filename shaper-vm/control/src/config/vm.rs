@@ -1,0 +1,180 @@
+//! The `[vm]` table.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use pacer_admin::MAX_REGIONS;
+use pacer_user::table::{Entry, Result};
+
+use super::read_path;
+
+/// The router of QEMU's user networking.
+pub(super) const USER_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
+const USER_GATEWAY6: Ipv6Addr = Ipv6Addr::new(0xfec0, 0, 0, 0, 0, 0, 0, 2);
+
+/// How to run the shaping VM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Vm {
+    /// The directory that holds `pacer-loader` and `pacer-shaper`.
+    pub image: PathBuf,
+    /// The QEMU to run. A bare name is looked for on the `PATH`.
+    pub qemu: PathBuf,
+    /// More arguments for it.
+    pub qemu_args: Vec<String>,
+    /// The accelerator, or `None` for KVM if it works and emulation if not.
+    pub accel: Option<Accel>,
+    /// QEMU's `-cpu`, or `None` for the most that the accelerator offers.
+    pub cpu: Option<String>,
+    /// The number of processors.
+    pub cpus: usize,
+    /// Bytes of RAM, without the regions.
+    pub memory: usize,
+    /// Bytes in each region: a power of two.
+    pub region_size: usize,
+    /// Regions attached at boot for tenants yet to come.
+    pub spare_regions: usize,
+    /// What a region is made of.
+    pub regions: Regions,
+    /// Whether a departed tenant's region may pass to another once it is wiped.
+    pub reuse_regions: bool,
+    /// The NIC.
+    pub network: Network,
+    /// The IPv4 router.
+    pub gateway: Option<Ipv4Addr>,
+    /// The IPv6 router.
+    pub gateway6: Option<Ipv6Addr>,
+}
+
+/// What runs the VM's instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accel {
+    /// The processor.
+    Kvm,
+    /// QEMU's emulator, which keeps no time worth the name.
+    Tcg,
+}
+
+/// What a region is made of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Regions {
+    /// Memory that nobody can resize, and that lasts as long as the supervisor.
+    Sealed,
+    /// A file, which outlasts the supervisor, and which whoever can write can also shrink.
+    Files,
+}
+
+/// The VM's way to the network.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// virtio-net on QEMU's own network stack, which needs no privilege.
+    User,
+    /// virtio-net on this tap device.
+    Tap(String),
+    /// The PCI function at this address, which is bound to `vfio-pci`.
+    Vfio(String),
+    /// Whatever `qemu_args` adds.
+    None,
+}
+
+impl Vm {
+    pub(super) fn read(entry: &Entry<'_>, base: &Path) -> Result<Self> {
+        let mut table = entry.table("[vm]")?;
+        let image = table.take("image", |entry| read_path(entry, base))?;
+        let mut vm = Self {
+            image: PathBuf::new(),
+            qemu: "qemu-system-x86_64".into(),
+            qemu_args: Vec::new(),
+            accel: None,
+            cpu: None,
+            cpus: 2,
+            memory: 64 << 20,
+            region_size: 16 << 20,
+            spare_regions: 2,
+            regions: Regions::Sealed,
+            reuse_regions: false,
+            network: Network::User,
+            gateway: None,
+            gateway6: None,
+        };
+        table.set("qemu", &mut vm.qemu, |entry| {
+            entry.text("a program's name or path, in quotes", |text| {
+                (!text.is_empty()).then(|| if text.contains('/') { base.join(text) } else { text.into() })
+            })
+        })?;
+        table.set("qemu_args", &mut vm.qemu_args, |entry| entry.texts(r#"a list such as ["-L", "DIR"]"#))?;
+        table.set("accel", &mut vm.accel, |entry| {
+            entry.choice(&[("auto", None), ("kvm", Some(Accel::Kvm)), ("tcg", Some(Accel::Tcg))])
+        })?;
+        vm.cpu =
+            table.take("cpu", |entry| entry.text(r#"a QEMU model, such as "max""#, |m| Some(m.into())))?;
+        table.set("cpus", &mut vm.cpus, |entry| entry.number(1..=2))?;
+        table.set("memory", &mut vm.memory, |entry| {
+            entry.text(r#"a size from "32M" to "2G", in quotes"#, |text| size(text, 32..=2048))
+        })?;
+        table.set("region_size", &mut vm.region_size, |entry| {
+            entry.text(r#"a power of two from "1M" to "2G", in quotes"#, |text| {
+                size(text, 1..=2048).filter(|size| size.is_power_of_two())
+            })
+        })?;
+        table.set("spare_regions", &mut vm.spare_regions, |entry| entry.number(0..=MAX_REGIONS as u64))?;
+        table.set("regions", &mut vm.regions, |entry| {
+            entry.choice(&[("sealed", Regions::Sealed), ("files", Regions::Files)])
+        })?;
+        table.set("reuse_regions", &mut vm.reuse_regions, Entry::flag)?;
+        table.set("network", &mut vm.network, |entry| {
+            entry.text(r#""user", "tap:NAME", "vfio:0000:01:10.0" or "none""#, Network::parse)
+        })?;
+        vm.gateway = table.take("gateway", |entry| {
+            entry.text(r#"an IPv4 address, such as "192.0.2.1""#, |text| text.trim().parse().ok())
+        })?;
+        vm.gateway6 = table.take("gateway6", |entry| {
+            entry.text(r#"an IPv6 address, such as "2001:db8::1""#, |text| text.trim().parse().ok())
+        })?;
+        table.finish("in [vm]")?;
+
+        let fix = "[vm] needs `image`: the directory that `cargo xtask image` prints";
+        vm.image = image.ok_or_else(|| entry.error(fix))?;
+        if vm.network == Network::User {
+            vm.gateway.get_or_insert(USER_GATEWAY);
+            vm.gateway6.get_or_insert(USER_GATEWAY6);
+        }
+        Ok(vm)
+    }
+}
+
+impl Network {
+    fn parse(text: &str) -> Option<Self> {
+        let (kind, name) =
+            text.split_once(':').map_or((text, None), |(kind, name)| (kind, Some(name.trim())));
+        match (kind.trim().to_lowercase().as_str(), name) {
+            ("user", None) => Some(Self::User),
+            ("none", None) => Some(Self::None),
+            // Linux's limit on the name of an interface.
+            ("tap", Some(name)) if (1..16).contains(&name.len()) => Some(Self::Tap(name.into())),
+            ("vfio", Some(address)) => {
+                let shape = address.replace(|c: char| c.is_ascii_hexdigit(), "0");
+                let domain = match shape.as_str() {
+                    "0000:00:00.0" => "",
+                    "00:00.0" => "0000:",
+                    _ => return None,
+                };
+                Some(Self::Vfio(format!("{domain}{}", address.to_lowercase())))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Reads `64M`, `64 MiB`, `64mb` or `1G` as bytes. As in QEMU, the units are binary.
+fn size(text: &str, mebibytes: RangeInclusive<usize>) -> Option<usize> {
+    let text = text.trim().to_lowercase();
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
+    let scale = match unit.trim_start() {
+        "m" | "mb" | "mib" => 1,
+        "g" | "gb" | "gib" => 1024,
+        _ => return None,
+    };
+    let size = number.parse::<usize>().ok()?.checked_mul(scale)?;
+    mebibytes.contains(&size).then(|| size << 20)
+}

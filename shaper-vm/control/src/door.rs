@@ -1,0 +1,115 @@
+//! A tenant's socket, at which its guest collects an [`Attachment`].
+//!
+//! The guest sends nothing, and keeps the connection for as long as it uses the region. The supervisor
+//! closes it when the attachment is of no more use.
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use pacer_hosted::Attachment;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
+use tokio::io::AsyncReadExt;
+use tokio::net::UnixStream;
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tracing::warn;
+
+use crate::run_dir::{self, RunDir, Socket};
+
+/// The least time between two visitors, so that no tenant can keep the supervisor busy or fill its log.
+const VISIT_PAUSE: Duration = Duration::from_millis(100);
+
+type Offer = Option<Arc<Attachment>>;
+
+/// The supervisor's end.
+pub(crate) struct Door {
+    offer: watch::Sender<Offer>,
+    task: JoinHandle<()>,
+}
+
+impl Door {
+    pub(crate) fn open(run_dir: &RunDir, name: &str) -> Result<Self> {
+        let socket = run_dir.listen(&format!("{name}.sock"))?;
+        let (offer, offers) = watch::channel(None);
+        Ok(Self { offer, task: tokio::spawn(keep(socket, name.to_owned(), offers)) })
+    }
+
+    /// Hangs up on the present guest, and gives this to the next. Without an offer, visitors wait.
+    pub(crate) fn offer(&self, attachment: Option<Attachment>) {
+        self.offer.send_replace(attachment.map(Arc::new));
+    }
+
+    /// Returns once the socket is gone.
+    pub(crate) async fn close(self) {
+        self.task.abort();
+        // The only outcome is the cancellation.
+        let _ = self.task.await;
+    }
+}
+
+async fn keep(socket: Socket, name: String, mut offers: watch::Receiver<Offer>) {
+    loop {
+        let offer = offers.borrow_and_update().clone();
+        tokio::select! {
+            biased;
+            changed = offers.changed() => if changed.is_err() { return },
+            () = admit(&socket, &name, offer) => {}
+        }
+    }
+}
+
+/// Admits one guest at a time: two would wreck each other's sessions.
+async fn admit(socket: &Socket, name: &str, offer: Offer) {
+    let Some(attachment) = offer else { return std::future::pending().await };
+    let mut guest: Option<UnixStream> = None;
+    loop {
+        let visitor = socket.accept().await;
+        if guest.as_ref().is_some_and(is_connected) {
+            warn!("tenant {name} has a guest already, so another was turned away");
+        } else if attachment.send(&visitor).is_ok() {
+            guest = Some(visitor);
+        }
+        sleep(VISIT_PAUSE).await;
+    }
+}
+
+fn is_connected(guest: &UnixStream) -> bool {
+    matches!(recv(guest, &mut [0], RecvFlags::DONTWAIT), Err(Errno::AGAIN))
+}
+
+/// A guest's hold on its tenant's region.
+pub struct Tenancy(UnixStream);
+
+impl Tenancy {
+    /// Waits until the attachment is of no more use. This is safe to cancel.
+    pub async fn ended(&mut self) {
+        // Nothing more is ever sent, so any outcome is the end.
+        let _ = self.0.read_u8().await;
+    }
+}
+
+/// Joins a provider's shaper at a tenant's socket, and waits for it if it is starting.
+pub async fn join(socket: &Path) -> Result<(Tenancy, Attachment)> {
+    let shown = socket.display();
+    let stream = run_dir::connect(socket)
+        .await
+        .with_context(|| format!("cannot reach {shown}; is `pacer shaper run` running, with this tenant?"))?;
+    let received = async {
+        // The attachment comes in one piece, so it is all there once any of it is.
+        stream.readable().await?;
+        let stream = stream.into_std()?;
+        let attachment = Attachment::receive(&stream)?;
+        io::Result::Ok((Tenancy(UnixStream::from_std(stream)?), attachment))
+    };
+    received.await.map_err(|error| match error.kind() {
+        ErrorKind::UnexpectedEof => {
+            anyhow::anyhow!("{shown} hung up; does this tenant have a guest already?")
+        }
+        _ => anyhow::Error::from(error).context(format!("cannot join the shaper at {shown}")),
+    })
+}

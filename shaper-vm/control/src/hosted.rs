@@ -1,0 +1,244 @@
+//! The hosted shaper as a child process, so that it shares regions with its guests and nothing else.
+//!
+//! The child is this same program, run with [`SUBCOMMAND`], which must call [`child`]. Its standard
+//! input is a socket to the parent, over which go numbered requests and their replies. It exits when
+//! that socket closes, which the kernel sees to however the parent ends.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Shutdown, SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{ExitStatus, Stdio};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use pacer_admin::{TenantStatus, mirror};
+use pacer_hosted::{Attachment, Settings, Shaper, Status, TenantConfig, TenantId};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::process::{Child, Command};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::Failure;
+
+/// The argument that makes this program the child.
+pub const SUBCOMMAND: &str = "hosted-shaper";
+
+/// A shaper that was just killed holds its ports for a moment longer.
+const BIND_PATIENCE: Duration = Duration::from_secs(1);
+/// For requests that make threads or regions.
+const PATIENCE: Duration = Duration::from_secs(20);
+const STOP_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+enum Request {
+    Start(Settings),
+    Add {
+        number: usize,
+        address: SocketAddr,
+        #[serde(with = "mirror::TenantConfig")]
+        limits: TenantConfig,
+    },
+    Remove(usize),
+    Status,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Reply {
+    Done,
+    /// The attachment follows.
+    Added,
+    Status(Status, Vec<TenantStatus>),
+    Refused(String),
+}
+
+/// A running child. It closes its tunnels and stops when this is dropped.
+pub struct ShaperProcess {
+    child: Child,
+    socket: Arc<UnixStream>,
+    /// The number of the last request, by which late answers are told from its own.
+    requests: Arc<Mutex<u64>>,
+}
+
+impl ShaperProcess {
+    /// Starts a shaper with no tenants.
+    pub async fn spawn(settings: &Settings) -> Result<Self, Failure> {
+        let (socket, theirs) = UnixStream::pair()?;
+        // This path still names the running program after an upgrade has replaced its file.
+        let child = Command::new("/proc/self/exe")
+            .arg0("pacer")
+            .arg(SUBCOMMAND)
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            // Ctrl-C should reach only the parent, so that the child lives to close its tunnels.
+            .process_group(0)
+            .spawn()
+            .context("cannot start the shaper's process")?;
+        let process = Self { child, socket: socket.into(), requests: Arc::default() };
+        process.ask(Request::Start(settings.clone()), PATIENCE).await?;
+        Ok(process)
+    }
+
+    /// Binds `address` for a tenant, which `number` names from then on.
+    pub async fn add(
+        &self,
+        number: usize,
+        address: SocketAddr,
+        limits: TenantConfig,
+    ) -> Result<Attachment, Failure> {
+        let (_, attachment) = self.ask(Request::Add { number, address, limits }, PATIENCE).await?;
+        Ok(attachment.context("the shaper sent no attachment")?)
+    }
+
+    /// Closes a tenant's tunnels and its socket.
+    pub async fn remove(&self, number: usize) -> Result<(), Failure> {
+        self.ask(Request::Remove(number), PATIENCE).await.map(drop)
+    }
+
+    /// Asks for the shaper's state and each tenant's.
+    pub fn status(
+        &self,
+        patience: Duration,
+    ) -> impl Future<Output = Result<(Status, Vec<TenantStatus>), Failure>> + use<> {
+        let answer = self.ask(Request::Status, patience);
+        async {
+            match answer.await? {
+                (Reply::Status(status, tenants), _) => Ok((status, tenants)),
+                _ => Err(anyhow!("the shaper sent no status").into()),
+            }
+        }
+    }
+
+    /// The child's process id, until it has been seen to exit.
+    pub fn pid(&self) -> Option<u32> {
+        self.child.id()
+    }
+
+    /// Waits for the child to exit. This is safe to cancel.
+    pub async fn exited(&mut self) -> io::Result<ExitStatus> {
+        self.child.wait().await
+    }
+
+    /// Gives the child a moment to close its tunnels, and then kills it.
+    pub async fn stop(mut self) -> io::Result<()> {
+        self.socket.shutdown(Shutdown::Both)?;
+        match timeout(STOP_PATIENCE, self.child.wait()).await {
+            Ok(exit) => exit.map(drop),
+            Err(_) => self.child.kill().await,
+        }
+    }
+
+    fn ask(
+        &self,
+        request: Request,
+        patience: Duration,
+    ) -> impl Future<Output = Result<(Reply, Option<Attachment>), Failure>> + use<> {
+        let (socket, requests) = (Arc::clone(&self.socket), Arc::clone(&self.requests));
+        let answer = spawn_blocking(move || -> Result<_> {
+            let mut number = requests.lock().unwrap_or_else(PoisonError::into_inner);
+            *number += 1;
+            socket.set_read_timeout(Some(patience))?;
+            send(&socket, &(*number, request))?;
+            loop {
+                let (answered, reply): (u64, Reply) = receive(&socket)?;
+                let attachment = matches!(reply, Reply::Added).then(|| Attachment::receive(&socket));
+                if answered == *number {
+                    return Ok((reply, attachment.transpose()?));
+                }
+            }
+        });
+        async {
+            match answer.await.map_err(io::Error::from)?.context("the shaper stopped answering")? {
+                (Reply::Refused(reason), _) => Err(Failure::Refused(reason)),
+                answer => Ok(answer),
+            }
+        }
+    }
+}
+
+/// The child's whole life.
+pub fn child() -> Result<()> {
+    rustix::thread::set_name(c"pacer-shaper")?;
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let Ok((id, Request::Start(settings))) = receive::<(u64, _)>(&socket) else {
+        bail!("only `pacer serve` and `pacer shaper run` run this command");
+    };
+    let shaper = match Shaper::start(settings) {
+        Ok(shaper) => shaper,
+        Err(error) => {
+            return send(&socket, &(id, Reply::Refused(format!("cannot start the shaper: {error}"))));
+        }
+    };
+    send(&socket, &(id, Reply::Done))?;
+    let mut tenants = BTreeMap::new();
+    while let Ok((id, request)) = receive::<(u64, _)>(&socket) {
+        let (reply, attachment) = serve(&shaper, &mut tenants, request)
+            .unwrap_or_else(|error| (Reply::Refused(format!("{error:#}")), None));
+        if send(&socket, &(id, reply)).is_err() || attachment.is_some_and(|it| it.send(&socket).is_err()) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn serve(
+    shaper: &Shaper,
+    tenants: &mut BTreeMap<usize, TenantId>,
+    request: Request,
+) -> Result<(Reply, Option<Attachment>)> {
+    match request {
+        Request::Start(_) => bail!("the shaper has started already"),
+        Request::Add { number, address, limits } => {
+            let socket = bind(address).with_context(|| format!("cannot listen on UDP {address}"))?;
+            let (id, attachment) = shaper.add_tenant(socket, limits)?;
+            tenants.insert(number, id);
+            Ok((Reply::Added, Some(attachment)))
+        }
+        Request::Remove(number) => {
+            shaper.remove_tenant(tenants.remove(&number).context("there is no such tenant")?);
+            Ok((Reply::Done, None))
+        }
+        Request::Status => {
+            let status = |(&region, &id)| {
+                let fault = shaper.fault(id).map(|fault| fault.to_string());
+                Some(TenantStatus { region, traffic: shaper.traffic(id)?, fault })
+            };
+            let tenants = tenants.iter().filter_map(status).collect();
+            Ok((Reply::Status(shaper.status(), tenants), None))
+        }
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+    let deadline = Instant::now() + BIND_PATIENCE;
+    loop {
+        match UdpSocket::bind(address) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
+                sleep(BIND_PATIENCE / 50);
+            }
+            result => return result,
+        }
+    }
+}
+
+/// A message is a length and JSON, so that no read runs on into the descriptors that follow it.
+fn send(mut socket: &UnixStream, message: &impl Serialize) -> Result<()> {
+    let body = serde_json::to_vec(message)?;
+    let length = u16::try_from(body.len())?.to_le_bytes();
+    Ok(socket.write_all(&[&length[..], &body].concat())?)
+}
+
+fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> Result<T> {
+    let mut length = [0; 2];
+    socket.read_exact(&mut length).map_err(|error| match error.kind() {
+        ErrorKind::WouldBlock => ErrorKind::TimedOut.into(),
+        _ => error,
+    })?;
+    let mut body = vec![0; u16::from_le_bytes(length).into()];
+    socket.read_exact(&mut body)?;
+    Ok(serde_json::from_slice(&body)?)
+}

@@ -1,0 +1,115 @@
+//! The directory that holds a supervisor's sockets and regions.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{Mode, OFlags, fchmod};
+use rustix::process::geteuid;
+use tokio::net::{UnixListener, UnixSocket, UnixStream};
+use tokio::time::sleep;
+
+const BACKLOG: u32 = 16;
+/// The wait after a failed `accept`, which for want of descriptors would fail again at once.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A run directory, locked against other supervisors.
+pub(crate) struct RunDir {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl RunDir {
+    pub(crate) fn claim(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        let lock = DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .and_then(|()| File::open(path))
+            .with_context(|| format!("cannot make the directory {shown}; choose another `run_dir`"))?;
+        let found = lock.metadata()?;
+        ensure!(
+            found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
+            "{shown} must belong to this user, and be writable by no other; choose another `run_dir`"
+        );
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Err(TryLockError::WouldBlock) => {
+                bail!("another `pacer shaper run` is using {shown}; stop it, or choose another `run_dir`")
+            }
+            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {shown}")),
+        }
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Listens on a socket that only this user can reach, in place of any that a killed supervisor left.
+    pub(crate) fn listen(&self, name: &str) -> Result<Socket> {
+        let path = self.path.join(name);
+        let listen = || {
+            if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
+                fs::remove_file(&path)?;
+            }
+            let socket = UnixSocket::new_stream()?;
+            // Linux gives the file this mode, so there is no moment at which it has another.
+            fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
+            socket.bind(ShortPath::new(&path)?.path.as_path())?;
+            socket.listen(BACKLOG)
+        };
+        let listener = listen().with_context(|| format!("cannot make the socket {}", path.display()))?;
+        Ok(Socket { listener, _entry: Entry(path) })
+    }
+}
+
+/// A name in the run directory, which is removed on drop.
+pub(crate) struct Entry(pub(crate) PathBuf);
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        // The next supervisor replaces whatever is left.
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+pub(crate) struct Socket {
+    listener: UnixListener,
+    _entry: Entry,
+}
+
+impl Socket {
+    pub(crate) async fn accept(&self) -> UnixStream {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => return stream,
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
+        }
+    }
+}
+
+pub(crate) async fn connect(path: &Path) -> io::Result<UnixStream> {
+    UnixStream::connect(ShortPath::new(path)?.path.as_path()).await
+}
+
+/// Another name for a file, which fits in the 107 bytes of a socket's address however deep the file lies.
+struct ShortPath {
+    path: PathBuf,
+    _directory: std::os::fd::OwnedFd,
+}
+
+impl ShortPath {
+    fn new(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(ErrorKind::InvalidInput)?;
+        let directory = rustix::fs::open(parent, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let path = Path::new("/proc/self/fd").join(directory.as_raw_fd().to_string()).join(name);
+        Ok(Self { path, _directory: directory })
+    }
+}

@@ -1,0 +1,63 @@
+//! QEMU's monitor (QMP), through which user networking gains and loses forwarded ports.
+
+use std::net::{SocketAddr, SocketAddrV4};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::time::timeout;
+
+use super::channel::PATIENCE;
+use crate::Failure;
+
+pub(super) struct Monitor {
+    stream: BufReader<UnixStream>,
+    negotiated: bool,
+}
+
+impl Monitor {
+    pub(super) fn new(stream: UnixStream) -> Self {
+        Self { stream: BufReader::new(stream), negotiated: false }
+    }
+
+    pub(super) async fn forward(&mut self, host: SocketAddrV4, guest: SocketAddr) -> Result<(), Failure> {
+        if self.command(&format!("hostfwd_add net udp:{host}-{guest}")).await?.is_empty() {
+            return Ok(());
+        }
+        Err(Failure::Refused(format!("QEMU cannot listen on UDP {host}; choose a `forward` that is free")))
+    }
+
+    pub(super) async fn unforward(&mut self, host: SocketAddrV4) -> Result<(), Failure> {
+        self.command(&format!("hostfwd_remove net udp:{host}")).await?;
+        Ok(())
+    }
+
+    /// Runs a command that QMP has only in its form for people, and returns what it printed.
+    async fn command(&mut self, line: &str) -> Result<String> {
+        let exchange = async {
+            if !std::mem::replace(&mut self.negotiated, true) {
+                self.execute("qmp_capabilities", json!({})).await?;
+            }
+            self.execute("human-monitor-command", json!({ "command-line": line })).await
+        };
+        let output = timeout(PATIENCE, exchange).await.context("QEMU stopped answering")??;
+        Ok(output.as_str().unwrap_or_default().into())
+    }
+
+    async fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        let request = json!({ "execute": command, "arguments": arguments });
+        self.stream.write_all(format!("{request}\n").as_bytes()).await?;
+        // The greeting and any events come first.
+        loop {
+            let mut line = String::new();
+            ensure!(self.stream.read_line(&mut line).await? > 0, "QEMU closed its monitor");
+            let mut message: Value = serde_json::from_str(&line)?;
+            if let Some(error) = message.get("error") {
+                bail!("QEMU refused {command}: {error}");
+            } else if let Some(result) = message.get_mut("return") {
+                return Ok(result.take());
+            }
+        }
+    }
+}

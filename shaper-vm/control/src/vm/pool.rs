@@ -1,0 +1,191 @@
+//! The VM's regions: one for each tenant, and spares for tenants yet to come.
+//!
+//! Nothing can take a mapping away from a departed tenant. So its region is wiped and then lies idle
+//! until the next boot puts new memory in its place, unless the provider vouches for its reuse.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{FallocateFlags, OFlags, fallocate, statfs};
+use tracing::warn;
+
+use crate::config::{Regions, Tenant, Vm};
+
+const TMPFS_MAGIC: i128 = 0x0102_1994;
+
+pub(crate) struct Pool {
+    directory: PathBuf,
+    kind: Regions,
+    size: usize,
+    spares: usize,
+    reuse: bool,
+    /// In the order in which the VM has them.
+    regions: Vec<Region>,
+}
+
+struct Region {
+    file: File,
+    owner: Owner,
+}
+
+#[derive(PartialEq)]
+enum Owner {
+    Nobody,
+    Tenant(String),
+    Departed,
+}
+
+impl Pool {
+    /// Makes or reopens the tenants' regions, and removes those of any others.
+    pub(crate) fn new(vm: &Vm, directory: &Path, tenants: &[Tenant]) -> Result<Self> {
+        let mut pool = Self {
+            directory: directory.into(),
+            kind: vm.regions,
+            size: vm.region_size,
+            spares: vm.spare_regions,
+            reuse: vm.reuse_regions,
+            regions: Vec::new(),
+        };
+        if pool.kind == Regions::Files && i128::from(statfs(directory)?.f_type) != TMPFS_MAGIC {
+            warn!("{} is not on a tmpfs, so tenants' keys and data will reach a disk", directory.display());
+        }
+        for entry in fs::read_dir(directory)? {
+            let path = entry?.path();
+            let kept = pool.kind == Regions::Files
+                && !path.is_symlink()
+                && tenants.iter().any(|tenant| pool.tenant_path(&tenant.name) == path);
+            if !kept && path.extension().is_some_and(|it| it == "region" || it == "spare-region") {
+                fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
+            }
+        }
+        for tenant in tenants {
+            let file = pool.make(&pool.tenant_path(&tenant.name))?;
+            pool.regions.push(Region { file, owner: Owner::Tenant(tenant.name.clone()) });
+        }
+        Ok(pool)
+    }
+
+    /// Readies the regions for a boot, and returns the paths at which QEMU finds them.
+    pub(crate) fn prepare(&mut self) -> Result<Vec<PathBuf>> {
+        for number in 0..self.regions.len() {
+            if self.regions[number].owner == Owner::Departed {
+                self.regions[number] = self.make_spare(number)?;
+            } else if self.kind == Regions::Files {
+                // A file that was shrunk may be why the last VM died.
+                self.set_size(&self.regions[number].file)?;
+            }
+        }
+        while self.spares() < self.spares && self.regions.len() < pacer_admin::MAX_REGIONS {
+            self.regions.push(self.make_spare(self.regions.len())?);
+        }
+        Ok(self.regions.iter().map(|region| proc_path(&region.file)).collect::<io::Result<_>>()?)
+    }
+
+    /// The regions that new tenants could have.
+    pub(crate) fn spares(&self) -> usize {
+        self.regions.iter().filter(|region| self.is_spare(region)).count()
+    }
+
+    /// The number of a tenant's region and a descriptor for it. A new tenant gets a spare.
+    pub(crate) fn assign(&mut self, name: &str) -> Result<(usize, OwnedFd)> {
+        let owner = Owner::Tenant(name.into());
+        let number = match self.regions.iter().position(|region| region.owner == owner) {
+            Some(number) => number,
+            None => {
+                let unused = self.regions.iter().position(|region| region.owner == Owner::Nobody);
+                let number =
+                    unused.or_else(|| self.regions.iter().position(|it| self.is_spare(it))).context(
+                        "the VM has no spare region; restart `pacer shaper run`, with more `spare_regions`",
+                    )?;
+                self.wipe(number)?;
+                fs::rename(self.spare_path(number), self.tenant_path(name))?;
+                self.regions[number].owner = owner;
+                number
+            }
+        };
+        Ok((number, self.regions[number].file.try_clone()?.into()))
+    }
+
+    /// Takes back a region that the VM no longer serves.
+    pub(crate) fn release(&mut self, number: usize) -> io::Result<()> {
+        if let Owner::Tenant(name) = std::mem::replace(&mut self.regions[number].owner, Owner::Departed) {
+            fs::rename(self.tenant_path(&name), self.spare_path(number))?;
+        }
+        self.wipe(number)
+    }
+
+    fn is_spare(&self, region: &Region) -> bool {
+        region.owner == Owner::Nobody || (self.reuse && region.owner == Owner::Departed)
+    }
+
+    fn wipe(&self, number: usize) -> io::Result<()> {
+        let zeros = vec![0; 1 << 20];
+        let file = &self.regions[number].file;
+        (0..self.size).step_by(zeros.len()).try_for_each(|offset| file.write_all_at(&zeros, offset as u64))
+    }
+
+    fn make_spare(&self, number: usize) -> Result<Region> {
+        let path = self.spare_path(number);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(Region { file: self.make(&path)?, owner: Owner::Nobody }),
+        }
+    }
+
+    fn make(&self, path: &Path) -> Result<File> {
+        let make = || match self.kind {
+            Regions::Sealed => {
+                let file = File::from(pacer_hosted::sealed_region(self.size / size_of::<u64>())?);
+                file.set_permissions(Permissions::from_mode(0o600))?;
+                symlink(proc_path(&file)?, path).map(|()| file)
+            }
+            Regions::Files => {
+                let mut options = File::options();
+                options.read(true).write(true).create(true).mode(0o600);
+                let file = options.custom_flags(OFlags::NOFOLLOW.bits().cast_signed()).open(path)?;
+                self.set_size(&file).map(|()| file)
+            }
+        };
+        make()
+            .with_context(|| format!("cannot make the region {} of {} MiB", path.display(), self.size >> 20))
+    }
+
+    /// Reserves the space too where it can, since a page that cannot be had later kills whoever touches it.
+    fn set_size(&self, file: &File) -> io::Result<()> {
+        file.set_len(self.size as u64)?;
+        match fallocate(file, FallocateFlags::empty(), 0, self.size as u64) {
+            Err(rustix::io::Errno::OPNOTSUPP) => Ok(()),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn tenant_path(&self, name: &str) -> PathBuf {
+        self.directory.join(format!("{name}.region"))
+    }
+
+    fn spare_path(&self, number: usize) -> PathBuf {
+        self.directory.join(format!("{number}.spare-region"))
+    }
+}
+
+impl Drop for Pool {
+    /// Only a tenant's file is of use to the next supervisor, which also removes whatever this cannot.
+    fn drop(&mut self) {
+        for (number, region) in self.regions.iter().enumerate() {
+            let _ = match &region.owner {
+                Owner::Tenant(_) if self.kind == Regions::Files => Ok(()),
+                Owner::Tenant(name) => fs::remove_file(self.tenant_path(name)),
+                Owner::Nobody | Owner::Departed => fs::remove_file(self.spare_path(number)),
+            };
+        }
+    }
+}
+
+/// The path by which another process opens one of this one's files.
+fn proc_path(file: &File) -> io::Result<PathBuf> {
+    Ok(fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd())))
+}

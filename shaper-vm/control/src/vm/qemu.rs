@@ -1,0 +1,135 @@
+//! QEMU's command line.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::RawFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+use crate::config::{Accel, Network, Vm};
+
+pub(super) const LOADER: &str = "pacer-loader";
+pub(super) const SHAPER: &str = "pacer-shaper";
+
+/// Regions fill the functions of the PCI slots from this one on, so their order on the bus is theirs here.
+/// The slots below are for the NIC and for `qemu_args`.
+const FIRST_REGION_SLOT: usize = 8;
+const FUNCTIONS: usize = 8;
+
+/// All that one start of the VM depends on.
+pub(super) struct Launch<'a> {
+    pub vm: &'a Vm,
+    pub accel: Accel,
+    pub megahertz: u64,
+    pub regions: &'a [PathBuf],
+    /// Connected sockets that QEMU inherits.
+    pub control: RawFd,
+    pub monitor: RawFd,
+}
+
+impl Launch<'_> {
+    pub(super) fn arguments(&self) -> Vec<OsString> {
+        let Self { vm, accel, megahertz, regions, control, monitor } = *self;
+        let (accel, best_cpu) = match accel {
+            Accel::Kvm => ("kvm", "host,+invtsc"),
+            Accel::Tcg => ("tcg", "max"),
+        };
+        let mut all: Vec<OsString> = ["-nodefaults", "-no-user-config", "-no-reboot"].map(Into::into).into();
+        let mut add = |option: &str, value: &dyn AsRef<OsStr>| all.extend([option.into(), value.into()]);
+        add("-name", &"pacer-shaper,debug-threads=on");
+        add("-machine", &"q35");
+        add("-accel", &accel);
+        add("-cpu", &vm.cpu.as_deref().unwrap_or(best_cpu));
+        add("-smp", &vm.cpus.to_string());
+        add("-m", &format!("{}M", vm.memory >> 20));
+        add("-display", &"none");
+        // These two are paths and not lists of options, so a comma in them is plain text.
+        add("-kernel", &vm.image.join(LOADER));
+        add("-initrd", &vm.image.join(SHAPER));
+        add("-append", &format!("-freq {megahertz}"));
+        add("-device", &"isa-debug-exit,iobase=0xf4,iosize=0x04");
+
+        add("-serial", &"stdio");
+        add("-chardev", &format!("socket,id=control,fd={control}"));
+        add("-serial", &"chardev:control");
+        add("-chardev", &format!("socket,id=monitor,fd={monitor}"));
+        add("-mon", &"chardev=monitor,mode=control");
+
+        let virtio = "virtio-net-pci,netdev=net,disable-legacy=on,romfile=";
+        match &vm.network {
+            Network::User => {
+                add("-netdev", &"user,id=net");
+                add("-device", &virtio);
+            }
+            Network::Tap(name) => {
+                add("-netdev", &ending_in("tap,id=net,script=no,downscript=no,ifname=", name));
+                add("-device", &virtio);
+            }
+            Network::Vfio(address) => add("-device", &ending_in("vfio-pci,rombar=0,host=", address)),
+            Network::None => {}
+        }
+
+        for (number, path) in regions.iter().enumerate() {
+            let size = vm.region_size;
+            let backend = format!("memory-backend-file,id=region{number},size={size},share=on,mem-path=");
+            add("-object", &ending_in(&backend, path));
+            let address = format!("{:x}.{}", FIRST_REGION_SLOT + number / FUNCTIONS, number % FUNCTIONS);
+            add("-device", &format!("ivshmem-plain,memdev=region{number},addr={address},multifunction=on"));
+        }
+        all.extend(vm.qemu_args.iter().map(Into::into));
+        all
+    }
+}
+
+/// Completes a list of options with a value, in which QEMU reads two commas as one and all else as it is.
+fn ending_in(options: &str, value: impl AsRef<OsStr>) -> OsString {
+    let pieces: Vec<_> = value.as_ref().as_bytes().split(|&byte| byte == b',').collect();
+    OsString::from_vec([options.as_bytes(), &pieces.join(&b",,"[..])].concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    fn arguments(settings: &str, accel: Accel, regions: &[PathBuf]) -> Vec<String> {
+        let text = format!("[vm]\nimage = 'a,b c'\n{settings}");
+        let vm = &Config::parse(&text, "/etc/shaper.toml".as_ref()).unwrap().vm.unwrap();
+        let launch = Launch { vm, accel, megahertz: 2900, regions, control: 5, monitor: 6 };
+        launch.arguments().into_iter().map(|argument| argument.into_string().unwrap()).collect()
+    }
+
+    fn values<'a>(arguments: &'a [String], option: &str) -> Vec<&'a str> {
+        arguments.windows(2).filter(|pair| pair[0] == option).map(|pair| pair[1].as_str()).collect()
+    }
+
+    #[test]
+    fn commas_stay_text() {
+        let all = arguments("network = 'tap:t,script=x'", Accel::Tcg, &["/r,share=off".into()]);
+        assert_eq!(values(&all, "-kernel"), ["/etc/a,b c/pacer-loader"]);
+        assert!(values(&all, "-netdev")[0].ends_with(",ifname=t,,script=x"));
+        assert!(values(&all, "-object")[0].ends_with(",mem-path=/r,,share=off"));
+    }
+
+    #[test]
+    fn a_virtual_function_is_the_only_nic() {
+        let all = arguments("network = 'vfio:01:1A.0'\nqemu_args = ['-L', 'x']", Accel::Kvm, &[]);
+        assert_eq!(values(&all, "-device")[1..], ["vfio-pci,rombar=0,host=0000:01:1a.0"]);
+        assert!(values(&all, "-netdev").is_empty());
+        assert_eq!(values(&all, "-accel"), ["kvm"]);
+        assert_eq!(values(&all, "-append"), ["-freq 2900"]);
+        assert_eq!(all[all.len() - 2..], ["-L", "x"]);
+    }
+
+    #[test]
+    fn the_most_regions_keep_their_order_on_one_bus() {
+        let all = arguments("", Accel::Tcg, &vec![PathBuf::new(); pacer_admin::MAX_REGIONS]);
+        let place = |device: &str| {
+            let (slot, function) = device.split_once("addr=")?.1.split_once(',')?.0.split_once('.')?;
+            u8::from_str_radix(slot, 16).ok().zip(function.parse::<u8>().ok())
+        };
+        let places: Vec<_> = values(&all, "-device").into_iter().filter_map(place).collect();
+        assert_eq!(places.len(), pacer_admin::MAX_REGIONS);
+        assert!(places.is_sorted_by(|a, b| a < b));
+        assert!(places.iter().all(|&(slot, function)| slot < 0x1f && function < 8));
+    }
+}
