@@ -73,7 +73,7 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     let mut host = Machine::boot(scratch, qemu, kernel, &spec)?;
     make_vf(&mut host)?;
     host.spawn("pacer shaper run --config /srv/shaper.toml")?;
-    println!("   ready{}", host.process.wait_for_line("ready")?);
+    println!("   {}", host.process.wait_for_line("ready: ")?);
     host.spawn(&format!(
         "pacer serve --shaper /srv/run/alice.sock --to {OUTSIDE}:{} --key /srv/alice.key \
          --classes /srv/classes.toml",

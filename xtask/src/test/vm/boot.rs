@@ -22,16 +22,14 @@ pub(super) fn no_entropy(host: &Host) -> Result<()> {
     refusal(host, host.config().set("cpu", "max,-rdseed,-rdrand"), &["entropy", "RDSEED"])
 }
 
-/// The NIC stays, but as a legacy device, which has another interface and no modern one.
 pub(super) fn no_nic(host: &Host) -> Result<()> {
-    let legacy =
-        ["-global", "virtio-net-pci.disable-modern=on", "-global", "virtio-net-pci.disable-legacy=off"];
-    refusal(host, host.config().set("qemu_args", legacy), &["NIC", "virtio-net", "82576"])
+    let mut config = host.config();
+    config.set("network", "none").set("qemu_args", ["-device", "e1000,romfile="]);
+    refusal(host, &config, &["no supported NIC", "found 8086:100e", "virtio-net", "82576"])
 }
 
 /// The supervisor must give up, with an error that has all of `words`.
-fn refusal(host: &Host, config: &mut Config, words: &[&str]) -> Result<()> {
-    config.forwarded_tenant("alice")?;
+fn refusal(host: &Host, config: &Config, words: &[&str]) -> Result<()> {
     let mut provider = Provider::spawn(host.pacer, host.scratch, config, |command| command)?;
     let status = provider.process.wait()?;
     let log = provider.process.log()?;
