@@ -16,8 +16,13 @@ use crate::support::process::CommandExt;
 const VERSION: &str = "0.11.0";
 const SHA256: &str = "e5a914a929e843e539267f5f8d1b6b53add9587db6caa5547b7bff16edba8e03";
 const FEATURES: &str = "acpi,fsgsbase,smp";
-const RUSTFLAGS: &str = "-Zmutable-noalias=no -Awarnings";
 const TARGET: &str = "x86_64-unknown-none";
+
+const ENVIRONMENT: [(&str, &str); 3] = [
+    ("RUSTFLAGS", "-Zmutable-noalias=no -Awarnings"),
+    ("HERMIT_LOG_LEVEL_FILTER", "error"),
+    ("NO_COLOR", "1"),
+];
 
 /// The kernel's own `core`, allocator and soft-float routines must not meet the application's. Its entropy
 /// call is hidden too: without RDSEED it returns a 31-bit generator's output and reports success.
@@ -34,6 +39,8 @@ const EDITS: &[(&str, &str, &str)] = &[
     ("src/arch/x86_64/kernel/switch.rs", "#[naked]", "#[unsafe(naked)]"),
     ("src/arch/x86_64/kernel/scheduler.rs", "#[naked]", "#[unsafe(naked)]"),
     ("build.rs", r#".arg("--oformat=binary")"#, r#".arg("--oformat=binary").arg("--image-base=0")"#),
+    // The time of the build would go into the image.
+    ("src/fs/mod.rs", "build_time::build_time_utc!()", r#""""#),
     // Sleeps under 10 ms would spin.
     ("src/syscalls/tasks.rs", "if usecs >= 10_000 {", "if usecs > 0 {"),
     // MWAIT does not sleep under emulation, and HLT does everywhere.
@@ -61,7 +68,7 @@ const EDITS: &[(&str, &str, &str)] = &[
 /// The kernel's object file, built unless `cache` has it.
 pub(super) fn object(toolchain: &Toolchain, cache: &Path) -> Result<PathBuf> {
     let mut recipe = DefaultHasher::new();
-    (SHA256, FEATURES, RUSTFLAGS, EXPORTS, EDITS, include_str!("rustc.sh")).hash(&mut recipe);
+    (SHA256, FEATURES, ENVIRONMENT, EXPORTS, EDITS, include_str!("rustc.sh")).hash(&mut recipe);
     let object = cache.join(format!("hermit-{:016x}.o", recipe.finish()));
     if object.is_file() {
         return Ok(object);
@@ -73,9 +80,7 @@ pub(super) fn object(toolchain: &Toolchain, cache: &Path) -> Result<PathBuf> {
     edit(&source)?;
     toolchain
         .cargo(&source)?
-        .env("RUSTFLAGS", RUSTFLAGS)
-        .env("HERMIT_LOG_LEVEL_FILTER", "error")
-        .env("NO_COLOR", "1")
+        .envs(ENVIRONMENT)
         .args(["build", "--quiet", "--lib", "--no-default-features", "--features", FEATURES])
         .args(cross(TARGET, "core,alloc"))
         .arg("--target-dir")
