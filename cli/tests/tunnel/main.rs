@@ -3,5 +3,6 @@
 mod api;
 mod command;
 mod failures;
+mod provider;
 mod rig;
 mod transfers;

@@ -68,12 +68,23 @@ impl Home {
 
     /// Starts a service, and waits until it listens.
     pub(crate) fn start(&self, line: &str) -> Process {
-        let mut child = self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (stdout, log) = (lines(child.stdout.take().unwrap()), lines(child.stderr.take().unwrap()));
-        let mut process = Process { child, log, address: ([0; 4], 0).into() };
-        let ready = stdout.recv_timeout(PATIENCE).expect("the process never listened");
+        let (mut process, ready) = self.spawn(line);
         process.address = ready.strip_prefix("listening on ").unwrap().parse().unwrap();
         process
+    }
+
+    /// Starts a supervisor, and waits until its shaper serves.
+    pub(crate) fn supervise(&self, line: &str) -> Process {
+        let (process, ready) = self.spawn(line);
+        assert!(ready.starts_with("ready"), "{ready}");
+        process
+    }
+
+    fn spawn(&self, line: &str) -> (Process, String) {
+        let mut child = self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (stdout, log) = (lines(child.stdout.take().unwrap()), lines(child.stderr.take().unwrap()));
+        let process = Process { child, log, address: ([0; 4], 0).into() };
+        (process, stdout.recv_timeout(PATIENCE).expect("the process never listened"))
     }
 
     /// Waits for a public counter, which lags a little, to reach `least`.

@@ -176,5 +176,5 @@ fn size(text: &str, mebibytes: RangeInclusive<usize>) -> Option<usize> {
         _ => return None,
     };
     let size = number.parse::<usize>().ok()?.checked_mul(scale)?;
-    mebibytes.contains(&size).then(|| size << 20)
+    mebibytes.contains(&size).then_some(size << 20)
 }
