@@ -56,7 +56,7 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     let (key, address) = (pacer.keygen(scratch)?, provider::free_udp_port()?);
     let mut config = Config::new(Path::new("/image"));
     config.epoch = Duration::from_millis(40);
-    config.set("network", format!("vfio:{VF}")).set("spare_regions", 0);
+    config.set("network", format!("vfio:{VF}")).set("cpus", 1).set("spare_regions", 0);
     config.tenant("alice", &format!("address = \"{TENANT}/24\""));
 
     let mut root = software(pacer, image, qemu)?;
@@ -64,9 +64,10 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     root.write("/srv/classes.toml", 0o644, emulated::exchange_class("1200ms") + BULK_CLASS);
     root.copy("/srv/alice.key", &key)?;
     let spec = Spec {
-        cpus: 2,
+        // An emulator inside an emulator is quickest with one processor each.
+        cpus: 1,
         memory_mib: 768,
-        kernel_args: "intel_iommu=on lockdep.prove_locking=0",
+        kernel_args: "intel_iommu=on lockdep.prove_locking=0 tsc=reliable",
         qemu_args: hardware(address),
         root,
     };
@@ -92,7 +93,7 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     LARGE.fetch(TcpStream::connect(connect(address, "bulk")?.address)?)?;
     let wire = UdpRelay::start(address, 0.0)?;
     let client = connect(wire.address, "default")?;
-    emulated::one_shape(&wire, || Ok(TcpStream::connect(client.address)?), None)?;
+    emulated::one_shape(&wire, || Ok(TcpStream::connect(client.address)?))?;
 
     let status: Value =
         serde_json::from_str(&host.run("pacer shaper status --json --config /srv/shaper.toml")?)?;

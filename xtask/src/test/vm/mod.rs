@@ -18,7 +18,6 @@ use crate::support::pacer::{End, Pacer};
 use crate::support::provider::{Config, Provider};
 use crate::support::relay::UdpRelay;
 use crate::support::scratch::Scratch;
-use crate::support::shape::Shape;
 use crate::support::tcp::Server;
 use crate::support::tools::{self, BUSYBOX, IP, NSENTER, QEMU};
 use crate::support::transfer::Transfer;
@@ -89,8 +88,8 @@ impl Site {
         Ok(TcpStream::connect(self.client.address)?)
     }
 
-    fn one_shape(&self, earlier: Option<&Shape>) -> Result<Shape> {
-        emulated::one_shape(&self.wire, || self.open(), earlier)
+    fn one_shape(&self) -> Result<()> {
+        emulated::one_shape(&self.wire, || self.open())
     }
 
     /// The digits of its key, as its file has them.

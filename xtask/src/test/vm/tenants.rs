@@ -24,7 +24,7 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
     let alice = Site::start(host, &provider, "alice", addresses[0])?;
     let mallory = Pipe::start(host, &provider, "mallory", addresses[1])?;
     let transfer = mallory.transfer(Pipe::ENDLESS)?;
-    let before = alice.one_shape(None).context("beside a busy tenant")?;
+    alice.one_shape().context("beside a busy tenant")?;
     transfer.reach(Pipe::SOME)?;
     ensure!(provider.tenant("mallory")?["fault"].is_null(), "mallory was cut off for nothing");
 
@@ -34,7 +34,7 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
         let fault = || Ok(provider.tenant("mallory")?["fault"].as_str().map(str::to_owned));
         println!("   mallory: {}", wait_for("mallory to be cut off", fault)?);
         let sent = provider.traffic("mallory", "cells_sent")?;
-        alice.one_shape(Some(&before)).context("beside a corrupt tenant")?;
+        alice.one_shape().context("beside a corrupt tenant")?;
         let dummies = provider.traffic("mallory", "cells_sent")? - sent;
         ensure!(dummies >= 100, "mallory's schedule should go on with dummies, but only {dummies} left");
         Ok(())
