@@ -82,6 +82,7 @@ impl View {
         address: SocketAddr,
         observer: &impl Observer,
         keep: fn(&[Packet]) -> Shape,
+        settle: fn(&[Shape]) -> Shape,
         tolerance: Duration,
     ) -> Result<Self> {
         println!("{title}: fetching {} pages, {ROUNDS} times each", PAGES.len());
@@ -92,7 +93,7 @@ impl View {
                 runs.push(keep(&observer.during(Duration::from_millis(50), fetch)?));
             }
         }
-        Ok(Self { title, shapes: runs.iter().map(|runs| Shape::typical(runs)).collect(), tolerance })
+        Ok(Self { title, shapes: runs.iter().map(|runs| settle(runs)).collect(), tolerance })
     }
 
     /// How many different shapes there are.
@@ -155,7 +156,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 fn plain(site: SocketAddr) -> Result<View> {
     let relay = TcpRelay::start(site)?;
-    View::record("Plain", relay.address, &relay, |packets| Shape::of(packets), TOLERANCE)
+    View::record("Plain", relay.address, &relay, |packets| Shape::of(packets), Shape::typical, TOLERANCE)
 }
 
 fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -165,7 +166,7 @@ fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
     let relay = UdpRelay::start(server.address, 0.0)?;
     let client = pacer.start(scratch, "connect", &mut pacer.connect(relay.address, &key))?;
     wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
-    View::record("Through Pacer", client.address, &relay, Shape::of_cells, TOLERANCE)
+    View::record("Through Pacer", client.address, &relay, Shape::of_cells, Shape::typical, TOLERANCE)
 }
 
 fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -180,5 +181,12 @@ fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View>
     for _ in 0..2 {
         PAGES[0].fetch(TcpStream::connect(client.address)?)?;
     }
-    View::record("Through the shaping VM", client.address, &relay, Shape::of_cells, VM_TOLERANCE)
+    View::record(
+        "Through the shaping VM",
+        client.address,
+        &relay,
+        Shape::of_cells,
+        Shape::least_delayed,
+        VM_TOLERANCE,
+    )
 }

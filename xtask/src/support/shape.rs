@@ -63,6 +63,19 @@ impl Shape {
         Self { up: typical(counts.0, |run| &run.up), down: typical(counts.1, |run| &run.down) }
     }
 
+    /// The typical shape, with each packet down at the earliest that it was seen. This suits an emulated
+    /// server, which stalls in most runs: a stall only ever delays a packet.
+    pub(crate) fn least_delayed(runs: &[Self]) -> Self {
+        let mut shape = Self::typical(runs);
+        let counts = shape.counts();
+        for run in runs.iter().filter(|run| run.counts() == counts) {
+            for (earliest, mark) in shape.down.iter_mut().zip(&run.down) {
+                earliest.at = earliest.at.min(mark.at);
+            }
+        }
+        shape
+    }
+
     /// How many packets went up, and how many down.
     pub(crate) fn counts(&self) -> (usize, usize) {
         (self.up.len(), self.down.len())

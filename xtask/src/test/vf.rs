@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::Tally;
-use super::emulated::{self, PAGES};
+use super::emulated::{self, Pace};
 use crate::image;
 use crate::linux::initramfs::Initramfs;
 use crate::linux::kernel::Kernel;
@@ -52,20 +52,22 @@ pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
 }
 
 fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, kernel: &Kernel) -> Result<()> {
-    let site = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &[&PAGES[..], &[LARGE]].concat())?;
+    let site = http::serve(
+        TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?,
+        &[&Pace::NESTED.pages()[..], &[LARGE]].concat(),
+    )?;
     let (key, address) = (pacer.keygen(scratch)?, provider::free_udp_port()?);
     let mut config = Config::new(Path::new("/image"));
     config.epoch = Duration::from_millis(40);
-    config.set("network", format!("vfio:{VF}")).set("cpus", 1).set("spare_regions", 0);
+    config.set("network", format!("vfio:{VF}")).set("spare_regions", 0);
     config.tenant("alice", &format!("address = \"{TENANT}/24\""));
 
     let mut root = software(pacer, image, qemu)?;
     root.write("/srv/shaper.toml", 0o644, config.text());
-    root.write("/srv/classes.toml", 0o644, emulated::exchange_class("1200ms") + BULK_CLASS);
+    root.write("/srv/classes.toml", 0o644, Pace::NESTED.class() + BULK_CLASS);
     root.copy("/srv/alice.key", &key)?;
     let spec = Spec {
-        // An emulator inside an emulator is quickest with one processor each.
-        cpus: 1,
+        cpus: 2,
         memory_mib: 768,
         kernel_args: "intel_iommu=on lockdep.prove_locking=0 tsc=reliable",
         qemu_args: hardware(address),
@@ -74,7 +76,11 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     let mut host = Machine::boot(scratch, qemu, kernel, &spec)?;
     make_vf(&mut host)?;
     host.spawn("pacer shaper run --config /srv/shaper.toml")?;
-    println!("   {}", host.process.wait_for_line("ready: ")?);
+    host.process.wait_for("the shaping VM", |linux| {
+        let console = linux.log()?;
+        ensure!(!console.contains("\nerror: "), "the supervisor gave up");
+        Ok(console.contains("\nready: ").then_some(()))
+    })?;
     host.spawn(&format!(
         "pacer serve --shaper /srv/run/alice.sock --to {OUTSIDE}:{} --key /srv/alice.key \
          --classes /srv/classes.toml",
@@ -93,7 +99,7 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     LARGE.fetch(TcpStream::connect(connect(address, "bulk")?.address)?)?;
     let wire = UdpRelay::start(address, 0.0)?;
     let client = connect(wire.address, "default")?;
-    emulated::one_shape(&wire, || Ok(TcpStream::connect(client.address)?))?;
+    emulated::one_shape(Pace::NESTED, &wire, || Ok(TcpStream::connect(client.address)?))?;
 
     let status: Value =
         serde_json::from_str(&host.run("pacer shaper status --json --config /srv/shaper.toml")?)?;

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::Tally;
-use super::emulated::{self, PAGES, STEADY_CLASS};
+use super::emulated::{self, Pace, STEADY_CLASS};
 use crate::image;
 use crate::support::http;
 use crate::support::pacer::{End, Pacer};
@@ -67,7 +67,7 @@ impl<'a> Host<'a> {
     }
 }
 
-/// A tenant that serves [`PAGES`] in an exchange class, its client, and an observer between the two.
+/// A tenant that serves pages in an exchange class, its client, and an observer between the two.
 struct Site {
     key: PathBuf,
     client: End,
@@ -78,9 +78,9 @@ struct Site {
 
 impl Site {
     fn start(host: &Host, provider: &Provider, name: &str, address: SocketAddr) -> Result<Self> {
-        let origin = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &PAGES)?;
+        let origin = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &Pace::EMULATED.pages())?;
         let (key, wire) = (host.pacer.keygen(host.scratch)?, UdpRelay::start(address, 0.0)?);
-        let server = provider.serve(name, origin.address, &key, &emulated::exchange_class("700ms"))?;
+        let server = provider.serve(name, origin.address, &key, &Pace::EMULATED.class())?;
         Ok(Self { client: provider.connect(wire.address, &key)?, key, wire, server, _origin: origin })
     }
 
@@ -89,7 +89,7 @@ impl Site {
     }
 
     fn one_shape(&self) -> Result<()> {
-        emulated::one_shape(&self.wire, || self.open())
+        emulated::one_shape(Pace::EMULATED, &self.wire, || self.open())
     }
 
     /// The digits of its key, as its file has them.

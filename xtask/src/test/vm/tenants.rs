@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
-use super::{Host, PAGES, Pipe, Site};
+use super::{Host, Pace, Pipe, Site};
 use crate::support::process::{self, wait_for, wait_until};
 use crate::support::provider::Provider;
 
@@ -95,7 +95,7 @@ pub(super) fn keys_stay_private(host: &Host) -> Result<()> {
     let address = config.forwarded_tenant("alice")?;
     let provider = host.start(&config)?;
     let alice = Site::start(host, &provider, "alice", address)?;
-    PAGES[2].fetch(alice.open()?)?;
+    Pace::EMULATED.pages()[2].fetch(alice.open()?)?;
 
     let mut places = vec![("the provider's status".to_owned(), provider.status()?.to_string().into_bytes())];
     let processes = [&provider.process, &alice.server.process, &alice.client.process];
