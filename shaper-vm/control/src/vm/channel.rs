@@ -1,6 +1,6 @@
 //! The supervisor's end of the control channel.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use pacer_admin::{DecodeError, Decoder, Message, Ready, Reply, Request, encode};
@@ -31,9 +31,11 @@ impl Channel {
     /// Says hello until the VM has booted.
     pub(super) async fn greet(&mut self) -> Result<Ready, Failure> {
         self.id += 1;
+        let start = Instant::now();
         loop {
             self.send(&Request::Hello).await;
-            if let Ok(reply) = timeout(GREETING_PERIOD, self.reply()).await {
+            // The VM answers every greeting that waited for it, so a slow boot must not pile them up.
+            if let Ok(reply) = timeout(GREETING_PERIOD.max(start.elapsed() / 2), self.reply()).await {
                 return match reply? {
                     Reply::Ready(ready) => Ok(ready),
                     _ => Err(anyhow!("the VM did not return the greeting").into()),
