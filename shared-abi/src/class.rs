@@ -41,6 +41,16 @@ impl Name {
         self.0
     }
 
+    /// The name as words.
+    pub fn encode(self) -> [u64; 4] {
+        pack(self.0)
+    }
+
+    /// Checks a name that came as words.
+    pub fn decode(words: [u64; 4]) -> Option<Self> {
+        Self::from_bytes(unpack(words))
+    }
+
     /// The name as text.
     pub fn as_str(&self) -> &str {
         let text = self.0.split(|&b| b == 0).next().unwrap_or_default();

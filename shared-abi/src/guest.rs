@@ -12,7 +12,7 @@ use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
 use crate::message::{Body, NONE, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer};
 use crate::word::{copy_in, join, split};
-use crate::{Command, Entry, Event, Fault, Geometry, Handle, Leak, Ledger, Traffic, VERSION};
+use crate::{Command, Event, Fault, Geometry, Handle, Ledger, Traffic, VERSION};
 
 /// Why a guest is not attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,21 +175,12 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
 
     /// The tenant's public counters, as of the last heartbeat.
     pub fn traffic(&self) -> Traffic {
-        let mut traffic = Traffic::default();
-        for (field, value) in traffic.fields().into_iter().zip(self.load_all::<8>(at!(Header, traffic))) {
-            *field = value;
-        }
-        traffic
+        Traffic::decode(self.load_all(at!(Header, traffic)))
     }
 
     /// The shaper's part of the ledger, as of the last heartbeat.
     pub fn ledger(&self) -> Ledger {
-        let mut ledger = Ledger::default();
-        let words = self.load_all::<32>(at!(Header, ledger));
-        for (leak, &[count, bits]) in Leak::ALL.into_iter().zip(words.as_chunks().0) {
-            ledger.add(leak, Entry { count, bits });
-        }
-        ledger
+        Ledger::decode(self.load_all(at!(Header, ledger)))
     }
 
     /// Sends a command, and returns whether there was room for it.

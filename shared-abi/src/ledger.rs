@@ -1,5 +1,7 @@
 //! The leak ledger, and the public counters.
 
+use crate::word::concat;
+
 /// A way in which the wire, or a client's next move, can come to depend on a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leak {
@@ -89,6 +91,20 @@ impl Ledger {
         self.0.iter().fold(0, |sum, entry| sum.saturating_add(entry.bits))
     }
 
+    /// The count and the bits of each kind in turn, with room for more kinds.
+    pub fn encode(&self) -> [u64; 32] {
+        concat(self.0.iter().flat_map(|entry| [entry.count, entry.bits]))
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode(words: [u64; 32]) -> Self {
+        let mut ledger = Self::default();
+        for (entry, &[count, bits]) in ledger.0.iter_mut().zip(words.as_chunks().0) {
+            *entry = Entry { count, bits };
+        }
+        ledger
+    }
+
     /// Adds events of one kind.
     pub fn add(&mut self, leak: Leak, more: Entry) {
         if let Some(entry) = self.0.get_mut(leak as usize) {
@@ -120,7 +136,19 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn fields(&mut self) -> [&mut u64; 8] {
+    /// The counters in the order of their fields.
+    pub fn encode(mut self) -> [u64; 8] {
+        self.fields().map(|field| *field)
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode(words: [u64; 8]) -> Self {
+        let mut traffic = Self::default();
+        traffic.fields().into_iter().zip(words).for_each(|(field, word)| *field = word);
+        traffic
+    }
+
+    fn fields(&mut self) -> [&mut u64; 8] {
         [
             &mut self.cells_sent,
             &mut self.cells_received,

@@ -30,6 +30,7 @@
 
 mod class;
 mod guest;
+pub mod ioctl;
 pub mod layout;
 mod ledger;
 pub mod mailbox;

@@ -229,18 +229,24 @@ impl Body {
     }
 
     fn address(&mut self, address: SocketAddr) -> &mut Self {
-        let (ip, scope) = match address {
-            SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), 0),
-            SocketAddr::V6(v6) => (*v6.ip(), v6.scope_id()),
-        };
-        for half in ip.octets().as_chunks().0 {
-            self.put(&[u64::from_le_bytes(*half)]);
-        }
-        self.put(&[join(scope, address.port().into())])
+        self.put(&address_words(address))
     }
 }
 
-fn take<const N: usize>(words: &mut impl Iterator<Item = u64>) -> Option<[u64; N]> {
+/// An address as 16 bytes of IPv6 (IPv4 is mapped), then the port and the scope.
+pub(crate) fn address_words(address: SocketAddr) -> [u64; 3] {
+    let (ip, scope) = match address {
+        SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), 0),
+        SocketAddr::V6(v6) => (*v6.ip(), v6.scope_id()),
+    };
+    let mut words = [0, 0, join(scope, address.port().into())];
+    for (word, half) in words.iter_mut().zip(ip.octets().as_chunks().0) {
+        *word = u64::from_le_bytes(*half);
+    }
+    words
+}
+
+pub(crate) fn take<const N: usize>(words: &mut impl Iterator<Item = u64>) -> Option<[u64; N]> {
     let mut taken = [0; N];
     for word in &mut taken {
         *word = words.next()?;
@@ -257,7 +263,7 @@ fn handle(words: &mut impl Iterator<Item = u64>) -> Option<Handle> {
     Some(Handle { index, serial })
 }
 
-fn address(words: &mut impl Iterator<Item = u64>) -> Option<SocketAddr> {
+pub(crate) fn address(words: &mut impl Iterator<Item = u64>) -> Option<SocketAddr> {
     let [first, second, last] = take(words)?;
     let ip = Ipv6Addr::from(*unpack([first, second, 0, 0]).first_chunk::<16>()?);
     let (scope, port) = split(last);
@@ -282,7 +288,7 @@ impl Command {
             Self::Key(key) => (2, body.put(&pack(key.0))),
             Self::Commit => (3, body),
             Self::Dial { dial, server, key, class } => {
-                (4, body.put(&[dial.into()]).address(server).put(&pack(key.0)).put(&pack(class.to_bytes())))
+                (4, body.put(&[dial.into()]).address(server).put(&pack(key.0)).put(&class.encode()))
             }
             Self::HangUp { dial } => (5, body.put(&[dial.into()])),
             Self::Open { tunnel, token } => (6, body.put(&[tunnel.word(), token])),
@@ -299,7 +305,7 @@ impl Command {
                 dial: index(words)?,
                 server: address(words)?,
                 key: Key(unpack(take(words)?)),
-                class: Name::from_bytes(unpack(take(words)?))?,
+                class: Name::decode(take(words)?)?,
             },
             5 => Self::HangUp { dial: index(words)? },
             6 => Self::Open { tunnel: handle(words)?, token: words.next()? },

@@ -8,9 +8,7 @@ use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
 use crate::message::{Body, NONE, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{copy_out, join, split};
-use crate::{
-    Command, Event, Geometry, GeometryError, Handle, Leak, Ledger, OLDEST_VERSION, Traffic, VERSION,
-};
+use crate::{Command, Event, Geometry, GeometryError, Handle, Ledger, OLDEST_VERSION, Traffic, VERSION};
 
 crate::coded! {
     /// Why the shaper stopped listening to a guest. Its exchanges run on, with dummies, and it may attach
@@ -84,14 +82,13 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
 
     /// Shows that the shaper lives. It writes the whole header again, so that a guest can attach to a region
     /// that its predecessor ruined.
-    pub fn beat(&mut self, mut traffic: Traffic, ledger: &Ledger) {
+    pub fn beat(&mut self, traffic: Traffic, ledger: &Ledger) {
         self.heartbeat = self.heartbeat.wrapping_add(1);
         self.store(at!(Header, identity.magic), &[MAGIC, join(VERSION, OLDEST_VERSION)]);
         self.store(at!(Header, identity.geometry), &self.layout.geometry.encode());
         self.store(at!(Header, status.heartbeat), &[self.heartbeat]);
-        self.store(at!(Header, traffic), &traffic.fields().map(|field| *field));
-        let entries = Leak::ALL.map(|leak| ledger.entry(leak)).map(|entry| [entry.count, entry.bits]);
-        self.store(at!(Header, ledger), entries.as_flattened());
+        self.store(at!(Header, traffic), &traffic.encode());
+        self.store(at!(Header, ledger), &ledger.encode());
         self.store_status();
         fence(Release);
         self.store(at!(Header, identity.generation), &[self.generation]);

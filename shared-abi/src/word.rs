@@ -42,6 +42,12 @@ pub const fn split(word: u64) -> (u32, u32) {
     ((word >> 32) as u32, word as u32)
 }
 
+/// The first `N` of some words, padded with zeros.
+pub fn concat<const N: usize>(words: impl IntoIterator<Item = u64>) -> [u64; N] {
+    let mut words = words.into_iter();
+    core::array::from_fn(|_| words.next().unwrap_or(0))
+}
+
 /// Where `position` falls in a ring of `len` words, a power of two.
 #[inline]
 #[expect(clippy::cast_possible_truncation, reason = "only the low bits count")]

@@ -8,7 +8,7 @@ use pacer_abi::{Name, Nanos, Schedule};
 use crate::buffer::Storage;
 use crate::flow::{Flow, Owner, Turn};
 use crate::state::Mode;
-use crate::{DialId, Error, FlowId, Guest, Readiness, Reason, TunnelInfo};
+use crate::{DialId, Error, FlowId, Guest, Readiness, Reason, Step, TunnelInfo};
 
 impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Opens a flow in a dial's tunnel. It can be written at once, and waits for the tunnel if that is not up.
@@ -45,14 +45,26 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Reads bytes. `Ok(0)` for a buffer that is not empty is the end of the stream, and means that every byte
     /// of it was read.
     pub fn read(&mut self, id: FlowId, buffer: &mut [u8]) -> Result<usize, Error> {
+        self.peek(id, buffer).inspect(|&len| self.consume(id, len))
+    }
+
+    /// Like [`read`](Self::read), but the bytes stay until they are [consumed](Self::consume). It is for a caller
+    /// whose own copy can fail.
+    pub fn peek(&mut self, id: FlowId, buffer: &mut [u8]) -> Result<usize, Error> {
         let flow = held(&mut self.flows, id)?;
-        let len = flow.rx.take(buffer);
+        let len = flow.rx.peek(buffer);
         if len == 0 && !buffer.is_empty() && !flow.rx.end_released {
             return Err(flow.visible_failure().unwrap_or(Error::WouldBlock));
         }
-        self.counters.bytes_read = self.counters.bytes_read.wrapping_add(len as u64);
-        self.review(id.index);
         Ok(len)
+    }
+
+    /// Drops bytes that [`peek`](Self::peek) has shown.
+    pub fn consume(&mut self, id: FlowId, len: usize) {
+        if let Ok(flow) = held(&mut self.flows, id) {
+            self.counters.bytes_read = self.counters.bytes_read.wrapping_add(flow.rx.consume(len));
+            self.review(id.index);
+        }
     }
 
     /// Writes as many bytes as there is room for. At a client this may start an exchange, which is public.
@@ -75,6 +87,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         {
             self.want_lease(lane);
         }
+        self.trace(id.index, Step::Write, len as u64);
         self.review(id.index);
         Ok(len)
     }
@@ -83,9 +96,16 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     pub fn shutdown(&mut self, id: FlowId) -> Result<(), Error> {
         let flow = held(&mut self.flows, id)?;
         let failure = flow.visible_failure().filter(|_| !(flow.tx.closed && flow.tx.is_acked()));
-        flow.tx.closed = true;
+        if !core::mem::replace(&mut flow.tx.closed, true) {
+            self.trace(id.index, Step::Close, 0);
+        }
         self.review(id.index);
         failure.map_or(Ok(()), Err)
+    }
+
+    /// Whether the application has ended the stream that it writes.
+    pub fn is_shut_down(&self, id: FlowId) -> bool {
+        self.flow(id).is_none_or(|flow| flow.tx.closed)
     }
 
     /// Succeeds once the peer's guest has confirmed every byte written so far.
@@ -109,8 +129,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// Gives a handle back. What was written is still sent; bytes that nobody reads then reset the flow.
     pub fn close(&mut self, id: FlowId) {
+        let _ = self.shutdown(id);
         if let Ok(flow) = held(&mut self.flows, id) {
-            (flow.owner, flow.tx.closed) = (Owner::Guest { spurned: false }, true);
+            flow.owner = Owner::Guest { spurned: false };
             self.unaccepted.remove(&mut self.flows, id.index);
             self.ready.remove(&mut self.flows, id.index);
             self.review(id.index);
@@ -122,9 +143,11 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// The class becomes public. The shaper reads it once, `indicator_at` after the whole request has arrived;
     /// a call that only just misses that moment succeeds, and is reported as a [`Notice`](crate::Notice).
     pub fn indicate(&mut self, id: FlowId, class: Name) -> Result<(), Error> {
-        let flow = held(&mut self.flows, id)?;
+        self.flow(id).ok_or(Error::BadHandle)?;
         let mut classes = (0..).zip(self.control.classes());
-        let (number, named) = classes.find(|(_, known)| known.name == class).ok_or(Error::UnknownClass)?;
+        let (number, &named) = classes.find(|(_, known)| known.name == class).ok_or(Error::UnknownClass)?;
+        self.trace(id.index, Step::Indicator, u64::from(number));
+        let flow = held(&mut self.flows, id)?;
         let tunnel =
             self.tables.tunnel(flow.tunnel).ok_or(flow.visible_failure().unwrap_or(Error::LateIndicator))?;
         let is_own = tunnel.up.is_some_and(|up| up.class.name == class);

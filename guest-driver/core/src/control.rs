@@ -7,7 +7,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::word::join;
-use pacer_abi::{Class, Command, Ending, Key, MAX_CLASSES, MAX_KEYS, Name};
+use pacer_abi::{Class, Command, DialError, Ending, Key, MAX_CLASSES, MAX_KEYS, Name};
 
 use crate::buffer::Storage;
 use crate::flow::Turn;
@@ -46,6 +46,10 @@ pub(crate) struct Dial {
     stage: Stage,
     to: Option<(SocketAddr, Key, Name)>,
     pub(crate) tunnel: Option<u32>,
+    /// Why its last attempt failed.
+    pub(crate) error: Option<DialError>,
+    /// Whether to hang up once it has no flow.
+    retired: bool,
 }
 
 pub(crate) struct Control<S: Storage> {
@@ -81,6 +85,12 @@ impl<S: Storage> Control<S> {
                 _ => {}
             }
         }
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        self.current.is_none()
+            && self.next.is_none()
+            && self.dials.iter().all(|dial| dial.stage == Stage::Free)
     }
 
     pub(crate) fn classes(&self) -> &[Class] {
@@ -134,7 +144,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let mut dials = (0..).zip(self.control.dials.iter_mut());
         let (index, dial) = dials.find(|(_, dial)| dial.stage == Stage::Free).ok_or(Error::TooMany)?;
         let serial = dial.serial.wrapping_add(1);
-        *dial = Dial { serial, stage: Stage::Wanted, to: Some((server, key, class)), tunnel: None };
+        *dial = Dial { serial, stage: Stage::Wanted, to: Some((server, key, class)), ..Dial::default() };
         self.control.dials_changed = true;
         Ok(DialId { index, serial })
     }
@@ -152,6 +162,38 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             *dial = Dial { serial: dial.serial, stage, ..Dial::default() };
             self.control.dials_changed = true;
         }
+    }
+
+    /// Gives a dial back. Its tunnel closes once its flows have ended, so that none of their bytes is lost.
+    pub fn retire(&mut self, id: DialId) {
+        if self.control.dial(id).is_some()
+            && let Some(dial) = self.control.dials.get_mut(id.index as usize)
+        {
+            dial.retired = true;
+        }
+    }
+
+    pub(crate) fn sweep_retired(&mut self) {
+        for index in (0..).take(self.control.dials.len()) {
+            let Some(dial) = self.control.dials.get(index as usize).filter(|dial| dial.retired) else {
+                continue;
+            };
+            let (id, tunnel) = (DialId { index, serial: dial.serial }, dial.tunnel);
+            let mut used =
+                tunnel.and_then(|tunnel| self.tables.tunnel(tunnel)).is_some_and(|t| !t.flows.is_empty());
+            self.each_unbound(Some(index), |_, _| {
+                used = true;
+                Some(())
+            });
+            if !used {
+                self.hang_up(id);
+            }
+        }
+    }
+
+    /// Why a dial's last attempt failed, unless its tunnel has come up since.
+    pub fn dial_error(&self, id: DialId) -> Option<DialError> {
+        self.control.dial(id)?.error
     }
 
     /// A dial's tunnel, while it is up.

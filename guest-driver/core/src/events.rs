@@ -10,7 +10,7 @@ use crate::api::named;
 use crate::buffer::Storage;
 use crate::flow::{Check, Turn};
 use crate::state::{Lane, Lease, Mode, Tunnel};
-use crate::{Error, FlowId, Guest, Notice, Reason};
+use crate::{Error, FlowId, Guest, Notice, Reason, Step};
 
 /// The smallest payload that has room for a state and some data.
 const LEAST_PAYLOAD: u32 = 256;
@@ -26,7 +26,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
                 self.notify(Notice::TunnelDown { peer, reason: ending });
             }
             Event::DialFailed { dial, error } => {
-                if let Some((id, _)) = self.control.sent(dial) {
+                if let Some((id, state)) = self.control.sent(dial) {
+                    state.error = Some(error);
                     self.fail_unbound(Some(dial), Error::Unreachable(error));
                     self.notify(Notice::DialFailed { dial: id, reason: error });
                 }
@@ -36,6 +37,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
                 let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
                 let Mode::Server(class) = tunnel.mode()? else { return None };
                 lane.hold_for(class.indicator_at.unwrap_or(class.delay), tunnel.guest_delay(), self.now);
+                if let Some(id) = lane.flow.filter(|&id| named(&mut self.flows, id).is_some()) {
+                    self.trace(id.index, Step::Anchor, 0);
+                }
                 self.tables.stir_lane(index);
             }
             Event::Scheduled { lane, ref class } => self.on_scheduled(lane, class)?,
@@ -75,7 +79,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Gives a tunnel to its dial and to the flows that waited for it.
     fn adopt_flows(&mut self, tunnel: u32) -> Option<()> {
         let dial = self.tables.tunnel(tunnel)?.up?.dial?;
-        self.control.sent(dial)?.1.tunnel = Some(tunnel);
+        let (_, state) = self.control.sent(dial)?;
+        (state.tunnel, state.error) = (Some(tunnel), None);
         self.each_unbound(Some(dial), |guest, flow| {
             guest.bind_outward(flow, tunnel);
             guest.review(flow)

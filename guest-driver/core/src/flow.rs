@@ -110,6 +110,8 @@ pub(crate) enum Owner {
 
 pub(crate) struct Flow<S: Storage> {
     pub(crate) serial: u32,
+    /// How many flows the guest had opened with this one.
+    pub(crate) ordinal: u64,
     pub(crate) owner: Owner,
     /// Its tunnel, while the peer may still speak of it.
     pub(crate) tunnel: u32,
@@ -146,6 +148,7 @@ impl<S: Storage> Default for Flow<S> {
     fn default() -> Self {
         Self {
             serial: 0,
+            ordinal: 0,
             owner: Owner::Nobody,
             tunnel: NONE,
             dial: NONE,

@@ -13,6 +13,7 @@ use crate::control::Control;
 use crate::flow::{Flow, kind};
 use crate::list::List;
 use crate::state::{INITIAL_CREDIT, Tables};
+use crate::trace::Trace;
 use crate::{Counters, Error, Limits, Notice, Reason};
 
 /// The period of housekeeping, and so of an idle guest's polls.
@@ -46,6 +47,7 @@ pub struct Guest<M, S: Storage> {
     pub(crate) now: Nanos,
     pub(crate) tables: Tables<S>,
     pub(crate) control: Control<S>,
+    pub(crate) trace: Option<Trace<S>>,
 
     pub(crate) flows: S::Table<Flow<S>>,
     pub(crate) buckets: S::Table<List<{ kind::BUCKET }>>,
@@ -91,6 +93,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             now: 0,
             tables: Tables::new(&storage, None)?,
             control: Control::new(&storage, (limits.dials as usize).min(MAX_DIALS))?,
+            trace: None,
             flows,
             buckets: storage.table(count.checked_next_power_of_two()? as usize)?,
             vacant,
@@ -158,6 +161,11 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Whether no tunnel has a flow or a running lane, so that a guest without wake-ups may poll slowly.
     pub fn is_idle(&self) -> bool {
         self.counters.open_flows == 0 && self.tables.busy.is_empty()
+    }
+
+    /// Whether nothing can happen until it is configured or dials, so that it may poll more slowly still.
+    pub fn is_dormant(&self) -> bool {
+        self.is_idle() && self.control.is_unused()
     }
 
     /// The size of the region's cell buffers.
@@ -301,6 +309,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             self.detach(trouble);
             self.fail_unbound(None, Error::Detached(trouble));
         }
+        self.sweep_retired();
         self.control.sweep(self.end.is_drained() || !self.is_attached());
         for index in (0..).take(self.tables.tunnels.len()) {
             self.sweep_tunnel(index);

@@ -9,7 +9,7 @@ use crate::buffer::Storage;
 use crate::flow::{Check, Owed, Turn, reached};
 use crate::frame::{self, Data, Frame, Preamble, State};
 use crate::state::{Mode, Opened};
-use crate::{Error, Guest, Reason};
+use crate::{Error, Guest, Reason, Step};
 
 impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Takes in a payload. `lane` is its exchange, if it came in a new slot of one.
@@ -64,15 +64,17 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         };
         let flow = self.flows.get_mut(index as usize).filter(|flow| flow.failure.is_none())?;
         flow.talk.owed = Owed::Yes;
-        let was_complete = flow.rx.is_complete();
+        let (was_complete, before) = (flow.rx.is_complete(), flow.rx.received);
         if let Err(reason) = flow.rx.insert(data, &mut self.budget) {
             return self.reset(index, reason);
         }
+        let arrived = flow.rx.received.wrapping_sub(before);
         let unforeseen = matches!(mode, Mode::Client(_)) && flow.turn == Turn::Idle && !flow.tx.closed;
         if unforeseen && !was_complete && flow.rx.is_complete() {
             let idle = self.now.saturating_sub(flow.idle_since);
             self.charge(Leak::LateClose, code_bits(idle / MILLIS));
         }
+        self.trace(index, Step::Arrival, arrived);
         let unused = |lane: &u32| {
             self.tables.lane(*lane).is_some_and(|lane| lane.flow.is_none() && lane.tunnel == tunnel)
         };

@@ -38,13 +38,16 @@ pub mod frame;
 mod guest;
 mod inbound;
 mod list;
+pub mod report;
 mod review;
 mod state;
 mod stream;
 mod talk;
+mod trace;
 mod types;
 
 pub use buffer::Storage;
 pub use frame::cell_capacity;
 pub use guest::Guest;
+pub use trace::{MAX_TRACE, Record, Step};
 pub use types::{Counters, DialId, Error, FlowId, Limits, Notice, Overrun, Readiness, Reason, TunnelInfo};

@@ -12,7 +12,7 @@ use crate::flow::{Check, Flow, Owed, Owner, Turn};
 use crate::list::NONE;
 use crate::state::{INITIAL_CREDIT, Lease, Mode};
 use crate::stream::TAIL;
-use crate::{Error, FlowId, Guest, Notice, Overrun, Readiness, Reason};
+use crate::{Error, FlowId, Guest, Notice, Overrun, Readiness, Reason, Step};
 
 /// How long a few bytes on an idle flow wait for the close that would make them its tail.
 const TAIL_GRACE: Nanos = 100 * MILLIS;
@@ -27,6 +27,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         (flow.serial, flow.owner, flow.window) = (serial, Owner::Application, self.window);
         (flow.born, flow.idle_since) = (self.now, self.now);
         self.counters.flows = self.counters.flows.wrapping_add(1);
+        flow.ordinal = self.counters.flows;
         self.counters.open_flows = self.counters.open_flows.wrapping_add(1);
         self.occasions = self.occasions.wrapping_add(1);
         Some(FlowId { index, serial })
@@ -42,6 +43,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         tunnel.flows.push(&mut self.flows, index);
         let bucket = self.bucket(tunnel_index, number);
         self.buckets.get_mut(bucket)?.push(&mut self.flows, index);
+        let class = self.tables.tunnel(tunnel_index)?.up?.class.name;
+        let number = (0..).zip(self.control.classes()).find(|(_, known)| known.name == class);
+        self.trace(index, Step::Open, number.map_or(u64::MAX, |(number, _)| number));
         Some(())
     }
 
@@ -363,6 +367,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let class = named.copied().or(self.tables.tunnel(flow.tunnel)?.up.map(|up| up.class))?.name;
         self.counters.overruns = self.counters.overruns.wrapping_add(1);
         self.notify(Notice::Overrun { class, kind });
+        self.trace(index, Step::Overrun, 0);
         self.reset(index, Reason::Overrun)
     }
 }

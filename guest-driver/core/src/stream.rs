@@ -166,11 +166,17 @@ impl<S: Storage> Receiver<S> {
         (self.released, self.end_released) = (self.received, self.is_complete());
     }
 
-    /// Copies released bytes out.
-    pub(crate) fn take(&mut self, bytes: &mut [u8]) -> usize {
+    /// Copies released bytes out, and keeps them.
+    pub(crate) fn peek(&mut self, bytes: &mut [u8]) -> usize {
         let len = at_most(self.released.saturating_sub(self.read), bytes.len());
         self.buffer.read(self.read, bytes.get_mut(..len).unwrap_or_default());
-        self.read = self.read.wrapping_add(len as u64);
+        len
+    }
+
+    /// Drops up to `len` released bytes, and returns how many.
+    pub(crate) fn consume(&mut self, len: usize) -> u64 {
+        let len = self.released.saturating_sub(self.read).min(len as u64);
+        self.read = self.read.wrapping_add(len);
         len
     }
 
@@ -269,7 +275,8 @@ mod tests {
                 prop_assert_eq!(Some(receiver.received), here.iter().position(|here| !here).map(|n| n as u64));
                 receiver.release();
                 let mut buffer = std::vec![0; taken];
-                let len = receiver.take(&mut buffer);
+                let len = receiver.peek(&mut buffer);
+                receiver.consume(len);
                 read.extend(&buffer[..len]);
             }
             prop_assert_eq!(&read[..], &stream[..read.len()]);

@@ -3,7 +3,8 @@
 use core::fmt;
 use core::net::SocketAddr;
 
-use pacer_abi::{Class, DialError, Ending, Name, Nanos, Rejection, Trouble};
+pub use pacer_abi::ioctl::TunnelInfo;
+use pacer_abi::{DialError, Ending, Name, Nanos, Rejection, Trouble};
 
 /// Bounds on what a guest holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -122,19 +123,6 @@ pub struct Readiness {
     pub ended: bool,
     /// The flow has failed.
     pub failed: bool,
-}
-
-/// What a tunnel is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TunnelInfo {
-    /// The other end, when the tunnel started.
-    pub peer: SocketAddr,
-    /// The class that the client named.
-    pub class: Class,
-    /// The bytes of payload in a cell. [`cell_capacity`](crate::cell_capacity) of them carry streams.
-    pub payload: usize,
-    /// For an inward tunnel, the place of its key among those configured.
-    pub key: u32,
 }
 
 /// How a response missed its class.

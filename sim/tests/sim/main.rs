@@ -4,6 +4,7 @@ mod delivery;
 mod exchanges;
 mod noninterference;
 mod steady;
+mod trace;
 mod tunnels;
 
 use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, SECONDS, Schedule, Steady};

@@ -190,3 +190,14 @@ fn one_first_message_replayed_from_many_addresses_keeps_nobody_out() {
     succeed(&mut world);
     assert_eq!(world.trace.iter().filter(|seen| seen.to.ip() == stranger().ip()).count(), 2);
 }
+
+#[test]
+fn a_retired_tunnel_closes_only_after_its_flows() {
+    let mut world = downloading();
+    let dial = world.dial(0);
+    world.nodes[1].guest.retire(dial);
+    succeed(&mut world);
+    world.run_until(world.now + 2 * SECONDS);
+    let closed = Notice::TunnelDown { peer: world.nodes[1].address, reason: Ending::PeerClosed };
+    assert_eq!(world.nodes[0].notices.last(), Some(&closed));
+}

@@ -1,0 +1,212 @@
+//! `pacer.h` against the Rust definitions. A C program builds each value by its field names, and prints its
+//! words; they must be the words that Rust encodes.
+
+use std::fmt::Write;
+use std::process::Command;
+
+use pacer_abi::ioctl::{self, Dial, TunnelInfo, flag};
+use pacer_abi::{
+    Class, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, MAX_CLASSES, MAX_KEYS, Name,
+    Rejection, Release, Schedule, Steady, Traffic, Trouble, VERSION,
+};
+use pacer_core::report::{
+    decode_counters, decode_failure, decode_notice, encode_counters, encode_failure, encode_notice,
+};
+use pacer_core::{Counters, Error, Notice, Overrun, Reason, Record, Step};
+
+const ADDRESS: &str = "{ .ip = { [10] = 255, 255, 192, 0, 2, 1 }, .port = 7443 }";
+const EXCHANGE: &str = "{ .name = { \"big\" }, .delay = 900, .spacing = 200, .cells = 3, .request_delay = 4, \
+    .up_spacing = 500, .request_cells = 6, .greeting_delay = 7, .indicator_at = 8, \
+    .flags = PACER_CLASS_IMMEDIATE | PACER_CLASS_INDICATED | PACER_CLASS_NAMEABLE }";
+
+fn big() -> Name {
+    Name::new("big").unwrap()
+}
+
+fn tunnel() -> TunnelInfo {
+    let schedule = Schedule::Exchange(Exchange {
+        request_delay: 4,
+        request_spacing: 500,
+        request_cells: 6,
+        greeting_delay: 7,
+        release: Release::Immediate,
+        indicator_at: Some(8),
+        nameable: true,
+        ..Exchange::new(900, 200, 3)
+    });
+    TunnelInfo {
+        peer: "192.0.2.1:7443".parse().unwrap(),
+        class: Class { name: big(), schedule },
+        payload: 1184,
+        key: 9,
+    }
+}
+
+/// Values as C initialisers, each with its type and the words that it must have.
+#[derive(Default)]
+struct Cases(Vec<(&'static str, String, Vec<u64>)>);
+
+impl Cases {
+    fn add(&mut self, kind: &'static str, initialiser: &str, words: &[u64]) {
+        self.0.push((kind, initialiser.into(), words.to_vec()));
+    }
+
+    fn constant(&mut self, name: &str, value: impl Into<u64>) {
+        self.add("__u64", &format!("PACER_{name}"), &[value.into()]);
+    }
+
+    /// The cases on which the header disagrees.
+    fn mismatches(&self, label: &str) -> Vec<String> {
+        let mut source =
+            String::from("#include <stdio.h>\n#include <string.h>\n#include \"pacer.h\"\nint main(void) {\n");
+        for (kind, initialiser, _) in &self.0 {
+            writeln!(
+                source,
+                "{{ static const {kind} value = {initialiser}; unsigned long long words[sizeof value / 8]; \
+                 _Static_assert(sizeof value % 8 == 0, \"whole words\"); memcpy(words, &value, sizeof value); \
+                 for (size_t i = 0; i < sizeof value / 8; i++) {{ printf(\"%llu \", words[i]); }} puts(\"\"); }}"
+            )
+            .unwrap();
+        }
+        let program = format!("{}/header-{label}", env!("CARGO_TARGET_TMPDIR"));
+        std::fs::write(format!("{program}.c"), source + "}\n").unwrap();
+        let include = concat!(env!("CARGO_MANIFEST_DIR"), "/../include");
+        let flags = ["-Wall", "-Werror", "-I", include, "-o", &program, &format!("{program}.c")];
+        assert!(Command::new("cc").args(flags).status().expect("a C compiler named cc").success());
+
+        let output = String::from_utf8(Command::new(program).output().unwrap().stdout).unwrap();
+        assert_eq!(output.lines().count(), self.0.len());
+        let differs = |((_, initialiser, words), line): (&(_, String, Vec<u64>), &str)| {
+            let got: Vec<u64> = line.split_whitespace().map(|word| word.parse().unwrap()).collect();
+            (got != *words).then(|| format!("{initialiser}: C has {got:?}, Rust {words:?}"))
+        };
+        self.0.iter().zip(output.lines()).filter_map(differs).collect()
+    }
+}
+
+fn constants(cases: &mut Cases) {
+    macro_rules! named {
+        ($module:ident: $($name:ident)+ => $value:expr) => {
+            $(cases.constant(stringify!($name), $value($module::$name));)+
+        };
+    }
+    fn code<const N: usize>(request: ioctl::Request<N>) -> u32 {
+        request.0
+    }
+    named!(ioctl: INFO CONFIGURE LISTEN ACCEPT DIAL CONNECT SHUTDOWN ABORT DRAIN INDICATE TUNNEL FAILURE COUNTERS
+        NOTICE TRACE READ_TRACE => code);
+    named!(flag: ATTACHED CONFIGURED WRITE_BACK => std::convert::identity);
+    cases.constant("ABI_VERSION", VERSION);
+    cases.constant("MAX_CLASSES", MAX_CLASSES as u64);
+    cases.constant("MAX_KEYS", MAX_KEYS as u64);
+    for leak in Leak::ALL {
+        cases.constant(&format!("LEAK_{}", leak.name().to_uppercase()), leak as u64);
+    }
+    for step in (0..64).filter_map(Step::from_code) {
+        cases.constant(&format!("STEP_{step:?}").to_uppercase(), step as u64);
+    }
+}
+
+fn arguments(cases: &mut Cases) {
+    let lease = Steady { spacing: 100, up_spacing: 200, lease: Some(3_000_000) };
+    let steady = "{ .name = { \"big\" }, .flags = PACER_CLASS_STEADY | PACER_CLASS_LEASED, .spacing = 100, \
+                  .up_spacing = 200, .lease = 3000000 }";
+    cases.add(
+        "struct pacer_class",
+        steady,
+        &Class { name: big(), schedule: Schedule::Steady(lease) }.encode(),
+    );
+    cases.add(
+        "struct pacer_info",
+        "{ .abi_version = 1, .flags = 2, .payload = 3, .polls = 4 }",
+        &[1, 2, 3, 4],
+    );
+    let configuration = "{ .classes = 1, .class_count = 2, .keys = 3, .key_count = 4 }";
+    cases.add("struct pacer_configuration", configuration, &[1, 2, 3, 4]);
+    cases.add("struct pacer_records", "{ .records = 1, .count = 2 }", &[1, 2]);
+
+    let dial =
+        Dial { server: tunnel().peer, key: Key(std::array::from_fn(|at| u8::from(at == 9))), class: big() };
+    assert_eq!(Dial::decode(dial.encode()), Some(dial));
+    let text = format!("{{ .server = {ADDRESS}, .key = {{ {{ [9] = 1 }} }}, .class_name = {{ \"big\" }} }}");
+    cases.add("struct pacer_dial", &text, &dial.encode());
+
+    let record = Record { time: 5, flow: 6, step: Step::Write, value: 7 };
+    assert_eq!(Record::decode(record.encode()), Some(record));
+    cases.add(
+        "struct pacer_record",
+        "{ .time = 5, .flow = 6, .step = PACER_STEP_WRITE, .value = 7 }",
+        &record.encode(),
+    );
+}
+
+fn reports(cases: &mut Cases) {
+    for (failure, fields) in [
+        (Error::Reset(Reason::Overrun), "RESET, .code = 2"),
+        (Error::TunnelEnded(Ending::Silence), "TUNNEL_ENDED, .code = 3"),
+        (Error::Detached(Trouble::CutOff(Fault::Overflow)), "DETACHED, .code = 6, .detail = 5"),
+        (Error::Unreachable(DialError::Full), "UNREACHABLE, .code = 3"),
+    ] {
+        let words = encode_failure(Some(failure));
+        assert_eq!(decode_failure(words), Some(failure));
+        cases.add("struct pacer_failure", &format!("{{ .kind = PACER_FAILURE_{fields} }}"), &words);
+    }
+
+    let up = format!(
+        "TUNNEL_UP, .tunnel = {{ .peer = {ADDRESS}, .traffic_class = {EXCHANGE}, .payload = 1184, .key = 9 }}"
+    );
+    let too_large = Overrun::TooLarge { at_least: 8, capacity: 7 };
+    for (notice, fields) in [
+        (Notice::Attached, "ATTACHED"),
+        (Notice::Detached(Trouble::Restarted), "DETACHED, .code = 3"),
+        (Notice::TunnelUp(tunnel()), &up),
+        (
+            Notice::Overrun { class: big(), kind: too_large },
+            "TOO_LARGE, .first = 8, .second = 7, .class_name = { \"big\" }",
+        ),
+        (
+            Notice::Overrun { class: big(), kind: Overrun::Late { by: 5 } },
+            "LATE, .first = 5, .class_name = { \"big\" }",
+        ),
+        (Notice::LateIndicator { class: big() }, "LATE_INDICATOR, .class_name = { \"big\" }"),
+        (Notice::Rejected(Rejection::Spacing), "REJECTED, .code = 1"),
+    ] {
+        assert_eq!(decode_notice(encode_notice(&notice)), Some(notice));
+        cases.add(
+            "struct pacer_notice",
+            &format!("{{ .kind = PACER_NOTICE_{fields} }}"),
+            &encode_notice(&notice),
+        );
+    }
+    let down = Notice::TunnelDown { peer: tunnel().peer, reason: Ending::Revoked };
+    assert_eq!(decode_notice(encode_notice(&down)), Some(down));
+    cases.constant("NOTICE_TUNNEL_DOWN", encode_notice(&down)[0]);
+
+    // Each counter has its own value, and `Debug` supplies the names of the fields.
+    let (traffic, counters, _): (Traffic, Counters, _) =
+        decode_counters(std::array::from_fn(|at| at as u64 + 1));
+    let fields = |debug: String| debug.split(['{', '}']).nth(1).unwrap().replace(": ", "=").replace(' ', ".");
+    let fields = [fields(format!("{traffic:?}")), fields(format!("{counters:?}"))]
+        .map(|text| text.trim_end_matches('.').to_owned());
+    let mut ledger = Ledger::default();
+    ledger.add(Leak::Reset, Entry { count: 70, bits: 80 });
+    let words = encode_counters(traffic, counters, &ledger);
+    assert_eq!(decode_counters(words), (traffic, counters, ledger));
+    let text =
+        format!("{{ {}, .ledger[PACER_LEAK_RESET] = {{ .count = 70, .bits = 80 }} }}", fields.join(","));
+    cases.add("struct pacer_counters", &text, &words);
+}
+
+#[test]
+fn the_c_header_agrees_with_rust() {
+    let mut cases = Cases::default();
+    [constants, arguments, reports].iter().for_each(|add| add(&mut cases));
+    assert_eq!(cases.mismatches("all"), Vec::<String>::new());
+}
+
+#[test]
+fn a_field_in_the_wrong_place_is_noticed() {
+    let mut cases = Cases::default();
+    cases.add("struct pacer_records", "{ .records = 1, .count = 2 }", &[2, 1]);
+    assert_eq!(cases.mismatches("control").len(), 1);
+}

@@ -1,0 +1,194 @@
+/* SPDX-License-Identifier: MIT OR Apache-2.0 */
+/*
+ * The interface of /dev/pacerN. docs/driver.md describes it.
+ *
+ * Times are in nanoseconds. Names are 1 to 32 of [A-Za-z0-9._-], padded with
+ * zeros. Reserved fields are zero.
+ */
+#ifndef PACER_H
+#define PACER_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+#define PACER_ABI_VERSION 1
+#define PACER_MAX_CLASSES 4096
+#define PACER_MAX_KEYS 4096
+
+struct pacer_name {
+	char text[32];
+};
+
+struct pacer_key {
+	__u8 bytes[32];
+};
+
+struct pacer_address {
+	__u8 ip[16];		/* IPv6, or IPv4 as ::ffff:a.b.c.d */
+	__u32 port;		/* in host order */
+	__u32 scope;
+};
+
+#define PACER_CLASS_STEADY (1 << 0)
+#define PACER_CLASS_IMMEDIATE (1 << 1)	/* release = "immediate" */
+#define PACER_CLASS_INDICATED (1 << 2)	/* indicator_at is set */
+#define PACER_CLASS_NAMEABLE (1 << 3)
+#define PACER_CLASS_LEASED (1 << 4)	/* lease is set */
+
+struct pacer_class {
+	struct pacer_name name;
+	__u64 flags;
+	__u64 spacing;
+	__u64 up_spacing;	/* an exchange's request_spacing */
+	union {
+		__u64 indicator_at;
+		__u64 lease;
+	};
+	/* The rest is zero in a steady class. */
+	__u32 request_cells;
+	__u32 cells;
+	__u64 delay;
+	__u64 request_delay;
+	__u64 greeting_delay;
+	__u64 reserved[4];
+};
+
+#define PACER_ATTACHED (1 << 0)
+#define PACER_CONFIGURED (1 << 1)
+#define PACER_WRITE_BACK (1 << 2)
+
+struct pacer_info {
+	__u64 abi_version;
+	__u64 flags;
+	__u64 payload;		/* bytes in a cell buffer, once attached */
+	__u64 polls;
+};
+
+struct pacer_configuration {
+	__u64 classes;		/* the address of an array of struct pacer_class */
+	__u64 class_count;
+	__u64 keys;		/* the address of an array of struct pacer_key */
+	__u64 key_count;
+};
+
+struct pacer_dial {
+	struct pacer_address server;
+	struct pacer_key key;
+	struct pacer_name class_name;
+};
+
+struct pacer_tunnel {
+	struct pacer_address peer;
+	struct pacer_class traffic_class;
+	__u64 payload;
+	__u64 key;		/* an inward tunnel's place in the array of keys */
+};
+
+/* The codes of each kind are listed in docs/driver.md. */
+#define PACER_FAILURE_RESET 1
+#define PACER_FAILURE_TUNNEL_ENDED 2
+#define PACER_FAILURE_DETACHED 3
+#define PACER_FAILURE_UNREACHABLE 4
+
+struct pacer_failure {
+	__u64 kind;		/* 0 if it has not failed */
+	__u64 code;
+	__u64 detail;
+};
+
+#define PACER_LEAK_MISSED_DEADLINE 0
+#define PACER_LEAK_LEASE_RENEWAL 1
+#define PACER_LEAK_REQUEST_SPILL 2
+#define PACER_LEAK_RESET 3
+#define PACER_LEAK_LATE_INDICATOR 4
+#define PACER_LEAK_IMMEDIATE_RELEASE 5
+#define PACER_LEAK_LATE_CLOSE 6
+
+struct pacer_counters {
+	/* Public. */
+	__u64 cells_sent;
+	__u64 cells_received;
+	__u64 cells_lost;
+	__u64 notes_sent;
+	__u64 bytes_sent;
+	__u64 key_renewals;
+	__u64 tunnels;
+	__u64 exchanges;
+	/* These depend on secrets. */
+	__u64 flows;
+	__u64 open_flows;
+	__u64 bytes_written;
+	__u64 bytes_read;
+	__u64 payload_cells;
+	__u64 retransmissions;
+	__u64 repairs;
+	__u64 overruns;
+	__u64 failures;
+	__u64 memory;
+	__u64 reserved[6];
+	struct {
+		__u64 count;
+		__u64 bits;
+	} ledger[16];
+};
+
+#define PACER_NOTICE_ATTACHED 1
+#define PACER_NOTICE_DETACHED 2		/* code, and a detail in first */
+#define PACER_NOTICE_TUNNEL_UP 3	/* tunnel */
+#define PACER_NOTICE_TUNNEL_DOWN 4	/* code, tunnel.peer */
+#define PACER_NOTICE_DIAL_FAILED 5	/* code */
+#define PACER_NOTICE_TOO_LARGE 6	/* class_name; at least first bytes, of second */
+#define PACER_NOTICE_LATE 7		/* class_name; late by first */
+#define PACER_NOTICE_LATE_INDICATOR 8	/* class_name */
+#define PACER_NOTICE_REJECTED 9		/* code */
+
+struct pacer_notice {
+	__u64 kind;
+	__u64 code;
+	__u64 first;
+	__u64 second;
+	struct pacer_name class_name;
+	struct pacer_tunnel tunnel;
+};
+
+#define PACER_STEP_OPEN 1	/* value: the place of the client's class */
+#define PACER_STEP_ARRIVAL 2	/* value: bytes */
+#define PACER_STEP_ANCHOR 3
+#define PACER_STEP_WRITE 4	/* value: bytes */
+#define PACER_STEP_INDICATOR 5	/* value: the place of the class named */
+#define PACER_STEP_CLOSE 6
+#define PACER_STEP_OVERRUN 7
+#define PACER_STEP_DROPPED 8	/* value: records that found no room */
+
+struct pacer_record {
+	__u64 time;		/* CLOCK_MONOTONIC */
+	__u64 flow;
+	__u64 step;
+	__u64 value;
+};
+
+struct pacer_records {
+	__u64 records;		/* the address of an array of struct pacer_record */
+	__u64 count;
+};
+
+#define PACER_MAGIC 0xce
+
+#define PACER_INFO _IOR(PACER_MAGIC, 1, struct pacer_info)
+#define PACER_CONFIGURE _IOW(PACER_MAGIC, 2, struct pacer_configuration)
+#define PACER_LISTEN _IO(PACER_MAGIC, 3)
+#define PACER_ACCEPT _IO(PACER_MAGIC, 4)	/* takes O_NONBLOCK | O_CLOEXEC */
+#define PACER_DIAL _IOW(PACER_MAGIC, 5, struct pacer_dial)
+#define PACER_CONNECT _IO(PACER_MAGIC, 6)	/* takes O_NONBLOCK | O_CLOEXEC */
+#define PACER_SHUTDOWN _IO(PACER_MAGIC, 7)
+#define PACER_ABORT _IO(PACER_MAGIC, 8)
+#define PACER_DRAIN _IO(PACER_MAGIC, 9)
+#define PACER_INDICATE _IOW(PACER_MAGIC, 10, struct pacer_name)
+#define PACER_TUNNEL _IOR(PACER_MAGIC, 11, struct pacer_tunnel)
+#define PACER_FAILURE _IOR(PACER_MAGIC, 12, struct pacer_failure)
+#define PACER_COUNTERS _IOR(PACER_MAGIC, 13, struct pacer_counters)
+#define PACER_NOTICE _IOR(PACER_MAGIC, 14, struct pacer_notice)
+#define PACER_TRACE _IOW(PACER_MAGIC, 15, __u64)
+#define PACER_READ_TRACE _IOW(PACER_MAGIC, 16, struct pacer_records)
+
+#endif

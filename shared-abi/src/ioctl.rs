@@ -1,0 +1,136 @@
+//! The requests of `/dev/pacerN`. `guest-driver/include/pacer.h` says the same in C, and a test compares them.
+//!
+//! Every argument is an array of 64-bit words, so it has no padding and one layout for all processes.
+
+use core::net::SocketAddr;
+
+use crate::class::{pack, unpack};
+use crate::message::{address, address_words, take};
+use crate::word::concat;
+use crate::{Class, Key, Name};
+
+/// The type byte of every request.
+const MAGIC: u32 = 0xce;
+const WRITE: u32 = 1;
+const READ: u32 = 2;
+
+/// A request that passes `N` words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request<const N: usize>(pub u32);
+
+impl<const N: usize> Request<N> {
+    /// Linux's generic encoding.
+    #[expect(clippy::cast_possible_truncation, reason = "an argument is a few words")]
+    const fn new(direction: u32, number: u32) -> Self {
+        Self(direction << 30 | (N as u32) << 19 | MAGIC << 8 | number)
+    }
+}
+
+/// Gets the version of the interface, [`flag`]s, the payload size and a count of the driver's polls.
+pub const INFO: Request<4> = Request::new(READ, 1);
+/// Replaces the classes and the keys: the address and count of each array. Needs `CAP_NET_ADMIN`.
+pub const CONFIGURE: Request<4> = Request::new(WRITE, 2);
+/// Makes a new descriptor the device's one listener.
+pub const LISTEN: Request<0> = Request::new(0, 3);
+/// Returns a descriptor for a listener's next flow. The argument is `O_NONBLOCK` and `O_CLOEXEC`, by value.
+pub const ACCEPT: Request<0> = Request::new(0, 4);
+/// Makes a new descriptor an outward tunnel, described by a [`Dial`]. Needs `CAP_NET_ADMIN`.
+pub const DIAL: Request<{ Dial::WORDS }> = Request::new(WRITE, 5);
+/// Returns a descriptor for a new flow in a tunnel. The argument is as for [`ACCEPT`].
+pub const CONNECT: Request<0> = Request::new(0, 6);
+/// Ends the stream that this side of a flow writes.
+pub const SHUTDOWN: Request<0> = Request::new(0, 7);
+/// Resets a flow.
+pub const ABORT: Request<0> = Request::new(0, 8);
+/// Waits until the peer's guest has confirmed all that was written to a flow.
+pub const DRAIN: Request<0> = Request::new(0, 9);
+/// Names the class of a flow's response: the traffic indicator.
+pub const INDICATE: Request<4> = Request::new(WRITE, 10);
+/// Gets the [`TunnelInfo`] of a flow or an outward tunnel.
+pub const TUNNEL: Request<{ TunnelInfo::WORDS }> = Request::new(READ, 11);
+/// Gets the reason why a flow or an outward tunnel has failed, in more detail than `errno`.
+pub const FAILURE: Request<3> = Request::new(READ, 12);
+/// Gets the shaper's counters, the guest's, and the ledger.
+pub const COUNTERS: Request<56> = Request::new(READ, 13);
+/// Takes the next notice for the tenant's log. Needs `CAP_NET_ADMIN`.
+pub const NOTICE: Request<29> = Request::new(READ, 14);
+/// Starts the profiler's trace with room for this many records, or stops it with 0. Needs `CAP_NET_ADMIN`.
+pub const TRACE: Request<1> = Request::new(WRITE, 15);
+/// Takes records of the trace, to an address and up to a count, and returns how many. Needs `CAP_NET_ADMIN`.
+pub const READ_TRACE: Request<2> = Request::new(WRITE, 16);
+
+/// The flags of [`INFO`].
+pub mod flag {
+    /// A live shaper has accepted the guest.
+    pub const ATTACHED: u64 = 1;
+    /// The shaper has the last configuration.
+    pub const CONFIGURED: u64 = 1 << 1;
+    /// The region is mapped write-back.
+    pub const WRITE_BACK: u64 = 1 << 2;
+}
+
+/// The argument of [`DIAL`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dial {
+    /// Where to.
+    pub server: SocketAddr,
+    /// With which key.
+    pub key: Key,
+    /// In which class.
+    pub class: Name,
+}
+
+impl Dial {
+    /// Its length.
+    pub const WORDS: usize = 11;
+
+    /// Its words.
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        concat(address_words(self.server).into_iter().chain(pack(self.key.0)).chain(self.class.encode()))
+    }
+
+    /// The value of some words, if they are valid.
+    pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
+        let words = &mut words.into_iter();
+        Some(Self {
+            server: address(words)?,
+            key: Key(unpack(take(words)?)),
+            class: Name::decode(take(words)?)?,
+        })
+    }
+}
+
+/// What a tunnel is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TunnelInfo {
+    /// The other end, when the tunnel started.
+    pub peer: SocketAddr,
+    /// The class that the client named.
+    pub class: Class,
+    /// The bytes of payload in a cell. All but 24 of them carry streams.
+    pub payload: usize,
+    /// For an inward tunnel, the place of its key among those configured.
+    pub key: u32,
+}
+
+impl TunnelInfo {
+    /// Its length.
+    pub const WORDS: usize = 21;
+
+    /// Its words.
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        let rest = [self.payload as u64, self.key.into()];
+        concat(address_words(self.peer).into_iter().chain(self.class.encode()).chain(rest))
+    }
+
+    /// The value of some words, if they are valid.
+    pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
+        let words = &mut words.into_iter();
+        Some(Self {
+            peer: address(words)?,
+            class: Class::decode(take(words)?)?,
+            payload: words.next()?.try_into().ok()?,
+            key: words.next()?.try_into().ok()?,
+        })
+    }
+}

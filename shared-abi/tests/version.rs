@@ -1,0 +1,155 @@
+//! The interface cannot change without a new version.
+//!
+//! A fixed session touches every part of a region and sends every kind of record. The words that it leaves
+//! behind, with the numbers of the ioctls, have one fingerprint for each version.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pacer_abi::ioctl::{self, Dial, TunnelInfo};
+use pacer_abi::{
+    Class, Command, DialError, Ending, Event, Exchange, Fault, Geometry, GuestEnd, Handle, Key, Leak, Ledger,
+    MEMO_BYTES, Name, Rejection, Release, Schedule, ShaperEnd, Steady, Traffic, TunnelUp, VERSION,
+};
+
+/// A released version's line never changes. Add a line, and raise `VERSION`.
+const FINGERPRINTS: [(u32, u64); 1] = [(1, 0x4b94_c6d9_10f5_4bf7)];
+
+const GEOMETRY: Geometry = Geometry {
+    payload: 256,
+    tunnels: 3,
+    lanes: 5,
+    depth: 4,
+    cells: 17,
+    event_words: 1 << 13,
+    command_words: 1 << 8,
+};
+const LANE: Handle = Handle { index: 3, serial: 11 };
+const TUNNEL: Handle = Handle { index: 2, serial: 12 };
+
+fn classes() -> [Class; 2] {
+    let exchange = Exchange {
+        request_spacing: 300,
+        release: Release::Immediate,
+        indicator_at: Some(50),
+        nameable: true,
+        ..Exchange::new(100, 200, 7)
+    };
+    let steady = Steady { spacing: 400, up_spacing: 500, lease: Some(6_000_000) };
+    [Schedule::Exchange(exchange), Schedule::Steady(steady)]
+        .map(|schedule| Class { name: Name::DEFAULT, schedule })
+}
+
+fn dial() -> Dial {
+    Dial {
+        server: "[2001:db8::1%5]:7443".parse().unwrap(),
+        key: Key(*b"0123456789abcdefghijklmnopqrstuv"),
+        class: Name::DEFAULT,
+    }
+}
+
+fn session() -> Vec<u64> {
+    let region: Vec<AtomicU64> =
+        std::iter::repeat_with(AtomicU64::default).take(GEOMETRY.words().unwrap()).collect();
+    let (mut shaper, mut guest) =
+        (ShaperEnd::format(&*region, GEOMETRY, 77).unwrap(), GuestEnd::new(&*region));
+    assert!(guest.greet().is_ok() && shaper.poll_attach());
+    let ([exchange, steady], Dial { server, key, class }, lane) = (classes(), dial(), LANE.index);
+
+    for command in [
+        Command::Class(exchange),
+        Command::Key(key),
+        Command::Commit,
+        Command::Dial { dial: 1, server, key, class },
+        Command::HangUp { dial: 2 },
+        Command::Open { tunnel: TUNNEL, token: 3 },
+    ] {
+        assert!(guest.send(&command) && shaper.poll_command() == Some(command));
+    }
+    let up = TunnelUp {
+        tunnel: TUNNEL,
+        dial: Some(4),
+        key: 5,
+        peer: server,
+        payload: 256,
+        guest_delay: 6,
+        heartbeat: 7,
+        class: steady,
+    };
+    for event in [
+        Event::TunnelUp(up),
+        Event::TunnelDown { tunnel: 1, ending: Ending::Revoked },
+        Event::DialFailed { dial: 1, error: DialError::Full },
+        Event::Opened { lane: LANE, tunnel: 1, token: 8 },
+        Event::Anchored { lane },
+        Event::Scheduled { lane, class: exchange },
+        Event::Lost { lane, repair: 9, slot: 10 },
+        Event::Spent { lane, taken: 11 },
+        Event::Arrived { lane },
+        Event::Ended { lane },
+        Event::Lease { lane, running: true },
+        Event::Rejected(Rejection::TooManyKeys),
+    ] {
+        shaper.send(&event);
+    }
+    shaper.deliver(1, Some(lane), b"sixteen bytes...").unwrap();
+    shaper.publish();
+    assert!(guest.receive(&mut [0; 256]).is_ok());
+    guest.release();
+
+    guest.queue(LANE, 0, 16, &[1; 256]);
+    guest.repair(LANE, 0, None);
+    guest.indicate(LANE, 13);
+    guest.set_more(LANE, true);
+    guest.post(TUNNEL, 14, &[2; MEMO_BYTES]);
+    assert!(
+        shaper.take(LANE, 0, 15, &mut [0; 256]) && shaper.memo(TUNNEL, None, &mut [0; MEMO_BYTES]).is_some()
+    );
+    shaper.settle(lane, 16);
+    let mut ledger = Ledger::default();
+    Leak::ALL.into_iter().for_each(|leak| ledger.charge(leak, leak.name().len() as u64));
+    shaper.beat(
+        Traffic { cells_sent: 1, cells_lost: 2, bytes_sent: 3, exchanges: 4, ..Traffic::default() },
+        &ledger,
+    );
+    shaper.cut_off(Fault::Cell);
+    region.iter().map(|word| word.load(Relaxed)).collect()
+}
+
+fn ioctls() -> impl Iterator<Item = u64> {
+    let numbers = [
+        ioctl::INFO.0,
+        ioctl::CONFIGURE.0,
+        ioctl::LISTEN.0,
+        ioctl::ACCEPT.0,
+        ioctl::DIAL.0,
+        ioctl::CONNECT.0,
+        ioctl::SHUTDOWN.0,
+        ioctl::ABORT.0,
+        ioctl::DRAIN.0,
+        ioctl::INDICATE.0,
+        ioctl::TUNNEL.0,
+        ioctl::FAILURE.0,
+        ioctl::COUNTERS.0,
+        ioctl::NOTICE.0,
+        ioctl::TRACE.0,
+        ioctl::READ_TRACE.0,
+    ];
+    let tunnel = TunnelInfo { peer: dial().server, class: classes()[0], payload: 1, key: 2 };
+    numbers.into_iter().map(u64::from).chain(dial().encode()).chain(tunnel.encode())
+}
+
+#[test]
+fn the_layout_is_the_one_that_this_version_promised() {
+    // FNV-1a.
+    let bytes = session().into_iter().chain(ioctls()).flat_map(u64::to_le_bytes);
+    let fingerprint = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    assert!(FINGERPRINTS.is_sorted_by(|a, b| a.0 < b.0));
+    assert_eq!(
+        FINGERPRINTS.last(),
+        Some(&(VERSION, fingerprint)),
+        "the interface has changed: raise VERSION, and add its fingerprint, {fingerprint:#x}"
+    );
+}
