@@ -1,0 +1,227 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! One region and its guest core, shared by the polling thread and all descriptors.
+
+use kernel::{
+    new_mutex,
+    prelude::*,
+    sync::{
+        poll::{PollCondVar, PollCondVarBox},
+        Arc, Mutex,
+    },
+};
+use pacer_abi::{Nanos, MICROS, MILLIS};
+use pacer_core::{FlowId, Limits, Notice, Storage};
+
+use crate::{
+    glue::{self, Region},
+    module_parameters as parameters,
+};
+
+/// Flows share this many wait queues, so that none needs a queue of its own.
+const QUEUES: usize = 64;
+const DIALS: u32 = 64;
+/// Notices that wait for a reader. The oldest gives way.
+const NOTICES: usize = 64;
+/// The time between polls while no key is installed and no tunnel is dialled.
+const DORMANT_POLL: Nanos = 50 * MILLIS;
+/// The least time that the thread sleeps, whatever the region or a parameter says.
+const LEAST_SLEEP: Nanos = 20 * MICROS;
+
+pub(crate) type Guest = pacer_core::Guest<Region, Kvmalloc>;
+
+/// The core's storage. It is only used under the device's mutex, so it may sleep.
+pub(crate) struct Kvmalloc;
+
+impl Storage for Kvmalloc {
+    type Table<T> = KVVec<T>;
+
+    fn table<T: Default>(&self, len: usize) -> Option<KVVec<T>> {
+        let flags = GFP_KERNEL | kernel::alloc::flags::__GFP_NOWARN;
+        let mut table = KVVec::with_capacity(len, flags).ok()?;
+        for _ in 0..len {
+            table.push_within_capacity(T::default()).ok()?;
+        }
+        Some(table)
+    }
+}
+
+/// What exists while the device is bound.
+pub(crate) struct State {
+    pub(crate) guest: KBox<Guest>,
+    pub(crate) notices: KVVec<Notice>,
+    /// Whether a descriptor is listening. If none is, new flows are reset.
+    pub(crate) listening: bool,
+    /// How often the thread has polled.
+    pub(crate) polls: u64,
+    pub(crate) write_back: bool,
+    configured: bool,
+}
+
+#[pin_data]
+pub(crate) struct Device {
+    /// `None` once the device is unbound.
+    #[pin]
+    state: Mutex<Option<State>>,
+    /// One queue for each group of flows, and a last one for all else.
+    queues: KVec<PollCondVarBox>,
+}
+
+impl Device {
+    pub(crate) fn new(region: Region) -> Result<Arc<Self>> {
+        let limits = Limits {
+            flows: parameters::max_flows.value(),
+            dials: DIALS,
+            window: parameters::window_kb.value().saturating_mul(1 << 10),
+            memory: u64::from(parameters::memory_mb.value()) << 20,
+        };
+        let state = State {
+            write_back: region.is_write_back(),
+            guest: KBox::new(
+                Guest::new(region, Kvmalloc, limits).ok_or(ENOMEM)?,
+                GFP_KERNEL,
+            )?,
+            notices: KVVec::with_capacity(NOTICES, GFP_KERNEL)?,
+            listening: false,
+            polls: 0,
+            configured: false,
+        };
+
+        let mut queues = KVec::with_capacity(QUEUES + 1, GFP_KERNEL)?;
+        for _ in 0..=QUEUES {
+            let queue = PollCondVarBox::new(c"pacer_queue", kernel::static_lock_class!())?;
+            queues.push(queue, GFP_KERNEL)?;
+        }
+        Arc::pin_init(
+            pin_init!(Self { state <- new_mutex!(Some(state)), queues }),
+            GFP_KERNEL,
+        )
+    }
+
+    /// The queue that is woken when a flow changes or, for `None`, when anything else does.
+    pub(crate) fn queue(&self, flow: Option<FlowId>) -> &PollCondVar {
+        &self.queues[flow.map_or(QUEUES, |flow| flow.index() % QUEUES)]
+    }
+
+    /// Looks at the state without changing what the core has to do.
+    pub(crate) fn peek<T>(&self, look: impl FnOnce(&mut State) -> T) -> Result<T> {
+        Ok(look(Option::as_mut(&mut self.state.lock()).ok_or(ENODEV)?))
+    }
+
+    /// Changes the state, and lets the core act on that at once.
+    pub(crate) fn call<T>(&self, mut act: impl FnMut(&mut State) -> Result<T>) -> Result<T> {
+        self.wait(None, false, &mut act)
+    }
+
+    /// Like [`call`](Self::call), but if `block` is set it sleeps and tries again on `EAGAIN`.
+    pub(crate) fn wait<T>(
+        &self,
+        flow: Option<FlowId>,
+        block: bool,
+        mut act: impl FnMut(&mut State) -> Result<T>,
+    ) -> Result<T> {
+        let mut guard = self.state.lock();
+        loop {
+            let state = Option::as_mut(&mut guard).ok_or(ENODEV)?;
+            match act(state) {
+                Err(error) if error == EAGAIN && block => {}
+                Err(error) if error == EAGAIN => return Err(EAGAIN),
+                result => {
+                    self.run(state);
+                    return result;
+                }
+            }
+            if self.queue(flow).wait_interruptible_freezable(&mut guard) {
+                return Err(ERESTARTSYS);
+            }
+        }
+    }
+
+    /// One turn of the thread. Returns how long it may sleep.
+    ///
+    /// ivshmem has no interrupt here, by design: the shaper must not be able to tell, or care,
+    /// whether its guest is awake.
+    pub(crate) fn poll(&self) -> Nanos {
+        let sleep = self.peek(|state| {
+            state.polls += 1;
+            let due = self.run(state).saturating_sub(glue::now());
+            due.min(match (state.guest.is_dormant(), state.guest.is_idle()) {
+                (true, _) => DORMANT_POLL,
+                (_, true) => Nanos::from(parameters::idle_poll_us.value()) * MICROS,
+                _ => Nanos::from(parameters::poll_us.value()) * MICROS,
+            })
+        });
+        sleep.unwrap_or(DORMANT_POLL).max(LEAST_SLEEP)
+    }
+
+    /// Frees the core and unmaps the region. Every call on a descriptor then fails with `ENODEV`.
+    pub(crate) fn unplug(&self) {
+        *self.state.lock() = None;
+        self.queues.iter().for_each(|queue| queue.notify_all());
+    }
+
+    /// Polls the core and wakes whoever it has news for. Returns when it is next due.
+    fn run(&self, state: &mut State) -> Nanos {
+        let guest = &mut state.guest;
+        let due = guest.poll(glue::now());
+        while let Some(flow) = (!state.listening).then(|| guest.accept()).flatten() {
+            guest.abort(flow);
+            guest.close(flow);
+        }
+        while let Some(flow) = guest.poll_ready() {
+            self.queue(Some(flow)).notify_all();
+        }
+
+        let configured = guest.is_configured();
+        let mut news = guest.can_accept() || configured != state.configured;
+        state.configured = configured;
+        while let Some(notice) = guest.poll_notice() {
+            if state.notices.len() == NOTICES {
+                let _ = state.notices.remove(0);
+            }
+            let _ = state.notices.push_within_capacity(notice);
+            news = true;
+        }
+        if news {
+            self.queue(None).notify_all();
+        }
+        due
+    }
+}
+
+#[kernel::macros::kunit_tests(pacer_storage)]
+mod tests {
+    use core::sync::atomic::AtomicU64;
+
+    use pacer_abi::{Command, Geometry, Key, ShaperEnd};
+
+    use super::*;
+
+    #[test]
+    fn tables_are_filled_and_absurd_ones_refused() {
+        assert!(Kvmalloc
+            .table::<u8>(1 << 20)
+            .is_some_and(|t| t.iter().all(|&byte| byte == 0)));
+        assert!(Kvmalloc
+            .table::<u8>(0)
+            .is_some_and(|table| table.is_empty()));
+        assert!(Kvmalloc.table::<u64>(usize::MAX / 4).is_none());
+    }
+
+    #[test]
+    fn the_core_attaches_and_installs_a_key_from_kernel_memory() -> Result {
+        let geometry = Geometry::fitting(1 << 17, 1184).ok_or(EINVAL)?;
+        let region = Kvmalloc.table::<AtomicU64>(1 << 17).ok_or(ENOMEM)?;
+        let mut shaper = ShaperEnd::format(&*region, geometry, 1).map_err(|_| EINVAL)?;
+        let guest = pacer_core::Guest::new(&*region, Kvmalloc, Limits::default());
+        let mut guest = KBox::new(guest.ok_or(ENOMEM)?, GFP_KERNEL)?;
+        assert!(guest.configure(&[], &[Key([7; 32])]).is_ok());
+        guest.poll(glue::now());
+        assert!(shaper.poll_attach());
+        guest.poll(glue::now());
+        assert!(shaper.poll_command() == Some(Command::Key(Key([7; 32]))));
+        assert!(shaper.poll_command() == Some(Command::Commit));
+        assert!(guest.is_configured());
+        Ok(())
+    }
+}

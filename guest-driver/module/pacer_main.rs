@@ -1,0 +1,129 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! The guest's side of Pacer tunnels, over an ivshmem device that a shaper serves.
+//!
+//! The logic is the crate `pacer_core`, the same that runs in user space. This module gives it
+//! memory, a clock and a thread, and offers its flows as descriptors of `/dev/pacerN`.
+//!
+//! # Locking
+//!
+//! [`Device`] has one mutex, which covers the core and every access to the region. It is never
+//! held across a copy to or from user memory, so no application can hold up retransmission. A
+//! descriptor's own mutex, which orders its readers, is taken before it. Nothing runs in interrupt
+//! context.
+
+#![deny(unsafe_code)]
+
+mod descriptor;
+mod device;
+mod errno;
+#[allow(unsafe_code)]
+mod glue;
+mod ioctl;
+
+use kernel::{
+    device::Core,
+    pci,
+    prelude::*,
+    sync::Arc, //
+};
+
+use crate::{
+    device::Device,
+    glue::{Node, Region, Thread},
+};
+
+kernel::module_pci_driver! {
+    type: Driver,
+    name: "pacer",
+    authors: ["The Pacer authors"],
+    description: "Guest driver for Pacer's shaped tunnels",
+    license: "Dual MIT/GPL",
+    params: {
+        poll_us: u32 {
+            default: 200,
+            description: "Microseconds between polls while there are flows",
+        },
+        idle_poll_us: u32 {
+            default: 2000,
+            description: "Microseconds between polls while there are none",
+        },
+        max_flows: u32 {
+            default: 1024,
+            description: "Flows on one device",
+        },
+        window_kb: u32 {
+            default: 1024,
+            description: "KiB that a flow buffers in each direction",
+        },
+        memory_mb: u32 {
+            default: 128,
+            description: "MiB that all flows of one device may buffer",
+        },
+        allow_uncached: u32 {
+            default: 0,
+            description: "Set to 1 to accept a region that cannot be mapped write-back",
+        },
+    },
+}
+
+/// ivshmem's device number.
+const IVSHMEM: u32 = 0x1110;
+
+struct Driver;
+
+kernel::pci_device_table!(
+    PCI_TABLE,
+    <Driver as pci::Driver>::IdInfo,
+    [(
+        pci::DeviceId::from_id(pci::Vendor::REDHAT_QUMRANET, IVSHMEM),
+        ()
+    )]
+);
+
+/// A bound device. The fields drop in order: no new descriptor, then no more polls.
+struct Binding {
+    _node: Node,
+    _thread: Thread,
+    _plug: Plug,
+}
+
+/// Takes the region away from the descriptors that outlive the binding.
+struct Plug(Arc<Device>);
+
+impl Drop for Plug {
+    fn drop(&mut self) {
+        self.0.unplug();
+    }
+}
+
+impl pci::Driver for Driver {
+    type IdInfo = ();
+    type Data<'bound> = Binding;
+    const ID_TABLE: pci::IdTable<()> = &PCI_TABLE;
+
+    fn probe<'bound>(
+        pdev: &'bound pci::Device<Core<'_>>,
+        _: Option<&'bound ()>,
+    ) -> impl PinInit<Binding, Error> + 'bound {
+        pdev.enable_device_mem()?;
+        let region = Region::map(pdev)?;
+        if !region.is_write_back() && module_parameters::allow_uncached.value() == 0 {
+            dev_err!(
+                pdev,
+                "the region cannot be mapped write-back; place its BAR above 4 GiB, behind a \
+                 PCIe root port with pref64-reserve=2G, or load with allow_uncached=1\n"
+            );
+            return Err(ENXIO);
+        }
+        let plug = Plug(Device::new(region)?);
+        let thread = Thread::spawn(plug.0.clone())?;
+        let node = Node::register(pdev.as_ref(), plug.0.clone())?;
+        dev_info!(pdev, "registered as /dev/pacer{}\n", node.number());
+        Ok(Binding {
+            _node: node,
+            _thread: thread,
+            _plug: plug,
+        })
+    }
+}
