@@ -78,7 +78,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 }
             },
             request = status.request() => {
-                let mut report = Report::new(Role::Connect, address, &client.status()?);
+                let mut report = Report::new(Role::Connect, &address, &client.status()?);
                 report.tunnel = Some(client.tunnel().into());
                 request.answer(async { report });
             }

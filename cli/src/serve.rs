@@ -24,11 +24,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The UDP address on which to accept tunnels; port 0 picks a free one
-    #[arg(long, value_name = "HOST:PORT", required_unless_present = "shaper")]
+    #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["shaper", "device"])]
     listen: Option<Address>,
     /// In place of --listen, this tenant's socket at a provider's shaper
     #[arg(long, value_name = "SOCKET", conflicts_with = "listen")]
     shaper: Option<PathBuf>,
+    /// In place of --listen, the kernel driver's device, such as /dev/pacer0
+    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["listen", "shaper"])]
+    device: Option<PathBuf>,
     /// The TCP server to relay each flow to
     #[arg(long, value_name = "HOST:PORT")]
     to: Address,
@@ -49,21 +52,23 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let backend: Arc<[SocketAddr]> = args.to.resolve().await?.into();
     let status = StatusSocket::bind(args.status)?;
 
-    let source = match (args.listen, args.shaper) {
-        (Some(listen), _) => {
-            Source::Child { listen: listen.resolve().await?[0], config: config.shaper.clone() }
-        }
-        (None, socket) => {
-            if config.shaper != ShaperConfig::server() {
-                warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
-            }
-            Source::Provider(socket.context("give --listen or --shaper")?)
+    if args.listen.is_none() && config.shaper != ShaperConfig::server() {
+        warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
+    }
+    let (mut uplink, listener) = match (&args.device, args.listen, args.shaper) {
+        (Some(device), ..) => (None, Listener::device(device, &config.classes, &keys).await),
+        (None, listen, socket) => {
+            let source = match listen {
+                Some(listen) => {
+                    Source::Child { listen: listen.resolve().await?[0], config: config.shaper.clone() }
+                }
+                None => Source::Provider(socket.context("give --listen, --shaper or --device")?),
+            };
+            let (uplink, attachment) = Uplink::open(source).await?;
+            (Some(uplink), Listener::attach(attachment, &config.classes, &keys).await)
         }
     };
-    let (mut uplink, attachment) = Uplink::open(source).await?;
-    let listener = Listener::attach(attachment, &config.classes, &keys)
-        .await
-        .with_context(|| format!("cannot serve {}", args.classes.display()))?;
+    let listener = listener.with_context(|| format!("cannot serve {}", args.classes.display()))?;
     let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
     for class in &config.classes {
         info!("{}", describe::class(class, payload));
@@ -71,7 +76,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if config.classes.iter().all(|class| class.name != Name::DEFAULT) {
         warn!("no class is named `default`, so each client must name one with --class");
     }
-    crate::print(&format!("listening on {}\n", listener.local_addr()))?;
+    let place = args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
+    crate::print(&format!("listening on {place}\n"))?;
 
     loop {
         tokio::select! {
@@ -81,12 +87,17 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 tokio::spawn(forward(flow, tunnel.peer, Arc::clone(&backend)));
             }
             request = status.request() => {
-                let mut report = Report::new(Role::Serve, listener.local_addr(), &listener.status()?);
-                let (pid, shaper) = uplink.child();
-                report.shaper_pid = pid;
-                request.answer(async { report.with_shaper(shaper.await) });
+                let mut report = Report::new(Role::Serve, &place, &listener.status()?);
+                let (pid, shaper) = uplink.as_ref().map(Uplink::child).unzip();
+                report.shaper_pid = pid.flatten();
+                request.answer(async {
+                    match shaper {
+                        Some(shaper) => report.with_shaper(shaper.await),
+                        None => report,
+                    }
+                });
             }
-            attachment = uplink.changed() => listener.reattach(attachment?)?,
+            Some(attachment) = async { Some(uplink.as_mut()?.changed().await) } => listener.reattach(attachment?)?,
         }
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Report {
     role: Role,
     pid: u32,
     pub shaper_pid: Option<u32>,
-    listen: SocketAddr,
+    listen: String,
     attached: bool,
     pub tunnel: Option<Tunnel>,
     shaper: Option<pacer_hosted::Status>,
@@ -56,7 +56,7 @@ struct Charge {
 }
 
 impl Report {
-    pub(crate) fn new(role: Role, listen: SocketAddr, status: &Status) -> Self {
+    pub(crate) fn new(role: Role, listen: &impl ToString, status: &Status) -> Self {
         let pid = std::process::id();
         let charge = |leak: Leak| {
             let entry = status.ledger.entry(leak);
@@ -66,7 +66,7 @@ impl Report {
             role,
             pid,
             shaper_pid: status.shaper.map(|_| pid),
-            listen,
+            listen: listen.to_string(),
             attached: status.attached,
             tunnel: None,
             shaper: status.shaper,
@@ -138,6 +138,7 @@ impl From<TunnelState> for Tunnel {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (command, protocol) = match self.role {
+            Role::Serve if self.listen.parse::<SocketAddr>().is_err() => ("serve", "device"),
             Role::Serve => ("serve", "UDP"),
             Role::Connect => ("connect", "TCP"),
         };

@@ -3,29 +3,39 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use pacer_abi::{DialError, Key, Name};
 use pacer_core::{DialId, Error, TunnelInfo};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
-use crate::clock;
 use crate::config::ShaperConfig;
 use crate::driver::{Driver, Status, Topic};
 use crate::stream::Stream;
+use crate::{clock, kernel};
 
 /// Keeps one tunnel to a server, dialling again whenever it ends, and opens flows through it.
 ///
 /// Its shaper runs on threads of this process, until the client and its streams are all gone.
 pub struct Client {
-    driver: Arc<Driver>,
-    dial: Mutex<DialId>,
+    core: Mutex<Core>,
     key: Key,
     class: Name,
 }
 
+/// How often a kernel driver's tunnel is looked at while somebody waits for news of it.
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// Where a client's guest core runs.
+enum Core {
+    Local(Arc<Driver>, DialId),
+    Kernel { tunnel: kernel::Tunnel, device: PathBuf, reported: TunnelState },
+}
+
 /// How a client's tunnel stands.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TunnelState {
     /// An attempt to bring it up is under way.
     #[default]
@@ -49,49 +59,91 @@ impl Client {
             state.journal.dialing(server, class);
             state.guest.dial(server, key, class)
         })?;
-        Ok(Self { driver, dial: Mutex::new(dial), key, class })
+        Ok(Self { core: Mutex::new(Core::Local(driver, dial)), key, class })
     }
 
-    /// Ends the tunnel, resetting its flows, and dials another address. The counters carry on.
+    /// Like [`dial`](Self::dial), through the kernel driver and its shaper. That takes `CAP_NET_ADMIN`, and a
+    /// provider who allows outward tunnels.
+    pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+        let device = path.into();
+        let tunnel = kernel::Tunnel::dial(&device, server, key, class)?;
+        Ok(Self {
+            core: Mutex::new(Core::Kernel { tunnel, device, reported: TunnelState::Dialing }),
+            key,
+            class,
+        })
+    }
+
+    /// Dials another address, and the counters carry on. The old tunnel ends, resetting its flows; a kernel
+    /// driver lets them finish first.
     pub fn redirect(&self, server: SocketAddr) -> io::Result<()> {
-        let mut dial = self.current_dial();
-        *dial = self.driver.call(|state| {
-            let next = state.guest.dial(server, self.key, self.class)?;
-            state.guest.hang_up(*dial);
-            state.journal.dialing(server, self.class);
-            Ok(next)
-        })?;
+        match &mut *self.core() {
+            Core::Local(driver, dial) => {
+                *dial = driver.call(|state| {
+                    let next = state.guest.dial(server, self.key, self.class)?;
+                    state.guest.hang_up(*dial);
+                    state.journal.dialing(server, self.class);
+                    Ok(next)
+                })?;
+            }
+            Core::Kernel { tunnel, device, reported } => {
+                *tunnel = kernel::Tunnel::dial(device, server, self.key, self.class)?;
+                *reported = TunnelState::Dialing;
+            }
+        }
         Ok(())
     }
 
     /// Opens a flow. It takes writes at once; if the tunnel then fails to come up, so does the flow.
     pub fn connect(&self) -> io::Result<Stream> {
-        let dial = self.current_dial();
-        let flow = self.driver.call(|state| state.guest.connect(*dial, clock::now()))?;
-        Ok(Stream::new(Arc::clone(&self.driver), flow))
+        Ok(match &*self.core() {
+            Core::Local(driver, dial) => Stream::new(
+                Arc::clone(driver),
+                driver.call(|state| state.guest.connect(*dial, clock::now()))?,
+            ),
+            Core::Kernel { tunnel, .. } => Stream::in_kernel(tunnel.connect()?),
+        })
     }
 
     /// How the tunnel stands now.
     pub fn tunnel(&self) -> TunnelState {
-        self.driver.inspect(|state| state.journal.tunnel)
+        match &*self.core() {
+            Core::Local(driver, _) => driver.inspect(|state| state.journal.tunnel),
+            Core::Kernel { tunnel, .. } => tunnel.state(),
+        }
     }
 
     /// Waits for news that no earlier call has returned: the tunnel came up, or ended, or an attempt
     /// failed. Only the latest news is kept, and only one caller gets it.
     pub async fn next_change(&self) -> io::Result<TunnelState> {
+        let driver = loop {
+            match &mut *self.core() {
+                Core::Local(driver, _) => break Arc::clone(driver),
+                Core::Kernel { tunnel, reported, .. } => {
+                    let state = tunnel.state();
+                    if std::mem::replace(reported, state) != state {
+                        return Ok(state);
+                    }
+                }
+            }
+            tokio::time::sleep(GLANCE).await;
+        };
         poll_fn(|cx| {
-            self.driver.poll(cx, Topic::Endpoint, |state| state.journal.news.take().ok_or(Error::WouldBlock))
+            driver.poll(cx, Topic::Endpoint, |state| state.journal.news.take().ok_or(Error::WouldBlock))
         })
         .await
     }
 
     /// The traffic, the counters and the leak ledger so far.
     pub fn status(&self) -> io::Result<Status> {
-        self.driver.status()
+        match &*self.core() {
+            Core::Local(driver, _) => driver.status(),
+            Core::Kernel { tunnel, .. } => tunnel.status(),
+        }
     }
 
-    fn current_dial(&self) -> MutexGuard<'_, DialId> {
-        self.dial.lock().unwrap_or_else(PoisonError::into_inner)
+    fn core(&self) -> MutexGuard<'_, Core> {
+        self.core.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -19,18 +19,23 @@ pub(crate) fn now() -> Nanos {
     time.tv_sec.cast_unsigned() * SECOND + time.tv_nsec.cast_unsigned()
 }
 
-/// An eventfd or a timerfd, watched for edges.
+/// Has the runtime watch a descriptor.
+#[allow(unsafe_code)]
+pub(crate) fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` keeps one descriptor open until it is dropped, and this crate only ever
+    // lends it out by shared reference, so it cannot be replaced.
+    Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
+}
+
+/// An eventfd, a timerfd or an epoll instance, watched for edges.
 ///
 /// It is never read: every signal makes a new edge whatever the counter holds, so a wake-up costs
 /// no system call of its own.
 pub(crate) struct Signal(AsyncFd<OwnedFd>);
 
 impl Signal {
-    #[allow(unsafe_code)]
     pub(crate) fn new(fd: OwnedFd) -> io::Result<Self> {
-        // SAFETY: an `OwnedFd` keeps one descriptor open until it is dropped, and this one is only
-        // ever lent out by shared reference, so it cannot be replaced.
-        Ok(Self(unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) }?))
+        register(fd, Interest::READABLE).map(Self)
     }
 
     /// Ready once for all the signals since it was last ready.

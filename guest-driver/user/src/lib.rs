@@ -32,13 +32,14 @@ mod driver;
 mod error;
 mod file;
 mod journal;
+mod kernel;
 pub mod key;
 mod listener;
 mod stream;
 pub mod table;
 
 pub use pacer_abi::{Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
-pub use pacer_core::{Counters, TunnelInfo};
+pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::{Client, TunnelState};
 pub use crate::config::{Config, ShaperConfig};

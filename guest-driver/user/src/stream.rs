@@ -13,8 +13,9 @@ use pacer_core::{Error, FlowId, TunnelInfo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
-use crate::clock;
 use crate::driver::{Driver, Guest, Topic};
+use crate::error::io_error;
+use crate::{clock, kernel};
 
 /// A reliable byte stream in each direction, like a TCP connection.
 ///
@@ -25,14 +26,55 @@ use crate::driver::{Driver, Guest, Topic};
 /// Dropping a stream closes it. What was written is still sent while the runtime lives, so await
 /// [`Stream::delivered`] before a program ends. A stream dropped by a panic is reset.
 pub struct Stream {
-    driver: Arc<Driver>,
-    flow: FlowId,
+    flow: Flow,
     abort_on_drop: AtomicBool,
 }
 
+/// Where a stream's guest core runs.
+enum Flow {
+    Local(Local),
+    Kernel(kernel::Flow),
+}
+
+struct Local {
+    driver: Arc<Driver>,
+    id: FlowId,
+}
+
+impl Local {
+    /// Spends the task's budget as tokio's sockets do, so that a busy stream lets the driver run.
+    fn poll<T>(
+        &self,
+        cx: &mut Context<'_>,
+        call: impl FnOnce(&mut Guest, FlowId) -> Result<T, Error>,
+    ) -> Poll<io::Result<T>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let result =
+            ready!(self.driver.poll(cx, Topic::Flow(self.id), |state| call(&mut state.guest, self.id)));
+        budget.made_progress();
+        Poll::Ready(result)
+    }
+
+    fn close(&self, abort: bool) {
+        // This fails only if the driver has stopped, and the peer learns of that as a reset.
+        let _ = self.driver.call(|state| {
+            if abort {
+                state.guest.abort(self.id);
+            }
+            state.guest.close(self.id);
+            state.wake(Topic::Flow(self.id));
+            Ok(())
+        });
+    }
+}
+
 impl Stream {
-    pub(crate) fn new(driver: Arc<Driver>, flow: FlowId) -> Self {
-        Self { driver, flow, abort_on_drop: AtomicBool::new(false) }
+    pub(crate) fn new(driver: Arc<Driver>, id: FlowId) -> Self {
+        Self { flow: Flow::Local(Local { driver, id }), abort_on_drop: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn in_kernel(flow: kernel::Flow) -> Self {
+        Self { flow: Flow::Kernel(flow), abort_on_drop: AtomicBool::new(false) }
     }
 
     /// Gives a traffic indicator: the response to the current request is to use `class`.
@@ -45,20 +87,32 @@ impl Stream {
     /// `InvalidInput` if the class is not one that may be named here, and `TimedOut` if it is too
     /// late. Either way the stream goes on in the tunnel's class.
     pub fn indicate(&self, class: Name) -> io::Result<()> {
-        self.driver.call(|state| state.guest.indicate(self.flow, class))?;
-        self.driver.flush()
+        match &self.flow {
+            Flow::Local(flow) => {
+                flow.driver.call(|state| state.guest.indicate(flow.id, class))?;
+                flow.driver.flush()
+            }
+            Flow::Kernel(flow) => flow.indicate(class),
+        }
     }
 
     /// Waits until the peer's driver has confirmed every byte written so far.
     pub async fn delivered(&self) -> io::Result<()> {
-        poll_fn(|cx| self.poll(cx, |guest| guest.delivered(self.flow))).await
+        match &self.flow {
+            Flow::Local(flow) => poll_fn(|cx| flow.poll(cx, |guest, id| guest.delivered(id))).await,
+            Flow::Kernel(flow) => flow.delivered().await,
+        }
     }
 
     /// Waits until the flow fails, without reading or writing it, and returns the reason.
     pub async fn failed(&self) -> io::Error {
-        let failure = |guest: &mut Guest| Err(guest.failure(self.flow).unwrap_or(Error::WouldBlock));
-        let Err(error) = poll_fn(|cx| self.poll::<std::convert::Infallible>(cx, failure)).await;
-        error
+        match &self.flow {
+            Flow::Local(flow) => {
+                let failure = |guest: &mut Guest, id| guest.failure(id).ok_or(Error::WouldBlock);
+                poll_fn(|cx| flow.poll(cx, failure)).await.map_or_else(|error| error, io_error)
+            }
+            Flow::Kernel(flow) => flow.failed().await,
+        }
     }
 
     /// Resets the flow. Bytes not yet delivered are discarded, and the peer gets an error.
@@ -76,40 +130,27 @@ impl Stream {
 
     /// The tunnel that carries this flow, while there is one.
     pub fn tunnel(&self) -> Option<TunnelInfo> {
-        self.driver.inspect(|state| state.guest.flow_info(self.flow))
-    }
-
-    /// Spends the task's budget as tokio's sockets do, so that a busy stream lets the driver run.
-    fn poll<T>(
-        &self,
-        cx: &mut Context<'_>,
-        call: impl FnOnce(&mut Guest) -> Result<T, Error>,
-    ) -> Poll<io::Result<T>> {
-        let budget = ready!(coop::poll_proceed(cx));
-        let result = ready!(self.driver.poll(cx, Topic::Flow(self.flow), |state| call(&mut state.guest)));
-        budget.made_progress();
-        Poll::Ready(result)
+        match &self.flow {
+            Flow::Local(flow) => flow.driver.inspect(|state| state.guest.flow_info(flow.id)),
+            Flow::Kernel(flow) => flow.tunnel(),
+        }
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
         let abort = *self.abort_on_drop.get_mut() || std::thread::panicking();
-        // This fails only if the driver has stopped, and the peer learns of that as a reset.
-        let _ = self.driver.call(|state| {
-            if abort {
-                state.guest.abort(self.flow);
-            }
-            state.guest.close(self.flow);
-            state.wake(Topic::Flow(self.flow));
-            Ok(())
-        });
+        match &self.flow {
+            Flow::Local(flow) => flow.close(abort),
+            Flow::Kernel(flow) if abort => flow.abort(),
+            Flow::Kernel(_) => {}
+        }
     }
 }
 
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Stream").field("flow", &self.flow).finish_non_exhaustive()
+        f.debug_struct("Stream").field("tunnel", &self.tunnel()).finish_non_exhaustive()
     }
 }
 
@@ -118,7 +159,10 @@ impl AsyncRead for &Stream {
         if buf.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
-        let read = ready!(self.poll(cx, |guest| guest.read(self.flow, buf.initialize_unfilled())))?;
+        let read = ready!(match &self.flow {
+            Flow::Local(flow) => flow.poll(cx, |guest, id| guest.read(id, buf.initialize_unfilled())),
+            Flow::Kernel(flow) => flow.poll_read(cx, buf.initialize_unfilled()),
+        })?;
         buf.advance(read);
         Poll::Ready(Ok(()))
     }
@@ -126,7 +170,10 @@ impl AsyncRead for &Stream {
 
 impl AsyncWrite for &Stream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll(cx, |guest| guest.write(self.flow, buf, clock::now()))
+        match &self.flow {
+            Flow::Local(flow) => flow.poll(cx, |guest, id| guest.write(id, buf, clock::now())),
+            Flow::Kernel(flow) => flow.poll_write(cx, buf),
+        }
     }
 
     /// Written bytes leave in their slots; nothing can hurry them.
@@ -136,7 +183,10 @@ impl AsyncWrite for &Stream {
 
     /// Ends this direction after the bytes already written. The other stays open.
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.poll(cx, |guest| guest.shutdown(self.flow))
+        match &self.flow {
+            Flow::Local(flow) => flow.poll(cx, Guest::shutdown),
+            Flow::Kernel(flow) => Poll::Ready(flow.shutdown()),
+        }
     }
 }
 

@@ -1,0 +1,211 @@
+//! The same listeners, tunnels and flows over the kernel driver, which runs the guest core in their place.
+
+mod node;
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::path::Path;
+
+use std::task::{Context, Poll};
+
+use pacer_abi::ioctl::{self, Dial, flag};
+use pacer_abi::{Class, Key, Name};
+use pacer_core::{Error, Record, TunnelInfo, report};
+use rustix::event::epoll::EventFlags;
+use tokio::task::JoinHandle;
+
+use self::node::{NewFlow, Node};
+use crate::TunnelState;
+use crate::driver::Status;
+use crate::error::io_error;
+use crate::journal::Journal;
+
+/// Tries `call` until it does not block, again after each of `events`.
+async fn retry<T>(node: &Node, events: EventFlags, mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let signal = node.watch(events)?;
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => poll_fn(|cx| signal.poll(cx)).await?,
+            result => return result,
+        }
+    }
+}
+
+/// Logs the driver's notices until none is left, and then blocks.
+fn log_notices(node: &Node, journal: &mut Journal) -> io::Result<()> {
+    loop {
+        if let Some(notice) = report::decode_notice(node.get(ioctl::NOTICE)?) {
+            journal.record(notice);
+        }
+    }
+}
+
+/// Says which capability a refusal is about.
+fn privileged(error: io::Error) -> io::Error {
+    match error.kind() {
+        ErrorKind::PermissionDenied => io::Error::new(error.kind(), "installing keys needs CAP_NET_ADMIN"),
+        ErrorKind::AddrInUse => io::Error::new(error.kind(), "another program is listening on this device"),
+        _ => error,
+    }
+}
+
+fn status(node: &Node) -> io::Result<Status> {
+    let [_, flags, ..] = node.get(ioctl::INFO)?;
+    let (traffic, counters, ledger) = report::decode_counters(node.get(ioctl::COUNTERS)?);
+    Ok(Status { attached: flags & flag::ATTACHED != 0, traffic, counters, ledger, shaper: None })
+}
+
+fn tunnel(node: &Node) -> Option<TunnelInfo> {
+    TunnelInfo::decode(node.get(ioctl::TUNNEL).ok()?)
+}
+
+pub(crate) struct Listener {
+    node: Node,
+    logger: JoinHandle<()>,
+}
+
+impl Listener {
+    /// Returns once the shaper has the classes and the keys.
+    pub(crate) async fn open(path: &Path, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
+        let (node, control, mut journal) = (Node::open(path)?, Node::open(path)?, Journal::default());
+        node.set(ioctl::LISTEN, []).map_err(privileged)?;
+        // What happened before this program started is not its news.
+        while control.get(ioctl::NOTICE).is_ok() {}
+        control.configure(classes, keys).map_err(privileged)?;
+        if !status(&control)?.attached {
+            tracing::info!("waiting for a shaper on {}", path.display());
+        }
+        retry(&control, EventFlags::OUT | EventFlags::PRI, || {
+            let [_, flags, ..] = control.get(ioctl::INFO)?;
+            let blocked = log_notices(&control, &mut journal);
+            match journal.refusal.take() {
+                Some(refusal) => Err(io::Error::new(ErrorKind::InvalidInput, refusal)),
+                None if flags & flag::CONFIGURED != 0 => Ok(()),
+                None => blocked,
+            }
+        })
+        .await?;
+        let logger = tokio::spawn(async move {
+            if let Err(error) = retry(&control, EventFlags::PRI, || log_notices(&control, &mut journal)).await
+            {
+                tracing::warn!("the driver's notices can no longer be read: {error}");
+            }
+        });
+        Ok(Self { node, logger })
+    }
+
+    pub(crate) async fn accept(&self) -> io::Result<Flow> {
+        poll_fn(|cx| self.node.poll(cx, true, |_| self.node.new_flow(NewFlow::Accept))).await.map(Flow)
+    }
+
+    pub(crate) fn payload_size(&self) -> Option<usize> {
+        let [_, _, payload, _] = self.node.get(ioctl::INFO).ok()?;
+        payload.try_into().ok().filter(|&payload| payload > 0)
+    }
+
+    pub(crate) fn status(&self) -> io::Result<Status> {
+        status(&self.node)
+    }
+
+    pub(crate) fn start_trace(&self, records: usize) -> io::Result<()> {
+        self.node.set(ioctl::TRACE, [records as u64])
+    }
+
+    pub(crate) fn take_trace(&self) -> io::Result<Vec<Record>> {
+        let mut all = Vec::new();
+        loop {
+            let records = self.node.read_trace()?;
+            if records.is_empty() {
+                return Ok(all);
+            }
+            all.extend(records);
+        }
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.logger.abort();
+    }
+}
+
+/// An outward tunnel.
+pub(crate) struct Tunnel(Node);
+
+impl Tunnel {
+    pub(crate) fn dial(path: &Path, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+        let node = Node::open(path)?;
+        node.set(ioctl::DIAL, Dial { server, key, class }.encode()).map_err(privileged)?;
+        Ok(Self(node))
+    }
+
+    pub(crate) fn connect(&self) -> io::Result<Flow> {
+        self.0.new_flow(NewFlow::Connect).map(Flow)
+    }
+
+    pub(crate) fn state(&self) -> TunnelState {
+        let failure = || self.0.get(ioctl::FAILURE).ok().and_then(report::decode_failure);
+        tunnel(&self.0).map(TunnelState::Up).unwrap_or_else(|| match failure() {
+            Some(Error::Unreachable(error)) => TunnelState::Failed(error),
+            _ => TunnelState::Dialing,
+        })
+    }
+
+    pub(crate) fn status(&self) -> io::Result<Status> {
+        status(&self.0)
+    }
+}
+
+pub(crate) struct Flow(Node);
+
+impl Flow {
+    pub(crate) fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        self.0
+            .poll(cx, true, |fd| Ok(rustix::io::read(fd, &mut *buffer)?))
+            .map_err(|error| self.explain(error))
+    }
+
+    pub(crate) fn poll_write(&self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.0.poll(cx, false, |fd| Ok(rustix::io::write(fd, bytes)?)).map_err(|error| self.explain(error))
+    }
+
+    pub(crate) fn shutdown(&self) -> io::Result<()> {
+        self.0.set(ioctl::SHUTDOWN, []).map_err(|error| self.explain(error))
+    }
+
+    pub(crate) fn abort(&self) {
+        // This fails only if the device is gone, and the peer learns of that as a reset.
+        let _ = self.0.set(ioctl::ABORT, []);
+    }
+
+    pub(crate) fn indicate(&self, class: Name) -> io::Result<()> {
+        self.0.set(ioctl::INDICATE, class.encode()).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT) => io_error(Error::UnknownClass),
+            Some(libc::ETIME) => io_error(Error::LateIndicator),
+            Some(libc::EINVAL) => io_error(Error::Invalid),
+            _ => self.explain(error),
+        })
+    }
+
+    pub(crate) async fn delivered(&self) -> io::Result<()> {
+        retry(&self.0, EventFlags::PRI, || self.0.set(ioctl::DRAIN, []))
+            .await
+            .map_err(|error| self.explain(error))
+    }
+
+    pub(crate) async fn failed(&self) -> io::Error {
+        let failure =
+            || report::decode_failure(self.0.get(ioctl::FAILURE)?).ok_or(ErrorKind::WouldBlock.into());
+        retry(&self.0, EventFlags::ERR, failure).await.map_or_else(|error| error, io_error)
+    }
+
+    pub(crate) fn tunnel(&self) -> Option<TunnelInfo> {
+        tunnel(&self.0)
+    }
+
+    /// Replaces an `errno` with the flow's failure, if it has one, so that errors read the same over both cores.
+    fn explain(&self, error: io::Error) -> io::Error {
+        self.0.get(ioctl::FAILURE).ok().and_then(report::decode_failure).map_or(error, io_error)
+    }
+}
