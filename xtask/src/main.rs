@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod image;
 mod linux;
+mod module;
 mod support;
 mod test;
 
@@ -25,6 +26,8 @@ enum Task {
     Image,
     /// Build the Linux kernel and unpack the QEMU that the tests boot, into the cache
     Linux,
+    /// Build the guest driver, and print the path of pacer.ko
+    Module(module::Options),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Image => image::run(),
         Task::Linux => linux::run(),
+Task::Module(options) => module::run(&options),
     };
     result
         .inspect_err(|error| eprintln!("error: {error:#}"))

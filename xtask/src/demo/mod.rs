@@ -18,6 +18,7 @@ use crate::support::provider::{Config, Provider};
 use crate::support::relay::{TcpRelay, UdpRelay};
 use crate::support::scratch::Scratch;
 use crate::support::shape::Shape;
+use crate::support::system::{self, Plan, System};
 use crate::support::tools::{self, QEMU};
 use crate::support::wire::{Observer, Packet};
 use crate::support::workspace;
@@ -59,7 +60,10 @@ pub(crate) struct Options {
     /// Shape in the unikernel, under QEMU's emulation, instead of in a process
     #[arg(long)]
     vm: bool,
-    /// Where to write the picture [default: demo.svg in the target directory]
+    /// Run three machines under emulation: the unikernel, a Linux guest with nginx and the driver, and curl
+#[arg(long, conflicts_with = "vm")]
+system: bool,
+/// Where to write the picture [default: demo.svg in the target directory]
     #[arg(long, value_name = "FILE")]
     picture: Option<PathBuf>,
     #[command(flatten)]
@@ -76,10 +80,10 @@ struct View {
 }
 
 impl View {
-    /// Fetches every page from `address`, checks its bytes, and keeps the packets that `keep` chooses.
+    /// Fetches and checks every page, and keeps the packets that `keep` chooses.
     fn record(
         title: &'static str,
-        address: SocketAddr,
+        fetch: impl Fn(&Page) -> Result<()>,
         observer: &impl Observer,
         keep: fn(&[Packet]) -> Shape,
         settle: fn(&[Shape]) -> Shape,
@@ -89,7 +93,7 @@ impl View {
         let mut runs = PAGES.map(|_| Vec::new());
         for _ in 0..ROUNDS {
             for (page, runs) in PAGES.iter().zip(&mut runs) {
-                let fetch = || page.fetch(TcpStream::connect(address)?);
+                let fetch = || fetch(page);
                 runs.push(keep(&observer.during(Duration::from_millis(50), fetch)?));
             }
         }
@@ -130,7 +134,7 @@ fn summary(shape: &Shape) -> String {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let pacer = options.pacer.resolve()?;
     let site = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &PAGES)?;
-    let shaper = if options.vm { unikernel } else { hosted };
+    let shaper = if options.system { three_machines } else if options.vm { unikernel } else { hosted };
     let views = [plain(site.address)?, Scratch::with(|scratch| shaper(&pacer, scratch, site.address))?];
     print!("{}", terminal::draw(&views));
 
@@ -154,9 +158,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
+fn from(address: SocketAddr) -> impl Fn(&Page) -> Result<()> {
+ move |page| page.fetch(TcpStream::connect(address)?)
+}
+
 fn plain(site: SocketAddr) -> Result<View> {
     let relay = TcpRelay::start(site)?;
-    View::record("Plain", relay.address, &relay, |packets| Shape::of(packets), Shape::typical, TOLERANCE)
+    View::record("Plain", from(relay.address), &relay, |packets| Shape::of(packets), Shape::typical, TOLERANCE)
 }
 
 fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -166,7 +174,7 @@ fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
     let relay = UdpRelay::start(server.address, 0.0)?;
     let client = pacer.start(scratch, "connect", &mut pacer.connect(relay.address, &key))?;
     wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
-    View::record("Through Pacer", client.address, &relay, Shape::of_cells, Shape::typical, TOLERANCE)
+    View::record("Through Pacer", from(client.address), &relay, Shape::of_cells, Shape::typical, TOLERANCE)
 }
 
 fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -183,10 +191,31 @@ fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View>
     }
     View::record(
         "Through the shaping VM",
-        client.address,
+        from(client.address),
         &relay,
         Shape::of_cells,
         Shape::least_delayed,
         VM_TOLERANCE,
     )
+}
+
+/// The site is nginx's here, inside the guest.
+fn three_machines(pacer: &Pacer, scratch: &Scratch, _: SocketAddr) -> Result<View> {
+    system::require()?;
+    println!("Booting the shaping VM, and a Linux guest with nginx, the driver and no NIC");
+    let classes = VM_CLASS.replace("400ms", "900ms") + "[class.warm]\nsteady = true\nspacing = \"4ms\"\n";
+    let plan = Plan { pages: &PAGES, classes: &classes, kernel_args: "lockdep.prove_locking=0", programs: &[] };
+    let mut system = System::start(pacer, scratch, &plan)?;
+    system.serve()?;
+    // Emulated code is slowest the first time that it runs, and a steady class has no deadline.
+    let warm = system.connect(system.address, "warm")?;
+    PAGES[..2].iter().try_for_each(|page| system::curl(warm.address, page))?;
+    drop(warm);
+
+    let relay = UdpRelay::start(system.address, 0.0)?;
+    let client = system.connect(relay.address, "default")?;
+    let curl = |page: &Page| system::curl(client.address, page);
+    // The first exchanges open the congestion window, which until then pauses the schedule.
+    PAGES[..2].iter().try_for_each(curl)?;
+    View::record("Through the whole system", curl, &relay, Shape::of_cells, Shape::least_delayed, VM_TOLERANCE)
 }

@@ -13,13 +13,13 @@ use crate::support::process::CommandExt;
 use crate::support::tools::{self, BC, BISON, DPKG_DEB, FLEX, GCC, MAKE, TAR, XZ};
 
 /// The kernel's Rust interfaces change with each series, so a module is written for one.
-const SERIES: &str = "7.3";
+pub(crate) const SERIES: &str = "7.3";
 const SUITE: &str = "trixie-backports";
 const BINDGEN_VERSION: &str = "0.72.1";
 const FRAGMENT: &str = include_str!("guest.config");
 
 /// Debian's compiler, which comes with the source of `core`. The one on the PATH is likely rustup's.
-const RUSTC: &str = "/usr/bin/rustc";
+pub(crate) const RUSTC: &str = "/usr/bin/rustc";
 const LIBCLANG: &str = "/usr/lib/llvm-19/lib";
 const PACKAGES: &str = "rustc-web rust-web-src libclang1-19 libclang-common-19-dev libelf-dev";
 

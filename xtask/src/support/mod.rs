@@ -13,6 +13,7 @@ pub(crate) mod rig;
 pub(crate) mod scratch;
 pub(crate) mod shape;
 pub(crate) mod stats;
+pub(crate) mod system;
 pub(crate) mod tcp;
 pub(crate) mod tools;
 pub(crate) mod transfer;

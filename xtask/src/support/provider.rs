@@ -50,6 +50,11 @@ impl Config {
         let _ = write!(self.tenants, "\n[tenant.{name}]\nport = {PORT}\n{lines}\n");
     }
 
+    /// Lets the last tenant's guest open tunnels.
+    pub(crate) fn allow_outward(&mut self) {
+        self.tenants += "outward = true\n";
+    }
+
     /// Adds a tenant on the user network, and returns where its clients reach it.
     pub(crate) fn forwarded_tenant(&mut self, name: &str) -> Result<SocketAddr> {
         let (host, forward) = (15 + self.forwards, free_udp_port()?);

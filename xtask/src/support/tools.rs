@@ -17,7 +17,10 @@ pub(crate) const APT_GET: Tool = Tool::new("apt-get", "apt");
 pub(crate) const BC: Tool = Tool::new("bc", "bc");
 pub(crate) const BISON: Tool = Tool::new("bison", "bison");
 pub(crate) const BUSYBOX: Tool = Tool::new("busybox", "busybox-static");
+/// The clippy of the compiler that builds the kernel.
+pub(crate) const CLIPPY_DRIVER: Tool = Tool::new("/usr/bin/clippy-driver", "rust-web-clippy");
 pub(crate) const CONNTRACK: Tool = Tool::new("conntrack", "conntrack");
+pub(crate) const CPPCHECK: Tool = Tool::new("cppcheck", "cppcheck");
 pub(crate) const CURL: Tool = Tool::new("curl", "curl");
 pub(crate) const DPKG_DEB: Tool = Tool::new("dpkg-deb", "dpkg");
 pub(crate) const ETHTOOL: Tool = Tool::new("ethtool", "ethtool");

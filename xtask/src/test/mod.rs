@@ -3,6 +3,7 @@
 mod emulated;
 mod net;
 mod quick;
+mod system;
 mod vf;
 mod vm;
 
@@ -37,6 +38,8 @@ enum Suite {
     Vm,
     /// The shaping VM on an emulated virtual function (the first run builds a Linux kernel)
     Vf,
+    /// The kernel driver in a Linux guest, behind the shaping VM (the first run builds that kernel)
+    System,
 }
 
 impl Suite {
@@ -46,6 +49,7 @@ impl Suite {
             Self::Net => net::require(),
             Self::Vm => vm::require(),
             Self::Vf => vf::require(),
+Self::System => system::require(),
         }
     }
 
@@ -55,6 +59,7 @@ impl Suite {
             Self::Net => net::run(&options.pacer.resolve()?, tally),
             Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
             Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
+Self::System => system::run(&options.pacer.resolve()?, tally)?,
         }
         Ok(())
     }

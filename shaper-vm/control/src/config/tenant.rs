@@ -26,6 +26,8 @@ pub struct Tenant {
     pub forward: Option<SocketAddrV4>,
     /// The least spacing that its classes may have.
     pub min_spacing: Nanos,
+/// Whether its guest may open tunnels.
+pub outward: bool,
 }
 
 impl Tenant {
@@ -58,12 +60,13 @@ impl Tenant {
             })
         })?;
         let min_spacing = table.take("min_spacing", Entry::duration)?.unwrap_or(0);
-        table.finish(&format!("in [tenant.{name}]"))?;
+        let outward = table.take("outward", Entry::flag)?.unwrap_or(false);
+table.finish(&format!("in [tenant.{name}]"))?;
 
         let error = |problem: &str| entry.error(format!("tenant `{name}` {problem}"));
         let address = v4.or(v6).ok_or_else(|| error("has no address; add `address` or `address6`"))?;
         let (second_address, port) = (v4.and(v6), port.unwrap_or(DEFAULT_PORT));
-        let tenant = Self { name: name.into(), address, second_address, port, forward, min_spacing };
+        let tenant = Self { name: name.into(), address, second_address, port, forward, min_spacing, outward };
         if vm.is_none() && second_address.is_some() {
             return Err(error(
                 r#"has two addresses, and the hosted shaper binds one; "::" takes both kinds"#,

@@ -1,0 +1,83 @@
+//! The kernel driver in the whole system. One guest boots, with lockdep and kmemleak on, and takes every check.
+
+mod driver;
+mod traffic;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::{Tally, emulated};
+use crate::linux::kernel::Kernel;
+use crate::module;
+use crate::support::pacer::Pacer;
+use crate::support::process::CommandExt;
+use crate::support::scratch::Scratch;
+use crate::support::system::{self, Plan, System};
+use crate::support::tools::{self, CLIPPY_DRIVER, CPPCHECK, GCC};
+use crate::support::workspace;
+
+const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/tests/probe.c"];
+/// A second ivshmem device, which the firmware puts below 4 GiB.
+const UNCACHED: [&str; 2] = ["-object memory-backend-ram,id=low,size=1M", "-device ivshmem-plain,memdev=low"];
+
+type Check = fn(&mut System<'_>) -> Result<()>;
+
+const CHECKS: [(&str, Check); 14] = [
+    ("KUnit passes", driver::kunit),
+    ("the region is write-back, and an uncached one is refused", driver::write_back),
+    ("an idle driver does not spin", driver::idle),
+    ("100 flows at once", traffic::many_flows),
+    ("nginx's pages have one shape, also while the guest is paused", traffic::one_shape),
+    ("the module repairs 5% loss while the application is stopped", traffic::loss),
+    ("the guest is paused in mid-transfer", traffic::guest_paused),
+    ("the application is killed in mid-transfer", traffic::application_killed),
+    ("the shaping VM restarts in mid-transfer", traffic::shaper_restarted),
+    ("the region fills with garbage", traffic::garbage),
+    ("a C program chooses a class by ioctl", traffic::indicator),
+    ("calls behave as a socket's, and bad ones fail", driver::calls),
+    ("the device is unbound with descriptors open", driver::unbind),
+    ("no oops, warning or leak", driver::clean),
+];
+
+pub(super) fn require() -> Result<()> {
+    system::require()?;
+    tools::require(&[CLIPPY_DRIVER, CPPCHECK, GCC])
+}
+
+pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
+    let kernel = Kernel::build()?;
+    tally.check("system: the kernel's rustfmt and clippy", || module::lint(&kernel));
+    tally.check("system: cppcheck", || {
+        let mut cppcheck = CPPCHECK.command();
+        cppcheck.args(["--quiet", "--error-exitcode=1", "--enable=warning,portability", "-Iguest-driver/include"]);
+        cppcheck.args(PROGRAMS).current_dir(workspace::root()).run()
+    });
+    Scratch::with(|scratch| {
+        let programs = PROGRAMS.iter().map(|source| compile(scratch, source)).collect::<Result<Vec<_>>>()?;
+        let plan = Plan {
+            pages: &[&emulated::PAGES[..], &traffic::PAGES].concat(),
+            classes: &(emulated::exchange_class("1500ms") + traffic::BULK_CLASS),
+            kernel_args: "kmemleak=on",
+            hardware: &UNCACHED,
+            programs: &programs,
+        };
+        let mut system = System::start(pacer, scratch, &plan)?;
+        let failures = tally.failed.len();
+        for (name, check) in CHECKS {
+            tally.check(&format!("system: {name}"), || check(&mut system));
+        }
+        anyhow::ensure!(tally.failed.len() == failures, "see the failures above");
+        Ok(())
+    })
+}
+
+fn compile(scratch: &Scratch, source: &str) -> Result<PathBuf> {
+    let (source, dir) = (workspace::root().join(source), scratch.path("bin"));
+    std::fs::create_dir(&dir)?;
+    let program = dir.join(source.file_stem().unwrap_or_default());
+    let mut gcc = GCC.command();
+    gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-I"]).arg(workspace::root().join("guest-driver/include"));
+    gcc.arg("-o").arg(&program).arg(source).run()?;
+    Ok(program)
+}
