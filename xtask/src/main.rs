@@ -37,7 +37,7 @@ fn main() -> ExitCode {
         Task::Bench(options) => bench::run(&options),
         Task::Image => image::run(),
         Task::Linux => linux::run(),
-Task::Module(options) => module::run(&options),
+        Task::Module(options) => module::run(&options),
     };
     result
         .inspect_err(|error| eprintln!("error: {error:#}"))

@@ -56,7 +56,8 @@ fn make(dir: &Path, rustc: Option<&Path>, output: &Path) -> Result<Command> {
     let dir = path::absolute(dir)?;
     let wanted = inspect(&dir)?;
     let candidates = rustc.map_or(vec![Path::new("rustc"), Path::new(RUSTC)], |rustc| vec![rustc]);
-    let matches = |rustc: &&Path| Command::new(rustc).arg("--version").read().is_ok_and(|is| is.trim() == wanted);
+    let matches =
+        |rustc: &&Path| Command::new(rustc).arg("--version").read().is_ok_and(|is| is.trim() == wanted);
     let rustc = candidates.into_iter().find(matches).with_context(|| {
         format!("a module needs the very compiler that built its kernel, {wanted:?}: name it with --rustc")
     })?;
@@ -72,10 +73,12 @@ fn inspect(dir: &Path) -> Result<String> {
     let config = fs::read_to_string(dir.join(".config")).with_context(|| {
         format!("{} has no .config: give the directory in which the kernel was built", dir.display())
     })?;
-    let value = |option: &str| config.lines().find_map(|line| line.strip_prefix(&format!("CONFIG_{option}=")));
+    let value =
+        |option: &str| config.lines().find_map(|line| line.strip_prefix(&format!("CONFIG_{option}=")));
     let off = OPTIONS.iter().filter(|option| value(option) != Some("y"));
     let mut missing: Vec<_> = off.map(|option| format!("CONFIG_{option}=y in .config")).collect();
-    let absent = ["Module.symvers", "rust/libkernel.rmeta"].into_iter().filter(|file| !dir.join(file).is_file());
+    let absent =
+        ["Module.symvers", "rust/libkernel.rmeta"].into_iter().filter(|file| !dir.join(file).is_file());
     missing.extend(absent.map(|file| format!("{file}, which building the kernel and its modules makes")));
     let release = fs::read_to_string(dir.join("include/config/kernel.release")).unwrap_or_default();
     if !release.is_empty() && !release.starts_with(&format!("{SERIES}.")) {
@@ -99,7 +102,8 @@ mod tests {
         fs::create_dir_all(dir.path().join("include/config"))?;
         fs::write(dir.path().join("include/config/kernel.release"), "6.12.9\n")?;
         fs::write(dir.path().join(".config"), "CONFIG_X86_64=y\nCONFIG_PCI=y\n# CONFIG_RUST is not set\n")?;
-        for lack in ["CONFIG_RUST=y", "CONFIG_MODULES=y", "Module.symvers", "libkernel.rmeta", "it is 6.12.9"] {
+        for lack in ["CONFIG_RUST=y", "CONFIG_MODULES=y", "Module.symvers", "libkernel.rmeta", "it is 6.12.9"]
+        {
             assert!(complaint().contains(lack), "{lack} is not in {}", complaint());
         }
         assert!(!complaint().contains("CONFIG_PCI"));

@@ -61,9 +61,9 @@ pub(crate) struct Options {
     #[arg(long)]
     vm: bool,
     /// Run three machines under emulation: the unikernel, a Linux guest with nginx and the driver, and curl
-#[arg(long, conflicts_with = "vm")]
-system: bool,
-/// Where to write the picture [default: demo.svg in the target directory]
+    #[arg(long, conflicts_with = "vm")]
+    system: bool,
+    /// Where to write the picture [default: demo.svg in the target directory]
     #[arg(long, value_name = "FILE")]
     picture: Option<PathBuf>,
     #[command(flatten)]
@@ -134,7 +134,13 @@ fn summary(shape: &Shape) -> String {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let pacer = options.pacer.resolve()?;
     let site = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &PAGES)?;
-    let shaper = if options.system { three_machines } else if options.vm { unikernel } else { hosted };
+    let shaper = if options.system {
+        three_machines
+    } else if options.vm {
+        unikernel
+    } else {
+        hosted
+    };
     let views = [plain(site.address)?, Scratch::with(|scratch| shaper(&pacer, scratch, site.address))?];
     print!("{}", terminal::draw(&views));
 
@@ -159,12 +165,19 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 fn from(address: SocketAddr) -> impl Fn(&Page) -> Result<()> {
- move |page| page.fetch(TcpStream::connect(address)?)
+    move |page| page.fetch(TcpStream::connect(address)?)
 }
 
 fn plain(site: SocketAddr) -> Result<View> {
     let relay = TcpRelay::start(site)?;
-    View::record("Plain", from(relay.address), &relay, |packets| Shape::of(packets), Shape::typical, TOLERANCE)
+    View::record(
+        "Plain",
+        from(relay.address),
+        &relay,
+        |packets| Shape::of(packets),
+        Shape::typical,
+        TOLERANCE,
+    )
 }
 
 fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -204,7 +217,8 @@ fn three_machines(pacer: &Pacer, scratch: &Scratch, _: SocketAddr) -> Result<Vie
     system::require()?;
     println!("Booting the shaping VM, and a Linux guest with nginx, the driver and no NIC");
     let classes = VM_CLASS.replace("400ms", "900ms") + "[class.warm]\nsteady = true\nspacing = \"4ms\"\n";
-    let plan = Plan { pages: &PAGES, classes: &classes, kernel_args: "lockdep.prove_locking=0", programs: &[] };
+    let plan =
+        Plan { pages: &PAGES, classes: &classes, kernel_args: "lockdep.prove_locking=0", programs: &[] };
     let mut system = System::start(pacer, scratch, &plan)?;
     system.serve()?;
     // Emulated code is slowest the first time that it runs, and a steady class has no deadline.
@@ -217,5 +231,12 @@ fn three_machines(pacer: &Pacer, scratch: &Scratch, _: SocketAddr) -> Result<Vie
     let curl = |page: &Page| system::curl(client.address, page);
     // The first exchanges open the congestion window, which until then pauses the schedule.
     PAGES[..2].iter().try_for_each(curl)?;
-    View::record("Through the whole system", curl, &relay, Shape::of_cells, Shape::least_delayed, VM_TOLERANCE)
+    View::record(
+        "Through the whole system",
+        curl,
+        &relay,
+        Shape::of_cells,
+        Shape::least_delayed,
+        VM_TOLERANCE,
+    )
 }

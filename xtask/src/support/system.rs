@@ -38,8 +38,6 @@ pub(crate) struct Plan<'a> {
     pub(crate) pages: &'a [Page],
     pub(crate) classes: &'a str,
     pub(crate) kernel_args: &'static str,
-    /// More of QEMU's options for the guest.
-    pub(crate) hardware: &'a [&'a str],
     /// More programs for the guest's `/usr/bin`.
     pub(crate) programs: &'a [PathBuf],
 }
@@ -75,9 +73,15 @@ impl<'a> System<'a> {
         root.write("/srv/classes.toml", 0o644, plan.classes);
 
         let provider = Provider::start(pacer, scratch, &config)?;
-        let region = format!("memory-backend-file,id=region,share=on,size=16M,mem-path={}", provider.region(TENANT).display());
-        let devices = ["-device pcie-root-port,id=pacer,chassis=9,pref64-reserve=2G", "-device ivshmem-plain,memdev=region,bus=pacer"];
-        let options = devices.iter().chain(plan.hardware).flat_map(|option| option.split(' ')).map(str::to_owned);
+        let region = format!(
+            "memory-backend-file,id=region,share=on,size=16M,mem-path={}",
+            provider.region(TENANT).display()
+        );
+        let devices = [
+            "-device pcie-root-port,id=pacer,chassis=9,pref64-reserve=2G",
+            "-device ivshmem-plain,memdev=region,bus=pacer",
+        ];
+        let options = devices.iter().flat_map(|option| option.split(' ')).map(str::to_owned);
         let qemu_args = ["-object".into(), region].into_iter().chain(options).collect();
         let spec = Spec { cpus: 1, memory_mib: 512, kernel_args: plan.kernel_args, qemu_args, root };
         let mut guest = Machine::boot(scratch, &qemu, &kernel, &spec)?;
@@ -92,7 +96,9 @@ impl<'a> System<'a> {
         if let Some(pid) = self.server {
             return Ok(pid);
         }
-        let started = |guest: &Machine| Ok::<_, anyhow::Error>(guest.process.log()?.matches("listening on /dev/pacer0").count());
+        let started = |guest: &Machine| {
+            Ok::<_, anyhow::Error>(guest.process.log()?.matches("listening on /dev/pacer0").count())
+        };
         let before = started(&self.guest)?;
         let pid = self.guest.spawn(
             "rm -f /tmp/status; pacer serve --device /dev/pacer0 --to 127.0.0.1:80 --key /srv/client.key \
@@ -109,12 +115,15 @@ impl<'a> System<'a> {
 
     /// Kills a process in the guest, and waits until its descriptors are closed.
     pub(crate) fn kill(&mut self, pid: u32) -> Result<()> {
-        self.guest.run(&format!("kill -9 {pid}; while [ -e /proc/{pid}/fd/1 ]; do sleep 0.1; done; sleep 0.2")).map(drop)
+        self.guest
+            .run(&format!("kill -9 {pid}; while [ -e /proc/{pid}/fd/1 ]; do sleep 0.1; done; sleep 0.2"))
+            .map(drop)
     }
 
     /// One of the driver's counters, as `pacer status` gives it.
     pub(crate) fn counter(&mut self, name: &str) -> Result<u64> {
-        let status: Value = serde_json::from_str(&self.guest.run("pacer status --json --socket /tmp/status")?)?;
+        let status: Value =
+            serde_json::from_str(&self.guest.run("pacer status --json --socket /tmp/status")?)?;
         status["processes"][0]["counters"][name].as_u64().with_context(|| format!("no {name} in {status}"))
     }
 
@@ -158,8 +167,16 @@ fn site(pages: &[Page]) -> Result<Initramfs> {
             write!(locations, "location = {path} {{ proxy_pass http://127.0.0.1:81/cgi-bin/{number}; }}")?;
         }
     }
-    let temporary = ["client_body", "fastcgi", "proxy", "scgi", "uwsgi"].map(|use_| format!("{use_}_temp_path /tmp;"));
-    let http = format!("access_log off; {} server {{ listen 127.0.0.1:80; root /srv/www; {locations} }}", temporary.concat());
-    root.write("/srv/nginx.conf", 0o644, format!("user root; pid /tmp/nginx.pid; events {{}} http {{ {http} }}\n"));
+    let temporary =
+        ["client_body", "fastcgi", "proxy", "scgi", "uwsgi"].map(|use_| format!("{use_}_temp_path /tmp;"));
+    let http = format!(
+        "access_log off; {} server {{ listen 127.0.0.1:80; root /srv/www; {locations} }}",
+        temporary.concat()
+    );
+    root.write(
+        "/srv/nginx.conf",
+        0o644,
+        format!("user root; pid /tmp/nginx.pid; events {{}} http {{ {http} }}\n"),
+    );
     Ok(root)
 }

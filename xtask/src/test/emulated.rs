@@ -9,8 +9,8 @@ use crate::support::http::Page;
 use crate::support::shape::Shape;
 use crate::support::wire::{CELL_SIZE, Observer};
 
-const REQUEST_CELLS: usize = 2;
-const CELLS: usize = 16;
+pub(super) const REQUEST_CELLS: usize = 2;
+pub(super) const CELLS: usize = 16;
 const QUIET: Duration = Duration::from_millis(100);
 /// Fetches of each page. A leak shows in every one and noise does not, so a noisy run goes on for longer.
 const ROUNDS: std::ops::RangeInclusive<usize> = 2..=9;
@@ -26,6 +26,8 @@ pub(super) struct Pace {
 
 impl Pace {
     pub(super) const EMULATED: Self = Self { tolerance: 100, work: 300, delay: 800 };
+    /// The pages come from an emulated guest too.
+    pub(super) const GUEST: Self = Self { delay: 1500, ..Self::EMULATED };
     pub(super) const NESTED: Self = Self { tolerance: 450, work: 1000, delay: 2000 };
 
     /// The full page takes every cell.

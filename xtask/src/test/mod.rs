@@ -49,7 +49,7 @@ impl Suite {
             Self::Net => net::require(),
             Self::Vm => vm::require(),
             Self::Vf => vf::require(),
-Self::System => system::require(),
+            Self::System => system::require(),
         }
     }
 
@@ -59,7 +59,7 @@ Self::System => system::require(),
             Self::Net => net::run(&options.pacer.resolve()?, tally),
             Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
             Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
-Self::System => system::run(&options.pacer.resolve()?, tally)?,
+            Self::System => system::run(&options.pacer.resolve()?, tally)?,
         }
         Ok(())
     }

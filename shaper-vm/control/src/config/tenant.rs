@@ -26,8 +26,8 @@ pub struct Tenant {
     pub forward: Option<SocketAddrV4>,
     /// The least spacing that its classes may have.
     pub min_spacing: Nanos,
-/// Whether its guest may open tunnels.
-pub outward: bool,
+    /// Whether its guest may open tunnels.
+    pub outward: bool,
 }
 
 impl Tenant {
@@ -61,7 +61,7 @@ impl Tenant {
         })?;
         let min_spacing = table.take("min_spacing", Entry::duration)?.unwrap_or(0);
         let outward = table.take("outward", Entry::flag)?.unwrap_or(false);
-table.finish(&format!("in [tenant.{name}]"))?;
+        table.finish(&format!("in [tenant.{name}]"))?;
 
         let error = |problem: &str| entry.error(format!("tenant `{name}` {problem}"));
         let address = v4.or(v6).ok_or_else(|| error("has no address; add `address` or `address6`"))?;

@@ -5,6 +5,12 @@ use std::net::{Ipv4Addr, TcpListener};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::linux::initramfs::Initramfs;
+use crate::linux::kernel::Kernel;
+use crate::linux::machine::{Machine, Spec};
+use crate::linux::qemu::Qemu;
+use crate::module;
+use crate::support::scratch::Scratch;
 use crate::support::system::System;
 use crate::support::tcp::Server;
 
@@ -32,13 +38,32 @@ pub(super) fn write_back(system: &mut System<'_>) -> Result<()> {
     let entry = system.guest.run(&format!("grep {bar}- /sys/kernel/debug/x86/pat_memtype_list"))?;
     ensure!(entry.lines().all(|line| line.ends_with("write-back")), "the kernel says: {entry}");
     ensure!(info(system)?.0, "the driver does not report its region as write-back");
-    system.guest.run("dmesg | grep 'cannot be mapped write-back'; test ! -e /dev/pacer1").map(drop)
+    Ok(())
+}
+
+/// Without the large window, the firmware puts the region below 4 GiB.
+pub(super) fn uncached(scratch: &Scratch, kernel: &Kernel) -> Result<()> {
+    let mut root = Initramfs::new()?;
+    root.copy("/pacer.ko", &module::build(kernel.build_dir(), None)?)?;
+    let options = ["-object", "memory-backend-ram,id=low,size=1M", "-device", "ivshmem-plain,memdev=low"];
+    let spec = Spec {
+        cpus: 1,
+        memory_mib: 256,
+        kernel_args: "lockdep.prove_locking=0",
+        qemu_args: options.map(str::to_owned).into(),
+        root,
+    };
+    let mut guest = Machine::boot(scratch, &Qemu::unpack()?, kernel, &spec)?;
+    guest.run("insmod /pacer.ko; dmesg | grep 'cannot be mapped write-back'; test ! -e /dev/pacer0")?;
+    guest.run("rmmod pacer; insmod /pacer.ko allow_uncached=1; test -c /dev/pacer0").map(drop)
 }
 
 /// It counts polls against the guest's own clock, so a slow machine can only lower the rate.
 pub(super) fn idle(system: &mut System<'_>) -> Result<()> {
     let rate = |system: &mut System<'_>| -> Result<f64> {
-        let uptime = |system: &mut System<'_>| Ok::<f64, anyhow::Error>(system.guest.run("cut -d' ' -f1 /proc/uptime")?.parse()?);
+        let uptime = |system: &mut System<'_>| {
+            Ok::<f64, anyhow::Error>(system.guest.run("cut -d' ' -f1 /proc/uptime")?.parse()?)
+        };
         let (start, before) = (uptime(system)?, info(system)?.1);
         system.guest.run("sleep 1")?;
         let polls = info(system)?.1 - before;
@@ -48,7 +73,10 @@ pub(super) fn idle(system: &mut System<'_>) -> Result<()> {
     system.serve()?;
     let listening = rate(system)?;
     println!("   {unused:.0} polls a second when unused, {listening:.0} when listening");
-    ensure!(unused > 0.0 && unused < 30.0 && listening < 120.0, "it polls more often than its parameters say");
+    ensure!(
+        unused > 0.0 && unused < 30.0 && listening < 120.0,
+        "it polls more often than its parameters say"
+    );
     Ok(())
 }
 
@@ -56,7 +84,7 @@ pub(super) fn idle(system: &mut System<'_>) -> Result<()> {
 fn probe(system: &mut System<'_>, mode: &str, rest: &str) -> Result<()> {
     system.kill_server()?;
     let echo = Server::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, |stream| {
-        io::copy(&mut &stream, &mut &stream).map(drop).map_err(Into::into)
+        io::copy(&mut &stream, &mut &stream).map(drop)
     })?;
     let classes = "[class.default]\nsteady = true\nspacing = \"5ms\"\n[shaper]\nack_delay = \"40ms\"\n";
     let classes = system.scratch.write("classes.toml", classes)?;

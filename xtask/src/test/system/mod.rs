@@ -7,7 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Tally, emulated};
+use super::Tally;
+use super::emulated::Pace;
 use crate::linux::kernel::Kernel;
 use crate::module;
 use crate::support::pacer::Pacer;
@@ -18,14 +19,12 @@ use crate::support::tools::{self, CLIPPY_DRIVER, CPPCHECK, GCC};
 use crate::support::workspace;
 
 const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/tests/probe.c"];
-/// A second ivshmem device, which the firmware puts below 4 GiB.
-const UNCACHED: [&str; 2] = ["-object memory-backend-ram,id=low,size=1M", "-device ivshmem-plain,memdev=low"];
 
 type Check = fn(&mut System<'_>) -> Result<()>;
 
 const CHECKS: [(&str, Check); 14] = [
     ("KUnit passes", driver::kunit),
-    ("the region is write-back, and an uncached one is refused", driver::write_back),
+    ("the region is write-back", driver::write_back),
     ("an idle driver does not spin", driver::idle),
     ("100 flows at once", traffic::many_flows),
     ("nginx's pages have one shape, also while the guest is paused", traffic::one_shape),
@@ -50,16 +49,24 @@ pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
     tally.check("system: the kernel's rustfmt and clippy", || module::lint(&kernel));
     tally.check("system: cppcheck", || {
         let mut cppcheck = CPPCHECK.command();
-        cppcheck.args(["--quiet", "--error-exitcode=1", "--enable=warning,portability", "-Iguest-driver/include"]);
+        cppcheck.args([
+            "--quiet",
+            "--error-exitcode=1",
+            "--enable=warning,portability",
+            "-Iguest-driver/include",
+        ]);
         cppcheck.args(PROGRAMS).current_dir(workspace::root()).run()
+    });
+    tally.check("system: an uncached region is refused", || {
+        Scratch::with(|scratch| driver::uncached(scratch, &kernel))
     });
     Scratch::with(|scratch| {
         let programs = PROGRAMS.iter().map(|source| compile(scratch, source)).collect::<Result<Vec<_>>>()?;
         let plan = Plan {
-            pages: &[&emulated::PAGES[..], &traffic::PAGES].concat(),
-            classes: &(emulated::exchange_class("1500ms") + traffic::BULK_CLASS),
+            pages: &[&Pace::GUEST.pages()[..], &traffic::PAGES].concat(),
+            classes: &(Pace::GUEST.class() + traffic::BULK_CLASS),
             kernel_args: "kmemleak=on",
-            hardware: &UNCACHED,
+
             programs: &programs,
         };
         let mut system = System::start(pacer, scratch, &plan)?;
@@ -77,7 +84,8 @@ fn compile(scratch: &Scratch, source: &str) -> Result<PathBuf> {
     std::fs::create_dir(&dir)?;
     let program = dir.join(source.file_stem().unwrap_or_default());
     let mut gcc = GCC.command();
-    gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-I"]).arg(workspace::root().join("guest-driver/include"));
+    gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-I"])
+        .arg(workspace::root().join("guest-driver/include"));
     gcc.arg("-o").arg(&program).arg(source).run()?;
     Ok(program)
 }

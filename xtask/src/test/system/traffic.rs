@@ -17,7 +17,7 @@ use crate::support::shape::Shape;
 use crate::support::system::{System, TENANT, curl};
 use crate::support::tcp;
 use crate::support::wire::Observer;
-use crate::test::emulated;
+use crate::test::emulated::{self, Pace};
 
 const SMALL: Page = Page::new("/small", 1_500, 0);
 /// It fits in the driver's window, so the application can hand all of it over.
@@ -91,7 +91,8 @@ fn paused<T>(system: &System<'_>, action: impl FnOnce() -> Result<T>) -> Result<
 pub(super) fn many_flows(system: &mut System<'_>) -> Result<()> {
     system.serve()?;
     let client = system.connect(system.address, "bulk")?;
-    let mut downloads = (0..100).map(|_| Download::start(client.address, SMALL)).collect::<Result<Vec<_>>>()?;
+    let mut downloads =
+        (0..100).map(|_| Download::start(client.address, SMALL)).collect::<Result<Vec<_>>>()?;
     for download in &mut downloads {
         ensure!(download.finish()?, "a flow was reset");
     }
@@ -104,19 +105,19 @@ pub(super) fn one_shape(system: &mut System<'_>) -> Result<()> {
     system.serve()?;
     // Emulated code is slowest the first time that it runs.
     let warm = system.connect(system.address, "bulk")?;
-    emulated::PAGES.iter().try_for_each(|page| curl(warm.address, page))?;
+    Pace::GUEST.pages().iter().try_for_each(|page| curl(warm.address, page))?;
     drop(warm);
 
     let wire = UdpRelay::start(system.address, 0.0)?;
     let client = system.connect(wire.address, "default")?;
-    let shape = emulated::one_shape(&wire, || Ok(TcpStream::connect(client.address)?), None)?;
-    let (up, down) = shape.counts();
+    emulated::one_shape(Pace::GUEST, &wire, || Ok(TcpStream::connect(client.address)?))?;
+    let (up, down) = (emulated::REQUEST_CELLS, emulated::CELLS);
     // A stall of the emulator can add a probe to any one exchange, but a paused guest would take cells away.
     let mut counts = Vec::new();
     while counts.len() < 4 && !counts.contains(&(up, down)) {
         let before = client.count("/traffic/cells_received")?;
         let exchange = || {
-            let _download = Download::start(client.address, emulated::PAGES[2])?;
+            let _download = Download::start(client.address, Pace::GUEST.pages()[2])?;
             wait_until("the dummies", || Ok(client.count("/traffic/cells_received")? >= before + down as u64))
         };
         counts.push(Shape::of_cells(&paused(system, || wire.during(QUIET, exchange))?).counts());
@@ -131,7 +132,9 @@ pub(super) fn loss(system: &mut System<'_>) -> Result<()> {
     let client = system.connect(wire.address, "bulk")?;
     let (written, resent) = (system.counter("bytes_written")?, system.counter("retransmissions")?);
     let mut download = Download::under_way(client.address, MEDIUM)?;
-    wait_until("the page to be written", || Ok(system.counter("bytes_written")? > written + MEDIUM.size as u64))?;
+    wait_until("the page to be written", || {
+        Ok(system.counter("bytes_written")? > written + MEDIUM.size as u64)
+    })?;
     system.guest.run(&format!("kill -STOP {server}"))?;
     let before = client.count("/counters/bytes_read")?;
     let whole = download.finish();
