@@ -34,6 +34,7 @@ struct pacer_address {
 #define PACER_CLASS_INDICATED (1 << 2)	/* indicator_at is set */
 #define PACER_CLASS_NAMEABLE (1 << 3)
 #define PACER_CLASS_LEASED (1 << 4)	/* lease is set */
+#define PACER_CLASS_EXTEND (1 << 5)	/* overrun = "extend" */
 
 struct pacer_class {
 	struct pacer_name name;
@@ -50,7 +51,8 @@ struct pacer_class {
 	__u64 delay;
 	__u64 request_delay;
 	__u64 greeting_delay;
-	__u64 reserved[4];
+	__u64 leak_budget;	/* bits, with PACER_CLASS_EXTEND */
+	__u64 reserved[3];
 };
 
 #define PACER_ATTACHED (1 << 0)
@@ -103,6 +105,7 @@ struct pacer_failure {
 #define PACER_LEAK_LATE_INDICATOR 4
 #define PACER_LEAK_IMMEDIATE_RELEASE 5
 #define PACER_LEAK_LATE_CLOSE 6
+#define PACER_LEAK_EXTENSION 7
 
 struct pacer_counters {
 	/* Public. */

@@ -117,6 +117,9 @@ pub struct Exchange {
     pub indicator_at: Option<Nanos>,
     /// Whether the guest may name this class.
     pub nameable: bool,
+    /// If set, a response that would overrun gets more slots, which shows on the wire. It is a budget in bits:
+    /// once the tenant's extensions would cost more than this, responses overrun again.
+    pub extend: Option<u32>,
 }
 
 impl Exchange {
@@ -133,6 +136,7 @@ impl Exchange {
             release: Release::End,
             indicator_at: None,
             nameable: false,
+            extend: None,
         }
     }
 
@@ -179,6 +183,7 @@ const IMMEDIATE: u64 = 1 << 1;
 const INDICATED: u64 = 1 << 2;
 const NAMEABLE: u64 = 1 << 3;
 const LEASED: u64 = 1 << 4;
+const EXTEND: u64 = 1 << 5;
 
 const LONGEST: Nanos = 3600 * SECONDS;
 const MOST_CELLS: u32 = 1 << 24;
@@ -225,32 +230,54 @@ impl Class {
         }
     }
 
-    /// The class as words, in the region and on the wire. The last four are reserved.
+    /// The class as words, in the region and on the wire. The last three are reserved.
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let flag = |set: bool, bit: u64| if set { bit } else { 0 };
         let [a, b, c, d] = pack(self.name.0);
-        let (flags, down, up, optional, [cells, delay, request_delay, greeting]) = match self.schedule {
+        let (flags, down, up, optional, [cells, delay, request_delay, greeting, budget]) = match self.schedule
+        {
             Schedule::Exchange(e) => (
                 flag(e.release == Release::Immediate, IMMEDIATE)
                     | flag(e.indicator_at.is_some(), INDICATED)
-                    | flag(e.nameable, NAMEABLE),
+                    | flag(e.nameable, NAMEABLE)
+                    | flag(e.extend.is_some(), EXTEND),
                 e.spacing,
                 e.request_spacing,
                 e.indicator_at,
-                [join(e.cells, e.request_cells), e.delay, e.request_delay, e.greeting_delay],
+                [
+                    join(e.cells, e.request_cells),
+                    e.delay,
+                    e.request_delay,
+                    e.greeting_delay,
+                    e.extend.unwrap_or(0).into(),
+                ],
             ),
             Schedule::Steady(s) => {
-                (STEADY | flag(s.lease.is_some(), LEASED), s.spacing, s.up_spacing, s.lease, [0; 4])
+                (STEADY | flag(s.lease.is_some(), LEASED), s.spacing, s.up_spacing, s.lease, [0; 5])
             }
         };
         let optional = optional.unwrap_or(0);
-        [a, b, c, d, flags, down, up, optional, cells, delay, request_delay, greeting, 0, 0, 0, 0]
+        [a, b, c, d, flags, down, up, optional, cells, delay, request_delay, greeting, budget, 0, 0, 0]
     }
 
     /// The valid class that encodes to exactly these words, if there is one.
     pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
-        let [a, b, c, d, flags, spacing, up, optional, cells, delay, request_delay, greeting_delay, ..] =
-            words;
+        let [
+            a,
+            b,
+            c,
+            d,
+            flags,
+            spacing,
+            up,
+            optional,
+            cells,
+            delay,
+            request_delay,
+            greeting_delay,
+            budget,
+            ..,
+        ] = words;
         let has = |bit: u64| flags & bit != 0;
         let (cells, request_cells) = split(cells);
         let schedule = if has(STEADY) {
@@ -267,6 +294,7 @@ impl Class {
                 release: if has(IMMEDIATE) { Release::Immediate } else { Release::End },
                 indicator_at: has(INDICATED).then_some(optional),
                 nameable: has(NAMEABLE),
+                extend: has(EXTEND).then_some(split(budget).1),
             })
         };
         let class = Self { name: Name::from_bytes(unpack([a, b, c, d]))?, schedule };

@@ -265,7 +265,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         self.signal(lane, at!(Lane, indicator), class);
     }
 
-    /// Says whether data waits for a lane's next lease.
+    /// Says whether data waits for a lane's next lease or extension.
     pub fn set_more(&mut self, lane: Handle, more: bool) {
         self.signal(lane, at!(Lane, more), more.into());
     }

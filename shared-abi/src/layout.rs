@@ -98,7 +98,7 @@ pub struct Lane {
     pub repairs: u64,
     /// Written by the guest: the serial, and the class that it names.
     pub indicator: u64,
-    /// Written by the guest: the serial, and 1 if data waits for another lease.
+    /// Written by the guest: the serial, and 1 if data waits for another lease, or for more slots.
     pub more: u64,
     guest_spare: [u64; 4],
     /// Written by the shaper: the head of the queue of receipts, one for each cell taken.

@@ -19,11 +19,13 @@ pub enum Leak {
     ImmediateRelease,
     /// A server closed a flow between exchanges, before its client had, which the client can see and act on.
     LateClose,
+    /// A response got more slots than its class has.
+    Extension,
 }
 
 impl Leak {
     /// Every kind, in the order of the region's ledger.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::MissedDeadline,
         Self::LeaseRenewal,
         Self::RequestSpill,
@@ -31,6 +33,7 @@ impl Leak {
         Self::LateIndicator,
         Self::ImmediateRelease,
         Self::LateClose,
+        Self::Extension,
     ];
 
     /// Its name in reports.
@@ -43,6 +46,7 @@ impl Leak {
             Self::LateIndicator => "late_indicator",
             Self::ImmediateRelease => "immediate_release",
             Self::LateClose => "late_close",
+            Self::Extension => "extension",
         }
     }
 }

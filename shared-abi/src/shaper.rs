@@ -211,7 +211,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.signal(lane, at!(Lane, indicator))
     }
 
-    /// Whether data waits for a lane's next lease: a cell is queued at `position`, or the guest says so.
+    /// Whether data waits for a lane's next lease or extension: a cell is queued at `position`, or the guest says so.
     pub fn more(&self, lane: Handle, position: u32) -> bool {
         let queued =
             self.layout.queued(&self.region, lane.index).map(|queue| queue.get(lane.serial, position));

@@ -46,7 +46,7 @@ prop_compose! {
             Schedule::Steady(Steady { spacing, up_spacing, lease: optional.then_some(delay.max(60 * SECONDS)) })
         } else {
             Schedule::Exchange(Exchange {
-                delay, spacing, cells, request_delay, request_cells, greeting_delay, nameable,
+                delay, spacing, cells, request_delay, request_cells, greeting_delay, nameable, extend: (optional != nameable).then_some(cells),
                 request_spacing: up_spacing,
                 release: if immediate { Release::Immediate } else { Release::End },
                 indicator_at: optional.then_some(delay / 2),

@@ -7,14 +7,17 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Command, Leak, MICROS, code_bits};
+use pacer_abi::{Command, Leak, MICROS, Nanos, SECONDS, code_bits};
 
 use crate::api::named;
 use crate::buffer::Storage;
 use crate::flow::{Check, Turn};
 use crate::frame::{Builder, DATA_HEADER, PREAMBLE};
-use crate::state::Lease;
+use crate::state::{Lease, Mode};
 use crate::{Guest, cell_capacity};
+
+/// How long a response that has not begun earns extensions.
+const LONGEST_SILENCE: Nanos = 5 * SECONDS;
 
 /// How much there is for a lane's next cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,18 +155,38 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         self.review(index)
     }
 
-    /// Sees to a lane's lease, and returns whether the next poll should look at the lane again.
+    /// Whether a lane should be extended although it has nothing to send, because its response has not begun.
+    /// No response is due to an empty request, or to one that fills its slots and so goes on in another exchange.
+    fn awaits_response(&mut self, index: u32) -> Option<bool> {
+        let (lane, tunnel) = self.tables.lane_and_tunnel(index).filter(|(lane, _)| lane.extends)?;
+        let (Mode::Server(class), flow) = (tunnel.mode()?, named(&mut self.flows, lane.flow?)?) else {
+            return None;
+        };
+        let is_silent = flow.tx.written == lane.start && !flow.tx.closed && flow.failure.is_none();
+        let is_due = (1..tunnel.capacity(class.request_cells)).contains(&lane.request);
+        Some(
+            is_silent
+                && is_due
+                && lane.end.is_none()
+                && self.now < lane.since.saturating_add(LONGEST_SILENCE),
+        )
+    }
+
+    /// Sees to a lane's lease or extension, and returns whether the next poll should look at the lane again.
     fn review_lane(&mut self, index: u32) -> Option<bool> {
         let supplied = self.supply(index).is_some_and(|supply| supply != Supply::Nothing);
+        let awaited = self.awaits_response(index) == Some(true);
         let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-        let busy = supplied || lane.queued != lane.freed;
-        if tunnel.lane != Some(index) {
-            return Some(busy);
+        let (busy, is_steady) =
+            (supplied || awaited || lane.queued != lane.freed, tunnel.lane == Some(index));
+        // The shaper sees queued cells for itself. A flag that outlived them would renew a lease for nothing.
+        let more =
+            if is_steady { supplied && lane.backlog() == 0 } else { lane.extends && (supplied || awaited) };
+        if core::mem::replace(&mut lane.more, more) != more {
+            self.end.set_more(lane.handle, more);
         }
-        // The shaper sees queued cells for itself.
-        let starved = supplied && lane.backlog() == 0;
-        if core::mem::replace(&mut lane.more, starved) != starved {
-            self.end.set_more(lane.handle, starved);
+        if !is_steady {
+            return Some(busy);
         }
         let waiting = lane.lease == Lease::Lapsed && (supplied || lane.backlog() > 0);
         if tunnel.is_client() && (waiting || lane.lease == Lease::Wanted) {

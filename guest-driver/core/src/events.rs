@@ -10,7 +10,7 @@ use crate::api::named;
 use crate::buffer::Storage;
 use crate::flow::{Check, Turn};
 use crate::state::{Lane, Lease, Mode, Tunnel};
-use crate::{Error, FlowId, Guest, Notice, Reason, Step};
+use crate::{Error, FlowId, Guest, Notice, Overrun, Reason, Step};
 
 /// The smallest payload that has room for a state and some data.
 const LEAST_PAYLOAD: u32 = 256;
@@ -115,6 +115,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             (Schedule::Exchange(class), false) => {
                 lane.pace(class.spacing, guest_delay);
                 (lane.slots, lane.hold) = (class.indicator_at.is_none().then_some(class.cells), Nanos::MAX);
+                lane.extends = class.extend.is_some();
             }
             (Schedule::Exchange(class), true) => {
                 lane.pace(class.request_spacing, guest_delay);
@@ -143,7 +144,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     fn on_scheduled(&mut self, index: u32, class: &Class) -> Option<()> {
         let Schedule::Exchange(timetable) = class.schedule else { return None };
         let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-        lane.slots = Some(timetable.cells);
+        (lane.slots, lane.extends) = (Some(timetable.cells), timetable.extend.is_some());
         lane.pace(timetable.spacing, tunnel.guest_delay());
         let (named_class, id) = (lane.named, lane.flow);
         if let Some((_, name)) = named_class.filter(|(_, name)| *name != class.name) {
@@ -202,6 +203,12 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         (lane.end, flow.idle_since) = (Some(flow.tx.sent_end()), self.now);
         if !is_client && flow.turn == Turn::Running(index) {
             flow.turn = Turn::Idle;
+            // Its budget is spent. If every slot was full, the response was not late but large.
+            let (at_least, capacity) =
+                (flow.tx.written.saturating_sub(lane.start), flow.tx.sent.saturating_sub(lane.start));
+            if lane.extends && lane.slots < Some(taken) && flow.tx.unsent() > 0 && flow.failure.is_none() {
+                self.overrun(id.index, Overrun::TooLarge { at_least, capacity });
+            }
         }
         self.review(id.index);
         Some(())

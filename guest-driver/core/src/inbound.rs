@@ -75,6 +75,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             self.charge(Leak::LateClose, code_bits(idle / MILLIS));
         }
         self.trace(index, Step::Arrival, arrived);
+        if let Some(lane) = lane.and_then(|lane| self.tables.lane(lane)) {
+            lane.request = lane.request.saturating_add(data.bytes.len() as u64);
+        }
         let unused = |lane: &u32| {
             self.tables.lane(*lane).is_some_and(|lane| lane.flow.is_none() && lane.tunnel == tunnel)
         };

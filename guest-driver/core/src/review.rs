@@ -248,7 +248,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
                 flow.tx.tail = closing && unsent == 0 && !lane.has_slot();
                 let (at_least, capacity) =
                     (flow.tx.written.saturating_sub(lane.start), tunnel.capacity(lane.slots?));
-                let too_large = matches!(mode, Mode::Server(_)) && at_least > capacity;
+                let too_large = matches!(mode, Mode::Server(_)) && !lane.extends && at_least > capacity;
                 return too_large.then_some(Overrun::TooLarge { at_least, capacity });
             }
             (_, Turn::Idle) => {
@@ -361,7 +361,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         Some(())
     }
 
-    fn overrun(&mut self, index: u32, kind: Overrun) -> Option<()> {
+    pub(crate) fn overrun(&mut self, index: u32, kind: Overrun) -> Option<()> {
         let flow = self.flows.get(index as usize)?;
         let named = flow.named.and_then(|number| self.control.classes().get(number as usize));
         let class = named.copied().or(self.tables.tunnel(flow.tunnel)?.up.map(|up| up.class))?.name;

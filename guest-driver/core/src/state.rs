@@ -171,6 +171,10 @@ pub(crate) struct Lane {
     pub(crate) end: Option<u64>,
     /// How many slots it has, once its class is fixed.
     pub(crate) slots: Option<u32>,
+    /// Whether it may get more slots than that.
+    pub(crate) extends: bool,
+    /// The bytes of the request that have come in it.
+    pub(crate) request: u64,
     /// How many cells to keep waiting in the queue when buffers are scarce, or in a steady lane.
     pub(crate) lookahead: u32,
     /// A cell that is not full waits until then, for more bytes.
@@ -221,7 +225,7 @@ impl Lane {
 
     /// Whether another cell would have a slot.
     pub(crate) fn has_slot(&self) -> bool {
-        self.end.is_none() && self.slots.is_none_or(|slots| self.queued < slots)
+        self.end.is_none() && (self.extends || self.slots.is_none_or(|slots| self.queued < slots))
     }
 }
 

@@ -17,7 +17,7 @@ use pacer_core::{Counters, Error, Notice, Overrun, Reason, Record, Step};
 const ADDRESS: &str = "{ .ip = { [10] = 255, 255, 192, 0, 2, 1 }, .port = 7443 }";
 const EXCHANGE: &str = "{ .name = { \"big\" }, .delay = 900, .spacing = 200, .cells = 3, .request_delay = 4, \
     .up_spacing = 500, .request_cells = 6, .greeting_delay = 7, .indicator_at = 8, \
-    .flags = PACER_CLASS_IMMEDIATE | PACER_CLASS_INDICATED | PACER_CLASS_NAMEABLE }";
+    .leak_budget = 11, .flags = PACER_CLASS_EXTEND | PACER_CLASS_IMMEDIATE | PACER_CLASS_INDICATED | PACER_CLASS_NAMEABLE }";
 
 fn big() -> Name {
     Name::new("big").unwrap()
@@ -32,6 +32,7 @@ fn tunnel() -> TunnelInfo {
         release: Release::Immediate,
         indicator_at: Some(8),
         nameable: true,
+        extend: Some(11),
         ..Exchange::new(900, 200, 3)
     });
     TunnelInfo {

@@ -69,6 +69,7 @@ fn every_class_setting_is_read_and_classes_keep_their_order() {
         release: Release::Immediate,
         indicator_at: Some(4 * MILLIS),
         nameable: true,
+        extend: None,
     };
     let browse = Steady { spacing: 500 * MICROS, up_spacing: 10 * MILLIS, lease: Some(2 * SECONDS) };
     let link = Steady { spacing: MILLIS, up_spacing: MILLIS, lease: None };
@@ -122,7 +123,8 @@ fn mistakes_name_the_file_the_line_and_the_fix() {
         (with("lease = \"1s\""), "does not have `steady = true`"),
         (with("steady = true"), "c.toml:2: unknown setting `delay` in the steady class"),
         (with("release = \"soon\""), "c.toml:5: `release` must be \"end\" or \"immediate\""),
-        (with("overrun = \"extend\""), "c.toml:5: overrun = \"extend\" is not supported"),
+        (with("overrun = \"extend\""), "add a line such as `leak_budget = 10000`"),
+        (with("leak_budget = 9"), "c.toml:5: `leak_budget` needs overrun"),
         (with("indicator_at = \"11ms\""), "indicator_at must be at most delay"),
         (with(&PLAIN.replace("class", "Class")), "c.toml:5: class `default` is defined twice"),
         (with("[shaper]\ncell_size = 500"), "c.toml:6: `cell_size` must be a whole number from 1232 to 8972"),

@@ -210,3 +210,44 @@ fn each_client_gets_the_class_that_it_names() {
     world.run_until(2 * UP);
     assert_eq!([1, 2].map(|client| world.nodes[client].guest.traffic().cells_received), [40, 3]);
 }
+
+fn extended(budget: u32, flows: Vec<Flow>) -> World {
+    let mut world = World::new(
+        &near(exchange(Exchange { extend: Some(budget), spacing: 100 * MICROS, ..timetable() })),
+        flows,
+    );
+    assert!(world.finish(60 * SECONDS));
+    world.run_until(world.now + SECONDS);
+    world
+}
+
+#[test]
+fn an_extension_doubles_the_slots_until_the_response_fits() {
+    for (response, think, cells, doublings) in [
+        (1, 0, 41, 0),
+        (40 * CELL, 0, 41, 0),
+        (40 * CELL + 1, 0, 81, 1),
+        (300 * CELL, 0, 321, 3),
+        (9, 30 * MILLIS, 321, 3),
+    ] {
+        let mut flow = Flow::new(UP, 4, response);
+        flow.rounds[0].think = think;
+        let world = extended(100, vec![flow]);
+        assert_eq!((world.outcomes[0].result, cell_times(&world, 0).len()), (Some(Ok(())), cells));
+        assert_eq!(world.nodes[0].guest.ledger().entry(Leak::Extension).count, doublings);
+    }
+}
+
+#[test]
+fn once_the_leak_budget_is_spent_responses_overrun_again() {
+    let world = extended(5, (1..=3).map(|n| Flow::new(n * UP, 4, 60 * CELL)).collect());
+    assert_eq!(
+        world.outcomes.iter().map(|outcome| outcome.result).collect::<Vec<_>>(),
+        [Some(Ok(())), Some(Ok(())), OVERRUN]
+    );
+    assert_eq!(world.nodes[0].guest.ledger().entry(Leak::Extension).bits, 4);
+    assert_eq!(
+        overruns(&world),
+        [(Name::DEFAULT, Overrun::TooLarge { at_least: 60 * CELL, capacity: 41 * CELL })]
+    );
+}

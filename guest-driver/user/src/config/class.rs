@@ -37,22 +37,19 @@ fn exchange(class: &Entry<'_>, mut table: Table<'_>) -> Result<Exchange> {
     })?;
     exchange.indicator_at = table.take("indicator_at", Entry::duration)?;
     table.set("nameable", &mut exchange.nameable, Entry::flag)?;
-    table.take("overrun", overrun)?;
+    let extend =
+        table.take("overrun", |entry| entry.choice(&[("reset", false), ("extend", true)]))? == Some(true);
+    let budget = table.take("leak_budget", |entry| match extend {
+        true => entry.number(1..=u32::MAX.into()),
+        false => Err(entry.error(r#"`leak_budget` needs overrun = "extend"; add that, or remove it"#)),
+    })?;
+    exchange.extend = if extend { Some(require(class, budget, "leak_budget = 10000")?) } else { None };
     table.finish(&format!("in class `{}`, which does not have `steady = true`", class.name))?;
 
     require(class, delay, r#"delay = "10ms""#)?;
     require(class, spacing, r#"spacing = "200us""#)?;
     require(class, cells, "cells = 400")?;
     Ok(exchange)
-}
-
-fn overrun(entry: &Entry<'_>) -> Result<()> {
-    match entry.choice(&[("extend", ())]) {
-        Ok(()) => Err(entry.error(
-            r#"overrun = "extend" is not supported by this version; use "reset", with more `cells` or a longer `delay`"#,
-        )),
-        Err(_) => entry.choice(&[("reset", ())]),
-    }
 }
 
 fn steady(class: &Entry<'_>, mut table: Table<'_>) -> Result<Steady> {

@@ -7,6 +7,8 @@ use pacer_abi::{Exchange as Timetable, MILLIS, Nanos, Steady};
 use super::sets::Window;
 use crate::wire::Label;
 
+/// Bounds what a guest that hangs while it wants more slots can cost.
+const MOST_DOUBLINGS: u32 = 10;
 /// Slots that the batch limit or a missed deadline held back catch up, but only by this much.
 const LONGEST_DEBT: Nanos = 100 * MILLIS;
 
@@ -47,6 +49,14 @@ pub(super) struct Lease {
     pub(super) asked: u64,
 }
 
+/// Predictive mitigation of a response's length (Zhang, Askarov and Myers): each time that the prediction falls
+/// short, it doubles. The schedule has one slot more than the prediction, and the guest is asked just before it.
+#[derive(Clone, Copy, Debug)]
+struct Extension {
+    budget: u32,
+    doublings: u32,
+}
+
 /// Where a slot's content comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
@@ -65,6 +75,10 @@ pub(super) struct Exchange {
     /// When the next slot, or the next question to the guest, is due.
     pub(super) next: Nanos,
     pub(super) lease: Option<Lease>,
+    /// The boundary at which its last slot left.
+    pub(super) last_sent: Option<Nanos>,
+    /// Set while the response may still get more slots.
+    extension: Option<Extension>,
     spacing: Nanos,
     slot: u64,
     /// The slot at which the schedule or the lease ends.
@@ -91,6 +105,8 @@ impl Exchange {
             turn: Turn::Waiting,
             next: 0,
             lease: None,
+            last_sent: None,
+            extension: None,
             spacing: 0,
             slot: 0,
             end: u64::MAX,
@@ -136,6 +152,28 @@ impl Exchange {
     /// Starts `cells` slots at `start`.
     pub(super) fn run(&mut self, start: Nanos, spacing: Nanos, cells: u32) {
         (self.phase, self.next, self.spacing, self.end) = (Phase::Running, start, spacing, cells.into());
+    }
+
+    /// Starts a response, whose request was complete at `anchor`.
+    pub(super) fn respond(&mut self, anchor: Nanos, class: &Timetable) {
+        self.extension = class.extend.map(|budget| Extension { budget, doublings: 0 });
+        self.run(anchor + class.delay, class.spacing, class.cells + u32::from(self.extension.is_some()));
+    }
+
+    /// If the next slot will be the last unless the schedule is extended: the budget, and whether it would be
+    /// the first extension.
+    #[inline]
+    pub(super) fn extension_due(&self, now: Nanos) -> Option<(u32, bool)> {
+        let due = self.extension.filter(|_| self.slot + 1 == self.end && self.next <= now);
+        due.map(|extension| (extension.budget, extension.doublings == 0))
+    }
+
+    /// Doubles the prediction, or lets it stand for good.
+    pub(super) fn extend(&mut self, granted: bool) {
+        let doubled =
+            self.extension.take().filter(|_| granted).map(|e| Extension { doublings: e.doublings + 1, ..e });
+        self.end += if granted { self.slot } else { 0 };
+        self.extension = doubled.filter(|extension| extension.doublings < MOST_DOUBLINGS);
     }
 
     /// The next time that anything is due.
@@ -205,6 +243,7 @@ impl Exchange {
                 (self.slot - 1, Source::Fresh)
             }
         };
+        self.last_sent = Some(now);
         let last = self.lease.is_none() && slot + 1 == self.end;
         if last {
             self.phase = Phase::Spent;

@@ -76,7 +76,7 @@ impl Planner {
         } else if let (Phase::Listening, Schedule::Exchange(class)) = (phase, tunnel.terms.class.schedule) {
             match class.indicator_at {
                 Some(offset) => (exchange.phase, exchange.next) = (Phase::Anchored, stamp + offset),
-                None => exchange.run(stamp + class.delay, class.spacing, class.cells),
+                None => exchange.respond(stamp, &class),
             }
             self.notices.push_back(Notice::Anchored { lane });
         } else {

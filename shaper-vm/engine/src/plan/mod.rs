@@ -36,7 +36,8 @@ pub(crate) trait Declassified {
     /// allowing indicators.
     fn indicator(&self, lane: u32) -> Option<u32>;
 
-    /// Whether data waits for another lease. This is the one secret input, and the ledger is charged for it.
+    /// Whether data waits for another lease, or for an extension. This is the one secret input, and the ledger
+    /// is charged for it.
     fn more(&self, lane: u32) -> bool;
 }
 
@@ -93,6 +94,8 @@ pub(crate) struct Planner {
     starved: VecDeque<u32>,
     /// The requests that wait, in all tunnels.
     waiting: usize,
+    /// How many exchanges had started at the last extension.
+    last_extended: u64,
     fates: Vec<recovery::Fate>,
     notices: VecDeque<Notice>,
     pub(crate) traffic: Traffic,
@@ -112,6 +115,7 @@ impl Planner {
             ready: VecDeque::new(),
             starved: VecDeque::new(),
             waiting: 0,
+            last_extended: 0,
             fates: Vec::new(),
             notices: VecDeque::new(),
             traffic: Traffic::default(),

@@ -83,7 +83,7 @@ impl Planner {
             _ => (own, default),
         };
         let anchor = exchange.next - default.indicator_at.unwrap_or(0);
-        exchange.run(anchor + timetable.delay, timetable.spacing, timetable.cells);
+        exchange.respond(anchor, &timetable);
         self.notices.push_back(Notice::Scheduled { lane, class });
     }
 
@@ -123,6 +123,23 @@ impl Planner {
         let was_idle = tunnel.recovery.is_idle();
         let mut planned = 0;
         while planned < share && exchange.is_due(now) && tunnel.recovery.room() > 0 {
+            if let Some((budget, is_first)) = exchange.extension_due(now) {
+                // Cells planned in this batch are not taken yet, and would pass for data that waits.
+                if exchange.last_sent == Some(now) {
+                    exchange.next = now + 1;
+                    break;
+                }
+                // Which exchange it was, and then one bit for each answer.
+                let since = self.traffic.exchanges - self.last_extended;
+                let cost = if is_first { code_bits(since) + 1 } else { 1 };
+                let granted =
+                    self.ledger.entry(Leak::Extension).bits + cost <= budget.into() && guest.more(lane);
+                if granted {
+                    self.ledger.charge(Leak::Extension, cost);
+                    self.last_extended = self.traffic.exchanges;
+                }
+                exchange.extend(granted);
+            }
             let (label, source) = exchange.take_slot(now);
             let number = tunnel.recovery.on_sent(Slot { lane, slot: label.slot }, now);
             let form = Form::Cell { lane, label, source };
