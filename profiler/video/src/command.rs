@@ -1,0 +1,88 @@
+//! `pacer cluster`, for videos.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use pacer_profiler::{Output, classes_toml, write_file};
+
+use crate::classes::Plan;
+use crate::compare::{self, Method};
+use crate::corpus::{Cluster, Corpus};
+use crate::padding::Costs;
+use crate::report::{Group, Point, Summary};
+use crate::{Options, paper, read, search};
+
+/// Clusters a segment table or a folder of streams, writes the files that are wanted, and prints the result.
+pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
+    let min_size = options.min_size;
+    ensure!(min_size > 0, "--min-size must be at least 1");
+    let corpus = read::corpus(input)?;
+    let videos = corpus.videos.len();
+    ensure!(
+        min_size <= videos,
+        "--min-size {min_size} is above the number of videos in {}; use at most {videos}, or add videos",
+        input.display()
+    );
+    let costs = Costs::new(&corpus);
+    let (paper, ours) = both(&costs, min_size);
+    let plan = Plan::new(&corpus, &ours, options)?;
+    if let Some(path) = &options.classes {
+        write_file(path, classes_toml(&plan.classes).as_bytes())?;
+    }
+    if let Some(path) = &options.map {
+        write_file(path, plan.map.text().as_bytes())?;
+    }
+
+    let mut comparison = vec![
+        compare::clustered("Pacer", &corpus, &costs, &ours),
+        compare::clustered("the paper's algorithm", &corpus, &costs, &paper),
+    ];
+    comparison.extend(compare::roundings(&corpus, &costs, options.cell_size));
+    let summary = Summary {
+        clusters: ours.iter().map(|cluster| Group::new(&corpus, &costs, cluster)).collect(),
+        videos,
+        segments: costs.segments,
+        min_size,
+        padding: costs.mean(&ours),
+        paper_padding: costs.mean(&paper),
+        classes: plan.classes.len(),
+        served: served(&corpus, &costs, &plan, options),
+        comparison,
+    };
+    output.emit(&summary, || summary.text(), || summary.page(&curve(&costs, &summary)))
+}
+
+/// The paper's clusters, and ours.
+fn both(costs: &Costs, min_size: usize) -> (Vec<Cluster>, Vec<Cluster>) {
+    let paper = paper::cluster(costs, min_size);
+    let ours = search::improve(costs, min_size, &paper);
+    (paper, ours)
+}
+
+/// The classes as written: in whole cells, with room for headers.
+fn served(corpus: &Corpus, costs: &Costs, plan: &Plan, options: &Options) -> Method {
+    let capacity = compare::capacity(options.cell_size);
+    let bytes = |cells: &Vec<u32>| cells.iter().map(|&cells| u64::from(cells) * capacity).collect();
+    compare::judge(
+        "Pacer, with headers, in cells",
+        corpus,
+        costs,
+        &plan.cells.iter().map(bytes).collect::<Vec<_>>(),
+    )
+}
+
+/// Padding at each power of two, at the size that was asked for, and in one cluster.
+fn curve(costs: &Costs, summary: &Summary) -> Vec<Point> {
+    let powers = (0..=summary.videos.ilog2()).map(|power| 1 << power);
+    let mut sizes: Vec<usize> = powers.chain([summary.min_size, summary.videos]).collect();
+    sizes.sort_unstable();
+    sizes.dedup();
+    let point = |min_size| {
+        if min_size == summary.min_size {
+            return Point { min_size, paper: summary.paper_padding, ours: summary.padding };
+        }
+        let (paper, ours) = both(costs, min_size);
+        Point { min_size, paper: costs.mean(&paper), ours: costs.mean(&ours) }
+    };
+    sizes.into_iter().map(point).collect()
+}
