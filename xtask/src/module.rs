@@ -96,7 +96,7 @@ mod tests {
     #[test]
     fn all_that_a_kernel_lacks_is_named() -> Result<()> {
         let dir = tempfile::tempdir()?;
-        let complaint = || inspect(dir.path()).map_or_else(|error| error.to_string(), |version| version);
+        let complaint = || inspect(dir.path()).unwrap_or_else(|error| error.to_string());
         assert!(complaint().contains("has no .config"));
 
         fs::create_dir_all(dir.path().join("include/config"))?;
