@@ -27,19 +27,56 @@ pub(crate) fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
+/// Edits the bytes of one direction. An error resets both sides.
+pub(crate) trait Filter {
+    /// What to send on, now that `bytes` have been read.
+    fn pass<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]>;
+    /// Called at a clean end of stream, before that is passed on.
+    fn end(&mut self) -> io::Result<()>;
+}
+
+struct Unchanged;
+
+impl Filter for Unchanged {
+    fn pass<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
+        Ok(bytes)
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// Copies both ways until both have ended. `tcp` must come from [`socket_for`].
-pub(crate) async fn relay(mut tcp: TcpStream, flow: Stream) -> io::Result<()> {
+pub(crate) async fn relay(tcp: TcpStream, flow: Stream) -> io::Result<()> {
+    relay_through(tcp, &flow, &flow, &flow, Unchanged).await
+}
+
+/// Like [`relay`], with `flow` read and written through a layer such as TLS, and a filter on what `tcp` sends.
+pub(crate) async fn relay_through(
+    mut tcp: TcpStream,
+    flow: &Stream,
+    flow_in: impl AsyncRead + Unpin,
+    flow_out: impl AsyncWrite + Unpin,
+    filter: impl Filter,
+) -> io::Result<()> {
     flow.set_abort_on_drop(true);
-    both_ways(&mut tcp, &flow).await?;
+    both_ways(&mut tcp, flow, flow_in, flow_out, filter).await?;
     flow.set_abort_on_drop(false);
     Ok(())
 }
 
-async fn both_ways(tcp: &mut TcpStream, flow: &Stream) -> io::Result<()> {
+async fn both_ways(
+    tcp: &mut TcpStream,
+    flow: &Stream,
+    flow_in: impl AsyncRead + Unpin,
+    flow_out: impl AsyncWrite + Unpin,
+    filter: impl Filter,
+) -> io::Result<()> {
     let (tcp_in, mut tcp_out) = tcp.split();
-    let mut to_flow = pin!(copy(tcp_in, flow));
+    let mut to_flow = pin!(copy(tcp_in, flow_out, filter));
     let mut to_tcp = pin!(async {
-        copy(flow, &mut tcp_out).await?;
+        copy(flow_in, &mut tcp_out, Unchanged).await?;
         // The stream is whole, so from here on a close must let the kernel finish sending it.
         set_socket_linger(tcp_out.as_ref(), None).map_err(|error| Stop::Source(error.into()))
     });
@@ -103,13 +140,23 @@ impl<R> From<Stop<R>> for io::Error {
 }
 
 /// Copies one direction, then passes on its end.
-async fn copy<R: AsyncRead + Unpin>(mut source: R, mut sink: impl AsyncWrite + Unpin) -> Result<(), Stop<R>> {
+async fn copy<R: AsyncRead + Unpin>(
+    mut source: R,
+    mut sink: impl AsyncWrite + Unpin,
+    mut filter: impl Filter,
+) -> Result<(), Stop<R>> {
     let mut buffer = Vec::with_capacity(FIRST_BUFFER);
     loop {
         if source.read_buf(&mut buffer).await.map_err(Stop::Source)? == 0 {
+            filter.end().map_err(Stop::Source)?;
             return sink.shutdown().await.map_err(|error| Stop::Sink(error, source));
         }
-        if let Err(error) = sink.write_all(&buffer).await {
+        let bytes = filter.pass(&buffer).map_err(Stop::Source)?;
+        let send = async {
+            sink.write_all(bytes).await?;
+            sink.flush().await
+        };
+        if let Err(error) = send.await {
             return Err(Stop::Sink(error, source));
         }
         if buffer.len() == buffer.capacity() && buffer.len() < LARGEST_BUFFER {

@@ -1,0 +1,223 @@
+//! Cuts one direction of an HTTP/1.x connection into heads, bodies and trailers (RFC 9112 §6 and §7.1).
+
+use std::borrow::Cow;
+use std::{fmt, mem};
+
+use httparse::{Header, Status};
+
+/// The most bytes in a head, in a chunk's size line, or in a message's trailers.
+pub(super) const MAX_HEAD: usize = 64 << 10;
+
+/// Why a stream cannot be followed. It quotes none of the stream, which is secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    Syntax(httparse::Error),
+    Tls,
+    TooLong,
+    Length,
+    Chunk,
+    CutShort,
+    Unasked,
+    Backlog,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Syntax(error) => write!(f, "is not HTTP/1.x ({error}), which --http and --map need"),
+            Self::Tls => {
+                f.write_str("is TLS, not HTTP; end TLS here with --tls-cert, and give --to a plain port")
+            }
+            Self::TooLong => write!(f, "has a head, chunk line or trailers over {} KiB", MAX_HEAD >> 10),
+            Self::Length => f.write_str("has an invalid or ambiguous Content-Length or Transfer-Encoding"),
+            Self::Chunk => f.write_str("has a malformed chunk"),
+            Self::CutShort => f.write_str("ends inside a head, chunk line or trailers"),
+            Self::Unasked => f.write_str("switches protocols, which the request did not ask for"),
+            Self::Backlog => f.write_str("runs too far ahead of the responses"),
+        }
+    }
+}
+
+impl From<httparse::Error> for Fault {
+    fn from(error: httparse::Error) -> Self {
+        Self::Syntax(error)
+    }
+}
+
+/// What follows a head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Body {
+    Length(u64),
+    Chunked,
+    /// All the rest of the stream.
+    Rest,
+}
+
+impl Body {
+    /// The body that a head's fields declare, if they declare one.
+    pub(super) fn declared(version: Option<u8>, fields: &[Header<'_>]) -> Result<Option<Self>, Fault> {
+        let list = |name: &'static str| {
+            let named = fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name));
+            named.flat_map(|field| field.value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+        };
+        let mut lengths = list("content-length").map(|digits| {
+            let digits = str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'));
+            digits.and_then(|digits| digits.parse::<u64>().ok())
+        });
+        match (list("transfer-encoding").last(), lengths.next()) {
+            (None, None) => Ok(None),
+            (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => {
+                Ok(Some(Self::Length(length)))
+            }
+            (Some(coding), None) if version == Some(1) => {
+                Ok(Some(if coding.eq_ignore_ascii_case(b"chunked") { Self::Chunked } else { Self::Rest }))
+            }
+            // The two ends might frame this differently from each other, and from us.
+            _ => Err(Fault::Length),
+        }
+    }
+}
+
+/// The pieces of a stream, joined, are the stream.
+pub(super) enum Piece<'a> {
+    /// Up to and including the empty line. The caller parses it and calls [`Framer::expect`].
+    Head(Vec<u8>),
+    /// Up to and including the empty line that ends a chunked body.
+    Trailers(Vec<u8>),
+    Other(Cow<'a, [u8]>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    StartLine,
+    Fields,
+    Body(u64),
+    ChunkSize,
+    Chunk(u64),
+    ChunkEnd,
+    Trailers,
+    Rest,
+}
+
+pub(super) struct Framer {
+    state: State,
+    /// The part of a piece that has come so far.
+    held: Vec<u8>,
+    /// Refuses the beginning of a head early, since another protocol may never send an empty line.
+    check_start: fn(&[u8]) -> Result<(), httparse::Error>,
+}
+
+impl Framer {
+    pub(super) fn requests() -> Self {
+        Self::new(|start| httparse::Request::new(&mut []).parse(start).map(drop))
+    }
+
+    pub(super) fn responses() -> Self {
+        Self::new(|start| httparse::Response::new(&mut []).parse(start).map(drop))
+    }
+
+    fn new(check_start: fn(&[u8]) -> Result<(), httparse::Error>) -> Self {
+        Self { state: State::StartLine, held: Vec::new(), check_start }
+    }
+
+    pub(super) fn expect(&mut self, body: Body) {
+        self.state = match body {
+            Body::Length(0) => State::StartLine,
+            Body::Length(length) => State::Body(length),
+            Body::Chunked => State::ChunkSize,
+            Body::Rest => State::Rest,
+        };
+    }
+
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.state == State::StartLine
+    }
+
+    pub(super) fn holds_bytes(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Takes the next piece off `input`. With `None`, all of `input` has been taken.
+    pub(super) fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Piece<'a>>, Fault> {
+        while !input.is_empty() {
+            let (count, state) = match self.state {
+                State::Rest => (input.len(), State::Rest),
+                State::Body(left) => count_down(left, input.len(), State::Body, State::StartLine),
+                State::Chunk(left) => count_down(left, input.len(), State::Chunk, State::ChunkEnd),
+                _ => match self.line(input)? {
+                    None => continue,
+                    piece => return Ok(piece),
+                },
+            };
+            self.state = state;
+            return Ok(input.split_off(..count).map(|bytes| Piece::Other(bytes.into())));
+        }
+        Ok(None)
+    }
+
+    /// Takes at most one line, and returns the piece that it completes.
+    fn line(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'static>>, Fault> {
+        if self.state == State::StartLine && self.held.is_empty() {
+            match input.first() {
+                Some(22) => return Err(Fault::Tls),
+                Some(&first) => (self.check_start)(&[first])?,
+                None => {}
+            }
+        }
+        let end = input.iter().position(|&byte| byte == b'\n');
+        let (line, rest) = input.split_at(end.map_or(input.len(), |end| end + 1));
+        if self.held.len() + line.len() > MAX_HEAD {
+            return Err(Fault::TooLong);
+        }
+        self.held.extend_from_slice(line);
+        *input = rest;
+        if end.is_none() {
+            return Ok(None);
+        }
+
+        let is_empty = matches!(self.held[..], [b'\n'] | [b'\r', b'\n']);
+        let ends_fields = is_empty || self.held.ends_with(b"\n\n") || self.held.ends_with(b"\n\r\n");
+        self.state = match self.state {
+            // RFC 9112 §2.2 allows empty lines between messages.
+            State::StartLine if is_empty => State::StartLine,
+            State::StartLine => {
+                (self.check_start)(&self.held)?;
+                self.state = State::Fields;
+                return Ok(None);
+            }
+            State::Fields | State::Trailers if !ends_fields => return Ok(None),
+            State::Fields => return Ok(Some(Piece::Head(mem::take(&mut self.held)))),
+            State::Trailers => {
+                httparse::parse_headers(&self.held, &mut room_for_fields(&self.held))?;
+                self.state = State::StartLine;
+                return Ok(Some(Piece::Trailers(mem::take(&mut self.held))));
+            }
+            State::ChunkSize if self.held.first().is_some_and(u8::is_ascii_hexdigit) => {
+                match httparse::parse_chunk_size(&self.held) {
+                    Ok(Status::Complete((_, 0))) => State::Trailers,
+                    Ok(Status::Complete((_, size))) => State::Chunk(size),
+                    _ => return Err(Fault::Chunk),
+                }
+            }
+            State::ChunkEnd if self.held == b"\r\n" => State::ChunkSize,
+            _ => return Err(Fault::Chunk),
+        };
+        Ok(Some(Piece::Other(mem::take(&mut self.held).into())))
+    }
+}
+
+/// How many of the `available` bytes belong to a run with `left` to go, and the state after them.
+fn count_down(left: u64, available: usize, more: fn(u64) -> State, done: State) -> (usize, State) {
+    match usize::try_from(left) {
+        Ok(left) if left <= available => (left, done),
+        _ => (available, more(left - available as u64)),
+    }
+}
+
+pub(super) fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
+    block.split_inclusive(|&byte| byte == b'\n')
+}
+
+pub(super) fn room_for_fields(block: &[u8]) -> Vec<Header<'_>> {
+    vec![httparse::EMPTY_HEADER; lines(block).count()]
+}

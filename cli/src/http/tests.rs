@@ -1,0 +1,262 @@
+//! Generated conversations, whose right output is known by construction, under arbitrary splits.
+
+use fastrand::Rng;
+
+use super::conversation::{Conversation, Cue, MAX_PIPELINED};
+use super::framing::{Fault, MAX_HEAD};
+
+const GET: &str = "GET / HTTP/1.1\r\n\r\n";
+const UPGRADE: &str = "GET /ws HTTP/1.1\r\nUpgrade: websocket\r\n\r\n";
+/// Bodies are made of what would mislead a reader that had lost its place.
+const DECOYS: [&str; 7] = [
+    "HTTP/1.1 200 OK\r\n",
+    "Pacer-Class: decoy\r\n",
+    "GET /decoy HTTP/1.1\r\n\r\n",
+    "\r\n",
+    "0\r\n\r\n",
+    "\n",
+    "\u{16}\0\u{ff}",
+];
+
+/// What came out of a conversation.
+#[derive(Debug, Default, PartialEq)]
+struct Seen {
+    output: Vec<u8>,
+    paths: Vec<Vec<u8>>,
+    classes: Vec<Vec<u8>>,
+}
+
+struct Player {
+    conversation: Conversation,
+    seen: Seen,
+}
+
+impl Player {
+    fn new() -> Self {
+        Self { conversation: Conversation::new(), seen: Seen::default() }
+    }
+
+    fn feed(&mut self, is_request: bool, bytes: &[u8]) -> Result<(), Fault> {
+        let Seen { output, paths, classes } = &mut self.seen;
+        let mut cue = |cue: Cue<'_>| match cue {
+            Cue::Path(path) => paths.push(path.into()),
+            Cue::Header(class) => classes.push(class.into()),
+        };
+        match is_request {
+            true => self.conversation.handle_request(bytes, &mut cue),
+            false => self.conversation.handle_response(bytes, output, &mut cue),
+        }
+    }
+
+    /// All of `up` and then all of `down`, in pieces whose sizes `step` gives.
+    fn play(up: &[u8], down: &[u8], mut step: impl FnMut() -> usize) -> Result<Seen, Fault> {
+        let mut player = Self::new();
+        for (is_request, mut bytes) in [(true, up), (false, down)] {
+            while !bytes.is_empty() {
+                player.feed(is_request, bytes.split_off(..step().min(bytes.len())).unwrap())?;
+            }
+        }
+        player.conversation.handle_response_end().map(|()| player.seen)
+    }
+}
+
+#[derive(Default)]
+struct Script {
+    up: Vec<u8>,
+    down: Vec<u8>,
+    /// Where each response starts in `down`, and how much of `up` must have come before it.
+    causes: Vec<(usize, usize)>,
+    expected: Seen,
+}
+
+impl Script {
+    fn generate(rng: &mut Rng) -> Self {
+        let mut script = Self::default();
+        for number in 0..rng.usize(0..6) {
+            script.round(rng, number);
+        }
+        let (request, status) = match rng.u8(0..4) {
+            0 => return script,
+            1 => (GET, "HTTP/1.0 200 OK\r\n"),
+            2 => (UPGRADE, "HTTP/1.1 101 Switching Protocols\r\n"),
+            _ => ("CONNECT site:443 HTTP/1.1\r\n\r\n", "HTTP/1.1 200 OK\r\nContent-Length: 1\r\n"),
+        };
+        script.up.extend(request.bytes());
+        script.causes.push((script.down.len(), script.up.len()));
+        script.expected.paths.extend(request.split(' ').filter(|word| word.starts_with('/')).map(Vec::from));
+        if request != GET {
+            script.up.extend(body(rng).bytes());
+        }
+        script.send(status);
+        script.fields(rng, true);
+        script.send(&body(rng));
+        script
+    }
+
+    /// A request and its response, after which the connection is still HTTP.
+    fn round(&mut self, rng: &mut Rng, number: usize) {
+        let method = rng.choice(["GET", "HEAD", "POST", "PUT"]).unwrap();
+        let path = format!("/{number}?q=http://x/");
+        let (gap, origin) = (rng.choice(["", "\r\n"]).unwrap(), rng.choice(["", "http://site:80"]).unwrap());
+        let upgrade = rng.choice(["", "", "upgrade: h2c\r\n"]).unwrap();
+        let (framing, content) = match (method, body(rng)) {
+            ("POST", body) => (format!("content-LENGTH: {}\r\n", body.len() + 1), body + "."),
+            ("PUT", _) => ("Transfer-Encoding: chunked\r\n".into(), chunks(rng) + "A: b\r\n\r\n"),
+            _ => Default::default(),
+        };
+        self.up.extend(
+            format!("{gap}{method} {origin}{path} HTTP/1.1\r\n{upgrade}{framing}\r\n{content}").bytes(),
+        );
+        self.expected.paths.extend(vec![path.into_bytes(); if content.is_empty() { 1 } else { 2 }]);
+        self.causes.push((self.down.len(), self.up.len()));
+
+        for _ in 0..rng.usize(0..3) {
+            self.send(rng.choice(["HTTP/1.1 100 Continue\r\n", "HTTP/1.1 103\n"]).unwrap());
+            self.fields(rng, true);
+        }
+        let status = rng.choice([200, 200, 404, 204, 304]).unwrap();
+        let has_body = method != "HEAD" && !matches!(status, 204 | 304);
+        self.send(&format!("HTTP/1.1 {status} Pacer-Class: reason\r\n"));
+        if rng.bool() {
+            let body = body(rng);
+            self.send(&format!("Content-Length: {0}, {0}\r\n", body.len()));
+            self.fields(rng, true);
+            self.send(if has_body { &body } else { "" });
+        } else {
+            self.send("transfer-encoding: gzip, Chunked\r\n");
+            self.fields(rng, true);
+            if has_body {
+                self.send(&chunks(rng));
+                self.fields(rng, false);
+            }
+        }
+    }
+
+    /// Some fields and the empty line.
+    fn fields(&mut self, rng: &mut Rng, in_head: bool) {
+        let mut class = None;
+        for _ in 0..rng.usize(0..4) {
+            let end = rng.choice(["\r\n", "\r\n", "\n"]).unwrap();
+            if rng.bool() {
+                let field =
+                    rng.choice(["X-Pacer-Class: a", "Pacer-Classy:b ", "Via: Pacer-Class: c"]).unwrap();
+                self.send(&format!("{field}{end}"));
+            } else {
+                let name = rng.choice(["Pacer-Class: ", "pacer-class:", "PACER-cLASS:\t "]).unwrap();
+                let value = rng.choice(["small", "Large", "", "no such class"]).unwrap();
+                self.down.extend(format!("{name}{value} {end}").bytes());
+                class = Some(value);
+            }
+        }
+        self.expected.classes.extend(class.filter(|_| in_head).map(Vec::from));
+        self.send(rng.choice(["\r\n", "\r\n", "\n"]).unwrap());
+    }
+
+    /// Bytes from the server that must reach the client.
+    fn send(&mut self, text: &str) {
+        self.down.extend(text.bytes());
+        self.expected.output.extend(text.bytes());
+    }
+}
+
+fn body(rng: &mut Rng) -> String {
+    (0..rng.usize(0..8)).map(|_| rng.choice(DECOYS).unwrap()).collect()
+}
+
+/// Chunks, up to where the trailers start.
+fn chunks(rng: &mut Rng) -> String {
+    let mut text = String::new();
+    for _ in 0..rng.usize(0..4) {
+        let (chunk, extension) = (body(rng) + ".", rng.choice(["", ";a=\"b\""]).unwrap());
+        text += &format!("{:03X}{extension}\r\n{chunk}\r\n", chunk.len());
+    }
+    text + "0\r\n"
+}
+
+#[test]
+fn only_the_header_goes_however_the_streams_are_split_and_interleaved() {
+    for seed in 0..5_000 {
+        let mut rng = Rng::with_seed(seed);
+        let Script { up, down, causes, expected } = Script::generate(&mut rng);
+        let longest = rng.choice([1, 3, 40, 5_000]).unwrap();
+        let (mut player, mut sent, mut answered) = (Player::new(), 0, 0);
+        while sent < up.len() || answered < down.len() {
+            let (step, is_request) = (rng.usize(1..=longest), rng.bool());
+            let ready = causes.iter().find(|cause| cause.1 > sent).map_or(down.len(), |cause| cause.0);
+            let (bytes, at) = if is_request { (&up[..], &mut sent) } else { (&down[..ready], &mut answered) };
+            let piece = &bytes[*at..bytes.len().min(*at + step)];
+            *at += piece.len();
+            assert_eq!(player.feed(is_request, piece), Ok(()), "seed {seed}");
+        }
+        assert_eq!(player.conversation.handle_response_end(), Ok(()), "seed {seed}");
+        assert_eq!(player.seen, expected, "seed {seed}");
+    }
+}
+
+#[test]
+fn a_damaged_stream_has_one_outcome_for_every_split() {
+    let mut refused = 0;
+    for seed in 0..5_000 {
+        let mut rng = Rng::with_seed(seed);
+        let Script { mut up, mut down, .. } = Script::generate(&mut rng);
+        let bytes = if rng.bool() { &mut up } else { &mut down };
+        if let Some(index) = rng.choice(0..bytes.len()) {
+            bytes[index] = rng.choice(*b"\0\r\n :9f\xff").unwrap();
+        }
+        let whole = Player::play(&up, &down, || usize::MAX);
+        assert_eq!(Player::play(&up, &down, || rng.usize(1..9)), whole, "seed {seed}");
+        refused += usize::from(whole.is_err());
+    }
+    assert!((1_000..4_000).contains(&refused), "{refused} were refused");
+}
+
+#[test]
+fn a_path_is_cued_by_the_last_byte_of_its_head_and_yields_to_a_header() {
+    let mut player = Player::new();
+    player.feed(true, b"POST http://site?x HTTP/1.1\r\nContent-Length: 2\r\n\r").unwrap();
+    assert!(player.seen.paths.is_empty());
+    player.feed(true, b"\n").unwrap();
+    assert_eq!(player.seen.paths, [b"/?x"]);
+    player.feed(false, b"HTTP/1.1 413 No\r\nPacer-Class: a\r\nContent-Length: 0\r\n\r\n").unwrap();
+    player.feed(true, b"ab").unwrap();
+    assert_eq!((player.seen.paths.len(), player.seen.classes), (1, vec![b"a".to_vec()]));
+}
+
+#[test]
+fn what_cannot_be_followed_is_refused() {
+    use httparse::Error::{HeaderName, Token, Version};
+
+    let post = |fields: &str| format!("POST / HTTP/1.1\r\n{fields}\r\n\r\n");
+    let ok = |rest: &str| format!("HTTP/1.1 200 OK\r\n{rest}");
+    let chunked = |rest: &str| ok(&format!("Transfer-Encoding: chunked\r\n\r\n{rest}"));
+    let requests = [
+        ("\u{16}\u{3}".into(), Fault::Tls),
+        ("\0".into(), Fault::Syntax(Token)),
+        ("PRI * HTTP/2.0\r\n".into(), Fault::Syntax(Version)),
+        ("A".repeat(MAX_HEAD + 1), Fault::TooLong),
+        (post("Content-Length: +1"), Fault::Length),
+        (post("Content-Length: 1\r\nContent-Length: 2"), Fault::Length),
+        (post("Content-Length: 18446744073709551616"), Fault::Length),
+        (post("Content-Length: 1\r\nTransfer-Encoding: chunked"), Fault::Length),
+        (post("Transfer-Encoding: gzip"), Fault::Length),
+        (GET.repeat(MAX_PIPELINED + 1), Fault::Backlog),
+        (UPGRADE.to_owned() + &"x".repeat(MAX_HEAD + 1), Fault::Backlog),
+    ];
+    let responses = [
+        ("SSH-2.0".into(), Fault::Syntax(Version)),
+        (ok("Pacer-Class : a\r\n\r\n"), Fault::Syntax(HeaderName)),
+        (ok("Pacer-Class:\r\n a\r\n\r\n"), Fault::Syntax(HeaderName)),
+        (ok(&"A: b\r\n".repeat(MAX_HEAD / 6)), Fault::TooLong),
+        (ok("Pacer-Class: a"), Fault::CutShort),
+        (chunked("\r\n"), Fault::Chunk),
+        (chunked("1\r\nab\r\n"), Fault::Chunk),
+        (chunked("10000000000000000\r\n"), Fault::Chunk),
+        ("HTTP/1.1 101 Go\r\n\r\n".into(), Fault::Unasked),
+    ];
+    for (index, (up, fault)) in requests.into_iter().enumerate() {
+        assert_eq!(Player::play(up.as_bytes(), b"", || 7), Err(fault), "request {index}");
+    }
+    for (index, (down, fault)) in responses.into_iter().enumerate() {
+        assert_eq!(Player::play(GET.as_bytes(), down.as_bytes(), || 7), Err(fault), "response {index}");
+    }
+}
