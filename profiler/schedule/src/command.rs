@@ -1,0 +1,85 @@
+//! `pacer profile`.
+
+use std::fs::{self, File};
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::value_parser;
+use pacer_abi::MICROS;
+use pacer_profiler::{Output, classes_toml, progress, write_file};
+
+use crate::{Goal, Model, Profile, Recipe, Recording, report};
+
+/// The command's arguments.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A log from `pacer serve --record`
+    log: PathBuf,
+    /// Write the classes here [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// How to choose each schedule
+    #[arg(long, value_enum, default_value = "replay")]
+    recipe: Recipe,
+    /// The share of responses that may overrun, such as 0.1% or 0.001
+    #[arg(long, value_name = "RATE", default_value = "1%", value_parser = parts_per_million)]
+    overrun_rate: u64,
+    /// The most that a response may send, in Mbit/s of payload
+    #[arg(long, value_name = "MBIT", default_value_t = 100, value_parser = value_parser!(u64).range(1..=100_000))]
+    top_speed: u64,
+    /// How many microseconds before its slot a cell must be written
+    #[arg(long, value_name = "MICROS", default_value_t = 2000, value_parser = value_parser!(u64).range(..=10_000_000))]
+    lead: u64,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<ExitCode> {
+    let place = || format!("cannot profile {}", args.log.display());
+    let recording = read(&args.log).with_context(place)?;
+    for path in args.out.iter().chain(&args.output.report) {
+        let is_log = fs::canonicalize(path).ok() == Some(fs::canonicalize(&args.log).unwrap_or_default());
+        ensure!(!is_log, "{} is the log; write to another file", path.display());
+    }
+    let model = Model { capacity: recording.header.capacity, lead: args.lead * MICROS };
+    let least_spacing = (8 * model.capacity * MICROS).div_ceil(args.top_speed);
+    let goal = Goal { model, overruns_ppm: args.overrun_rate, least_spacing };
+    let profile = Profile::new(&recording, args.recipe, &goal).with_context(place)?;
+    for warning in &profile.warnings {
+        eprintln!("warning: {warning}");
+    }
+
+    let classes = format!(
+        "# For cells that carry {} bytes. If the recorded server had a [shaper] table, add it.\n\n{}",
+        model.capacity,
+        classes_toml(&profile.fitted)
+    );
+    if let Some(path) = &args.out {
+        write_file(path, classes.as_bytes())?;
+    }
+    let text = || match &args.out {
+        Some(path) => format!("{}wrote {}", report::text(&profile), path.display()),
+        None => {
+            report::text(&profile).lines().flat_map(|line| ["# ", line, "\n"]).chain([&*classes]).collect()
+        }
+    };
+    args.output.emit(&profile, text, || report::page(&profile, &recording, &model))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read(path: &Path) -> Result<Recording> {
+    let file = File::open(path)?;
+    let bar = progress("reading", file.metadata()?.len());
+    Recording::read(BufReader::with_capacity(1 << 16, bar.wrap_read(file)))
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range is checked")]
+fn parts_per_million(text: &str) -> Result<u64, &'static str> {
+    let (number, scale) = text.strip_suffix('%').map_or((text, 1e6), |percent| (percent, 1e4));
+    let parts = number.trim().parse().map(|number: f64| (number * scale).round()).ok();
+    let parts = parts.filter(|parts| (1.0..=250_000.0).contains(parts));
+    parts.map(|parts| parts as u64).ok_or("give a rate from 0.0001% to 25%, such as 1% or 0.01")
+}

@@ -1,0 +1,18 @@
+//! Fits classes to recorded traffic: `pacer profile`.
+//!
+//! [`log`] is the file that `pacer serve --record` writes. [`Recording`] cuts it into exchanges, [`Model`]
+//! replays one on a schedule, [`fit`] chooses schedules, and [`Profile`] judges them on exchanges that they
+//! were not fitted to.
+
+pub mod command;
+mod fit;
+pub mod log;
+mod profile;
+mod replay;
+mod report;
+mod sample;
+
+pub use fit::{Goal, Recipe, fit};
+pub use profile::{ClassProfile, Profile, Shape, Trial};
+pub use replay::Model;
+pub use sample::{Recording, Sample};

@@ -1,0 +1,217 @@
+//! Fitting a whole log, and judging the result on exchanges that it was not fitted to.
+
+use anyhow::{Result, bail};
+use pacer_abi::{Class, Exchange, Nanos};
+use pacer_profiler::progress;
+use serde::Serialize;
+
+use crate::fit::{Case, as_reliable_as, cases};
+use crate::sample::exchange;
+use crate::{Goal, Recipe, Recording, Sample, fit};
+
+/// The fitted classes, and how well each does.
+#[derive(Debug, Serialize)]
+pub struct Profile {
+    /// The recipe that made the classes.
+    pub recipe: Recipe,
+    /// The share of responses that may overrun.
+    pub overrun_rate: f64,
+    /// The bytes of a flow in one cell.
+    pub cell_capacity: u64,
+    /// Records that the server dropped.
+    pub dropped_records: u64,
+    /// Exchanges that the log shows only in part, which were left out.
+    pub incomplete: u64,
+    /// The classes that had responses.
+    pub classes: Vec<ClassProfile>,
+    /// What the user should know before relying on them.
+    pub warnings: Vec<String>,
+    /// Every class, fitted or not, for a classes file.
+    #[serde(skip)]
+    pub fitted: Vec<Class>,
+}
+
+/// One class that had responses.
+#[derive(Debug, Serialize)]
+pub struct ClassProfile {
+    /// Its number in the log.
+    #[serde(skip)]
+    pub number: usize,
+    /// Its name.
+    pub name: String,
+    /// Its responses.
+    pub responses: usize,
+    /// Those that an overrun cut short. They count as overruns of every schedule.
+    pub censored: usize,
+    /// The schedule that it had.
+    pub recorded: Shape,
+    /// The schedule fitted to all of its responses.
+    pub fitted: Shape,
+    /// The default recipe on the responses that were held out, if there are enough to divide.
+    pub replay: Option<Trial>,
+    /// The paper's recipe on the same.
+    pub paper: Option<Trial>,
+    /// The default recipe, allowed only the overruns that the paper's has on the responses that both are fitted to.
+    pub replay_at_papers_rate: Option<Trial>,
+}
+
+/// A schedule's figures.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Shape {
+    /// From the anchor to the first slot.
+    pub delay_ns: Nanos,
+    /// Between slots.
+    pub spacing_ns: Nanos,
+    /// Response slots.
+    pub cells: u32,
+    /// Request slots.
+    pub request_cells: u32,
+    /// From the anchor to the last slot.
+    pub duration_ns: Nanos,
+}
+
+impl From<Exchange> for Shape {
+    fn from(Exchange { delay, spacing, cells, request_cells, .. }: Exchange) -> Self {
+        let duration_ns = delay + spacing * u64::from(cells.saturating_sub(1));
+        Self { delay_ns: delay, spacing_ns: spacing, cells, request_cells, duration_ns }
+    }
+}
+
+/// A schedule that was fitted to two thirds of the responses, replayed on the rest.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Trial {
+    /// The schedule.
+    #[serde(flatten)]
+    pub shape: Shape,
+    /// The responses that it was judged on.
+    pub held_out: usize,
+    /// Those that overran.
+    pub overruns: usize,
+}
+
+impl Profile {
+    /// Fits and judges.
+    pub fn new(recording: &Recording, recipe: Recipe, goal: &Goal) -> Result<Self> {
+        let recorded = &recording.header.classes;
+        let all: Vec<_> = recording.samples.iter().collect();
+        let (held_out, training) = divide(&all);
+        let bar = progress("fitting", 3 * recorded.len() as u64);
+        let fit = |samples, recipe| fit(recorded, samples, recipe, goal, || bar.inc(1));
+        let fitted = fit(&all, recipe)?;
+        // A recipe that finds no valid class has no trial.
+        let [by_replay, by_paper] = [Recipe::Replay, Recipe::Paper].map(|recipe| fit(&training, recipe).ok());
+
+        let describe = |number: usize| {
+            let own = Some(cases(&fitted, &all, number)).filter(|own| !own.is_empty())?;
+            let was_fitted = cases(recorded, &training, number).iter().any(|(sample, _)| !sample.censored);
+            let entry = |classes: &Option<Vec<Class>>| {
+                let classes = classes.as_ref().filter(|_| was_fitted)?;
+                let unseen = Some(cases(classes, &held_out, number)).filter(|unseen| !unseen.is_empty())?;
+                Some((exchange(classes, number)?, unseen))
+            };
+            let replay = entry(&by_replay).map(|(class, unseen)| judge(class, &unseen, goal));
+            let paper = entry(&by_paper);
+            Some(ClassProfile {
+                number,
+                name: recorded[number].name.to_string(),
+                responses: own.len(),
+                censored: own.iter().filter(|(sample, _)| sample.censored).count(),
+                recorded: exchange(recorded, number)?.into(),
+                fitted: exchange(&fitted, number)?.into(),
+                replay,
+                paper: paper.as_ref().map(|(class, unseen)| judge(*class, unseen, goal)),
+                replay_at_papers_rate: paper.and_then(|(rival, unseen)| {
+                    let seen = cases(by_paper.as_ref()?, &training, number);
+                    Some(judge(as_reliable_as(rival, &seen, goal)?, &unseen, goal))
+                }),
+            })
+        };
+        let classes: Vec<_> = (0..recorded.len()).filter_map(describe).collect();
+        if classes.iter().all(|class| class.censored == class.responses) {
+            bail!("{}", why_nothing(recording));
+        }
+        let mut profile = Self {
+            recipe,
+            overrun_rate: goal.overruns_ppm as f64 / 1e6,
+            cell_capacity: goal.model.capacity,
+            dropped_records: recording.dropped_records,
+            incomplete: recording.incomplete,
+            classes,
+            warnings: Vec::new(),
+            fitted,
+        };
+        profile.warnings = profile.doubts(recording, goal);
+        Ok(profile)
+    }
+
+    fn doubts(&self, recording: &Recording, goal: &Goal) -> Vec<String> {
+        let mut doubts = Vec::new();
+        if self.dropped_records > 0 || self.incomplete > 0 {
+            doubts.push(format!(
+                "left out {} exchanges that the log shows only in part; the server dropped {} records",
+                self.incomplete, self.dropped_records
+            ));
+        }
+        if recording.steady_flows > 0 {
+            doubts.push(format!("left out {} flows: {STEADY}", recording.steady_flows));
+        }
+        for (number, class) in self.fitted.iter().enumerate() {
+            let (Some(schedule), name) = (exchange(&self.fitted, number), class.name) else { continue };
+            match self.classes.iter().find(|class| class.number == number) {
+                None => {
+                    doubts.push(format!("class `{name}` had no responses, so it keeps its response slots"))
+                }
+                Some(class) if class.censored > goal.allowance(class.responses).unwrap_or(0) => {
+                    doubts.push(format!(
+                        "class `{name}` will miss the overrun rate: {} of its {} responses overran while they \
+                         were recorded, so their needs are unknown; {EXTEND}",
+                        class.censored, class.responses
+                    ));
+                }
+                Some(class) if goal.allowance(class.responses).is_none() => doubts.push(format!(
+                    "class `{name}` had {} responses; record {} or more to vouch for the overrun rate",
+                    class.responses,
+                    1_000_000u64.div_ceil(goal.overruns_ppm.max(1)) - 1
+                )),
+                Some(_) => {}
+            }
+            if schedule.extend.is_some() {
+                doubts.push(format!(
+                    "class `{name}` still has overrun = \"extend\", which shows each overrun on the wire; \
+                     remove it and `leak_budget` when profiling is over"
+                ));
+            }
+        }
+        doubts
+    }
+}
+
+const STEADY: &str = "a steady class has no anchors, so its requests and responses cannot be told apart";
+const EXTEND: &str = "record again with more `cells` and a longer `delay`, or with overrun = \"extend\"";
+
+fn why_nothing(recording: &Recording) -> String {
+    if recording.samples.iter().any(|sample| sample.censored) {
+        format!("every response overran, so none shows what it needs; {EXTEND}")
+    } else if recording.steady_flows > 0 {
+        format!("it was recorded under a steady class: {STEADY}; record under an exchange class")
+    } else {
+        "it holds no whole response; send requests through the tunnel while `pacer serve --record` runs"
+            .into()
+    }
+}
+
+/// A third of the samples, and the rest. The golden ratio keeps the choice out of step with any cycle of pages.
+fn divide<'a>(samples: &[&'a Sample]) -> (Vec<&'a Sample>, Vec<&'a Sample>) {
+    let (mut third, mut rest) = (Vec::new(), Vec::new());
+    for (place, &sample) in (1u64..).zip(samples) {
+        let is_held_out = place.wrapping_mul(0x9e37_79b9_7f4a_7c15) < u64::MAX / 3;
+        if is_held_out { &mut third } else { &mut rest }.push(sample);
+    }
+    (third, rest)
+}
+
+fn judge(class: Exchange, cases: &[Case<'_>], goal: &Goal) -> Trial {
+    let overruns =
+        cases.iter().filter(|(sample, client)| !goal.model.carries(sample, client, &class)).count();
+    Trial { shape: class.into(), held_out: cases.len(), overruns }
+}
