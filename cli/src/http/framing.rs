@@ -64,7 +64,7 @@ impl Body {
             let digits = str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'));
             digits.and_then(|digits| digits.parse::<u64>().ok())
         });
-        match (list("transfer-encoding").last(), lengths.next()) {
+        match (list("transfer-encoding").next_back(), lengths.next()) {
             (None, None) => Ok(None),
             (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => {
                 Ok(Some(Self::Length(length)))

@@ -29,6 +29,11 @@ impl Indicator {
         let mut map = Map::default();
         if let Some(map_file) = map_file {
             map = Map::load(map_file)?;
+            ensure!(
+                map != Map::default(),
+                "{} maps no path; write it again, or use --http",
+                map_file.display()
+            );
             for name in map.classes() {
                 let place = format!("{} names the class `{name}`", map_file.display());
                 let Some(class) = classes.iter().find(|class| class.name == name) else {
