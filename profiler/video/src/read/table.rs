@@ -14,6 +14,7 @@ const SEGMENT: &[&str] = &["segment", "segmentnumber", "segmentindex", "chunk"];
 const BYTES: &[&str] = &["bytes", "size", "sizebytes"];
 const BITRATE: &[&str] = &["kbps", "bitrate", "bitratekbps", "bandwidth"];
 const PATH: &[&str] = &["path"];
+const TOTALS: &[&str] = &["total", "totals", "grand total", "sum"];
 
 pub(super) fn recognises(text: &str) -> bool {
     Header::find(text).is_some()
@@ -158,6 +159,11 @@ impl Rows {
 }
 
 fn video(name: String, tracks: Tracks) -> Result<Video> {
+    let one_row = tracks.values().map(BTreeMap::len).sum::<usize>() == 1;
+    ensure!(
+        !(one_row && TOTALS.contains(&name.to_lowercase().trim_end_matches(':'))),
+        "the row of {name:?} looks like a total; remove it, or rename the video"
+    );
     let track = |(bitrate, segments): (u64, BTreeMap<u64, File>)| {
         if let Some((last, _)) = segments.keys().zip(segments.keys().skip(1)).find(|&(a, b)| b - a > 1) {
             bail!("video {name:?} lacks segment {} at bitrate {bitrate}; add its row", last + 1);
@@ -170,6 +176,12 @@ fn video(name: String, tracks: Tracks) -> Result<Video> {
 
 /// A whole number, perhaps in groups of three or with zero decimals. `1.000` could be either, so it is refused.
 fn whole(text: &str) -> Option<u64> {
+    if let Some((mantissa, exponent)) = text.split_once(['e', 'E']) {
+        // A spreadsheet that shows fewer digits than the number has may have rounded it down.
+        let (units, decimals) = mantissa.split_once(['.', ','])?;
+        let (digits, rest) = decimals.split_at_checked(exponent.parse().ok()?)?;
+        return rest.bytes().all(|digit| digit == b'0').then(|| [units, digits].concat().parse().ok())?;
+    }
     let text = [".0", ".00", ",0", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(text);
     let groups: Vec<&str> = match text.matches('.').count() {
         0 | 1 => text.split([',', ' ', '\'', '\u{2019}', '\u{a0}', '\u{202f}']).collect(),
@@ -188,7 +200,7 @@ mod tests {
     fn a_spreadsheet_reads_like_a_clean_file() {
         let clean = read("video,kbps,segment,bytes\na,500,1,1200\na,500,2,0\n").unwrap();
         assert_eq!(clean[0].tracks[0].segments[0], File { path: "/a/500/1".into(), bytes: 1200 });
-        let saved = "\u{feff}Sizes\r\n\r\nSegment;Size (bytes);VIDEO;Kbps;\r\n2;0,0; a ;500;\r\n;;;;\r\n1;1 200;\"a\";500;";
+        let saved = "\u{feff}Sizes\r\n\r\nSegment;Size (bytes);VIDEO;Kbps;\r\n2;0,0; a ;5,00E+02;\r\n;;;;\r\n1;1 200;\"a\";500;";
         assert_eq!(read(&decode(saved.into())).unwrap(), clean);
         assert_eq!(read(&decode(saved.encode_utf16().flat_map(u16::to_le_bytes).collect())).unwrap(), clean);
     }
@@ -198,6 +210,8 @@ mod tests {
         for (rows, complaint) in [
             ("a,1,5\n\na,2,-5", "line 4: `bytes` is \"-5\""),
             ("a,1,1.200", "whole number"),
+            ("a,1,1.2E+05", "whole number"),
+            ("a,1,5\nTotal,1,5", "looks like a total"),
             ("a,1,1,200", "more fields"),
             ("a,1,", "`bytes` is missing"),
             ("a,1,5\na,1,6", "listed twice"),
