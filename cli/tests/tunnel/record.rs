@@ -1,0 +1,46 @@
+//! `serve --record`, and `profile` on its log.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+
+use pacer_abi::Schedule;
+use pacer_user::Config;
+use rustix::process::Signal;
+
+use crate::rig::{Home, Rig, expect, expect_end, pattern};
+
+#[test]
+fn a_recorded_exchange_becomes_a_class() {
+    let (home, backend) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let line = format!(
+        "serve --listen 127.0.0.1:0 --to {} --key alice.key --classes classes.toml --record site.log",
+        backend.local_addr().unwrap()
+    );
+    let serve = home.start(&line);
+    let connect = home.start(&format!("connect {} --listen 127.0.0.1:0 --key alice.key -v", serve.address));
+    connect.logs("top speed");
+    let mut rig = Rig { connect, serve, backend, home };
+
+    let mut client = rig.connect.open();
+    client.write_all(b"request").unwrap();
+    let mut server = rig.accept();
+    expect(&server, b"request");
+    server.write_all(&pattern(30_000)).unwrap();
+    drop(server);
+    expect_end(&client, &pattern(30_000));
+    rig.serve.signal(Signal::TERM);
+    assert!(rig.serve.exit().success());
+
+    let home = &rig.home;
+    assert_eq!(fs::metadata(home.path("site.log")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(String::from_utf8_lossy(&home.run(&line).stderr).contains("give --record a new file"));
+    assert!(!home.run("profile site.log --out site.log").status.success());
+
+    let printed = String::from_utf8(home.run("profile site.log --recipe paper").stdout).unwrap();
+    let classes = Config::parse(&printed, "standard output").unwrap().classes;
+    let Schedule::Exchange(fitted) = classes[0].schedule else { panic!("{printed}") };
+    assert_eq!((fitted.cells, fitted.request_cells), (29, 1));
+    assert_eq!(classes[1..], Config::load(home.path("classes.toml")).unwrap().classes[1..]);
+}
