@@ -100,6 +100,8 @@ impl Toolchain {
                 command.env_remove(name);
             }
         }
+        // `cargo run` puts its own toolchain's libraries first, and a compiler of the same version would load them.
+        command.env_remove("LD_LIBRARY_PATH");
         let path = env::var_os("PATH").unwrap_or_default();
         let path: OsString = env::join_paths([bin.clone()].into_iter().chain(env::split_paths(&path)))?;
         command
