@@ -1,7 +1,9 @@
 //! `cargo xtask bench`: each figure beside its peer, from one run.
 
+mod audit;
 mod goodput;
 mod idle;
+mod profile;
 
 use std::fs;
 use std::thread::available_parallelism;
@@ -10,7 +12,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::support::process::CommandExt;
-use crate::support::tools::{self, IP, IPERF3, NSENTER, WG};
+use crate::support::tools::{self, CURL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TCPDUMP, WG};
 use crate::support::{pacer, workspace};
 
 #[derive(clap::Args)]
@@ -33,6 +35,10 @@ enum Benchmark {
     Goodput,
     /// The processor time and traffic of an idle tunnel (needs root)
     Idle,
+    /// Schedules fitted to a recorded nginx beside the paper's recipe (needs root)
+    Profile,
+    /// What `pacer audit` learns unshaped, through Pacer, and from a planted leak (needs root)
+    Audit,
 }
 
 impl Benchmark {
@@ -41,6 +47,8 @@ impl Benchmark {
             Self::Engine => return Ok(()),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle => tools::require(&[IP, NSENTER])?,
+            Self::Profile => tools::require(&[IP, NGINX, NSENTER, OPENSSL])?,
+            Self::Audit => tools::require(&[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP])?,
         }
         tools::require_root("bench")
     }
@@ -52,6 +60,8 @@ impl Benchmark {
             }
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
+            Self::Profile => profile::run(&options.pacer.resolve()?),
+            Self::Audit => audit::run(&options.pacer.resolve()?),
         }
     }
 }
