@@ -1,0 +1,140 @@
+//! `pacer cluster`.
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use pacer_profiler::{Output, classes_toml, progress, write_file};
+
+use crate::classes::Wire;
+use crate::compare::Score;
+use crate::report::Summary;
+use crate::{Factor, Objective, Partition, fewest_clusters, least_padding, read};
+
+/// The command's arguments.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A directory, a list of sizes, a CSV, or an nginx or Apache access log; `-` is standard input
+    input: PathBuf,
+    /// The fewest objects in a cluster
+    #[arg(long, value_name = "K", default_value_t = 8)]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
+    min_size: usize,
+    /// Instead, make the fewest clusters in which no object grows more than F times
+    #[arg(long, value_name = "F", conflicts_with_all = ["min_size", "objective"])]
+    max_factor: Option<Factor>,
+    /// What to make least [default: relative, or popularity if weights are named]
+    #[arg(long, visible_alias = "by")]
+    objective: Option<Objective>,
+    /// Read the input as videos: a segment table, or a DASH or HLS folder [default: if it looks like one]
+    #[arg(long)]
+    videos: bool,
+    /// Read it as separate objects, even if it looks like videos
+    #[arg(long, conflicts_with = "videos")]
+    documents: bool,
+    /// Write the classes, for `pacer serve --classes`
+    #[arg(long, value_name = "FILE")]
+    classes: Option<PathBuf>,
+    /// Write each path's class, for `pacer serve --map`
+    #[arg(long, value_name = "FILE")]
+    map: Option<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    reading: read::Options,
+    #[command(flatten)]
+    wire: Wire,
+}
+
+/// Runs the command.
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.videos || !args.documents && pacer_video::recognises(&args.input) {
+        videos(args)?;
+    } else {
+        documents(&args, io::stdout().lock())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn videos(args: Args) -> Result<()> {
+    ensure!(
+        args.max_factor.is_none() && args.objective.is_none() && args.reading == read::Options::default(),
+        "videos are clustered by --min-size alone; drop the options for documents, or add --documents"
+    );
+    let options = pacer_video::Options {
+        min_size: args.min_size,
+        classes: args.classes,
+        map: args.map,
+        delay: args.wire.delay,
+        spacing: args.wire.spacing,
+        header_bytes: args.wire.header_bytes.into(),
+        cell_size: args.wire.cell_size.into(),
+    };
+    pacer_video::command::run(&args.input, &options, &args.output)
+}
+
+/// Clusters documents, writes the files that `args` names, and prints the result to `out`.
+pub fn documents(args: &Args, out: impl Write) -> Result<()> {
+    let (corpus, notes) = read::corpus(&args.input, &args.reading)?;
+    notes.iter().for_each(|note| eprintln!("note: {note}"));
+
+    let weighted = args.reading.weights.is_some() || args.reading.weight_column.is_some();
+    let objective =
+        args.objective.unwrap_or(if weighted { Objective::Popularity } else { Objective::Relative });
+    let objects = corpus.sizes().len();
+    let partition = match args.max_factor {
+        Some(factor) => fewest_clusters(&corpus, factor),
+        None => least_padding(&corpus, args.min_size, objective, &progress("clustering", objects as u64))?,
+    };
+    let summary = Summary {
+        version: 1,
+        objects,
+        min_size: args.max_factor.is_none().then_some(args.min_size),
+        objective: args.max_factor.is_none().then_some(objective),
+        max_factor: args.max_factor.map(Factor::approximate),
+        class_count: write_configuration(args, &partition)?,
+        score: Score::of(&partition),
+        comparison: Score::of_rules(&corpus, args.wire.capacity()),
+        clusters: &partition,
+    };
+    if let Some(path) = &args.output.report {
+        write_file(path, summary.page(objective)?.html().as_bytes())?;
+    }
+    match print(&summary, args.output.json, out) {
+        // A reader that has seen enough and left is no error.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(error).context("cannot print the result")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Writes neither file unless both can be made. Returns the number of classes, if any were wanted.
+fn write_configuration(args: &Args, partition: &Partition<'_>) -> Result<Option<usize>> {
+    if args.classes.is_none() && args.map.is_none() {
+        return Ok(None);
+    }
+    let classes = args.wire.classes(partition)?;
+    if let Some(path) = &args.map {
+        write_file(path, args.wire.map(partition)?.text().as_bytes())?;
+    }
+    if let Some(path) = &args.classes {
+        let shaper = format!("version = 1\n\n[shaper]\ncell_size = {}\n\n", args.wire.cell_size);
+        let head = if args.wire.cell_size == 1232 { "version = 1\n\n" } else { &shaper };
+        write_file(path, (head.to_owned() + &classes_toml(&classes)).as_bytes())?;
+    }
+    Ok(Some(classes.len()))
+}
+
+/// JSON is streamed: millions of clusters would take more memory as text than all else together.
+fn print(summary: &Summary<'_>, json: bool, out: impl Write) -> io::Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, out);
+    if json {
+        serde_json::to_writer(&mut out, summary)?;
+        writeln!(out)?;
+    } else {
+        out.write_all(summary.text().as_bytes())?;
+    }
+    out.flush()
+}

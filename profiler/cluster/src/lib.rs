@@ -1,0 +1,16 @@
+//! Groups a site's objects into size classes, so that each hides among others at the least cost in padding.
+//!
+//! [`read`] makes a [`Corpus`], and [`least_padding`] or [`fewest_clusters`] cuts it into a [`Partition`].
+
+mod classes;
+pub mod command;
+mod compare;
+mod corpus;
+mod factor;
+mod optimum;
+pub mod read;
+mod report;
+
+pub use corpus::{Cluster, Corpus, MAX_SIZE, Partition};
+pub use factor::{Factor, fewest_clusters};
+pub use optimum::{Objective, least_padding};
