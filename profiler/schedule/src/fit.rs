@@ -185,7 +185,10 @@ fn shortest(cases: &[Case<'_>], earliest: Nanos, allowance: usize, goal: &Goal) 
         tried.extend(row);
     }
     let limit = tolerable(&tried)?;
-    tried.into_iter().filter(|slots| slots.duration() <= limit).min_by_key(|s| (s.cells, s.duration()))
+    let best = tried.into_iter().filter(|s| s.duration() <= limit).min_by_key(|s| (s.cells, s.duration()))?;
+    // A schedule that only just carries the slowest response so far would not carry the next record.
+    let headroom = if allowance == 0 { (best.duration() / 10).next_multiple_of(MICROS) } else { 0 };
+    Some(Slots { delay: best.delay + headroom, ..best })
 }
 
 /// The least value that no more than `above` of them exceed, if there are more than that.

@@ -82,7 +82,7 @@ pub fn read(mut input: impl BufRead, mut each: impl FnMut(&Header, Record)) -> R
         let is_whole = bytes.ends_with(b"\n");
         ensure!(
             is_whole || length < LONGEST_LINE,
-            "line {number} is over {LONGEST_LINE} bytes long; give a log from `pacer serve --record`"
+            "line {number} is over {LONGEST_LINE} bytes long, or ends in a lone CR; give a log from `pacer serve --record`"
         );
         ensure!(
             !bytes.starts_with(b"\xff\xfe") && !bytes.starts_with(b"\xfe\xff"),

@@ -37,7 +37,8 @@ impl Model {
         let (mut waiting, mut since) = (0, 0);
         for &(time, bytes) in &sample.writes {
             let time = time.saturating_sub(anchor);
-            if waiting > 0 && lane.hold.max(since) < time {
+            // The guest may poll between any two writes, even two with the same time.
+            if waiting > 0 && lane.hold <= time {
                 lane.cut_partial(since);
                 waiting = 0;
             }

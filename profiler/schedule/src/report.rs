@@ -12,7 +12,8 @@ use crate::{ClassProfile, Model, Profile, Recording, Shape, Trial};
 const MOST_PLOTS: usize = 24;
 const MOST_DOTS: usize = 1500;
 
-const HEAD: [&str; 6] = ["schedule", "delay", "spacing", "cells", "duration", "held-out overruns"];
+const HEAD: [&str; 6] =
+    ["schedule", "delay, ms", "spacing, ms", "cells", "duration, ms", "held-out overruns"];
 const METHOD: &str = "Trials are fitted to two thirds of the responses and replayed on the rest.";
 
 pub(crate) fn text(profile: &Profile) -> String {
@@ -22,7 +23,7 @@ pub(crate) fn text(profile: &Profile) -> String {
         for [name, delay, spacing, cells, duration, overruns] in
             [HEAD.map(String::from)].into_iter().chain(rows(class))
         {
-            let line = format!("  {name:26}{delay:>11}{spacing:>11}{cells:>8}{duration:>12}  {overruns}");
+            let line = format!("  {name:26}{delay:>11}{spacing:>13}{cells:>8}{duration:>14}  {overruns}");
             let _ = writeln!(text, "{}", line.trim_end());
         }
     }
@@ -79,7 +80,7 @@ fn counts(class: &ClassProfile) -> String {
 
 fn rows(class: &ClassProfile) -> impl Iterator<Item = [String; 6]> {
     let row = |name: &str, shape: Shape, overruns: String| {
-        let time = |nanos| format!("{:.3} ms", millis(nanos));
+        let time = |nanos| format!("{:.3}", millis(nanos));
         let (delay, spacing, duration) =
             (time(shape.delay_ns), time(shape.spacing_ns), time(shape.duration_ns));
         [name.into(), delay, spacing, shape.cells.to_string(), duration, overruns]

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, SECONDS, Schedule};
 use pacer_schedule::log::{self, Header};
-use pacer_schedule::{Goal, Model, Profile, Recipe, Recording};
+use pacer_schedule::{Goal, Model, Profile, Recipe, Recording, Shape};
 use pacer_sim::{Flow, Setup, World};
 
 /// Three epochs: the anchor falls on the grid, the guest polls, and a batch is filled before it leaves.
@@ -64,7 +64,8 @@ fn a_fitted_class_carries_its_requests_and_a_shorter_one_does_not() {
         let fitted = exchange(&fitted(&recording, &GOAL).fitted[0]);
         assert_eq!(fitted.request_cells, 2);
         assert_eq!(run(&[class("default", fitted)], &script).1, 0, "{fitted:?}");
-        let sooner = Exchange { delay: fitted.delay - 2 * MILLIS, ..fitted };
+        let headroom = Shape::from(fitted).duration_ns / 11;
+        let sooner = Exchange { delay: fitted.delay - headroom - 2 * MILLIS, ..fitted };
         assert!(run(&[class("default", sooner)], &script).1 > 0, "{fitted:?}");
     }
 }
@@ -77,8 +78,8 @@ fn it_keeps_near_its_rate_on_new_requests_and_beats_the_paper() {
     assert!((1..=24).contains(&failures), "{failures} of 300");
     let (ours, papers) =
         (profile.classes[0].replay_at_papers_rate.unwrap(), profile.classes[0].paper.unwrap());
-    assert!(ours.overruns <= papers.overruns + 1, "{ours:?} {papers:?}");
-    assert!(ours.shape.duration_ns < papers.shape.duration_ns * 4 / 5, "{ours:?} {papers:?}");
+    assert!(ours.overruns <= papers.overruns, "{ours:?} {papers:?}");
+    assert!(ours.shape.duration_ns < papers.shape.duration_ns, "{ours:?} {papers:?}");
 }
 
 #[test]
@@ -93,7 +94,7 @@ fn indicated_classes_are_fitted_apart_and_can_still_be_named() {
     let fitted = fitted(&run(&classes, &script).0, &GOAL).fitted;
     let [default, large, unused] = [0, 1, 2].map(|number| exchange(&fitted[number]));
     assert!(default.may_name(&large) && default.may_name(&unused));
-    assert!(default.indicator_at < Some(5 * MILLIS) && large.delay < 5 * MILLIS, "{fitted:?}");
+    assert!(default.indicator_at < Some(5 * MILLIS) && large.delay < 7 * MILLIS, "{fitted:?}");
     assert!(default.cells < 12 && large.cells > 60, "{fitted:?}");
     assert_eq!(run(&fitted, &script).1, 0);
 }
