@@ -2,7 +2,9 @@
 
 mod connect;
 mod describe;
+mod http;
 mod net;
+mod record;
 mod relay;
 mod serve;
 mod shaper;
@@ -46,6 +48,12 @@ enum Command {
     Connect(connect::Args),
     /// Show the traffic, counters and leak ledger of running `serve` and `connect` processes
     Status(status::Args),
+    /// Group a site's files or videos into size classes with the least padding
+    Cluster(pacer_cluster::command::Args),
+    /// Fit classes to a log from `serve --record`
+    Profile(pacer_schedule::command::Args),
+    /// Train a traffic classifier on captures, and fail if it does better than chance
+    Audit(pacer_audit::command::Args),
     /// Run a provider's shaper for many tenants, as a process or as the shaping VM
     #[command(subcommand)]
     Shaper(shaper::Command),
@@ -63,7 +71,7 @@ fn main() -> ExitCode {
         .log_internal_errors(false)
         .init();
     match run(cli.command) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
@@ -71,8 +79,8 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> Result<()> {
-    match command {
+fn run(command: Command) -> Result<ExitCode> {
+    let done = match command {
         Command::Keygen { out } => {
             key::save(&out, &key::generate()?)?;
             print(&format!("wrote {}; give it to one client and to its server, privately\n", out.display()))
@@ -80,9 +88,13 @@ fn run(command: Command) -> Result<()> {
         Command::Serve(args) => until_signalled(serve::run(args)),
         Command::Connect(args) => until_signalled(connect::run(args)),
         Command::Status(args) => status::run(&args),
+        Command::Cluster(args) => return pacer_cluster::command::run(args),
+        Command::Profile(args) => return pacer_schedule::command::run(args),
+        Command::Audit(args) => return pacer_audit::command::run(args),
         Command::Shaper(command) => block_on(shaper::run(command)),
         Command::HostedShaper => hosted::child(),
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 /// Runs a service until it fails or is told to stop. Dropping its tasks resets their connections.

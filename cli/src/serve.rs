@@ -14,7 +14,9 @@ use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
 use crate::describe;
+use crate::http::{self, Front};
 use crate::net::Address;
+use crate::record::Recorder;
 use crate::relay::{relay, socket_for};
 use crate::status::{Report, Role, StatusSocket};
 use crate::uplink::{Source, Uplink};
@@ -41,14 +43,20 @@ pub(crate) struct Args {
     /// The classes on offer and the shaper's settings, in TOML
     #[arg(long, value_name = "FILE")]
     classes: PathBuf,
+    /// Log each request and response to this new file, for `pacer profile`; the log holds what Pacer hides
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
     /// The socket for `pacer status` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
+    #[command(flatten)]
+    http: http::Args,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let config = Config::load(&args.classes)?;
     let keys = load_keys(&args.keys)?;
+    let front = Front::new(&args.http, &config.classes, &args.classes)?.map(Arc::new);
     let backend: Arc<[SocketAddr]> = args.to.resolve().await?.into();
     let status = StatusSocket::bind(args.status)?;
 
@@ -68,8 +76,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             (Some(uplink), Listener::attach(attachment, &config.classes, &keys).await)
         }
     };
-    let listener = listener.with_context(|| format!("cannot serve {}", args.classes.display()))?;
+    let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
     let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
+    let record = |path| Recorder::start(path, &listener, &config.classes, payload);
+    let _recorder = args.record.as_deref().map(record).transpose()?;
     for class in &config.classes {
         info!("{}", describe::class(class, payload));
     }
@@ -84,7 +94,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             accepted = listener.accept() => {
                 let (flow, tunnel) = accepted?;
                 flow.set_abort_on_drop(true);
-                tokio::spawn(forward(flow, tunnel.peer, Arc::clone(&backend)));
+                tokio::spawn(forward(flow, tunnel.peer, Arc::clone(&backend), front.clone()));
             }
             request = status.request() => {
                 let mut report = Report::new(Role::Serve, &place, &listener.status()?);
@@ -114,15 +124,19 @@ fn load_keys(paths: &[PathBuf]) -> Result<Vec<Key>> {
     Ok(keys)
 }
 
-async fn forward(flow: Stream, peer: SocketAddr, backend: Arc<[SocketAddr]>) {
-    match connect(&backend).await {
-        Ok(tcp) => match relay(tcp, flow).await {
-            Ok(()) => debug!("a flow from {peer} ended cleanly"),
-            Err(error) => debug!("a flow from {peer} was reset: {error}"),
-        },
-        Err(error) => {
-            warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", backend[0])
-        }
+async fn forward(flow: Stream, peer: SocketAddr, backend: Arc<[SocketAddr]>, front: Option<Arc<Front>>) {
+    let tcp = async {
+        connect(&backend).await.inspect_err(|error| {
+            warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", backend[0]);
+        })
+    };
+    let ending = match front {
+        Some(front) => front.relay(tcp, flow).await,
+        None => async { relay(tcp.await?, flow).await }.await,
+    };
+    match ending {
+        Ok(()) => debug!("a flow from {peer} ended cleanly"),
+        Err(error) => debug!("a flow from {peer} was reset: {error}"),
     }
 }
 

@@ -3,6 +3,8 @@
 mod api;
 mod command;
 mod failures;
+mod http;
 mod provider;
+mod record;
 mod rig;
 mod transfers;

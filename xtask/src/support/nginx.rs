@@ -40,6 +40,16 @@ pub(crate) struct Nginx<'a> {
 impl<'a> Nginx<'a> {
     /// Pages that take no work are files. The others come from an application behind nginx.
     pub(crate) fn start(scratch: &'a Scratch, host: &Namespace, pages: &[Page]) -> Result<Self> {
+        Self::start_with(scratch, host, pages, "")
+    }
+
+    /// Like [`Self::start`], with more directives in the `server` block.
+    pub(crate) fn start_with(
+        scratch: &'a Scratch,
+        host: &Namespace,
+        pages: &[Page],
+        more: &str,
+    ) -> Result<Self> {
         let application = http::serve(host.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?, pages)?;
         let prefix = scratch.path("nginx");
         fs::create_dir_all(prefix.join("html"))?;
@@ -57,7 +67,7 @@ impl<'a> Nginx<'a> {
                 "site.crt",
             ])
             .read()?;
-        fs::write(prefix.join("nginx.conf"), configuration(application.address))?;
+        fs::write(prefix.join("nginx.conf"), configuration(application.address, more))?;
 
         let mut command = host.enter(&NGINX.command());
         command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&prefix);
@@ -69,6 +79,11 @@ impl<'a> Nginx<'a> {
             _process: process,
             _application: application,
         })
+    }
+
+    /// The files of the site's certificate and of its key.
+    pub(crate) fn identity(&self) -> (PathBuf, PathBuf) {
+        (self.certificate.clone(), self.certificate.with_extension("key"))
     }
 
     /// Fetches `page` from `address` with curl, which verifies the certificate, and checks its bytes.
@@ -95,7 +110,7 @@ impl<'a> Nginx<'a> {
     }
 }
 
-fn configuration(application: SocketAddr) -> String {
+fn configuration(application: SocketAddr, more: &str) -> String {
     let (http, https) = (Scheme::Http.address(), Scheme::Https.address());
     format!(
         "daemon off;
@@ -115,6 +130,7 @@ http {{
         ssl_protocols TLSv1.2 TLSv1.3;
         ssl_certificate site.crt;
         ssl_certificate_key site.key;
+        {more}
         location / {{ try_files $uri @application; }}
         location @application {{ proxy_pass http://{application}; }}
     }}

@@ -3,6 +3,7 @@
 //! The classes here have long delays, so that a busy machine is not mistaken for a late application.
 
 mod bulk;
+mod indicators;
 mod recovery;
 mod shapes;
 mod silence;
@@ -21,6 +22,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("HTTPS: empty, slow and full responses have one shape", shapes::https),
     ("IPv6: empty, slow and full responses have one shape", shapes::ipv6),
     ("control: the comparison tells different schedules apart", shapes::control),
+    ("indicators: a map and a header name nginx's classes", indicators::nginx),
     ("without offloads, the shape is the same", shapes::no_offload),
     ("without offloads, a transfer is intact", bulk::no_offload),
     ("1 GB each way is intact across key renewals", bulk::gigabyte),

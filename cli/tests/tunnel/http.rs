@@ -1,0 +1,155 @@
+//! `serve --http` and `--map`, with the test as the client and the HTTP server.
+
+use std::fs;
+use std::io::Write;
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use crate::rig::{Home, Rig, expect, expect_end, expect_reset, pattern};
+
+const CLASSES: &str = r#"
+[shaper]
+spin = false
+realtime = false
+
+[class.default]
+delay = "500ms"
+spacing = "200us"
+cells = 4
+request_delay = "100ms"
+indicator_at = "500ms"
+
+[class.large]
+delay = "500ms"
+spacing = "200us"
+cells = 40
+nameable = true
+
+[class.early]
+delay = "1ms"
+spacing = "200us"
+cells = 40
+nameable = true
+
+[class.slow]
+delay = "10ms"
+spacing = "20ms"
+cells = 250
+request_delay = "100ms"
+indicator_at = "10ms"
+
+[class.steady]
+steady = true
+spacing = "200us"
+"#;
+const SERVE: &str = "serve --listen 127.0.0.1:0 --key alice.key --classes classes.toml";
+const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
+
+fn home(map: &str) -> Home {
+    let home = Home::new();
+    fs::write(home.path("classes.toml"), CLASSES).unwrap();
+    fs::write(home.path("site.map"), map).unwrap();
+    home
+}
+
+fn rig(class: &str) -> Rig {
+    let (home, backend) = (home("/large large\n"), TcpListener::bind("127.0.0.1:0").unwrap());
+    let serve = home.start(&format!("{SERVE} --to {} --map site.map", backend.local_addr().unwrap()));
+    let connect = home
+        .start(&format!("connect {} --listen 127.0.0.1:0 --key alice.key --class {class} -v", serve.address));
+    connect.logs("top speed");
+    Rig { connect, serve, backend, home }
+}
+
+/// The client's and the server's ends of a connection, once `request` has crossed it.
+fn ask(rig: &Rig, request: &[u8]) -> (TcpStream, TcpStream) {
+    let mut client = rig.connect.open();
+    client.write_all(request).unwrap();
+    let server = rig.accept();
+    expect(&server, request);
+    (client, server)
+}
+
+#[test]
+fn a_path_names_a_class_for_its_own_response_alone() {
+    let rig = rig("default");
+    let response = [b"HTTP/1.1 200 OK\r\nContent-Length: 30000\r\n\r\n", &pattern(30_000)[..]].concat();
+    let (mut client, mut server) = ask(&rig, b"GET /large HTTP/1.1\r\n\r\n");
+    server.write_all(&response).unwrap();
+    expect(&client, &response);
+
+    client.write_all(GET).unwrap();
+    expect(&server, GET);
+    server.write_all(&response).unwrap();
+    expect_reset(&client);
+    assert!(rig.serve.logs("at least").contains("default"));
+}
+
+#[test]
+fn an_upload_of_several_exchanges_is_answered_in_its_class() {
+    let rig = rig("default");
+    let request = [b"PUT /large HTTP/1.1\r\nContent-Length: 7000\r\n\r\n", &pattern(7_000)[..]].concat();
+    let response = [b"HTTP/1.1 200 OK\r\nContent-Length: 30000\r\n\r\n", &pattern(30_000)[..]].concat();
+    let (client, mut server) = ask(&rig, &request);
+    server.write_all(&response).unwrap();
+    expect(&client, &response);
+}
+
+#[test]
+fn a_late_header_is_stripped() {
+    let rig = rig("slow");
+    let (client, mut server) = ask(&rig, GET);
+    // Once cells leave, the class is settled.
+    rig.home.traffic("serve", "cells_sent", 1);
+    server.write_all(b"HTTP/1.1 204 None\r\nPacer-Class: large\r\n\r\n").unwrap();
+    expect(&client, b"HTTP/1.1 204 None\r\n\r\n");
+    rig.serve.logs("`large` came too late");
+}
+
+#[test]
+fn ends_and_resets_are_passed_on() {
+    let rig = rig("steady");
+    let (client, mut server) = ask(&rig, GET);
+    client.shutdown(Shutdown::Write).unwrap();
+    expect_end(&server, b"");
+    server.write_all(b"HTTP/1.0 200 OK\r\npacer-class: absent\r\n\r\nPacer-Class: body\r\n").unwrap();
+    drop(server);
+    expect_end(&client, b"HTTP/1.0 200 OK\r\n\r\nPacer-Class: body\r\n");
+    rig.serve.logs("ignored `Pacer-Class: absent`");
+
+    let (client, mut server) = ask(&rig, GET);
+    server.write_all(b"HTTP/1.0 200 OK\r\n\r\npart").unwrap();
+    expect(&client, b"HTTP/1.0 200 OK\r\n\r\npart");
+    rustix::net::sockopt::set_socket_linger(&server, Some(std::time::Duration::ZERO)).unwrap();
+    drop(server);
+    expect_reset(&client);
+
+    let (client, mut server) = ask(&rig, GET);
+    server.write_all(b"HTTP/1.1 200 OK\r\nPacer-Class: la").unwrap();
+    drop(server);
+    expect_reset(&client);
+    rig.serve.logs("a response ends inside a head");
+
+    let mut client = rig.connect.open();
+    client.write_all(b"SSH-2.0-client\r\n").unwrap();
+    expect_reset(&client);
+    rig.serve.logs("a request is not HTTP/1.x");
+}
+
+#[test]
+fn a_bad_map_or_certificate_is_an_error_at_start() {
+    let backend = TcpListener::bind("127.0.0.1:0").unwrap();
+    let to = backend.local_addr().unwrap();
+    for (map, options, complaint) in [
+        ("/a absent", "--map site.map", "site.map names the class `absent`, which classes.toml lacks"),
+        ("/a slow", "--map site.map", "add `nameable = true`"),
+        ("/a early", "--map site.map", "no class in classes.toml has an `indicator_at` as early"),
+        ("", "--map site.map", "site.map maps no path"),
+        ("/a steady", "--map site.map", "which is steady"),
+        ("", "--tls-cert site.map --tls-key site.map", "site.map holds no certificate"),
+        ("", "--tls-cert site.map", "--tls-key"),
+    ] {
+        let output = home(map).run(&format!("{SERVE} --to {to} {options}"));
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && said.contains(complaint), "{said}");
+    }
+}
