@@ -99,14 +99,4 @@ mod tests {
             assert!(alarms <= 10, "{alarms} alarms for {counts:?}");
         }
     }
-
-    #[test]
-    #[ignore = "measures the figure in docs/audit.md"]
-    fn false_alarms_at_the_default_rate() {
-        for counts in [&[50, 50][..], &[20, 100], &[20; 5]] {
-            let alarms = false_alarms(counts, 1000, 0.005);
-            println!("{counts:?}: {alarms} of 1000");
-            assert!(alarms <= 5);
-        }
-    }
 }

@@ -1,4 +1,4 @@
-//! The list of URLs. A line is a URL, or a label and a URL.
+//! The list of URLs. A line is a URL, or a label and a URL, or a row of a table that has a `url` column.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -40,8 +40,17 @@ fn decode(bytes: Vec<u8>) -> Option<String> {
 
 fn parse(text: &str) -> Result<Vec<Target>> {
     let (mut targets, mut labels) = (Vec::new(), BTreeMap::new());
+    let mut table = None;
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
-        let target = parse_line(line, targets.is_empty()).with_context(|| format!("line {number}"))?;
+        let target = match &table {
+            Some(table) => Table::row(table, line),
+            None if targets.is_empty() && Table::from_heads(line).is_some() => {
+                table = Table::from_heads(line);
+                continue;
+            }
+            None => parse_line(line, targets.is_empty()),
+        };
+        let target = target.with_context(|| format!("line {number}"))?;
         let Some(target) = target else { continue };
         match labels.insert(target.url.clone(), target.label.clone()) {
             None => targets.push(target),
@@ -58,20 +67,61 @@ fn parse(text: &str) -> Result<Vec<Target>> {
     Ok(targets)
 }
 
-/// Titles and column heads may come before the first URL.
+/// Where a table has its URLs and labels.
+struct Table {
+    separator: char,
+    width: usize,
+    url: usize,
+    label: Option<usize>,
+}
+
+impl Table {
+    fn from_heads(line: &str) -> Option<Self> {
+        let separator = line.chars().find(|c| ",;|\t".contains(*c))?;
+        let heads = fields(line, separator);
+        let find = |name: &str| heads.iter().position(|head| head.eq_ignore_ascii_case(name));
+        let url = find("url")?;
+        Some(Self { separator, width: heads.len(), url, label: find("label").or((url > 0).then_some(0)) })
+    }
+
+    fn row(&self, line: &str) -> Result<Option<Target>> {
+        let fields = fields(line, self.separator);
+        if fields.iter().all(|field| field.is_empty()) || fields[0].starts_with('#') {
+            return Ok(None);
+        }
+        let field = |index: usize| fields.get(index).copied().unwrap_or_default();
+        ensure!(
+            !field(self.url).is_empty() && fields.iter().skip(self.width).all(|field| field.is_empty()),
+            "expected {} columns, with a URL in column {}; quote a field that holds `{}`",
+            self.width,
+            self.url + 1,
+            self.separator
+        );
+        parse_line(&format!("{} {}", self.label.map_or("", field), field(self.url)), false)
+    }
+}
+
+fn fields(line: &str, separator: char) -> Vec<&str> {
+    let mut quoted = false;
+    let ends_field = |c: char| {
+        quoted ^= c == '"';
+        c == separator && !quoted
+    };
+    line.split(ends_field).map(|field| field.trim_matches(is_padding)).collect()
+}
+
+fn is_padding(c: char) -> bool {
+    c.is_whitespace() || ",;|\"\u{feff}\u{1a}".contains(c)
+}
+
+/// Titles may come before the first URL.
 fn parse_line(line: &str, may_be_title: bool) -> Result<Option<Target>> {
-    let is_padding = |c: char| c.is_whitespace() || ",;|\"\u{feff}\u{1a}".contains(c);
     let line = line.trim_matches(is_padding);
     if line.is_empty() || line.starts_with('#') {
         return Ok(None);
     }
     let lower = line.to_ascii_lowercase();
     let Some(start) = ["http://", "https://"].iter().filter_map(|scheme| lower.find(scheme)).min() else {
-        let mut heads = lower.split(is_padding).filter(|head| !head.is_empty());
-        ensure!(
-            heads.next() != Some("url") || heads.next().is_none(),
-            "put the label's column before the URL's"
-        );
         let like_address =
             |word: &str| word.contains('/') && word.contains(|c: char| c.is_ascii_alphabetic());
         if may_be_title && !line.split(is_padding).any(like_address) {
@@ -97,8 +147,10 @@ mod tests {
     fn saved_forms_read_like_the_clean_one() {
         let clean = parse("home http://site/\nmy news https://site/n?a=1,2\n").unwrap();
         assert_eq!(clean[1], Target { label: "my news".into(), url: "https://site/n?a=1,2".into() });
-        let saved = "\u{feff}Pages;;\r\nLabel;URL;\r\n\"home\";\"http://site/\";\r\n;;\r\nmy news\thttps://site/n?a=1,2";
+        let saved = "\u{feff}Pages;;\r\nLabel;URL;\r\n\"home\";\"http://site/\";\r\n;;\r\nmy news;https://site/n?a=1,2";
         assert_eq!(parse(saved).unwrap(), clean);
+        let table = "url,label,seen\nhttp://site/,home,yes\n\"https://site/n?a=1,2\",my news,no";
+        assert_eq!(parse(table).unwrap(), clean);
         let wide = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(decode(wide).unwrap(), saved);
     }
@@ -110,7 +162,7 @@ mod tests {
             ("site/a\nhttp://site/b\nhttp://site/c", "line 1: expected a URL"),
             ("http://site/a\n--output x", "line 2: expected a URL"),
             ("http://site/a home", "line 1: text follows"),
-            ("url,label\nhttp://site/a,home", "line 1: put the label's column"),
+            ("label,url\nhome,http://site/a,b", "line 2: expected 2 columns"),
             ("a http://site/\nb http://site/", "line 2: this URL already"),
         ] {
             let error = format!("{:#}", parse(text).unwrap_err());
