@@ -259,9 +259,13 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
                     flow.tx.tail = true;
                 } else if unsent > 0 && short && !expired {
                     flow.deadline = Some(grace);
-                } else if unsent > 0 && is_server {
-                    let written_at = grace.saturating_sub(TAIL_GRACE);
-                    return Some(Overrun::Late { by: written_at.saturating_sub(flow.idle_since) });
+                } else if unsent > 0
+                    && let Mode::Server(class) = mode
+                {
+                    // Bytes written before the last slot are late by the slots that they lack.
+                    let cells = unsent.div_ceil(self.tables.tunnel(flow.tunnel)?.capacity(1).max(1));
+                    let idle = grace.saturating_sub(TAIL_GRACE).saturating_sub(flow.idle_since);
+                    return Some(Overrun::Late { by: idle.max(cells.saturating_mul(class.spacing)) });
                 } else if unsent > 0 {
                     flow.turn = Turn::Wanted;
                 }

@@ -73,6 +73,14 @@ fn a_late_response_resets_its_flow_and_says_how_late() {
 }
 
 #[test]
+fn a_response_that_starts_after_its_first_slots_is_late_by_those() {
+    let mut flow = Flow::new(UP, 4 * CELL, 40 * CELL);
+    flow.rounds[0].think = 11 * MILLIS + 100 * MICROS;
+    let world = run(&near(exchange(timetable())), flow);
+    assert_eq!(overruns(&world), [(Name::DEFAULT, Overrun::Late { by: 1500 * MICROS })]);
+}
+
+#[test]
 fn a_trailing_close_is_no_overrun_and_costs_no_cell() {
     for tail in [0, 24, 96] {
         let world = run(
