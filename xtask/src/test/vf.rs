@@ -23,6 +23,7 @@ use crate::linux::machine::{Machine, Spec};
 use crate::linux::qemu::Qemu;
 use crate::support::http::{self, Page};
 use crate::support::pacer::Pacer;
+use crate::support::process::wait_until;
 use crate::support::provider::{self, Config, PORT, wait_for_tunnel};
 use crate::support::relay::UdpRelay;
 use crate::support::scratch::Scratch;
@@ -95,8 +96,12 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
             pacer.start(scratch, class, command.args(["--class", class, "--config"]).arg(&settings))?;
         wait_for_tunnel(&client, 1).and(Ok(client))
     };
-    // This comes first because emulated code is slowest the first time it runs.
-    LARGE.fetch(TcpStream::connect(connect(address, "bulk")?.address)?)?;
+    // The first time that code runs here it can stall for so long that the guest gives up on its shaper.
+    let bulk = connect(address, "bulk")?;
+    let [.., full] = Pace::NESTED.pages();
+    wait_until("a first page", || Ok(full.fetch(TcpStream::connect(bulk.address)?).is_ok()))?;
+    LARGE.fetch(TcpStream::connect(bulk.address)?)?;
+    drop(bulk);
     let wire = UdpRelay::start(address, 0.0)?;
     let client = connect(wire.address, "default")?;
     emulated::one_shape(Pace::NESTED, &wire, || Ok(TcpStream::connect(client.address)?))?;

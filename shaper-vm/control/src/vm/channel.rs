@@ -14,6 +14,8 @@ use crate::Failure;
 const GREETING_PERIOD: Duration = Duration::from_millis(200);
 /// A VM that takes this long to answer has hung.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+/// An emulator stops for seconds to translate code that runs for the first time, above all when it is nested.
+const EMULATED_PATIENCE: Duration = Duration::from_secs(60);
 const CLOSED: &str = "the VM closed its control channel";
 
 pub(super) struct Channel {
@@ -21,11 +23,16 @@ pub(super) struct Channel {
     decoder: Decoder,
     /// The last request's. Replies with another are late, and are skipped.
     id: u64,
+    patience: Duration,
 }
 
 impl Channel {
     pub(super) fn new(stream: UnixStream) -> Self {
-        Self { stream: BufReader::new(stream), decoder: Decoder::default(), id: 0 }
+        Self { stream: BufReader::new(stream), decoder: Decoder::default(), id: 0, patience: PATIENCE }
+    }
+
+    pub(super) fn allow_for_emulation(&mut self) {
+        self.patience = EMULATED_PATIENCE;
     }
 
     /// Says hello until the VM has booted.
@@ -46,11 +53,12 @@ impl Channel {
 
     pub(super) async fn ask(&mut self, request: &Request) -> Result<Reply, Failure> {
         self.id += 1;
+        let patience = self.patience;
         let exchange = async {
             self.send(request).await;
             self.reply().await
         };
-        timeout(PATIENCE, exchange).await.map_err(|_| anyhow!("the VM stopped answering"))?
+        timeout(patience, exchange).await.map_err(|_| anyhow!("the VM stopped answering"))?
     }
 
     async fn send(&mut self, request: &Request) {

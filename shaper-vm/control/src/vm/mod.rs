@@ -68,6 +68,7 @@ impl Machine {
         let emulated = machine.accel == Accel::Tcg;
         let shaper = if emulated { &config.emulated.settings } else { &config.shaper.settings };
         if emulated {
+            machine.channel.allow_for_emulation();
             let epoch = Duration::from_nanos(shaper.engine.epoch);
             warn!("the VM is emulated, with an epoch of {epoch:?}: fit for trials, not for hiding timing");
         }
