@@ -100,3 +100,10 @@ impl End {
         })
     }
 }
+
+/// The hexadecimal digits of the key in a file from [`Pacer::keygen`].
+pub(crate) fn key_digits(file: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(file)?;
+    let line = text.lines().find_map(|line| line.strip_prefix("pacer-key-v1"));
+    Ok(line.context("the key file has no key")?.trim().into())
+}

@@ -6,7 +6,7 @@
 //! ```
 
 use std::fmt::Write;
-use std::fs;
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use super::http::Page;
-use super::pacer::{End, Pacer};
+use super::pacer::{End, Pacer, key_digits};
 use super::process::{CommandExt, PATIENCE, wait_until};
 use super::provider::{Config, Provider, wait_for_tunnel};
 use super::scratch::Scratch;
@@ -145,9 +145,8 @@ pub(crate) fn curl(address: SocketAddr, page: &Page) -> Result<()> {
 
 /// The 32 bytes of a key file.
 fn raw_key(file: &Path) -> Result<Vec<u8>> {
-    let text = fs::read_to_string(file)?;
-    let mut words = text.split(|c: char| !c.is_ascii_hexdigit());
-    let digits = words.find(|word| word.len() == 64).context("the key file has no key")?;
+    let digits = key_digits(file)?;
+    ensure!(digits.len() == 64, "the key has {} digits, not 64", digits.len());
     (0..32).map(|at| Ok(u8::from_str_radix(&digits[2 * at..][..2], 16)?)).collect()
 }
 

@@ -4,11 +4,10 @@ mod boot;
 mod network;
 mod tenants;
 
-use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::Tally;
 use super::emulated::{self, Pace, STEADY_CLASS};
@@ -90,13 +89,6 @@ impl Site {
 
     fn one_shape(&self) -> Result<()> {
         emulated::one_shape(Pace::EMULATED, &self.wire, || self.open())
-    }
-
-    /// The digits of its key, as its file has them.
-    fn key_digits(&self) -> Result<String> {
-        let text = fs::read_to_string(&self.key)?;
-        let line = text.lines().find_map(|line| line.strip_prefix("pacer-key-v1"));
-        Ok(line.context("the key file has no key")?.trim().into())
     }
 }
 

@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::{Host, Pace, Pipe, Site};
+use crate::support::pacer::key_digits;
 use crate::support::process::{self, wait_for, wait_until};
 use crate::support::provider::Provider;
 
@@ -106,7 +107,7 @@ pub(super) fn keys_stay_private(host: &Host) -> Result<()> {
         let path = format!("/proc/{pid}/cmdline");
         places.push((path.clone(), fs::read(path)?));
     }
-    let forms = forms_of(&alice.key_digits()?)?;
+    let forms = forms_of(&key_digits(&alice.key)?)?;
     let holds_key = |text: &[u8]| forms.iter().any(|form| text.windows(form.len()).any(|part| part == form));
     ensure!(holds_key(&fs::read(&alice.key)?), "the search is blind: it misses the key in its own file");
     for (place, text) in places {
