@@ -5,6 +5,7 @@ mod demo;
 mod image;
 mod linux;
 mod module;
+mod services;
 mod support;
 mod test;
 

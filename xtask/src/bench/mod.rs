@@ -11,15 +11,19 @@ use std::thread::available_parallelism;
 use anyhow::Result;
 use clap::ValueEnum;
 
+use crate::services;
 use crate::support::process::CommandExt;
 use crate::support::tools::{self, CURL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TCPDUMP, WG};
 use crate::support::{pacer, workspace};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Run only this benchmark
+    /// Run this benchmark [default: engine, goodput and idle]
     #[arg(value_enum)]
-    only: Option<Benchmark>,
+    benchmark: Option<Benchmark>,
+    /// Run only the services whose names contain this
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
     /// How many times to repeat each measurement of real processes
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=100))]
     rounds: u32,
@@ -39,12 +43,15 @@ enum Benchmark {
     Profile,
     /// What `pacer audit` learns unshaped, through Pacer, and from a planted leak (needs root)
     Audit,
+    /// The recipes on real programs, plain and through Pacer (needs root)
+    Services,
 }
 
 impl Benchmark {
     fn require(self) -> Result<()> {
         match self {
             Self::Engine => return Ok(()),
+            Self::Services => return services::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle => tools::require(&[IP, NSENTER])?,
             Self::Profile => tools::require(&[IP, NGINX, NSENTER, OPENSSL])?,
@@ -62,13 +69,14 @@ impl Benchmark {
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
             Self::Profile => profile::run(&options.pacer.resolve()?),
             Self::Audit => audit::run(&options.pacer.resolve()?),
+            Self::Services => services::bench(&options.pacer.resolve()?, &options.only),
         }
     }
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let benchmarks =
-        if options.only.is_some() { options.only.as_slice() } else { Benchmark::value_variants() };
+    const SPEED: &[Benchmark] = &[Benchmark::Engine, Benchmark::Goodput, Benchmark::Idle];
+    let benchmarks = if options.benchmark.is_some() { options.benchmark.as_slice() } else { SPEED };
     benchmarks.iter().try_for_each(|benchmark| benchmark.require())?;
     println!("{}", machine()?);
     for benchmark in benchmarks {

@@ -8,6 +8,7 @@ pub(crate) mod nginx;
 pub(crate) mod pacer;
 pub(crate) mod process;
 pub(crate) mod provider;
+pub(crate) mod recipe;
 pub(crate) mod relay;
 pub(crate) mod rig;
 pub(crate) mod scratch;

@@ -17,6 +17,7 @@ pub(crate) const APT_GET: Tool = Tool::new("apt-get", "apt");
 pub(crate) const BC: Tool = Tool::new("bc", "bc");
 pub(crate) const BISON: Tool = Tool::new("bison", "bison");
 pub(crate) const BUSYBOX: Tool = Tool::new("busybox", "busybox-static");
+pub(crate) const CHROMIUM: Tool = Tool::new("chromium", "chromium");
 /// The clippy of the compiler that builds the kernel.
 pub(crate) const CLIPPY_DRIVER: Tool = Tool::new("/usr/bin/clippy-driver", "rust-web-clippy");
 pub(crate) const CONNTRACK: Tool = Tool::new("conntrack", "conntrack");
@@ -24,20 +25,28 @@ pub(crate) const CPPCHECK: Tool = Tool::new("cppcheck", "cppcheck");
 pub(crate) const CURL: Tool = Tool::new("curl", "curl");
 pub(crate) const DPKG_DEB: Tool = Tool::new("dpkg-deb", "dpkg");
 pub(crate) const ETHTOOL: Tool = Tool::new("ethtool", "ethtool");
+pub(crate) const FFMPEG: Tool = Tool::new("ffmpeg", "ffmpeg");
 pub(crate) const FLEX: Tool = Tool::new("flex", "flex");
 pub(crate) const GCC: Tool = Tool::new("gcc", "build-essential");
 pub(crate) const IP: Tool = Tool::new("ip", "iproute2");
 pub(crate) const IPERF3: Tool = Tool::new("iperf3", "iperf3");
 pub(crate) const LDD: Tool = Tool::new("ldd", "libc-bin");
 pub(crate) const MAKE: Tool = Tool::new("make", "make");
+pub(crate) const MEMCACHED: Tool = Tool::new("memcached", "memcached");
 pub(crate) const NFT: Tool = Tool::new("nft", "nftables");
 pub(crate) const NGINX: Tool = Tool::new("nginx", "nginx");
 pub(crate) const NSENTER: Tool = Tool::new("nsenter", "util-linux");
 pub(crate) const OPENSSL: Tool = Tool::new("openssl", "openssl");
 pub(crate) const QEMU: Tool = Tool::new("qemu-system-x86_64", "qemu-system-x86");
+pub(crate) const SCP: Tool = Tool::new("scp", "openssh-client");
+pub(crate) const SSH: Tool = Tool::new("ssh", "openssh-client");
+pub(crate) const SSHD: Tool = Tool::new("sshd", "openssh-server");
+pub(crate) const SSH_KEYGEN: Tool = Tool::new("ssh-keygen", "openssh-client");
 pub(crate) const TAR: Tool = Tool::new("tar", "tar");
+pub(crate) const TC: Tool = Tool::new("tc", "iproute2");
 pub(crate) const TCPDUMP: Tool = Tool::new("tcpdump", "tcpdump");
 pub(crate) const WG: Tool = Tool::new("wg", "wireguard-tools");
+pub(crate) const WRK: Tool = Tool::new("wrk", "wrk");
 pub(crate) const XZ: Tool = Tool::new("xz", "xz-utils");
 
 impl Tool {

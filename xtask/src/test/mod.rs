@@ -12,6 +12,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
+use crate::services::{self, Length};
 use crate::support::pacer;
 
 #[derive(clap::Args)]
@@ -34,6 +35,8 @@ enum Suite {
     Quick,
     /// Real processes in network namespaces (needs root)
     Net,
+    /// The recipes: a browser, a token stream, video, two tiers, SSH and more (needs root)
+    Services,
     /// The shaping VM in QEMU (needs root)
     Vm,
     /// The shaping VM on an emulated virtual function (the first run builds a Linux kernel)
@@ -47,6 +50,7 @@ impl Suite {
         match self {
             Self::Quick => Ok(()),
             Self::Net => net::require(),
+            Self::Services => services::require(),
             Self::Vm => vm::require(),
             Self::Vf => vf::require(),
             Self::System => system::require(),
@@ -57,6 +61,13 @@ impl Suite {
         match self {
             Self::Quick => quick::run(tally),
             Self::Net => net::run(&options.pacer.resolve()?, tally),
+            Self::Services => {
+                let pacer = options.pacer.resolve()?;
+                for service in &services::ALL {
+                    let name = format!("{}: {}", service.name, service.claim);
+                    tally.check(&name, || (service.run)(&pacer, Length::Short).map(drop));
+                }
+            }
             Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
             Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
             Self::System => system::run(&options.pacer.resolve()?, tally)?,
