@@ -7,13 +7,17 @@ use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 use std::process::{self, Command};
+use std::time::Duration;
 use std::{io, panic, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
 use super::process::{CommandExt, wait_until};
-use super::tools::{ETHTOOL, IP, NSENTER};
+use super::tools::{ETHTOOL, IP, NSENTER, TC};
+
+/// The bytes of a full Ethernet frame.
+const FRAME: u64 = 1514;
 
 pub(crate) struct Namespace(File);
 
@@ -47,6 +51,18 @@ impl Namespace {
     /// Runs `ip` with arguments that spaces separate.
     pub(crate) fn ip(&self, arguments: &str) -> Result<String> {
         self.enter(&IP.command()).args(arguments.split(' ')).read()
+    }
+
+    /// Makes `device` a bottleneck for what it sends: a token bucket, behind a queue that drops at its tail.
+    pub(crate) fn limit(&self, device: &str, bits_per_second: u64, queue: Duration) -> Result<()> {
+        let bytes_in = |time: Duration| (bits_per_second as f64 / 8.0 * time.as_secs_f64()) as u64;
+        // The bucket must hold a frame, and enough to keep the rate when the kernel's timer is late.
+        let burst = bytes_in(Duration::from_millis(2)).max(2 * FRAME);
+        let limit = bytes_in(queue).max(10 * FRAME);
+        let arguments = format!(
+            "qdisc replace dev {device} root tbf rate {bits_per_second}bit burst {burst} limit {limit}"
+        );
+        self.enter(&TC.command()).args(arguments.split(' ')).read().map(drop)
     }
 
     fn path(&self) -> String {
@@ -86,6 +102,15 @@ impl Link {
             wait_until("the link", || Ok(end.ip(&format!("link show dev {device}"))?.contains("state UP")))?;
         }
         Ok(Self { server, client })
+    }
+
+    /// Holds each direction to a rate, with a queue of 50 ms.
+    pub(crate) fn limit(&self, bits_per_second: u64) -> Result<()> {
+        self.disable_offloads()?;
+        let queue = Duration::from_millis(50);
+        [&self.server, &self.client]
+            .iter()
+            .try_for_each(|end| end.limit(Self::DEVICE, bits_per_second, queue))
     }
 
     /// Makes the kernel split batches before the link, so that a capture shows what a cable would carry.
