@@ -5,9 +5,9 @@ use std::fs;
 use std::net::SocketAddr;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
+use crate::support::audit::Audit;
 use crate::support::http::Page;
 use crate::support::netns::{Link, Namespace};
 use crate::support::nginx::{Nginx, Scheme};
@@ -55,16 +55,12 @@ pub(super) fn run(pacer: &Pacer) -> Result<()> {
 
     println!("pacer audit: balanced accuracy");
     for (name, result) in &results {
-        let [accuracy, low, high, chance] = figures(result)?;
-        let verdict = text(&result["verdict"]);
-        println!("  {name:<30} {accuracy:>5.1}% ({low:.1}% to {high:.1}%), chance {chance:.1}%: {verdict}");
-        let clue = &result["clues"][0];
-        println!("    differs most: {}, with medians {}", text(&clue["feature"]), clue["medians"]);
+        println!("  {name:<30} {result}");
     }
     let [plain, shaped, planted] = results.each_ref().map(|(_, result)| result);
-    ensure!(figures(plain)?[0] >= 95.0, "the audit should tell unshaped objects apart 95% of the time");
-    ensure!(shaped["verdict"] == "pass", "the audit does not pass Pacer: {shaped}");
-    ensure!(planted["verdict"] == "leak", "the audit missed the planted leak");
+    ensure!(plain.accuracy >= 0.95, "the audit should tell unshaped objects apart 95% of the time");
+    shaped.expect("Pacer", "pass")?;
+    planted.expect("the planted leak", "leak")?;
     fs::write(workspace::root().join("docs/audit.svg"), picture(&results)?)?;
     println!("  drawn in docs/audit.svg");
     Ok(())
@@ -72,7 +68,7 @@ pub(super) fn run(pacer: &Pacer) -> Result<()> {
 
 type Naming = fn(&Page) -> &'static str;
 
-fn through_pacer(rig: &Rig, class: Naming, rounds: u32, label: Naming) -> Result<Value> {
+fn through_pacer(rig: &Rig, class: Naming, rounds: u32, label: Naming) -> Result<Audit> {
     let map = OBJECTS.map(|page| format!("{} {}\n", page.path, class(&page))).concat();
     let classes = rig.scratch.write("classes.toml", classes())?;
     let mut serve = rig.pacer.serve(rig.address, Scheme::Http.address(), &rig.key, &classes);
@@ -90,31 +86,18 @@ fn audit(
     watch: (&str, u16),
     rounds: u32,
     label: Naming,
-) -> Result<Value> {
+) -> Result<Audit> {
     let urls = OBJECTS.map(|page| format!("{} http://{site}{}\n", label(&page), page.path)).concat();
     let mut command = Command::new(rig.pacer.path());
-    command.args(["audit", "--json", "--gap", "40", "--rounds", &rounds.to_string()]);
+    command.args(["audit", "--gap", "40", "--rounds", &rounds.to_string()]);
     command.args(["--interface", watch.0, "--port", &watch.1.to_string()]);
     command.arg("--urls").arg(rig.scratch.write("urls.txt", urls)?);
     command.arg("--keep").arg(rig.scratch.path("captures"));
-    let output = host.enter(&command).output()?;
-    serde_json::from_slice(&output.stdout)
-        .with_context(|| format!("pacer audit failed: {}", String::from_utf8_lossy(&output.stderr)))
-}
-
-/// The accuracy, the ends of its interval, and chance, in percent.
-fn figures(result: &Value) -> Result<[f64; 4]> {
-    let values = ["/accuracy", "/interval/0", "/interval/1", "/chance"].map(|at| result.pointer(at).cloned());
-    let shares: [f64; 4] = serde_json::from_value(values.into_iter().collect())?;
-    Ok(shares.map(|share| 100.0 * share))
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+    Audit::run(&mut host.enter(&command))
 }
 
 /// A confusion matrix for each result, and under it the accuracy against chance.
-fn picture(results: &[(&str, Value)]) -> Result<String> {
+fn picture(results: &[(&str, Audit)]) -> Result<String> {
     const SIDE: f64 = 176.0;
     let mut svg = String::from(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 860 330\" width=\"860\" role=\"img\" \
@@ -124,13 +107,13 @@ fn picture(results: &[(&str, Value)]) -> Result<String> {
          the classifier's guesses. Bars show the 99% interval of its accuracy; the tick is chance.</text>\n",
     );
     for ((name, result), left) in results.iter().zip([100, 380, 650]) {
-        let confusion: Vec<Vec<f64>> = serde_json::from_value(result["confusion"].clone())?;
-        let (cell, verdict) = (SIDE / confusion.len() as f64, text(&result["verdict"]));
+        let confusion: Vec<Vec<f64>> = serde_json::from_value(result.json["confusion"].clone())?;
+        let (cell, verdict) = (SIDE / confusion.len() as f64, &result.verdict);
         let colour = if verdict == "pass" { "#0072b2" } else { "#d55e00" };
         writeln!(svg, "<g transform=\"translate({left} 40)\" text-anchor=\"middle\">")?;
         writeln!(svg, "<text x=\"88\" y=\"-14\" font-size=\"14\" font-weight=\"bold\">{name}</text>")?;
         for (index, row) in confusion.iter().enumerate() {
-            let (y, label) = (index as f64 * cell, text(&result["labels"][index]));
+            let (y, label) = (index as f64 * cell, result.json["labels"][index].as_str().unwrap_or_default());
             writeln!(
                 svg,
                 "<text x=\"-6\" y=\"{}\" text-anchor=\"end\">{label}</text>",
@@ -144,7 +127,7 @@ fn picture(results: &[(&str, Value)]) -> Result<String> {
                 )?;
             }
         }
-        let shares = figures(result)?;
+        let shares = result.percents();
         let [at, low, high, chance] = shares.map(|percent| percent * SIDE / 100.0);
         writeln!(
             svg,

@@ -15,8 +15,8 @@ use super::scratch::Scratch;
 use super::tools::TCPDUMP;
 use super::wire::{Direction, Observer, Packet};
 
-const FILE_HEADER: usize = 24;
-const RECORD_HEADER: usize = 16;
+pub(super) const FILE_HEADER: usize = 24;
+pub(super) const RECORD_HEADER: usize = 16;
 /// Marks a pcap file in this machine's byte order, with times in nanoseconds.
 const MAGIC: u32 = 0xa1b2_3c4d;
 

@@ -1,7 +1,9 @@
 //! Parts that the tasks share. Whatever starts a process, a thread or a namespace ends it when dropped.
 
+pub(crate) mod audit;
 pub(crate) mod cache;
 pub(crate) mod capture;
+mod delay;
 pub(crate) mod http;
 pub(crate) mod netns;
 pub(crate) mod nginx;
