@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_steady_class() {
-        let steady = Steady { spacing: 500_000, up_spacing: 10_000_000, lease: None };
+        let steady = Steady::new(500_000, 10_000_000);
         assert!(describe(Schedule::Steady(steady)).ends_with("data use 9.31 GB per hour, busy or idle"));
         assert_eq!(
             describe(Schedule::Steady(Steady { lease: Some(2_000_000_000), ..steady })),

@@ -35,6 +35,7 @@ struct pacer_address {
 #define PACER_CLASS_NAMEABLE (1 << 3)
 #define PACER_CLASS_LEASED (1 << 4)	/* lease is set */
 #define PACER_CLASS_EXTEND (1 << 5)	/* overrun = "extend" */
+#define PACER_CLASS_ANCHORED (1 << 6)
 
 struct pacer_class {
 	struct pacer_name name;
@@ -45,14 +46,19 @@ struct pacer_class {
 		__u64 indicator_at;
 		__u64 lease;
 	};
-	/* The rest is zero in a steady class. */
+	/* The rest, but for linger, is zero in a steady class. */
 	__u32 request_cells;
 	__u32 cells;
-	__u64 delay;
+	union {
+		__u64 delay;
+		__u64 linger;
+	};
 	__u64 request_delay;
 	__u64 greeting_delay;
 	__u64 leak_budget;	/* bits, with PACER_CLASS_EXTEND */
-	__u64 reserved[3];
+	__u64 calls;		/* with PACER_CLASS_ANCHORED */
+	__u64 call_spacing;
+	__u64 reserved;
 };
 
 #define PACER_ATTACHED (1 << 0)
@@ -162,6 +168,7 @@ struct pacer_notice {
 #define PACER_STEP_CLOSE 6
 #define PACER_STEP_OVERRUN 7
 #define PACER_STEP_DROPPED 8	/* value: records that found no room */
+#define PACER_STEP_TUNNEL 9	/* value: the steady tunnel that the flow shares */
 
 struct pacer_record {
 	__u64 time;		/* CLOCK_MONOTONIC */

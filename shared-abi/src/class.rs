@@ -120,6 +120,17 @@ pub struct Exchange {
     /// If set, a response that would overrun gets more slots, which shows on the wire. It is a budget in bits:
     /// once the tenant's extensions would cost more than this, responses overrun again.
     pub extend: Option<u32>,
+    /// If set, exchanges start when the client's own clients call on it, and not when it writes.
+    pub anchored: Option<Calls>,
+}
+
+/// The exchanges that a tunnel to a back end runs for each request that its guest serves, needed or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Calls {
+    /// How many. The first one's request leaves `request_delay` after the anchor of the request served.
+    pub count: u32,
+    /// From the start of one to the start of the next.
+    pub spacing: Nanos,
 }
 
 impl Exchange {
@@ -137,6 +148,7 @@ impl Exchange {
             indicator_at: None,
             nameable: false,
             extend: None,
+            anchored: None,
         }
     }
 
@@ -164,6 +176,15 @@ pub struct Steady {
     pub up_spacing: Nanos,
     /// If set, the slots run only for whole leases of this length.
     pub lease: Option<Nanos>,
+    /// A lease also renews if data passed this shortly before its end, so that a pause does not end the run.
+    pub linger: Nanos,
+}
+
+impl Steady {
+    /// A schedule that runs for as long as its tunnel.
+    pub const fn new(spacing: Nanos, up_spacing: Nanos) -> Self {
+        Self { spacing, up_spacing, lease: None, linger: 0 }
+    }
 }
 
 /// A class outside its limits; it holds the rule that was broken.
@@ -184,6 +205,7 @@ const INDICATED: u64 = 1 << 2;
 const NAMEABLE: u64 = 1 << 3;
 const LEASED: u64 = 1 << 4;
 const EXTEND: u64 = 1 << 5;
+const ANCHORED: u64 = 1 << 6;
 
 const LONGEST: Nanos = 3600 * SECONDS;
 const MOST_CELLS: u32 = 1 << 24;
@@ -205,6 +227,10 @@ impl Class {
                 require(spaced(e.request_spacing), "request_spacing must be from 100 ns to 60 s")?;
                 require((1..=1 << 16).contains(&e.request_cells), "request_cells must be from 1 to 65536")?;
                 require(e.greeting_delay <= LONGEST, "greeting_delay must be at most 1 hour")?;
+                if let Some(calls) = e.anchored {
+                    require((1..=64).contains(&calls.count), "calls must be from 1 to 64")?;
+                    require(calls.spacing <= const { 60 * SECONDS }, "call_spacing must be at most 60 s")?;
+                }
                 require(
                     e.indicator_at.is_none_or(|at| at <= e.delay),
                     "indicator_at must be at most delay: no slot may leave before the indicator is read",
@@ -213,6 +239,8 @@ impl Class {
             Schedule::Steady(s) => {
                 require(spaced(s.spacing), "spacing must be from 100 ns to 60 s")?;
                 require(spaced(s.up_spacing), "up_spacing must be from 100 ns to 60 s")?;
+                require(s.linger == 0 || s.lease.is_some(), "linger needs a lease")?;
+                require(s.linger <= LONGEST, "linger must be at most 1 hour")?;
                 let shortest = s.spacing.max(s.up_spacing).max(MILLIS);
                 require(
                     s.lease.is_none_or(|lease| (shortest..=LONGEST).contains(&lease)),
@@ -230,7 +258,7 @@ impl Class {
         }
     }
 
-    /// The class as words, in the region and on the wire. The last three are reserved.
+    /// The class as words, in the region and on the wire. The last is reserved.
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let flag = |set: bool, bit: u64| if set { bit } else { 0 };
         let [a, b, c, d] = pack(self.name.0);
@@ -240,7 +268,8 @@ impl Class {
                 flag(e.release == Release::Immediate, IMMEDIATE)
                     | flag(e.indicator_at.is_some(), INDICATED)
                     | flag(e.nameable, NAMEABLE)
-                    | flag(e.extend.is_some(), EXTEND),
+                    | flag(e.extend.is_some(), EXTEND)
+                    | flag(e.anchored.is_some(), ANCHORED),
                 e.spacing,
                 e.request_spacing,
                 e.indicator_at,
@@ -252,12 +281,20 @@ impl Class {
                     e.extend.unwrap_or(0).into(),
                 ],
             ),
-            Schedule::Steady(s) => {
-                (STEADY | flag(s.lease.is_some(), LEASED), s.spacing, s.up_spacing, s.lease, [0; 5])
-            }
+            Schedule::Steady(s) => (
+                STEADY | flag(s.lease.is_some(), LEASED),
+                s.spacing,
+                s.up_spacing,
+                s.lease,
+                [0, s.linger, 0, 0, 0],
+            ),
         };
         let optional = optional.unwrap_or(0);
-        [a, b, c, d, flags, down, up, optional, cells, delay, request_delay, greeting, budget, 0, 0, 0]
+        let (calls, gap) = match self.schedule {
+            Schedule::Exchange(Exchange { anchored: Some(calls), .. }) => (calls.count.into(), calls.spacing),
+            _ => (0, 0),
+        };
+        [a, b, c, d, flags, down, up, optional, cells, delay, request_delay, greeting, budget, calls, gap, 0]
     }
 
     /// The valid class that encodes to exactly these words, if there is one.
@@ -276,12 +313,19 @@ impl Class {
             request_delay,
             greeting_delay,
             budget,
-            ..,
+            calls,
+            call_spacing,
+            _,
         ] = words;
         let has = |bit: u64| flags & bit != 0;
         let (cells, request_cells) = split(cells);
         let schedule = if has(STEADY) {
-            Schedule::Steady(Steady { spacing, up_spacing: up, lease: has(LEASED).then_some(optional) })
+            Schedule::Steady(Steady {
+                spacing,
+                up_spacing: up,
+                lease: has(LEASED).then_some(optional),
+                linger: delay,
+            })
         } else {
             Schedule::Exchange(Exchange {
                 delay,
@@ -295,6 +339,7 @@ impl Class {
                 indicator_at: has(INDICATED).then_some(optional),
                 nameable: has(NAMEABLE),
                 extend: has(EXTEND).then_some(split(budget).1),
+                anchored: has(ANCHORED).then_some(Calls { count: split(calls).1, spacing: call_spacing }),
             })
         };
         let class = Self { name: Name::from_bytes(unpack([a, b, c, d]))?, schedule };

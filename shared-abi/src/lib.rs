@@ -40,7 +40,7 @@ pub mod ring;
 mod shaper;
 pub mod word;
 
-pub use class::{Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};
+pub use class::{Calls, Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};
 pub use guest::{Attachment, GuestEnd, Incoming, Progress, Trouble};
 pub use layout::{Geometry, GeometryError, MEMO_BYTES};
 pub use ledger::{Entry, Leak, Ledger, Traffic, code_bits};

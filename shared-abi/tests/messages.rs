@@ -43,13 +43,15 @@ prop_compose! {
         [steady, optional, immediate, nameable] in any::<[bool; 4]>(),
     ) -> Class {
         let schedule = if steady {
-            Schedule::Steady(Steady { spacing, up_spacing, lease: optional.then_some(delay.max(60 * SECONDS)) })
+            let linger = if optional { request_delay } else { 0 };
+            Schedule::Steady(Steady { spacing, up_spacing, lease: optional.then_some(delay.max(60 * SECONDS)), linger })
         } else {
             Schedule::Exchange(Exchange {
                 delay, spacing, cells, request_delay, request_cells, greeting_delay, nameable, extend: (optional != nameable).then_some(cells),
                 request_spacing: up_spacing,
                 release: if immediate { Release::Immediate } else { Release::End },
                 indicator_at: optional.then_some(delay / 2),
+                anchored: (immediate != nameable).then_some(pacer_abi::Calls { count: cells % 64 + 1, spacing }),
             })
         };
         Class { name, schedule }

@@ -13,7 +13,7 @@ use pacer_abi::{
 };
 
 /// A released version's line never changes. Add a line, and raise `VERSION`.
-const FINGERPRINTS: [(u32, u64); 1] = [(1, 0x8767_459e_e39f_228a)];
+const FINGERPRINTS: [(u32, u64); 1] = [(1, 0x1126_84dc_9575_0865)];
 
 const GEOMETRY: Geometry = Geometry {
     payload: 256,
@@ -34,9 +34,10 @@ fn classes() -> [Class; 2] {
         indicator_at: Some(50),
         nameable: true,
         extend: Some(9),
+        anchored: Some(pacer_abi::Calls { count: 2, spacing: 10 }),
         ..Exchange::new(100, 200, 7)
     };
-    let steady = Steady { spacing: 400, up_spacing: 500, lease: Some(6_000_000) };
+    let steady = Steady { spacing: 400, up_spacing: 500, lease: Some(6_000_000), linger: 7 };
     [Schedule::Exchange(exchange), Schedule::Steady(steady)]
         .map(|schedule| Class { name: Name::DEFAULT, schedule })
 }

@@ -40,8 +40,8 @@ fn bare_seal() -> f64 {
 fn engine(world: &mut World) -> f64 {
     let read = |world: &World| {
         let server = &world.nodes[0];
-        let cells = server.engine.traffic(server.tenant).expect("the tenant").cells_sent;
-        (server.preparing, cells, server.guest.counters().payload_cells)
+        let cells = server.traffic().cells_sent;
+        (server.shaper.borrow().preparing, cells, server.guest.counters().payload_cells)
     };
     let before = read(world);
     world.run_until(world.now + RUN);
@@ -76,7 +76,7 @@ fn measure(title: &str, schedule: Schedule, clients: usize, flows_each: usize, c
 fn main() {
     println!("Plan, fill and seal of a full {DEFAULT_CELL_SIZE}-byte cell: median (range) of {RUNS} runs");
     println!("{:<24}{:<22}{:<22}ratio", "", "engine, ns", "bare ring seal, ns");
-    let steady = Steady { spacing: 4 * MICROS, up_spacing: 10 * MILLIS, lease: None };
+    let steady = Steady::new(4 * MICROS, 10 * MILLIS);
     measure("one steady tunnel", Schedule::Steady(steady), 1, 1, 1 << 20);
     let exchange = Exchange { request_cells: 1, ..Exchange::new(10 * MILLIS, 4 * MILLIS, 200) };
     measure("1,000 exchanges", Schedule::Exchange(exchange), 4, 250, 200);

@@ -6,9 +6,13 @@
 mod apps;
 mod network;
 mod node;
+mod rival;
+mod shaper;
 mod world;
 
 pub use apps::{Flow, Outcome, Reading, Round, Start};
 pub use network::{Bottleneck, Datagram, Link, Sighting};
 pub use node::{Heap, Node, Region, SimGuest};
+pub use rival::Tcp;
+pub use shaper::Shaper;
 pub use world::{KEY, Setup, World};

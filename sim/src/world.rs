@@ -1,14 +1,16 @@
 //! A server, its clients and the network between them.
 
+use std::cell::RefCell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::rc::Rc;
 
 use pacer_abi::{Class, Geometry, Key, Name, Nanos};
 use pacer_core::{DialId, Limits};
-use pacer_engine::{Config, payload_size};
+use pacer_engine::{Config, TenantConfig, payload_size};
 
 use crate::apps::Apps;
 use crate::network::Network;
-use crate::{Datagram, Flow, Link, Node, Outcome, Sighting};
+use crate::{Datagram, Flow, Link, Node, Outcome, Shaper, Sighting};
 
 /// The key of every client.
 pub const KEY: Key = Key([7; 32]);
@@ -61,7 +63,7 @@ impl Setup {
 pub struct World {
     /// The virtual time.
     pub now: Nanos,
-    /// The server, then the clients.
+    /// The server, then the clients, then whatever a test has added.
     pub nodes: Vec<Node>,
     /// The network, which a test may change as it goes.
     pub link: Link,
@@ -75,7 +77,8 @@ pub struct World {
     pub recording: Option<Vec<Datagram>>,
     /// A planted leak: a batch leaves this much later for each payload in it, as it would without the mask.
     pub unmasked_cost: Nanos,
-    classes: Vec<Class>,
+    setup: Setup,
+    shapers: Vec<Rc<RefCell<Shaper>>>,
     apps: Vec<Apps>,
     network: Network,
 }
@@ -83,34 +86,59 @@ pub struct World {
 impl World {
     /// Starts the server and has each client dial it.
     pub fn new(setup: &Setup, script: Vec<Flow>) -> Self {
-        let node =
-            |address, is_client| Node::new(address, setup.config, setup.geometry, setup.limits, is_client);
-        let server = SocketAddr::from((Ipv4Addr::new(192, 0, 2, 1), 7443));
-        let (mut nodes, mut apps) = (vec![node(server, false)], vec![Apps::default()]);
-        nodes[0].guest.configure(&setup.classes, &[KEY]).expect("valid classes");
-        for ((index, &class), port) in setup.clients.iter().enumerate().zip(40_000..) {
-            let address = match index % 2 {
-                0 => SocketAddr::from((Ipv4Addr::new(198, 51, 100, 1), port)),
-                _ => SocketAddr::from((Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), port)),
-            };
-            let mut client = node(address, true);
-            let dial = client.guest.dial(server, KEY, class).expect("room for a dial");
-            nodes.push(client);
-            apps.push(Apps::client(dial, index));
-        }
-        Self {
+        let mut world = Self {
             now: 0,
-            nodes,
+            nodes: Vec::new(),
             link: setup.link,
             script,
             outcomes: Vec::new(),
             trace: Vec::new(),
             recording: None,
             unmasked_cost: 0,
-            classes: setup.classes.clone(),
-            apps,
+            setup: setup.clone(),
+            shapers: Vec::new(),
+            apps: Vec::new(),
             network: Network::new(setup.seed),
+        };
+        world.add_server(None, TenantConfig::new(setup.geometry), &setup.classes);
+        for &class in &setup.clients {
+            world.add_client(0, class);
         }
+        world
+    }
+
+    /// Adds a server, on the shaper of the node `beside` or else on one of its own, and returns its node.
+    pub fn add_server(&mut self, beside: Option<usize>, config: TenantConfig, classes: &[Class]) -> usize {
+        let port = 7443 + u16::try_from(self.nodes.len()).expect("a small world");
+        let node = self.add_node((Ipv4Addr::new(192, 0, 2, 1), port).into(), beside, config);
+        self.nodes[node].guest.configure(classes, &[KEY]).expect("valid classes");
+        node
+    }
+
+    /// Adds a client of the node `server`, and returns its place among the clients.
+    pub fn add_client(&mut self, server: usize, class: Name) -> usize {
+        let place = self.apps.iter().filter_map(Apps::dial).count();
+        let port = 40_000 + u16::try_from(place).expect("a small world");
+        let address = match place % 2 {
+            0 => SocketAddr::from((Ipv4Addr::new(198, 51, 100, 1), port)),
+            _ => SocketAddr::from((Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), port)),
+        };
+        let config = TenantConfig { outward: true, ..TenantConfig::new(self.setup.geometry) };
+        let (node, server) = (self.add_node(address, None, config), self.nodes[server].address);
+        let dial = self.nodes[node].guest.dial(server, KEY, class).expect("room for a dial");
+        self.apps[node] = Apps::client(dial, place);
+        place
+    }
+
+    fn add_node(&mut self, address: SocketAddr, beside: Option<usize>, config: TenantConfig) -> usize {
+        let shaper = beside.map(|node| Rc::clone(&self.nodes[node].shaper)).unwrap_or_else(|| {
+            let shaper = Rc::new(RefCell::new(Shaper::new(self.setup.config, address.port().into())));
+            self.shapers.push(Rc::clone(&shaper));
+            shaper
+        });
+        self.nodes.push(Node::new(address, shaper, config, self.setup.limits));
+        self.apps.push(Apps::default());
+        self.nodes.len() - 1
     }
 
     /// Runs until a time.
@@ -130,9 +158,10 @@ impl World {
             self.nodes.iter_mut().skip(1).for_each(|client| client.guest_due = self.now);
         }
         while condition(self) {
-            let nodes =
-                self.nodes.iter().map(|n| n.next_boundary(self.now).min(n.guest_due.max(n.paused_until)));
-            let next = nodes.chain(self.network.next_arrival()).min().unwrap_or(end).max(self.now);
+            let guests = self.nodes.iter().map(|node| node.guest_due.max(node.paused_until));
+            let shapers = self.shapers.iter().map(|shaper| shaper.borrow().next_boundary(self.now));
+            let next =
+                guests.chain(shapers).chain(self.network.next_arrival()).min().unwrap_or(end).max(self.now);
             self.now = next.min(end);
             if next >= end {
                 return true;
@@ -145,7 +174,7 @@ impl World {
     /// Kills the server's guest and its applications, and starts them again.
     pub fn restart_server_guest(&mut self) {
         self.nodes[0].restart_guest();
-        self.nodes[0].guest.configure(&self.classes, &[KEY]).expect("valid classes");
+        self.nodes[0].guest.configure(&self.setup.classes, &[KEY]).expect("valid classes");
         self.apps[0] = Apps::default();
     }
 
@@ -161,7 +190,12 @@ impl World {
 
     /// A client's dial.
     pub fn dial(&self, client: usize) -> DialId {
-        self.apps[client + 1].dial().expect("a client has a dial")
+        self.apps.iter().filter_map(Apps::dial).nth(client).expect("a client")
+    }
+
+    /// What the link's rival has delivered.
+    pub fn rival_bytes(&self) -> u64 {
+        self.network.rival.delivered
     }
 
     /// Hands a datagram to whoever has its destination, at once.
@@ -175,10 +209,12 @@ impl World {
         while let Some(datagram) = self.network.receive(self.now) {
             self.deliver(datagram);
         }
-        for index in 0..self.nodes.len() {
-            if self.nodes[index].next_boundary(self.now) <= self.now {
+        for index in 0..self.shapers.len() {
+            if self.shapers[index].borrow().next_boundary(self.now) <= self.now {
                 self.run_shaper(index);
             }
+        }
+        for index in 0..self.nodes.len() {
             let node = &self.nodes[index];
             if node.guest_due.max(node.paused_until) <= self.now {
                 self.run_guest(index);
@@ -187,21 +223,41 @@ impl World {
     }
 
     fn run_shaper(&mut self, index: usize) {
-        let node = &mut self.nodes[index];
-        let before = node.guest.counters().payload_cells;
-        node.prepare(self.now);
-        let mut time = self.now;
-        if self.unmasked_cost > 0 {
-            node.guest.poll(self.now);
-            time += (node.guest.counters().payload_cells - before) * self.unmasked_cost;
+        let shared = Rc::clone(&self.shapers[index]);
+        let shaper = &mut *shared.borrow_mut();
+        let find = |nodes: &[Node], tenant| {
+            let is_it = |node: &Node| Rc::ptr_eq(&node.shaper, &shared) && node.tenant == tenant;
+            nodes.iter().position(is_it).expect("a tenant has a node")
+        };
+        shaper.prepare(self.now);
+        while let Some(tenant) = shaper.engine.poll_wakeup() {
+            let woken = find(&self.nodes, tenant);
+            let node = &mut self.nodes[woken];
+            node.guest_due = node.guest_due.min(self.now + node.guest_latency);
         }
-        for packet in node.batch.packets() {
-            let datagram =
-                Datagram { from: node.address, to: packet.to, bytes: node.batch.datagram(packet).to_vec() };
-            let header = *datagram.bytes.first_chunk().expect("a packet has a header");
-            self.trace.push(Sighting { time, from: datagram.from, to: datagram.to, len: packet.len, header });
-            self.recording.iter_mut().for_each(|recording| recording.push(datagram.clone()));
-            self.network.send(&self.link, index != 0, datagram, time);
+        let mut time = self.now;
+        for packets in shaper.batch.packets().chunk_by(|a, b| a.tenant == b.tenant) {
+            let sender = find(&self.nodes, packets[0].tenant);
+            let (node, upward) = (&mut self.nodes[sender], self.apps[sender].dial().is_some());
+            if self.unmasked_cost > 0 {
+                let before = node.guest.counters().payload_cells;
+                node.guest.poll(self.now);
+                time += (node.guest.counters().payload_cells - before) * self.unmasked_cost;
+            }
+            for packet in packets {
+                let bytes = shaper.batch.datagram(packet).to_vec();
+                let header = *bytes.first_chunk().expect("a packet has a header");
+                let datagram = Datagram { from: node.address, to: packet.to, bytes };
+                self.trace.push(Sighting {
+                    time,
+                    from: datagram.from,
+                    to: datagram.to,
+                    len: packet.len,
+                    header,
+                });
+                self.recording.iter_mut().for_each(|recording| recording.push(datagram.clone()));
+                self.network.send(&self.link, upward, datagram, time);
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::word::join;
-use pacer_abi::{Class, Command, DialError, Ending, Key, MAX_CLASSES, MAX_KEYS, Name};
+use pacer_abi::{Class, Command, DialError, Ending, Exchange, Key, MAX_CLASSES, MAX_KEYS, Name, Schedule};
 
 use crate::buffer::Storage;
 use crate::flow::Turn;
@@ -213,10 +213,16 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// Sends the commands that wait, as far as the ring has room.
     pub(crate) fn send_commands(&mut self) -> Option<()> {
-        while let Some(index) = self.opening.first() {
+        let mut next = self.opening.first();
+        while let Some(index) = next {
+            next = self.opening.after(&mut self.flows, index);
             let flow = self.flows.get(index as usize)?;
-            let (tunnel, token) = (self.tables.tunnel(flow.tunnel)?.up?.tunnel, join(flow.serial, index));
-            self.command(&Command::Open { tunnel, token })?;
+            let (up, token) = (self.tables.tunnel(flow.tunnel)?.up?, join(flow.serial, index));
+            if let Schedule::Exchange(class @ Exchange { anchored: Some(_), .. }) = up.class.schedule {
+                self.await_call(index, &class);
+                continue;
+            }
+            self.command(&Command::Open { tunnel: up.tunnel, token })?;
             self.opening.remove(&mut self.flows, index);
             self.flows.get_mut(index as usize)?.turn = Turn::Asked;
         }

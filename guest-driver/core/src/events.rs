@@ -122,7 +122,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
                 lane.hold_for(class.request_delay, guest_delay, self.now);
                 lane.slots = Some(class.request_cells);
                 let (serial, index) = split(token);
-                if let Some(flow) = named(&mut self.flows, FlowId { index, serial })
+                if class.anchored.is_some() {
+                    self.offer(handle.index);
+                } else if let Some(flow) = named(&mut self.flows, FlowId { index, serial })
                     && (flow.turn, flow.tunnel) == (Turn::Asked, tunnel_index)
                 {
                     flow.holding = class.release == Release::End && flow.failure.is_none();
@@ -187,6 +189,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// The last slot has left: what it did not take is unsent again.
     fn on_spent(&mut self, index: u32, taken: u32) -> Option<()> {
         self.count_taken(index, taken);
+        self.withdraw(index);
         let is_client = self.tables.lane_and_tunnel(index)?.1.is_client();
         let lane = self.tables.lanes.get_mut(index as usize)?;
         let cells = &mut *self.tables.pool.cells;
@@ -234,6 +237,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// Every cell has settled, or the tunnel is ending: free them, and ask the peer's guest if it has them.
     fn on_ended(&mut self, index: u32) -> Option<()> {
+        self.withdraw(index);
         let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
         let (id, end) = (lane.flow, lane.end.unwrap_or(0));
         tunnel.lane.take_if(|steady| *steady == index);

@@ -20,7 +20,7 @@ pub(crate) mod kind {
     pub(crate) const SEND: usize = 3;
     /// Those that wait for cells in a steady lane to settle.
     pub(crate) const SETTLE: usize = 4;
-    /// Those whose request for an exchange is not yet with the shaper.
+    /// Those whose request for an exchange is not yet with the shaper, or that wait for an anchored one.
     pub(crate) const OPEN: usize = 5;
     /// Those with a deadline.
     pub(crate) const TIMER: usize = 6;
@@ -139,6 +139,8 @@ pub(crate) struct Flow<S: Storage> {
     /// The number of the class that the guest named for that exchange.
     pub(crate) named: Option<u32>,
     pub(crate) deadline: Option<Nanos>,
+    /// When it stops waiting for an exchange of an anchored class.
+    pub(crate) patience: Option<Nanos>,
     /// What the application was last told.
     pub(crate) shown: Readiness,
     links: [Link; 9],
@@ -167,6 +169,7 @@ impl<S: Storage> Default for Flow<S> {
             idle_since: 0,
             named: None,
             deadline: None,
+            patience: None,
             shown: Readiness::default(),
             links: Default::default(),
         }

@@ -30,6 +30,7 @@ extern crate std;
 
 mod api;
 mod buffer;
+mod calls;
 mod control;
 mod cut;
 mod events;

@@ -43,9 +43,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         tunnel.flows.push(&mut self.flows, index);
         let bucket = self.bucket(tunnel_index, number);
         self.buckets.get_mut(bucket)?.push(&mut self.flows, index);
-        let class = self.tables.tunnel(tunnel_index)?.up?.class.name;
-        let number = (0..).zip(self.control.classes()).find(|(_, known)| known.name == class);
-        self.trace(index, Step::Open, number.map_or(u64::MAX, |(number, _)| number));
+        self.trace_open(index, tunnel_index);
         Some(())
     }
 
@@ -59,7 +57,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         self.bind(index, tunnel_index, number)?;
         let flow = self.flows.get_mut(index as usize)?;
         if let Mode::Client(class) = mode {
-            (flow.turn, flow.deadline) = (Turn::Fresh, Some(self.now.saturating_add(class.greeting_delay)));
+            let greeting = class.anchored.is_none().then_some(self.now.saturating_add(class.greeting_delay));
+            (flow.turn, flow.deadline) = (Turn::Fresh, greeting);
         } else {
             flow.talk.announce();
             self.want_lease(lane?);
@@ -226,7 +225,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let expired = flow.deadline.is_some_and(|deadline| deadline <= now);
         if flow.turn == Turn::Fresh {
             // Even for a flow that has been closed since, because when it closes is a secret.
-            if unsent > 0 || expired {
+            let abandoned = flow.deadline.is_none() && (flow.tx.closed || flow.failure.is_some());
+            if unsent > 0 || expired || abandoned {
                 (flow.turn, flow.deadline) = (Turn::Wanted, None);
             }
             return None;

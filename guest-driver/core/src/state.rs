@@ -73,6 +73,8 @@ pub(crate) struct Tunnel {
     pub(crate) talking: List<{ kind::TALK }>,
     pub(crate) sending: List<{ kind::SEND }>,
     pub(crate) settling: List<{ kind::SETTLE }>,
+    /// The lanes of an anchored tunnel that no flow has taken, oldest first.
+    pub(crate) offered: List<1>,
     pub(crate) memo: Memo,
     /// Whether the guest has hung up. It then says nothing more, least of all that a flow is gone, which the peer
     /// could take for delivery.
@@ -193,7 +195,7 @@ pub(crate) struct Lane {
     pub(crate) more: bool,
     /// When it opened, or its lease last changed.
     pub(crate) since: Nanos,
-    links: [Link; 1],
+    links: [Link; 2],
 }
 
 impl Node for Lane {

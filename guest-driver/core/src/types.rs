@@ -57,6 +57,7 @@ pacer_abi::coded! {
         Protocol = 5 => "a guest broke the protocol",
         Unanswered = 6 => "the other guest stopped answering",
         Unknown = 7 => "the other guest refused it, or has restarted",
+        Uncalled = 8 => "no exchange of its anchored class came in time; raise calls or request_delay",
     }
 }
 

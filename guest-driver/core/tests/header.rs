@@ -17,7 +17,8 @@ use pacer_core::{Counters, Error, Notice, Overrun, Reason, Record, Step};
 const ADDRESS: &str = "{ .ip = { [10] = 255, 255, 192, 0, 2, 1 }, .port = 7443 }";
 const EXCHANGE: &str = "{ .name = { \"big\" }, .delay = 900, .spacing = 200, .cells = 3, .request_delay = 4, \
     .up_spacing = 500, .request_cells = 6, .greeting_delay = 7, .indicator_at = 8, \
-    .leak_budget = 11, .flags = PACER_CLASS_EXTEND | PACER_CLASS_IMMEDIATE | PACER_CLASS_INDICATED | PACER_CLASS_NAMEABLE }";
+    .leak_budget = 11, .calls = 12, .call_spacing = 13, \
+    .flags = PACER_CLASS_ANCHORED | PACER_CLASS_EXTEND | PACER_CLASS_IMMEDIATE | PACER_CLASS_INDICATED | PACER_CLASS_NAMEABLE }";
 
 fn big() -> Name {
     Name::new("big").unwrap()
@@ -33,6 +34,7 @@ fn tunnel() -> TunnelInfo {
         indicator_at: Some(8),
         nameable: true,
         extend: Some(11),
+        anchored: Some(pacer_abi::Calls { count: 12, spacing: 13 }),
         ..Exchange::new(900, 200, 3)
     });
     TunnelInfo {
@@ -109,9 +111,9 @@ fn constants(cases: &mut Cases) {
 }
 
 fn arguments(cases: &mut Cases) {
-    let lease = Steady { spacing: 100, up_spacing: 200, lease: Some(3_000_000) };
+    let lease = Steady { spacing: 100, up_spacing: 200, lease: Some(3_000_000), linger: 5 };
     let steady = "{ .name = { \"big\" }, .flags = PACER_CLASS_STEADY | PACER_CLASS_LEASED, .spacing = 100, \
-                  .up_spacing = 200, .lease = 3000000 }";
+                  .up_spacing = 200, .lease = 3000000, .linger = 5 }";
     cases.add(
         "struct pacer_class",
         steady,

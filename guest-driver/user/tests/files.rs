@@ -70,9 +70,11 @@ fn every_class_setting_is_read_and_classes_keep_their_order() {
         indicator_at: Some(4 * MILLIS),
         nameable: true,
         extend: None,
+        anchored: None,
     };
-    let browse = Steady { spacing: 500 * MICROS, up_spacing: 10 * MILLIS, lease: Some(2 * SECONDS) };
-    let link = Steady { spacing: MILLIS, up_spacing: MILLIS, lease: None };
+    let browse =
+        Steady { spacing: 500 * MICROS, up_spacing: 10 * MILLIS, lease: Some(2 * SECONDS), linger: 0 };
+    let link = Steady::new(MILLIS, MILLIS);
     assert_eq!(schedules(text), [Schedule::Exchange(web), Schedule::Steady(browse), Schedule::Steady(link)]);
 }
 

@@ -36,6 +36,7 @@ fn settings(schedule: &Schedule) -> Vec<(&'static str, Option<String>)> {
             ("spacing", Some(duration(steady.spacing))),
             ("up_spacing", Some(duration(steady.up_spacing))),
             ("lease", steady.lease.map(duration)),
+            ("linger", (steady.linger > 0).then(|| duration(steady.linger))),
         ],
         Schedule::Exchange(class) => {
             let plain = Exchange::new(class.delay, class.spacing, class.cells);
@@ -55,6 +56,9 @@ fn settings(schedule: &Schedule) -> Vec<(&'static str, Option<String>)> {
                 ("nameable", class.nameable.then(|| "true".into())),
                 ("overrun", class.extend.map(|_| "\"extend\"".into())),
                 ("leak_budget", class.extend.map(|bits| bits.to_string())),
+                ("anchored", class.anchored.map(|_| "true".into())),
+                ("calls", class.anchored.map(|calls| calls.count.to_string())),
+                ("call_spacing", class.anchored.map(|calls| duration(calls.spacing))),
             ]
         }
     }
@@ -69,7 +73,7 @@ fn duration(nanos: Nanos) -> String {
 
 #[cfg(test)]
 mod tests {
-    use pacer_abi::{Name, Steady};
+    use pacer_abi::{Calls, Name, Steady};
 
     use super::*;
 
@@ -82,11 +86,12 @@ mod tests {
             greeting_delay: 2 * SECONDS,
             release: Release::Immediate,
             indicator_at: Some(MILLIS),
+            anchored: Some(Calls { count: 2, spacing: MILLIS }),
             nameable: true,
             extend: Some(500),
             ..Exchange::new(10 * MILLIS, 200 * MICROS, 7)
         };
-        let steady = Steady { spacing: MILLIS, up_spacing: 2 * MILLIS, lease: Some(SECONDS) };
+        let steady = Steady { spacing: MILLIS, up_spacing: 2 * MILLIS, lease: Some(SECONDS), linger: MILLIS };
         let classes = [("a.b", Schedule::Exchange(exchange)), ("c", Schedule::Steady(steady))]
             .map(|(name, schedule)| Class { name: Name::new(name).unwrap(), schedule });
         let file = tempfile::NamedTempFile::new().unwrap();

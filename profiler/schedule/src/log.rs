@@ -14,7 +14,7 @@ use std::fmt::{self, Write};
 use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_abi::{Class, Exchange, Name, Release, Schedule, Steady};
+use pacer_abi::{Calls, Class, Exchange, Name, Release, Schedule, Steady};
 use pacer_core::{Record, Step};
 
 const VERSION: u64 = 1;
@@ -24,7 +24,7 @@ const MOST_RECORDS: u64 = 20_000_000;
 /// No call moves more bytes than the largest window.
 const MOST_BYTES: u64 = 1 << 30;
 
-const STEPS: [(Step, &str); 8] = [
+const STEPS: [(Step, &str); 9] = [
     (Step::Open, "open"),
     (Step::Arrival, "arrival"),
     (Step::Anchor, "anchor"),
@@ -33,6 +33,7 @@ const STEPS: [(Step, &str); 8] = [
     (Step::Close, "close"),
     (Step::Overrun, "overrun"),
     (Step::Dropped, "dropped"),
+    (Step::Tunnel, "tunnel"),
 ];
 
 /// The server that was recorded. It prints as the first lines of a log.
@@ -171,6 +172,7 @@ fn settings(schedule: &Schedule) -> (&'static str, Vec<(&'static str, Option<u64
                 ("spacing", Some(class.spacing)),
                 ("up_spacing", Some(class.up_spacing)),
                 ("lease", class.lease),
+                ("linger", Some(class.linger).filter(|&linger| linger > 0)),
             ],
         ),
         Schedule::Exchange(class) => (
@@ -187,6 +189,8 @@ fn settings(schedule: &Schedule) -> (&'static str, Vec<(&'static str, Option<u64
                 ("indicator_at", class.indicator_at),
                 ("nameable", class.nameable.then_some(1)),
                 ("leak_budget", class.extend.map(u64::from)),
+                ("calls", class.anchored.map(|calls| calls.count.into())),
+                ("call_spacing", class.anchored.map(|calls| calls.spacing)),
             ],
         ),
     }
@@ -206,6 +210,7 @@ fn class(name: &str, kind: &str, words: &[&str]) -> Result<Class> {
             spacing: settings.require("spacing")?,
             up_spacing: settings.require("up_spacing")?,
             lease: settings.take("lease")?,
+            linger: settings.take("linger")?.unwrap_or(0),
         }),
         "exchange" => Schedule::Exchange(Exchange {
             delay: settings.require("delay")?,
@@ -219,6 +224,10 @@ fn class(name: &str, kind: &str, words: &[&str]) -> Result<Class> {
             indicator_at: settings.take("indicator_at")?,
             nameable: settings.flag("nameable")?,
             extend: settings.take("leak_budget")?,
+            anchored: match settings.take("calls")? {
+                Some(count) => Some(Calls { count, spacing: settings.require("call_spacing")? }),
+                None => None,
+            },
         }),
         _ => bail!("a class is `exchange` or `steady`, not {kind:?}"),
     };

@@ -5,8 +5,7 @@ use pacer_core::{Record, Step};
 use pacer_schedule::log::{self, Header};
 use pacer_schedule::{Goal, Model, Profile, Recipe, Recording, Sample};
 
-const GOAL: Goal =
-    Goal { model: Model { capacity: 1000, lead: MILLIS }, overruns_ppm: 10_000, least_spacing: MILLIS };
+const GOAL: Goal = Goal::new(Model { capacity: 1000, lead: MILLIS }, 10_000, MILLIS);
 
 fn header() -> Header {
     let plain = Exchange { request_cells: 2, ..Exchange::new(50 * MILLIS, MILLIS, 100) };
@@ -23,7 +22,12 @@ fn header() -> Header {
         ),
         (
             "browse",
-            Schedule::Steady(Steady { spacing: MILLIS, up_spacing: 2 * MILLIS, lease: Some(9 * MILLIS) }),
+            Schedule::Steady(Steady {
+                spacing: MILLIS,
+                up_spacing: 2 * MILLIS,
+                lease: Some(9 * MILLIS),
+                linger: 0,
+            }),
         ),
     ];
     let classes = classes.map(|(name, schedule)| Class { name: Name::new(name).unwrap(), schedule });
@@ -49,7 +53,7 @@ const ONE: &str = "10 1 open 0, 10 1 arrival 80, 11 1 anchor 0, 15 1 write 5000,
 
 #[test]
 fn what_is_written_is_read_back() {
-    let records: Vec<_> = (1..=8).map(|code| Record::decode([u64::MAX, 7, code, 1]).unwrap()).collect();
+    let records: Vec<_> = (1..=9).map(|code| Record::decode([u64::MAX, 7, code, 1]).unwrap()).collect();
     assert_eq!(records[7].step, Step::Dropped);
     let (text, mut found) = (header().to_string() + &log::lines(&records), Vec::new());
     assert_eq!(log::read(text.as_bytes(), |_, record| found.push(record)).unwrap(), header());
@@ -78,7 +82,11 @@ fn bad_logs_are_refused_with_the_place_and_the_cause() {
         (text(ONE).repeat(2), "line 11: a second log"),
         (text(ONE).replace("cells=100", "cells=100 colour=1"), "line 3: \"colour\" is not a setting"),
         (header().to_string(), "no whole response"),
-        (text("1 1 open 2, 1 1 arrival 80, 2 1 write 9, 2 1 close 0"), "a steady class has no anchors"),
+        (text("1 1 open 2, 1 1 arrival 80, 2 1 close 0"), "no whole page load"),
+        (
+            text(&format!("1 1 open 2, 1 1 arrival 80{}", ", 2 1 write 1073741824".repeat(9))),
+            "outlast any lease",
+        ),
         (text("1 1 open 0, 1 1 anchor 0, 2 1 write 9, 2 1 overrun 0"), "every response overran"),
     ] {
         assert!(refusal(&text).contains(expected), "{}", refusal(&text));
@@ -110,6 +118,20 @@ fn exchanges_that_were_cut_short_are_not_trusted() {
     let class = &profile.classes[0];
     assert_eq!((class.responses, class.censored, class.fitted.cells), (2, 1, 5));
     assert!(profile.warnings.iter().any(|warning| warning.contains("will miss the overrun rate")));
+}
+
+#[test]
+fn steady_traffic_is_cut_into_loads_by_tunnel_and_by_silence() {
+    // Flows 1 and 2 share a tunnel. Flow 1's large write keeps it busy for 2 s.
+    let recording = read(
+        "10 1 open 2, 10 1 tunnel 5, 11 1 arrival 80, 12 3 open 2, 12 3 tunnel 6, 13 3 arrival 30, \
+         14 1 write 2000000, 15 3 write 300, 2500 2 open 2, 2500 2 tunnel 5, 2501 2 arrival 20, 2502 2 write 7, \
+         4000 1 arrival 50, 4001 1 write 500, 6000 1 write 24, \
+         8000 1 arrival 60, 8001 1 write 600, 8002 0 dropped 4, 8003 1 write 600",
+    );
+    let (loads, others) = recording.steady.loads(&recording.header, 2, GOAL.idle);
+    let sizes: Vec<_> = loads.iter().map(|load| (load.bytes(false), load.bytes(true))).collect();
+    assert_eq!((sizes, others), (vec![(100, 2_000_007), (50, 500), (30, 300)], 2));
 }
 
 #[test]

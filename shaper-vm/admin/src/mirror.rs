@@ -26,6 +26,25 @@ pub struct TenantConfig {
     geometry: pacer_abi::Geometry,
     outward: bool,
     min_spacing: Nanos,
+    max_rate: Option<u32>,
+    max_classes: usize,
+    #[serde(with = "name")]
+    family: Option<pacer_abi::Name>,
+}
+
+mod name {
+    use pacer_abi::Name;
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(name: &Option<Name>, to: S) -> Result<S::Ok, S::Error> {
+        name.as_ref().map(Name::as_str).serialize(to)
+    }
+
+    pub(super) fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Option<Name>, D::Error> {
+        let text = Option::<String>::deserialize(from)?;
+        text.map(|text| Name::new(&text).ok_or_else(|| D::Error::custom("not a name"))).transpose()
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -108,7 +108,8 @@ pub async fn join(socket: &Path) -> Result<(Tenancy, Attachment)> {
     };
     received.await.map_err(|error| match error.kind() {
         ErrorKind::UnexpectedEof => {
-            anyhow::anyhow!("{shown} hung up; does this tenant have a guest already?")
+            anyhow::anyhow!("{shown} hung up; does this tenant have a guest already? A second program needs a tenant of its \
+                 own, with `parent` set to this one")
         }
         _ => anyhow::Error::from(error).context(format!("cannot join the shaper at {shown}")),
     })

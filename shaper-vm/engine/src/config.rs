@@ -1,6 +1,6 @@
 //! What a provider configures.
 
-use pacer_abi::{Geometry, GeometryError, MICROS, MILLIS, Nanos, SECONDS};
+use pacer_abi::{Geometry, GeometryError, MAX_CLASSES, MICROS, MILLIS, Name, Nanos, SECONDS};
 
 use crate::wire::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE};
 
@@ -80,6 +80,26 @@ pub struct TenantConfig {
     pub outward: bool,
     /// The least spacing that its classes may have.
     pub min_spacing: Nanos,
+    /// The most cells that it sends in a second. Slots beyond that wait.
+    pub max_rate: Option<u32>,
+    /// The most classes that it may have.
+    pub max_classes: usize,
+    /// Tenants of one family belong to one guest: a request to any of them starts the anchored exchanges of all.
+    pub family: Option<Name>,
+}
+
+impl TenantConfig {
+    /// A server that nothing but its region limits.
+    pub const fn new(geometry: Geometry) -> Self {
+        Self {
+            geometry,
+            outward: false,
+            min_spacing: 0,
+            max_rate: None,
+            max_classes: MAX_CLASSES,
+            family: None,
+        }
+    }
 }
 
 /// A setting that the engine cannot run with.

@@ -3,8 +3,9 @@
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use pacer_abi::{Class, Key, MAX_CLASSES, MAX_KEYS, Name, Nanos, Rejection};
+use pacer_abi::{Class, Key, MAX_CLASSES, MAX_KEYS, Name, Rejection};
 
+use crate::TenantConfig;
 use crate::keys::Secret;
 
 /// A key's public name, which a client's first message carries.
@@ -28,11 +29,11 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    pub(crate) fn add_class(&mut self, class: Class, min_spacing: Nanos) -> Result<(), Rejection> {
-        if self.classes.len() == MAX_CLASSES {
+    pub(crate) fn add_class(&mut self, class: Class, limits: &TenantConfig) -> Result<(), Rejection> {
+        if self.classes.len() >= limits.max_classes.min(MAX_CLASSES) {
             return Err(Rejection::TooManyClasses);
         }
-        let allowed = Some(class).filter(|class| class.least_spacing() >= min_spacing);
+        let allowed = Some(class).filter(|class| class.least_spacing() >= limits.min_spacing);
         self.classes.push(allowed);
         self.names.insert(class.name, allowed.ok_or(Rejection::Spacing)?);
         Ok(())

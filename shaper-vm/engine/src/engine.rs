@@ -128,6 +128,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, mut entropy: impl FnMut() -> u64) {
         (self.now, self.touched) = (self.now.max(boundary), false);
         batch.clear();
+        self.share_anchors();
         for (_, tenant) in &mut self.tenants {
             tenant.advance(boundary);
         }
@@ -148,6 +149,25 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             if core::mem::take(&mut tenant.stirred) {
                 self.wakeups.push(tenant.id);
             }
+        }
+    }
+
+    /// Has each request that became complete start the anchored exchanges of its tenant's family.
+    fn share_anchors(&mut self) {
+        for &index in &self.turns {
+            let source = &mut self.tenants[index];
+            if source.planner.anchors.is_empty() {
+                continue;
+            }
+            let (family, mut anchors) = (source.limits.family, core::mem::take(&mut source.planner.anchors));
+            for (other, tenant) in self.tenants.iter_mut().filter(|(_, tenant)| tenant.planner.makes_calls())
+            {
+                if other == index || family.is_some() && tenant.limits.family == family {
+                    tenant.planner.book_calls(&anchors);
+                }
+            }
+            anchors.clear();
+            self.tenants[index].planner.anchors = anchors;
         }
     }
 

@@ -37,6 +37,8 @@ struct Lane {
     taken: u32,
     /// The number of the first loss that this guest heard of. Earlier ones were its predecessor's.
     first_repair: Option<u32>,
+    /// When a payload last passed, in either direction.
+    used: Option<Nanos>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,6 +56,8 @@ pub(crate) struct Public<'a> {
 
 pub(crate) struct Port<M> {
     pub(crate) end: ShaperEnd<M>,
+    /// The boundary being prepared, or the arrival time of the packet being read.
+    pub(crate) now: Nanos,
     guest_delay: Nanos,
     lanes: Vec<Lane>,
     mailboxes: Vec<Mailbox>,
@@ -66,6 +70,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         let geometry = end.geometry();
         Self {
             end,
+            now: 0,
             guest_delay,
             lanes: vec![Lane::default(); geometry.lanes as usize],
             mailboxes: vec![Mailbox::default(); geometry.tunnels as usize],
@@ -105,7 +110,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             let state = &mut self.lanes[lane as usize];
             match source {
                 Source::Fresh if self.end.take(handle, state.taken, slot, payload) => {
-                    state.taken = state.taken.wrapping_add(1);
+                    (state.taken, state.used) = (state.taken.wrapping_add(1), Some(self.now));
                     return Content::Payload;
                 }
                 Source::Repair(number)
@@ -155,6 +160,9 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         };
         if self.announce(tunnel, public) {
             let lane = lane.filter(|&lane| self.lane(lane).is_some());
+            if let Some(lane) = lane {
+                self.lanes[lane as usize].used = Some(self.now);
+            }
             // What finds no room is a gap, which the two guests repair or report.
             let _ = self.end.deliver(tunnel, lane, bytes);
         }
@@ -267,7 +275,9 @@ impl<M: Deref<Target = [AtomicU64]>> Declassified for Port<M> {
         self.end.indicator(self.lane(lane)?)
     }
 
-    fn more(&self, lane: u32) -> bool {
-        self.lane(lane).is_some_and(|handle| self.end.more(handle, self.lanes[lane as usize].taken))
+    fn more(&self, lane: u32, linger: Nanos) -> bool {
+        let Lane { taken, used, .. } = self.lanes[lane as usize];
+        let lingers = linger > 0 && used.is_some_and(|used| self.now < used + linger);
+        self.lane(lane).is_some_and(|handle| lingers || self.end.more(handle, taken))
     }
 }

@@ -23,7 +23,7 @@ pub(crate) const BEAT: Nanos = 50 * MILLIS;
 pub(crate) struct Tenant<M> {
     pub(crate) id: TenantId,
     config: Config,
-    limits: TenantConfig,
+    pub(crate) limits: TenantConfig,
     directory: Arc<Directory>,
     /// The configuration that the guest is installing.
     draft: Directory,
@@ -46,7 +46,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             draft: Directory::default(),
             gate: Gate::new(config, limits),
             jobs: 0,
-            planner: Planner::new(config, limits.geometry),
+            planner: Planner::new(config, &limits),
             port: Port::new(end, config.guest_delay),
             next_beat: 0,
             stirred: false,
@@ -59,6 +59,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Step 1, for one datagram.
     pub(crate) fn receive(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Nanos) -> bool {
+        self.port.now = stamp;
         match packet.first() {
             Some(&kind::HELLO) => {
                 self.gate.on_hello(packet, from, stamp, &self.directory, self.planner.has_free_lane());
@@ -117,6 +118,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Reads the guest's commands and runs the timers, ahead of planning.
     pub(crate) fn advance(&mut self, now: Nanos) {
+        self.port.now = now;
         if self.port.poll_attach() {
             self.draft = Directory::default();
             self.hang_up_all(now);
@@ -137,7 +139,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     fn obey(&mut self, command: Command, now: Nanos) -> Result<(), Fault> {
         let mut installed = Ok(());
         match command {
-            Command::Class(class) => installed = self.draft.add_class(class, self.limits.min_spacing),
+            Command::Class(class) => installed = self.draft.add_class(class, &self.limits),
             Command::Key(key) => installed = self.draft.add_key(key),
             Command::Commit => self.directory = Arc::new(core::mem::take(&mut self.draft)),
             Command::Dial { dial, .. } if !self.limits.outward => {

@@ -1,9 +1,12 @@
 //! The real engine and guest core, end to end on a virtual clock.
 
+mod congestion;
 mod delivery;
 mod exchanges;
 mod noninterference;
 mod steady;
+mod tenants;
+mod tiers;
 mod trace;
 mod tunnels;
 
@@ -44,7 +47,10 @@ fn exchange(timetable: Exchange) -> Class {
 }
 
 fn steady(spacing: Nanos, up_spacing: Nanos, lease: Option<Nanos>) -> Class {
-    Class { name: Name::DEFAULT, schedule: Schedule::Steady(Steady { spacing, up_spacing, lease }) }
+    Class {
+        name: Name::DEFAULT,
+        schedule: Schedule::Steady(Steady { spacing, up_spacing, lease, linger: 0 }),
+    }
 }
 
 /// When a node's cells left.

@@ -1,7 +1,7 @@
 //! Steady classes, with and without leases.
 
-use pacer_abi::{Leak, MICROS, MILLIS, SECONDS};
-use pacer_sim::{Flow, Link, Reading, Setup, World};
+use pacer_abi::{Class, Leak, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
+use pacer_sim::{Flow, Link, Reading, Round, Setup, World};
 
 use crate::{CELL, UP, cell_times, steady, succeed};
 
@@ -77,4 +77,28 @@ fn a_lease_that_a_slow_reader_s_credit_starts_goes_in_the_ledger() {
     let mut world = World::new(&setup, vec![flow]);
     succeed(&mut world);
     assert_eq!(world.nodes[1].guest.ledger().entry(Leak::LeaseRenewal).count, 1);
+}
+
+#[test]
+fn a_lease_that_lingers_outlasts_pauses_and_shows_only_how_many_leases_passed() {
+    let run = |thinks: &[u64]| {
+        let class =
+            Steady { lease: Some(100 * MILLIS), linger: 60 * MILLIS, ..Steady::new(MILLIS, 10 * MILLIS) };
+        let class = Class { name: Name::DEFAULT, schedule: Schedule::Steady(class) };
+        let mut flow = Flow::new(UP, 100, 10);
+        // Each answer comes unasked, a pause after the last.
+        let answer = |&think| Round { request: 0, think: think * MILLIS, response: think, indicator: None };
+        flow.rounds.extend(thinks.iter().map(answer));
+        let link = Link { rtt: MILLIS, ..Link::default() };
+        let mut world = World::new(&Setup { link, ..Setup::new(class) }, vec![flow]);
+        succeed(&mut world);
+        world.run_until(3 * SECONDS);
+        let charged = world.nodes.iter().map(|node| node.guest.ledger().entry(Leak::LeaseRenewal).count);
+        let renewals: u64 = charged.sum();
+        (cell_times(&world, 0), renewals, world.trace)
+    };
+    let (times, renewals, trace) = run(&[50, 50, 50]);
+    assert_eq!((times.len(), times[299] - times[0], renewals), (300, 299 * MILLIS, 2));
+    assert!(run(&[10, 45, 20, 55, 55, 40]).2 == trace);
+    assert_eq!(run(&[20]).0.len(), 100);
 }

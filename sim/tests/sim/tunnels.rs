@@ -136,7 +136,7 @@ fn a_guest_that_breaks_the_interface_is_cut_off_and_its_exchanges_run_on_dummies
     world.nodes[0].scribble(1, 1);
     world.nodes[0].paused_until = 40 * SECONDS;
     assert!(world.finish(30 * SECONDS));
-    assert_eq!(world.nodes[0].engine.fault(world.nodes[0].tenant), Some(Fault::Index));
+    assert_eq!(world.nodes[0].fault(), Some(Fault::Index));
     assert_eq!(cell_times(&world, 0).len(), 40);
     assert_eq!(world.outcomes[0].result, Some(Err(Error::Reset(Reason::Unanswered))));
     world.run_until(40 * SECONDS);

@@ -127,7 +127,8 @@ impl Stage<'_> {
     }
 
     fn start(&mut self, index: u32, kind: u8) {
-        let steady = |lease| Schedule::Steady(Steady { spacing: MILLIS, up_spacing: MILLIS, lease });
+        let steady =
+            |lease| Schedule::Steady(Steady { spacing: MILLIS, up_spacing: MILLIS, lease, linger: 0 });
         let exchange = Exchange::new(MILLIS, MILLIS, 6);
         let schedule = match kind % 4 {
             0 => Schedule::Exchange(exchange),

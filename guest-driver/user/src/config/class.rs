@@ -1,6 +1,6 @@
 //! The `[class.NAME]` tables.
 
-use pacer_abi::{Class, Exchange, Name, Release, Schedule, Steady};
+use pacer_abi::{Calls, Class, Exchange, Name, Release, Schedule, Steady};
 
 use crate::table::{Entry, Result, Table};
 
@@ -44,6 +44,7 @@ fn exchange(class: &Entry<'_>, mut table: Table<'_>) -> Result<Exchange> {
         false => Err(entry.error(r#"`leak_budget` needs overrun = "extend"; add that, or remove it"#)),
     })?;
     exchange.extend = if extend { Some(require(class, budget, "leak_budget = 10000")?) } else { None };
+    exchange.anchored = calls(class, &mut table)?;
     table.finish(&format!("in class `{}`, which does not have `steady = true`", class.name))?;
 
     require(class, delay, r#"delay = "10ms""#)?;
@@ -52,14 +53,27 @@ fn exchange(class: &Entry<'_>, mut table: Table<'_>) -> Result<Exchange> {
     Ok(exchange)
 }
 
+fn calls(class: &Entry<'_>, table: &mut Table<'_>) -> Result<Option<Calls>> {
+    let anchored = table.take("anchored", Entry::flag)? == Some(true);
+    let check = |entry: &Entry<'_>| match anchored {
+        true => Ok(()),
+        false => Err(entry.error(format!("`{}` needs anchored = true; add that, or remove it", entry.name))),
+    };
+    let count = table.take("calls", |entry| check(entry).and_then(|()| entry.count()))?.unwrap_or(1);
+    let spacing = table.take("call_spacing", |entry| check(entry).and_then(|()| entry.duration()))?;
+    let spacing = require(class, spacing.or((count < 2).then_some(0)), r#"call_spacing = "20ms""#)?;
+    Ok(anchored.then_some(Calls { count, spacing }))
+}
+
 fn steady(class: &Entry<'_>, mut table: Table<'_>) -> Result<Steady> {
     let spacing = table.take("spacing", Entry::duration)?;
     let up_spacing = table.take("up_spacing", Entry::duration)?;
     let lease = table.take("lease", Entry::duration)?;
+    let linger = table.take("linger", Entry::duration)?.unwrap_or(0);
     table.finish(&format!("in the steady class `{}`", class.name))?;
 
     let spacing = require(class, spacing, r#"spacing = "500us""#)?;
-    Ok(Steady { spacing, up_spacing: up_spacing.unwrap_or(spacing), lease })
+    Ok(Steady { spacing, up_spacing: up_spacing.unwrap_or(spacing), lease, linger })
 }
 
 fn require<T>(class: &Entry<'_>, value: Option<T>, example: &str) -> Result<T> {

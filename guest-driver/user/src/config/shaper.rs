@@ -53,7 +53,7 @@ impl ShaperConfig {
 
     /// The limits of a guest.
     pub fn tenant(&self) -> TenantConfig {
-        TenantConfig { geometry: self.geometry(), outward: self.outward, min_spacing: 0 }
+        TenantConfig { outward: self.outward, ..TenantConfig::new(self.geometry()) }
     }
 
     fn geometry(&self) -> Geometry {

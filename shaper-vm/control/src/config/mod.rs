@@ -5,7 +5,7 @@ mod vm;
 
 use std::path::{self, Path, PathBuf};
 
-use pacer_abi::{Geometry, MILLIS};
+use pacer_abi::{Geometry, MILLIS, Name};
 use pacer_admin::MAX_REGIONS;
 use pacer_engine::TenantConfig;
 use pacer_user::ShaperConfig;
@@ -77,8 +77,13 @@ impl Config {
 
     /// The layout of a tenant's region, and what its guest may do.
     pub(crate) fn limits(&self, tenant: &Tenant) -> TenantConfig {
-        let hosted =
-            TenantConfig { min_spacing: tenant.min_spacing, outward: tenant.outward, ..self.shaper.tenant() };
+        let family = Name::new(tenant.parent.as_ref().unwrap_or(&tenant.name));
+        let hosted = TenantConfig {
+            min_spacing: tenant.min_spacing,
+            outward: tenant.outward,
+            family,
+            ..self.shaper.tenant()
+        };
         let fitted = |vm: &Vm| Geometry::fitting(vm.region_size / size_of::<u64>(), hosted.geometry.payload);
         // Every cell size fits the least `region_size`, and the shaper checks the layout again.
         TenantConfig { geometry: self.vm.as_ref().and_then(fitted).unwrap_or(hosted.geometry), ..hosted }

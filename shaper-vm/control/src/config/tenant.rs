@@ -28,6 +28,8 @@ pub struct Tenant {
     pub min_spacing: Nanos,
     /// Whether its guest may open tunnels.
     pub outward: bool,
+    /// The tenant whose requests start this one's anchored exchanges: the same guest, at another socket.
+    pub parent: Option<String>,
 }
 
 impl Tenant {
@@ -60,13 +62,21 @@ impl Tenant {
             })
         })?;
         let min_spacing = table.take("min_spacing", Entry::duration)?.unwrap_or(0);
-        let outward = table.take("outward", Entry::flag)?.unwrap_or(false);
+        let parent = table.take("parent", |entry| {
+            let is_parent =
+                |text: &str| others.iter().any(|other| other.name == text && other.parent.is_none());
+            entry.text("the name of a tenant above this one that has no parent itself", |text| {
+                is_parent(text).then(|| text.to_owned())
+            })
+        })?;
+        let outward = table.take("outward", Entry::flag)?.unwrap_or(parent.is_some());
         table.finish(&format!("in [tenant.{name}]"))?;
 
         let error = |problem: &str| entry.error(format!("tenant `{name}` {problem}"));
         let address = v4.or(v6).ok_or_else(|| error("has no address; add `address` or `address6`"))?;
         let (second_address, port) = (v4.and(v6), port.unwrap_or(DEFAULT_PORT));
-        let tenant = Self { name: name.into(), address, second_address, port, forward, min_spacing, outward };
+        let tenant =
+            Self { name: name.into(), address, second_address, port, forward, min_spacing, outward, parent };
         if vm.is_none() && second_address.is_some() {
             return Err(error(
                 r#"has two addresses, and the hosted shaper binds one; "::" takes both kinds"#,

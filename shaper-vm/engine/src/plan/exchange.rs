@@ -40,6 +40,7 @@ pub(super) enum Turn {
 #[derive(Debug)]
 pub(super) struct Lease {
     pub(super) length: Nanos,
+    pub(super) linger: Nanos,
     slots: u64,
     /// Leases begun. Cells carry it, so that a lease that either end begins runs in both directions.
     term: u8,
@@ -136,6 +137,7 @@ impl Exchange {
         let spacing = if is_client { class.up_spacing } else { class.spacing };
         let lease = class.lease.map(|length| Lease {
             length,
+            linger: class.linger,
             slots: length.div_ceil(spacing),
             term: 0,
             heard: 0,

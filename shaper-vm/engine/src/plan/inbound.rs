@@ -78,6 +78,7 @@ impl Planner {
                 Some(offset) => (exchange.phase, exchange.next) = (Phase::Anchored, stamp + offset),
                 None => exchange.respond(stamp, &class),
             }
+            self.anchors.push(stamp);
             self.notices.push_back(Notice::Anchored { lane });
         } else {
             self.notices.push_back(Notice::Arrived { lane });

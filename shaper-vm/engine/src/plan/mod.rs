@@ -4,7 +4,9 @@
 //! are the configuration, the public parts of packets with their arrival times, a client's requests to open
 //! an exchange, and the two answers of [`Declassified`]. That is why no packet depends on a secret.
 
+mod allowance;
 mod calendar;
+mod calls;
 mod exchange;
 mod inbound;
 mod outbound;
@@ -19,13 +21,15 @@ use core::net::SocketAddr;
 use pacer_abi::{Class, Ending, Geometry, Ledger, Nanos, Schedule, Traffic};
 use slab::Slab;
 
+use self::allowance::Allowance;
 use self::calendar::Calendar;
+use self::calls::Calls;
 pub(crate) use self::exchange::Source;
 use self::exchange::{Exchange, Phase, Turn};
 pub(crate) use self::inbound::Admission;
 pub(crate) use self::tunnel::{Role, Tunnel};
-use crate::Config;
 use crate::wire::{Label, Note};
+use crate::{Config, TenantConfig};
 
 /// Requests that may wait for a lane.
 const MOST_WAITING: usize = 1 << 16;
@@ -36,9 +40,9 @@ pub(crate) trait Declassified {
     /// allowing indicators.
     fn indicator(&self, lane: u32) -> Option<u32>;
 
-    /// Whether data waits for another lease, or for an extension. This is the one secret input, and the ledger
-    /// is charged for it.
-    fn more(&self, lane: u32) -> bool;
+    /// Whether data waits for another lease or for an extension, or passed within the last `linger`. This is
+    /// the one secret input, and the ledger is charged for it.
+    fn more(&self, lane: u32, linger: Nanos) -> bool;
 }
 
 /// A packet that will leave in this epoch's batch.
@@ -96,6 +100,10 @@ pub(crate) struct Planner {
     waiting: usize,
     /// How many exchanges had started at the last extension.
     last_extended: u64,
+    allowance: Allowance,
+    calls: Calls,
+    /// When requests became complete, since the last batch.
+    pub(crate) anchors: Vec<Nanos>,
     fates: Vec<recovery::Fate>,
     notices: VecDeque<Notice>,
     pub(crate) traffic: Traffic,
@@ -103,10 +111,10 @@ pub(crate) struct Planner {
 }
 
 impl Planner {
-    pub(crate) fn new(config: Config, geometry: Geometry) -> Self {
+    pub(crate) fn new(config: Config, limits: &TenantConfig) -> Self {
         Self {
             config,
-            geometry,
+            geometry: limits.geometry,
             tunnels: Vec::new(),
             tunnel_timers: Calendar::default(),
             notes: VecDeque::new(),
@@ -116,6 +124,9 @@ impl Planner {
             starved: VecDeque::new(),
             waiting: 0,
             last_extended: 0,
+            allowance: Allowance::new(limits.max_rate, config.epoch),
+            calls: Calls::default(),
+            anchors: Vec::new(),
             fates: Vec::new(),
             notices: VecDeque::new(),
             traffic: Traffic::default(),
@@ -149,7 +160,10 @@ impl Planner {
         if !(self.notes.is_empty() && self.ready.is_empty()) {
             return Some(0);
         }
-        self.tunnel_timers.next().into_iter().chain(self.exchange_timers.next()).min()
+        [self.tunnel_timers.next(), self.exchange_timers.next(), self.calls.next()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub(crate) fn poll_notice(&mut self) -> Option<Notice> {
@@ -162,6 +176,7 @@ impl Planner {
         if self.tunnels.len() <= index as usize {
             self.tunnels.resize_with(index as usize + 1, || None);
         }
+        self.calls.enrol(index, &tunnel);
         self.tunnels[index as usize] = Some(tunnel);
         self.traffic.tunnels += 1;
         self.arm_tunnel(index);
@@ -177,6 +192,7 @@ impl Planner {
     pub(crate) fn close_tunnel(&mut self, index: u32, ending: Ending, now: Nanos) {
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
         tunnel.ending = Some(ending);
+        self.calls.dismiss(index);
         self.waiting -= core::mem::take(&mut tunnel.requests).len();
         if tunnel.starved {
             self.starved.retain(|&starved| starved != index);
@@ -197,7 +213,7 @@ impl Planner {
 
     /// A client's application has written: start an exchange, or a lease if none is running.
     pub(crate) fn request(&mut self, index: u32, token: u64, now: Nanos) -> Result<(), Flood> {
-        if !self.tunnel(index).is_some_and(Tunnel::is_client) {
+        if !self.tunnel(index).is_some_and(Tunnel::is_client) || self.calls.has(index) {
             return Ok(());
         }
         match self.steady_lane(index) {
@@ -208,14 +224,17 @@ impl Planner {
                 self.arm_exchange(lane);
             }
             None if self.waiting == MOST_WAITING => return Err(Flood),
-            None => {
-                live(&mut self.tunnels, index).ok_or(Flood)?.requests.push_back(token);
-                self.waiting += 1;
-                self.list_starved(index);
-                self.admit_waiting(now);
-            }
+            None => self.enqueue(index, token, now),
         }
         Ok(())
+    }
+
+    fn enqueue(&mut self, index: u32, token: u64, now: Nanos) {
+        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
+        tunnel.requests.push_back(token);
+        self.waiting += 1;
+        self.list_starved(index);
+        self.admit_waiting(now);
     }
 
     /// Has a tunnel take its turn at the free lanes, if a request waits and its own limit allows one more.

@@ -17,6 +17,7 @@ impl Planner {
         while let Some(index) = self.tunnel_timers.pop(now) {
             self.advance_tunnel(index, now, directory);
         }
+        self.open_calls(now);
         while let Some(lane) = self.exchange_timers.pop(now) {
             let exchange = &mut self.exchanges[lane as usize];
             exchange.turn = Turn::Ready;
@@ -44,13 +45,15 @@ impl Planner {
                 planned += 1;
             }
         }
-        while planned < quota
+        let (quota, mut cells) = (self.allowance.available(now).min(quota - planned), 0);
+        while cells < quota
             && let Some(lane) = self.ready.pop_front()
         {
-            let share = ((quota - planned) / (self.ready.len() + 1)).clamp(1, RUN);
-            planned += self.plan_cells(lane, now, share, guest, &mut emit);
+            let share = ((quota - cells) / (self.ready.len() + 1)).clamp(1, RUN);
+            cells += self.plan_cells(lane, now, share, guest, &mut emit);
         }
-        planned
+        self.allowance.spend(cells);
+        planned + cells
     }
 
     fn advance_tunnel(&mut self, index: u32, now: Nanos, directory: &Directory) {
@@ -133,7 +136,7 @@ impl Planner {
                 let since = self.traffic.exchanges - self.last_extended;
                 let cost = if is_first { code_bits(since) + 1 } else { 1 };
                 let granted =
-                    self.ledger.entry(Leak::Extension).bits + cost <= budget.into() && guest.more(lane);
+                    self.ledger.entry(Leak::Extension).bits + cost <= budget.into() && guest.more(lane, 0);
                 if granted {
                     self.ledger.charge(Leak::Extension, cost);
                     self.last_extended = self.traffic.exchanges;
@@ -175,7 +178,7 @@ impl Planner {
         let was_running = exchange.phase == Phase::Running;
         let Some(lease) = &mut exchange.lease else { return };
         lease.asked += 1;
-        let running = guest.more(lane);
+        let running = guest.more(lane, lease.linger);
         if running {
             self.ledger.charge(Leak::LeaseRenewal, code_bits(core::mem::take(&mut lease.asked)));
             exchange.begin_lease(now);

@@ -43,7 +43,7 @@ impl Shaper {
         };
         let region: Arc<[_]> = (0..geometry.words().unwrap()).map(|_| AtomicU64::new(0)).collect();
         let mut engine = Engine::new(config).unwrap();
-        let limits = TenantConfig { geometry, outward: true, min_spacing: 0 };
+        let limits = TenantConfig { outward: true, ..TenantConfig::new(geometry) };
         let tenant = engine.add_tenant(Arc::clone(&region), limits, 1).unwrap();
         let mut shaper = Self { engine, tenant, batch: Batch::new(&config), entropy };
         let mut guest = GuestEnd::new(region);
@@ -67,7 +67,7 @@ impl Shaper {
 }
 
 fn server() -> Shaper {
-    let schedule = Schedule::Steady(Steady { spacing: 2 * MILLIS, up_spacing: 2 * MILLIS, lease: None });
+    let schedule = Schedule::Steady(Steady::new(2 * MILLIS, 2 * MILLIS));
     let class = Class { name: Name::DEFAULT, schedule };
     Shaper::new(&[Command::Class(class), Command::Key(KEY), Command::Commit], 1)
 }

@@ -40,13 +40,13 @@ pub(crate) fn start(settings: Settings) -> Shaper {
 }
 
 pub(crate) fn steady(spacing: Nanos, up_spacing: Nanos) -> Schedule {
-    Schedule::Steady(Steady { spacing, up_spacing, lease: None })
+    Schedule::Steady(Steady::new(spacing, up_spacing))
 }
 
 pub(crate) fn tenant_config(outward: bool) -> TenantConfig {
     let cell_size = if outward { Settings::client() } else { Settings::server() }.engine.cell_size;
     let geometry = Geometry::hosted(payload_size(cell_size).try_into().unwrap());
-    TenantConfig { geometry, outward, min_spacing: US }
+    TenantConfig { outward, min_spacing: US, ..TenantConfig::new(geometry) }
 }
 
 pub(crate) struct End {

@@ -1,0 +1,65 @@
+//! The engine in a made-up shell, which sleeps when nothing is due.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use pacer_abi::Nanos;
+use pacer_engine::{Batch, Config, Engine, TenantConfig, TenantId};
+
+use crate::Region;
+
+/// A shaper, which several nodes may share.
+pub struct Shaper {
+    /// Its engine.
+    pub engine: Engine<Region>,
+    /// The real time spent in the engine's `prepare`, for benchmarks.
+    pub preparing: Duration,
+    pub(crate) batch: Batch,
+    /// Whether a guest has rung its doorbell.
+    pub(crate) rung: bool,
+    entropy: Rng,
+    last_boundary: Nanos,
+}
+
+impl Shaper {
+    pub(crate) fn new(config: Config, seed: u64) -> Self {
+        Self {
+            engine: Engine::new(config).expect("a valid configuration"),
+            preparing: Duration::ZERO,
+            batch: Batch::new(&config),
+            rung: false,
+            entropy: Rng::with_seed(seed),
+            last_boundary: 0,
+        }
+    }
+
+    pub(crate) fn add_tenant(&mut self, region: &Region, config: TenantConfig) -> TenantId {
+        self.engine.add_tenant(region.clone(), config, self.entropy.u64(..)).expect("a valid tenant")
+    }
+
+    /// Forgets every tenant.
+    pub(crate) fn restart(&mut self) {
+        self.engine = Engine::new(*self.engine.config()).expect("a valid configuration");
+    }
+
+    /// The boundary at which it next runs.
+    pub(crate) fn next_boundary(&self, now: Nanos) -> Nanos {
+        let due = if self.rung { now } else { self.engine.next_due().max(now) };
+        due.max(self.last_boundary + 1).next_multiple_of(self.engine.config().epoch)
+    }
+
+    /// Runs one epoch.
+    pub(crate) fn prepare(&mut self, boundary: Nanos) {
+        (self.last_boundary, self.rung) = (boundary, false);
+        let start = Instant::now();
+        self.engine.prepare(boundary, &mut self.batch, || self.entropy.u64(..));
+        self.preparing += start.elapsed();
+        self.run_jobs();
+    }
+
+    pub(crate) fn run_jobs(&mut self) {
+        while let Some(job) = self.engine.poll_job() {
+            self.engine.finish(job.run(std::array::from_fn(|_| self.entropy.u8(..))));
+        }
+    }
+}
