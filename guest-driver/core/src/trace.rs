@@ -5,7 +5,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::Nanos;
+use pacer_abi::{Nanos, Schedule};
 
 use crate::buffer::Storage;
 use crate::{Error, Guest};
@@ -24,6 +24,7 @@ pacer_abi::coded! {
         Close = 6 => "the application ended its stream",
         Overrun = 7 => "the response overran its class",
         Dropped = 8 => "this many records found no room",
+        Tunnel = 9 => "the flow that just opened shares the steady tunnel with this number",
     }
 }
 
@@ -102,6 +103,18 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         }
         let value = core::mem::take(&mut trace.dropped);
         (value > 0).then_some(Record { time: self.now, flow: 0, step: Step::Dropped, value })
+    }
+
+    /// Notes that a flow has opened in a tunnel.
+    pub(crate) fn trace_open(&mut self, index: u32, tunnel: u32) -> Option<()> {
+        self.trace.as_ref()?;
+        let class = self.tables.tunnel(tunnel)?.up?.class;
+        let number = (0..).zip(self.control.classes()).find(|(_, known)| known.name == class.name);
+        self.trace(index, Step::Open, number.map_or(u64::MAX, |(number, _)| number));
+        if matches!(class.schedule, Schedule::Steady(_)) {
+            self.trace(index, Step::Tunnel, tunnel.into());
+        }
+        Some(())
     }
 
     pub(crate) fn trace(&mut self, index: u32, step: Step, value: u64) {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use pacer_abi::MICROS;
+use pacer_abi::{MICROS, MILLIS};
 use pacer_profiler::{Output, classes_toml, progress, write_file};
 
 use crate::{Goal, Model, Profile, Recipe, Recording, report};
@@ -23,7 +23,7 @@ pub struct Args {
     /// How to choose each schedule
     #[arg(long, value_enum, default_value = "replay")]
     recipe: Recipe,
-    /// The share of responses that may overrun, such as 0.1% or 0.001
+    /// The share of responses that may overrun, or of page loads that may need a second lease, such as 0.1% or 0.001
     #[arg(long, value_name = "RATE", default_value = "1%", value_parser = parts_per_million)]
     overrun_rate: u64,
     /// The most that a response may send, in Mbit/s of payload
@@ -32,6 +32,12 @@ pub struct Args {
     /// How many microseconds before its slot a cell must be written
     #[arg(long, value_name = "MICROS", default_value_t = 2000, value_parser = value_parser!(u64).range(..=10_000_000))]
     lead: u64,
+    /// In a steady class, the milliseconds of silence that part one page load from the next
+    #[arg(long, value_name = "MILLIS", default_value_t = 1000, value_parser = value_parser!(u64).range(1..=3_600_000))]
+    idle: u64,
+    /// In a steady class, how many times as long as in the log the mean page load may take
+    #[arg(long, value_name = "FACTOR", default_value = "2", value_parser = factor)]
+    slowdown: f64,
     #[command(flatten)]
     output: Output,
 }
@@ -46,7 +52,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let model = Model { capacity: recording.header.capacity, lead: args.lead * MICROS };
     let least_spacing = (8 * model.capacity * MICROS).div_ceil(args.top_speed);
-    let goal = Goal { model, overruns_ppm: args.overrun_rate, least_spacing };
+    let goal = Goal {
+        idle: args.idle * MILLIS,
+        slowdown: args.slowdown,
+        ..Goal::new(model, args.overrun_rate, least_spacing)
+    };
     let profile = Profile::new(&recording, args.recipe, &goal).with_context(place)?;
     for warning in &profile.warnings {
         eprintln!("warning: {warning}");
@@ -74,6 +84,11 @@ fn read(path: &Path) -> Result<Recording> {
     let file = File::open(path)?;
     let bar = progress("reading", file.metadata()?.len());
     Recording::read(BufReader::with_capacity(1 << 16, bar.wrap_read(file)))
+}
+
+fn factor(text: &str) -> Result<f64, &'static str> {
+    let factor = text.parse().ok().filter(|factor| (1.0..=100.0).contains(factor));
+    factor.ok_or("give a factor from 1 to 100, such as 1.5")
 }
 
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range is checked")]

@@ -1,7 +1,7 @@
 //! Choosing schedules.
 
 use anyhow::{Context, Result};
-use pacer_abi::{Class, Exchange, MICROS, Nanos, Schedule};
+use pacer_abi::{Class, Exchange, MICROS, Nanos, SECONDS, Schedule};
 use serde::Serialize;
 
 use crate::sample::exchange;
@@ -33,9 +33,18 @@ pub struct Goal {
     pub overruns_ppm: u64,
     /// The least spacing, from the top speed.
     pub least_spacing: Nanos,
+    /// In a steady class, a longer silence ends a load.
+    pub idle: Nanos,
+    /// How many times as long as in the log the mean load may take.
+    pub slowdown: f64,
 }
 
 impl Goal {
+    /// With the command's defaults for steady classes.
+    pub const fn new(model: Model, overruns_ppm: u64, least_spacing: Nanos) -> Self {
+        Self { model, overruns_ppm, least_spacing, idle: SECONDS, slowdown: 2.0 }
+    }
+
     /// How many of `count` samples may overrun. A bound that `k` of `n` samples exceed is exceeded by a new one
     /// with probability `(k + 1) / (n + 1)`. `None` if they are too few for any bound.
     pub(crate) fn allowance(&self, count: usize) -> Option<usize> {

@@ -1,13 +1,15 @@
 //! Fitting a whole log, and judging the result on exchanges that it was not fitted to.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use pacer_abi::{Class, Exchange, Nanos};
 use pacer_profiler::progress;
 use serde::Serialize;
 
 use crate::fit::{Case, as_reliable_as, cases};
+use crate::lease::Fitter;
+use crate::load::steady;
 use crate::sample::exchange;
-use crate::{Goal, Recipe, Recording, Sample, fit};
+use crate::{Goal, LeaseProfile, Recipe, Recording, fit};
 
 /// The fitted classes, and how well each does.
 #[derive(Debug, Serialize)]
@@ -24,6 +26,8 @@ pub struct Profile {
     pub incomplete: u64,
     /// The classes that had responses.
     pub classes: Vec<ClassProfile>,
+    /// The steady classes that had page loads.
+    pub leases: Vec<LeaseProfile>,
     /// What the user should know before relying on them.
     pub warnings: Vec<String>,
     /// Every class, fitted or not, for a classes file.
@@ -97,7 +101,8 @@ impl Profile {
         let (held_out, training) = divide(&all);
         let bar = progress("fitting", 3 * recorded.len() as u64);
         let fit = |samples, recipe| fit(recorded, samples, recipe, goal, || bar.inc(1));
-        let fitted = fit(&all, recipe)?;
+        let mut fitted = fit(&all, recipe)?;
+        let leases = fit_leases(recording, goal, &mut fitted)?;
         // A recipe that finds no valid class has no trial.
         let [by_replay, by_paper] = [Recipe::Replay, Recipe::Paper].map(|recipe| fit(&training, recipe).ok());
 
@@ -127,7 +132,7 @@ impl Profile {
             })
         };
         let classes: Vec<_> = (0..recorded.len()).filter_map(describe).collect();
-        if classes.iter().all(|class| class.censored == class.responses) {
+        if leases.is_empty() && classes.iter().all(|class| class.censored == class.responses) {
             bail!("{}", why_nothing(recording));
         }
         let mut profile = Self {
@@ -137,14 +142,15 @@ impl Profile {
             dropped_records: recording.dropped_records,
             incomplete: recording.incomplete,
             classes,
+            leases,
             warnings: Vec::new(),
             fitted,
         };
-        profile.warnings = profile.doubts(recording, goal);
+        profile.warnings = profile.doubts(goal);
         Ok(profile)
     }
 
-    fn doubts(&self, recording: &Recording, goal: &Goal) -> Vec<String> {
+    fn doubts(&self, goal: &Goal) -> Vec<String> {
         let mut doubts = Vec::new();
         if self.dropped_records > 0 || self.incomplete > 0 {
             doubts.push(format!(
@@ -152,8 +158,18 @@ impl Profile {
                 self.incomplete, self.dropped_records
             ));
         }
-        if recording.steady_flows > 0 {
-            doubts.push(format!("left out {} flows: {STEADY}", recording.steady_flows));
+        let enough = 1_000_000u64.div_ceil(goal.overruns_ppm.max(1)) - 1;
+        for LeaseProfile { name, loads, recorded, .. } in &self.leases {
+            if goal.allowance(*loads).is_none() {
+                doubts.push(format!(
+                    "class `{name}` had {loads} page loads; record {enough} or more, each after a pause longer than \
+                     --idle, to vouch for the overrun rate"
+                ));
+            }
+            if recorded.lease_ns.is_none() {
+                doubts
+                    .push(format!("class `{name}` now has a lease, which shows when each page load starts"));
+            }
         }
         for (number, class) in self.fitted.iter().enumerate() {
             let (Some(schedule), name) = (exchange(&self.fitted, number), class.name) else { continue };
@@ -169,9 +185,8 @@ impl Profile {
                     ));
                 }
                 Some(class) if goal.allowance(class.responses).is_none() => doubts.push(format!(
-                    "class `{name}` had {} responses; record {} or more to vouch for the overrun rate",
-                    class.responses,
-                    1_000_000u64.div_ceil(goal.overruns_ppm.max(1)) - 1
+                    "class `{name}` had {} responses; record {enough} or more to vouch for the overrun rate",
+                    class.responses
                 )),
                 Some(_) => {}
             }
@@ -186,14 +201,32 @@ impl Profile {
     }
 }
 
-const STEADY: &str = "a steady class has no anchors, so its requests and responses cannot be told apart";
+/// Fits each steady class that had loads.
+fn fit_leases(recording: &Recording, goal: &Goal, classes: &mut [Class]) -> Result<Vec<LeaseProfile>> {
+    let mut leases = Vec::new();
+    for (number, class) in classes.iter_mut().enumerate() {
+        let Some(recorded) = steady(&recording.header.classes, number) else { continue };
+        let (loads, left_out) = recording.steady.loads(&recording.header, number, goal.idle);
+        if !loads.is_empty() {
+            let (fitted, profile) = (Fitter { recorded, goal }.profile(class.name, &loads, left_out))
+                .with_context(|| {
+                    format!("the loads of class `{}` outlast any lease; lower --idle", class.name)
+                })?;
+            *class = fitted;
+            leases.push(profile);
+        }
+    }
+    Ok(leases)
+}
+
 const EXTEND: &str = "record again with more `cells` and a longer `delay`, or with overrun = \"extend\"";
 
 fn why_nothing(recording: &Recording) -> String {
     if recording.samples.iter().any(|sample| sample.censored) {
         format!("every response overran, so none shows what it needs; {EXTEND}")
-    } else if recording.steady_flows > 0 {
-        format!("it was recorded under a steady class: {STEADY}; record under an exchange class")
+    } else if !recording.steady.is_empty() {
+        "it holds no whole page load, with bytes in both directions; load pages while `pacer serve --record` runs"
+            .into()
     } else {
         "it holds no whole response; send requests through the tunnel while `pacer serve --record` runs"
             .into()
@@ -201,7 +234,7 @@ fn why_nothing(recording: &Recording) -> String {
 }
 
 /// A third of the samples, and the rest. The golden ratio keeps the choice out of step with any cycle of pages.
-fn divide<'a>(samples: &[&'a Sample]) -> (Vec<&'a Sample>, Vec<&'a Sample>) {
+pub(crate) fn divide<'a, T>(samples: &[&'a T]) -> (Vec<&'a T>, Vec<&'a T>) {
     let (mut third, mut rest) = (Vec::new(), Vec::new());
     for (place, &sample) in (1u64..).zip(samples) {
         let is_held_out = place.wrapping_mul(0x9e37_79b9_7f4a_7c15) < u64::MAX / 3;

@@ -6,7 +6,7 @@ use pacer_abi::Nanos;
 use pacer_profiler::{Page, Plot};
 
 use crate::fit::cases;
-use crate::{ClassProfile, Model, Profile, Recording, Shape, Trial};
+use crate::{ClassProfile, Lease, LeaseProfile, Model, Profile, Recording, Shape, Trial};
 
 /// The most classes with plots, and the most responses in one plot.
 const MOST_PLOTS: usize = 24;
@@ -14,7 +14,9 @@ const MOST_DOTS: usize = 1500;
 
 const HEAD: [&str; 6] =
     ["schedule", "delay, ms", "spacing, ms", "cells", "duration, ms", "held-out overruns"];
-const METHOD: &str = "Trials are fitted to two thirds of the responses and replayed on the rest.";
+const LEASE_HEAD: [&str; 8] =
+    ["schedule", "spacing, ms", "up, ms", "lease, ms", "cells", "padding", "mean load, ms", "renewals"];
+const METHOD: &str = "Trials are fitted to two thirds of the responses or loads and replayed on the rest.";
 
 pub(crate) fn text(profile: &Profile) -> String {
     let mut text = String::new();
@@ -27,12 +29,23 @@ pub(crate) fn text(profile: &Profile) -> String {
             let _ = writeln!(text, "{}", line.trim_end());
         }
     }
+    for class in &profile.leases {
+        let _ = writeln!(text, "class {}: {}", class.name, lease_counts(class));
+        for [name, spacing, up, lease, cells, padding, load, renewals] in
+            [LEASE_HEAD.map(String::from)].into_iter().chain(lease_rows(class, profile.cell_capacity))
+        {
+            let line = format!(
+                "  {name:9}{spacing:>12}{up:>9}{lease:>11}{cells:>8}{padding:>9}{load:>15}  {renewals}"
+            );
+            let _ = writeln!(text, "{}", line.trim_end());
+        }
+    }
     text + METHOD + "\n"
 }
 
 pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> Page {
     let mut page = Page::new("Schedules fitted to recorded traffic").paragraph(format!(
-        "The target is that at most {}% of responses overrun. {METHOD} This page shows what Pacer hides: keep \
+        "The target is that at most {}% of responses overrun, or of loads renew. {METHOD} This page shows what Pacer hides: keep \
          it private.",
         (profile.overrun_rate * 1e6).round() / 1e4
     ));
@@ -49,7 +62,53 @@ pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> P
             );
         }
     }
+    for (place, class) in profile.leases.iter().enumerate() {
+        page = (page.heading(format!("Class {}", class.name)).paragraph(lease_counts(class) + "."))
+            .table(&LEASE_HEAD, lease_rows(class, profile.cell_capacity).map(Vec::from).collect());
+        if place < MOST_PLOTS {
+            page = page.plot(&lease_plot(class)).paragraph(
+                "A dot is a page load: how long it takes in the fitted class, and its size. One to the right of \
+                 the line renews its lease.",
+            );
+        }
+    }
     page
+}
+
+fn lease_plot(class: &LeaseProfile) -> Plot {
+    let points = class.points.iter().step_by(class.loads.div_ceil(MOST_DOTS));
+    let dots: Vec<_> = points.map(|&(time, bytes)| (millis(time), bytes as f64 / 1e3)).collect();
+    let top = dots.iter().map(|&(_, size)| size).fold(0.0, f64::max);
+    let end = millis(class.fitted.lease_ns.unwrap_or(0).saturating_sub(class.fitted.linger_ns));
+    Plot::new("The lease over the recorded loads", "ms after the first byte", "kB")
+        .dots("loads", dots)
+        .line("the lease, less its linger", vec![(end, 0.0), (end, top)])
+}
+
+fn lease_counts(class: &LeaseProfile) -> String {
+    let (LeaseProfile { loads, left_out, .. }, size) = (class, class.mean_bytes as f64 / 1e3);
+    format!("{loads} page loads, of {size:.0} kB on average; left out {left_out} one-sided or broken bursts")
+}
+
+fn lease_rows(class: &LeaseProfile, capacity: u64) -> impl Iterator<Item = [String; 8]> {
+    let row = move |(name, shape): (&str, Option<Lease>)| {
+        let Lease { spacing_ns, up_spacing_ns, lease_ns, cells, load_ns, loads, renewals, .. } = shape?;
+        let time = |nanos| format!("{:.3}", millis(nanos));
+        let padding = |cells| 100.0 * (cells as f64 * capacity as f64 / class.mean_bytes as f64 - 1.0);
+        Some([
+            name.into(),
+            time(spacing_ns),
+            time(up_spacing_ns),
+            lease_ns.map_or("none".into(), |lease| format!("{:.0}", millis(lease))),
+            cells.map(|cells| cells.to_string()).unwrap_or_default(),
+            cells.map(|cells| format!("{:.0}%", padding(cells))).unwrap_or_default(),
+            format!("{:.1}", millis(load_ns)),
+            lease_ns.map(|_| format!("{renewals} of {loads}")).unwrap_or_default(),
+        ])
+    };
+    [("recorded", Some(class.recorded)), ("fitted", Some(class.fitted)), ("trial", class.trial)]
+        .into_iter()
+        .filter_map(row)
 }
 
 fn plot(profile: &Profile, class: &ClassProfile, recording: &Recording, model: &Model) -> Plot {

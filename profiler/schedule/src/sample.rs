@@ -7,6 +7,7 @@ use anyhow::Result;
 use pacer_abi::{Class, Exchange, MILLIS, Nanos, SECONDS, Schedule};
 use pacer_core::{Record, Step};
 
+use crate::Traffic;
 use crate::log::{self, Header};
 
 /// The most bytes that may follow a response without a slot, if a close comes with them: a TLS alert.
@@ -16,7 +17,7 @@ const TAIL_GRACE: Nanos = 100 * MILLIS;
 /// A response on an open flow is whole once it has been quiet for this long after its schedule.
 const QUIET: Nanos = 5 * SECONDS;
 /// Later times count as this one, which keeps sums far from overflow.
-const LATEST: Nanos = 24 * 3600 * SECONDS;
+pub(crate) const LATEST: Nanos = 24 * 3600 * SECONDS;
 
 /// One request and its response. Times run from the slot that carried the end of the request.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,8 +56,8 @@ pub struct Recording {
     pub dropped_records: u64,
     /// Exchanges left out because dropped records or an end of the log may hide a part of them.
     pub incomplete: u64,
-    /// Flows in steady classes, which have no exchanges.
-    pub steady_flows: u64,
+    /// The flows in steady classes, which have no exchanges.
+    pub steady: Traffic,
 }
 
 impl Recording {
@@ -97,6 +98,7 @@ struct Flow {
 impl Cutter {
     fn take(&mut self, header: &Header, record: Record) {
         let class = usize::try_from(record.value).unwrap_or(usize::MAX);
+        self.recording.steady.take(header, record);
         match record.step {
             Step::Dropped => {
                 self.recording.dropped_records = self.recording.dropped_records.saturating_add(record.value);
@@ -105,7 +107,6 @@ impl Cutter {
             Step::Open if exchange(&header.classes, class).is_some() => {
                 self.flows.insert(record.flow, Flow::new(class));
             }
-            Step::Open => self.recording.steady_flows += u64::from(class < header.classes.len()),
             step => match self.flows.get_mut(&record.flow) {
                 Some(flow) => self.recording.samples.extend(flow.take(header, record)),
                 None => self.recording.incomplete += u64::from(step == Step::Anchor),
@@ -166,7 +167,7 @@ impl Flow {
                 }
             }
             Step::Overrun => sample.censored = true,
-            Step::Open | Step::Dropped => {}
+            Step::Open | Step::Dropped | Step::Tunnel => {}
         }
         finished
     }

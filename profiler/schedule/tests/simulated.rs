@@ -8,7 +8,7 @@ use pacer_sim::{Flow, Setup, World};
 
 /// Three epochs: the anchor falls on the grid, the guest polls, and a batch is filled before it leaves.
 const MODEL: Model = Model { capacity: 1160, lead: 750 * MICROS };
-const GOAL: Goal = Goal { model: MODEL, overruns_ppm: 1, least_spacing: 200 * MICROS };
+const GOAL: Goal = Goal::new(MODEL, 1, 200 * MICROS);
 
 fn class(name: &str, exchange: Exchange) -> Class {
     Class { name: Name::new(name).unwrap(), schedule: Schedule::Exchange(exchange) }
