@@ -13,6 +13,7 @@ use std::{io, panic, thread};
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
 
+use super::delay::{self, DelayLine};
 use super::process::{CommandExt, wait_until};
 use super::tools::{ETHTOOL, IP, NSENTER, TC};
 
@@ -65,7 +66,7 @@ impl Namespace {
         self.enter(&TC.command()).args(arguments.split(' ')).read().map(drop)
     }
 
-    fn path(&self) -> String {
+    pub(crate) fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
     }
 }
@@ -76,6 +77,8 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
 
 /// A server's and a client's namespace, joined by a link with an MTU of 1,500.
 pub(crate) struct Link {
+    /// What lies between the ends of a long link. It stops before they go.
+    middle: Option<(DelayLine, Namespace)>,
     pub(crate) server: Namespace,
     pub(crate) client: Namespace,
 }
@@ -88,9 +91,38 @@ impl Link {
     pub(crate) const SERVER_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
     pub(crate) const CLIENT_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
 
+    /// The devices in the middle of a long link, with their indexes: toward the server, and toward the client.
+    const MIDDLE: [(&str, i32); 2] = [("up0", 100), ("down0", 101)];
+
     pub(crate) fn new() -> Result<Self> {
         let (server, client, device) = (Namespace::new()?, Namespace::new()?, Self::DEVICE);
         server.ip(&format!("link add name {device} type veth peer name {device} netns {}", client.path()))?;
+        Self::bring_up(server, client, None)
+    }
+
+    /// A link that adds `round_trip`, half of it each way.
+    pub(crate) fn long(round_trip: Duration) -> Result<Self> {
+        let (server, middle, client) = (Namespace::new()?, Namespace::new()?, Namespace::new()?);
+        let join = |end: &Namespace, (name, index)| {
+            let (device, end) = (Self::DEVICE, end.path());
+            middle.ip(&format!(
+                "link add name {name} index {index} type veth peer name {device} netns {end}"
+            ))?;
+            // With no address, the middle sends nothing of its own.
+            middle.ip(&format!("link set dev {name} addrgenmode none"))?;
+            middle.ip(&format!("link set dev {name} up"))?;
+            middle.open(|| delay::tap(index))
+        };
+        let taps = [join(&server, Self::MIDDLE[0])?, join(&client, Self::MIDDLE[1])?];
+        Self::bring_up(server, client, Some((DelayLine::start(taps, round_trip / 2)?, middle)))
+    }
+
+    fn bring_up(
+        server: Namespace,
+        client: Namespace,
+        middle: Option<(DelayLine, Namespace)>,
+    ) -> Result<Self> {
+        let device = Self::DEVICE;
         for (end, v4, v6) in
             [(&server, Self::SERVER_V4, Self::SERVER_V6), (&client, Self::CLIENT_V4, Self::CLIENT_V6)]
         {
@@ -101,16 +133,19 @@ impl Link {
         for end in [&server, &client] {
             wait_until("the link", || Ok(end.ip(&format!("link show dev {device}"))?.contains("state UP")))?;
         }
-        Ok(Self { server, client })
+        Ok(Self { middle, server, client })
     }
 
-    /// Holds each direction to a rate, with a queue of 50 ms.
+    /// Holds each direction to a rate, with a queue of 50 ms. A long link has the queue in its middle, as a router
+    /// would. On a sender's own device, the kernel keeps TCP from filling it.
     pub(crate) fn limit(&self, bits_per_second: u64) -> Result<()> {
         self.disable_offloads()?;
         let queue = Duration::from_millis(50);
-        [&self.server, &self.client]
-            .iter()
-            .try_for_each(|end| end.limit(Self::DEVICE, bits_per_second, queue))
+        let places = match &self.middle {
+            Some((_, middle)) => Self::MIDDLE.map(|(device, _)| (middle, device)),
+            None => [&self.server, &self.client].map(|end| (end, Self::DEVICE)),
+        };
+        places.iter().try_for_each(|(host, device)| host.limit(device, bits_per_second, queue))
     }
 
     /// Makes the kernel split batches before the link, so that a capture shows what a cable would carry.
