@@ -1,0 +1,125 @@
+//! Whether a back end answers, and whether it also answers those who do not come through Pacer.
+
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+use std::{fs, io};
+
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::report::Finding;
+
+const PATIENCE: Duration = Duration::from_secs(3);
+const BIND_LOOPBACK: &str = "make the service listen on 127.0.0.1 or [::1] alone";
+
+async fn knock(address: SocketAddr) -> io::Result<()> {
+    timeout(PATIENCE, TcpStream::connect(address)).await?.map(drop)
+}
+
+/// Like `serve`, this takes the first address that accepts.
+pub(super) async fn answers(addresses: &[SocketAddr]) -> Finding {
+    let mut errors = Vec::new();
+    for &address in addresses {
+        match knock(address).await {
+            Ok(()) => return Finding::ok(format!("{address} accepts connections")),
+            Err(error) => errors.push(format!("cannot connect to {address}: {error}")),
+        }
+    }
+    Finding::failure(errors.join("; "), "start the service, or correct its address")
+}
+
+/// Looks, from the server, for a way to the back end that is not loopback. This sends nothing.
+pub(super) fn exposure(addresses: &[SocketAddr]) -> Finding {
+    match listeners() {
+        Ok(listeners) => judge(addresses, &listeners),
+        Err(error) => Finding::skipped(
+            format!("cannot list this host's TCP sockets: {error}"),
+            "run `pacer doctor connect --unshaped-port PORT` on a client",
+        ),
+    }
+}
+
+/// Tries, from a client, one TCP port of the server.
+pub(super) async fn exposure_at(address: SocketAddr) -> Finding {
+    match knock(address).await {
+        Ok(()) => Finding::failure(
+            format!("TCP {address} accepts connections, which are not shaped"),
+            format!("{BIND_LOOPBACK}, or close the port in the server's firewall"),
+        ),
+        Err(error) => Finding::ok(format!("TCP {address} is closed from here: {error}")),
+    }
+}
+
+fn judge(backend: &[SocketAddr], listeners: &[SocketAddr]) -> Finding {
+    let is_open = |address: &&SocketAddr| !address.ip().to_canonical().is_loopback();
+    let is_backend = |address: &&SocketAddr| backend.iter().any(|other| other.port() == address.port());
+    if let Some(open) = listeners.iter().filter(is_backend).find(is_open) {
+        Finding::failure(format!("the service listens on {open}, where it answers unshaped"), BIND_LOOPBACK)
+    } else if let Some(remote) = backend.iter().filter(is_open).find(|address| !address.ip().is_unspecified())
+    {
+        Finding::failure(
+            format!("{remote} is not a loopback address, and the way there is not shaped"),
+            "run `pacer serve` on the service's host, or reach it through a second tunnel",
+        )
+    } else {
+        Finding::ok(format!("nothing listens on port {} outside loopback", backend[0].port()))
+    }
+}
+
+/// The listening TCP sockets of this network namespace.
+fn listeners() -> io::Result<Vec<SocketAddr>> {
+    let v4 = fs::read_to_string("/proc/net/tcp")?;
+    let v6 = match fs::read_to_string("/proc/net/tcp6") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+        other => other?,
+    };
+    Ok(v4.lines().chain(v6.lines()).filter_map(listener).collect())
+}
+
+/// A row is `N: LOCAL REMOTE STATE ...`, where an address is 32-bit words in the host's byte order.
+fn listener(row: &str) -> Option<SocketAddr> {
+    const LISTEN: &str = "0A";
+    let [_, local, _, LISTEN, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let (ip, port) = local.split_once(':')?;
+    let mut bytes = Vec::new();
+    for word in ip.as_bytes().chunks(8) {
+        bytes.extend(u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok()?.to_ne_bytes());
+    }
+    let ip = match <[u8; 4]>::try_from(bytes) {
+        Ok(v4) => IpAddr::from(v4),
+        Err(bytes) => <[u8; 16]>::try_from(bytes).ok()?.into(),
+    };
+    Some((ip, u16::from_str_radix(port, 16).ok()?).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+    use crate::doctor::report::Verdict;
+
+    #[test]
+    fn listeners_of_both_families_are_found() {
+        for address in ["127.0.0.2:0", "[::1]:0"] {
+            let socket = TcpListener::bind(address).unwrap();
+            assert!(listeners().unwrap().contains(&socket.local_addr().unwrap()), "{address}");
+        }
+    }
+
+    #[test]
+    fn only_loopback_is_private() {
+        for (backend, listener, verdict) in [
+            ("127.0.0.1:80", "127.0.0.1:80", Verdict::Ok),
+            ("127.0.0.1:80", "[::ffff:127.0.0.1]:80", Verdict::Ok),
+            ("127.0.0.1:80", "0.0.0.0:81", Verdict::Ok),
+            ("127.0.0.1:80", "0.0.0.0:80", Verdict::Failure),
+            ("127.0.0.1:80", "[::]:80", Verdict::Failure),
+            ("[::1]:80", "192.0.2.1:80", Verdict::Failure),
+            ("192.0.2.7:80", "127.0.0.1:22", Verdict::Failure),
+        ] {
+            let finding = judge(&[backend.parse().unwrap()], &[listener.parse().unwrap()]);
+            assert_eq!(finding.verdict, verdict, "{backend} with {listener}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Whether a tunnel comes up.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Result;
+use pacer_user::{Client, DialError, Name, TunnelInfo, TunnelState};
+use tokio::time::timeout;
+
+use super::report::Finding;
+
+/// Time for several attempts.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Waits for the end of a client's first attempt.
+pub(super) async fn outcome(client: &Client) -> Result<Result<TunnelInfo, DialError>> {
+    let settled = async {
+        loop {
+            match client.next_change().await? {
+                TunnelState::Up(tunnel) => return Ok(Ok(tunnel)),
+                TunnelState::Failed(error) => return Ok(Err(error)),
+                TunnelState::Dialing => {}
+            }
+        }
+    };
+    timeout(PATIENCE, settled).await.unwrap_or(Ok(Err(DialError::Silence)))
+}
+
+pub(super) fn failure(server: SocketAddr, class: Name, error: DialError) -> Finding {
+    let fix = match error {
+        DialError::Silence => {
+            "a server is silent to a key that it lacks, so check that it holds this one; then that \
+             `pacer serve` listens on this address, and that UDP passes both ways with an MTU of 1,280"
+        }
+        DialError::UnknownClass => "name a class from the server's classes file with --class",
+        DialError::Full => "raise `tunnels` in the server's [shaper] table",
+        DialError::CellSize => "raise `cell_size` in this end's [shaper] table",
+        DialError::Forbidden => "ask the provider to allow outward tunnels",
+    };
+    Finding::failure(format!("no tunnel to {server} in class `{class}`: {error}"), fix)
+}

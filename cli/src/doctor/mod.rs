@@ -1,0 +1,50 @@
+//! `pacer doctor`: checks what `serve` or `connect` would do with the same flags, and says how to fix it.
+
+mod backend;
+mod connect;
+mod handshake;
+mod mtu;
+mod report;
+mod serve;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use tracing::subscriber::{NoSubscriber, set_default};
+use tracing::{Level, enabled};
+
+use self::report::{Finding, Report};
+
+const CONFIGURATION: &str = "configuration";
+const REACHABILITY: &str = "reachability";
+const MTU: &str = "path MTU";
+const EXPOSURE: &str = "exposure";
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Check a server, given the flags of `pacer serve`, whether or not it is running
+    Serve(serve::Args),
+    /// Check a client, given the flags of `pacer connect`
+    Connect(connect::Args),
+}
+
+pub(crate) async fn run(command: Command) -> Result<ExitCode> {
+    // The log would only repeat the findings.
+    let _quiet = (!enabled!(Level::DEBUG)).then(|| set_default(NoSubscriber::new()));
+    let mut report = Report::default();
+    match command {
+        Command::Serve(args) => serve::check(&args, &mut report).await?,
+        Command::Connect(args) => connect::check(&args, &mut report).await?,
+    }
+    crate::print(&report.to_string())?;
+    Ok(report.exit_code())
+}
+
+fn check_key_is_private(path: &Path, report: &mut Report) {
+    if path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o044 != 0) {
+        let text = format!("other users can read the key in {}", path.display());
+        report.add(CONFIGURATION, Finding::warning(text, "give it mode 600, or replace it if they may have"));
+    }
+}

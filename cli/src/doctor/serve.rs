@@ -1,0 +1,191 @@
+//! `pacer doctor serve`.
+
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use pacer_abi::{Class, Schedule};
+use pacer_engine::payload_size;
+use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
+
+use super::report::{Finding, Report};
+use super::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, backend, check_key_is_private, handshake, mtu};
+use crate::browse::allow::{List, Rule};
+use crate::http::{self, Front};
+use crate::net::Address;
+use crate::uplink::{Source, Uplink};
+use crate::{describe, keys};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The UDP address of the server; if it is free, a trial server runs there for one handshake
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "shaper")]
+    listen: Option<Address>,
+    /// In place of --listen, a provider's socket or the driver's device, which is left alone
+    #[arg(long, visible_alias = "device", value_name = "PATH", conflicts_with = "listen")]
+    shaper: Option<PathBuf>,
+    /// The TCP server that flows go to
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
+    to: Option<Address>,
+    /// A destination for `connect --socks`; repeat it
+    #[arg(long, value_name = "HOST:PORT[=HOST:PORT]", value_parser = allowed)]
+    allow: Vec<(Rule, String)>,
+    /// A client's key, or a directory of *.key files; repeat it for more
+    #[arg(long = "key", value_name = "FILE|DIR", required = true)]
+    keys: Vec<PathBuf>,
+    /// The classes on offer and the shaper's settings
+    #[arg(long, value_name = "FILE")]
+    classes: PathBuf,
+    #[command(flatten)]
+    http: http::Args,
+}
+
+/// A rule, and where its flows go.
+fn allowed(text: &str) -> Result<(Rule, String), &'static str> {
+    Ok((text.parse()?, text.split_once('=').map_or(text, |(_, to)| to).to_owned()))
+}
+
+pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
+    let config = check_classes(args, report);
+    let keys = check_keys(args, report);
+    let rules: Vec<_> = args.allow.iter().map(|(rule, _)| rule.clone()).collect();
+    report.require(CONFIGURATION, List::new(&rules).await, "correct --allow");
+
+    let mut backends: Vec<_> = args.allow.iter().map(|(_, to)| to.clone()).collect();
+    backends.extend(args.to.as_ref().map(Address::to_string));
+    backends.sort();
+    backends.dedup();
+    for backend in backends {
+        check_backend(&backend, report).await;
+    }
+
+    match (&args.listen, config, keys) {
+        (Some(listen), Some(config), Some(keys)) => check_listener(listen, &config, &keys, report).await?,
+        (Some(_), ..) => {
+            report.add(
+                REACHABILITY,
+                Finding::skipped("no handshake was tried", "mend the configuration first"),
+            );
+        }
+        (None, ..) => {
+            let text = "the address and the MTU are the provider's";
+            report.add(REACHABILITY, Finding::skipped(text, "run `pacer doctor connect` on a client"));
+        }
+    }
+    Ok(())
+}
+
+fn check_classes(args: &Args, report: &mut Report) -> Option<Config> {
+    let fix = "correct the file, or have `pacer init` write one";
+    let config = report.require(CONFIGURATION, Config::load(&args.classes), fix)?;
+    let engine = &config.shaper.settings.engine;
+    for class in &config.classes {
+        report.add(CONFIGURATION, Finding::ok(describe::class(class, payload_size(engine.cell_size))));
+        let limit = engine.batch_limit as u64;
+        if args.listen.is_some() && cells_in(class, engine.epoch) > limit {
+            let text = format!("class `{}` is faster than the shaper's {limit} cells an epoch", class.name);
+            report.add(
+                CONFIGURATION,
+                Finding::warning(text, "raise its `spacing`, or `batch_limit` in [shaper]"),
+            );
+        }
+    }
+    if config.classes.iter().all(|class| class.name != Name::DEFAULT) {
+        let fix = "rename one, or give each client --class";
+        report.add(CONFIGURATION, Finding::warning("no class is named `default`", fix));
+    }
+    let front = Front::new(&args.http, &config.classes, &args.classes);
+    report.require(CONFIGURATION, front, "correct the map, or the certificate and its key");
+    Some(config)
+}
+
+/// How many of the server's slots fall due in `time`.
+fn cells_in(class: &Class, time: u64) -> u64 {
+    match class.schedule {
+        Schedule::Exchange(exchange) => (time / exchange.spacing).min(exchange.cells.into()),
+        Schedule::Steady(steady) => time / steady.spacing,
+    }
+}
+
+fn check_keys(args: &Args, report: &mut Report) -> Option<Vec<Key>> {
+    const FIX: &str = "give each client a key of its own, from `pacer keygen --out DIR/NAME.key`";
+    let keys = report.require(CONFIGURATION, keys::load(&args.keys), FIX)?;
+    if keys.is_empty() {
+        report.add(CONFIGURATION, Finding::failure("--key names no *.key file", FIX));
+        return None;
+    }
+    report.add(CONFIGURATION, Finding::ok("every key loads"));
+    for path in &args.keys {
+        let inside = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let is_key = |file: &PathBuf| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("key"));
+        inside.filter(is_key).chain([path.clone()]).for_each(|file| check_key_is_private(&file, report));
+    }
+    Some(keys)
+}
+
+async fn check_backend(backend: &str, report: &mut Report) {
+    let Some(address) = backend.parse::<Address>().ok().filter(|_| !backend.starts_with('*')) else {
+        let text = format!("{backend} is no single server, and the way to those it covers is not shaped");
+        return report.add(EXPOSURE, Finding::warning(text, "add =127.0.0.1:PORT if they are on this host"));
+    };
+    if let Some(addresses) = report.require(REACHABILITY, address.resolve().await, "correct the name") {
+        report.add(REACHABILITY, backend::answers(&addresses).await);
+        report.add(EXPOSURE, backend::exposure(&addresses));
+    }
+}
+
+async fn check_listener(listen: &Address, config: &Config, keys: &[Key], report: &mut Report) -> Result<()> {
+    const FIX: &str = "give --listen an address of this host, or 0.0.0.0:PORT, with a port above 1023";
+    let Some(addresses) = report.require(REACHABILITY, listen.resolve().await, FIX) else { return Ok(()) };
+    let listen = addresses[0];
+    match UdpSocket::bind(listen).map(drop) {
+        Ok(()) => {
+            let trial = async {
+                let (uplink, attachment) =
+                    Uplink::open(Source::Child { listen, config: config.shaper.clone() }).await?;
+                anyhow::Ok((Listener::attach(attachment, &config.classes, keys).await?, uplink))
+            };
+            if let Some((listener, _uplink)) = report.require(CONFIGURATION, trial.await, "correct [shaper]")
+            {
+                report.add(REACHABILITY, dial("a trial", listener.local_addr(), config, keys[0]).await?);
+            }
+        }
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            report.add(REACHABILITY, dial("the running", listen, config, keys[0]).await?);
+        }
+        Err(error) => {
+            report
+                .add(REACHABILITY, Finding::failure(format!("cannot listen on UDP {listen}: {error}"), FIX));
+        }
+    }
+    if listen.ip().to_canonical().is_loopback() {
+        let text = format!("{listen} is a loopback address, which no other host can reach");
+        report.add(REACHABILITY, Finding::warning(text, "give --listen the address that clients will use"));
+    }
+    for finding in mtu::interfaces(listen.ip(), config.shaper.settings.engine.cell_size) {
+        report.add(MTU, finding);
+    }
+    Ok(())
+}
+
+/// Shakes hands with the server on this host that listens at `server`.
+async fn dial(which: &str, mut server: SocketAddr, config: &Config, key: Key) -> Result<Finding> {
+    if server.ip().is_unspecified() {
+        server.set_ip(if server.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    let class = config.classes[0].name;
+    let client = Client::dial(server, key, class, &ShaperConfig::client())?;
+    Ok(match handshake::outcome(&client).await? {
+        Ok(_) => Finding::ok(format!("{which} server at {server} completed a handshake from this host")),
+        Err(DialError::Silence) => Finding::failure(
+            format!("UDP {server} is taken, but nothing there answers to the first key"),
+            "if that is `pacer serve`, run `pacer reload`; otherwise stop it, or choose another port",
+        ),
+        Err(error @ DialError::UnknownClass) => Finding::failure(
+            format!("class `{class}` is in the file, but {error}"),
+            "run `pacer reload`, or name the file that the server uses",
+        ),
+        Err(error) => handshake::failure(server, class, error),
+    })
+}
