@@ -47,6 +47,15 @@ impl Leaks {
         }
         Ok(leaks)
     }
+
+    /// What was added to the same ledgers after `earlier`.
+    pub(crate) fn since(self, earlier: Self) -> Self {
+        Self {
+            resets: self.resets - earlier.resets,
+            bits: self.bits - earlier.bits,
+            deadline_bits: self.deadline_bits - earlier.deadline_bits,
+        }
+    }
 }
 
 /// In Markdown, as `docs/performance.md` has it.
