@@ -3,6 +3,7 @@
 pub(crate) mod audit;
 pub(crate) mod cache;
 pub(crate) mod capture;
+pub(crate) mod chromium;
 mod delay;
 pub(crate) mod http;
 pub(crate) mod netns;

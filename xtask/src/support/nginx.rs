@@ -57,10 +57,12 @@ impl<'a> Nginx<'a> {
             fs::write(prefix.join("html").join(page.path.trim_start_matches('/')), page.body())?;
         }
         (OPENSSL.command().current_dir(&prefix))
-            .args(["req", "-x509", "-newkey", "ed25519", "-nodes", "-days", "2", "-subj", "/CN=site"])
+            .args(["req", "-x509", "-nodes", "-days", "2", "-subj", "/CN=site"])
+            // Browsers take no Ed25519 certificate.
+            .args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"])
             .args([
                 "-addext",
-                "subjectAltName=IP:127.0.0.1,IP:::1",
+                "subjectAltName=IP:127.0.0.1,IP:::1,DNS:*.example.test",
                 "-keyout",
                 "site.key",
                 "-out",
@@ -84,6 +86,20 @@ impl<'a> Nginx<'a> {
     /// The files of the site's certificate and of its key.
     pub(crate) fn identity(&self) -> (PathBuf, PathBuf) {
         (self.certificate.clone(), self.certificate.with_extension("key"))
+    }
+
+    /// The SHA-256 of the site's public key, in Base64, by which a browser can be told to trust it.
+    pub(crate) fn key_digest(&self) -> Result<String> {
+        let (key, digest) = (self.scratch.path("site.der"), self.scratch.path("site.sha256"));
+        OPENSSL
+            .command()
+            .args(["pkey", "-pubout", "-outform", "der", "-in"])
+            .arg(self.identity().1)
+            .arg("-out")
+            .arg(&key)
+            .read()?;
+        OPENSSL.command().args(["sha256", "-binary", "-out"]).args([&digest, &key]).read()?;
+        Ok(OPENSSL.command().args(["base64", "-in"]).arg(digest).read()?.trim().into())
     }
 
     /// Fetches `page` from `address` with curl, which verifies the certificate, and checks its bytes.
