@@ -10,7 +10,7 @@ const LONGEST_BUSY: Nanos = 250 * MICROS;
 const LONGEST_IDLE: Nanos = 5 * MILLIS;
 
 /// The time between polls. The shaper never waits for a guest, so this changes nothing on the wire.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Cadence {
     idle: Nanos,
 }

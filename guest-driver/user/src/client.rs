@@ -9,16 +9,18 @@ use std::time::Duration;
 
 use pacer_abi::{DialError, Key, Name};
 use pacer_core::{DialId, Error, TunnelInfo};
+use pacer_hosted::Attachment;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
 use crate::config::ShaperConfig;
 use crate::driver::{Driver, Status, Topic};
+use crate::journal::Journal;
 use crate::stream::Stream;
 use crate::{clock, kernel};
 
 /// Keeps one tunnel to a server, dialling again whenever it ends, and opens flows through it.
 ///
-/// Its shaper runs on threads of this process, until the client and its streams are all gone.
+/// A shaper of its own runs on threads of this process, until the client and its streams are all gone.
 pub struct Client {
     core: Mutex<Core>,
     key: Key,
@@ -31,7 +33,7 @@ const GLANCE: Duration = Duration::from_millis(50);
 /// Where a client's guest core runs.
 enum Core {
     Local(Arc<Driver>, DialId),
-    Kernel { tunnel: kernel::Tunnel, device: PathBuf, reported: TunnelState },
+    Kernel { tunnel: kernel::Tunnel, device: PathBuf, journal: Journal },
 }
 
 /// How a client's tunnel stands.
@@ -54,7 +56,15 @@ impl Client {
     /// Outside a tokio runtime with I/O enabled.
     pub fn dial(server: SocketAddr, key: Key, class: Name, config: &ShaperConfig) -> io::Result<Self> {
         let (shaper, attachment) = config.start(any_socket()?)?;
-        let driver = Driver::spawn(attachment, Some(shaper))?;
+        Self::start(Driver::spawn(attachment, Some(shaper))?, server, key, class)
+    }
+
+    /// Like [`dial`](Self::dial), through a shaper that is already running and allows outward tunnels.
+    pub fn attach(attachment: Attachment, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+        Self::start(Driver::spawn(attachment, None)?, server, key, class)
+    }
+
+    fn start(driver: Arc<Driver>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         let dial = driver.call(|state| {
             state.journal.dialing(server, class);
             state.guest.dial(server, key, class)
@@ -67,11 +77,17 @@ impl Client {
     pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         let device = path.into();
         let tunnel = kernel::Tunnel::dial(&device, server, key, class)?;
-        Ok(Self {
-            core: Mutex::new(Core::Kernel { tunnel, device, reported: TunnelState::Dialing }),
-            key,
-            class,
-        })
+        let mut journal = Journal::default();
+        journal.dialing(server, class);
+        Ok(Self { core: Mutex::new(Core::Kernel { tunnel, device, journal }), key, class })
+    }
+
+    /// Moves to a new shaper after the old one has died, and dials again. Open flows are reset.
+    pub fn reattach(&self, attachment: Attachment) -> io::Result<()> {
+        match &*self.core() {
+            Core::Local(driver, _) => driver.reattach(attachment),
+            Core::Kernel { .. } => Err(kernel::attaches_by_itself()),
+        }
     }
 
     /// Dials another address, and the counters carry on. The old tunnel ends, resetting its flows; a kernel
@@ -86,9 +102,9 @@ impl Client {
                     Ok(next)
                 })?;
             }
-            Core::Kernel { tunnel, device, reported } => {
+            Core::Kernel { tunnel, device, journal } => {
                 *tunnel = kernel::Tunnel::dial(device, server, self.key, self.class)?;
-                *reported = TunnelState::Dialing;
+                journal.dialing(server, self.class);
             }
         }
         Ok(())
@@ -119,9 +135,9 @@ impl Client {
         let driver = loop {
             match &mut *self.core() {
                 Core::Local(driver, _) => break Arc::clone(driver),
-                Core::Kernel { tunnel, reported, .. } => {
-                    let state = tunnel.state();
-                    if std::mem::replace(reported, state) != state {
+                Core::Kernel { tunnel, journal, .. } => {
+                    journal.observe(tunnel.state());
+                    if let Some(state) = journal.news.take() {
                         return Ok(state);
                     }
                 }

@@ -66,6 +66,22 @@ impl Journal {
         }
     }
 
+    /// Follows a kernel driver's tunnel by its state. The device's notices are left to its listener, since
+    /// each can be read only once.
+    pub(crate) fn observe(&mut self, state: TunnelState) {
+        match (self.tunnel, state) {
+            (before, _) if before == state => {}
+            (_, TunnelState::Up(tunnel)) => self.record(Notice::TunnelUp(tunnel)),
+            (_, TunnelState::Failed(reason)) => self.dial_failed(reason),
+            (before, TunnelState::Dialing) => {
+                if let TunnelState::Up(tunnel) = before {
+                    info!("the tunnel with {} ended", tunnel.peer);
+                }
+                self.change(state);
+            }
+        }
+    }
+
     /// Attempts go on for ever, so a failure is logged only when it differs from the last.
     fn dial_failed(&mut self, reason: DialError) {
         let repeated = matches!(self.tunnel, TunnelState::Failed(last) if last == reason);
@@ -73,13 +89,13 @@ impl Journal {
         let (Some((server, class)), false) = (self.target, repeated) else { return };
         match reason {
             DialError::Silence => warn!(
-                "{server} does not answer; still trying. Likely causes: the server does not hold this key; \
+                "{server} does not answer. Likely causes: the server does not hold this key; \
                  the address is wrong, or no server runs there; a firewall drops UDP; the path MTU is under \
                  1,280 bytes"
             ),
             DialError::UnknownClass => warn!("{server} has no class `{class}`"),
             DialError::CellSize => warn!("no tunnel to {server}: {reason}; raise `cell_size` at this end"),
-            DialError::Full | DialError::Forbidden => warn!("no tunnel to {server}: {reason}; still trying"),
+            DialError::Full | DialError::Forbidden => warn!("no tunnel to {server}: {reason}"),
         }
     }
 

@@ -35,6 +35,7 @@ mod journal;
 mod kernel;
 pub mod key;
 mod listener;
+mod roster;
 mod stream;
 pub mod table;
 

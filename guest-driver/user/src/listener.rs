@@ -4,7 +4,8 @@ use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use pacer_abi::{Class, Key};
 use pacer_core::{Error, Record, TunnelInfo};
@@ -13,18 +14,69 @@ use pacer_hosted::Attachment;
 use crate::cadence::Cadence;
 use crate::config::Config;
 use crate::driver::{Driver, State, Status, Topic};
+use crate::error::io_error;
 use crate::kernel;
+use crate::roster::Roster;
 use crate::stream::Stream;
 
 /// Accepts flows from every client that holds one of its keys.
 ///
 /// After a drop, new flows are reset and accepted ones carry on.
-pub struct Listener(Core);
+pub struct Listener {
+    core: Core,
+    /// Held throughout a change of either roster.
+    classes: tokio::sync::Mutex<Roster<Class>>,
+    keys: Mutex<Roster<Key>>,
+}
+
+/// How often a new configuration's progress is looked at.
+const GLANCE: Duration = Duration::from_millis(10);
 
 /// Where a listener's guest core runs.
 enum Core {
     Local(Arc<Driver>),
     Kernel(kernel::Listener),
+}
+
+impl Core {
+    /// Returns once the shaper has the classes and keys, or there is no shaper to wait for.
+    async fn install(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
+        self.take_refusal()?;
+        match self {
+            Self::Local(driver) => driver.call(|state| {
+                // Tunnels keep the classes that they started with.
+                state.cadence = state.cadence.min(Cadence::new(classes));
+                state.guest.configure(classes, keys)
+            })?,
+            Self::Kernel(listener) => listener.configure(classes, keys)?,
+        }
+        while self.is_installing()? {
+            tokio::time::sleep(GLANCE).await;
+        }
+        // A refusal is an event, which the guest reads at its next poll.
+        tokio::time::sleep(GLANCE).await;
+        self.take_refusal()?
+            .map_or(Ok(()), |refusal| Err(io::Error::new(io::ErrorKind::InvalidInput, refusal)))
+    }
+
+    fn is_installing(&self) -> io::Result<bool> {
+        match self {
+            Self::Local(driver) => {
+                driver.call(|state| Ok(state.guest.is_attached() && !state.guest.is_configured()))
+            }
+            Self::Kernel(listener) => listener.is_installing(),
+        }
+    }
+
+    fn take_refusal(&self) -> io::Result<Option<String>> {
+        match self {
+            Self::Local(driver) => {
+                driver.flush()?;
+                driver.call(|state| Ok(state.journal.refusal.take()))
+            }
+            Self::Kernel(listener) => Ok(listener.take_refusal()),
+        }
+    }
 }
 
 impl Listener {
@@ -45,7 +97,15 @@ impl Listener {
     /// Listens through the kernel driver, such as `/dev/pacer0`. Returns once its shaper has the classes and
     /// keys, which takes `CAP_NET_ADMIN`. Flows then keep moving while this process is stopped.
     pub async fn device(path: impl AsRef<Path>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Ok(Self(Core::Kernel(kernel::Listener::open(path.as_ref(), classes, keys).await?)))
+        Ok(Self::new(
+            Core::Kernel(kernel::Listener::open(path.as_ref(), classes, keys).await?),
+            classes,
+            keys,
+        ))
+    }
+
+    fn new(core: Core, classes: &[Class], keys: &[Key]) -> Self {
+        Self { core, classes: Roster::new(classes).into(), keys: Roster::new(keys).into() }
     }
 
     async fn configure(driver: Arc<Driver>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
@@ -54,7 +114,7 @@ impl Listener {
             state.cadence = Cadence::new(classes);
             state.guest.configure(classes, keys)
         })?;
-        let listener = Self(Core::Local(Arc::clone(&driver)));
+        let listener = Self::new(Core::Local(Arc::clone(&driver)), classes, keys);
         poll_fn(|cx| {
             driver.poll(cx, Topic::Endpoint, |state| match state.journal.refusal.take() {
                 Some(refusal) => Ok(Err(io::Error::new(io::ErrorKind::InvalidInput, refusal))),
@@ -66,23 +126,47 @@ impl Listener {
         Ok(listener)
     }
 
+    /// Replaces the classes and the keys. A tunnel keeps the class that it started with, and ends if its key is
+    /// gone; all other flows go on. Returns once the shaper has them, or at once while there is no shaper.
+    ///
+    /// If a class is invalid or the provider refuses it, the old classes and keys stay. This is not safe to cancel.
+    pub async fn reconfigure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
+        classes.iter().try_for_each(Class::validate).map_err(|_| io_error(Error::Invalid))?;
+        let mut old_classes = self.classes.lock().await;
+        let (old_keys, now) = (self.keys().clone(), Instant::now());
+        let (classes, keys) = (old_classes.next(classes, now)?, old_keys.next(keys, now)?);
+        // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
+        if classes.places() != old_classes.places()
+            && let Err(error) = self.core.install(&classes.places(), &old_keys.places()).await
+        {
+            self.core.install(&old_classes.places(), &old_keys.places()).await?;
+            return Err(error);
+        }
+        let places = (classes.places(), keys.places());
+        (*old_classes, *self.keys()) = (classes, keys);
+        self.core.install(&places.0, &places.1).await
+    }
+
+    fn keys(&self) -> MutexGuard<'_, Roster<Key>> {
+        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Moves to a new shaper after the old one has died. Open flows are reset; classes, keys,
     /// counters and the ledger are kept.
     pub fn reattach(&self, attachment: Attachment) -> io::Result<()> {
-        match &self.0 {
+        match &self.core {
             Core::Local(driver) => driver.reattach(attachment),
-            Core::Kernel(_) => {
-                Err(io::Error::new(io::ErrorKind::Unsupported, "the kernel driver attaches by itself"))
-            }
+            Core::Kernel(_) => Err(kernel::attaches_by_itself()),
         }
     }
 
-    /// Waits for a flow, and returns it with its tunnel: the peer, the class, and which key it used.
+    /// Waits for a flow, and returns it with its tunnel: the peer, the class, and the index of its key
+    /// in the latest list.
     ///
     /// This is safe to cancel: no flow is lost.
     pub async fn accept(&self) -> io::Result<(Stream, TunnelInfo)> {
         loop {
-            let stream = match &self.0 {
+            let stream = match &self.core {
                 Core::Local(driver) => {
                     let accept = |state: &mut State| state.guest.accept().ok_or(Error::WouldBlock);
                     Stream::new(
@@ -92,9 +176,12 @@ impl Listener {
                 }
                 Core::Kernel(listener) => Stream::in_kernel(listener.accept().await?),
             };
-            match stream.tunnel() {
+            match stream
+                .tunnel()
+                .and_then(|tunnel| Some(TunnelInfo { key: self.keys().index(tunnel.key)?, ..tunnel }))
+            {
                 Some(tunnel) => return Ok((stream, tunnel)),
-                // Its tunnel ended while it waited in the queue.
+                // Its tunnel ended while it waited in the queue, or is about to: its key has been revoked.
                 None => stream.abort(),
             }
         }
@@ -102,7 +189,7 @@ impl Listener {
 
     /// The UDP address that clients dial. A kernel driver is not told it, and gives `0.0.0.0:0`.
     pub fn local_addr(&self) -> SocketAddr {
-        match &self.0 {
+        match &self.core {
             Core::Local(driver) => driver.local_addr(),
             Core::Kernel(_) => SocketAddr::from(([0; 4], 0)),
         }
@@ -110,7 +197,7 @@ impl Listener {
 
     /// The bytes of payload in each of the shaper's cells, or `None` while there is no shaper.
     pub fn payload_size(&self) -> Option<usize> {
-        match &self.0 {
+        match &self.core {
             Core::Local(driver) => driver.inspect(|state| state.guest.payload_size()),
             Core::Kernel(listener) => listener.payload_size(),
         }
@@ -118,7 +205,7 @@ impl Listener {
 
     /// The traffic, the counters and the leak ledger so far.
     pub fn status(&self) -> io::Result<Status> {
-        match &self.0 {
+        match &self.core {
             Core::Local(driver) => driver.status(),
             Core::Kernel(listener) => listener.status(),
         }
@@ -127,7 +214,7 @@ impl Listener {
     /// Starts the profiler's trace, with room for this many records between two calls of
     /// [`take_trace`](Self::take_trace), or stops it with 0. The trace holds exactly what Pacer hides.
     pub fn start_trace(&self, records: usize) -> io::Result<()> {
-        match &self.0 {
+        match &self.core {
             Core::Local(driver) => driver.call(|state| state.guest.start_trace(records)),
             Core::Kernel(listener) => listener.start_trace(records),
         }
@@ -135,7 +222,7 @@ impl Listener {
 
     /// The records of the trace since the last call.
     pub fn take_trace(&self) -> io::Result<Vec<Record>> {
-        match &self.0 {
+        match &self.core {
             Core::Local(driver) => {
                 driver.call(|state| Ok(std::iter::from_fn(|| state.guest.poll_trace()).collect()))
             }
@@ -146,7 +233,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let Core::Local(driver) = &self.0 else { return };
+        let Core::Local(driver) = &self.core else { return };
         // A driver that has stopped accepts nothing anyway.
         let _ = driver.call(|state| {
             state.accepting = false;

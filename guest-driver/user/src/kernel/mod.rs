@@ -6,7 +6,7 @@ use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::path::Path;
-
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
 use pacer_abi::ioctl::{self, Dial, flag};
@@ -41,13 +41,23 @@ fn log_notices(node: &Node, journal: &mut Journal) -> io::Result<()> {
     }
 }
 
+fn lock(journal: &Mutex<Journal>) -> MutexGuard<'_, Journal> {
+    journal.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Says which capability a refusal is about.
 fn privileged(error: io::Error) -> io::Error {
     match error.kind() {
-        ErrorKind::PermissionDenied => io::Error::new(error.kind(), "installing keys needs CAP_NET_ADMIN"),
+        ErrorKind::PermissionDenied => {
+            io::Error::new(error.kind(), "giving the driver a key needs CAP_NET_ADMIN")
+        }
         ErrorKind::AddrInUse => io::Error::new(error.kind(), "another program is listening on this device"),
         _ => error,
     }
+}
+
+pub(crate) fn attaches_by_itself() -> io::Error {
+    io::Error::new(ErrorKind::Unsupported, "the kernel driver attaches by itself")
 }
 
 fn status(node: &Node) -> io::Result<Status> {
@@ -62,6 +72,7 @@ fn tunnel(node: &Node) -> Option<TunnelInfo> {
 
 pub(crate) struct Listener {
     node: Node,
+    journal: Arc<Mutex<Journal>>,
     logger: JoinHandle<()>,
 }
 
@@ -86,13 +97,33 @@ impl Listener {
             }
         })
         .await?;
+        let journal = Arc::new(Mutex::new(journal));
+        let shared = Arc::clone(&journal);
         let logger = tokio::spawn(async move {
-            if let Err(error) = retry(&control, EventFlags::PRI, || log_notices(&control, &mut journal)).await
+            if let Err(error) =
+                retry(&control, EventFlags::PRI, || log_notices(&control, &mut lock(&shared))).await
             {
                 tracing::warn!("the driver's notices can no longer be read: {error}");
             }
         });
-        Ok(Self { node, logger })
+        Ok(Self { node, journal, logger })
+    }
+
+    pub(crate) fn configure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
+        self.node.configure(classes, keys).map_err(privileged)
+    }
+
+    /// Whether there is a shaper, and it has yet to take the last configuration.
+    pub(crate) fn is_installing(&self) -> io::Result<bool> {
+        let [_, flags, ..] = self.node.get(ioctl::INFO)?;
+        Ok(flags & (flag::ATTACHED | flag::CONFIGURED) == flag::ATTACHED)
+    }
+
+    pub(crate) fn take_refusal(&self) -> Option<String> {
+        let mut journal = lock(&self.journal);
+        // This ends when no notice is left. The logger reports any other error.
+        let _ = log_notices(&self.node, &mut journal);
+        journal.refusal.take()
     }
 
     pub(crate) async fn accept(&self) -> io::Result<Flow> {
