@@ -1,18 +1,23 @@
-//! `pacer connect`: keeps a tunnel up, and relays local TCP connections through it.
+//! `pacer connect`: keeps a tunnel up, and relays local TCP connections, or its own input and output, through it.
 
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use pacer_core::{Error, Reason};
 use pacer_user::{Client, DialError, Name, ShaperConfig, Stream, TunnelState, key};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
-use crate::describe;
 use crate::net::{ACCEPT_PAUSE, Address};
 use crate::relay::{relay, socket_for};
 use crate::status::{Report, Role, StatusSocket};
+use crate::uplink::{Source, Uplink};
+use crate::{browse, describe, stdio};
 
 const BACKLOG: u32 = 1024;
 
@@ -22,8 +27,14 @@ pub(crate) struct Args {
     #[arg(value_name = "SERVER:PORT")]
     server: Address,
     /// The TCP address on which to accept connections; port 0 picks a free one
-    #[arg(long, value_name = "HOST:PORT")]
-    listen: Address,
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "stdio")]
+    listen: Option<Address>,
+    /// Be a SOCKS5 proxy there, to the destinations that the server allows
+    #[arg(long)]
+    socks: bool,
+    /// In place of --listen, relay standard input and output as one flow, as for SSH's ProxyCommand
+    #[arg(long, conflicts_with_all = ["listen", "socks", "status"])]
+    pub stdio: bool,
     /// This client's key, which the server also holds
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
@@ -33,26 +44,28 @@ pub(crate) struct Args {
     /// A TOML file whose `[shaper]` table tunes this end's shaper
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Send through a provider's shaper, at the socket of a tenant that has `outward = true`
+    #[arg(long, value_name = "SOCKET", conflicts_with = "config")]
+    shaper: Option<PathBuf>,
+    /// Send through the kernel driver's device, such as /dev/pacer0
+    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["config", "shaper"])]
+    device: Option<PathBuf>,
     /// The socket for `pacer status` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
 }
 
-fn class_name(text: &str) -> Result<Name, &'static str> {
+pub(crate) fn class_name(text: &str) -> Result<Name, &'static str> {
     Name::new(text).ok_or("a class's name is 1 to 32 letters, digits, `.`, `_` or `-`")
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let key = key::load(&args.key)?;
-    let config =
-        args.config.as_ref().map_or_else(|| Ok(ShaperConfig::client()), ShaperConfig::load_client)?;
-    let servers = args.server.resolve().await?;
-    ensure!(servers[0].port() != 0, "{} has no port; give the one that `pacer serve` printed", args.server);
-    let listener =
-        listen(&args.listen).await.with_context(|| format!("cannot listen on TCP {}", args.listen))?;
+    let local = args.listen.as_ref().context("give --listen or --stdio")?;
+    let listener = listen(local).await.with_context(|| format!("cannot listen on TCP {local}"))?;
     let address = listener.local_addr()?;
-    let status = StatusSocket::bind(args.status.clone())?;
-    let client = Client::dial(servers[0], key, args.class, &config).context("cannot start the shaper")?;
+    let mut status = StatusSocket::bind(args.status.clone(), None)?;
+    let mut keeper = Keeper::dial(&args).await?;
+    let client = Arc::clone(&keeper.client);
     if !address.ip().to_canonical().is_loopback() {
         warn!(
             "{address} is not a loopback address: whoever reaches it can use the tunnel, unshaped up to here"
@@ -60,30 +73,40 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     crate::print(&format!("listening on {address}\n"))?;
 
-    let mut tending = std::pin::pin!(tend(&client, &args, servers));
     loop {
         tokio::select! {
-            result = &mut tending => return result,
+            state = keeper.next() => state.map(drop)?,
             accepted = listener.accept() => match accepted {
-                Ok((tcp, from)) => match client.connect() {
-                    Ok(flow) => {
-                        flow.set_abort_on_drop(true);
-                        tokio::spawn(forward(tcp, flow, from));
-                    }
-                    Err(error) => warn!("reset a connection from {from}: {error}"),
-                },
+                Ok((tcp, from)) => _ = tokio::spawn(forward(tcp, from, Arc::clone(&client), args.socks)),
                 Err(error) => {
                     warn!("cannot accept a connection: {error}");
                     sleep(ACCEPT_PAUSE).await;
                 }
             },
-            request = status.request() => {
+            Some(request) = status.request() => {
                 let mut report = Report::new(Role::Connect, &address, &client.status()?);
                 report.tunnel = Some(client.tunnel().into());
                 request.answer(async { report });
             }
         }
     }
+}
+
+/// Tries each of the server's addresses once, and relays one flow.
+pub(crate) async fn run_stdio(args: Args) -> Result<ExitCode> {
+    let mut keeper = Keeper::dial(&args).await?;
+    let mut untried = keeper.servers.len();
+    loop {
+        match keeper.next().await? {
+            TunnelState::Up(_) => break,
+            TunnelState::Dialing => {}
+            TunnelState::Failed(DialError::Silence) if untried > 1 => untried -= 1,
+            TunnelState::Failed(reason) => bail!("no tunnel to {}: {reason}", args.server),
+        }
+    }
+    let flow = keeper.client.connect()?;
+    flow.set_abort_on_drop(true);
+    stdio::relay(flow).await
 }
 
 async fn listen(address: &Address) -> Result<TcpListener> {
@@ -94,44 +117,100 @@ async fn listen(address: &Address) -> Result<TcpListener> {
     Ok(socket.listen(BACKLOG)?)
 }
 
-/// Prints the class that the server gives, and tries the server's other addresses on silence.
-async fn tend(client: &Client, args: &Args, servers: Vec<SocketAddr>) -> Result<()> {
-    let mut current = servers[0];
-    let mut described = None;
-    loop {
-        match client.next_change().await? {
+/// A client, and what it takes to keep its tunnel up.
+struct Keeper<'a> {
+    args: &'a Args,
+    client: Arc<Client>,
+    uplink: Option<Uplink>,
+    /// The server's addresses. The first is being dialled.
+    servers: Vec<SocketAddr>,
+    /// The class that the server last gave, in words.
+    described: Option<String>,
+}
+
+impl<'a> Keeper<'a> {
+    /// Starts to dial at once, so that the tunnel's start says nothing of its first use.
+    async fn dial(args: &'a Args) -> Result<Self> {
+        let key = key::load(&args.key)?;
+        let key = if args.socks { browse::key(&key) } else { key };
+        let servers = args.server.resolve().await?;
+        let (server, class) = (servers[0], args.class);
+        ensure!(server.port() != 0, "{} has no port; give the one that `pacer serve` printed", args.server);
+        let (client, uplink) = if let Some(device) = &args.device {
+            (Client::device(device, server, key, class)?, None)
+        } else if let Some(socket) = &args.shaper {
+            let (uplink, attachment) = Uplink::open(Source::Provider(socket.clone())).await?;
+            (Client::attach(attachment, server, key, class)?, Some(uplink))
+        } else {
+            let config =
+                args.config.as_ref().map_or_else(|| Ok(ShaperConfig::client()), ShaperConfig::load_client)?;
+            (Client::dial(server, key, class, &config).context("cannot start the shaper")?, None)
+        };
+        Ok(Self { args, client: Arc::new(client), uplink, servers, described: None })
+    }
+
+    /// Waits for news of the tunnel, and acts on it. This is safe to cancel.
+    async fn next(&mut self) -> Result<TunnelState> {
+        let state = loop {
+            tokio::select! {
+                state = self.client.next_change() => break state?,
+                Some(attachment) = async { Some(self.uplink.as_mut()?.changed().await) } => {
+                    self.client.reattach(attachment?)?;
+                }
+            }
+        };
+        let Args { server, class, .. } = self.args;
+        match state {
             TunnelState::Up(tunnel) => {
                 let description = describe::class(&tunnel.class, tunnel.payload);
-                if described.as_ref() != Some(&description) {
+                if self.described.as_ref() != Some(&description) {
                     info!("{description}");
                 }
-                described = Some(description);
+                self.described = Some(description);
             }
             // At the start this is a typing mistake. Later it may be a server between two edits.
-            TunnelState::Failed(DialError::UnknownClass) if described.is_none() => {
-                bail!(
-                    "{} has no class `{}`; name one from its classes file with --class",
-                    args.server,
-                    args.class
-                );
+            TunnelState::Failed(DialError::UnknownClass) if self.described.is_none() => {
+                bail!("{server} has no class `{class}`; name one from its classes file with --class");
             }
-            TunnelState::Failed(DialError::Silence) => {
-                let after = servers.iter().position(|&server| server == current).map_or(0, |index| index + 1);
-                let next = servers.get(after).copied().unwrap_or(servers[0]);
-                if next != current {
-                    info!("trying {next}, another address of {}", args.server);
-                    client.redirect(next)?;
-                    current = next;
-                }
+            TunnelState::Failed(DialError::Forbidden) if self.described.is_none() => {
+                bail!("this tenant may not open tunnels; its provider must set `outward = true` for it");
+            }
+            TunnelState::Failed(DialError::Silence) if self.servers.len() > 1 => {
+                self.servers.rotate_left(1);
+                info!("trying {}, another address of {server}", self.servers[0]);
+                self.client.redirect(self.servers[0])?;
             }
             TunnelState::Failed(_) | TunnelState::Dialing => {}
         }
+        Ok(state)
     }
 }
 
-async fn forward(tcp: TcpStream, flow: Stream, from: SocketAddr) {
-    match relay(tcp, flow).await {
+/// Opens a flow for the connection from `from`. It resets when dropped.
+pub(crate) fn open(client: &Client, from: SocketAddr) -> io::Result<Stream> {
+    let flow = client.connect().inspect_err(|error| warn!("reset a connection from {from}: {error}"))?;
+    flow.set_abort_on_drop(true);
+    Ok(flow)
+}
+
+/// Whether a flow failed because its other end chose to reset it.
+pub(crate) fn is_abort(error: &io::Error) -> bool {
+    error.get_ref().and_then(|error| error.downcast_ref()) == Some(&Error::Reset(Reason::Aborted))
+}
+
+async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, socks: bool) {
+    let ending = if socks {
+        browse::socks::relay(tcp, from, &client).await
+    } else {
+        async { relay(tcp, open(&client, from)?).await }.await
+    };
+    let never_answered = || client.status().is_ok_and(|status| status.counters.bytes_read == 0);
+    match ending {
         Ok(()) => debug!("the connection from {from} ended cleanly"),
+        Err(error) if !socks && is_abort(&error) && never_answered() => warn!(
+            "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
+             its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
+        ),
         Err(error) => debug!("the connection from {from} was reset: {error}"),
     }
 }

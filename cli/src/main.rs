@@ -1,14 +1,20 @@
 //! The `pacer` command.
 
+mod browse;
 mod connect;
 mod describe;
+mod doctor;
 mod http;
+mod init;
+mod keys;
 mod net;
 mod record;
 mod relay;
+mod reload;
 mod serve;
 mod shaper;
 mod status;
+mod stdio;
 mod uplink;
 
 use std::io::{self, Write};
@@ -36,6 +42,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write the files for a kind of service, and print the commands that use them
+    Init(init::Args),
     /// Make a key for one client and its server to share
     Keygen {
         /// The file to create; an existing one is never replaced
@@ -48,6 +56,11 @@ enum Command {
     Connect(connect::Args),
     /// Show the traffic, counters and leak ledger of running `serve` and `connect` processes
     Status(status::Args),
+    /// Have running servers read their keys, classes, map and certificate again, without dropping flows
+    Reload(status::ReloadArgs),
+    /// Check the configuration, reachability, the path MTU and the back end's exposure
+    #[command(subcommand)]
+    Doctor(doctor::Command),
     /// Group a site's files or videos into size classes with the least padding
     Cluster(pacer_cluster::command::Args),
     /// Fit classes to a log from `serve --record`
@@ -64,10 +77,12 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    let usual =
+        if matches!(&cli.command, Command::Connect(args) if args.stdio) { Level::WARN } else { Level::INFO };
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_target(false)
-        .with_max_level(if cli.verbose { Level::DEBUG } else { Level::INFO })
+        .with_max_level(if cli.verbose { Level::DEBUG } else { usual })
         .log_internal_errors(false)
         .init();
     match run(cli.command) {
@@ -81,13 +96,19 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> Result<ExitCode> {
     let done = match command {
+        Command::Init(args) => init::run(&args),
         Command::Keygen { out } => {
             key::save(&out, &key::generate()?)?;
             print(&format!("wrote {}; give it to one client and to its server, privately\n", out.display()))
         }
         Command::Serve(args) => until_signalled(serve::run(args)),
+        Command::Connect(args) if args.stdio => {
+            return block_on(stdio::until_signalled(connect::run_stdio(args)));
+        }
         Command::Connect(args) => until_signalled(connect::run(args)),
         Command::Status(args) => status::run(&args),
+        Command::Reload(args) => status::reload(args),
+        Command::Doctor(command) => return block_on(doctor::run(command)),
         Command::Cluster(args) => return pacer_cluster::command::run(args),
         Command::Profile(args) => return pacer_schedule::command::run(args),
         Command::Audit(args) => return pacer_audit::command::run(args),
@@ -121,7 +142,7 @@ fn told_to_stop() -> Result<impl Future<Output = ()>> {
 }
 
 /// One thread is enough: a service only copies bytes, and the shaper has threads of its own.
-fn block_on(service: impl Future<Output = Result<()>>) -> Result<()> {
+fn block_on<T>(service: impl Future<Output = Result<T>>) -> Result<T> {
     // Each flow takes a descriptor. If this is refused, the lower limit merely stays.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });

@@ -14,7 +14,9 @@ use pacer_user::Stream;
 use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream};
+use tokio::time::timeout;
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A buffer starts small, and grows while reads keep filling it.
 const FIRST_BUFFER: usize = 8 << 10;
 const LARGEST_BUFFER: usize = 256 << 10;
@@ -27,6 +29,19 @@ pub(crate) fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
+/// Connects to the first address that accepts, with a socket from [`socket_for`].
+pub(crate) async fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let mut first_error = None;
+    for &address in addresses {
+        let attempt = async { timeout(CONNECT_TIMEOUT, socket_for(address)?.connect(address)).await? };
+        match attempt.await {
+            Ok(tcp) => return Ok(tcp),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    Err(first_error.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
+}
+
 /// Edits the bytes of one direction. An error resets both sides.
 pub(crate) trait Filter {
     /// What to send on, now that `bytes` have been read.
@@ -35,7 +50,7 @@ pub(crate) trait Filter {
     fn end(&mut self) -> io::Result<()>;
 }
 
-struct Unchanged;
+pub(crate) struct Unchanged;
 
 impl Filter for Unchanged {
     fn pass<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
@@ -126,7 +141,7 @@ fn closed_cleanly(error: &io::Error) -> bool {
 }
 
 /// Why one direction stopped short.
-enum Stop<R> {
+pub(crate) enum Stop<R> {
     Source(io::Error),
     /// The source is still good, and is handed back.
     Sink(io::Error, R),
@@ -140,7 +155,7 @@ impl<R> From<Stop<R>> for io::Error {
 }
 
 /// Copies one direction, then passes on its end.
-async fn copy<R: AsyncRead + Unpin>(
+pub(crate) async fn copy<R: AsyncRead + Unpin>(
     mut source: R,
     mut sink: impl AsyncWrite + Unpin,
     mut filter: impl Filter,

@@ -3,25 +3,25 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
-use pacer_user::{Config, Key, Listener, Name, ShaperConfig, Stream, key};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
-use tracing::{debug, info, warn};
+use pacer_user::{Listener, ShaperConfig, Stream, TunnelInfo};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc::channel;
+use tracing::{debug, warn};
 
-use crate::describe;
+use crate::browse::allow::{List, Rule};
 use crate::http::{self, Front};
 use crate::net::Address;
 use crate::record::Recorder;
-use crate::relay::{relay, socket_for};
+use crate::relay::{connect, relay};
+use crate::reload::{self, Contents, Files, Reloader};
 use crate::status::{Report, Role, StatusSocket};
 use crate::uplink::{Source, Uplink};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::{browse, keys};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -35,10 +35,13 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["listen", "shaper"])]
     device: Option<PathBuf>,
     /// The TCP server to relay each flow to
-    #[arg(long, value_name = "HOST:PORT")]
-    to: Address,
-    /// A client's key, from `pacer keygen`; repeat it for each client
-    #[arg(long = "key", value_name = "FILE", required = true)]
+    #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
+    to: Option<Address>,
+    /// A destination for `connect --socks`, such as '*.example.com:443', and where it really is; repeat it
+    #[arg(long, value_name = "HOST:PORT[=HOST:PORT]")]
+    allow: Vec<Rule>,
+    /// A client's key, from `pacer keygen`, or a directory of *.key files; repeat it for more
+    #[arg(long = "key", value_name = "FILE|DIR", required = true)]
     keys: Vec<PathBuf>,
     /// The classes on offer and the shaper's settings, in TOML
     #[arg(long, value_name = "FILE")]
@@ -46,7 +49,7 @@ pub(crate) struct Args {
     /// Log each request and response to this new file, for `pacer profile`; the log holds what Pacer hides
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
-    /// The socket for `pacer status` [default: one in a private directory]
+    /// The socket for `pacer status` and `pacer reload` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
     #[command(flatten)]
@@ -54,11 +57,17 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let config = Config::load(&args.classes)?;
-    let keys = load_keys(&args.keys)?;
-    let front = Front::new(&args.http, &config.classes, &args.classes)?.map(Arc::new);
-    let backend: Arc<[SocketAddr]> = args.to.resolve().await?.into();
-    let status = StatusSocket::bind(args.status)?;
+    let hangups = signal(SignalKind::hangup())?;
+    let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
+    let Contents { config, keys, front } = files.read()?;
+    ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
+    let to = match &args.to {
+        Some(to) => Some(to.resolve().await?),
+        None => None,
+    };
+    let routes = Arc::new(Routes { to, front, allowed: List::new(&args.allow).await? });
+    let (asks, reloads) = channel(1);
+    let mut status = StatusSocket::bind(args.status, Some(asks))?;
 
     if args.listen.is_none() && config.shaper != ShaperConfig::server() {
         warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
@@ -79,24 +88,23 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
     let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
     let record = |path| Recorder::start(path, &listener, &config.classes, payload);
-    let _recorder = args.record.as_deref().map(record).transpose()?;
-    for class in &config.classes {
-        info!("{}", describe::class(class, payload));
-    }
-    if config.classes.iter().all(|class| class.name != Name::DEFAULT) {
-        warn!("no class is named `default`, so each client must name one with --class");
-    }
+    let recorder = args.record.as_deref().map(record).transpose()?;
+    reload::announce(&config.classes, &[], payload);
     let place = args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
     crate::print(&format!("listening on {place}\n"))?;
 
+    let (front, is_recording) = (routes.front.as_ref(), recorder.is_some());
+    let reloader = Reloader { files, listener: &listener, front, config, payload, is_recording };
+    let mut reloading = pin!(reloader.run(hangups, reloads));
     loop {
         tokio::select! {
+            () = &mut reloading => return Ok(()),
             accepted = listener.accept() => {
                 let (flow, tunnel) = accepted?;
                 flow.set_abort_on_drop(true);
-                tokio::spawn(forward(flow, tunnel.peer, Arc::clone(&backend), front.clone()));
+                tokio::spawn(Arc::clone(&routes).forward(flow, tunnel));
             }
-            request = status.request() => {
+            Some(request) = status.request() => {
                 let mut report = Report::new(Role::Serve, &place, &listener.status()?);
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child).unzip();
                 report.shaper_pid = pid.flatten();
@@ -112,43 +120,41 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
 }
 
-fn load_keys(paths: &[PathBuf]) -> Result<Vec<Key>> {
-    let mut keys: Vec<Key> = Vec::new();
-    for path in paths {
-        let key = key::load(path)?;
-        if let Some(first) = keys.iter().position(|other| other.0 == key.0) {
-            bail!("{} and {} hold the same key; give it once", paths[first].display(), path.display());
-        }
-        keys.push(key);
-    }
-    Ok(keys)
+/// Where flows go.
+struct Routes {
+    to: Option<Vec<SocketAddr>>,
+    front: Option<Front>,
+    allowed: List,
 }
 
-async fn forward(flow: Stream, peer: SocketAddr, backend: Arc<[SocketAddr]>, front: Option<Arc<Front>>) {
-    let tcp = async {
-        connect(&backend).await.inspect_err(|error| {
-            warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", backend[0]);
-        })
-    };
-    let ending = match front {
-        Some(front) => front.relay(tcp, flow).await,
-        None => async { relay(tcp.await?, flow).await }.await,
-    };
-    match ending {
-        Ok(()) => debug!("a flow from {peer} ended cleanly"),
-        Err(error) => debug!("a flow from {peer} was reset: {error}"),
-    }
-}
-
-/// Connects to the first address that accepts.
-async fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let mut first_error = None;
-    for &address in addresses {
-        let attempt = async { timeout(CONNECT_TIMEOUT, socket_for(address)?.connect(address)).await? };
-        match attempt.await {
-            Ok(tcp) => return Ok(tcp),
-            Err(error) => first_error = first_error.or(Some(error)),
+impl Routes {
+    async fn forward(self: Arc<Self>, flow: Stream, tunnel: TunnelInfo) {
+        let peer = tunnel.peer;
+        let ending = if keys::names_destinations(&tunnel) {
+            browse::server::relay(flow, peer, &self.allowed).await
+        } else if let Some(to) = &self.to {
+            self.relay(flow, peer, to).await
+        } else {
+            return warn!(
+                "reset a flow from {peer}: it names no destination; give `pacer connect` --socks, or this \
+                 server --to"
+            );
+        };
+        match ending {
+            Ok(()) => debug!("a flow from {peer} ended cleanly"),
+            Err(error) => debug!("a flow from {peer} was reset: {error}"),
         }
     }
-    Err(first_error.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
+
+    async fn relay(&self, flow: Stream, peer: SocketAddr, to: &[SocketAddr]) -> io::Result<()> {
+        let tcp = async {
+            connect(to).await.inspect_err(|error| {
+                warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", to[0]);
+            })
+        };
+        match &self.front {
+            Some(front) => front.relay(tcp, flow).await,
+            None => relay(tcp.await?, flow).await,
+        }
+    }
 }

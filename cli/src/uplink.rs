@@ -1,4 +1,4 @@
-//! The shaper that `serve` sends through: a child of its own, or a provider's.
+//! The shaper that a guest sends through, when it is another process: a child of its own, or a provider's.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

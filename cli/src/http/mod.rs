@@ -11,7 +11,7 @@ use std::future::pending;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use anyhow::Result;
@@ -22,13 +22,13 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
-use self::conversation::Conversation;
+use self::conversation::{Conversation, Cue};
 use self::framing::{Fault, MAX_HEAD};
 use self::indicator::Indicator;
 use crate::relay::{Filter, relay_through};
 
 #[derive(clap::Args)]
-#[group(id = "indicators")]
+#[group(id = "indicators", requires = "to")]
 pub(crate) struct Args {
     /// Follow HTTP/1.x: take each response's class from its Pacer-Class header, and strip that
     #[arg(long)]
@@ -45,7 +45,9 @@ pub(crate) struct Args {
 }
 
 /// What all the flows to one HTTP server share.
-pub(crate) struct Front {
+pub(crate) struct Front(Mutex<Arc<Setup>>);
+
+struct Setup {
     indicator: Indicator,
     tls: Option<TlsAcceptor>,
 }
@@ -57,10 +59,19 @@ impl Front {
         if !args.http && args.map.is_none() && tls.is_none() {
             return Ok(None);
         }
-        Ok(Some(Self {
+        Ok(Some(Self(Mutex::new(Arc::new(Setup {
             indicator: Indicator::new(args.map.as_deref(), classes, file)?,
             tls: tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?,
-        }))
+        })))))
+    }
+
+    /// Takes another's map and certificate. An open flow follows the new map from its next request.
+    pub(crate) fn replace(&self, next: Self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = next.setup();
+    }
+
+    fn setup(&self) -> Arc<Setup> {
+        Arc::clone(&self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Like [`crate::relay::relay`], to the server that `connect` reaches.
@@ -70,8 +81,8 @@ impl Front {
         flow: Stream,
     ) -> io::Result<()> {
         flow.set_abort_on_drop(true);
-        let watch = Watch { indicator: &self.indicator, flow: &flow, state: Mutex::new(Conversation::new()) };
-        let Some(tls) = &self.tls else { return watch.relay(connect, &flow, &flow).await };
+        let watch = Watch { front: self, flow: &flow, state: Mutex::new(Conversation::new()) };
+        let Some(tls) = self.setup().tls.clone() else { return watch.relay(connect, &flow, &flow).await };
         let stream = tls.accept(&flow).await.inspect_err(|error| {
             if error.kind() == ErrorKind::InvalidData {
                 warn!("reset a flow: its TLS handshake failed: {error}");
@@ -84,7 +95,7 @@ impl Front {
 
 /// What the two directions of one flow share.
 struct Watch<'a> {
-    indicator: &'a Indicator,
+    front: &'a Front,
     flow: &'a Stream,
     state: Mutex<Conversation>,
 }
@@ -110,6 +121,10 @@ impl Watch<'_> {
         relay_through(tcp, self.flow, io::Cursor::new(early).chain(requests), writer, responses).await
     }
 
+    fn give(&self, cue: Cue<'_>) {
+        self.front.setup().indicator.give(self.flow, cue);
+    }
+
     fn conversation(&self) -> MutexGuard<'_, Conversation> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -129,8 +144,8 @@ impl<R: AsyncRead + Unpin> AsyncRead for Requests<'_, R> {
     ) -> Poll<io::Result<()>> {
         let (watch, start) = (self.watch, buffer.filled().len());
         ready!(Pin::new(&mut self.reader).poll_read(cx, buffer))?;
-        let result = (watch.conversation())
-            .handle_request(&buffer.filled()[start..], &mut |cue| watch.indicator.give(watch.flow, cue));
+        let result =
+            (watch.conversation()).handle_request(&buffer.filled()[start..], &mut |cue| watch.give(cue));
         Poll::Ready(result.map_err(|fault| {
             // A read that fails must not have filled anything.
             buffer.set_filled(start);
@@ -150,7 +165,7 @@ impl Filter for Responses<'_> {
         let watch = self.watch;
         self.output.clear();
         (watch.conversation())
-            .handle_response(bytes, &mut self.output, &mut |cue| watch.indicator.give(watch.flow, cue))
+            .handle_response(bytes, &mut self.output, &mut |cue| watch.give(cue))
             .map_err(|fault| refuse("response", fault))?;
         Ok(&self.output)
     }

@@ -1,15 +1,16 @@
-//! `pacer status`: asks running processes for their reports and prints them.
+//! `pacer status` and `pacer reload`: the commands that speak to running processes.
 
 mod report;
 mod socket;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
 pub(crate) use self::report::{Report, Role};
-pub(crate) use self::socket::StatusSocket;
+use self::socket::Reloaded;
+pub(crate) use self::socket::{Reload, StatusSocket};
 
 /// Rises when a field of the JSON changes its meaning or goes away.
 const VERSION: u32 = 1;
@@ -22,6 +23,13 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ReloadArgs {
+    /// The socket that one server was given with --status [default: all of this user's servers]
+    #[arg(long, value_name = "SOCKET")]
+    socket: Option<PathBuf>,
 }
 
 #[derive(Serialize)]
@@ -58,5 +66,31 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     };
     crate::print(&text)?;
     ensure!(silent == 0, "{silent} of {} processes did not answer", silent + processes.len());
+    Ok(())
+}
+
+pub(crate) fn reload(args: ReloadArgs) -> Result<()> {
+    let (mut servers, mut failed) = (0, 0);
+    for path in args.socket.map_or_else(socket::all, |path| Ok(vec![path]))? {
+        let outcome = match socket::reload(&path) {
+            Ok(Reloaded::Never) => continue,
+            Ok(Reloaded::Done(summary)) => Ok(summary),
+            Ok(Reloaded::Failed(why)) => Err(anyhow!(why)),
+            Err(error) => Err(error),
+        };
+        servers += 1;
+        match outcome {
+            Ok(summary) => crate::print(&format!("{}: {summary}\n", path.display()))?,
+            Err(error) => {
+                eprintln!("error: {}: {error:#}", path.display());
+                failed += 1;
+            }
+        }
+    }
+    ensure!(
+        servers > 0,
+        "found no `pacer serve`; for one started with --status, give that socket as --socket"
+    );
+    ensure!(failed == 0, "{failed} of {servers} servers did not reload");
     Ok(())
 }

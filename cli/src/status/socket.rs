@@ -1,7 +1,7 @@
-//! Status sockets. Each answers a connection with one JSON object, and reads nothing.
+//! Status sockets. A connection sends one line, `status` or `reload`, and gets one JSON value.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -10,22 +10,32 @@ use std::{env, process};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::geteuid;
-use tokio::io::AsyncWriteExt;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixListener;
+use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 use super::Report;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// Thousands of keys take a while to read and to install.
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
+const MAX_LINE: u64 = 64;
 const MAX_REPORT: u64 = 1 << 20;
 
 /// This process's status socket, which is removed on drop.
 pub(crate) struct StatusSocket {
-    listener: UnixListener,
+    acceptor: JoinHandle<()>,
+    requests: Receiver<Request>,
     path: PathBuf,
 }
 
 impl StatusSocket {
-    pub(crate) fn bind(path: Option<PathBuf>) -> Result<Self> {
+    /// A process that can reload says where to send such requests.
+    pub(crate) fn bind(path: Option<PathBuf>, reloads: Option<Sender<Reload>>) -> Result<Self> {
         let path = match path {
             Some(path) => path,
             None => directory()
@@ -36,28 +46,54 @@ impl StatusSocket {
         let listener = UnixListener::bind(&path).with_context(|| {
             format!("cannot make the status socket {}; name another with --status", path.display())
         })?;
-        let socket = Self { listener, path };
+        let (sender, requests) = channel(1);
+        let socket = Self { acceptor: tokio::spawn(accept(listener, sender, reloads)), requests, path };
         fs::set_permissions(&socket.path, Permissions::from_mode(0o600))?;
         Ok(socket)
     }
 
-    /// Waits until this user or root asks: the counters depend on secrets.
-    pub(crate) async fn request(&self) -> Request {
-        loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => {
-                    if stream.peer_cred().is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid())) {
-                        return Request(stream);
-                    }
+    /// Waits until somebody asks for a report. This is safe to cancel.
+    pub(crate) async fn request(&mut self) -> Option<Request> {
+        self.requests.recv().await
+    }
+}
+
+/// Hears only this user and root: the counters depend on secrets.
+async fn accept(listener: UnixListener, requests: Sender<Request>, reloads: Option<Sender<Reload>>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                if stream.peer_cred().is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid())) {
+                    tokio::spawn(dispatch(stream, requests.clone(), reloads.clone()));
                 }
-                Err(_) => tokio::time::sleep(crate::net::ACCEPT_PAUSE).await,
             }
+            Err(_) => tokio::time::sleep(crate::net::ACCEPT_PAUSE).await,
         }
     }
 }
 
+async fn dispatch(
+    mut stream: tokio::net::UnixStream,
+    requests: Sender<Request>,
+    reloads: Option<Sender<Reload>>,
+) -> Option<()> {
+    let mut line = String::new();
+    timeout(TIMEOUT, BufReader::new((&mut stream).take(MAX_LINE)).read_line(&mut line)).await.ok()?.ok()?;
+    match (line.trim_end(), reloads) {
+        ("status", _) => requests.send(Request(stream)).await.ok(),
+        ("reload", Some(reloads)) => reloads.send(Reload(stream)).await.ok(),
+        ("reload", None) => send(stream, Reloaded::Never).await.ok(),
+        _ => None,
+    }
+}
+
+async fn send(mut stream: tokio::net::UnixStream, answer: impl Serialize) -> io::Result<()> {
+    stream.write_all(&serde_json::to_vec(&answer)?).await
+}
+
 impl Drop for StatusSocket {
     fn drop(&mut self) {
+        self.acceptor.abort();
         // A socket left behind is cleared by the next process that finds it.
         let _ = fs::remove_file(&self.path);
     }
@@ -67,20 +103,44 @@ impl Drop for StatusSocket {
 pub(crate) struct Request(tokio::net::UnixStream);
 
 impl Request {
-    pub(crate) fn answer(mut self, report: impl Future<Output = Report> + Send + 'static) {
-        tokio::spawn(async move { self.0.write_all(&serde_json::to_vec(&report.await)?).await });
+    pub(crate) fn answer(self, report: impl Future<Output = Report> + Send + 'static) {
+        tokio::spawn(async move { send(self.0, report.await).await });
     }
 }
 
+/// Somebody who is waiting for a reload.
+pub(crate) struct Reload(tokio::net::UnixStream);
+
+impl Reload {
+    pub(crate) fn answer(self, outcome: &Result<String, String>) {
+        tokio::spawn(send(self.0, outcome.clone().map_or_else(Reloaded::Failed, Reloaded::Done)));
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Reloaded {
+    Done(String),
+    Failed(String),
+    /// The process is a `connect`.
+    Never,
+}
+
 pub(super) fn query(path: &Path) -> Result<Report> {
-    let ask = || -> Result<Report> {
-        let stream = UnixStream::connect(path)?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        let mut text = String::new();
-        stream.take(MAX_REPORT).read_to_string(&mut text).context("no answer; is the process stopped?")?;
-        serde_json::from_str(&text).context("the answer is not a Pacer status")
-    };
-    ask().with_context(|| format!("cannot read the status at {}", path.display()))
+    ask(path, "status\n", TIMEOUT).with_context(|| format!("cannot read the status at {}", path.display()))
+}
+
+pub(super) fn reload(path: &Path) -> Result<Reloaded> {
+    ask(path, "reload\n", RELOAD_TIMEOUT)
+}
+
+fn ask<T: DeserializeOwned>(path: &Path, line: &str, patience: Duration) -> Result<T> {
+    let mut stream = UnixStream::connect(path)?;
+    stream.set_read_timeout(Some(patience))?;
+    stream.write_all(line.as_bytes())?;
+    let mut text = String::new();
+    stream.take(MAX_REPORT).read_to_string(&mut text).context("no answer; is the process stopped?")?;
+    serde_json::from_str(&text).context("the answer is not Pacer's")
 }
 
 /// The sockets of this user's running processes.

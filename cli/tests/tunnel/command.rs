@@ -6,17 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
 
-use crate::rig::{Home, Rig, expect};
+use crate::rig::{Home, Rig, expect, refuses};
 
 const SERVE: &str = "serve --listen 127.0.0.1:0 --classes classes.toml";
-
-#[track_caller]
-fn refuses(home: &Home, line: &str, words: &str) {
-    let output = home.run(line);
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && output.stdout.is_empty(), "{output:?}");
-    assert!(message.contains(words), "{message}");
-}
 
 #[test]
 fn keygen_keeps_a_key_private_and_never_replaces_one() {

@@ -2,9 +2,13 @@
 
 mod api;
 mod command;
+mod doctor;
 mod failures;
 mod http;
 mod provider;
 mod record;
+mod reload;
 mod rig;
+mod socks;
+mod stdio;
 mod transfers;

@@ -7,7 +7,7 @@ use std::net::TcpListener;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::rig::{Home, PATIENCE, Process, eventually, expect, pattern};
+use crate::rig::{Home, Process, accept, backend, eventually, expect, expect_reset, pattern, refuses};
 
 const RUN: &str = "shaper run --config shaper.toml";
 
@@ -29,9 +29,7 @@ struct Tenant {
 
 impl Tenant {
     fn join(home: &Home, name: &str) -> Self {
-        let backend = TcpListener::bind("127.0.0.1:0").unwrap();
-        let timeout = rustix::net::sockopt::Timeout::Recv;
-        rustix::net::sockopt::set_socket_timeout(&backend, timeout, Some(PATIENCE)).unwrap();
+        let backend = backend();
         let to = backend.local_addr().unwrap();
         let serve = home.start(&format!(
             "serve --shaper run/{name}.sock --to {to} --key alice.key --classes classes.toml"
@@ -45,7 +43,7 @@ impl Tenant {
     fn transfer(&self) {
         let mut client = self.connect.open();
         client.write_all(b"?").unwrap();
-        let (mut server, _) = self.backend.accept().unwrap();
+        let mut server = accept(&self.backend);
         server.write_all(&pattern(20_000)).unwrap();
         expect(&client, &pattern(20_000));
     }
@@ -98,4 +96,33 @@ fn a_guest_outlasts_the_shaper_and_the_supervisor() {
     supervisor.exit();
     let _next = home.supervise(RUN);
     alice.serve.logs("joined a new shaper");
+}
+
+#[test]
+fn a_guest_dials_out_through_its_shaper_if_it_may() {
+    let home = Home::new();
+    configure(&home, &["back", "closed", "front"]);
+    let mut config = fs::OpenOptions::new().append(true).open(home.path("shaper.toml")).unwrap();
+    config.write_all(b"outward = true\n").unwrap();
+    let _supervisor = home.supervise(RUN);
+    let Tenant { serve, backend, .. } = Tenant::join(&home, "back");
+    let line = format!("connect {} --key alice.key --stdio --shaper", serve.address);
+    refuses(&home, &format!("{line} run/closed.sock"), "`outward = true`");
+    refuses(&home, &format!("{line} run/back.sock"), "a guest already");
+    refuses(&home, &format!("{line} run/none.sock"), "cannot reach run/none.sock");
+    refuses(&home, &line.replace("--shaper", "--device none"), "cannot use none");
+
+    let connect = home.connect(&serve, "--key alice.key --shaper run/front.sock");
+    let tenant = Tenant { connect, serve, backend };
+    tenant.transfer();
+
+    let mut client = tenant.connect.open();
+    client.write_all(b"?").unwrap();
+    let _server = accept(&tenant.backend);
+    let pid = status(&home)["pid"].as_i64().unwrap().try_into().unwrap();
+    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    expect_reset(&client);
+    tenant.connect.logs("joined a new shaper");
+    tenant.connect.logs("is up");
+    tenant.transfer();
 }

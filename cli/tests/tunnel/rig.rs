@@ -56,7 +56,7 @@ impl Home {
         self.0.path().join(name)
     }
 
-    fn command(&self, line: &str) -> Command {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_pacer"));
         command.args(line.split_whitespace()).current_dir(&self.0).env("XDG_RUNTIME_DIR", self.0.path());
         command
@@ -71,6 +71,13 @@ impl Home {
         let (mut process, ready) = self.spawn(line);
         process.address = ready.strip_prefix("listening on ").unwrap().parse().unwrap();
         process
+    }
+
+    /// Starts `connect`, and waits until its tunnel is up.
+    pub(crate) fn connect(&self, serve: &Process, options: &str) -> Process {
+        let connect = self.start(&format!("connect {} --listen 127.0.0.1:0 -v {options}", serve.address));
+        connect.logs("top speed");
+        connect
     }
 
     /// Starts a supervisor, and waits until its shaper serves.
@@ -103,6 +110,14 @@ impl Home {
             .unwrap()
             .clone()
     }
+}
+
+#[track_caller]
+pub(crate) fn refuses(home: &Home, line: &str, words: &str) {
+    let output = home.run(line);
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && output.stdout.is_empty(), "{output:?}");
+    assert!(message.contains(words), "{message}");
 }
 
 fn lines(pipe: impl Read + Send + 'static) -> Receiver<String> {
@@ -168,7 +183,6 @@ impl Rig {
     pub(crate) fn on(host: &str, class: &str) -> Self {
         let home = Home::new();
         let backend = TcpListener::bind(format!("{host}:0")).unwrap();
-        set_socket_timeout(&backend, rustix::net::sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
         let to = backend.local_addr().unwrap().port();
         let serve = home.start(&format!(
             "serve --listen {host}:0 --to {host}:{to} --key alice.key --classes classes.toml"
@@ -181,8 +195,17 @@ impl Rig {
     }
 
     pub(crate) fn accept(&self) -> TcpStream {
-        patient(self.backend.accept().unwrap().0)
+        accept(&self.backend)
     }
+}
+
+pub(crate) fn backend() -> TcpListener {
+    TcpListener::bind("127.0.0.1:0").unwrap()
+}
+
+pub(crate) fn accept(backend: &TcpListener) -> TcpStream {
+    set_socket_timeout(backend, rustix::net::sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
+    patient(backend.accept().unwrap().0)
 }
 
 fn patient(stream: TcpStream) -> TcpStream {

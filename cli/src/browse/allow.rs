@@ -1,0 +1,162 @@
+//! The destinations that `serve --allow` lets clients name.
+
+use std::net::SocketAddr;
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use tokio::net::lookup_host;
+
+use super::Refusal;
+use super::destination::{Destination, Host};
+use crate::net::Address;
+
+/// One `--allow`.
+#[derive(Clone, Debug)]
+pub(crate) struct Rule {
+    pattern: Destination,
+    /// Whether it stands for the names below the pattern's, and not for that one.
+    wildcard: bool,
+    to: Option<Address>,
+}
+
+impl Rule {
+    fn covers(&self, destination: &Destination) -> bool {
+        self.pattern.port == destination.port
+            && match (&self.pattern.host, &destination.host) {
+                (Host::Name(parent), Host::Name(name)) if self.wildcard => {
+                    name.strip_suffix(parent).is_some_and(|front| front.ends_with('.'))
+                }
+                (own, host) => own == host,
+            }
+    }
+
+    /// Of the rules that cover a name, the one with the longest pattern is the most exact.
+    fn exactness(&self) -> usize {
+        match &self.pattern.host {
+            Host::Name(name) => name.len(),
+            Host::Ip(_) => 0,
+        }
+    }
+}
+
+impl FromStr for Rule {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected HOST:PORT or HOST:PORT=HOST:PORT, such as example.com:443, \
+                                '*.example.com:443' or example.com:443=127.0.0.1:8443";
+        let (pattern, to) = text.split_once('=').map_or((text, None), |(pattern, to)| (pattern, Some(to)));
+        let (host, port) = pattern.rsplit_once(':').ok_or(EXPECTED)?;
+        let port = port.parse().ok().filter(|&port| port != 0).ok_or(EXPECTED)?;
+        let (host, wildcard) = host.strip_prefix("*.").map_or((host, false), |parent| (parent, true));
+        let is_ambiguous = host.contains(':') && !host.starts_with('[');
+        let host = Host::parse(host.as_bytes()).filter(|_| !is_ambiguous).ok_or(EXPECTED)?;
+        // The resolver reads a name that ends in a number, such as `127.1`, as an address.
+        let is_domain = matches!(&host, Host::Name(name)
+            if name.rsplit('.').next().is_some_and(|last| !last.starts_with(|c: char| c.is_ascii_digit())));
+        if wildcard && !is_domain {
+            return Err("a wildcard covers names, not addresses; give each address its own --allow");
+        }
+        let to = to.map(str::parse).transpose().map_err(|_| EXPECTED)?;
+        Ok(Self { pattern: Destination { host, port }, wildcard, to })
+    }
+}
+
+/// Every rule, with the addresses of its right side if it has one.
+pub(crate) struct List(Vec<(Rule, Option<Vec<SocketAddr>>)>);
+
+impl List {
+    pub(crate) async fn new(rules: &[Rule]) -> Result<Self> {
+        let mut list: Vec<(Rule, _)> = Vec::new();
+        for rule in rules {
+            if list
+                .iter()
+                .any(|(other, _)| (&other.pattern, other.wildcard) == (&rule.pattern, rule.wildcard))
+            {
+                bail!(
+                    "--allow names {}{} twice; give it once",
+                    if rule.wildcard { "*." } else { "" },
+                    rule.pattern
+                );
+            }
+            let addresses = match &rule.to {
+                Some(to) => Some(to.resolve().await?),
+                None => None,
+            };
+            list.push((rule.clone(), addresses));
+        }
+        Ok(Self(list))
+    }
+
+    /// Where a destination is. Its name is looked up only if a rule covers it and does not say.
+    pub(super) async fn locate(&self, destination: &Destination) -> Result<Vec<SocketAddr>, Refusal> {
+        let covering = self.0.iter().filter(|(rule, _)| rule.covers(destination));
+        let refusal = if self.0.is_empty() { Refusal::NO_LIST } else { Refusal::NOT_ALLOWED };
+        let (_, addresses) = covering.max_by_key(|(rule, _)| rule.exactness()).ok_or(refusal)?;
+        match (addresses, &destination.host) {
+            (Some(addresses), _) => Ok(addresses.clone()),
+            (None, Host::Ip(ip)) => Ok(vec![SocketAddr::new(*ip, destination.port)]),
+            (None, Host::Name(name)) => {
+                let found = lookup_host((name.as_str(), destination.port)).await;
+                found.map(Iterator::collect).map_err(|_| Refusal::UNRESOLVED)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_most_exact_rule_decides() {
+        let rules = [
+            "*.a.site.test:443=127.0.0.1:1",
+            "*.Site.Test:443=127.0.0.1:2",
+            "www.site.test:443=127.0.0.1:3",
+            "127.0.0.1:4",
+            "[::1]:5",
+        ];
+        let list = List::new(&rules.map(|rule| rule.parse().unwrap())).await.unwrap();
+        for (host, port, goes_to) in [
+            ("x.y.a.site.test", 443, Some(1)),
+            ("a.site.test", 443, Some(2)),
+            ("WWW.site.test.", 443, Some(3)),
+            ("::ffff:127.0.0.1", 4, Some(4)),
+            ("0:0:0:0:0:0:0:1", 5, Some(5)),
+            ("www.site.test", 80, None),
+            ("site.test", 443, None),
+            ("offsite.test", 443, None),
+            ("www.site.test.other.test", 443, None),
+            ("127.0.0.1", 1, None),
+            ("127.1", 4, None),
+        ] {
+            let destination = Destination { host: Host::parse(host.as_bytes()).unwrap(), port };
+            let found = list.locate(&destination).await.map(|addresses| addresses[0].port());
+            assert_eq!(found, goes_to.ok_or(Refusal::NOT_ALLOWED), "{destination}");
+        }
+    }
+
+    #[test]
+    fn a_rule_that_could_mean_more_than_it_says_is_refused() {
+        for rule in [
+            "",
+            "a.test",
+            "a.test:0",
+            "a.test:*",
+            "*:443",
+            "*.:443",
+            "a*.test:443",
+            "*.*.test:443",
+            "*.0.0.1:80",
+            "*.0x1:80",
+            "*.127.0.0.1:80",
+            "::1:80",
+            "https://a.test:443",
+            "a.test:443=",
+            "a.test:443=8443",
+        ] {
+            assert!(rule.parse::<Rule>().is_err(), "{rule}");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The client's end: SOCKS5's CONNECT, without authentication (RFC 1928).
+//!
+//! Every request is granted at once, so that the application's first bytes leave with their destination. A
+//! refusal by the server comes later, as a reset and a line in the log.
+
+use std::future::pending;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use pacer_user::{Client, Schedule, Stream, TunnelState};
+use rustix::net::sockopt::set_socket_linger;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::destination::{Destination, Host, read_counted};
+use super::{ACCEPTED, Refusal};
+use crate::relay::{Unchanged, relay_through};
+
+const VERSION: u8 = 5;
+const NO_AUTHENTICATION: u8 = 0;
+const NO_METHOD: u8 = 0xff;
+const CONNECT: u8 = 1;
+const IPV4: u8 = 1;
+const NAME: u8 = 3;
+const IPV6: u8 = 4;
+
+const GRANTED: u8 = 0;
+const HOST_UNREACHABLE: u8 = 4;
+const UNKNOWN_COMMAND: u8 = 7;
+const UNKNOWN_ADDRESS_TYPE: u8 = 8;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Stands in for the class's `greeting_delay` until a tunnel has told it.
+const GREETING_DELAY: Duration = Duration::from_millis(100);
+/// Less than any flow takes in one write.
+const FIRST_WRITE: usize = 16 << 10;
+
+/// Relays one SOCKS connection through `client`, which must have dialled with [`super::key`].
+pub(crate) async fn relay(mut tcp: TcpStream, from: SocketAddr, client: &Client) -> io::Result<()> {
+    let late = || io::Error::new(ErrorKind::TimedOut, "it sent no SOCKS request");
+    let destination = (timeout(HANDSHAKE_TIMEOUT, handshake(&mut tcp)).await.unwrap_or_else(|_| Err(late())))
+        .inspect_err(|error| {
+            if error.kind() == ErrorKind::InvalidData {
+                warn!("refused a connection from {from}: {error}");
+            }
+        })?;
+
+    let mut first = destination.preamble();
+    first.reserve(FIRST_WRITE);
+    // As on a plain flow, a close does not bring the exchange forward.
+    let speaks =
+        async { if tcp.read_buf(&mut first).await? == 0 { pending().await } else { io::Result::Ok(()) } };
+    timeout(greeting_delay(client), speaks).await.unwrap_or(Ok(()))?;
+    let flow = crate::connect::open(client, from)?;
+    (&flow).write_all(&first).await?;
+    drop(first);
+    relay_through(tcp, &flow, Answer { flow: &flow, awaited: Some(&destination) }, &flow, Unchanged).await
+}
+
+/// How long a destination waits for the application's first bytes, in case its server speaks first.
+fn greeting_delay(client: &Client) -> Duration {
+    match client.tunnel() {
+        TunnelState::Up(tunnel) => match tunnel.class.schedule {
+            Schedule::Exchange(exchange) => Duration::from_nanos(exchange.greeting_delay),
+            Schedule::Steady(_) => Duration::ZERO,
+        },
+        TunnelState::Dialing | TunnelState::Failed(_) => GREETING_DELAY,
+    }
+}
+
+async fn handshake(tcp: &mut TcpStream) -> io::Result<Destination> {
+    const NOT_SOCKS: &str = "it does not speak SOCKS5; set its proxy to socks5h://, or leave out --socks";
+    if tcp.read_u8().await? != VERSION {
+        return Err(io::Error::new(ErrorKind::InvalidData, NOT_SOCKS));
+    }
+    if !read_counted(&mut *tcp).await?.contains(&NO_AUTHENTICATION) {
+        return refuse(tcp, &[VERSION, NO_METHOD], "it insists on authenticating; give it no user name")
+            .await;
+    }
+    tcp.write_all(&[VERSION, NO_AUTHENTICATION]).await?;
+
+    let [VERSION, command, _, kind] = read_array(tcp).await? else {
+        return Err(io::Error::new(ErrorKind::InvalidData, NOT_SOCKS));
+    };
+    let host = match kind {
+        IPV4 => Some(IpAddr::from(read_array::<4>(tcp).await?).into()),
+        IPV6 => Some(IpAddr::from(read_array::<16>(tcp).await?).into()),
+        NAME => Host::parse(&read_counted(&mut *tcp).await?),
+        _ => return refuse(tcp, &reply(UNKNOWN_ADDRESS_TYPE), "its address is of no known type").await,
+    };
+    let port = tcp.read_u16().await?;
+    match (command, host) {
+        (CONNECT, Some(host)) => tcp.write_all(&reply(GRANTED)).await.map(|()| Destination { host, port }),
+        (CONNECT, None) => {
+            refuse(tcp, &reply(HOST_UNREACHABLE), "it asks for something that is no host name").await
+        }
+        _ => refuse(tcp, &reply(UNKNOWN_COMMAND), "only CONNECT is offered, not BIND or UDP").await,
+    }
+}
+
+async fn read_array<const N: usize>(tcp: &mut TcpStream) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    tcp.read_exact(&mut bytes).await?;
+    Ok(bytes)
+}
+
+/// The address that the server will connect from is not known here, and is given as `0.0.0.0:0`.
+fn reply(code: u8) -> [u8; 10] {
+    [VERSION, code, 0, IPV4, 0, 0, 0, 0, 0, 0]
+}
+
+async fn refuse(tcp: &mut TcpStream, reply: &[u8], why: &'static str) -> io::Result<Destination> {
+    set_socket_linger(&*tcp, None)?;
+    tcp.write_all(reply).await?;
+    Err(io::Error::new(ErrorKind::InvalidData, why))
+}
+
+/// The server's stream, less its status. A destination that closes without a word leaves even that out.
+struct Answer<'a> {
+    flow: &'a Stream,
+    /// What the status will be about, until it has come.
+    awaited: Option<&'a Destination>,
+}
+
+impl AsyncRead for Answer<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if let Some(destination) = self.awaited {
+            let mut byte = [0];
+            let mut status = ReadBuf::new(&mut byte);
+            ready!(Pin::new(&mut self.flow).poll_read(cx, &mut status))?;
+            if let &[code] = status.filled()
+                && code != ACCEPTED
+            {
+                warn!("the server refused {destination}: {}", Refusal(code));
+                return Poll::Ready(Err(io::Error::new(ErrorKind::ConnectionRefused, Refusal(code))));
+            }
+            self.awaited = None;
+        }
+        Pin::new(&mut self.flow).poll_read(cx, buffer)
+    }
+}

@@ -1,0 +1,61 @@
+//! The keys that `serve` installs: two for each client, since [`browse`] has one of its own.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use pacer_abi::MAX_KEYS;
+use pacer_user::{Key, TunnelInfo, key};
+
+use crate::browse;
+
+const MAX_CLIENTS: usize = MAX_KEYS / 2;
+
+/// Reads key files and directories of them. Each client's key is followed by the one derived from it, even
+/// on a server that allows no destination, so that it can tell a SOCKS client so.
+pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Key>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if path.is_dir() {
+            files.extend(files_in(path).with_context(|| format!("cannot list {}", path.display()))?);
+        } else {
+            files.push(path.clone());
+        }
+    }
+    ensure!(files.len() <= MAX_CLIENTS, "--key names {} keys, and the limit is {MAX_CLIENTS}", files.len());
+
+    let (mut keys, mut seen) = (Vec::new(), HashMap::new());
+    for file in &files {
+        let key = key::load(file)?;
+        if let Some(first) = seen.insert(key.0, file) {
+            bail!("{} and {} hold the same key; give it once", first.display(), file.display());
+        }
+        keys.extend([key, browse::key(&key)]);
+    }
+    Ok(keys)
+}
+
+/// How many clients hold the keys that [`load`] gave.
+pub(crate) fn clients(keys: &[Key]) -> usize {
+    keys.len() / 2
+}
+
+/// Whether a tunnel was dialled with a derived key.
+pub(crate) fn names_destinations(tunnel: &TunnelInfo) -> bool {
+    tunnel.key % 2 == 1
+}
+
+/// What a shell's `*.key` would give, in any letter case.
+fn files_in(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let entry = entry?;
+        let name = entry.file_name().as_encoded_bytes().to_ascii_lowercase();
+        if name.ends_with(b".key") && !name.starts_with(b".") {
+            files.push(entry.path());
+        }
+    }
+    files.sort();
+    Ok(files)
+}

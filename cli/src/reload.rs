@@ -1,0 +1,106 @@
+//! The files that `serve` reads at its start, and again on SIGHUP or `pacer reload`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use pacer_user::{Class, Config, Key, Listener, Name, ShaperConfig};
+use tokio::signal::unix::Signal;
+use tokio::sync::mpsc::Receiver;
+use tokio::task::spawn_blocking;
+use tracing::{error, info, warn};
+
+use crate::http::{self, Front};
+use crate::status::Reload;
+use crate::{describe, keys};
+
+pub(crate) struct Files {
+    pub classes: PathBuf,
+    pub keys: Vec<PathBuf>,
+    pub http: http::Args,
+}
+
+/// What the files hold.
+pub(crate) struct Contents {
+    pub config: Config,
+    pub keys: Vec<Key>,
+    pub front: Option<Front>,
+}
+
+impl Files {
+    pub(crate) fn read(&self) -> Result<Contents> {
+        let config = Config::load(&self.classes)?;
+        let keys = keys::load(&self.keys)?;
+        let front = Front::new(&self.http, &config.classes, &self.classes)?;
+        Ok(Contents { config, keys, front })
+    }
+}
+
+/// Logs the classes on offer, but for those that were `before`.
+pub(crate) fn announce(classes: &[Class], before: &[Class], payload: usize) {
+    for class in classes.iter().filter(|class| !before.contains(class)) {
+        info!("{}", describe::class(class, payload));
+    }
+    if classes.iter().all(|class| class.name != Name::DEFAULT) {
+        warn!("no class is named `default`, so each client must name one with --class");
+    }
+}
+
+/// Brings a running server up to date with its files.
+pub(crate) struct Reloader<'a> {
+    pub files: Arc<Files>,
+    pub listener: &'a Listener,
+    pub front: Option<&'a Front>,
+    /// The classes in force, and the `[shaper]` table as it was at the start.
+    pub config: Config,
+    pub payload: usize,
+    pub is_recording: bool,
+}
+
+impl Reloader<'_> {
+    /// Reloads, one at a time, for ever.
+    pub(crate) async fn run(mut self, mut hangups: Signal, mut requests: Receiver<Reload>) {
+        loop {
+            let request = tokio::select! {
+                _ = hangups.recv() => None,
+                Some(request) = requests.recv() => Some(request),
+            };
+            let outcome = self.reload().await.map_err(|error| format!("nothing has changed: {error:#}"));
+            match &outcome {
+                Ok(summary) => info!("{summary}"),
+                Err(error) => error!("{error}"),
+            }
+            if let Some(request) = request {
+                request.answer(&outcome);
+            }
+        }
+    }
+
+    async fn reload(&mut self) -> Result<String> {
+        // This thread hands cells to the shaper, so it must not wait for a disk.
+        let files = Arc::clone(&self.files);
+        let Contents { config: Config { classes, shaper }, keys, front } =
+            spawn_blocking(move || files.read()).await??;
+        let file = self.files.classes.display();
+        ensure!(
+            !self.is_recording || classes == self.config.classes,
+            "the log of --record describes the classes as they were; undo the change to {file}, or restart"
+        );
+        self.listener.reconfigure(&classes, &keys).await.with_context(|| format!("cannot serve {file}"))?;
+        if let Some((current, next)) = self.front.zip(front) {
+            current.replace(next);
+        }
+        announce(&classes, &self.config.classes, self.payload);
+        self.config.classes = classes;
+        Ok(self.summary(keys::clients(&keys), &shaper))
+    }
+
+    fn summary(&self, clients: usize, shaper: &ShaperConfig) -> String {
+        let count = |number, one, many| format!("{number} {}", if number == 1 { one } else { many });
+        let (keys, classes) =
+            (count(clients, "key", "keys"), count(self.config.classes.len(), "class", "classes"));
+        let rest =
+            if *shaper == self.config.shaper { "" } else { "; the change to [shaper] takes a restart" };
+        format!("reloaded {keys} and {classes}{rest}")
+    }
+}

@@ -1,0 +1,168 @@
+//! `connect --socks` and `serve --allow`, with the test as the browser and as each destination.
+
+use std::io::Write;
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use crate::rig::{Home, Process, Rig, accept, backend, expect, expect_end, expect_reset, pattern, refuses};
+
+const SERVE: &str = "serve --listen 127.0.0.1:0 --key alice.key --classes classes.toml";
+const GRANTED: &[u8] = &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+
+/// `{}` in `routes` stands for the back end's address.
+fn rig(routes: &str, options: &str) -> Rig {
+    let (home, backend) = (Home::new(), backend());
+    let routes = routes.replace("{}", &backend.local_addr().unwrap().to_string());
+    let serve = home.start(&format!("{SERVE} {routes}"));
+    let connect = home.connect(&serve, &format!("--key alice.key {options}"));
+    Rig { connect, serve, backend, home }
+}
+
+fn greet(connect: &Process) -> TcpStream {
+    let mut client = connect.open();
+    client.write_all(&[5, 2, 2, 0]).unwrap();
+    expect(&client, &[5, 0]);
+    client
+}
+
+fn counted(host: &str) -> Vec<u8> {
+    [&[host.len().try_into().unwrap()], host.as_bytes()].concat()
+}
+
+fn open(connect: &Process, host: &str, port: u16) -> TcpStream {
+    let mut client = greet(connect);
+    client.write_all(&[&[5, 1, 0, 3][..], &counted(host), &port.to_be_bytes()].concat()).unwrap();
+    expect(&client, GRANTED);
+    client
+}
+
+#[track_caller]
+fn expect_unvisited(backend: &TcpListener) {
+    backend.set_nonblocking(true).unwrap();
+    assert!(backend.accept().is_err());
+    backend.set_nonblocking(false).unwrap();
+}
+
+#[test]
+fn a_connection_takes_one_exchange_and_one_byte_of_it() {
+    let rig = rig("--allow *.site.test:443={}", "--socks");
+    let mut client = open(&rig.connect, "WWW.site.test", 443);
+    client.write_all(b"hello").unwrap();
+    let mut server = rig.accept();
+    expect(&server, b"hello");
+    server.write_all(&pattern(46_399)).unwrap();
+    drop(server);
+    expect_end(&client, &pattern(46_399));
+    assert_eq!(rig.home.traffic("serve", "exchanges", 1), 1);
+}
+
+#[test]
+fn a_destination_may_speak_first_or_not_at_all() {
+    for class in ["default", "steady"] {
+        let rig = rig("--allow {}", &format!("--socks --class {class}"));
+        for greeting in [&b"220 ready"[..], b""] {
+            let mut client = greet(&rig.connect);
+            let port = rig.backend.local_addr().unwrap().port().to_be_bytes();
+            client.write_all(&[&[5, 1, 0, 1, 127, 0, 0, 1][..], &port].concat()).unwrap();
+            expect(&client, GRANTED);
+            let mut server = rig.accept();
+            server.write_all(greeting).unwrap();
+            server.shutdown(Shutdown::Write).unwrap();
+            expect_end(&client, greeting);
+            drop(client);
+            expect_end(&server, b"");
+        }
+    }
+}
+
+#[test]
+fn the_server_resolves_what_it_allows_and_explains_the_rest() {
+    for class in ["default", "steady"] {
+        let (named, closed) = (backend(), tokio::net::TcpSocket::new_v4().unwrap());
+        closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let (port, closed_at) = (named.local_addr().unwrap().port(), closed.local_addr().unwrap());
+        let routes =
+            format!("--allow localhost:{port} --allow site.test:443={{}} --allow down.test:443={closed_at}");
+        let rig = rig(&routes, &format!("--socks --class {class}"));
+        let hidden = rig.backend.local_addr().unwrap().port();
+        for (host, port, why) in [
+            ("other.test", 443, "no --allow of `pacer serve` covers it"),
+            ("127.0.0.1", hidden, "no --allow of `pacer serve` covers it"),
+            ("down.test", 443, "the server cannot connect to it"),
+        ] {
+            let mut client = open(&rig.connect, host, port);
+            client.write_all(b"hello").unwrap();
+            expect_reset(&client);
+            rig.connect.logs(&format!("the server refused {host}:{port}: {why}"));
+            rig.serve.logs(why);
+        }
+        expect_unvisited(&rig.backend);
+        let mut client = open(&rig.connect, "localhost", port);
+        client.write_all(b"hello").unwrap();
+        expect(&accept(&named), b"hello");
+    }
+}
+
+#[test]
+fn a_plain_clients_bytes_never_name_a_destination() {
+    let named = backend();
+    let rig =
+        rig(&format!("--to {{}} --allow site.test:443={}", named.local_addr().unwrap()), "--class steady");
+    let preamble = [&[1][..], &443u16.to_be_bytes(), &counted("site.test")].concat();
+    let mut client = rig.connect.open();
+    client.write_all(&preamble).unwrap();
+    expect(&rig.accept(), &preamble);
+    expect_unvisited(&named);
+
+    let socks = rig.home.connect(&rig.serve, "--key alice.key --class steady --socks");
+    let mut client = open(&socks, "site.test", 443);
+    client.write_all(&preamble).unwrap();
+    expect(&accept(&named), &preamble);
+}
+
+#[test]
+fn mismatched_ends_say_so() {
+    let plain_server = rig("--to {}", "--socks --class steady");
+    expect_reset(&open(&plain_server.connect, "site.test", 443));
+    plain_server.connect.logs("`pacer serve` has no --allow");
+    expect_unvisited(&plain_server.backend);
+
+    let plain_client = rig("--allow {}", "--class steady");
+    expect_reset(&plain_client.connect.open());
+    plain_client.serve.logs("give `pacer connect` --socks");
+    plain_client.connect.logs("takes only `connect --socks`");
+    expect_unvisited(&plain_client.backend);
+}
+
+#[test]
+fn bad_requests_are_refused_before_the_tunnel() {
+    let rig = rig("--allow {}", "--socks");
+    let mut client = rig.connect.open();
+    client.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    expect_reset(&client);
+    rig.connect.logs("does not speak SOCKS5");
+
+    let mut client = rig.connect.open();
+    client.write_all(&[5, 1, 2]).unwrap();
+    expect_end(&client, &[5, 0xff]);
+    for (request, code) in [
+        (&[5, 2, 0, 1, 127, 0, 0, 1, 0, 80][..], 7),
+        (&[5, 1, 0, 9], 8),
+        (b"\x05\x01\0\x03\x03a\nb\0\x50", 4),
+        (b"\x05\x01\0\x03\0\0\x50", 4),
+    ] {
+        let mut client = greet(&rig.connect);
+        client.write_all(request).unwrap();
+        expect_end(&client, &[5, code, 0, 1, 0, 0, 0, 0, 0, 0]);
+    }
+    assert_eq!(rig.home.status("connect")["counters"]["flows"], 0);
+}
+
+#[test]
+fn bad_options_are_named() {
+    let home = Home::new();
+    refuses(&home, SERVE, "--to");
+    refuses(&home, &format!("{SERVE} --allow site.test"), "expected HOST:PORT");
+    refuses(&home, &format!("{SERVE} --allow *.0.0.1:80"), "covers names, not addresses");
+    refuses(&home, &format!("{SERVE} --allow a.test:1 --allow A.test.:1"), "a.test:1 twice");
+    refuses(&home, &format!("{SERVE} --allow a.test:1 --http"), "--to");
+}
