@@ -1,5 +1,6 @@
 //! `cargo xtask test`: the suites, and the tally of their checks.
 
+mod crowd;
 mod emulated;
 mod net;
 mod quick;
@@ -7,13 +8,14 @@ mod system;
 mod vf;
 mod vm;
 
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use crate::services::{self, Length};
-use crate::support::pacer;
+use crate::support::pacer::{self, Pacer};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -25,6 +27,12 @@ pub(crate) struct Options {
     /// Run only the checks whose names contain this
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// How many checks may run side by side, of those that mostly wait
+    #[arg(long, value_name = "N", default_value = "8")]
+    jobs: NonZeroUsize,
+    /// Run just the check with this whole name, for the runner that started this process
+    #[arg(long, hide = true, conflicts_with = "only")]
+    member: Option<String>,
     #[command(flatten)]
     pacer: pacer::Choice,
 }
@@ -61,13 +69,7 @@ impl Suite {
         match self {
             Self::Quick => quick::run(tally),
             Self::Net => net::run(&options.pacer.resolve()?, tally),
-            Self::Services => {
-                let pacer = options.pacer.resolve()?;
-                for service in &services::ALL {
-                    let name = format!("{}: {}", service.name, service.claim);
-                    tally.check(&name, || (service.run)(&pacer, Length::Short).map(drop));
-                }
-            }
+            Self::Services => run_services(&options.pacer.resolve()?, tally),
             Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
             Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
             Self::System => system::run(&options.pacer.resolve()?, tally)?,
@@ -76,10 +78,23 @@ impl Suite {
     }
 }
 
+fn run_services(pacer: &Pacer, tally: &mut Tally) {
+    /// These keep a processor busy.
+    const HEAVY: [&str; 2] = ["browsing", "video"];
+    let checks = services::ALL.iter().map(|service| {
+        let company = if HEAVY.contains(&service.name) { Company::Alone } else { Company::Shared };
+        (format!("{}: {}", service.name, service.claim), company, || {
+            (service.run)(pacer, Length::Short).map(drop)
+        })
+    });
+    tally.check_all("services", pacer, checks);
+}
+
 pub(crate) fn run(options: &Options) -> Result<()> {
     let suites = if options.all { Suite::value_variants() } else { &[options.suite] };
     suites.iter().try_for_each(|suite| suite.require())?;
-    let mut tally = Tally { only: options.only.clone().unwrap_or_default(), passed: 0, failed: Vec::new() };
+    let (only, member) = (options.only.clone().unwrap_or_default(), options.member.clone());
+    let mut tally = Tally { only, member, jobs: options.jobs, passed: 0, failed: Vec::new() };
     for suite in suites {
         if let Err(error) = suite.run(options, &mut tally) {
             println!("FAILED: {error:#}");
@@ -88,27 +103,66 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     }
     ensure!(tally.passed + tally.failed.len() > 0, "no check's name contains {:?}", tally.only);
 
-    println!();
-    for name in &tally.failed {
-        println!("failed: {name}");
+    if tally.member.is_none() {
+        println!();
+        for name in &tally.failed {
+            println!("failed: {name}");
+        }
+        println!("{} passed, {} failed", tally.passed, tally.failed.len());
     }
-    println!("{} passed, {} failed", tally.passed, tally.failed.len());
     if !tally.failed.is_empty() {
         std::process::exit(1);
     }
     Ok(())
 }
 
+/// Whether a check may run beside others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Company {
+    /// It mostly waits, and has namespaces and files of its own.
+    Shared,
+    /// It loads the processors, which would disturb the others' timing.
+    Alone,
+}
+
 struct Tally {
     only: String,
+    member: Option<String>,
+    jobs: NonZeroUsize,
     passed: usize,
     failed: Vec<String>,
 }
 
 impl Tally {
+    fn wants(&self, name: &str) -> bool {
+        self.member.as_ref().map_or(name.contains(&self.only), |member| name == member)
+    }
+
+    /// Runs the checks of `suite`: first side by side those that allow it, and then the others in turn.
+    fn check_all<F: FnOnce() -> Result<()>>(
+        &mut self,
+        suite: &str,
+        pacer: &Pacer,
+        checks: impl Iterator<Item = (String, Company, F)>,
+    ) {
+        let (shared, alone): (Vec<_>, Vec<_>) = (checks.filter(|(name, ..)| self.wants(name)))
+            .partition(|(_, company, _)| *company == Company::Shared && self.member.is_none());
+        let names: Vec<_> = shared.into_iter().map(|(name, ..)| name).collect();
+        for (name, passed) in crowd::run(&names, self.jobs, |name| crowd::member(suite, pacer, name)) {
+            if passed {
+                self.passed += 1;
+            } else {
+                self.failed.push(name.into());
+            }
+        }
+        for (name, _, check) in alone {
+            self.check(&name, check);
+        }
+    }
+
     /// Runs one check. A failure does not stop the others.
     fn check(&mut self, name: &str, check: impl FnOnce() -> Result<()>) {
-        if !name.contains(&self.only) {
+        if !self.wants(name) {
             return;
         }
         println!("== {name}");

@@ -3,6 +3,7 @@
 //! The classes here have long delays, so that a busy machine is not mistaken for a late application.
 
 mod bulk;
+mod doctor;
 mod indicators;
 mod recovery;
 mod shapes;
@@ -10,6 +11,7 @@ mod silence;
 
 use anyhow::Result;
 
+use super::Company::{self, Alone, Shared};
 use super::Tally;
 use crate::support::pacer::Pacer;
 use crate::support::rig::Rig;
@@ -17,25 +19,28 @@ use crate::support::tools::{self, CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSEN
 
 type Check = fn(&mut Rig) -> Result<()>;
 
-const CHECKS: &[(&str, Check)] = &[
-    ("HTTP: empty, slow and full responses have one shape", shapes::http),
-    ("HTTPS: empty, slow and full responses have one shape", shapes::https),
-    ("IPv6: empty, slow and full responses have one shape", shapes::ipv6),
-    ("control: the comparison tells different schedules apart", shapes::control),
-    ("indicators: a map and a header name nginx's classes", indicators::nginx),
-    ("without offloads, the shape is the same", shapes::no_offload),
-    ("without offloads, a transfer is intact", bulk::no_offload),
-    ("1 GB each way is intact across key renewals", bulk::gigabyte),
-    ("a transfer over a lossy path is intact", bulk::lossy_path),
-    ("a NAT rebinding in mid-transfer loses nothing", recovery::nat_rebinding),
-    ("service resumes after the server is killed", recovery::server_killed),
-    ("service resumes after the client is killed", recovery::client_killed),
-    ("steps of the wall clock disturb nothing", recovery::clock_steps),
-    ("garbage draws no reply", silence::garbage),
-    ("a wrong key draws no reply", silence::wrong_key),
-    ("replayed cells draw no reply", silence::replayed_cells),
-    ("a replayed handshake starts nothing", silence::replayed_handshake),
-    ("an idle tunnel costs under 1 kB/s", silence::idle),
+/// The longest come first, so that the rest run while they do. A fast steady class keeps real-time threads busy, so
+/// its checks run alone.
+const CHECKS: &[(&str, Company, Check)] = &[
+    ("HTTP: empty, slow and full responses have one shape", Shared, shapes::http),
+    ("HTTPS: empty, slow and full responses have one shape", Shared, shapes::https),
+    ("IPv6: empty, slow and full responses have one shape", Shared, shapes::ipv6),
+    ("control: the comparison tells different schedules apart", Shared, shapes::control),
+    ("indicators: a map and a header name nginx's classes", Shared, indicators::nginx),
+    ("without offloads, the shape is the same", Shared, shapes::no_offload),
+    ("without offloads, a transfer is intact", Alone, bulk::no_offload),
+    ("1 GB each way is intact across key renewals", Alone, bulk::gigabyte),
+    ("a transfer over a lossy path is intact", Alone, bulk::lossy_path),
+    ("a NAT rebinding in mid-transfer loses nothing", Alone, recovery::nat_rebinding),
+    ("service resumes after the server is killed", Alone, recovery::server_killed),
+    ("service resumes after the client is killed", Alone, recovery::client_killed),
+    ("steps of the wall clock disturb nothing", Alone, recovery::clock_steps),
+    ("doctor: both ends notice a link too narrow for a cell", Shared, doctor::narrow_link),
+    ("garbage draws no reply", Shared, silence::garbage),
+    ("a wrong key draws no reply", Shared, silence::wrong_key),
+    ("replayed cells draw no reply", Shared, silence::replayed_cells),
+    ("a replayed handshake starts nothing", Shared, silence::replayed_handshake),
+    ("an idle tunnel costs under 1 kB/s", Shared, silence::idle),
 ];
 
 pub(super) fn require() -> Result<()> {
@@ -45,9 +50,9 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(pacer: &Pacer, tally: &mut Tally) {
-    for (name, check) in CHECKS {
-        tally.check(name, || Rig::with(pacer, check));
-    }
+    let checks =
+        CHECKS.iter().map(|&(name, company, check)| (name.into(), company, move || Rig::with(pacer, check)));
+    tally.check_all("net", pacer, checks);
 }
 
 /// A default class that sends a cell every `spacing`, each way.
