@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use fastrand::Rng;
 use pacer_abi::{MILLIS, Nanos, SECONDS};
 
+use crate::rival::{Rival, SEGMENT, Tcp};
+
 /// A queue in front of a slow link, shared by all that goes the same way.
 #[derive(Clone, Copy, Debug)]
 pub struct Bottleneck {
@@ -13,6 +15,21 @@ pub struct Bottleneck {
     pub bits_per_second: u64,
     /// The longest that a packet waits in it. Later ones are dropped.
     pub queue: Nanos,
+}
+
+impl Bottleneck {
+    fn time(self, bytes: usize) -> Nanos {
+        bytes as u64 * 8 * SECONDS / self.bits_per_second
+    }
+
+    /// Queues a packet at `now` behind those that last until `free`, and returns whether there was room.
+    fn admit(self, free: &mut Nanos, bytes: usize, now: Nanos) -> bool {
+        let has_room = *free <= now + self.queue;
+        if has_room {
+            *free = now.max(*free) + self.time(bytes);
+        }
+        has_room
+    }
 }
 
 /// What the network does, in each direction.
@@ -30,11 +47,21 @@ pub struct Link {
     pub mtu: usize,
     /// The narrowest point.
     pub bottleneck: Option<Bottleneck>,
+    /// A TCP download that goes through the bottleneck too, with the same round trip.
+    pub rival: Option<Tcp>,
 }
 
 impl Default for Link {
     fn default() -> Self {
-        Self { rtt: 10 * MILLIS, jitter: 0, loss: 0, repeats: 0, mtu: usize::MAX, bottleneck: None }
+        Self {
+            rtt: 10 * MILLIS,
+            jitter: 0,
+            loss: 0,
+            repeats: 0,
+            mtu: usize::MAX,
+            bottleneck: None,
+            rival: None,
+        }
     }
 }
 
@@ -70,11 +97,18 @@ pub(crate) struct Network {
     sent: u64,
     /// When the bottleneck is next free: down, then up.
     free: [Nanos; 2],
+    pub(crate) rival: Rival,
 }
 
 impl Network {
     pub(crate) fn new(seed: u64) -> Self {
-        Self { rng: Rng::with_seed(seed), in_flight: BTreeMap::new(), sent: 0, free: [0; 2] }
+        Self {
+            rng: Rng::with_seed(seed),
+            in_flight: BTreeMap::new(),
+            sent: 0,
+            free: [0; 2],
+            rival: Rival::new(),
+        }
     }
 
     pub(crate) fn send(&mut self, link: &Link, upward: bool, datagram: Datagram, mut now: Nanos) {
@@ -82,11 +116,19 @@ impl Network {
             return;
         }
         if let Some(bottleneck) = link.bottleneck {
+            if let Some(tcp) = link.rival {
+                // It meets the tunnels only in the queue, so it need not run until they use that.
+                self.rival.run(tcp, now, |time| {
+                    let arrives = bottleneck.admit(&mut self.free[0], SEGMENT, time);
+                    // Without some noise, the flows' phases would decide who finds the queue full.
+                    let noise = self.rng.u64(..=2 * bottleneck.time(SEGMENT));
+                    (self.free[0] + link.rtt + noise, arrives)
+                });
+            }
             let free = &mut self.free[usize::from(upward)];
-            if *free > now + bottleneck.queue {
+            if !bottleneck.admit(free, datagram.bytes.len(), now) {
                 return;
             }
-            *free = now.max(*free) + datagram.bytes.len() as u64 * 8 * SECONDS / bottleneck.bits_per_second;
             now = *free;
         }
         let repeat = (self.rng.u32(0..100) < link.repeats).then(|| datagram.clone());

@@ -1,8 +1,8 @@
 //! Loss detection and NewReno congestion control, after RFC 9002, counted in cells.
 //!
-//! Dummies and payloads are the same here. Two things differ from the RFC. A probe timeout gives up on the
+//! Dummies and payloads are the same here. Three things differ from the RFC. A probe timeout gives up on the
 //! oldest cell in flight, so that the probe is that cell's replacement slot. Persistent congestion is three
-//! such timeouts in a row.
+//! such timeouts in a row. And congestion avoidance has the pace of [`Regrowth`].
 
 use alloc::collections::VecDeque;
 
@@ -82,6 +82,47 @@ impl Rtt {
     }
 }
 
+/// How fast a halved window grows again.
+///
+/// Evenly spaced cells find a queue full less often than TCP's bursts of larger segments do, so at Reno's cell a
+/// round trip a tunnel takes twice a TCP flow's share. It adds two thirds of a cell. On a long, fast path that would
+/// lose to CUBIC, so it follows CUBIC's curve (RFC 9438, section 4.2) where that is the faster.
+#[derive(Debug, Default)]
+struct Regrowth {
+    /// The window before the loss.
+    peak: u32,
+    /// Milliseconds until the curve is back there, or since then if negative.
+    to_peak: i64,
+    /// The time up to which that is counted.
+    counted: Nanos,
+}
+
+impl Regrowth {
+    /// The inverse of CUBIC's C, in cubic milliseconds for each cell.
+    const SCALE: i64 = 2_500_000_000;
+    /// The curve has passed the largest window by then, and its cube is far from overflow.
+    const LONGEST: i64 = 60_000;
+
+    fn new(peak: u32, now: Nanos) -> Self {
+        let volume = i64::from(peak / 2) * Self::SCALE;
+        let to_peak = (0..16).rev().fold(0, |root: i64, bit| {
+            let larger = root | 1 << bit;
+            if larger.pow(3) <= volume { larger } else { root }
+        });
+        Self { peak, to_peak, counted: now }
+    }
+
+    /// How many acknowledged cells widen `window` by one. A pause counts as one round trip at most.
+    fn price(&mut self, window: u32, now: Nanos, rtt: Nanos) -> u32 {
+        let passed = (now / MILLIS).saturating_sub(self.counted / MILLIS).min(rtt.div_ceil(MILLIS));
+        self.to_peak = self.to_peak.saturating_sub_unsigned(passed).max(-Self::LONGEST);
+        self.counted = self.counted.max(now);
+        let gap = i64::from(self.peak) - self.to_peak.pow(3) / Self::SCALE - i64::from(window);
+        let on_curve = u32::try_from(gap).ok().and_then(|gap| window.checked_div(gap));
+        on_curve.map_or(window + window / 2, |price| price.max(2))
+    }
+}
+
 /// One tunnel's cells in flight.
 #[derive(Debug)]
 pub(super) struct Recovery {
@@ -102,6 +143,7 @@ pub(super) struct Recovery {
     threshold: u32,
     /// Acknowledgements toward the next increase in congestion avoidance.
     credit: u32,
+    regrowth: Regrowth,
     /// Cells below this number left before the last reduction.
     recovery_end: u64,
 }
@@ -121,6 +163,7 @@ impl Recovery {
             window: INITIAL_WINDOW,
             threshold: MAXIMUM_WINDOW,
             credit: 0,
+            regrowth: Regrowth::default(),
             recovery_end: 0,
         }
     }
@@ -162,6 +205,7 @@ impl Recovery {
         }
         // Section 7.8: a window that the schedule does not use does not grow.
         let used = 2 * self.in_flight >= self.window;
+        let price = used.then(|| self.regrowth.price(self.window, now, self.rtt.smoothed));
         let before = self.in_flight;
         for range in ack.ranges() {
             for number in range.start.max(self.first)..range.end {
@@ -176,8 +220,8 @@ impl Recovery {
                     self.rtt.sample(now.saturating_sub(sent.time), delay);
                 }
                 self.in_flight -= 1;
-                if used && number >= self.recovery_end {
-                    self.grow();
+                if let Some(price) = price.filter(|_| number >= self.recovery_end) {
+                    self.grow(price);
                 }
                 report(Fate::Arrived(slot));
             }
@@ -211,7 +255,7 @@ impl Recovery {
             self.timeouts += 1;
             (self.last_effort, self.probe) = (now, true);
             if self.timeouts == PERSISTENT_CONGESTION {
-                self.reduce();
+                self.reduce(now);
                 self.window = MINIMUM_WINDOW;
             }
             report(Fate::Lost(slot));
@@ -239,7 +283,7 @@ impl Recovery {
                     break;
                 }
                 self.in_flight -= 1;
-                self.reduce();
+                self.reduce(now);
                 report(Fate::Lost(slot));
             }
             self.sent.pop_front();
@@ -251,18 +295,19 @@ impl Recovery {
         (self.rtt.smoothed.max(self.rtt.latest) * 9 / 8).max(GRANULARITY)
     }
 
-    fn grow(&mut self) {
+    fn grow(&mut self, price: u32) {
         self.credit += 1;
-        if self.window < self.threshold || self.credit >= self.window {
+        if self.window < self.threshold || self.credit >= price {
             self.window = (self.window + 1).min(MAXIMUM_WINDOW);
             self.credit = 0;
         }
     }
 
     /// Halves the window for the loss of the oldest cell, once a round trip (section 7.3.2).
-    fn reduce(&mut self) {
+    fn reduce(&mut self, now: Nanos) {
         if self.first >= self.recovery_end {
             self.recovery_end = self.next_number();
+            self.regrowth = Regrowth::new(self.window, now);
             self.window = (self.window / 2).max(MINIMUM_WINDOW);
             (self.threshold, self.credit) = (self.window, 0);
         }
@@ -309,6 +354,16 @@ mod tests {
         let fates = acknowledge(&mut recovery, 10, 8);
         assert_eq!(fates[8..], [Fate::Lost(slot(0)), Fate::Lost(slot(1))]);
         assert_eq!(recovery.room(), 9);
+    }
+
+    #[test]
+    fn a_halved_window_regrows_at_the_faster_pace_and_not_while_idle() {
+        let rtt = 100 * MILLIS;
+        assert_eq!(Regrowth::new(20, 0).price(16, rtt, rtt), 24);
+        let mut regrowth = Regrowth::new(800, 0);
+        assert_eq!(regrowth.to_peak, 10_000);
+        assert_eq!(regrowth.price(400, 3600 * SECONDS, rtt), 400 / 12);
+        assert_eq!(Regrowth::new(MAXIMUM_WINDOW, 0).price(MAXIMUM_WINDOW, Nanos::MAX, Nanos::MAX), 2);
     }
 
     #[test]
