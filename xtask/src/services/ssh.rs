@@ -40,7 +40,7 @@ Host *
 ";
 
 fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
-    let (rounds, megabytes) = if length == Length::Full { (5, 8) } else { (1, 1) };
+    let (rounds, megabytes) = if length == Length::Full { (3, 4) } else { (1, 1) };
     Scratch::with(|scratch| {
         let (link, recipe) = (Link::new()?, Recipe::open("ssh", pacer, scratch)?);
         link.disable_offloads()?;

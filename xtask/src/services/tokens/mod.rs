@@ -4,10 +4,11 @@ mod model;
 
 use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::Path;
 use std::process::Command;
 use std::sync::mpsc::channel;
-use std::thread;
 use std::time::{Duration, SystemTime};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -29,17 +30,20 @@ pub(super) const SERVICE: Service = Service {
     run,
 };
 
-/// The preset's time between the server's slots, and their number in a lease.
+/// The preset's time between the server's slots.
 const SLOT: Duration = Duration::from_millis(20);
-const LEASE_CELLS: u64 = 750;
+/// An audit in the preset's own leases would take minutes, so the benchmark shortens them.
+const SHORTER: [(&str, &str); 2] =
+    [(r#"lease = "15s""#, r#"lease = "4s""#), (r#"linger = "2s""#, r#"linger = "1s""#)];
+const LEASE_CELLS: u64 = 200;
 /// Where nginx also listens, for the runs without Pacer.
 const PLAIN: SocketAddr = SocketAddr::new(Link::SERVER_V4, 8081);
-/// Numbers of leases, and lengths of answers that last as many. The first are the 10th, 25th, 50th and 75th
-/// percentiles of the trace that the recipe names.
-const GROUPS: [(u64, &[usize]); 2] = [(1, &[54, 85, 129, 395]), (2, &[720, 800, 900, 1000])];
+/// Numbers of those leases, and lengths of answers that last as many.
+const GROUPS: [(u64, &[usize]); 2] = [(1, &[16, 32, 54, 85]), (2, &[170, 200, 230, 260])];
 const MEDIAN_ANSWER: usize = 129;
-/// An audit's samples are taken side by side, each in a tunnel of its own.
 const SAMPLES: usize = 80;
+/// Samples are taken side by side, each in a tunnel of its own. Many more would overload two cores.
+const TUNNELS: usize = 16;
 const STAGGER: Duration = Duration::from_millis(23);
 const FIRST_CURL_PORT: u16 = 20_000;
 const QUIET: Duration = Duration::from_millis(700);
@@ -57,16 +61,26 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
 
         recipe.run(&link.server, "pacer init")?;
         recipe.run(&link.server, "pacer doctor")?;
-        let serve = recipe.start(&link.server, "pacer serve")?;
+        let serve = || recipe.start(&link.server, "pacer serve");
         if length == Length::Full {
-            return Bench::start(pacer, scratch, &link, &recipe, serve)?.run();
+            shorten_leases(&recipe.dir.join("classes.toml"))?;
+            return Bench::start(pacer, scratch, &link, &recipe, serve()?)?.run();
         }
-        let connect = recipe.start(&link.client, "pacer connect")?;
+        let (serve, connect) = (serve()?, recipe.start(&link.client, "pacer connect")?);
         // If the model has gone, the answer falls short.
         model::ask(recipe.command(&link.client, "curl")?, 50, || turn.send(()).unwrap_or_default())?;
         ensure!(Leaks::of([&serve, &connect])?.resets == 0, "a flow was reset");
         Ok(Vec::new())
     })
+}
+
+fn shorten_leases(classes: &Path) -> Result<()> {
+    let mut text = fs::read_to_string(classes)?;
+    for (old, new) in SHORTER {
+        ensure!(text.contains(old), "the preset no longer has {old}");
+        text = text.replace(old, new);
+    }
+    Ok(fs::write(classes, text)?)
 }
 
 struct Bench<'a> {
@@ -98,7 +112,7 @@ impl<'a> Bench<'a> {
     ) -> Result<Self> {
         let (key, mut tunnels) = (recipe.dir.join("keys/client.key"), Vec::new());
         let marker = format!("the tunnel with {}:", Link::CLIENT_V4);
-        for index in 0..SAMPLES {
+        for index in 0..TUNNELS {
             let end = pacer.start(
                 scratch,
                 "connect",
@@ -129,8 +143,8 @@ impl<'a> Bench<'a> {
             println!("   {name}\n      plain: {}\n      Pacer: {}", plain.audit, shaped.audit);
             for (after, before) in self.cells()?.into_iter().zip(cells_before) {
                 // A busy machine adds a few probes.
-                let (cells, slots) = (after - before, leases * LEASE_CELLS);
-                ensure!((slots..slots + slots / 10).contains(&cells), "{leases} leases had {cells} cells");
+                let (cells, slots) = (after - before, (SAMPLES / TUNNELS) as u64 * leases * LEASE_CELLS);
+                ensure!((slots..slots + slots / 10).contains(&cells), "{slots} slots had {cells} cells");
             }
             plain.audit.expect("plain answers", "leak")?;
             shaped.audit.expect("shaped answers", "pass")?;
@@ -179,20 +193,23 @@ impl<'a> Bench<'a> {
     fn observe(&self, counts: &[usize], shaped: bool) -> Result<Observed> {
         let port = if shaped { self.serve.address.port() } else { PLAIN.port() };
         let mut survey = Survey::start(self.scratch, &self.link.client, Link::DEVICE, port, QUIET)?;
-        let (start, mut asked) = (SystemTime::now(), Vec::new());
-        for (index, &count) in shuffled(counts, SAMPLES / counts.len()).into_iter().enumerate() {
-            let (curl, port) = self.curl(index, shaped)?;
-            asked.push((count, port, thread::spawn(move || model::ask(curl, count, || ()))));
-            thread::sleep(STAGGER);
-        }
-        let (mut samples, mut ends) = (Vec::new(), Vec::new());
-        for (count, port, reader) in asked {
-            ends.extend(reader.join().map_err(|_| anyhow!("a reader panicked"))??.pop());
-            samples.push((count, port));
-        }
-        survey.wait_for_quiet()?;
-        for (count, port) in samples {
-            survey.add(&count.to_string(), start..SystemTime::now(), Some(port));
+        let mut ends = Vec::new();
+        let order = shuffled(counts, SAMPLES / counts.len());
+        for wave in order.chunks(if shaped { TUNNELS } else { SAMPLES }) {
+            let (start, mut samples, mut readers) = (SystemTime::now(), Vec::new(), Vec::new());
+            for (index, &&count) in wave.iter().enumerate() {
+                let (curl, port) = self.curl(index, shaped)?;
+                samples.push((count, port));
+                readers.push(thread::spawn(move || model::ask(curl, count, || ())));
+                thread::sleep(STAGGER);
+            }
+            for reader in readers {
+                ends.extend(reader.join().map_err(|_| anyhow!("a reader panicked"))??.pop());
+            }
+            survey.wait_for_quiet()?;
+            for (count, port) in samples {
+                survey.add(&count.to_string(), start..SystemTime::now(), Some(port));
+            }
         }
         let samples = survey.finish()?;
         Ok(Observed { audit: samples.audit(self.pacer)?, bytes: samples.bytes, latency: median(ends) })
