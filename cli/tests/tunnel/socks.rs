@@ -43,7 +43,7 @@ fn expect_unvisited(backend: &TcpListener) {
 }
 
 #[test]
-fn a_connection_takes_one_exchange_and_one_byte_of_it() {
+fn the_destination_and_the_status_share_cells_with_the_first_bytes() {
     let rig = rig("--allow *.site.test:443={}", "--socks");
     let mut client = open(&rig.connect, "WWW.site.test", 443);
     client.write_all(b"hello").unwrap();
@@ -52,7 +52,7 @@ fn a_connection_takes_one_exchange_and_one_byte_of_it() {
     server.write_all(&pattern(46_399)).unwrap();
     drop(server);
     expect_end(&client, &pattern(46_399));
-    assert_eq!(rig.home.traffic("serve", "exchanges", 1), 1);
+    assert_eq!(rig.home.status("connect")["counters"]["payload_cells"], 1);
 }
 
 #[test]

@@ -33,7 +33,7 @@ const GLANCE: Duration = Duration::from_millis(50);
 /// Where a client's guest core runs.
 enum Core {
     Local(Arc<Driver>, DialId),
-    Kernel { tunnel: kernel::Tunnel, device: PathBuf, journal: Journal },
+    Kernel { tunnel: kernel::Tunnel, device: PathBuf, journal: Box<Journal> },
 }
 
 /// How a client's tunnel stands.
@@ -77,7 +77,7 @@ impl Client {
     pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         let device = path.into();
         let tunnel = kernel::Tunnel::dial(&device, server, key, class)?;
-        let mut journal = Journal::default();
+        let mut journal = Box::<Journal>::default();
         journal.dialing(server, class);
         Ok(Self { core: Mutex::new(Core::Kernel { tunnel, device, journal }), key, class })
     }
