@@ -38,9 +38,14 @@ impl Page {
 
     /// Requests the page over `stream` and checks the answer.
     pub(crate) fn fetch(&self, stream: TcpStream) -> Result<()> {
+        self.fetch_at(self.path, stream)
+    }
+
+    /// Like [`Self::fetch`], at another path that should lead to the page.
+    pub(crate) fn fetch_at(&self, path: &str, stream: TcpStream) -> Result<()> {
         let mut stream = tcp::prepare(stream)?;
         stream.write_all(
-            format!("GET {} HTTP/1.1\r\nHost: site\r\nConnection: close\r\n\r\n", self.path).as_bytes(),
+            format!("GET {path} HTTP/1.1\r\nHost: site\r\nConnection: close\r\n\r\n").as_bytes(),
         )?;
         let mut reader = BufReader::new(stream);
         let mut body = Vec::new();

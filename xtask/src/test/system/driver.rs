@@ -1,7 +1,7 @@
 //! The driver as a piece of the kernel.
 
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, ensure};
 
@@ -10,6 +10,8 @@ use crate::linux::kernel::Kernel;
 use crate::linux::machine::{Machine, Spec};
 use crate::linux::qemu::Qemu;
 use crate::module;
+use crate::support::http::{self, Page};
+use crate::support::pacer::End;
 use crate::support::scratch::Scratch;
 use crate::support::system::System;
 use crate::support::tcp::Server;
@@ -86,11 +88,31 @@ fn probe(system: &mut System<'_>, mode: &str, rest: &str) -> Result<()> {
     let echo = Server::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, |stream| {
         io::copy(&mut &stream, &mut &stream).map(drop)
     })?;
+    let server = serve_outside(system, echo.address)?;
+    system.guest.run(&format!("probe {mode} {} {rest} </srv/key.bin", server.address.port())).map(drop)
+}
+
+/// Starts a server on this machine, for the guest to dial.
+fn serve_outside(system: &System<'_>, origin: SocketAddr) -> Result<End> {
     let classes = "[class.default]\nsteady = true\nspacing = \"5ms\"\n[shaper]\nack_delay = \"40ms\"\n";
     let classes = system.scratch.write("classes.toml", classes)?;
-    let mut serve = system.pacer.serve((Ipv4Addr::LOCALHOST, 0).into(), echo.address, &system.key, &classes);
-    let server = system.pacer.start(system.scratch, "serve", &mut serve)?;
-    system.guest.run(&format!("probe {mode} {} {rest} </srv/key.bin", server.address.port())).map(drop)
+    let mut serve = system.pacer.serve((Ipv4Addr::LOCALHOST, 0).into(), origin, &system.key, &classes);
+    system.pacer.start(system.scratch, "serve", &mut serve)
+}
+
+pub(super) fn outward(system: &mut System<'_>) -> Result<()> {
+    const PAGE: Page = Page::new("/outside", 3000, 0);
+    let origin = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &[PAGE])?;
+    let (server, serving) = (serve_outside(system, origin.address)?, system.serve()?);
+    let connect = system.guest.spawn(&format!(
+        "pacer connect 10.0.2.2:{} --device /dev/pacer0 --listen 127.0.0.1:9000 --key /srv/client.key",
+        server.address.port()
+    ))?;
+    system.guest.run("until netstat -ltn | grep -q :9000; do sleep 0.1; done")?;
+    let body = system.guest.run(&format!("wget -qO- http://127.0.0.1:9000{}; echo", PAGE.path))?;
+    PAGE.check(body.lines().last().unwrap_or_default().as_bytes())?;
+    system.kill(connect)?;
+    system.guest.run(&format!("kill -0 {serving}")).map(drop).context("pacer serve did not last")
 }
 
 pub(super) fn calls(system: &mut System<'_>) -> Result<()> {

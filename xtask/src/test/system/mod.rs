@@ -22,7 +22,7 @@ const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/t
 
 type Check = fn(&mut System<'_>) -> Result<()>;
 
-const CHECKS: [(&str, Check); 14] = [
+const CHECKS: [(&str, Check); 15] = [
     ("KUnit passes", driver::kunit),
     ("the region is write-back", driver::write_back),
     ("an idle driver does not spin", driver::idle),
@@ -34,6 +34,7 @@ const CHECKS: [(&str, Check); 14] = [
     ("the shaping VM restarts in mid-transfer", traffic::shaper_restarted),
     ("the region fills with garbage", traffic::garbage),
     ("a C program chooses a class by ioctl", traffic::indicator),
+    ("pacer connect shares the device with pacer serve", driver::outward),
     ("calls behave as a socket's, and bad ones fail", driver::calls),
     ("the device is unbound with descriptors open", driver::unbind),
     ("no oops, warning or leak", driver::clean),
