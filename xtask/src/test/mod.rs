@@ -3,6 +3,7 @@
 mod crowd;
 mod emulated;
 mod net;
+mod provider;
 mod quick;
 mod system;
 mod vf;
@@ -45,6 +46,8 @@ enum Suite {
     Net,
     /// The recipes: a browser, a token stream, video, two tiers, SSH and more (needs root)
     Services,
+    /// A provider's commands, packages and monitoring (needs root)
+    Provider,
     /// The shaping VM in QEMU (needs root)
     Vm,
     /// The shaping VM on an emulated virtual function (the first run builds a Linux kernel)
@@ -59,6 +62,7 @@ impl Suite {
             Self::Quick => Ok(()),
             Self::Net => net::require(),
             Self::Services => services::require(),
+            Self::Provider => provider::require(),
             Self::Vm => vm::require(),
             Self::Vf => vf::require(),
             Self::System => system::require(),
@@ -70,6 +74,7 @@ impl Suite {
             Self::Quick => quick::run(tally),
             Self::Net => net::run(&options.pacer.resolve()?, tally),
             Self::Services => run_services(&options.pacer.resolve()?, tally),
+            Self::Provider => provider::run(&options.pacer.resolve()?, tally),
             Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
             Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
             Self::System => system::run(&options.pacer.resolve()?, tally)?,

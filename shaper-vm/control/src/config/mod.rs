@@ -22,6 +22,8 @@ const HOSTED_ONLY: [&str; 8] = ["core", "realtime", "spin", "offload", "tunnels"
 pub struct Config {
     /// The directory for sockets and regions.
     pub run_dir: PathBuf,
+    /// The directory for what must outlast a restart.
+    pub state_dir: PathBuf,
     /// The `[shaper]` table.
     pub shaper: ShaperConfig,
     /// The same table, over defaults that are slow enough for an emulated processor.
@@ -48,6 +50,7 @@ impl Config {
 
     fn read(mut top: Table<'_>, base: &Path) -> Result<Self> {
         let run_dir = top.take("run_dir", |entry| read_path(entry, base))?;
+        let state_dir = top.take("state_dir", |entry| read_path(entry, base))?;
         let vm = top.take("vm", |entry| Vm::read(entry, base))?;
         let (mut shaper, mut emulated) = (ShaperConfig::server(), emulation_defaults());
         top.take("shaper", |entry| {
@@ -72,7 +75,9 @@ impl Config {
                 tenants.push(Tenant::read(&entry, vm.as_ref(), &tenants)?);
             }
         }
-        Ok(Self { run_dir: run_dir.unwrap_or_else(|| base.join("run")), shaper, emulated, vm, tenants })
+        let run_dir = run_dir.unwrap_or_else(|| base.join("run"));
+        let state_dir = state_dir.unwrap_or_else(|| base.join("state"));
+        Ok(Self { run_dir, state_dir, shaper, emulated, vm, tenants })
     }
 
     /// The layout of a tenant's region, and what its guest may do.
