@@ -195,7 +195,11 @@ pub(crate) fn open(client: &Client, from: SocketAddr) -> io::Result<Stream> {
 
 /// Whether a flow failed because its other end chose to reset it.
 pub(crate) fn is_abort(error: &io::Error) -> bool {
-    error.get_ref().and_then(|error| error.downcast_ref()) == Some(&Error::Reset(Reason::Aborted))
+    is_reset(error, Reason::Aborted)
+}
+
+fn is_reset(error: &io::Error, reason: Reason) -> bool {
+    error.get_ref().and_then(|error| error.downcast_ref()) == Some(&Error::Reset(reason))
 }
 
 async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, socks: bool) {
@@ -211,6 +215,9 @@ async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, socks: b
             "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
              its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
         ),
+        Err(error) if is_reset(&error, Reason::Uncalled) => {
+            warn!("the connection from {from} failed: {error}")
+        }
         Err(error) => debug!("the connection from {from} was reset: {error}"),
     }
 }
