@@ -7,6 +7,8 @@ mod doctor;
 mod http;
 mod init;
 mod keys;
+mod libvirt;
+mod manual;
 mod net;
 mod record;
 mod relay;
@@ -15,14 +17,16 @@ mod serve;
 mod shaper;
 mod status;
 mod stdio;
+mod systemd;
 mod uplink;
+mod usage;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use pacer_control::hosted;
 use pacer_user::key;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -70,6 +74,10 @@ enum Command {
     /// Run a provider's shaper for many tenants, as a process or as the shaping VM
     #[command(subcommand)]
     Shaper(shaper::Command),
+    /// Write the man pages and the shell completions
+    Manual(manual::Args),
+    /// Total each tenant's usage for a period, for billing
+    Usage(usage::Args),
     /// The child process of `serve` and `shaper run`
     #[command(name = hosted::SUBCOMMAND, hide = true)]
     HostedShaper,
@@ -113,6 +121,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Profile(args) => return pacer_schedule::command::run(args),
         Command::Audit(args) => return pacer_audit::command::run(args),
         Command::Shaper(command) => block_on(shaper::run(command)),
+        Command::Manual(args) => manual::run(&args, Cli::command()),
+        Command::Usage(args) => usage::run(&args),
         Command::HostedShaper => hosted::child(),
     };
     done.map(|()| ExitCode::SUCCESS)

@@ -24,10 +24,13 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print libvirt's XML for the shaping VM, or for a guest's devices
+    Libvirt(crate::libvirt::Args),
 }
 
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
+        Command::Libvirt(args) => crate::libvirt::run(args).await,
         Command::Run { config } => supervise(&config, announce, crate::told_to_stop()?).await,
         Command::Status { config, json } => {
             let report = Report::fetch(&Config::load(&config)?.run_dir).await?;
@@ -41,6 +44,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
 }
 
 fn announce(report: &Report) {
+    crate::systemd::notify_ready();
     let (kind, pid) = (report.kind.as_deref().unwrap_or_default(), report.pid.unwrap_or_default());
     if let Err(error) = crate::print(&format!("ready: {kind}, pid {pid}, tenants {}\n", report.tenants.len()))
     {

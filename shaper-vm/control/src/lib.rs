@@ -13,12 +13,14 @@ mod run_dir;
 mod shaper;
 mod supervisor;
 mod tenants;
+pub mod usage;
 mod vm;
 
 pub use backoff::Backoff;
 pub use door::{Tenancy, join};
 pub use report::{Report, TenantReport};
 pub use supervisor::supervise;
+pub use vm::libvirt;
 
 /// Why a shaper did not do as it was asked.
 #[derive(Debug, thiserror::Error)]

@@ -1,5 +1,6 @@
 //! `shaper.toml`. `docs/shaping-vm.md` describes every setting.
 
+mod libvirt;
 mod tenant;
 mod vm;
 
@@ -11,6 +12,7 @@ use pacer_engine::TenantConfig;
 use pacer_user::ShaperConfig;
 use pacer_user::table::{Entry, Result, Source, Table, read_text};
 
+pub use self::libvirt::Libvirt;
 pub use self::tenant::Tenant;
 pub use self::vm::{Accel, Network, Regions, Vm};
 

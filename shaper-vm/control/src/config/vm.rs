@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use pacer_admin::MAX_REGIONS;
 use pacer_user::table::{Entry, Result};
 
-use super::read_path;
+use super::{Libvirt, read_path};
 
 /// The router of QEMU's user networking.
 pub(super) const USER_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
@@ -44,6 +44,8 @@ pub struct Vm {
     pub gateway: Option<Ipv4Addr>,
     /// The IPv6 router.
     pub gateway6: Option<Ipv6Addr>,
+    /// How libvirt runs the VM, or `None` to run QEMU directly.
+    pub libvirt: Option<Libvirt>,
 }
 
 /// What runs the VM's instructions.
@@ -96,6 +98,7 @@ impl Vm {
             network: Network::User,
             gateway: None,
             gateway6: None,
+            libvirt: None,
         };
         table.set("qemu", &mut vm.qemu, |entry| {
             entry.text("a program's name or path, in quotes", |text| {
@@ -131,6 +134,7 @@ impl Vm {
         vm.gateway6 = table.take("gateway6", |entry| {
             entry.text(r#"an IPv6 address, such as "2001:db8::1""#, |text| text.trim().parse().ok())
         })?;
+        vm.libvirt = table.take("libvirt", |entry| Libvirt::read(entry, vm.cpus))?;
         table.finish("in [vm]")?;
 
         let fix = "[vm] needs `image`: the directory that `cargo xtask image` prints";

@@ -2,6 +2,7 @@
 
 mod channel;
 mod frequency;
+pub mod libvirt;
 mod monitor;
 mod pool;
 mod process;
@@ -11,7 +12,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::net::{SocketAddr, SocketAddrV4};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
@@ -52,8 +53,9 @@ impl Machine {
             let fix = "set `image` to the directory that `cargo xtask image` prints";
             File::open(&file).with_context(|| format!("cannot read {}; {fix}", file.display()))?;
         }
-        let megahertz = frequency::megahertz().await?;
-        let start = async |accel, patience| Self::start(vm, accel, megahertz, regions, patience).await;
+        let (megahertz, run_dir) = (frequency::megahertz().await?, &config.run_dir);
+        let start =
+            async |accel, patience| Self::start(vm, accel, megahertz, regions, run_dir, patience).await;
         let mut machine = match vm.accel {
             Some(accel) => start(accel, BOOT_PATIENCE).await?,
             // A /dev/kvm that opens may still be unable to run this VM, so the test is to boot it.
@@ -85,12 +87,16 @@ impl Machine {
         accel: Accel,
         megahertz: u64,
         regions: &[PathBuf],
+        run_dir: &Path,
         patience: Duration,
     ) -> Result<Self, Failure> {
         let started = Instant::now();
-        let (qemu, control, monitor) = Qemu::spawn(&vm.qemu, |control, monitor| {
-            qemu::Launch { vm, accel, megahertz, regions, control, monitor }.arguments()
-        })?;
+        let (qemu, control, monitor) = match &vm.libvirt {
+            Some(settings) => libvirt::spawn((vm, settings), accel, megahertz, regions, run_dir).await?,
+            None => Qemu::spawn(&vm.qemu, |control, monitor| {
+                qemu::Launch { vm, accel, megahertz, regions, control, monitor }.arguments()
+            })?,
+        };
         let mut channel = Channel::new(control);
         let late = |_| Err(anyhow!("the VM was not ready within {patience:?}").into());
         let Ready { version, cpus, nic, mac, regions: sizes, warnings } =

@@ -186,6 +186,6 @@ impl Drop for Pool {
 }
 
 /// The path by which another process opens one of this one's files.
-fn proc_path(file: &File) -> io::Result<PathBuf> {
+pub(super) fn proc_path(file: &File) -> io::Result<PathBuf> {
     Ok(fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd())))
 }

@@ -68,19 +68,17 @@ impl Qemu {
         })?;
 
         let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).context("QEMU has no pipes")?;
-        let console = tokio::spawn(follow(stdout, |line| {
-            let refusal = line.strip_prefix("error: ");
-            match refusal {
-                Some(reason) => error!("vm: {reason}"),
-                None => info!("vm: {line}"),
-            }
-            refusal.map(str::to_owned)
-        }));
+        let console = tokio::spawn(follow(stdout, log_console));
         let complaints = tokio::spawn(follow(stderr, |line| {
             warn!("{line}");
             (!line.contains("warning: ")).then(|| line.to_owned())
         }));
         Ok((Self { child, console, complaints }, first, second))
+    }
+
+    /// Takes the VM's log from a socket, where the child is not QEMU itself.
+    pub(super) fn follow_console(&mut self, console: UnixStream) {
+        self.console = tokio::spawn(follow(console, log_console));
     }
 
     pub(super) async fn kill(&mut self) -> io::Result<ExitStatus> {
@@ -106,6 +104,16 @@ impl Qemu {
             (lost, ..) => lost,
         }
     }
+}
+
+/// Logs a line from the VM, and keeps it if it is a reason for refusing to run.
+fn log_console(line: &str) -> Option<String> {
+    let refusal = line.strip_prefix("error: ");
+    match refusal {
+        Some(reason) => error!("vm: {reason}"),
+        None => info!("vm: {line}"),
+    }
+    refusal.map(str::to_owned)
 }
 
 /// Gives `log` each line, without control characters, and returns the last thing that it kept.

@@ -12,8 +12,8 @@ pub(super) const SHAPER: &str = "pacer-shaper";
 
 /// Regions fill the functions of the PCI slots from this one on, so their order on the bus is theirs here.
 /// The slots below are for the NIC and for `qemu_args`.
-const FIRST_REGION_SLOT: usize = 8;
-const FUNCTIONS: usize = 8;
+pub(super) const FIRST_REGION_SLOT: usize = 8;
+pub(super) const FUNCTIONS: usize = 8;
 
 /// All that one start of the VM depends on.
 pub(super) struct Launch<'a> {

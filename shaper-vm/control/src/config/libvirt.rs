@@ -1,0 +1,47 @@
+//! The `[vm.libvirt]` table.
+
+use pacer_user::table::{Entry, Result};
+
+/// How libvirt runs the shaping VM.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Libvirt {
+    /// The connection to this host's libvirt.
+    pub uri: String,
+    /// The domain's name, which is safe as a word of a `virsh` command.
+    pub name: String,
+    /// The host's processor for each vCPU, or none to pin nothing.
+    pub cores: Vec<u16>,
+}
+
+impl Default for Libvirt {
+    fn default() -> Self {
+        Self { uri: "qemu:///system".into(), name: "pacer-shaper".into(), cores: Vec::new() }
+    }
+}
+
+impl Libvirt {
+    pub(super) fn read(entry: &Entry<'_>, cpus: usize) -> Result<Self> {
+        let (mut table, mut libvirt) = (entry.table("[vm.libvirt]")?, Self::default());
+        table.set("uri", &mut libvirt.uri, |entry| {
+            entry.text(r#"a connection to this host, such as "qemu:///system""#, |text| {
+                ["qemu:///", "qemu+unix:///"].iter().any(|local| text.starts_with(local)).then(|| text.into())
+            })
+        })?;
+        table.set("name", &mut libvirt.name, |entry| {
+            entry.text("a letter and up to 63 more letters, digits, dashes and underscores", |text| {
+                let plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+                (plain && text.len() <= 64 && text.starts_with(char::is_alphabetic)).then(|| text.into())
+            })
+        })?;
+        table.set("cores", &mut libvirt.cores, |entry| {
+            let example = if cpus == 1 { "3" } else { "2,3" };
+            entry.text(&format!("a different processor for each vCPU, such as {example:?}"), |text| {
+                let cores: Vec<u16> =
+                    text.split(',').map(|core| core.trim().parse().ok()).collect::<Option<_>>()?;
+                (cores.len() == cpus && cores.windows(2).all(|pair| pair[0] != pair[1])).then_some(cores)
+            })
+        })?;
+        table.finish("in [vm.libvirt]")?;
+        Ok(libvirt)
+    }
+}

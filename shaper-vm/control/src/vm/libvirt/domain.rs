@@ -1,0 +1,173 @@
+//! The shaping VM as a libvirt domain: the machine that [`qemu`] describes on a command line.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{getegid, geteuid};
+use serde_json::json;
+
+use super::xml::{Attributes, Element, utf8};
+use super::{CONSOLE, CONTROL, MONITOR, QEMU_NAMESPACE, pass, region_backend};
+use crate::config::{Accel, Libvirt, Network, Vm};
+use crate::vm::qemu::{self, FIRST_REGION_SLOT, FUNCTIONS};
+
+/// The most bytes in a socket's address.
+const MAX_SOCKET_PATH: usize = 107;
+/// QEMU's default. libvirt would draw another at each start, which neighbours take a while to learn.
+const MAC: &str = "52:54:00:12:34:56";
+/// On the root bus, below the regions and above any port that libvirt adds.
+const NIC_SLOT: usize = 3;
+
+/// All that one start of the domain depends on.
+pub(super) struct Domain<'a> {
+    pub vm: &'a Vm,
+    pub libvirt: &'a Libvirt,
+    pub accel: Accel,
+    pub megahertz: u64,
+    pub regions: &'a [PathBuf],
+    pub run_dir: &'a Path,
+}
+
+impl Domain<'_> {
+    pub(super) fn xml(&self) -> Result<String> {
+        let Self { vm, libvirt, accel, megahertz, .. } = *self;
+        let kind = if accel == Accel::Kvm { "kvm" } else { "qemu" };
+        let mut domain = Element::new("domain", &[("type", &kind), QEMU_NAMESPACE]);
+        domain.add("name", &[]).text(&libvirt.name);
+        domain.add("title", &[]).text("Pacer's shaping VM");
+        domain.add("memory", &[("unit", &"MiB")]).text(vm.memory >> 20);
+        // Neither merging nor swapping may give the time of an access away.
+        let backing = domain.add("memoryBacking", &[]);
+        backing.add("nosharepages", &[]);
+        if accel == Accel::Kvm {
+            backing.add("locked", &[]);
+        }
+        self.processors(&mut domain);
+
+        let os = domain.add("os", &[]);
+        os.add("type", &[("arch", &"x86_64"), ("machine", &"q35")]).text("hvm");
+        os.add("kernel", &[]).text(utf8(&vm.image.join(qemu::LOADER))?);
+        os.add("initrd", &[]).text(utf8(&vm.image.join(qemu::SHAPER))?);
+        os.add("cmdline", &[]).text(format!("-freq {megahertz}"));
+        let features = domain.add("features", &[]);
+        features.add("acpi", &[]);
+        features.add("apic", &[]);
+        // A VM that boots again has no tenants, so it is for the supervisor to start the next.
+        for event in ["on_poweroff", "on_reboot", "on_crash"] {
+            domain.add(event, &[]).text("destroy");
+        }
+        self.devices(domain.add("devices", &[]))?;
+
+        // Only the supervisor's user can open the regions and the sockets.
+        let label = domain.add("seclabel", &[("type", &"static"), ("model", &"dac"), ("relabel", &"yes")]);
+        label.add("label", &[]).text(format!("+{}:+{}", geteuid().as_raw(), getegid().as_raw()));
+        self.command_line(domain.add("qemu:commandline", &[]))?;
+        domain.render()
+    }
+
+    fn processors(&self, domain: &mut Element) {
+        domain.add("vcpu", &[("placement", &"static")]).text(self.vm.cpus);
+        if let cores @ [first, ..] = &self.libvirt.cores[..] {
+            let tune = domain.add("cputune", &[]);
+            for (vcpu, core) in cores.iter().enumerate() {
+                tune.add("vcpupin", &[("vcpu", &vcpu), ("cpuset", core)]);
+            }
+            // The last vCPU transmits, so QEMU's own threads keep off its core.
+            if cores.len() > 1 {
+                tune.add("emulatorpin", &[("cpuset", first)]);
+            }
+        }
+        match self.accel {
+            Accel::Kvm => domain
+                .add("cpu", &[("mode", &"host-passthrough"), ("migratable", &"off")])
+                .add("feature", &[("policy", &"require"), ("name", &"invtsc")]),
+            Accel::Tcg => domain.add("cpu", &[("mode", &"maximum")]),
+        };
+    }
+
+    fn devices(&self, devices: &mut Element) -> Result<()> {
+        if self.vm.qemu.is_absolute() {
+            devices.add("emulator", &[]).text(utf8(&self.vm.qemu)?);
+        }
+        devices.add("controller", &[("type", &"usb"), ("model", &"none")]);
+        devices.add("memballoon", &[("model", &"none")]);
+        for (port, socket) in [CONSOLE, CONTROL].into_iter().enumerate() {
+            let serial = devices.add("serial", &[("type", &"unix")]);
+            serial.add("source", &[("mode", &"connect"), ("path", &self.socket(socket)?)]);
+            serial.add("target", &[("type", &"isa-serial"), ("port", &port)]);
+        }
+        let place: Attributes<'_> = &[("type", &"pci"), ("bus", &0), ("slot", &NIC_SLOT), ("function", &0)];
+        match &self.vm.network {
+            Network::Vfio(address) => {
+                let parts: Vec<_> = address.split([':', '.']).map(|part| format!("0x{part}")).collect();
+                let [domain, bus, slot, function] =
+                    parts.as_array().context("a PCI address has four parts")?;
+                let kind: Attributes<'_> = &[("mode", &"subsystem"), ("type", &"pci"), ("managed", &"yes")];
+                let hostdev = devices.add("hostdev", kind);
+                hostdev.add("source", &[]).add(
+                    "address",
+                    &[("domain", domain), ("bus", bus), ("slot", slot), ("function", function)],
+                );
+                hostdev.add("rom", &[("bar", &"off")]);
+                hostdev.add("address", place);
+            }
+            Network::Tap(name) => {
+                ensure!(
+                    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte)),
+                    "libvirt takes only letters, digits, `_`, `.` and `-` in a tap's name; rename {name:?}"
+                );
+                let interface = devices.add("interface", &[("type", &"ethernet")]);
+                interface.add("mac", &[("address", &MAC)]);
+                interface.add("target", &[("dev", name), ("managed", &"no")]);
+                interface.add("model", &[("type", &"virtio-non-transitional")]);
+                interface.add("driver", &[("name", &"qemu")]);
+                interface.add("rom", &[("enabled", &"no")]);
+                interface.add("address", place);
+            }
+            Network::User | Network::None => {}
+        }
+        Ok(())
+    }
+
+    /// What libvirt has no element for. Its `<shmem>` can only be a file in `/dev/shm`.
+    fn command_line(&self, line: &mut Element) -> Result<()> {
+        pass(line, "-device", json!({ "driver": "isa-debug-exit", "iobase": 0xf4, "iosize": 4 }));
+        let monitor = self.socket(MONITOR)?.replace(',', ",,");
+        pass(line, "-chardev", format!("socket,id=pacer-monitor,path={monitor}"));
+        pass(line, "-mon", "chardev=pacer-monitor,mode=control");
+        if self.vm.network == Network::User {
+            pass(line, "-netdev", "user,id=net");
+            let nic = json!({
+                "driver": "virtio-net-pci", "netdev": "net", "disable-legacy": "on", "romfile": "",
+                "bus": "pcie.0", "addr": format!("{NIC_SLOT:x}"),
+            });
+            pass(line, "-device", nic);
+        }
+        for (number, path) in self.regions.iter().enumerate() {
+            let id = format!("region{number}");
+            pass(line, "-object", region_backend(&id, path, self.vm)?);
+            let address = format!("{:x}.{}", FIRST_REGION_SLOT + number / FUNCTIONS, number % FUNCTIONS);
+            let device = json!({
+                "driver": "ivshmem-plain", "memdev": id, "bus": "pcie.0", "addr": address, "multifunction": true,
+            });
+            pass(line, "-device", device);
+        }
+        // QEMU obeys the last of them.
+        if let Some(cpu) = &self.vm.cpu {
+            pass(line, "-cpu", cpu);
+        }
+        for argument in &self.vm.qemu_args {
+            line.add("qemu:arg", &[("value", argument)]);
+        }
+        Ok(())
+    }
+
+    fn socket(&self, name: &str) -> Result<String> {
+        let path = utf8(&self.run_dir.join(name))?.to_owned();
+        ensure!(
+            path.len() <= MAX_SOCKET_PATH,
+            "{path} is longer than the {MAX_SOCKET_PATH} bytes of a socket's address; shorten `run_dir`"
+        );
+        Ok(path)
+    }
+}

@@ -1,0 +1,85 @@
+//! The shaping VM and its guests under libvirt. `docs/libvirt.md` is the manual.
+
+mod domain;
+mod virsh;
+mod xml;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use self::domain::Domain;
+pub(super) use self::virsh::spawn;
+use self::xml::{Element, utf8};
+use super::frequency;
+use crate::config::{Accel, Config, Vm};
+
+/// The sockets in the run directory to which QEMU connects. A tenant's ends in `.sock`.
+const CONSOLE: &str = "vm.console";
+const CONTROL: &str = "vm.control";
+const MONITOR: &str = "vm.monitor";
+
+const QEMU_NAMESPACE: (&str, &dyn Display) = ("xmlns:qemu", &"http://libvirt.org/schemas/domain/qemu/1.0");
+/// A guest's own ports count up from 1, and these down from here.
+const LAST_CHASSIS: usize = 255;
+/// A window too large to lie below 4 GiB, where the firmware would mark the region uncached.
+const WINDOW: u64 = 2 << 30;
+
+/// The domain that the supervisor has libvirt start, with each region under its name in the run directory.
+pub async fn domain(config: &Config) -> Result<String> {
+    let vm = vm_of(config)?;
+    let tenants = config.tenants.iter().map(|tenant| region_path(config, &tenant.name));
+    let spares = (0..vm.spare_regions)
+        .map(|spare| config.run_dir.join(format!("{}.spare-region", config.tenants.len() + spare)));
+    Domain {
+        vm,
+        libvirt: &vm.libvirt.clone().unwrap_or_default(),
+        accel: vm.accel.unwrap_or(Accel::Kvm),
+        megahertz: frequency::megahertz().await?,
+        regions: &tenants.chain(spares).collect::<Vec<_>>(),
+        run_dir: &config.run_dir,
+    }
+    .xml()
+}
+
+/// The element that gives a guest's domain the regions of these tenants.
+pub fn guest_devices(config: &Config, tenants: &[String]) -> Result<String> {
+    let vm = vm_of(config)?;
+    let mut line = Element::new("qemu:commandline", &[QEMU_NAMESPACE]);
+    for (number, name) in tenants.iter().enumerate() {
+        let known = config.tenants.iter().any(|tenant| tenant.name == *name);
+        ensure!(known, "there is no tenant {name:?}; `pacer tenant list` shows them");
+        ensure!(!tenants[..number].contains(name), "tenant {name} is named twice");
+        let (region, port) = (format!("pacer-region{number}"), format!("pacer-port{number}"));
+        pass(&mut line, "-object", region_backend(&region, &region_path(config, name), vm)?);
+        let root_port = json!({
+            "driver": "pcie-root-port", "id": port, "bus": "pcie.0", "chassis": LAST_CHASSIS - number,
+            "pref64-reserve": WINDOW,
+        });
+        pass(&mut line, "-device", root_port);
+        pass(&mut line, "-device", json!({ "driver": "ivshmem-plain", "memdev": region, "bus": port }));
+    }
+    line.render()
+}
+
+fn vm_of(config: &Config) -> Result<&Vm> {
+    config.vm.as_ref().context("the hosted shaper has no domain and no regions for guest VMs; add [vm]")
+}
+
+fn region_path(config: &Config, tenant: &str) -> PathBuf {
+    config.run_dir.join(format!("{tenant}.region"))
+}
+
+fn region_backend(id: &str, path: &Path, vm: &Vm) -> Result<Value> {
+    let (path, size) = (utf8(path)?, vm.region_size);
+    Ok(json!({ "qom-type": "memory-backend-file", "id": id, "mem-path": path, "size": size, "share": true }))
+}
+
+/// Adds an option for QEMU. Devices must be in JSON, as libvirt's own are: QEMU creates all others first,
+/// in slots that libvirt has promised to its own.
+fn pass(line: &mut Element, option: &str, value: impl Display) {
+    line.add("qemu:arg", &[("value", &option)]);
+    line.add("qemu:arg", &[("value", &value)]);
+}
