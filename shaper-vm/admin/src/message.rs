@@ -28,6 +28,8 @@ pub enum Request {
     },
     /// Asks for [`Reply::Status`].
     Status,
+    /// Stops taking tunnels and exchanges, for good. The reply is [`Reply::Draining`], and it may be repeated.
+    Drain,
 }
 
 /// From the shaper.
@@ -40,6 +42,8 @@ pub enum Reply {
     Done,
     /// The counters.
     Status(Status),
+    /// How many tunnels have yet to finish.
+    Draining(usize),
     /// The request changed nothing, for this reason.
     Refused(String),
     /// The shaper cannot run on this machine, for this reason, and is about to exit. It needs no request.

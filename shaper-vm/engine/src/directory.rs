@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use pacer_abi::{Class, Key, MAX_CLASSES, MAX_KEYS, Name, Rejection};
 
 use crate::TenantConfig;
+use crate::footprint::{tree, vector};
 use crate::keys::Secret;
 
 /// A key's public name, which a client's first message carries.
@@ -29,6 +30,14 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
+    /// The most heap that one takes.
+    pub(crate) fn footprint(limits: &TenantConfig) -> usize {
+        let classes = limits.max_classes.min(MAX_CLASSES);
+        vector::<Option<Class>>(classes)
+            + tree::<(Name, Class)>(classes)
+            + tree::<(KeyId, u32, Key)>(MAX_KEYS)
+    }
+
     pub(crate) fn add_class(&mut self, class: Class, limits: &TenantConfig) -> Result<(), Rejection> {
         if self.classes.len() >= limits.max_classes.min(MAX_CLASSES) {
             return Err(Rejection::TooManyClasses);

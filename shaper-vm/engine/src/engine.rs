@@ -40,6 +40,8 @@ pub struct Engine<M> {
     hungry: Vec<usize>,
     wakeups: Vec<TenantId>,
     jobs: usize,
+    /// The index of the tenant that had the last job.
+    last_served: usize,
     /// The latest time that the shell has given.
     now: Nanos,
     /// Whether an input has come since the last batch.
@@ -61,6 +63,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             hungry: Vec::new(),
             wakeups: Vec::new(),
             jobs: 0,
+            last_served: 0,
             now: 0,
             touched: false,
             punctual: 0,
@@ -106,6 +109,13 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         if let Some(tenant) = self.touch(id) {
             tenant.close_tunnels(now);
         }
+    }
+
+    /// Has the tenants take no new tunnel or exchange from their clients, and close each tunnel once its
+    /// exchanges have ended. Returns how many tunnels are left, so call it until that is 0.
+    pub fn drain(&mut self) -> usize {
+        self.touched = true;
+        self.tenants.iter_mut().map(|(_, tenant)| tenant.planner.drain()).sum()
     }
 
     /// Step 1: takes in a datagram that arrived at a tenant's address at `stamp`, and may overwrite it.
@@ -211,9 +221,16 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     pub fn poll_job(&mut self) -> Option<Job> {
         // Each tenant keeps a share, so that a flood at one address delays no other's handshakes for long.
         let share = (MOST_JOBS / self.tenants.len().max(1)).max(1);
-        let mut tenants = self.tenants.iter_mut().map(|(_, tenant)| tenant);
-        let job = (self.jobs < MOST_JOBS).then(|| tenants.find_map(|tenant| tenant.poll_job(share)))??;
-        self.jobs += 1;
+        if self.jobs >= MOST_JOBS {
+            return None;
+        }
+        // They take turns, for when they outnumber the jobs.
+        let last = self.last_served;
+        let job = [true, false].into_iter().find_map(|later| {
+            let mut tenants = self.tenants.iter_mut().filter(|&(index, _)| (index > last) == later);
+            tenants.find_map(|(_, tenant)| tenant.poll_job(share))
+        })?;
+        (self.jobs, self.last_served) = (self.jobs + 1, job.tenant.index);
         Some(job)
     }
 

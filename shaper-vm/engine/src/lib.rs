@@ -23,6 +23,7 @@ mod batch;
 mod config;
 mod directory;
 mod engine;
+mod footprint;
 mod gate;
 mod handshake;
 mod keys;

@@ -1,6 +1,6 @@
 //! One tenant: its gate, its planner and its port, and the steps that join them.
 
-use alloc::sync::Arc;
+use alloc::sync::{Arc, Weak};
 use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
@@ -27,6 +27,8 @@ pub(crate) struct Tenant<M> {
     directory: Arc<Directory>,
     /// The configuration that the guest is installing.
     draft: Directory,
+    /// The one before, for as long as key agreement holds it.
+    retired: Weak<Directory>,
     gate: Gate,
     jobs: usize,
     pub(crate) planner: Planner,
@@ -44,6 +46,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             limits,
             directory: Arc::default(),
             draft: Directory::default(),
+            retired: Weak::new(),
             gate: Gate::new(config, limits),
             jobs: 0,
             planner: Planner::new(config, &limits),
@@ -61,6 +64,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     pub(crate) fn receive(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Nanos) -> bool {
         self.port.now = stamp;
         match packet.first() {
+            // Silence, not a refusal: the client keeps asking, and so finds the next shaper at once.
+            Some(&kind::HELLO) if self.planner.is_draining() => {}
             Some(&kind::HELLO) => {
                 self.gate.on_hello(packet, from, stamp, &self.directory, self.planner.has_free_lane());
             }
@@ -92,10 +97,12 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 Admission::Refused => return None,
                 Admission::Slot(lane) => Some(lane),
                 // A late guest's replacement can be a dummy, so a second copy of a slot may still be news.
-                Admission::Surplus => None,
+                Admission::Surplus | Admission::Declined => None,
             };
             self.relay(stamp);
-            self.deliver(index, lane, content, &body[Label::SIZE..][..payload_size(size)]);
+            if admission != Admission::Declined {
+                self.deliver(index, lane, content, &body[Label::SIZE..][..payload_size(size)]);
+            }
             self.planner.on_cell(index, header.number, &label, admission, stamp);
         } else {
             let (note, content) = Note::parse(body)?;
@@ -126,12 +133,17 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         }
         self.port.catch_up(Public { planner: &self.planner, directory: &self.directory });
         for _ in 0..COMMANDS {
+            // Otherwise each handshake that waits could keep a directory of its own alive.
+            if self.retired.strong_count() > 0 {
+                break;
+            }
             let Some(command) = self.port.end.poll_command() else { break };
             if let Err(fault) = self.obey(command, now) {
                 self.port.end.cut_off(fault);
             }
             self.stirred = true;
         }
+        self.planner.sweep(now);
         self.planner.advance(now, &self.directory, &self.port);
         self.relay(now);
     }
@@ -141,7 +153,10 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         match command {
             Command::Class(class) => installed = self.draft.add_class(class, &self.limits),
             Command::Key(key) => installed = self.draft.add_key(key),
-            Command::Commit => self.directory = Arc::new(core::mem::take(&mut self.draft)),
+            Command::Commit => {
+                self.retired = Arc::downgrade(&self.directory);
+                self.directory = Arc::new(core::mem::take(&mut self.draft));
+            }
             Command::Dial { dial, .. } if !self.limits.outward => {
                 self.port.end.send(&Event::DialFailed { dial, error: DialError::Forbidden });
             }

@@ -21,6 +21,7 @@ pub(crate) enum Request {
     Traffic(TenantId),
     Fault(TenantId),
     Ledger,
+    Drain,
     Stop,
 }
 
@@ -32,6 +33,7 @@ pub(crate) enum Reply {
     Traffic(Option<Traffic>),
     Fault(Option<Fault>),
     Ledger(Box<Ledger>),
+    Draining(usize),
 }
 
 /// A channel for one request at a time. Sending one raises `attention`.

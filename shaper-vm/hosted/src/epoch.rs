@@ -217,6 +217,7 @@ impl EpochLoop {
             Request::Traffic(id) => Reply::Traffic(self.parts.engine.traffic(id)),
             Request::Fault(id) => Reply::Fault(self.parts.engine.fault(id)),
             Request::Ledger => Reply::Ledger(Box::new(self.parts.engine.ledger())),
+            Request::Drain => Reply::Draining(self.parts.engine.drain()),
             Request::Stop => {
                 self.stopping = true;
                 return (0..self.tenants.len()).for_each(|index| self.give_notice(index));

@@ -108,6 +108,14 @@ impl Shaper {
         }
     }
 
+    /// Winds the tenants down as [`Engine::drain`] does, and returns how many tunnels are left.
+    pub fn drain(&self) -> io::Result<usize> {
+        match self.ask(Request::Drain) {
+            Some(Reply::Draining(tunnels)) => Ok(tunnels),
+            _ => Err(stopped()),
+        }
+    }
+
     /// The shaper's state. Reading it does not disturb the epoch thread.
     pub fn status(&self) -> Status {
         Status {

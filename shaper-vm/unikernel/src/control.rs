@@ -58,6 +58,7 @@ fn next_order(channel: &mut Channel, ready: &Ready) -> Option<(u64, Order)> {
             Request::AddTenant(tenant) => return Some((id, Order::Add(tenant))),
             Request::RemoveTenant { region } => return Some((id, Order::Remove { region })),
             Request::Status => return Some((id, Order::Status)),
+            Request::Drain => return Some((id, Order::Drain)),
         },
         Err(error) => (error.id()?, Reply::Refused(error.to_string())),
     };

@@ -45,9 +45,6 @@ pub fn run() -> ! {
         ivshmem::allow_write_back();
         transmitter::run(hardware, queues)
     });
-    for warning in &ready.warnings {
-        println!("warning: {warning}");
-    }
     println!("booted: {} vCPUs, {}, {} regions", ready.cpus, ready.nic, ready.regions.len());
     control::run(Channel::new(uart), queues, &ready)
 }

@@ -20,6 +20,7 @@ pub(crate) enum Order {
     Add(Tenant),
     Remove { region: usize },
     Status,
+    Drain,
 }
 
 /// Something for the log. No variant can hold a key or a guest's data.

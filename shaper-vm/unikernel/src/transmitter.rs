@@ -71,6 +71,7 @@ pub(crate) fn run(mut hardware: Hardware, queues: &Queues) -> ! {
             Some(Order::Status) => {
                 Reply::Status(Status { link: hardware.nic.link_up(), ..Status::default() })
             }
+            Some(Order::Drain) => Reply::Draining(0),
             Some(Order::Add(_) | Order::Remove { .. }) => Reply::Refused("configure the shaper first".into()),
         };
         queues.reply(reply);
@@ -256,6 +257,11 @@ impl<'a> Transmitter<'a> {
                 self.queues.reply(Reply::Done);
             }),
             Order::Remove { region } => self.tenants.give_notice(region, now).map(|()| self.stirred = true),
+            Order::Drain => {
+                self.stirred = true;
+                self.queues.reply(Reply::Draining(self.tenants.engine.drain()));
+                Ok(())
+            }
             Order::Status => {
                 let Self { epochs, missed, link_up: link, .. } = *self;
                 let (margin, tenants) = (self.gate.margin(), self.tenants.status());

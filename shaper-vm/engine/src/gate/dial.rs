@@ -4,10 +4,11 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
 use core::net::SocketAddr;
 
-use pacer_abi::{DialError, Key, MILLIS, Name, Nanos, SECONDS};
+use pacer_abi::{DialError, Key, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
 use snow::HandshakeState;
 
 use super::{Gate, News, Stage};
+use crate::footprint::{tree, vector};
 use crate::handshake::{Done, Hello, Task, Ticket, Welcome};
 use crate::plan::{Role, Tunnel};
 
@@ -47,6 +48,14 @@ pub(super) struct Attempt {
 pub(super) struct Outward {
     dials: BTreeMap<u32, Dial>,
     timers: BTreeSet<(Nanos, u32)>,
+}
+
+/// The most heap that dials take, with attempts in this many seats.
+pub(super) fn footprint(seats: usize) -> usize {
+    seats * size_of::<Attempt>()
+        + tree::<(u32, Dial)>(MAX_DIALS)
+        + tree::<(Nanos, u32)>(MAX_DIALS)
+        + vector::<News>(MAX_DIALS)
 }
 
 impl Outward {

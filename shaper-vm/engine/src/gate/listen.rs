@@ -12,11 +12,12 @@ use pacer_abi::{Nanos, SECONDS};
 
 use super::{Gate, News, Stage};
 use crate::directory::{Directory, KeyId};
+use crate::footprint::{tree, vector};
 use crate::handshake::{Done, Hello, Task, Ticket, Welcome};
 use crate::plan::{Role, Tunnel};
 
 /// First messages that may wait for key agreement. More are dropped, and their senders repeat them.
-const MOST_UNREAD: usize = 64;
+pub(super) const MOST_UNREAD: usize = 64;
 /// Seats for one message from different addresses, so that replays of it cannot push other clients out.
 const MOST_COPIES: usize = 2;
 /// Half-open seats. The oldest gives way.
@@ -41,6 +42,15 @@ pub(super) struct Inward {
     /// The index and the expiry of each half-open seat, by its serial.
     half_open: BTreeMap<u64, (u32, Nanos)>,
     replies: VecDeque<(Nanos, SocketAddr, Welcome)>,
+}
+
+/// The most heap that attempts in this many seats take.
+pub(super) fn footprint(seats: usize) -> usize {
+    let attempts = seats.min(MOST_UNREAD + MOST_HALF_OPEN);
+    attempts * size_of::<Attempt>()
+        + tree::<(Visit, u32)>(attempts)
+        + tree::<(u64, u32, Nanos)>(attempts)
+        + vector::<(Nanos, SocketAddr, Welcome)>(MOST_REPLIES)
 }
 
 impl Inward {

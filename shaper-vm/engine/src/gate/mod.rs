@@ -15,12 +15,16 @@ use pacer_abi::{DialError, Nanos};
 
 pub(crate) use self::dial::Destination;
 use self::seats::{Seats, Stage};
+use crate::footprint::vector;
 use crate::handshake::{Agreement, Done, Offer, Task, Ticket};
 use crate::plan::Tunnel;
 use crate::{Config, TenantConfig};
 
 /// Exchanges that one tunnel may run at once.
 const MOST_EXCHANGES: u32 = 256;
+
+/// A Noise state with the primitives that it boxes, rounded up.
+const NOISE_STATE: usize = size_of::<snow::HandshakeState>() + 2048;
 
 /// What the gate has for its tenant.
 pub(crate) enum News {
@@ -44,6 +48,24 @@ impl Gate {
     pub(crate) fn new(config: Config, tenant: TenantConfig) -> Self {
         let (seats, tasks, news, inward, outward) = Default::default();
         Self { config, tenant, seats, tasks, news, inward, outward }
+    }
+
+    /// How many exchanges each of a tenant's inward tunnels may run at once.
+    pub(crate) fn exchanges(tenant: &TenantConfig) -> u32 {
+        (tenant.geometry.lanes / 4).clamp(1, MOST_EXCHANGES)
+    }
+
+    /// The gate's part of [`TenantConfig::heap`].
+    pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
+        // A seat past the tunnels is refused as soon as its message has been read.
+        let tunnels = tenant.geometry.tunnels as usize;
+        let seats = tunnels + listen::MOST_UNREAD;
+        let outward = if tenant.outward { tunnels * NOISE_STATE + dial::footprint(tunnels) } else { 0 };
+        seats * size_of::<Agreement>()
+            + Seats::footprint(seats)
+            + vector::<(Ticket, Task)>(if tenant.outward { seats } else { listen::MOST_UNREAD })
+            + listen::footprint(seats)
+            + outward
     }
 
     /// The seat that a cell or a note names, if it has keys.
@@ -104,7 +126,7 @@ impl Gate {
             cell_size: self.config.cell_size,
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
-            exchanges: (self.tenant.geometry.lanes / 4).clamp(1, MOST_EXCHANGES),
+            exchanges: Self::exchanges(&self.tenant),
         }
     }
 }

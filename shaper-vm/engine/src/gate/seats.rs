@@ -5,6 +5,7 @@ use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
 use super::{dial, listen};
+use crate::footprint::{tree, vector};
 use crate::handshake::{Agreement, Ticket};
 
 /// A tunnel's name on the wire is its seat's index, under the low bits of the seat's serial.
@@ -31,6 +32,10 @@ pub(super) struct Seats {
 }
 
 impl Seats {
+    pub(super) fn footprint(seats: usize) -> usize {
+        vector::<Option<Seat>>(seats) + tree::<u32>(seats)
+    }
+
     /// The index that the next seat will have.
     pub(super) fn vacancy(&self) -> u32 {
         self.free.first().copied().unwrap_or(u32::try_from(self.seats.len()).unwrap_or(u32::MAX))

@@ -15,6 +15,9 @@ pub(crate) enum Admission {
     /// A replay, a cell that fits no schedule, or the start of an exchange for which there is no room. It is
     /// not acknowledged, so its sender backs off and tries again.
     Refused,
+    /// A cell of a new exchange, while the shaper drains. It is acknowledged, so that it holds up none of the
+    /// tunnel's other exchanges, and dropped. Its flow fails when the tunnel closes.
+    Declined,
     /// Another copy of a slot that is already here.
     Surplus,
     /// A new slot of the exchange in this lane.
@@ -39,6 +42,9 @@ impl Planner {
             return Admission::Surplus;
         }
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return Admission::Refused };
+        if self.is_draining() {
+            return Admission::Declined;
+        }
         let exchange = Exchange::response(index, label.exchange, &class);
         // Twice the client's limit, because an exchange ends later here than there.
         let admissible = !tunnel.is_client()

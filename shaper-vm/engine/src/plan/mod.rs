@@ -7,7 +7,9 @@
 mod allowance;
 mod calendar;
 mod calls;
+mod drain;
 mod exchange;
+mod footprint;
 mod inbound;
 mod outbound;
 mod recovery;
@@ -102,6 +104,7 @@ pub(crate) struct Planner {
     last_extended: u64,
     allowance: Allowance,
     calls: Calls,
+    drain: Option<drain::Drain>,
     /// When requests became complete, since the last batch.
     pub(crate) anchors: Vec<Nanos>,
     fates: Vec<recovery::Fate>,
@@ -126,6 +129,7 @@ impl Planner {
             last_extended: 0,
             allowance: Allowance::new(limits.max_rate, config.epoch),
             calls: Calls::default(),
+            drain: None,
             anchors: Vec::new(),
             fates: Vec::new(),
             notices: VecDeque::new(),
@@ -201,6 +205,11 @@ impl Planner {
             self.exchanges.remove(lane as usize);
             self.exchange_timers.set(lane, None);
             self.notices.push_back(Notice::Ended { lane });
+        }
+        // Ended lanes stay in the queue until their turn, which a low rate can put off for ever.
+        if self.ready.len() > 2 * self.geometry.lanes as usize {
+            let ready = self.exchanges.iter().filter(|(_, exchange)| exchange.turn == Turn::Ready);
+            self.ready = ready.filter_map(|(lane, _)| u32::try_from(lane).ok()).collect();
         }
         if ending == Ending::PeerClosed {
             self.remove_tunnel(index);
@@ -293,6 +302,7 @@ impl Planner {
         if let Some(tunnel) = live(&mut self.tunnels, exchange.tunnel) {
             tunnel.lanes.remove(&exchange.id);
             tunnel.add_afterwords();
+            tunnel.trim(exchange.span);
         }
         self.exchange_timers.set(lane, None);
         self.notices.push_back(Notice::Ended { lane });

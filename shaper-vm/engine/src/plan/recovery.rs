@@ -19,7 +19,7 @@ const INITIAL_WINDOW: u32 = 10;
 /// Section 7.2.
 const MINIMUM_WINDOW: u32 = 2;
 /// Keeps the cells in flight within one run of an acknowledgement, and bounds their records.
-const MAXIMUM_WINDOW: u32 = 1 << 15;
+pub(super) const MAXIMUM_WINDOW: u32 = 1 << 15;
 /// Section 7.6.1.
 const PERSISTENT_CONGESTION: u32 = 3;
 /// Added to the peer's delay, as QUIC's default `max_ack_delay` is, for a peer that the host has descheduled.
@@ -149,6 +149,9 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
+    /// The bytes that each cell in flight takes.
+    pub(super) const RECORD: usize = size_of::<Sent>();
+
     pub(super) fn new(rtt: Nanos, peer_ack_delay: Nanos) -> Self {
         Self {
             sent: VecDeque::new(),
@@ -166,6 +169,11 @@ impl Recovery {
             regrowth: Regrowth::default(),
             recovery_end: 0,
         }
+    }
+
+    /// Keeps room for no more than this many cells in flight.
+    pub(super) fn shrink_to(&mut self, cells: usize) {
+        self.sent.shrink_to(cells);
     }
 
     /// How many cells may leave now.

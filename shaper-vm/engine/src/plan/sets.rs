@@ -18,7 +18,12 @@ pub(super) struct Window {
 
 impl Window {
     /// How far above the floor a number may be.
-    const SPAN: u64 = 1 << 16;
+    pub(super) const SPAN: u64 = 1 << 16;
+
+    /// The most heap that numbers up to `span` above the floor take. The words may have just doubled.
+    pub(super) fn footprint(span: u64) -> usize {
+        usize::try_from(2 * 8 * (span / 64 + 2)).unwrap_or(usize::MAX)
+    }
 
     pub(super) fn floor(&self) -> u64 {
         self.floor
@@ -79,6 +84,10 @@ pub(super) struct Received {
 
 impl Received {
     const MOST_RANGES: usize = 64;
+
+    pub(super) fn footprint() -> usize {
+        crate::footprint::vector::<Range<u64>>(Self::MOST_RANGES + 1)
+    }
 
     pub(super) fn is_new(&self, number: u64) -> bool {
         let below = self.ranges.iter().rev().find(|range| range.start <= number);

@@ -1,0 +1,62 @@
+//! The planner's part of [`TenantConfig::heap`].
+
+use pacer_abi::Nanos;
+
+use super::exchange::Exchange;
+use super::recovery::{Fate, MAXIMUM_WINDOW, Recovery};
+use super::sets::{Received, Window};
+use super::{MOST_WAITING, Notice, Planner, Tunnel};
+use crate::TenantConfig;
+use crate::footprint::{tree, vector};
+use crate::gate::Gate;
+
+/// Records of cells in flight, and of waiting requests, that a tunnel keeps room for when it has none.
+const SPARE_RECORDS: usize = 64;
+/// A timer in its calendar, and places in the queues of what is due.
+const BOOKKEEPING: usize = 128;
+/// Notices that one tunnel or one lane can cause in an epoch, beside those of an acknowledgement.
+const NOTICES: usize = 8;
+
+impl Planner {
+    pub(crate) fn footprint(limits: &TenantConfig) -> usize {
+        let (tunnels, lanes) = (limits.geometry.tunnels as usize, limits.geometry.lanes as usize);
+        // An exchange has at most this many slots that are in flight or wait for their replacement.
+        let span = limits.geometry.depth as usize * 3 / 4;
+        // An outward tunnel's limit is its server's to set.
+        let tunnel_lanes =
+            if limits.outward { lanes } else { lanes.min(2 * Gate::exchanges(limits) as usize) };
+        let window = (tunnel_lanes * span).min(MAXIMUM_WINDOW as usize + 1);
+
+        let lane = Window::footprint(Window::SPAN)
+            + Window::footprint(span as u64)
+            + vector::<(Nanos, u64)>(span)
+            + 2 * span * Recovery::RECORD
+            + BOOKKEEPING;
+        let tunnel = Window::footprint(Window::SPAN)
+            + Received::footprint()
+            + 2 * SPARE_RECORDS * Recovery::RECORD
+            + vector::<u32>(tunnel_lanes)
+            + tree::<(u32, u32)>(0)
+            + BOOKKEEPING;
+        let tables = vector::<Option<Tunnel>>(tunnels)
+            + vector::<(Exchange, usize)>(lanes)
+            + tree::<(u32, u32)>(lanes);
+        // One acknowledgement can settle a whole window, with two notices for each cell.
+        let news = vector::<Fate>(window) + vector::<Notice>((2 * window).max(NOTICES * (tunnels + lanes)));
+        let requests = (4 * MOST_WAITING + tunnels * SPARE_RECORDS) * size_of::<u64>()
+            + vector::<(Nanos, u32)>(MOST_WAITING)
+            + tree::<(u32, pacer_abi::Calls)>(tunnels);
+        lanes * lane + tunnels * tunnel + tables + news + if limits.outward { requests } else { 0 }
+    }
+}
+
+impl Tunnel {
+    /// Frees the room that an ended exchange needed, or each tunnel in turn could keep that of all lanes.
+    pub(super) fn trim(&mut self, span: u64) {
+        let span = usize::try_from(span).unwrap_or(usize::MAX);
+        self.recovery.shrink_to(self.lanes.len().saturating_mul(span).saturating_add(SPARE_RECORDS));
+        if self.requests.capacity() > 4 * self.requests.len() + SPARE_RECORDS {
+            self.requests.shrink_to(2 * self.requests.len());
+        }
+    }
+}
