@@ -1,6 +1,7 @@
 //! The `pacer` command.
 
 mod browse;
+mod calibrate;
 mod connect;
 mod describe;
 mod doctor;
@@ -18,6 +19,7 @@ mod shaper;
 mod status;
 mod stdio;
 mod systemd;
+mod tenant;
 mod uplink;
 mod usage;
 
@@ -62,9 +64,8 @@ enum Command {
     Status(status::Args),
     /// Have running servers read their keys, classes, map and certificate again, without dropping flows
     Reload(status::ReloadArgs),
-    /// Check the configuration, reachability, the path MTU and the back end's exposure
-    #[command(subcommand)]
-    Doctor(doctor::Command),
+    /// Check the configuration, reachability, the path MTU and the back end's exposure, or a provider's host
+    Doctor(doctor::Args),
     /// Group a site's files or videos into size classes with the least padding
     Cluster(pacer_cluster::command::Args),
     /// Fit classes to a log from `serve --record`
@@ -74,6 +75,9 @@ enum Command {
     /// Run a provider's shaper for many tenants, as a process or as the shaping VM
     #[command(subcommand)]
     Shaper(shaper::Command),
+    /// Add, list and remove the tenants of a provider's running shaper
+    #[command(subcommand)]
+    Tenant(tenant::Command),
     /// Write the man pages and the shell completions
     Manual(manual::Args),
     /// Total each tenant's usage for a period, for billing
@@ -116,11 +120,12 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Connect(args) => until_signalled(connect::run(args)),
         Command::Status(args) => status::run(&args),
         Command::Reload(args) => status::reload(args),
-        Command::Doctor(command) => return block_on(doctor::run(command)),
+        Command::Doctor(args) => return block_on(doctor::run(args)),
         Command::Cluster(args) => return pacer_cluster::command::run(args),
         Command::Profile(args) => return pacer_schedule::command::run(args),
         Command::Audit(args) => return pacer_audit::command::run(args),
         Command::Shaper(command) => block_on(shaper::run(command)),
+        Command::Tenant(command) => block_on(tenant::run(command)),
         Command::Manual(args) => manual::run(&args, Cli::command()),
         Command::Usage(args) => usage::run(&args),
         Command::HostedShaper => hosted::child(),

@@ -1,39 +1,91 @@
 //! `pacer shaper`: a provider's shaper, for many tenants.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use anyhow::Result;
-use pacer_control::config::Config;
+use anyhow::{Result, bail};
+use pacer_control::admin::{self, MAX_DRAIN, Reply, Request};
+use pacer_control::config::{DEFAULT_PATH, Directories};
 use pacer_control::{Report, supervise};
 use tracing::warn;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Start the hosted shaper or the shaping VM, and keep it running; SIGHUP reloads the tenants
+    /// Start the hosted shaper or the shaping VM, and keep it running; SIGHUP reloads, and SIGTERM drains briefly
     Run {
         /// The shaper and its tenants, in TOML
-        #[arg(long, value_name = "FILE")]
+        #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
         config: PathBuf,
     },
     /// Show a running shaper's counters, none of which depends on a secret
     Status {
-        /// The file that `pacer shaper run` was given
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
+        #[command(flatten)]
+        target: Target,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
+    /// Have a running shaper read its file's tenants again
+    Reload(Target),
+    /// Take no new work, let running exchanges finish, tell the clients, and stop the shaper
+    Drain {
+        #[command(flatten)]
+        target: Target,
+        /// How long running exchanges have
+        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = drain_timeout)]
+        timeout: Duration,
+    },
+    /// Measure this host under load, and derive the margins and the batch limit
+    Calibrate(crate::calibrate::Args),
     /// Print libvirt's XML for the shaping VM, or for a guest's devices
     Libvirt(crate::libvirt::Args),
 }
 
+// Which running shaper a command is for.
+#[derive(clap::Args)]
+pub(crate) struct Target {
+    /// The file that `pacer shaper run` was given, which need not be valid
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
+    config: PathBuf,
+    /// Its `run_dir`, if the file is gone or names another by now
+    #[arg(long, value_name = "DIR", conflicts_with = "config")]
+    run_dir: Option<PathBuf>,
+}
+
+impl Target {
+    pub(crate) async fn report(&self) -> Result<Report> {
+        Report::fetch(&self.run_dir()?).await
+    }
+
+    /// Asks for a change, and prints what was done.
+    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+        match admin::ask(&self.run_dir()?, request).await? {
+            Reply::Done(done) => crate::print(&format!("{done}\n")),
+            Reply::Status(_) => bail!("the supervisor answered another request"),
+        }
+    }
+
+    fn run_dir(&self) -> Result<PathBuf> {
+        self.run_dir.clone().map_or_else(|| Ok(Directories::load(&self.config)?.run_dir), Ok)
+    }
+}
+
+fn drain_timeout(text: &str) -> Result<Duration, &'static str> {
+    (humantime::parse_duration(text).ok().filter(|&timeout| timeout <= MAX_DRAIN))
+        .ok_or("give a time with its unit, from 0s to 24h")
+}
+
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
+        Command::Calibrate(args) => crate::calibrate::run(&args),
         Command::Libvirt(args) => crate::libvirt::run(args).await,
         Command::Run { config } => supervise(&config, announce, crate::told_to_stop()?).await,
-        Command::Status { config, json } => {
-            let report = Report::fetch(&Config::load(&config)?.run_dir).await?;
+        Command::Reload(target) => target.tell(&Request::Reload).await,
+        Command::Drain { target, timeout } => {
+            target.tell(&Request::Drain { timeout_ms: timeout.as_millis().try_into()? }).await
+        }
+        Command::Status { target, json } => {
+            let report = target.report().await?;
             crate::print(&if json {
                 serde_json::to_string_pretty(&report)? + "\n"
             } else {

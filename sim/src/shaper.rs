@@ -1,10 +1,11 @@
 //! The engine in a made-up shell, which sleeps when nothing is due.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use pacer_abi::Nanos;
-use pacer_engine::{Batch, Config, Engine, TenantConfig, TenantId};
+use pacer_engine::{Batch, Config, Engine, Job, TenantConfig, TenantId};
 
 use crate::Region;
 
@@ -14,6 +15,9 @@ pub struct Shaper {
     pub engine: Engine<Region>,
     /// The real time spent in the engine's `prepare`, for benchmarks.
     pub preparing: Duration,
+    /// If set, key agreement takes time: this many steps finish in each epoch, in the order of their coming.
+    pub jobs_per_epoch: Option<usize>,
+    jobs: VecDeque<Job>,
     pub(crate) batch: Batch,
     /// Whether a guest has rung its doorbell.
     pub(crate) rung: bool,
@@ -26,6 +30,8 @@ impl Shaper {
         Self {
             engine: Engine::new(config).expect("a valid configuration"),
             preparing: Duration::ZERO,
+            jobs_per_epoch: None,
+            jobs: VecDeque::new(),
             batch: Batch::new(&config),
             rung: false,
             entropy: Rng::with_seed(seed),
@@ -44,7 +50,7 @@ impl Shaper {
 
     /// The boundary at which it next runs.
     pub(crate) fn next_boundary(&self, now: Nanos) -> Nanos {
-        let due = if self.rung { now } else { self.engine.next_due().max(now) };
+        let due = if self.rung || !self.jobs.is_empty() { now } else { self.engine.next_due().max(now) };
         due.max(self.last_boundary + 1).next_multiple_of(self.engine.config().epoch)
     }
 
@@ -54,11 +60,21 @@ impl Shaper {
         let start = Instant::now();
         self.engine.prepare(boundary, &mut self.batch, || self.entropy.u64(..));
         self.preparing += start.elapsed();
+        (0..self.jobs_per_epoch.unwrap_or(0)).for_each(|_| self.finish_job());
         self.run_jobs();
     }
 
     pub(crate) fn run_jobs(&mut self) {
         while let Some(job) = self.engine.poll_job() {
+            self.jobs.push_back(job);
+            if self.jobs_per_epoch.is_none() {
+                self.finish_job();
+            }
+        }
+    }
+
+    fn finish_job(&mut self) {
+        if let Some(job) = self.jobs.pop_front() {
             self.engine.finish(job.run(std::array::from_fn(|_| self.entropy.u8(..))));
         }
     }

@@ -1,9 +1,12 @@
 //! The `pacer` binary, end to end on loopback. No test needs root.
 
+mod admin;
 mod api;
 mod command;
 mod doctor;
+mod drain;
 mod failures;
+mod host;
 mod http;
 mod provider;
 mod record;
@@ -12,3 +15,4 @@ mod rig;
 mod socks;
 mod stdio;
 mod transfers;
+mod usage;

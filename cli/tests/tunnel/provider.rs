@@ -9,26 +9,26 @@ use serde_json::Value;
 
 use crate::rig::{Home, Process, accept, backend, eventually, expect, expect_reset, pattern, refuses};
 
-const RUN: &str = "shaper run --config shaper.toml";
+pub(crate) const RUN: &str = "shaper run --config shaper.toml";
 
-fn configure(home: &Home, names: &[&str]) {
+pub(crate) fn configure(home: &Home, names: &[&str]) {
     let tenants = names.iter().map(|name| format!("[tenant.{name}]\naddress = '127.0.0.1'\nport = 0\n"));
     let text = format!("[shaper]\nspin = false\nrealtime = false\n{}", tenants.collect::<String>());
     fs::write(home.path("shaper.toml"), text).unwrap();
 }
 
-fn status(home: &Home) -> Value {
+pub(crate) fn status(home: &Home) -> Value {
     serde_json::from_slice(&home.run("shaper status --config shaper.toml --json").stdout).unwrap()
 }
 
-struct Tenant {
-    connect: Process,
-    serve: Process,
-    backend: TcpListener,
+pub(crate) struct Tenant {
+    pub connect: Process,
+    pub serve: Process,
+    pub backend: TcpListener,
 }
 
 impl Tenant {
-    fn join(home: &Home, name: &str) -> Self {
+    pub(crate) fn join(home: &Home, name: &str) -> Self {
         let backend = backend();
         let to = backend.local_addr().unwrap();
         let serve = home.start(&format!(
@@ -40,7 +40,7 @@ impl Tenant {
         Self { connect, serve, backend }
     }
 
-    fn transfer(&self) {
+    pub(crate) fn transfer(&self) {
         let mut client = self.connect.open();
         client.write_all(b"?").unwrap();
         let mut server = accept(&self.backend);
@@ -68,8 +68,6 @@ fn tenants_come_and_go_without_disturbing_the_rest() {
     supervisor.signal(Signal::HUP);
     supervisor.logs("nothing has changed");
     alice.transfer();
-    // `status` finds the run directory through the file, so that must be valid again.
-    configure(&home, &["alice", "carol"]);
     let status = status(&home);
     assert_eq!(status["restarts"], 0);
     assert_eq!(status["tenants"][0]["traffic"]["tunnels"], 1);

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use pacer_hosted::Attachment;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
@@ -19,6 +19,7 @@ use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tracing::warn;
 
+use crate::access::Access;
 use crate::run_dir::{self, RunDir, Socket};
 
 /// The least time between two visitors, so that no tenant can keep the supervisor busy or fill its log.
@@ -33,8 +34,8 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    pub(crate) fn open(run_dir: &RunDir, name: &str) -> Result<Self> {
-        let socket = run_dir.listen(&format!("{name}.sock"))?;
+    pub(crate) fn open(run_dir: &RunDir, name: &str, access: Access) -> Result<Self> {
+        let socket = run_dir.listen(&format!("{name}.sock"), access)?;
         let (offer, offers) = watch::channel(None);
         Ok(Self { offer, task: tokio::spawn(keep(socket, name.to_owned(), offers)) })
     }
@@ -69,7 +70,9 @@ async fn admit(socket: &Socket, name: &str, offer: Offer) {
     let mut guest: Option<UnixStream> = None;
     loop {
         let visitor = socket.accept().await;
-        if guest.as_ref().is_some_and(is_connected) {
+        if !socket.access.admits(&visitor) {
+            warn!("a process that is not of tenant {name}'s `user` or `group` was turned away");
+        } else if guest.as_ref().is_some_and(is_connected) {
             warn!("tenant {name} has a guest already, so another was turned away");
         } else if attachment.send(&visitor).is_ok() {
             guest = Some(visitor);
@@ -96,9 +99,13 @@ impl Tenancy {
 /// Joins a provider's shaper at a tenant's socket, and waits for it if it is starting.
 pub async fn join(socket: &Path) -> Result<(Tenancy, Attachment)> {
     let shown = socket.display();
-    let stream = run_dir::connect(socket)
-        .await
-        .with_context(|| format!("cannot reach {shown}; is `pacer shaper run` running, with this tenant?"))?;
+    let stream = run_dir::connect(socket).await.map_err(|error| {
+        let fix = match error.kind() {
+            ErrorKind::PermissionDenied => "run this as the tenant's `user`, or in its `group`",
+            _ => "is `pacer shaper run` running, with this tenant?",
+        };
+        anyhow::Error::from(error).context(format!("cannot reach {shown}; {fix}"))
+    })?;
     let received = async {
         // The attachment comes in one piece, so it is all there once any of it is.
         stream.readable().await?;

@@ -45,6 +45,7 @@ enum Request {
     },
     Remove(usize),
     Status,
+    Drain,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,6 +54,7 @@ enum Reply {
     /// The attachment follows.
     Added,
     Status(Status, Vec<TenantStatus>),
+    Draining(usize),
     Refused(String),
 }
 
@@ -110,6 +112,14 @@ impl ShaperProcess {
                 (Reply::Status(status, tenants), _) => Ok((status, tenants)),
                 _ => Err(anyhow!("the shaper sent no status").into()),
             }
+        }
+    }
+
+    /// Stops it taking tunnels and exchanges, and returns how many tunnels have yet to finish.
+    pub async fn drain(&self) -> Result<usize, Failure> {
+        match self.ask(Request::Drain, PATIENCE).await? {
+            (Reply::Draining(tunnels), _) => Ok(tunnels),
+            _ => Err(anyhow!("the shaper does not drain").into()),
         }
     }
 
@@ -202,10 +212,13 @@ fn serve(
             shaper.remove_tenant(tenants.remove(&number).context("there is no such tenant")?);
             Ok((Reply::Done, None))
         }
+        Request::Drain => Ok((Reply::Draining(shaper.drain()?), None)),
         Request::Status => {
+            let census = shaper.census();
             let status = |(&region, &id)| {
-                let fault = shaper.fault(id).map(|fault| fault.to_string());
-                Some(TenantStatus { region, traffic: shaper.traffic(id)?, fault })
+                let standing = census.iter().find(|standing| standing.tenant == id)?;
+                let fault = standing.fault.map(|fault| fault.to_string());
+                Some(TenantStatus { region, traffic: standing.traffic, fault })
             };
             let tenants = tenants.iter().filter_map(status).collect();
             Ok((Reply::Status(shaper.status(), tenants), None))

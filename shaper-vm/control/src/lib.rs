@@ -2,13 +2,21 @@
 //!
 //! [`supervise`] starts the shaper, gives it its tenants, and starts it again when it dies or stops
 //! answering. Each tenant has a socket in the run directory, at which its guest can [`join`].
-//! [`Report::fetch`] reads the provider's counters. `docs/shaping-vm.md` is the manual.
+//! [`admin::ask`] changes the tenants, reads the counters and drains it. `docs/shaping-vm.md` and
+//! `docs/tenants.md` are the manual.
 
+mod access;
+pub mod admin;
 mod backoff;
 pub mod config;
 mod door;
+mod drain;
 pub mod hosted;
+mod meter;
+pub mod metrics;
+mod recorder;
 mod report;
+mod roster;
 mod run_dir;
 mod shaper;
 mod supervisor;
@@ -18,7 +26,8 @@ mod vm;
 
 pub use backoff::Backoff;
 pub use door::{Tenancy, join};
-pub use report::{Report, TenantReport};
+pub use meter::Meter;
+pub use report::{Report, TenantReport, Terms};
 pub use supervisor::supervise;
 pub use vm::libvirt;
 

@@ -1,28 +1,19 @@
-//! The provider's view of a shaper, and the socket that serves it. None of it depends on a secret.
+//! The provider's view of a shaper. None of it depends on a secret.
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, bail};
 use pacer_abi::{Nanos, Traffic};
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{Notify, watch};
-use tokio::time::timeout;
 
-use crate::run_dir::{self, Socket};
+use crate::admin::{self, Reply, Request};
+use crate::config::{Origin, Tenant};
 
-/// No tenant's socket or region can have this name.
-pub(crate) const SOCKET: &str = "supervisor.status";
 /// Rises when a field changes its meaning or goes away.
 pub(crate) const VERSION: u32 = 1;
-/// How long a reader waits for new counters before it gets the last ones.
-const FRESH_PATIENCE: Duration = Duration::from_secs(2);
-const PATIENCE: Duration = Duration::from_secs(10);
-const MAX_REPORT: u64 = 1 << 20;
 
 /// A supervisor's state, and its shaper's counters since that last started.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,6 +26,8 @@ pub struct Report {
     pub pid: Option<u32>,
     /// Shapers that became ready after the first.
     pub restarts: u64,
+    /// Whether it is letting its last exchanges finish.
+    pub draining: bool,
     /// Epochs in which a batch left.
     pub epochs: u64,
     /// Batches that left at a later boundary than their own.
@@ -56,41 +49,60 @@ pub struct TenantReport {
     pub name: String,
     /// The UDP address that its clients dial.
     pub address: SocketAddr,
+    /// Names the time that `traffic` covers: it changes when that starts again. `None` if it is not served.
+    pub admission: Option<u64>,
     /// What an observer of the wire could have counted.
     #[serde(with = "pacer_admin::mirror::Traffic")]
     pub traffic: Traffic,
     /// Why its guest is cut off, or why the shaper does not serve it.
     pub fault: Option<String>,
+    /// What it was given.
+    pub terms: Terms,
+}
+
+/// A tenant's quotas as they are in force, and who may use its socket.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Terms {
+    /// Where it is defined.
+    pub origin: Origin,
+    /// The Unix user who may use its socket.
+    pub user: Option<String>,
+    /// The Unix group whose members may.
+    pub group: Option<String>,
+    /// Cells sent in a second.
+    pub max_rate: Option<u32>,
+    /// Tunnels at once.
+    pub tunnels: u32,
+    /// Exchanges at once.
+    pub exchanges: u32,
+    /// Classes.
+    pub classes: usize,
+    /// The most bytes that it can cost.
+    pub memory: usize,
+}
+
+impl From<&Tenant> for Terms {
+    fn from(Tenant { origin, user, group, limits, memory, .. }: &Tenant) -> Self {
+        Self {
+            origin: *origin,
+            user: user.clone(),
+            group: group.clone(),
+            max_rate: limits.max_rate,
+            tunnels: limits.geometry.tunnels,
+            exchanges: limits.geometry.lanes,
+            classes: limits.max_classes,
+            memory: *memory,
+        }
+    }
 }
 
 impl Report {
     /// Asks the supervisor whose run directory this is.
     pub async fn fetch(run_dir: &Path) -> Result<Self> {
-        let path = run_dir.join(SOCKET);
-        let stream = run_dir::connect(&path).await.with_context(|| {
-            format!("cannot reach {}; is `pacer shaper run` running with this file?", path.display())
-        })?;
-        let mut text = Vec::new();
-        timeout(PATIENCE, stream.take(MAX_REPORT).read_to_end(&mut text))
-            .await
-            .context("the supervisor does not answer; is it stopped?")??;
-        let report: Self = serde_json::from_slice(&text).context("the answer is not a shaper's status")?;
-        ensure!(report.version == VERSION, "the supervisor is another release of Pacer; use its `pacer`");
-        Ok(report)
-    }
-}
-
-/// Answers each connection with one report. `wanted` asks the supervisor for a new one.
-pub(crate) async fn serve(socket: &Socket, mut reports: watch::Receiver<Report>, wanted: Arc<Notify>) -> ! {
-    loop {
-        let mut reader = socket.accept().await;
-        if reports.borrow_and_update().pid.is_some() {
-            wanted.notify_one();
-            let _ = timeout(FRESH_PATIENCE, reports.changed()).await;
+        match admin::ask(run_dir, &Request::Status).await? {
+            Reply::Status(report) => Ok(*report),
+            Reply::Done(_) => bail!("the supervisor sent no status"),
         }
-        let text = serde_json::to_vec(&*reports.borrow()).unwrap_or_default();
-        // A reader that has gone, or does not read, gets no report.
-        let _ = timeout(FRESH_PATIENCE, reader.write_all(&text)).await;
     }
 }
 
@@ -109,10 +121,13 @@ impl fmt::Display for Report {
             }
             _ => writeln!(f, "Shaper: starting, after {} restarts", self.restarts)?,
         }
+        if self.draining {
+            writeln!(f, "  draining")?;
+        }
         if let Some(spare) = self.spare_regions {
             writeln!(f, "  {spare} spare regions")?;
         }
-        for TenantReport { name, address, traffic, fault } in &self.tenants {
+        for TenantReport { name, address, traffic, fault, .. } in &self.tenants {
             let Traffic { tunnels, exchanges, cells_sent, cells_received, cells_lost, .. } = traffic;
             writeln!(f, "Tenant {name}, on UDP {address}")?;
             writeln!(f, "  {tunnels} tunnels, {exchanges} exchanges")?;

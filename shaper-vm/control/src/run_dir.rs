@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,6 +13,8 @@ use rustix::process::geteuid;
 use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tokio::time::sleep;
 
+use crate::access::Access;
+
 const BACKLOG: u32 = 16;
 /// The wait after a failed `accept`, which for want of descriptors would fail again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -20,7 +22,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// A run directory, locked against other supervisors.
 pub(crate) struct RunDir {
     path: PathBuf,
-    _lock: File,
+    lock: File,
 }
 
 impl RunDir {
@@ -28,7 +30,7 @@ impl RunDir {
         let shown = path.display();
         let lock = DirBuilder::new()
             .recursive(true)
-            .mode(0o700)
+            .mode(0o711)
             .create(path)
             .and_then(|()| File::open(path))
             .with_context(|| format!("cannot make the directory {shown}; choose another `run_dir`"))?;
@@ -38,7 +40,7 @@ impl RunDir {
             "{shown} must belong to this user, and be writable by no other; choose another `run_dir`"
         );
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), _lock: lock }),
+            Ok(()) => Ok(Self { path: path.into(), lock }),
             Err(TryLockError::WouldBlock) => {
                 bail!("another `pacer shaper run` is using {shown}; stop it, or choose another `run_dir`")
             }
@@ -50,8 +52,8 @@ impl RunDir {
         &self.path
     }
 
-    /// Listens on a socket that only this user can reach, in place of any that a killed supervisor left.
-    pub(crate) fn listen(&self, name: &str) -> Result<Socket> {
+    /// Listens on a socket that only this user and `access` can reach, in place of any that was left.
+    pub(crate) fn listen(&self, name: &str, access: Access) -> Result<Socket> {
         let path = self.path.join(name);
         let listen = || {
             if fs::symlink_metadata(&path).is_ok_and(|found| found.file_type().is_socket()) {
@@ -61,10 +63,15 @@ impl RunDir {
             // Linux gives the file this mode, so there is no moment at which it has another.
             fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
             socket.bind(ShortPath::new(&path)?.path.as_path())?;
+            if access != Access::default() {
+                // They may pass through the directory, though not list it.
+                self.lock.set_permissions(PermissionsExt::from_mode(self.lock.metadata()?.mode() | 0o011))?;
+                access.grant(&path)?;
+            }
             socket.listen(BACKLOG)
         };
         let listener = listen().with_context(|| format!("cannot make the socket {}", path.display()))?;
-        Ok(Socket { listener, _entry: Entry(path) })
+        Ok(Socket { listener, access, _entry: Entry(path) })
     }
 }
 
@@ -80,6 +87,7 @@ impl Drop for Entry {
 
 pub(crate) struct Socket {
     listener: UnixListener,
+    pub(crate) access: Access,
     _entry: Entry,
 }
 

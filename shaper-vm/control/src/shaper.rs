@@ -72,6 +72,14 @@ impl Shaper {
         }
     }
 
+    /// Stops it taking tunnels and exchanges, and returns how many tunnels have yet to finish.
+    pub(crate) async fn drain(&mut self) -> Result<usize, Failure> {
+        match self {
+            Self::Hosted(process) => process.drain().await,
+            Self::Vm(machine) => machine.drain().await,
+        }
+    }
+
     /// This is safe to cancel.
     pub(crate) async fn exited(&mut self) -> io::Result<ExitStatus> {
         match self {

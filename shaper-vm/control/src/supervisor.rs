@@ -1,6 +1,8 @@
 //! Keeps one shaper running.
 
-use std::convert::Infallible;
+mod changes;
+
+use std::future::pending;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,12 +11,16 @@ use anyhow::{Result, anyhow, bail};
 use pacer_admin::Status;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use crate::config::Config;
+use crate::admin::{Desk, Order, Server};
+use crate::config::{Config, Origin};
+use crate::drain::Drain;
 use crate::hosted::ShaperProcess;
+use crate::recorder::Recorder;
 use crate::report::{self, Report};
+use crate::roster::Roster;
 use crate::run_dir::RunDir;
 use crate::shaper::Shaper;
 use crate::tenants::Tenants;
@@ -25,10 +31,17 @@ use crate::{Backoff, Failure};
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// A shaper that lasted this long is restarted as promptly as the first.
 const STABLE: Duration = Duration::from_secs(30);
+/// How often a shaper that drains is asked whether it has finished.
+const DRAIN_PERIOD: Duration = Duration::from_millis(250);
+/// What running exchanges get when the supervisor is told to stop.
+const BRIEF_DRAIN: Duration = Duration::from_secs(2);
+/// How long after a drain's deadline a shaper that does not answer is stopped anyway.
+const DRAIN_GRACE: Duration = Duration::from_secs(2);
 
-/// Runs the shaper that the file at `path` describes, until `stop`. SIGHUP reads the file's tenants again.
+/// Runs the shaper that the file at `path` describes, until it has been drained. `stop` begins a brief drain.
+/// SIGHUP reads the file's tenants again.
 ///
-/// `ready` is called each time a shaper starts to serve. The first must start, with all its tenants. A
+/// `ready` is called each time a shaper starts to serve. The first must start, with all the tenants of the file. A
 /// later one is tried for as long as it takes, unless it refuses to run.
 ///
 /// Call this on a thread that lasts: the VM is killed when the thread that started it ends.
@@ -40,10 +53,18 @@ pub async fn supervise(
     let hangups = signal(SignalKind::hangup())?;
     let config = Config::load(path)?;
     let run_dir = RunDir::claim(&config.run_dir)?;
-    let status_socket = run_dir.listen(report::SOCKET)?;
+    let (roster, config) = Roster::open(config)?;
     let (reports, readers) = watch::channel(Report::default());
     let wanted = Arc::new(Notify::new());
+    let drain = Drain::default();
+    let group = config.admin_group.as_deref();
+    let (mut server, desk) = Server::open(&run_dir, group, readers, Arc::clone(&wanted), drain.clone())?;
     let mut supervisor = Supervisor {
+        roster,
+        recorder: Recorder::start(&config).await?,
+        desk,
+        drain: drain.clone(),
+        unfinished: None,
         tenants: Tenants::new(&config, &run_dir)?,
         path: path.into(),
         config,
@@ -56,12 +77,21 @@ pub async fn supervise(
     };
     supervisor.publish(&Status::default());
     let outcome = tokio::select! {
-        Err(error) = supervisor.run(ready) => Err(error),
-        never = report::serve(&status_socket, readers, wanted) => never,
-        () = stop => Ok(()),
+        outcome = supervisor.run(ready) => outcome,
+        never = server.serve() => match never {},
+        never = async { stop.await; drain.begin(BRIEF_DRAIN); pending().await } => never,
+        () = drain.overdue(DRAIN_GRACE) => Ok(()),
     };
     supervisor.stop_shaper().await;
-    supervisor.tenants.close().await;
+    let ending = match supervisor.unfinished {
+        Some(0) => "drained: every exchange finished".into(),
+        Some(tunnels) => format!("drained: the time ran out, and {tunnels} tunnels were closed early"),
+        None => "stopped: there was no shaper to drain, or it did not answer".into(),
+    };
+    let outcome = supervisor.close().await.and(outcome);
+    let ending = outcome.as_ref().map(|()| ending).map_err(|error| format!("{error:#}"));
+    ending.iter().for_each(|ending| info!("{ending}"));
+    server.close(run_dir, ending).await;
     outcome
 }
 
@@ -70,6 +100,12 @@ struct Supervisor<'a> {
     config: Config,
     run_dir: &'a RunDir,
     tenants: Tenants,
+    roster: Roster,
+    recorder: Recorder,
+    desk: Desk,
+    drain: Drain,
+    /// The tunnels that a drain last found still running.
+    unfinished: Option<usize>,
     shaper: Option<Shaper>,
     /// Shapers that have become ready.
     starts: u64,
@@ -80,14 +116,19 @@ struct Supervisor<'a> {
 }
 
 impl Supervisor<'_> {
-    async fn run(&mut self, mut ready: impl FnMut(&Report)) -> Result<Infallible> {
-        let mut backoff = Backoff::default();
+    async fn run(&mut self, mut ready: impl FnMut(&Report)) -> Result<()> {
+        let (mut backoff, drain) = (Backoff::default(), self.drain.clone());
         loop {
-            let failure = match self.start().await {
+            let started = tokio::select! {
+                biased;
+                () = drain.begun() => return Ok(()),
+                started = self.start() => started,
+            };
+            let failure = match started {
                 Ok(()) => {
                     ready(&self.reports.borrow());
                     let since = Instant::now();
-                    let Err(failure) = self.watch().await;
+                    let Err(failure) = self.watch().await else { return Ok(()) };
                     if since.elapsed() >= STABLE {
                         backoff = Backoff::default();
                     }
@@ -96,10 +137,15 @@ impl Supervisor<'_> {
                 Err(lost @ Failure::Lost(_)) if self.starts > 0 => lost,
                 Err(failure) => bail!(failure),
             };
+            if drain.has_begun() {
+                error!("{failure}");
+                self.unfinished = None;
+                return Ok(());
+            }
             let pause = backoff.pause();
             error!("{failure}; a new shaper starts in {pause:?}");
             self.stop_shaper().await;
-            sleep(pause).await;
+            let _ = timeout(pause, drain.begun()).await;
         }
     }
 
@@ -115,12 +161,13 @@ impl Supervisor<'_> {
             _ => Shaper::Hosted(ShaperProcess::spawn(&self.config.shaper.settings).await?),
         };
         let shaper = self.shaper.insert(shaper);
-        self.tenants.admit(shaper, &self.config).await?;
-        for refusal in self.tenants.refusals() {
-            if self.starts == 0 {
+        self.tenants.admit(shaper).await?;
+        for (tenant, refusal) in self.tenants.refusals() {
+            // A live tenant can be removed only while the supervisor runs.
+            if self.starts == 0 && tenant.origin == Origin::File {
                 return Err(Failure::Refused(refusal));
             }
-            error!("{refusal}; send SIGHUP to try again");
+            error!("{refusal}; `pacer shaper reload` tries again");
         }
         let status = shaper.status().await?;
         self.starts += 1;
@@ -128,26 +175,71 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Serves until the shaper is lost.
-    async fn watch(&mut self) -> Result<Infallible, Failure> {
-        while let Some(shaper) = &mut self.shaper {
-            let hangup = tokio::select! {
+    /// Serves until the shaper is drained or lost.
+    async fn watch(&mut self) -> Result<(), Failure> {
+        while !self.drain.has_begun() {
+            let shaper = self.shaper.as_mut().ok_or_else(|| anyhow!("no shaper is running"))?;
+            let change = tokio::select! {
                 biased;
                 exit = shaper.exited() => return Err(anyhow!("the shaper ended ({})", exit?).into()),
-                _ = self.hangups.recv() => true,
-                () = self.wanted.notified() => false,
-                () = sleep(CHECK_PERIOD) => false,
+                () = self.drain.begun() => break,
+                _ = self.hangups.recv() => Some((Order::Reload, None)),
+                Some((order, receipt)) = self.desk.next() => Some((order, Some(receipt))),
+                () = self.wanted.notified() => None,
+                () = sleep(CHECK_PERIOD) => None,
             };
-            if hangup && reload(&self.path, &mut self.config) {
-                self.tenants.reconcile(&self.config.tenants, self.run_dir, Some(shaper)).await?;
-                self.tenants.admit(shaper, &self.config).await?;
-                self.tenants.refusals().for_each(|refusal| error!("{refusal}"));
-                info!("reloaded {}", self.path.display());
+            // Before a change too, since a tenant that goes takes its counters with it.
+            self.check().await?;
+            let Some((order, receipt)) = change else { continue };
+            let outcome = match self.obey(order).await.map_err(anyhow::Error::downcast::<Failure>) {
+                Ok(done) => Ok(done),
+                Err(Err(refusal)) => Err(refusal),
+                Err(Ok(failure)) => {
+                    let reason = anyhow!("{failure}; see `pacer tenant list` when a new shaper has started");
+                    if let Some(receipt) = receipt {
+                        let _ = receipt.send(Err(reason));
+                    }
+                    return Err(failure);
+                }
+            };
+            let checked = self.check().await;
+            match (receipt, outcome) {
+                (Some(receipt), outcome) => drop(receipt.send(outcome)),
+                (None, Ok(done)) => info!("{done}"),
+                (None, Err(refusal)) => error!("{refusal:#}"),
             }
+            checked?;
+        }
+        self.wind_down().await
+    }
+
+    async fn wind_down(&mut self) -> Result<(), Failure> {
+        info!("draining: no new tunnel or exchange is taken");
+        let mut is_late = false;
+        while let Some(shaper) = &mut self.shaper {
+            self.unfinished = Some(shaper.drain().await?);
+            self.check().await?;
+            if is_late || self.unfinished == Some(0) {
+                break;
+            }
+            is_late = timeout(DRAIN_PERIOD, self.drain.overdue(Duration::ZERO)).await.is_ok();
+        }
+        Ok(())
+    }
+
+    /// Has the shaper show that it still answers, and publishes its counters.
+    async fn check(&mut self) -> Result<(), Failure> {
+        if let Some(shaper) = &mut self.shaper {
             let status = shaper.status().await?;
             self.publish(&status);
         }
-        Err(anyhow!("no shaper is running").into())
+        Ok(())
+    }
+
+    /// Saves the last usage, and gives up the tenants' sockets and regions, and the state directory.
+    async fn close(self) -> Result<()> {
+        self.tenants.close().await;
+        self.recorder.close()
     }
 
     async fn stop_shaper(&mut self) {
@@ -167,6 +259,7 @@ impl Supervisor<'_> {
             kind: self.shaper.as_ref().map(|shaper| shaper.kind().into()),
             pid: self.shaper.as_ref().and_then(Shaper::pid),
             restarts: self.starts.saturating_sub(1),
+            draining: self.drain.has_begun(),
             epochs: status.epochs,
             missed: status.missed,
             margin: status.margin,
@@ -174,35 +267,6 @@ impl Supervisor<'_> {
             spare_regions: self.tenants.pool.as_ref().map(Pool::spares),
             tenants: self.tenants.report(&status.tenants),
         });
+        self.recorder.observe(&self.reports.borrow());
     }
-}
-
-/// Takes the file's tenants into `config`, and says whether it could.
-fn reload(path: &Path, config: &mut Config) -> bool {
-    let mut new = match Config::load(path) {
-        Ok(new) => new,
-        Err(error) => {
-            error!("{error} (nothing has changed)");
-            return false;
-        }
-    };
-    // The tenants were checked against the file's network, so they suit no other.
-    if new.vm.as_ref().map(|vm| &vm.network) != config.vm.as_ref().map(|vm| &vm.network) {
-        error!(
-            "{}: another network needs a restart of `pacer shaper run` (nothing has changed)",
-            path.display()
-        );
-        return false;
-    }
-    config.tenants.clone_from(&new.tenants);
-    if let Some((new, old)) = new.vm.as_mut().zip(config.vm.as_ref()) {
-        new.accel = new.accel.or(old.accel);
-    }
-    if new != *config {
-        warn!(
-            "{}: only tenants are reloaded; the rest needs a restart of `pacer shaper run`",
-            path.display()
-        );
-    }
-    true
 }

@@ -2,12 +2,14 @@
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use pacer_abi::Traffic;
 use pacer_admin::TenantStatus;
 use pacer_hosted::Attachment;
-use tracing::{error, info};
+use tracing::info;
 
 use crate::Failure;
+use crate::access::Access;
 use crate::config::{Config, Tenant};
 use crate::door::Door;
 use crate::report::TenantReport;
@@ -17,6 +19,10 @@ use crate::vm::Pool;
 
 pub(crate) struct Tenants {
     present: Vec<Resident>,
+    /// Those for which there is no socket or no region, and why.
+    unplaced: Vec<(Tenant, String)>,
+    /// How often a shaper has taken a tenant on.
+    admissions: u64,
     /// The VM's regions. The hosted shaper makes its own.
     pub(crate) pool: Option<Pool>,
 }
@@ -28,36 +34,53 @@ struct Resident {
     /// What its clients dial. A port that a shaper picked is kept for the next.
     address: SocketAddr,
     door: Door,
+    access: Access,
+    /// Whether its guest may have had its region from the VM's pool.
+    has_region: bool,
     state: State,
 }
 
-#[derive(PartialEq)]
 enum State {
     Waiting,
-    Served,
+    /// With the number of its admission.
+    Served(u64),
     Refused(String),
+}
+
+impl State {
+    fn admission(&self) -> Option<u64> {
+        if let Self::Served(admission) = *self { Some(admission) } else { None }
+    }
 }
 
 impl Tenants {
     pub(crate) fn new(config: &Config, run_dir: &RunDir) -> Result<Self> {
         let pool = config.vm.as_ref().map(|vm| Pool::new(vm, run_dir.path(), &config.tenants)).transpose()?;
-        let mut tenants = Self { present: Vec::new(), pool };
-        config.tenants.iter().try_for_each(|tenant| tenants.enrol(tenant, run_dir))?;
-        Ok(tenants)
+        Ok(Self { present: Vec::new(), unplaced: Vec::new(), admissions: 0, pool })
     }
 
     /// Hands the shaper each tenant that it lacks. One that it refuses is no reason to fail the rest.
-    pub(crate) async fn admit(&mut self, shaper: &mut Shaper, config: &Config) -> Result<(), Failure> {
-        for resident in self.present.iter_mut().filter(|resident| resident.state != State::Served) {
-            let Resident { config: tenant, number, address, door, state } = resident;
-            *state = match shaper.add(*number, tenant, *address, config.limits(tenant)).await {
+    pub(crate) async fn admit(&mut self, shaper: &mut Shaper) -> Result<(), Failure> {
+        for resident in self.present.iter_mut().filter(|resident| resident.state.admission().is_none()) {
+            let Resident { config: tenant, number, address, door, access, has_region, state } = resident;
+            *state = match shaper.add(*number, tenant, *address, tenant.limits).await {
                 Ok(attachment) => {
                     if let Some(attachment) = attachment {
                         *address = attachment.address;
                         door.offer(Some(attachment));
+                    } else if let Some(pool) = self.pool.as_mut().filter(|_| !*has_region) {
+                        let region = pool.hand_over(*number, *access)?;
+                        door.offer(Some(Attachment {
+                            region,
+                            wake: None,
+                            doorbell: None,
+                            address: *address,
+                        }));
+                        *has_region = true;
                     }
                     info!("tenant {} is on UDP {address}", tenant.name);
-                    State::Served
+                    self.admissions += 1;
+                    State::Served(self.admissions)
                 }
                 Err(Failure::Refused(reason)) => State::Refused(reason),
                 Err(lost) => return Err(lost),
@@ -66,12 +89,14 @@ impl Tenants {
         Ok(())
     }
 
-    /// What to say about each tenant that the shaper refused.
-    pub(crate) fn refusals(&self) -> impl Iterator<Item = String> {
-        self.present.iter().filter_map(|resident| match &resident.state {
-            State::Refused(reason) => Some(format!("cannot serve tenant {}: {reason}", resident.config.name)),
+    /// Each tenant that is not served, and what to say about it.
+    pub(crate) fn refusals(&self) -> impl Iterator<Item = (&Tenant, String)> {
+        let refused = self.present.iter().filter_map(|resident| match &resident.state {
+            State::Refused(reason) => Some((&resident.config, reason)),
             _ => None,
-        })
+        });
+        (refused.chain(self.unplaced.iter().map(|(tenant, reason)| (tenant, reason))))
+            .map(|(tenant, reason)| (tenant, format!("cannot serve tenant {}: {reason}", tenant.name)))
     }
 
     /// Removes the tenants that are not `wanted`, and enrols those that are new or changed.
@@ -82,22 +107,25 @@ impl Tenants {
         mut shaper: Option<&mut Shaper>,
     ) -> Result<(), Failure> {
         while let Some(index) = self.present.iter().position(|resident| !wanted.contains(&resident.config)) {
-            if let (Some(shaper), State::Served) = (&mut shaper, &self.present[index].state) {
+            if let (Some(shaper), State::Served(_)) = (&mut shaper, &self.present[index].state) {
                 shaper.remove(self.present[index].number).await?;
             }
-            let Resident { config: Tenant { name, .. }, number, door, .. } = self.present.remove(index);
+            let Resident { config: Tenant { name, user, group, .. }, number, door, .. } =
+                self.present.remove(index);
             door.close().await;
-            // A tenant whose settings changed keeps its region.
-            if let Some(pool) = self.pool.as_mut().filter(|_| wanted.iter().all(|other| other.name != name)) {
+            // A tenant whose settings changed keeps its region, unless its owner is among them.
+            let stays = wanted.iter().any(|new| (&new.name, &new.user, &new.group) == (&name, &user, &group));
+            if let Some(pool) = self.pool.as_mut().filter(|_| !stays) {
                 pool.release(number)?;
             }
             info!("tenant {name} is removed");
         }
+        self.unplaced.clear();
         for tenant in wanted {
             if self.present.iter().all(|resident| resident.config != *tenant)
                 && let Err(error) = self.enrol(tenant, run_dir)
             {
-                error!("{error:#}");
+                self.unplaced.push((tenant.clone(), format!("{error:#}")));
             }
         }
         Ok(())
@@ -120,9 +148,19 @@ impl Tenants {
             if let State::Refused(reason) = &resident.state {
                 fault = Some(reason.clone());
             }
-            TenantReport { name: resident.config.name.clone(), address: resident.address, traffic, fault }
+            let (name, terms) = (resident.config.name.clone(), (&resident.config).into());
+            let admission = resident.state.admission();
+            TenantReport { name, address: resident.address, admission, traffic, fault, terms }
         };
-        self.present.iter().map(report).collect()
+        let unplaced = self.unplaced.iter().map(|(tenant, reason)| TenantReport {
+            name: tenant.name.clone(),
+            address: tenant.dialled(),
+            admission: None,
+            traffic: Traffic::default(),
+            fault: Some(reason.clone()),
+            terms: tenant.into(),
+        });
+        self.present.iter().map(report).chain(unplaced).collect()
     }
 
     pub(crate) async fn close(self) {
@@ -132,18 +170,25 @@ impl Tenants {
     }
 
     fn enrol(&mut self, tenant: &Tenant, run_dir: &RunDir) -> Result<()> {
-        let (name, address) = (&tenant.name, tenant.dialled());
-        let failed = || format!("cannot add tenant {name}");
-        let (number, attachment) = match &mut self.pool {
-            Some(pool) => {
-                let (number, region) = pool.assign(name).with_context(failed)?;
-                (number, Some(Attachment { region, wake: None, doorbell: None, address }))
-            }
-            None => (self.present.iter().map(|other| other.number + 1).max().unwrap_or(0), None),
+        let access = Access::look_up(tenant.user.as_deref(), tenant.group.as_deref())?;
+        let number = match &mut self.pool {
+            Some(pool) => pool.assign(&tenant.name)?,
+            None => self.present.iter().map(|other| other.number + 1).max().unwrap_or(0),
         };
-        let door = Door::open(run_dir, name).with_context(failed)?;
-        door.offer(attachment);
-        self.present.push(Resident { config: tenant.clone(), number, address, door, state: State::Waiting });
+        let door = Door::open(run_dir, &tenant.name, access);
+        if let (Err(_), Some(pool)) = (&door, &mut self.pool) {
+            pool.release(number)?;
+        }
+        let (config, address, door) = (tenant.clone(), tenant.dialled(), door?);
+        self.present.push(Resident {
+            config,
+            number,
+            address,
+            door,
+            access,
+            has_region: false,
+            state: State::Waiting,
+        });
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! `shaper.toml`.
 
 use pacer_abi::MILLIS;
-use pacer_control::config::Config;
+use pacer_control::config::{Config, Directories};
 
 fn parse(text: &str) -> Result<Config, String> {
     Config::parse(text, "/etc/shaper.toml".as_ref()).map_err(|error| error.to_string())
@@ -27,10 +27,60 @@ fn an_error_names_its_line_and_its_fix() {
         ("[vm]\nimage = 'i'\n[shaper]\nspin = true", 4, "hosted shaper only"),
         ("[vm]\nimage = 'i'\n[tenant.a]\naddress = '10.0.2.15'", 4, "its prefix"),
         ("[vm]\nimage = 'i'\n[tenant.a]\naddress = '10.0.2.15/24'", 3, "add forward"),
+        ("[tenant.a]\nmemory = 16", 2, "a size from"),
+        ("[tenant.a]\nmax_rate = 0", 2, "a whole number from 1"),
+        ("[tenant.a]\nuser = ''", 2, "a Unix name"),
         ("[tenant.'../a']", 1, "rename"),
         ("[tenant.a]\naddress6 = '::1'\n[tenant.b]\naddress6 = '::1'", 3, "same address and port as `a`"),
     ] {
         let error = parse(text).unwrap_err();
         assert!(error.starts_with(&format!("/etc/shaper.toml:{line}: ")) && error.contains(fix), "{error}");
     }
+}
+
+#[test]
+fn a_tenant_never_costs_more_than_its_memory_and_keeps_the_quotas_that_it_sets() {
+    for (head, least) in [("", 5), ("[vm]\nimage = 'i'\nnetwork = 'none'\nmemory = '2G'\n", 20)] {
+        for megabytes in [least, 32, 100, 1000] {
+            let quotas = format!("memory = '{megabytes}M'\ntunnels = 20\nclasses = 9\nmax_rate = 7");
+            let config = parse(&format!("{head}[tenant.a]\naddress = '192.0.2.7/24'\n{quotas}")).unwrap();
+            let (limits, memory) = (config.tenants[0].limits, config.tenants[0].memory);
+            assert_eq!((limits.geometry.tunnels, limits.max_classes, limits.max_rate), (20, 9, Some(7)));
+            let region = 8 * limits.geometry.words().unwrap();
+            assert!(region + limits.heap() <= memory && memory <= megabytes << 20, "{limits:?}");
+            assert!(config.vm.is_none_or(|vm| region <= vm.region_size));
+        }
+    }
+}
+
+#[test]
+fn a_tenant_that_cannot_fit_is_refused_with_the_size_that_would_do() {
+    let number_after = |error: &str, words: &str| -> usize {
+        error.split_once(words).and_then(|(_, rest)| rest.split_once('M')?.0.parse().ok()).expect(error)
+    };
+    let hosted =
+        |memory| parse(&format!("[tenant.a]\naddress6 = '::1'\ntunnels = 5000\nmemory = '{memory}M'"));
+    let needed = number_after(&hosted(8).unwrap_err(), "`memory` of at least ");
+    assert!(hosted(needed).is_ok() && hosted(needed - 1).is_err());
+
+    let vm = |memory, count: u16| {
+        let tenants = (1..=count).map(|n| format!("[tenant.t{n}]\naddress = '192.0.2.7/24'\nport = {n}\n"));
+        parse(&format!(
+            "[vm]\nimage = 'i'\nnetwork = 'none'\nmemory = '{memory}M'\n{}",
+            String::from_iter(tenants)
+        ))
+    };
+    assert!(vm(64, 3).is_ok() && vm(1024, 50).is_ok());
+    let needed = number_after(&vm(32, 2).unwrap_err(), "restart with memory = \"");
+    assert!(vm(needed, 2).is_ok() && vm(needed - 1, 2).is_err());
+}
+
+#[test]
+fn the_directories_are_found_in_a_file_that_is_not_valid() {
+    let home = tempfile::tempdir().unwrap();
+    let path = home.path().join("shaper.toml");
+    std::fs::write(&path, "\u{feff}oops\r\nRun-Dir = '/r' # here\r\nx = 1\r\n[tenant.a\r\nstate_dir = '/no'")
+        .unwrap();
+    let expected = Directories { run_dir: "/r".into(), state_dir: home.path().join("state") };
+    assert_eq!(Directories::load(&path).unwrap(), expected);
 }

@@ -2,7 +2,9 @@
 
 mod congestion;
 mod delivery;
+mod drain;
 mod exchanges;
+mod floods;
 mod noninterference;
 mod steady;
 mod tenants;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -138,10 +138,27 @@ impl<'a> Provider<'a> {
         process::signal(self.process.id(), Signal::SIGHUP)
     }
 
+    /// Runs `pacer` with these words and this shaper's file, and returns what it prints.
+    pub(crate) fn admin(&self, words: &str) -> Result<String> {
+        Command::new(self.pacer.path()).args(words.split(' ')).arg("--config").arg(&self.file).read()
+    }
+
+    /// Waits for the supervisor to end well, and starts another with the same file.
+    pub(crate) fn succeed(&mut self) -> Result<()> {
+        let exit = self.process.wait()?;
+        ensure!(exit.success(), "the supervisor ended with {exit}");
+        let mut command = Command::new(self.pacer.path());
+        self.process = Process::spawn(
+            self.scratch,
+            "shaper",
+            command.args(["shaper", "run", "--config"]).arg(&self.file),
+        )?;
+        self.wait_until_ready(1)
+    }
+
     /// What `pacer shaper status` prints.
     pub(crate) fn status(&self) -> Result<Value> {
-        let mut command = Command::new(self.pacer.path());
-        let json = command.args(["shaper", "status", "--json", "--config"]).arg(&self.file).read()?;
+        let json = self.admin("shaper status --json")?;
         serde_json::from_str(&json).context("pacer shaper status printed no JSON")
     }
 

@@ -1,20 +1,30 @@
 //! `shaper.toml`. `docs/shaping-vm.md` describes every setting.
 
+mod directories;
 mod libvirt;
+mod metrics;
+mod quota;
 mod tenant;
 mod vm;
 
 use std::path::{self, Path, PathBuf};
 
-use pacer_abi::{Geometry, MILLIS, Name};
+use pacer_abi::MILLIS;
 use pacer_admin::MAX_REGIONS;
-use pacer_engine::TenantConfig;
 use pacer_user::ShaperConfig;
 use pacer_user::table::{Entry, Result, Source, Table, read_text};
 
+pub use self::directories::Directories;
 pub use self::libvirt::Libvirt;
-pub use self::tenant::Tenant;
+pub use self::metrics::Metering;
+pub use self::tenant::{Origin, Tenant};
+use self::vm::size;
 pub use self::vm::{Accel, Network, Regions, Vm};
+
+/// The file that provider commands read unless they are given another.
+pub const DEFAULT_PATH: &str = "/etc/pacer/shaper.toml";
+
+const EXAMPLE: &str = r#"[tenant.alice], address = "192.0.2.7/24" or port = 7443"#;
 
 /// Settings of `[shaper]` that mean nothing in the VM, where `region_size` sets a region's layout.
 const HOSTED_ONLY: [&str; 8] = ["core", "realtime", "spin", "offload", "tunnels", "lanes", "depth", "cells"];
@@ -26,13 +36,17 @@ pub struct Config {
     pub run_dir: PathBuf,
     /// The directory for what must outlast a restart.
     pub state_dir: PathBuf,
+    /// The Unix group whose members may administer the shaper, by name or number.
+    pub admin_group: Option<String>,
+    /// Metrics and usage records.
+    pub metering: Metering,
     /// The `[shaper]` table.
     pub shaper: ShaperConfig,
     /// The same table, over defaults that are slow enough for an emulated processor.
     pub emulated: ShaperConfig,
     /// The shaping VM, or `None` for the hosted shaper.
     pub vm: Option<Vm>,
-    /// The tenants, in the file's order.
+    /// The tenants, in the file's order. A supervisor puts its live ones after them.
     pub tenants: Vec<Tenant>,
 }
 
@@ -46,13 +60,14 @@ impl Config {
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let source = Source { path, text };
         let file = path::absolute(path).map_err(|error| source.error(None, error.to_string()))?;
-        let example = r#"[tenant.alice], address = "192.0.2.7/24" or port = 7443"#;
-        source.read(example, |top| Self::read(top, file.parent().unwrap_or(&file)))
+        source.read(EXAMPLE, |top| Self::read(top, file.parent().unwrap_or(&file)))
     }
 
     fn read(mut top: Table<'_>, base: &Path) -> Result<Self> {
-        let run_dir = top.take("run_dir", |entry| read_path(entry, base))?;
-        let state_dir = top.take("state_dir", |entry| read_path(entry, base))?;
+        let mut directories = Directories::under(base);
+        directories.read(&mut top, base)?;
+        let admin_group = top.take("admin_group", read_account)?;
+        let metering = Metering::read(&mut top)?;
         let vm = top.take("vm", |entry| Vm::read(entry, base))?;
         let (mut shaper, mut emulated) = (ShaperConfig::server(), emulation_defaults());
         top.take("shaper", |entry| {
@@ -64,36 +79,35 @@ impl Config {
             }
         })?;
         let groups = top.take_all("tenant");
-        top.finish("outside [shaper], [vm] and [tenant.NAME]")?;
+        top.finish("outside [shaper], [vm], [metrics] and [tenant.NAME]")?;
 
-        let room = MAX_REGIONS - vm.as_ref().map_or(0, |vm| vm.spare_regions);
-        let mut tenants = Vec::new();
-        for group in groups {
-            for entry in group.table("[tenant.alice]")?.into_entries() {
-                if tenants.len() == room {
-                    let limit = format!("a shaper has at most {MAX_REGIONS} tenants and spare regions");
-                    return Err(entry.error(format!("{limit}; move some to another")));
-                }
-                tenants.push(Tenant::read(&entry, vm.as_ref(), &tenants)?);
-            }
-        }
-        let run_dir = run_dir.unwrap_or_else(|| base.join("run"));
-        let state_dir = state_dir.unwrap_or_else(|| base.join("state"));
-        Ok(Self { run_dir, state_dir, shaper, emulated, vm, tenants })
+        let Directories { run_dir, state_dir } = directories;
+        let mut config =
+            Self { run_dir, state_dir, admin_group, metering, shaper, emulated, vm, tenants: Vec::new() };
+        config.read_tenants(groups, Origin::File)?;
+        Ok(config)
     }
 
-    /// The layout of a tenant's region, and what its guest may do.
-    pub(crate) fn limits(&self, tenant: &Tenant) -> TenantConfig {
-        let family = Name::new(tenant.parent.as_ref().unwrap_or(&tenant.name));
-        let hosted = TenantConfig {
-            min_spacing: tenant.min_spacing,
-            outward: tenant.outward,
-            family,
-            ..self.shaper.tenant()
-        };
-        let fitted = |vm: &Vm| Geometry::fitting(vm.region_size / size_of::<u64>(), hosted.geometry.payload);
-        // Every cell size fits the least `region_size`, and the shaper checks the layout again.
-        TenantConfig { geometry: self.vm.as_ref().and_then(fitted).unwrap_or(hosted.geometry), ..hosted }
+    /// Adds the tenants of another text, under these settings. The rest of a `shaper.toml` is passed over.
+    pub(crate) fn with_tenants(mut self, source: Source<'_>, origin: Origin) -> Result<Self> {
+        source.read(EXAMPLE, |mut top| {
+            self.read_tenants(top.take_all("tenant"), origin)?;
+            if origin == Origin::Live { top.finish("outside [tenant.NAME]") } else { Ok(()) }
+        })?;
+        Ok(self)
+    }
+
+    fn read_tenants(&mut self, groups: Vec<Entry<'_>>, origin: Origin) -> Result<()> {
+        for group in groups {
+            for entry in group.table("[tenant.alice]")?.into_entries() {
+                if self.tenants.len() == MAX_REGIONS {
+                    let limit = format!("a shaper has at most {MAX_REGIONS} tenants");
+                    return Err(entry.error(format!("{limit}; move some to another")));
+                }
+                self.tenants.push(Tenant::read(&entry, self, origin)?);
+            }
+        }
+        Ok(())
     }
 }
 
@@ -105,6 +119,13 @@ fn emulation_defaults() -> ShaperConfig {
     config.settings.margin = 4 * MILLIS;
     config.settings.max_margin = 8 * MILLIS;
     config
+}
+
+fn read_account(entry: &Entry<'_>) -> Result<String> {
+    let is_name = |text: &str| (1..=256).contains(&text.len()) && !text.contains(char::is_control);
+    entry.number(0..=u64::from(u32::MAX - 1)).map(|id: u32| id.to_string()).or_else(|_| {
+        entry.text("a Unix name in quotes, or its number", |text| is_name(text).then(|| text.to_owned()))
+    })
 }
 
 fn read_path(entry: &Entry<'_>, base: &Path) -> Result<PathBuf> {

@@ -2,14 +2,28 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 
-use pacer_abi::Nanos;
+use pacer_abi::Name;
 use pacer_admin::Cidr;
+use pacer_engine::TenantConfig;
 use pacer_user::table::{Entry, Result};
+use serde::{Deserialize, Serialize};
 
+use super::quota::{self, Quota};
 use super::vm::USER_GATEWAY;
-use super::{Network, Vm};
+use super::{Config, Network, Vm, read_account};
 
 const DEFAULT_PORT: u16 = 7443;
+
+/// Where a tenant is defined, and so how it is changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    /// In `shaper.toml`.
+    #[default]
+    File,
+    /// By `pacer tenant add`.
+    Live,
+}
 
 /// One tenant.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,12 +38,18 @@ pub struct Tenant {
     pub port: u16,
     /// With user networking, the host's address that leads to it.
     pub forward: Option<SocketAddrV4>,
-    /// The least spacing that its classes may have.
-    pub min_spacing: Nanos,
-    /// Whether its guest may open tunnels.
-    pub outward: bool,
     /// The tenant whose requests start this one's anchored exchanges: the same guest, at another socket.
     pub parent: Option<String>,
+    /// The Unix user who may use its socket, by name or number.
+    pub user: Option<String>,
+    /// The Unix group whose members may.
+    pub group: Option<String>,
+    /// The layout of its region, and what its guest may do.
+    pub limits: TenantConfig,
+    /// The most bytes that it costs, in its region and in the shaper's heap.
+    pub memory: usize,
+    /// Where it is defined.
+    pub origin: Origin,
 }
 
 impl Tenant {
@@ -42,8 +62,8 @@ impl Tenant {
         [self.address].into_iter().chain(self.second_address)
     }
 
-    pub(super) fn read(entry: &Entry<'_>, vm: Option<&Vm>, others: &[Self]) -> Result<Self> {
-        let name = entry.name;
+    pub(super) fn read(entry: &Entry<'_>, config: &Config, origin: Origin) -> Result<Self> {
+        let (name, vm, others) = (entry.name, config.vm.as_ref(), &config.tenants);
         if !is_name(name) {
             let rule = "1 to 32 letters, digits, dashes and underscores, with no dash first";
             return Err(entry.error(format!("rename `{}`: a tenant's name is {rule}", name.escape_debug())));
@@ -65,18 +85,35 @@ impl Tenant {
         let parent = table.take("parent", |entry| {
             let is_parent =
                 |text: &str| others.iter().any(|other| other.name == text && other.parent.is_none());
-            entry.text("the name of a tenant above this one that has no parent itself", |text| {
+            entry.text("the name of an earlier tenant that has no parent itself", |text| {
                 is_parent(text).then(|| text.to_owned())
             })
         })?;
         let outward = table.take("outward", Entry::flag)?.unwrap_or(parent.is_some());
+        let (user, group) = (table.take("user", read_account)?, table.take("group", read_account)?);
+        let quota = Quota::read(&mut table)?;
         table.finish(&format!("in [tenant.{name}]"))?;
 
         let error = |problem: &str| entry.error(format!("tenant `{name}` {problem}"));
         let address = v4.or(v6).ok_or_else(|| error("has no address; add `address` or `address6`"))?;
         let (second_address, port) = (v4.and(v6), port.unwrap_or(DEFAULT_PORT));
-        let tenant =
-            Self { name: name.into(), address, second_address, port, forward, min_spacing, outward, parent };
+        let family = Name::new(parent.as_deref().unwrap_or(name));
+        let limits = TenantConfig { min_spacing, outward, family, ..config.shaper.tenant() };
+        let limits = quota.fit(config, limits).map_err(|problem| error(&problem))?;
+        let (name, memory) = (name.into(), quota::cost(vm, &limits));
+        let tenant = Self {
+            name,
+            address,
+            second_address,
+            port,
+            forward,
+            parent,
+            user,
+            group,
+            limits,
+            memory,
+            origin,
+        };
         if vm.is_none() && second_address.is_some() {
             return Err(error(
                 r#"has two addresses, and the hosted shaper binds one; "::" takes both kinds"#,
@@ -85,7 +122,11 @@ impl Tenant {
         if user_networking && forward.is_none() {
             return Err(error(r#"cannot be reached by user networking; add forward = "127.0.0.1:7443""#));
         }
-        match others.iter().find_map(|other| tenant.clash(other)) {
+        match others
+            .iter()
+            .find_map(|other| tenant.clash(other))
+            .or_else(|| quota::check_room(config, &limits).err())
+        {
             Some(problem) => Err(error(&problem)),
             None => Ok(tenant),
         }
@@ -94,7 +135,12 @@ impl Tenant {
     fn clash(&self, other: &Self) -> Option<String> {
         let same_address = self.addresses().any(|a| other.addresses().any(|b| a.address() == b.address()));
         let shared = if self.name == other.name {
-            return Some("is defined twice; rename one".into());
+            return Some(match (other.origin, self.origin) {
+                (Origin::File, Origin::Live) => {
+                    "is in the shaper's file and is also added live; keep one".into()
+                }
+                _ => "is defined twice; rename one, or remove the other first".into(),
+            });
         } else if same_address && self.port == other.port && self.port != 0 {
             "address and port"
         } else if self.forward.is_some() && self.forward == other.forward {

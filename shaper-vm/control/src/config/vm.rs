@@ -171,7 +171,7 @@ impl Network {
 }
 
 /// Reads `64M`, `64 MiB`, `64mb` or `1G` as bytes. As in QEMU, the units are binary.
-fn size(text: &str, mebibytes: RangeInclusive<usize>) -> Option<usize> {
+pub(super) fn size(text: &str, mebibytes: RangeInclusive<usize>) -> Option<usize> {
     let text = text.trim().to_lowercase();
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
     let scale = match unit.trim_start() {

@@ -33,7 +33,7 @@ use crate::config::{Accel, Config, Tenant, Vm};
 const BOOT_PATIENCE: Duration = Duration::from_secs(120);
 /// Where KVM works, the VM is ready many times sooner.
 const KVM_TRIAL: Duration = Duration::from_secs(5);
-/// How long a VM that is being stopped has to tell its peers.
+/// How long a VM that is being stopped has to tell the peers of each ten tenants.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A running VM. It is killed when this is dropped.
@@ -153,6 +153,13 @@ impl Machine {
         }
     }
 
+    pub(crate) async fn drain(&mut self) -> Result<usize, Failure> {
+        match self.channel.ask(&Request::Drain).await? {
+            Reply::Draining(tunnels) => Ok(tunnels),
+            _ => Err(anyhow!("the VM does not drain").into()),
+        }
+    }
+
     pub(crate) fn pid(&self) -> Option<u32> {
         self.qemu.child.id()
     }
@@ -162,6 +169,7 @@ impl Machine {
     }
 
     pub(crate) async fn stop(mut self) -> io::Result<()> {
+        let patience = STOP_PATIENCE * u32::try_from(self.tenants.len() / 10 + 1).unwrap_or(1);
         let farewells = async {
             for &region in self.tenants.keys() {
                 self.channel.ask(&Request::RemoveTenant { region }).await?;
@@ -169,7 +177,7 @@ impl Machine {
             Ok::<_, Failure>(())
         };
         // Peers that are not told find out by the heartbeat.
-        let _ = timeout(STOP_PATIENCE, farewells).await;
+        let _ = timeout(patience, farewells).await;
         self.qemu.kill().await.map(drop)
     }
 }

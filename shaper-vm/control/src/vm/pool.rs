@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use rustix::fs::{FallocateFlags, OFlags, fallocate, statfs};
 use tracing::warn;
 
+use crate::access::Access;
 use crate::config::{Regions, Tenant, Vm};
 
 const TMPFS_MAGIC: i128 = 0x0102_1994;
@@ -30,6 +31,8 @@ pub(crate) struct Pool {
 struct Region {
     file: File,
     owner: Owner,
+    /// Whether a guest may have mapped it.
+    exposed: bool,
 }
 
 #[derive(PartialEq)]
@@ -64,7 +67,7 @@ impl Pool {
         }
         for tenant in tenants {
             let file = pool.make(&pool.tenant_path(&tenant.name))?;
-            pool.regions.push(Region { file, owner: Owner::Tenant(tenant.name.clone()) });
+            pool.regions.push(Region { file, owner: Owner::Tenant(tenant.name.clone()), exposed: true });
         }
         Ok(pool)
     }
@@ -90,8 +93,8 @@ impl Pool {
         self.regions.iter().filter(|region| self.is_spare(region)).count()
     }
 
-    /// The number of a tenant's region and a descriptor for it. A new tenant gets a spare.
-    pub(crate) fn assign(&mut self, name: &str) -> Result<(usize, OwnedFd)> {
+    /// The number of a tenant's region. A new tenant gets a spare.
+    pub(crate) fn assign(&mut self, name: &str) -> Result<usize> {
         let owner = Owner::Tenant(name.into());
         let number = match self.regions.iter().position(|region| region.owner == owner) {
             Some(number) => number,
@@ -107,12 +110,28 @@ impl Pool {
                 number
             }
         };
-        Ok((number, self.regions[number].file.try_clone()?.into()))
+        Ok(number)
+    }
+
+    /// A descriptor for a tenant's guest, which `access` may also open by name if it is a file.
+    pub(crate) fn hand_over(&mut self, number: usize, access: Access) -> io::Result<OwnedFd> {
+        self.regions[number].exposed = true;
+        self.grant(number, access)?;
+        Ok(self.regions[number].file.try_clone()?.into())
+    }
+
+    fn grant(&self, number: usize, access: Access) -> io::Result<()> {
+        match &self.regions[number].owner {
+            Owner::Tenant(name) if self.kind == Regions::Files => access.grant(&self.tenant_path(name)),
+            _ => Ok(()),
+        }
     }
 
     /// Takes back a region that the VM no longer serves.
     pub(crate) fn release(&mut self, number: usize) -> io::Result<()> {
-        if let Owner::Tenant(name) = std::mem::replace(&mut self.regions[number].owner, Owner::Departed) {
+        self.grant(number, Access::default())?;
+        let next = if self.regions[number].exposed { Owner::Departed } else { Owner::Nobody };
+        if let Owner::Tenant(name) = std::mem::replace(&mut self.regions[number].owner, next) {
             fs::rename(self.tenant_path(&name), self.spare_path(number))?;
         }
         self.wipe(number)
@@ -132,7 +151,7 @@ impl Pool {
         let path = self.spare_path(number);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(Region { file: self.make(&path)?, owner: Owner::Nobody }),
+            _ => Ok(Region { file: self.make(&path)?, owner: Owner::Nobody, exposed: false }),
         }
     }
 

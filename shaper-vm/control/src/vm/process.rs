@@ -109,9 +109,10 @@ impl Qemu {
 /// Logs a line from the VM, and keeps it if it is a reason for refusing to run.
 fn log_console(line: &str) -> Option<String> {
     let refusal = line.strip_prefix("error: ");
-    match refusal {
-        Some(reason) => error!("vm: {reason}"),
-        None => info!("vm: {line}"),
+    match (refusal, line.strip_prefix("warning: ")) {
+        (Some(reason), _) => error!("vm: {reason}"),
+        (_, Some(warning)) => warn!("vm: {warning}"),
+        _ => info!("vm: {line}"),
     }
     refusal.map(str::to_owned)
 }

@@ -46,6 +46,7 @@ pub(super) fn one_cpu(host: &Host) -> Result<()> {
     let address = config.set("cpus", 1).forwarded_tenant("alice")?;
     let provider = host.start(&config)?;
     let log = provider.process.log()?;
+    ensure!(log.matches("with one vCPU").count() <= 1, "the warning is logged twice");
     println!("   {}", cpu_warning(&log).context("there is no warning")?);
     Pipe::start(host, &provider, "alice", address)?.transfer(Pipe::SOME)?.finish()
 }

@@ -31,6 +31,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("VM: service resumes after it is killed under load", boot::killed),
     ("VM: a tenant that corrupts its region is cut off alone", tenants::corruption),
     ("VM: a tenant joins a running VM", tenants::added_live),
+    ("VM: tenants are added and removed live, and outlast a drain", tenants::administered),
     ("VM: no key is in a log, a status or a command line", tenants::keys_stay_private),
     ("VM: a tap device carries IPv4, IPv6 and ping", network::tap),
 ];

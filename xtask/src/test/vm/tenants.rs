@@ -1,6 +1,7 @@
 //! Tenants that share a VM, and what each must not do to another or show to the provider.
 
 use std::fs::{self, File};
+use std::net::UdpSocket;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -13,7 +14,7 @@ use nix::sys::signal::Signal;
 use super::{Host, Pace, Pipe, Site};
 use crate::support::pacer::key_digits;
 use crate::support::process::{self, wait_for, wait_until};
-use crate::support::provider::Provider;
+use crate::support::provider::{Provider, free_udp_port, wait_for_tunnel};
 
 /// The header, the rings' indices and the first commands.
 const FRONT: usize = 64 << 10;
@@ -89,6 +90,39 @@ pub(super) fn added_live(host: &Host) -> Result<()> {
     transfer.finish().context("alice")?;
     ensure!(provider.qemu_pid()? == qemu, "the VM was restarted");
     undisturbed(&provider, "alice")
+}
+
+pub(super) fn administered(host: &Host) -> Result<()> {
+    let mut provider = host.start(&host.config())?;
+    let add =
+        |name: &str, rest: &str| provider.admin(&format!("tenant add {name} --address 10.0.2.15/24 {rest}"));
+    let taken = UdpSocket::bind("127.0.0.1:0")?;
+    for (rest, words) in [("--memory 200M", "would not fit"), ("--port 1", "cannot serve tenant")] {
+        let refusal =
+            add("x", &format!("--forward {} {rest}", taken.local_addr()?)).err().context("x was added")?;
+        ensure!(format!("{refusal:#}").contains(words), "{refusal:#}");
+    }
+    ensure!(provider.status()?["spare_regions"] == 2, "a refused tenant used up a region");
+
+    let address = free_udp_port()?;
+    add("alice", &format!("--forward {address}"))?;
+    add("bob", &format!("--forward {} --port 1", free_udp_port()?))?;
+    let alice = Site::start(host, &provider, "alice", address)?;
+    provider.admin("tenant remove bob")?;
+    undisturbed(&provider, "alice")?;
+
+    let (page, stream) = (&Pace::EMULATED.pages()[2], alice.open()?);
+    let said = thread::scope(|scope| {
+        let fetch = scope.spawn(|| page.fetch(stream));
+        wait_until("the exchange", || Ok(provider.traffic("alice", "exchanges")? > 0))?;
+        let said = provider.admin("shaper drain");
+        fetch.join().expect("a fetch does not panic").context("during the drain").and(said)
+    })?;
+    ensure!(said.contains("every exchange finished"), "{said}");
+    provider.succeed()?;
+    ensure!(provider.tenant("bob")?.is_null(), "bob is back");
+    wait_for_tunnel(&alice.client, 2)?;
+    page.fetch(alice.open()?).context("after the restart").map(drop)
 }
 
 pub(super) fn keys_stay_private(host: &Host) -> Result<()> {

@@ -1,0 +1,114 @@
+//! The tenants that were added live, in `tenants.toml` under the state directory.
+//!
+//! The file has the `[tenant.NAME]` tables of `shaper.toml`, and the same code reads both. A change is checked by
+//! reading the text that would be written, so whatever was accepted can be read again.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use pacer_user::table::{Source, read_text};
+use toml::{Table, Value};
+
+use crate::config::{Config, Origin};
+
+const HEADING: &str = "# Written by `pacer tenant`. Edit it only while the shaper is stopped.\nversion = 1\n";
+
+#[derive(Clone)]
+pub(crate) struct Roster {
+    path: PathBuf,
+    /// Each tenant's name and settings, parents before their children.
+    entries: Vec<(String, Value)>,
+    _lock: Rc<File>,
+}
+
+impl Roster {
+    /// Takes the state directory's roster for this supervisor, and adds its tenants to `config`.
+    pub(crate) fn open(config: Config) -> Result<(Self, Config)> {
+        let (lock, path) = (Rc::new(lock(&config.state_dir)?), config.state_dir.join("tenants.toml"));
+        let text = if path.try_exists()? { read_text(&path)? } else { String::new() };
+        let config = config.with_tenants(Source { path: &path, text: &text }, Origin::Live)?;
+        let document: Table = text.parse()?;
+        let entries = (config.tenants.iter().filter(|tenant| tenant.origin == Origin::Live))
+            .filter_map(|tenant| {
+                let settings = document.values().find_map(|group| group.get(&tenant.name))?;
+                Some((tenant.name.clone(), settings.clone()))
+            })
+            .collect();
+        Ok((Self { path, entries, _lock: lock }, config))
+    }
+
+    pub(crate) fn with(&self, name: &str, settings: Table) -> Result<Self> {
+        ensure!(
+            self.entries.iter().all(|(other, _)| other != name),
+            "tenant `{name}` exists already; to change it, remove it and add it again"
+        );
+        let mut roster = self.clone();
+        roster.entries.push((name.into(), settings.into()));
+        Ok(roster)
+    }
+
+    pub(crate) fn without(&self, name: &str) -> Self {
+        let mut roster = self.clone();
+        roster.entries.retain(|(other, _)| other != name);
+        roster
+    }
+
+    /// `config`, with these as its live tenants. An error names no line, since the text is in no file yet.
+    pub(crate) fn apply(&self, mut config: Config) -> Result<Config> {
+        config.tenants.retain(|tenant| tenant.origin == Origin::File);
+        let source = Source { path: &self.path, text: &self.text()? };
+        config.with_tenants(source, Origin::Live).map_err(|error| anyhow!(error.message))
+    }
+
+    /// Replaces the file. A crash at any point leaves the old one or the new, whole.
+    pub(crate) fn save(&self) -> Result<()> {
+        let (text, draft) = (self.text()?, self.path.with_extension("toml.new"));
+        let save = || {
+            let mut file =
+                File::options().write(true).create(true).truncate(true).mode(0o640).open(&draft)?;
+            file.write_all(text.as_bytes())?;
+            file.sync_all()?;
+            fs::rename(&draft, &self.path)?;
+            File::open(self.path.with_file_name("."))?.sync_all()
+        };
+        save().with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn text(&self) -> Result<String> {
+        let mut text = HEADING.to_owned();
+        // One at a time, because a table would sort them.
+        for entry in &self.entries {
+            let group = Table::from_iter([("tenant".into(), Table::from_iter([entry.clone()]).into())]);
+            text = text + "\n" + &toml::to_string(&group)?;
+        }
+        Ok(text)
+    }
+}
+
+/// `config` with its live tenants, whether or not a supervisor runs.
+pub(crate) fn with_live_tenants(config: Config) -> Result<Config> {
+    let path = config.state_dir.join("tenants.toml");
+    let exists = path.try_exists().with_context(|| format!("cannot read {}", path.display()))?;
+    let text = if exists { read_text(&path)? } else { String::new() };
+    Ok(config.with_tenants(Source { path: &path, text: &text }, Origin::Live)?)
+}
+
+fn lock(directory: &Path) -> Result<File> {
+    let shown = directory.display();
+    let lock = (DirBuilder::new().recursive(true).mode(0o750).create(directory))
+        .and_then(|()| {
+            File::options().append(true).create(true).mode(0o600).open(directory.join("tenants.lock"))
+        })
+        .with_context(|| format!("cannot write in {shown}; choose another `state_dir`"))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => {
+            bail!("another `pacer shaper run` is using {shown}; stop it, or choose another `state_dir`")
+        }
+        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {shown}")),
+    }
+}

@@ -1,0 +1,107 @@
+//! Changes to the tenants of a running shaper.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use pacer_user::table::{Source, read_text};
+
+use super::Supervisor;
+use crate::Failure;
+use crate::admin::Order;
+use crate::config::{Config, Origin};
+
+impl Supervisor<'_> {
+    /// Says what was done. An error that holds a [`Failure`] means that the shaper is lost.
+    pub(super) async fn obey(&mut self, order: Order) -> Result<String> {
+        match order {
+            Order::Add(name, settings) => self.add(&name, settings).await,
+            Order::Remove(name) => self.remove(&name).await,
+            Order::Reload => self.reload().await,
+        }
+    }
+
+    /// The tenant is written down only once it is served, and is taken away again if either fails.
+    async fn add(&mut self, name: &str, settings: toml::Table) -> Result<String> {
+        let roster = self.roster.with(name, settings)?;
+        let new = roster.apply(self.config.clone())?;
+        let old = std::mem::replace(&mut self.config, new);
+        let outcome = async {
+            self.settle().await?;
+            match self.tenants.refusals().find(|(tenant, _)| tenant.name == name) {
+                Some((_, refusal)) => bail!(refusal),
+                None => roster.save(),
+            }
+        };
+        if let Err(error) = outcome.await {
+            self.config = old;
+            if !error.is::<Failure>() {
+                self.settle().await?;
+            }
+            return Err(error);
+        }
+        self.roster = roster;
+        let report = self.tenants.report(&[]).into_iter().find(|tenant| tenant.name == name);
+        let address = report.ok_or_else(|| anyhow!("tenant {name} is not there"))?.address;
+        let socket = self.run_dir.path().join(format!("{name}.sock"));
+        Ok(format!(
+            "added tenant {name}: its clients dial UDP {address}, and its guest joins at {}",
+            socket.display()
+        ))
+    }
+
+    async fn remove(&mut self, name: &str) -> Result<String> {
+        let tenants = &self.config.tenants;
+        match tenants.iter().find(|tenant| tenant.name == name).map(|tenant| tenant.origin) {
+            None => bail!("there is no tenant `{}`; see `pacer tenant list`", name.escape_debug()),
+            Some(Origin::File) => {
+                let path = self.path.display();
+                bail!("tenant `{name}` is defined in {path}; delete it there, and run `pacer shaper reload`")
+            }
+            Some(Origin::Live) => {}
+        }
+        if let Some(child) = tenants.iter().find(|tenant| tenant.parent.as_deref() == Some(name)) {
+            bail!("tenant `{name}` is the parent of `{}`; remove that first", child.name);
+        }
+        let roster = self.roster.without(name);
+        let config = roster.apply(self.config.clone())?;
+        roster.save()?;
+        (self.roster, self.config) = (roster, config);
+        self.settle().await?;
+        Ok(format!("removed tenant {name}"))
+    }
+
+    async fn reload(&mut self) -> Result<String> {
+        let (config, is_whole) = self.reread().map_err(|error| anyhow!("{error:#} (nothing has changed)"))?;
+        self.config = config;
+        self.settle().await?;
+        let path = self.path.display();
+        let refusals: Vec<_> = self.tenants.refusals().map(|(_, refusal)| refusal).collect();
+        ensure!(refusals.is_empty(), "reloaded {path}, but {}", refusals.join("; and "));
+        let rest =
+            if is_whole { "" } else { ": only its tenants; the rest needs a restart of `pacer shaper run`" };
+        Ok(format!("reloaded {path}{rest}"))
+    }
+
+    /// The settings in force with the file's present tenants, and whether the file's settings are the same.
+    fn reread(&self) -> Result<(Config, bool)> {
+        let (path, text) = (self.path.as_path(), read_text(&self.path)?);
+        let mut file = Config { tenants: Vec::new(), ..Config::parse(&text, path)? };
+        let running = Config { tenants: Vec::new(), ..self.config.clone() };
+        ensure!(
+            file.vm.as_ref().map(|vm| &vm.network) == running.vm.as_ref().map(|vm| &vm.network),
+            "{}: another network needs a restart of `pacer shaper run`",
+            path.display()
+        );
+        if let Some((new, old)) = file.vm.as_mut().zip(running.vm.as_ref()) {
+            new.accel = new.accel.or(old.accel);
+        }
+        let is_whole = file == running;
+        let config = self.roster.apply(running.with_tenants(Source { path, text: &text }, Origin::File)?);
+        Ok((config.map_err(|error| error.context("the live tenants do not go with this file"))?, is_whole))
+    }
+
+    /// Brings the shaper's tenants into line with the configuration.
+    async fn settle(&mut self) -> Result<(), Failure> {
+        let shaper = self.shaper.as_mut().ok_or_else(|| anyhow!("no shaper is running"))?;
+        self.tenants.reconcile(&self.config.tenants, self.run_dir, Some(shaper)).await?;
+        self.tenants.admit(shaper).await
+    }
+}
