@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
 
-use pacer_abi::{Fault, Ledger, Traffic};
+use pacer_abi::Ledger;
 use pacer_engine::{TenantConfig, TenantId};
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use crate::signal::Signal;
+use crate::status::Standing;
 use crate::tenant::Resources;
 
 /// How often a caller checks that there is still a thread to answer it.
@@ -18,8 +19,8 @@ const PATIENCE: Duration = Duration::from_millis(100);
 pub(crate) enum Request {
     Add { resources: Box<Resources>, config: TenantConfig, generation: u64 },
     Remove(TenantId),
-    Traffic(TenantId),
-    Fault(TenantId),
+    /// The caller brings the room for the answer.
+    Census(Vec<Standing>),
     Ledger,
     Drain,
     Stop,
@@ -30,8 +31,7 @@ pub(crate) enum Reply {
     Added(TenantId),
     Refused(io::Error, Box<Resources>),
     Removed(Option<Box<Resources>>),
-    Traffic(Option<Traffic>),
-    Fault(Option<Fault>),
+    Census(Vec<Standing>),
     Ledger(Box<Ledger>),
     Draining(usize),
 }

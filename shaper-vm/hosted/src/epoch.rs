@@ -20,13 +20,13 @@ use crate::control::{Desk, Reply, Request};
 use crate::net::{Datagram, Inbox, Outbox, Refused, Socket};
 use crate::poller::Poller;
 use crate::region::Region;
-use crate::status::Gauges;
+use crate::status::{Gauges, Standing};
 use crate::tenant::{Resources, invalid};
 use crate::worker::{Note, Worker};
 
 /// Preparing starts at most this long before the margin: time to wake up and seal a full batch of
 /// the default size. A guest must have its cells in place by then.
-const HEAD_START: Nanos = 200_000;
+pub(crate) const HEAD_START: Nanos = 200_000;
 
 /// Datagrams read at a time, unless two full batches are more.
 const RECEIVE_LIMIT: usize = 256;
@@ -214,8 +214,13 @@ impl EpochLoop {
                 Some(index) => return self.give_notice(index),
                 None => Reply::Removed(None),
             },
-            Request::Traffic(id) => Reply::Traffic(self.parts.engine.traffic(id)),
-            Request::Fault(id) => Reply::Fault(self.parts.engine.fault(id)),
+            Request::Census(mut census) => {
+                let engine = &self.parts.engine;
+                census.extend(self.tenants.iter().filter_map(|&Tenant { id, .. }| {
+                    Some(Standing { tenant: id, traffic: engine.traffic(id)?, fault: engine.fault(id) })
+                }));
+                Reply::Census(census)
+            }
             Request::Ledger => Reply::Ledger(Box::new(self.parts.engine.ledger())),
             Request::Drain => Reply::Draining(self.parts.engine.drain()),
             Request::Stop => {

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
-use pacer_abi::{Fault, Ledger, Traffic};
+use pacer_abi::{Ledger, Traffic};
 use pacer_engine::{Engine, TenantConfig, TenantId};
 
 use crate::control::{self, Caller, Reply, Request};
@@ -16,7 +16,7 @@ use crate::status::Gauges;
 use crate::tenant::{Resources, invalid};
 use crate::tuning::Tuning;
 use crate::worker::Worker;
-use crate::{Attachment, Settings, Status};
+use crate::{Attachment, Settings, Standing, Status};
 
 /// A running shaper. Dropping it tells each peer that its tunnel is closed, and ends its threads.
 pub struct Shaper {
@@ -84,20 +84,18 @@ impl Shaper {
         }
     }
 
-    /// A tenant's public counters, or `None` if there is no such tenant or the shaper has stopped.
-    pub fn traffic(&self, tenant: TenantId) -> Option<Traffic> {
-        match self.ask(Request::Traffic(tenant))? {
-            Reply::Traffic(traffic) => traffic,
-            _ => None,
+    /// How every tenant stands at one moment. It takes one epoch, however many there are.
+    pub fn census(&self) -> Vec<Standing> {
+        let room = Vec::with_capacity(usize::try_from(self.gauges.read().tenants).unwrap_or(0));
+        match self.ask(Request::Census(room)) {
+            Some(Reply::Census(census)) => census,
+            _ => Vec::new(),
         }
     }
 
-    /// Why a tenant's guest is cut off, if it is.
-    pub fn fault(&self, tenant: TenantId) -> Option<Fault> {
-        match self.ask(Request::Fault(tenant))? {
-            Reply::Fault(fault) => fault,
-            _ => None,
-        }
+    /// A tenant's public counters, or `None` if there is no such tenant or the shaper has stopped.
+    pub fn traffic(&self, tenant: TenantId) -> Option<Traffic> {
+        self.census().iter().find(|standing| standing.tenant == tenant).map(|standing| standing.traffic)
     }
 
     /// The shaper's own leak ledger, or `None` if it has stopped.

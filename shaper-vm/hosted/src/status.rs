@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use pacer_abi::Nanos;
+use pacer_abi::{Fault, Nanos, Traffic};
+use pacer_engine::TenantId;
 use serde::{Deserialize, Serialize};
 
 /// A shaper's state, as its provider may see it.
@@ -33,6 +34,17 @@ pub struct Status {
     pub send_errors: u64,
     /// Datagrams read, genuine or not.
     pub received: u64,
+}
+
+/// How one tenant stands.
+#[derive(Clone, Copy, Debug)]
+pub struct Standing {
+    /// Which.
+    pub tenant: TenantId,
+    /// Its public counters.
+    pub traffic: Traffic,
+    /// Why its guest is cut off, if it is.
+    pub fault: Option<Fault>,
 }
 
 /// The part of [`Status`] that changes. Only the epoch thread writes it.
