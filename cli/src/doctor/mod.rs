@@ -1,14 +1,16 @@
-//! `pacer doctor`: checks what `serve` or `connect` would do with the same flags, and says how to fix it.
+//! `pacer doctor`: checks what `serve` or `connect` would do with the same flags, or a provider's host, and
+//! says how to fix it.
 
 mod backend;
 mod connect;
 mod handshake;
 mod mtu;
+mod provider;
 mod report;
 mod serve;
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -22,21 +24,39 @@ const REACHABILITY: &str = "reachability";
 const MTU: &str = "path MTU";
 const EXPOSURE: &str = "exposure";
 
+#[derive(clap::Args)]
+#[command(
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    arg_required_else_help = true
+)]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Check this host for `pacer shaper run`: the IOMMU, the VF, the shaper's cores and the cycle counter
+    #[arg(long, required = true)]
+    provider: bool,
+    /// The shaper and its tenants, in TOML [default: /etc/pacer/shaper.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
 #[derive(clap::Subcommand)]
-pub(crate) enum Command {
+enum Command {
     /// Check a server, given the flags of `pacer serve`, whether or not it is running
     Serve(serve::Args),
     /// Check a client, given the flags of `pacer connect`
     Connect(connect::Args),
 }
 
-pub(crate) async fn run(command: Command) -> Result<ExitCode> {
+pub(crate) async fn run(args: Args) -> Result<ExitCode> {
     // The log would only repeat the findings.
     let _quiet = (!enabled!(Level::DEBUG)).then(|| set_default(NoSubscriber::new()));
     let mut report = Report::default();
-    match command {
-        Command::Serve(args) => serve::check(&args, &mut report).await?,
-        Command::Connect(args) => connect::check(&args, &mut report).await?,
+    match args.command {
+        Some(Command::Serve(args)) => serve::check(&args, &mut report).await?,
+        None => provider::check(args.config.as_deref(), &mut report),
+        Some(Command::Connect(args)) => connect::check(&args, &mut report).await?,
     }
     crate::print(&report.to_string())?;
     Ok(report.exit_code())

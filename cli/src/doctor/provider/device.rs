@@ -1,0 +1,86 @@
+//! The IOMMU, and the virtual function that the VM is to own.
+
+use super::Host;
+use crate::doctor::report::Finding;
+
+/// The vendor and device numbers that the VM has drivers for: the 82576's VF, and virtio-net.
+const SUPPORTED: [&str; 3] = ["8086:10ca", "1af4:1000", "1af4:1041"];
+/// Drivers of bridges, which VFIO lets share a group.
+const BRIDGES: [&str; 2] = ["pcieport", "shpchp"];
+
+pub(super) fn iommu(host: &Host) -> Finding {
+    let groups = host.list("sys/kernel/iommu_groups").len();
+    if host.says("sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "Y") {
+        Finding::failure(
+            "VFIO may run without an IOMMU, and the VM could then read all of this host's memory",
+            "remove vfio.enable_unsafe_noiommu_mode from the kernel's command line and /etc/modprobe.d",
+        )
+    } else if groups == 0 {
+        Finding::failure(
+            "no IOMMU is on",
+            "turn on VT-d or AMD-Vi in the firmware, and boot an Intel host with intel_iommu=on",
+        )
+    } else if host.says("sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "Y") {
+        Finding::warning(
+            "VFIO may run without interrupt remapping, and the VM could then forge interrupts",
+            "remove vfio_iommu_type1.allow_unsafe_interrupts, and turn on remapping in the firmware",
+        )
+    } else {
+        Finding::ok(format!("it is on, with {groups} groups"))
+    }
+}
+
+pub(super) fn function(host: &Host, address: &str) -> Vec<Finding> {
+    let number = |name| Some(host.read(&path(address, name))?.trim_start_matches("0x").to_owned());
+    let Some((vendor, device)) = number("vendor").zip(number("device")) else {
+        return vec![Finding::failure(
+            format!("there is no PCI device {address}"),
+            "run `echo 1 > /sys/class/net/NIC/device/sriov_numvfs`, and take the address from `lspci -D`",
+        )];
+    };
+    vec![kind(host, address, &format!("{vendor}:{device}")), driver(host, address), group(host, address)]
+}
+
+fn path(address: &str, name: &str) -> String {
+    format!("sys/bus/pci/devices/{address}/{name}")
+}
+
+fn kind(host: &Host, address: &str, id: &str) -> Finding {
+    match host.link(&path(address, "physfn")) {
+        _ if !SUPPORTED.contains(&id) => Finding::failure(
+            format!("{address} is a {id}, for which the VM has no driver"),
+            r#"use a virtual function of an Intel 82576, or network = "tap:NAME""#,
+        ),
+        Some(parent) => Finding::ok(format!("{address} is a virtual function of {parent}")),
+        None => Finding::warning(
+            format!("{address} is a whole device, which this host will lose to the VM"),
+            "name one of its virtual functions, unless that is meant",
+        ),
+    }
+}
+
+fn driver(host: &Host, address: &str) -> Finding {
+    match host.link(&path(address, "driver")).as_deref() {
+        Some("vfio-pci") => Finding::ok(format!("{address} is bound to vfio-pci")),
+        other => Finding::failure(
+            format!("{address} is bound to {}", other.unwrap_or("no driver")),
+            format!("run `driverctl set-override {address} vfio-pci`"),
+        ),
+    }
+}
+
+fn group(host: &Host, address: &str) -> Finding {
+    let Some(group) = host.link(&path(address, "iommu_group")) else {
+        return Finding::failure(format!("{address} is in no IOMMU group"), "turn on the IOMMU");
+    };
+    let is_bridge = |other: &str| host.link(&path(other, "driver")).is_some_and(|it| BRIDGES.contains(&&*it));
+    let mut others = host.list(&format!("sys/kernel/iommu_groups/{group}/devices"));
+    others.retain(|other| other != address && !is_bridge(other));
+    if others.is_empty() {
+        return Finding::ok(format!("{address} is alone in IOMMU group {group}"));
+    }
+    Finding::failure(
+        format!("{address} shares IOMMU group {group} with {}", others.join(", ")),
+        "turn on ACS in the firmware, or move the card to a slot that has it",
+    )
+}

@@ -1,0 +1,117 @@
+//! Each check both ways, on a made-up `/sys` and `/proc`.
+
+use std::os::unix::fs::symlink;
+
+use super::*;
+use crate::doctor::report::Verdict::{self, Failure, Skipped, Warning};
+
+const VM: &str = "[vm]\nimage = '.'\nnetwork = 'vfio:01:10.0'\n[vm.libvirt]\ncores = '2,3'";
+
+/// `PATH TEXT` makes a file, `PATH ->NAME` a link, and a bare `PATH` removes what is there.
+const HEALTHY: &str = "
+    CPU/online 0-7
+    CPU/isolated 2-3,6
+    CPU/nohz_full 2,3
+    CPU/cpu2/topology/thread_siblings_list 2
+    CPU/cpu3/topology/thread_siblings_list 3
+    CPU/cpu2/cpufreq/scaling_governor performance
+    CPU/cpu3/cpufreq/scaling_governor powersave
+    CPU/cpu3/cpufreq/scaling_min_freq 2000000
+    CPU/cpu3/cpufreq/scaling_max_freq 2000000
+    CPU/intel_pstate/no_turbo 1
+    CLOCK tsc
+    proc/cpuinfo flags : fpu constant_tsc nonstop_tsc
+    VF/vendor 0x8086
+    VF/device 0x10ca
+    VF/physfn ->0000:01:00.0
+    VF/driver ->vfio-pci
+    VF/iommu_group ->7
+    sys/bus/pci/devices/0000:00:1c.0/driver ->pcieport
+    sys/kernel/iommu_groups/7/devices/0000:01:10.0 ->device
+    sys/kernel/iommu_groups/7/devices/0000:00:1c.0 ->bridge";
+
+fn findings(config: &str, changes: &str) -> Vec<(&'static str, Finding)> {
+    let root = tempfile::tempdir().unwrap();
+    for line in HEALTHY.lines().chain(changes.lines()).map(str::trim).filter(|line| !line.is_empty()) {
+        let (path, text) = line.split_once(' ').unwrap_or((line, ""));
+        let path = root.path().join(
+            path.replace("CPU", "sys/devices/system/cpu")
+                .replace("VF", "sys/bus/pci/devices/0000:01:10.0")
+                .replace("CLOCK", "sys/devices/system/clocksource/clocksource0/current_clocksource"),
+        );
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let removed = fs::remove_file(&path).or_else(|_| fs::remove_dir_all(&path));
+        match text.strip_prefix("->") {
+            Some(name) => symlink(format!("../{name}"), path).unwrap(),
+            None if text.is_empty() => removed.unwrap(),
+            None => fs::write(path, format!("{text}\n")).unwrap(),
+        }
+    }
+    examine(&Host(root.path().into()), &Config::parse(config, Path::new("shaper.toml")).unwrap())
+}
+
+/// Just one finding is not good, and it has these words in its text or its fix.
+#[track_caller]
+fn expect(config: &str, changes: &str, check: &str, verdict: Verdict, words: &str) {
+    let mut bad = findings(config, changes);
+    bad.retain(|(_, finding)| finding.verdict != Verdict::Ok);
+    let is_expected =
+        |finding: &Finding| finding.verdict == verdict && format!("{finding:?}").contains(words);
+    assert!(
+        matches!(&bad[..], [(name, finding)] if *name == check && is_expected(finding)),
+        "{changes}: {bad:?}"
+    );
+}
+
+#[test]
+fn a_healthy_host_passes_every_check() {
+    let findings = findings(VM, "");
+    assert!(findings.len() == 8 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
+}
+
+#[test]
+fn each_fault_is_found_by_its_own_check_with_a_fix() {
+    let one_core = "CPU/cpu2/topology/thread_siblings_list 2-3\nCPU/cpu3/topology/thread_siblings_list 2-3";
+    for (changes, check, verdict, words) in [
+        ("sys/kernel/iommu_groups", "IOMMU", Failure, "intel_iommu=on"),
+        ("sys/module/vfio/parameters/enable_unsafe_noiommu_mode Y", "IOMMU", Failure, "noiommu"),
+        ("sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts Y", "IOMMU", Warning, "remapping"),
+        ("VF", "VF", Failure, "sriov_numvfs"),
+        ("VF/device 0x154c", "VF", Failure, "8086:154c"),
+        ("VF/physfn", "VF", Warning, "whole device"),
+        ("VF/driver ->igbvf", "VF", Failure, "bound to igbvf"),
+        ("VF/driver", "VF", Failure, "set-override 0000:01:10.0 vfio-pci"),
+        ("VF/iommu_group", "VF", Failure, "no IOMMU group"),
+        ("sys/kernel/iommu_groups/7/devices/0000:01:00.0 ->device", "VF", Failure, "with 0000:01:00.0"),
+        ("CPU/online 0-2", "isolation", Failure, "CPU 3 is not online"),
+        ("CPU/isolated 2", "isolation", Failure, "isolcpus=domain,managed_irq,2,3"),
+        ("CPU/nohz_full (null)", "isolation", Warning, "nohz_full=2,3"),
+        ("CPU/cpu3/topology/thread_siblings_list 3,7", "SMT", Failure, "CPU 7"),
+        ("CPU/cpu2/topology/thread_siblings_list 2,6", "SMT", Warning, "CPU 6"),
+        (one_core, "SMT", Warning, "one core"),
+        ("CPU/cpu2/topology", "SMT", Skipped, "firmware"),
+        ("CPU/cpu2/cpufreq/scaling_governor schedutil", "frequency", Failure, "cpupower -c 2,3"),
+        ("CPU/cpu3/cpufreq/scaling_min_freq 800000", "frequency", Failure, "powersave"),
+        ("CPU/intel_pstate/no_turbo 0", "frequency", Warning, "write 1"),
+        ("CPU/cpufreq/boost 1", "frequency", Warning, "write 0"),
+        ("CPU/cpu2/cpufreq", "frequency", Skipped, "firmware"),
+        ("proc/cpuinfo flags : constant_tsc nonstop_tsc_s3", "cycle counter", Failure, "lacks nonstop_tsc"),
+        ("proc/cpuinfo flags : nonstop_tsc", "cycle counter", Failure, "lacks constant_tsc"),
+        ("CLOCK hpet", "cycle counter", Failure, "hpet"),
+        ("CLOCK", "cycle counter", Skipped, "/sys"),
+    ] {
+        expect(VM, changes, check, verdict, words);
+    }
+}
+
+#[test]
+fn the_configuration_says_what_is_checked() {
+    expect(
+        "[vm]\nimage = '.'\nnetwork = 'vfio:01:10.0'",
+        "",
+        "isolation",
+        Failure,
+        "`cores` in [vm.libvirt]",
+    );
+    expect("[shaper]\ncore = 3", "sys/kernel/iommu_groups\nCPU/cpu2", "IOMMU, VF", Skipped, "vfio:ADDRESS");
+}
