@@ -1,7 +1,7 @@
 //! Child processes, and waiting for conditions.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -82,6 +82,10 @@ impl Process {
 
     pub(crate) fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    pub(crate) fn log_path(&self) -> &Path {
+        &self.log
     }
 
     /// All that it has printed so far.

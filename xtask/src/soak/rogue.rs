@@ -1,0 +1,114 @@
+//! Guests that misuse their own region. Each keeps a tunnel running, so that the shaper has reason to read it.
+
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::Result;
+use fastrand::Rng;
+use pacer_abi::{Class, Command, GuestEnd, Key, MILLIS, Name, Schedule, Steady};
+use pacer_hosted::{Attachment, Mapping};
+
+use super::host::EPOCH;
+
+const CLASS: Class = Class {
+    name: Name::DEFAULT,
+    schedule: Schedule::Steady(Steady {
+        spacing: 20 * MILLIS,
+        up_spacing: 100 * MILLIS,
+        lease: None,
+        linger: 0,
+    }),
+};
+/// A rogue joins afresh after this many epochs, and so finds each new shaper.
+const VISIT: usize = 150;
+
+#[derive(Clone, Copy)]
+pub(super) enum Vice {
+    /// Keeps its ring of commands full, and never reads an event.
+    Flood,
+    /// Writes noise all over its region.
+    Corrupt,
+}
+
+#[derive(Default)]
+struct Shared {
+    stop: AtomicBool,
+    deeds: AtomicU64,
+}
+
+pub(super) struct Rogue {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Rogue {
+    pub(super) fn start(vice: Vice, socket: PathBuf, key: Key, seed: u64) -> Self {
+        let shared = Arc::new(Shared::default());
+        let theirs = Arc::clone(&shared);
+        let thread = thread::spawn(move || {
+            let mut rng = Rng::with_seed(seed);
+            while !theirs.stop.load(Relaxed) {
+                // A visit fails while the shaper is down. The count of deeds shows that some succeeded.
+                let _ = visit(vice, &socket, key, &mut rng, &theirs);
+                thread::sleep(10 * EPOCH);
+            }
+        });
+        Self { shared, thread: Some(thread) }
+    }
+
+    /// Commands that the shaper took from a full ring, or sessions that noise ended.
+    pub(super) fn deeds(&self) -> u64 {
+        self.shared.deeds.load(Relaxed)
+    }
+}
+
+impl Drop for Rogue {
+    fn drop(&mut self) {
+        self.shared.stop.store(true, Relaxed);
+        // A panic has been reported already.
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+fn visit(vice: Vice, socket: &Path, key: Key, rng: &mut Rng, shared: &Shared) -> Result<()> {
+    let door = UnixStream::connect(socket)?;
+    door.set_read_timeout(Some(Duration::from_secs(2)))?;
+    let region = Mapping::new(Attachment::receive(&door)?.region)?;
+    let mut end = GuestEnd::new(&*region);
+    let mut epochs = (0..VISIT).take_while(|_| !shared.stop.load(Relaxed)).inspect(|_| thread::sleep(EPOCH));
+    end.greet().map_err(anyhow::Error::msg)?;
+    if !epochs.any(|_| matches!(end.attachment(), Ok(pacer_abi::Attachment::Attached(_)))) {
+        return Ok(());
+    }
+    for command in [Command::Class(CLASS), Command::Key(key), Command::Commit] {
+        end.send(&command);
+    }
+    match vice {
+        Vice::Flood => {
+            let mut fill = || {
+                let command = if rng.bool() { Command::Class(CLASS) } else { Command::HangUp { dial: 0 } };
+                (0_u64..).take_while(|_| end.send(&command)).count() as u64
+            };
+            fill();
+            epochs.for_each(|_| _ = shared.deeds.fetch_add(fill(), Relaxed));
+        }
+        Vice::Corrupt => {
+            // The words that say what the region is are spared, or this guest could never come back.
+            let first = size_of::<pacer_abi::layout::Identity>() / size_of::<u64>();
+            for _ in epochs.skip(VISIT / 3) {
+                for _ in 0..4096 {
+                    // Indices and control words lie near the start.
+                    let reach = (region.len() >> rng.u32(..12)).max(2 * first);
+                    region[rng.usize(first..reach)].store(rng.u64(..) >> rng.u32(..64), Relaxed);
+                }
+            }
+            shared.deeds.fetch_add(end.attachment().is_err().into(), Relaxed);
+        }
+    }
+    Ok(())
+}
