@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use pacer_control::config::Config;
+use pacer_control::config::{Config, DEFAULT_PATH};
 use pacer_control::libvirt;
 use tracing::warn;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The shaper and its tenants, in TOML
-    #[arg(long, value_name = "FILE", default_value = "/etc/pacer/shaper.toml")]
+    #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
     config: PathBuf,
     /// Print the element that gives a guest's domain this tenant's region; repeat it for more
     #[arg(long = "tenant", value_name = "NAME")]

@@ -2,10 +2,12 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod image;
 mod linux;
 mod module;
 mod services;
+mod soak;
 mod support;
 mod test;
 
@@ -23,6 +25,10 @@ enum Task {
     Demo(demo::Options),
     /// Measure the cost per cell, goodput beside GotaTun, and an idle tunnel
     Bench(bench::Options),
+    /// Run many tenants and tunnels for minutes while processes are killed, and check every byte
+    Soak(soak::Options),
+    /// Build the Debian packages, and print their paths
+    Dist(dist::Options),
     /// Build the image of the shaping VM, and print its directory
     Image,
     /// Build the Linux kernel and unpack the QEMU that the tests boot, into the cache
@@ -36,6 +42,8 @@ fn main() -> ExitCode {
         Task::Test(options) => test::run(&options),
         Task::Demo(options) => demo::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Soak(options) => soak::run(&options),
+        Task::Dist(options) => dist::run(&options),
         Task::Image => image::run(),
         Task::Linux => linux::run(),
         Task::Module(options) => module::run(&options),

@@ -15,8 +15,8 @@ use crate::support::process::CommandExt;
 
 const VERSION: &str = "0.11.0";
 const SHA256: &str = "e5a914a929e843e539267f5f8d1b6b53add9587db6caa5547b7bff16edba8e03";
-const FEATURES: &str = "acpi,fsgsbase,smp";
-const TARGET: &str = "x86_64-unknown-none";
+pub(super) const FEATURES: &str = "acpi,fsgsbase,smp";
+pub(super) const TARGET: &str = "x86_64-unknown-none";
 
 const ENVIRONMENT: [(&str, &str); 3] = [
     ("RUSTFLAGS", "-Zmutable-noalias=no -Awarnings"),

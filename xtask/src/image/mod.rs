@@ -69,6 +69,12 @@ pub(crate) fn build() -> Result<PathBuf> {
     Builder::new()?.build()
 }
 
+/// The manifest of the kernel in a built image, and the options that select what is built of it.
+pub(crate) fn kernel_manifest() -> Result<(PathBuf, [&'static str; 5])> {
+    let selection = ["--no-default-features", "--features", hermit::FEATURES, "--target", hermit::TARGET];
+    Ok((cache::dir("image")?.join("hermit/Cargo.toml"), selection))
+}
+
 /// Checks the formatting and the lints of the unikernel and its loader.
 pub(crate) fn lint() -> Result<()> {
     let builder = Builder::new()?;

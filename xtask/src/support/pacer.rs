@@ -35,6 +35,10 @@ impl Choice {
 pub(crate) struct Pacer(PathBuf);
 
 impl Pacer {
+    pub(crate) fn at(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     pub(crate) fn path(&self) -> &Path {
         &self.0
     }

@@ -3,6 +3,7 @@
 mod crowd;
 mod emulated;
 mod net;
+mod promises;
 mod provider;
 mod quick;
 mod system;

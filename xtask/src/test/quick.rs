@@ -17,6 +17,7 @@ pub(super) fn run(tally: &mut Tally) {
             cargo(&format!("clippy --manifest-path {manifest} --workspace --all-targets -- --deny warnings"))
         });
     }
+    tally.check("each promise names a test", super::promises::check);
     tally.check("cargo test", || cargo("test --workspace --no-fail-fast"));
 }
 

@@ -15,6 +15,7 @@ pub(super) use self::virsh::spawn;
 use self::xml::{Element, utf8};
 use super::frequency;
 use crate::config::{Accel, Config, Vm};
+use crate::roster::with_live_tenants;
 
 /// The sockets in the run directory to which QEMU connects. A tenant's ends in `.sock`.
 const CONSOLE: &str = "vm.console";
@@ -29,6 +30,7 @@ const WINDOW: u64 = 2 << 30;
 
 /// The domain that the supervisor has libvirt start, with each region under its name in the run directory.
 pub async fn domain(config: &Config) -> Result<String> {
+    let config = &with_live_tenants(config.clone())?;
     let vm = vm_of(config)?;
     let tenants = config.tenants.iter().map(|tenant| region_path(config, &tenant.name));
     let spares = (0..vm.spare_regions)
@@ -46,6 +48,7 @@ pub async fn domain(config: &Config) -> Result<String> {
 
 /// The element that gives a guest's domain the regions of these tenants.
 pub fn guest_devices(config: &Config, tenants: &[String]) -> Result<String> {
+    let config = &with_live_tenants(config.clone())?;
     let vm = vm_of(config)?;
     let mut line = Element::new("qemu:commandline", &[QEMU_NAMESPACE]);
     for (number, name) in tenants.iter().enumerate() {
