@@ -1,0 +1,49 @@
+//! The cost of planning, filling and sealing a cell, beside a bare seal in the same run.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::feeder::Feeder;
+use crate::machine::{Core, bare_seal};
+use crate::script::{CELL_SIZE, Load, Script};
+use crate::spread::Spread;
+
+const RUNS: usize = 15;
+const EPOCHS_EACH: usize = 1000;
+
+pub(crate) fn run() -> Result<()> {
+    Core::Shaper.enter()?;
+    println!("Plan, fill and seal of a full {CELL_SIZE}-byte cell from another core: median (range) of {RUNS} runs");
+    println!("{:<12}{:<10}{:<22}{:<22}ratio", "exchanges", "tunnels", "engine, ns", "bare ring seal, ns");
+    for (tunnels, exchanges) in [(100, 1000), (1000, 10_000), (1000, 100_000)] {
+        let runs = measure(&Script::record(Load { tunnels, exchanges, cells: 128 }, RUNS * EPOCHS_EACH)?)?;
+        let column = |value: fn(&(f64, f64)) -> f64| runs.iter().map(value).collect::<Spread>();
+        let (cost, seal, ratio) = (column(|run| run.0), column(|run| run.1), column(|run| run.0 / run.1));
+        println!("{exchanges:<12}{tunnels:<10}{cost:<22}{seal:<22}{ratio:.2}");
+    }
+    Ok(())
+}
+
+/// For each run, the engine's nanoseconds for a cell, and the bare seal's.
+fn measure(script: &Script) -> Result<Vec<(f64, f64)>> {
+    let (mut replay, guest) = script.replay()?;
+    let feeder = Feeder::start(guest);
+    replay.warm_up();
+    let (taken, sent) = (feeder.taken(), replay.node.cells_sent());
+    let run = |_| {
+        let (before, mut spent) = (replay.node.cells_sent(), Duration::ZERO);
+        for _ in 0..EPOCHS_EACH {
+            replay.receive();
+            let start = Instant::now();
+            replay.node.prepare();
+            spent += start.elapsed();
+        }
+        (spent.as_secs_f64() * 1e9 / (replay.node.cells_sent() - before) as f64, bare_seal(CELL_SIZE))
+    };
+    let runs = (0..RUNS).map(run).collect();
+    let (payloads, cells) = (feeder.taken() - taken, replay.node.cells_sent() - sent);
+    feeder.stop()?;
+    ensure!(payloads * 100 >= cells * 95, "only {payloads} of {cells} cells had a payload: is the machine busy?");
+    Ok(runs)
+}

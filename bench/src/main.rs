@@ -1,0 +1,19 @@
+//! Benchmarks that drive the engine directly. `cargo xtask bench` runs them.
+
+mod cost;
+mod feeder;
+mod machine;
+mod node;
+mod script;
+mod spread;
+mod transmitter;
+
+use anyhow::{Result, bail};
+
+fn main() -> Result<()> {
+    match std::env::args().nth(1).as_deref() {
+        Some("cost") => cost::run(),
+        Some("transmitter") => transmitter::run(),
+        _ => bail!("name a benchmark: cost or transmitter"),
+    }
+}

@@ -1,0 +1,84 @@
+//! The most that one core sends through the masked release, in real time, to a device that does nothing.
+
+use std::hint::black_box;
+
+use anyhow::{Context, Result};
+use pacer_abi::{MICROS, Nanos};
+use pacer_timing::{Clock, CycleClock, Gate, Grid, Margin, Wait};
+
+use crate::feeder::Feeder;
+use crate::machine::{Core, bare_seal, cycle_clock, entropy};
+use crate::script::{CELL_SIZE, EPOCH, Load, Script};
+use crate::spread::Spread;
+
+pub(crate) const MARGIN: Nanos = 35 * MICROS;
+const RUNS: usize = 5;
+const EPOCHS: usize = 4000;
+/// A batch limit holds if this share of its batches is ready before the margin begins.
+const PUNCTUAL: f64 = 0.99;
+
+struct Run {
+    /// Of cells with a payload.
+    gigabits: f64,
+    of_bare_seal: f64,
+    punctual: f64,
+}
+
+/// The paper's gate, with a margin that does not grow.
+pub(crate) fn gate() -> Result<Gate> {
+    let (grid, margin) = Grid::new(EPOCH, 0).zip(Margin::new(MARGIN, MARGIN)).context("a gate")?;
+    Ok(Gate::new(grid, margin, Wait::Spin, 10 * MICROS))
+}
+
+pub(crate) fn run() -> Result<()> {
+    Core::Shaper.enter()?;
+    let clock = cycle_clock()?;
+    println!(
+        "The masked transmitter, with a {} us epoch and a {} us margin, acknowledgements included: median (range) \
+         of {RUNS} runs",
+        EPOCH / MICROS,
+        MARGIN / MICROS
+    );
+    println!("{:<13}{:<24}{:<24}% of a bare seal's rate", "batch limit", "% ready by the margin", "Gbit/s");
+    let mut best = None;
+    for cells in (96..=256).step_by(16) {
+        let script = Script::record(Load { tunnels: 10, exchanges: 1000, cells }, EPOCHS)?;
+        let runs = (0..RUNS).map(|_| transmit(&script, &clock)).collect::<Result<Vec<_>>>()?;
+        let column = |value: fn(&Run) -> f64| runs.iter().map(value).collect::<Spread>();
+        let punctual = column(|run| 100.0 * run.punctual);
+        let (rate, share) = (column(|run| run.gigabits), column(|run| 100.0 * run.of_bare_seal));
+        println!("{cells:<13}{punctual:<24.1}{rate:<24.1}{share:.0}");
+        if punctual.median() >= 100.0 * PUNCTUAL {
+            best = Some(format!("{cells} cells an epoch, {rate:.1} Gbit/s, {share:.0}% of a bare seal's rate"));
+        } else if punctual.median() < 50.0 {
+            break;
+        }
+    }
+    println!("The largest with {}% ready: {}", 100.0 * PUNCTUAL, best.as_deref().unwrap_or("none"));
+    Ok(())
+}
+
+fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
+    let ((mut replay, guest), mut gate) = (script.replay()?, gate()?);
+    let feeder = Feeder::start(guest);
+    replay.warm_up();
+    let (taken, mut punctual) = (feeder.taken(), 0);
+    let start = gate.grid().after(clock.now());
+    let mut boundary = start;
+    clock.spin_until(start);
+    while replay.receive() {
+        let noise = entropy().into();
+        replay.node.prepare();
+        boundary += EPOCH;
+        punctual += u32::from(clock.now() + MARGIN <= boundary);
+        let release = || _ = black_box(replay.node.batch.bytes());
+        boundary = gate.release(clock, boundary, noise, release).boundary;
+    }
+    let nanos_each = (boundary - start) as f64 / (feeder.taken() - taken) as f64;
+    feeder.stop()?;
+    Ok(Run {
+        gigabits: 8.0 * CELL_SIZE as f64 / nanos_each,
+        of_bare_seal: bare_seal(CELL_SIZE) / nanos_each,
+        punctual: f64::from(punctual) / EPOCHS as f64,
+    })
+}
