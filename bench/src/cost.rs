@@ -14,7 +14,9 @@ const EPOCHS_EACH: usize = 1000;
 
 pub(crate) fn run() -> Result<()> {
     Core::Shaper.enter()?;
-    println!("Plan, fill and seal of a full {CELL_SIZE}-byte cell from another core: median (range) of {RUNS} runs");
+    println!(
+        "Plan, fill and seal of a full {CELL_SIZE}-byte cell from another core: median (range) of {RUNS} runs"
+    );
     println!("{:<12}{:<10}{:<22}{:<22}ratio", "exchanges", "tunnels", "engine, ns", "bare ring seal, ns");
     for (tunnels, exchanges) in [(100, 1000), (1000, 10_000), (1000, 100_000)] {
         let runs = measure(&Script::record(Load { tunnels, exchanges, cells: 128 }, RUNS * EPOCHS_EACH)?)?;
@@ -44,6 +46,9 @@ fn measure(script: &Script) -> Result<Vec<(f64, f64)>> {
     let runs = (0..RUNS).map(run).collect();
     let (payloads, cells) = (feeder.taken() - taken, replay.node.cells_sent() - sent);
     feeder.stop()?;
-    ensure!(payloads * 100 >= cells * 95, "only {payloads} of {cells} cells had a payload: is the machine busy?");
+    ensure!(
+        payloads * 100 >= cells * 95,
+        "only {payloads} of {cells} cells had a payload: is the machine busy?"
+    );
     Ok(runs)
 }

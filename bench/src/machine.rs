@@ -52,7 +52,8 @@ pub(crate) fn bare_seal(cell_size: usize) -> f64 {
         let mut nonce = [0; 12];
         nonce[..4].copy_from_slice(&count.to_le_bytes());
         let nonce = Nonce::assume_unique_for_key(nonce);
-        let _ = black_box(key.seal_in_place_separate_tag(nonce, Aad::from([0; HEADER]), black_box(&mut body)));
+        let _ =
+            black_box(key.seal_in_place_separate_tag(nonce, Aad::from([0; HEADER]), black_box(&mut body)));
     }
     start.elapsed().as_secs_f64() * 1e9 / f64::from(SEALS)
 }

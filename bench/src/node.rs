@@ -40,8 +40,13 @@ impl Node {
     pub(crate) fn new(config: Config, geometry: Geometry, seed: u64) -> Result<(Self, GuestEnd<Region>)> {
         let region = Region(Arc::new(Mapping::new(sealed_region(geometry.words()?)?)?));
         let mut engine = Engine::new(config)?;
-        let tenant = engine.add_tenant(region.clone(), TenantConfig { outward: true, ..TenantConfig::new(geometry) }, 1)?;
-        let mut node = Self { engine, batch: Batch::new(&config), now: 0, tenant, agreements: Rng::with_seed(seed) };
+        let tenant = engine.add_tenant(
+            region.clone(),
+            TenantConfig { outward: true, ..TenantConfig::new(geometry) },
+            1,
+        )?;
+        let mut node =
+            Self { engine, batch: Batch::new(&config), now: 0, tenant, agreements: Rng::with_seed(seed) };
         let mut guest = GuestEnd::new(region);
         guest.greet().map_err(|trouble| anyhow!("{trouble}"))?;
         node.prepare();

@@ -95,7 +95,12 @@ impl Script {
             guest.release();
             if tunnels.len() == load.tunnels as usize && opened < load.exchanges {
                 for _ in 0..(load.cells / 4).min(load.exchanges - opened) {
-                    ensure!(guest.send(&Command::Open { tunnel: tunnels[opened as usize % tunnels.len()], token: 0 }));
+                    ensure!(
+                        guest.send(&Command::Open {
+                            tunnel: tunnels[opened as usize % tunnels.len()],
+                            token: 0
+                        })
+                    );
                     opened += 1;
                 }
                 settled = if opened == load.exchanges { server.now + SETTLING } else { Nanos::MAX };
@@ -115,7 +120,9 @@ impl Script {
 
 /// Runs one epoch at both ends, and returns what the server received in it.
 fn exchange(server: &mut Node, client: &mut Node) -> Vec<Vec<u8>> {
-    let sent = |node: &Node| node.batch.packets().iter().map(|p| node.batch.datagram(p).to_vec()).collect::<Vec<_>>();
+    let sent = |node: &Node| {
+        node.batch.packets().iter().map(|p| node.batch.datagram(p).to_vec()).collect::<Vec<_>>()
+    };
     let (down, up) = (sent(server), sent(client));
     down.into_iter().for_each(|mut datagram| client.receive(SERVER, &mut datagram));
     up.iter().for_each(|datagram| server.receive(CLIENT, &mut datagram.clone()));

@@ -49,7 +49,8 @@ pub(crate) fn run() -> Result<()> {
         let (rate, share) = (column(|run| run.gigabits), column(|run| 100.0 * run.of_bare_seal));
         println!("{cells:<13}{punctual:<24.1}{rate:<24.1}{share:.0}");
         if punctual.median() >= 100.0 * PUNCTUAL {
-            best = Some(format!("{cells} cells an epoch, {rate:.1} Gbit/s, {share:.0}% of a bare seal's rate"));
+            best =
+                Some(format!("{cells} cells an epoch, {rate:.1} Gbit/s, {share:.0}% of a bare seal's rate"));
         } else if punctual.median() < 50.0 {
             break;
         }

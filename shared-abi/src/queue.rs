@@ -17,7 +17,7 @@ pub struct Queue<'a, W> {
     pub entries: &'a [W],
 }
 
-impl<W: Word> Queue<'_, W> {
+impl<'a, W: Word> Queue<'a, W> {
     /// Writes and publishes the entry at `position`, which follows the one written before.
     #[inline]
     pub fn put(&self, serial: u32, position: u32, entry: u64) {
@@ -52,7 +52,7 @@ impl<W: Word> Queue<'_, W> {
     }
 
     #[inline]
-    fn entry(&self, position: u32) -> Option<&W> {
+    pub(crate) fn entry(&self, position: u32) -> Option<&'a W> {
         self.entries.get(wrap(position.into(), self.entries.len()))
     }
 }

@@ -190,6 +190,21 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         taken
     }
 
+    /// The words that [`take`](Self::take) touches before the cell, for a caller that prefetches.
+    #[inline]
+    pub fn words_ahead(&self, lane: u32, position: u32) -> Option<[&AtomicU64; 4]> {
+        let (queue, receipts) =
+            (self.layout.queued(&self.region, lane)?, self.layout.receipts(&self.region, lane)?);
+        Some([queue.head, queue.entry(position)?, receipts.head, receipts.entry(position)?])
+    }
+
+    /// The cell that it would copy, for the same caller.
+    #[inline]
+    pub fn cell_ahead(&self, lane: Handle, position: u32) -> Option<&[AtomicU64]> {
+        let cell = self.layout.queued(&self.region, lane.index)?.get(lane.serial, position).ok()??;
+        self.layout.cell(&self.region, cell)
+    }
+
     /// Copies the cell with which the guest answered a loss into `payload`, if it did and was in time.
     pub fn take_repair(&mut self, lane: Handle, repair: u32, payload: &mut [u8]) -> bool {
         // A late guest's count is behind, which is no fault.

@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::net::SocketAddr;
 
-use crate::plan::Planned;
+use crate::plan::{Form, Planned};
 use crate::{Config, TenantId};
 
 /// A datagram in a [`Batch`].
@@ -90,12 +90,25 @@ impl Batch {
         self.push(tenant, planned.to, planned.size);
     }
 
-    /// Visits each cell and note.
+    /// How many cells and notes it has.
+    pub(crate) fn planned_count(&self) -> usize {
+        self.planned.len()
+    }
+
+    /// One of them, with its tenant and its bytes.
     #[inline]
-    pub(crate) fn each_planned(&mut self, mut visit: impl FnMut(TenantId, &Planned, &mut [u8])) {
-        for (at, planned) in &self.planned {
-            let packet = &self.packets[*at];
-            visit(packet.tenant, planned, &mut self.bytes[packet.offset..][..packet.len]);
-        }
+    pub(crate) fn planned(&mut self, at: usize) -> (TenantId, &Planned, &mut [u8]) {
+        let (place, planned) = &self.planned[at];
+        let packet = &self.packets[*place];
+        (packet.tenant, planned, &mut self.bytes[packet.offset..][..packet.len])
+    }
+
+    /// Its tenant and its lane, if it is a cell.
+    #[inline]
+    pub(crate) fn lane(&self, at: usize) -> Option<(TenantId, u32)> {
+        let (place, Planned { form: Form::Cell { lane, .. }, .. }) = self.planned.get(at)? else {
+            return None;
+        };
+        Some((self.packets[*place].tenant, *lane))
     }
 }

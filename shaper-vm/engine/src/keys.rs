@@ -120,6 +120,13 @@ impl Keys {
         self.confirmed |= generation == self.sending_generation;
     }
 
+    /// Starts to fetch what a seal needs.
+    #[inline]
+    pub(crate) fn fetch(&self) {
+        pacer_cache::prefetch(&self.sending);
+        pacer_cache::prefetch(&self.sealed);
+    }
+
     /// Writes the header and seals the body of a whole packet.
     #[inline]
     pub(crate) fn seal(&mut self, header: &Header, packet: &mut [u8]) {

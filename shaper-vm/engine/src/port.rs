@@ -9,6 +9,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Event, Handle, MEMO_BYTES, Nanos, ShaperEnd, TunnelUp};
+use pacer_cache::prefetch;
 
 use crate::directory::Directory;
 use crate::plan::{Declassified, Notice, Planner, Role, Source};
@@ -94,6 +95,21 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             self.announce(tunnel, public);
         }
         self.announced = self.announced.max(end);
+    }
+
+    /// Starts to fetch the words that lead to a lane's next cell.
+    #[inline]
+    pub(crate) fn fetch_queue(&self, lane: u32) {
+        self.end.words_ahead(lane, self.lanes[lane as usize].taken).into_iter().flatten().for_each(prefetch);
+    }
+
+    /// Starts to fetch the cell that a lane has after its next `skip`.
+    #[inline]
+    pub(crate) fn fetch_cell(&self, lane: u32, skip: u32) {
+        let position = self.lanes[lane as usize].taken.wrapping_add(skip);
+        if let Some(cell) = self.lane(lane).and_then(|handle| self.end.cell_ahead(handle, position)) {
+            prefetch(cell);
+        }
     }
 
     /// Fills a cell's payload, which follows its label.

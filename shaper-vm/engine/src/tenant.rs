@@ -251,6 +251,13 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         }
     }
 
+    #[inline]
+    pub(crate) fn fetch_key(&mut self, tunnel: u32) {
+        if let Some(agreement) = self.gate.agreement(tunnel) {
+            agreement.keys.fetch();
+        }
+    }
+
     /// Step 4, for one packet.
     #[inline]
     pub(crate) fn seal(&mut self, planned: &Planned, packet: &mut [u8], salt: u64, now: Nanos) {

@@ -29,7 +29,7 @@ pub(super) enum Phase {
 /// Which of the planner's lists holds an exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Turn {
-    /// The calendar, if it has a deadline.
+    /// The timers, if it has a deadline.
     Waiting,
     /// The queue of those that are due.
     Ready,

@@ -15,6 +15,7 @@ mod outbound;
 mod recovery;
 mod sets;
 mod tunnel;
+mod wheel;
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
@@ -30,6 +31,7 @@ pub(crate) use self::exchange::Source;
 use self::exchange::{Exchange, Phase, Turn};
 pub(crate) use self::inbound::Admission;
 pub(crate) use self::tunnel::{Role, Tunnel};
+use self::wheel::Wheel;
 use crate::wire::{Label, Note};
 use crate::{Config, TenantConfig};
 
@@ -93,7 +95,9 @@ pub(crate) struct Planner {
     notes: VecDeque<u32>,
     /// By lane.
     exchanges: Slab<Exchange>,
-    exchange_timers: Calendar,
+    exchange_timers: Wheel,
+    /// Scratch: the lanes whose timers have fired.
+    fired: Vec<u32>,
     /// Lanes that have a slot due.
     ready: VecDeque<u32>,
     /// Client tunnels with requests that wait, and may have room for one.
@@ -122,7 +126,8 @@ impl Planner {
             tunnel_timers: Calendar::default(),
             notes: VecDeque::new(),
             exchanges: Slab::new(),
-            exchange_timers: Calendar::default(),
+            exchange_timers: Wheel::new(config.epoch, limits.geometry.lanes),
+            fired: Vec::new(),
             ready: VecDeque::new(),
             starved: VecDeque::new(),
             waiting: 0,

@@ -1,6 +1,7 @@
 //! What leaves in an epoch: step 2.
 
 use pacer_abi::{Ending, Leak, Nanos, Schedule, code_bits};
+use pacer_cache::prefetch;
 
 use super::exchange::{Phase, Turn};
 use super::recovery::Slot;
@@ -18,7 +19,10 @@ impl Planner {
             self.advance_tunnel(index, now, directory);
         }
         self.open_calls(now);
-        while let Some(lane) = self.exchange_timers.pop(now) {
+        let mut fired = core::mem::take(&mut self.fired);
+        self.exchange_timers.expire(now, &mut fired);
+        fired.iter().take(self.config.batch_limit).for_each(|&lane| prefetch(&self.exchanges[lane as usize]));
+        for lane in fired.drain(..) {
             let exchange = &mut self.exchanges[lane as usize];
             exchange.turn = Turn::Ready;
             self.ready.push_back(lane);
@@ -26,6 +30,7 @@ impl Planner {
                 self.read_indicator(lane, directory, guest);
             }
         }
+        self.fired = fired;
     }
 
     /// Lists up to `quota` packets that leave at the boundary `now`, and returns how many. The rest wait.
