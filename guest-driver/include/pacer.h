@@ -112,6 +112,8 @@ struct pacer_failure {
 #define PACER_LEAK_IMMEDIATE_RELEASE 5
 #define PACER_LEAK_LATE_CLOSE 6
 #define PACER_LEAK_EXTENSION 7
+#define PACER_LEAK_INTERVAL 8
+#define PACER_LEAK_MISPREDICTION 9
 
 struct pacer_counters {
 	/* Public. */

@@ -21,11 +21,15 @@ pub enum Leak {
     LateClose,
     /// A response got more slots than its class has.
     Extension,
+    /// A boundary of the tenant's interval passed, at which its guest had kept up or not.
+    Interval,
+    /// A held response outlasted its prediction, which its client can see.
+    Misprediction,
 }
 
 impl Leak {
     /// Every kind, in the order of the region's ledger.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::MissedDeadline,
         Self::LeaseRenewal,
         Self::RequestSpill,
@@ -34,6 +38,8 @@ impl Leak {
         Self::ImmediateRelease,
         Self::LateClose,
         Self::Extension,
+        Self::Interval,
+        Self::Misprediction,
     ];
 
     /// Its name in reports.
@@ -47,6 +53,8 @@ impl Leak {
             Self::ImmediateRelease => "immediate_release",
             Self::LateClose => "late_close",
             Self::Extension => "extension",
+            Self::Interval => "interval",
+            Self::Misprediction => "misprediction",
         }
     }
 }

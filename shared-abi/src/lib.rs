@@ -45,7 +45,7 @@ pub use guest::{Attachment, GuestEnd, Incoming, Progress, Trouble};
 pub use layout::{Geometry, GeometryError, MEMO_BYTES};
 pub use ledger::{Entry, Leak, Ledger, Traffic, code_bits};
 pub use message::{Command, DialError, Ending, Event, Rejection, TunnelUp};
-pub use shaper::{Fault, ShaperEnd, Undelivered};
+pub use shaper::{Fault, Offer, ShaperEnd, Undelivered};
 
 /// A time or a duration in nanoseconds. Times are never compared across the region: each side has its own
 /// clock.

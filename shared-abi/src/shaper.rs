@@ -26,6 +26,19 @@ crate::coded! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Undelivered;
 
+/// A lane's words at one moment, for a shaper that acts on them later.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offer {
+    /// The count of cells queued.
+    pub queued: Option<u32>,
+    /// The count of losses answered.
+    pub repairs: Option<u32>,
+    /// The number of the class named.
+    pub indicator: Option<u32>,
+    /// Whether the guest says that data waits.
+    pub more: bool,
+}
+
 /// The shaper's end of one guest's region.
 #[derive(Debug)]
 pub struct ShaperEnd<M> {
@@ -237,10 +250,31 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// On `None`, `text` is garbage.
     #[inline]
     pub fn memo(&mut self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
-        let (mailbox, sent) = self.layout.mailbox(&self.region, tunnel.index)?;
-        let edition = mailbox.read(tunnel.serial, except, text.as_chunks_mut().0)?;
-        sent.store(join(tunnel.serial, edition), Relaxed);
-        Some(edition)
+        self.read_memo(tunnel, except, text).inspect(|&edition| self.memo_left(tunnel, edition))
+    }
+
+    /// Like [`memo`](Self::memo), but without telling the guest that it has left.
+    #[inline]
+    pub fn read_memo(&self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
+        self.layout.mailbox(&self.region, tunnel.index)?.0.read(tunnel.serial, except, text.as_chunks_mut().0)
+    }
+
+    /// Tells it.
+    #[inline]
+    pub fn memo_left(&mut self, tunnel: Handle, edition: u32) {
+        if let Some((_, sent)) = self.layout.mailbox(&self.region, tunnel.index) {
+            sent.store(join(tunnel.serial, edition), Relaxed);
+        }
+    }
+
+    /// What the guest has on offer in a lane now.
+    pub fn offer(&self, lane: Handle) -> Offer {
+        Offer {
+            queued: self.layout.queued(&self.region, lane.index).and_then(|queue| queue.count(lane.serial)),
+            repairs: self.layout.repairs(&self.region, lane.index).and_then(|queue| queue.count(lane.serial)),
+            indicator: self.indicator(lane),
+            more: self.signal(lane, at!(Lane, more)) == Some(1),
+        }
     }
 
     fn signal(&self, lane: Handle, at: usize) -> Option<u32> {

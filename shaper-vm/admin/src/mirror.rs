@@ -30,6 +30,7 @@ pub struct TenantConfig {
     max_classes: usize,
     #[serde(with = "name")]
     family: Option<pacer_abi::Name>,
+    interval: Option<Nanos>,
 }
 
 mod name {

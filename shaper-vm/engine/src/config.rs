@@ -86,6 +86,8 @@ pub struct TenantConfig {
     pub max_classes: usize,
     /// Tenants of one family belong to one guest: a request to any of them starts the anchored exchanges of all.
     pub family: Option<Name>,
+    /// If set, data crosses between its guest and its tunnels only this often. It is from 1 ms to 1 s.
+    pub interval: Option<Nanos>,
 }
 
 impl TenantConfig {
@@ -98,6 +100,7 @@ impl TenantConfig {
             max_rate: None,
             max_classes: MAX_CLASSES,
             family: None,
+            interval: None,
         }
     }
 }

@@ -26,6 +26,7 @@ mod engine;
 mod footprint;
 mod gate;
 mod handshake;
+mod interval;
 mod keys;
 mod plan;
 mod port;

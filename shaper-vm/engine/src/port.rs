@@ -8,10 +8,11 @@ use alloc::vec::Vec;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Event, Handle, MEMO_BYTES, Nanos, ShaperEnd, TunnelUp};
+use pacer_abi::{Event, Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd, TunnelUp};
 use pacer_cache::prefetch;
 
 use crate::directory::Directory;
+use crate::interval::Interval;
 use crate::plan::{Declassified, Notice, Planner, Role, Source};
 use crate::wire::{Content, payload_size};
 
@@ -64,10 +65,11 @@ pub(crate) struct Port<M> {
     mailboxes: Vec<Mailbox>,
     /// The next tunnel to announce since the guest attached.
     announced: u32,
+    interval: Option<Interval>,
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Port<M> {
-    pub(crate) fn new(end: ShaperEnd<M>, guest_delay: Nanos) -> Self {
+    pub(crate) fn new(end: ShaperEnd<M>, guest_delay: Nanos, interval: Option<Nanos>) -> Self {
         let geometry = end.geometry();
         Self {
             end,
@@ -76,7 +78,43 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             lanes: vec![Lane::default(); geometry.lanes as usize],
             mailboxes: vec![Mailbox::default(); geometry.tunnels as usize],
             announced: 0,
+            interval: interval.map(|period| Interval::new(period, &geometry)),
         }
+    }
+
+    /// The next boundary of the tenant's interval, if it has one.
+    pub(crate) fn next_due(&self) -> Option<Nanos> {
+        self.interval.as_ref().map(Interval::next_due)
+    }
+
+    /// Whether data may cross in this epoch.
+    pub(crate) fn is_open(&self) -> bool {
+        self.interval.as_ref().is_none_or(|interval| interval.is_open)
+    }
+
+    /// Moves to the epoch at `now`. At a boundary of the interval, it notes what the guest has on offer.
+    pub(crate) fn advance(&mut self, now: Nanos, ledger: &mut Ledger) {
+        self.now = now;
+        let Some(mut interval) = self.interval.take() else { return };
+        interval.advance(now, ledger);
+        if interval.is_open {
+            for (lane, offer) in (0..).zip(&mut interval.offers) {
+                *offer = self.lane(lane).map(|lane| self.end.offer(lane)).unwrap_or_default();
+            }
+            for (tunnel, memo) in (0..).zip(&mut interval.memos) {
+                let mut text = [0; MEMO_BYTES];
+                let edition =
+                    self.mailbox(tunnel).and_then(|tunnel| self.end.read_memo(tunnel, None, &mut text));
+                *memo = edition.map(|edition| (edition, text));
+            }
+        }
+        self.interval = Some(interval);
+    }
+
+    /// What a lane had on offer at the last boundary, if the tenant has an interval.
+    #[inline]
+    fn offer(&self, lane: u32) -> Option<Offer> {
+        Some(self.interval.as_ref()?.offers[lane as usize])
     }
 
     /// Answers a guest that asks to attach, and returns whether one did.
@@ -123,16 +161,19 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         payload: &mut [u8],
     ) -> Content {
         if let Some(handle) = self.lane(lane) {
+            let offer = self.offer(lane);
             let state = &mut self.lanes[lane as usize];
             match source {
-                Source::Fresh if self.end.take(handle, state.taken, slot, payload) => {
+                Source::Fresh
+                    if offer.is_none_or(|offer| covers(offer.queued, state.taken))
+                        && self.end.take(handle, state.taken, slot, payload) =>
+                {
                     (state.taken, state.used) = (state.taken.wrapping_add(1), Some(self.now));
                     return Content::Payload;
                 }
                 Source::Repair(number)
-                    if state
-                        .first_repair
-                        .is_some_and(|first| number.wrapping_sub(first).cast_signed() >= 0)
+                    if state.first_repair.is_some_and(|first| !covers(Some(first), number))
+                        && offer.is_none_or(|offer| covers(offer.repairs, number))
                         && self.end.take_repair(handle, number, payload) =>
                 {
                     return Content::Payload;
@@ -149,14 +190,23 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     pub(crate) fn fill_memo(&mut self, tunnel: u32, except: Option<u32>, space: &mut [u8]) -> Content {
         if let Some(handle) = self.mailbox(tunnel)
             && let Some((text, rest)) = space.split_first_chunk_mut::<MEMO_BYTES>()
-            && let Some(edition) = self.end.memo(handle, except, text)
+            && let Some(edition) = self.read_memo(handle, except, text)
         {
+            self.end.memo_left(handle, edition);
             self.mailboxes[tunnel as usize].sent = Some(edition);
             rest.fill(0);
             return Content::Memo;
         }
         space.fill(0);
         Content::Empty
+    }
+
+    #[inline]
+    fn read_memo(&self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
+        let Some(interval) = &self.interval else { return self.end.read_memo(tunnel, except, text) };
+        let (edition, noted) = interval.memos[tunnel.index as usize].as_ref()?;
+        *text = *noted;
+        Some(*edition).filter(|&edition| except != Some(edition))
     }
 
     /// Hands the guest what a packet held for it.
@@ -253,6 +303,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         let (tunnel, incarnation) = (planner.tunnel(index)?, self.end.incarnation()?);
         let mailbox = &mut self.mailboxes[index as usize];
         *mailbox = Mailbox { binding: mailbox.binding.next(incarnation), sent: None };
+        self.interval.iter_mut().for_each(|interval| interval.memos[index as usize] = None);
         let (dial, key) = match tunnel.role {
             Role::Client { dial } => (Some(dial), 0),
             Role::Server { key } => (None, directory.key(key).map_or(u32::MAX, |&(number, _)| number)),
@@ -281,6 +332,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         let state = &mut self.lanes[index as usize];
         *state = Lane { binding: state.binding.next(incarnation), ..Lane::default() };
         let lane = Handle { index, serial: state.binding.serial };
+        self.interval.iter_mut().for_each(|interval| interval.offers[index as usize] = Offer::default());
         self.end.reset(lane);
         self.end.send(&Event::Opened { lane, tunnel, token });
     }
@@ -288,12 +340,23 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
 
 impl<M: Deref<Target = [AtomicU64]>> Declassified for Port<M> {
     fn indicator(&self, lane: u32) -> Option<u32> {
-        self.end.indicator(self.lane(lane)?)
+        let handle = self.lane(lane)?;
+        self.offer(lane).map_or_else(|| self.end.indicator(handle), |offer| offer.indicator)
     }
 
     fn more(&self, lane: u32, linger: Nanos) -> bool {
         let Lane { taken, used, .. } = self.lanes[lane as usize];
         let lingers = linger > 0 && used.is_some_and(|used| self.now < used + linger);
-        self.lane(lane).is_some_and(|handle| lingers || self.end.more(handle, taken))
+        let waits = |handle| match self.offer(lane) {
+            Some(offer) => offer.more || covers(offer.queued, taken),
+            None => self.end.more(handle, taken),
+        };
+        self.lane(lane).is_some_and(|handle| lingers || waits(handle))
     }
+}
+
+/// Whether a count, which wraps, includes the entry at `position`.
+#[inline]
+fn covers(count: Option<u32>, position: u32) -> bool {
+    count.is_some_and(|count| count.wrapping_sub(position).cast_signed() > 0)
 }

@@ -40,6 +40,8 @@ pub(crate) struct Tenant<M> {
 
 impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     pub(crate) fn new(id: TenantId, config: Config, limits: TenantConfig, end: ShaperEnd<M>) -> Self {
+        // News of a loss waits for one boundary, and the guest's answer for another.
+        let config = Config { guest_delay: config.guest_delay + 2 * limits.interval.unwrap_or(0), ..config };
         Self {
             id,
             config,
@@ -50,14 +52,15 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             gate: Gate::new(config, limits),
             jobs: 0,
             planner: Planner::new(config, &limits),
-            port: Port::new(end, config.guest_delay),
+            port: Port::new(end, config.guest_delay, limits.interval),
             next_beat: 0,
             stirred: false,
         }
     }
 
     pub(crate) fn next_due(&self) -> Nanos {
-        self.planner.next_due().into_iter().chain(self.gate.next_due()).fold(self.next_beat, Nanos::min)
+        let visit = self.port.next_due().unwrap_or(self.next_beat);
+        self.planner.next_due().into_iter().chain(self.gate.next_due()).fold(visit, Nanos::min)
     }
 
     /// Step 1, for one datagram.
@@ -125,7 +128,16 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Reads the guest's commands and runs the timers, ahead of planning.
     pub(crate) fn advance(&mut self, now: Nanos) {
-        self.port.now = now;
+        self.port.advance(now, &mut self.planner.ledger);
+        if self.port.is_open() {
+            self.listen(now);
+        }
+        self.planner.sweep(now);
+        self.planner.advance(now, &self.directory, &self.port);
+        self.relay(now);
+    }
+
+    fn listen(&mut self, now: Nanos) {
         if self.port.poll_attach() {
             self.draft = Directory::default();
             self.hang_up_all(now);
@@ -143,9 +155,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             }
             self.stirred = true;
         }
-        self.planner.sweep(now);
-        self.planner.advance(now, &self.directory, &self.port);
-        self.relay(now);
     }
 
     fn obey(&mut self, command: Command, now: Nanos) -> Result<(), Fault> {
@@ -280,6 +289,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     /// Ends an epoch: shows the guest what happened in it. `shared` is the ledger of the whole shaper.
     pub(crate) fn publish(&mut self, now: Nanos, shared: &Ledger) {
         self.relay(now);
+        if !self.port.is_open() {
+            return;
+        }
         self.port.end.publish();
         if now >= self.next_beat {
             self.next_beat = now + BEAT;

@@ -5,6 +5,7 @@ mod delivery;
 mod drain;
 mod exchanges;
 mod floods;
+mod interval;
 mod noninterference;
 mod steady;
 mod tenants;
