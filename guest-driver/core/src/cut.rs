@@ -2,7 +2,8 @@
 //!
 //! A cell that is not full wastes a slot if more bytes follow. So none is cut until shortly before the first
 //! slot, and a lane never has two waiting. A response that is written in time therefore has its class's whole
-//! capacity, and a trickle of bytes waits two slots at most.
+//! capacity, and a trickle of bytes waits two slots at most. Where slots are far apart it waits little more than
+//! one, because each partial cell is then cut just before its own slot.
 
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
@@ -58,6 +59,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let lane = self.tables.lane(index)?;
         let more = Some(taken.wrapping_sub(lane.taken)).filter(|&more| more <= lane.backlog())?;
         lane.taken = taken;
+        lane.rhythm =
+            lane.rhythm.map(|(spacing, slot)| (spacing, if more > 0 { Some(self.now) } else { slot }));
         lane.partial.take_if(|partial| taken.wrapping_sub(*partial).cast_signed() >= 0);
         self.counters.payload_cells = self.counters.payload_cells.wrapping_add(more.into());
         Some(())
@@ -111,7 +114,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         if ample || lane.queued.wrapping_sub(lane.freed) >= depth {
             return None;
         }
-        let (tunnel_index, flow, hold) = (lane.tunnel, lane.flow, lane.hold);
+        let (tunnel_index, flow, hold) =
+            (lane.tunnel, lane.flow, lane.cutting_time(tunnel.guest_delay(), self.now));
         let payload = scratch.get_mut(..tunnel.payload())?;
         if supply == Supply::Partial && (lane.partial.is_some() || self.now < hold) {
             if self.now < hold {

@@ -53,6 +53,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             Event::Lease { lane: index, running } => {
                 let lane = self.tables.lane(index)?;
                 (lane.lease, lane.since) = (if running { Lease::Running } else { Lease::Lapsed }, self.now);
+                lane.rhythm = lane.rhythm.map(|(spacing, _)| (spacing, running.then_some(self.now)));
                 self.tables.stir_lane(index);
             }
             Event::Rejected(rejection) => self.notify(Notice::Rejected(rejection)),
@@ -107,7 +108,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let guest_delay = tunnel.guest_delay();
         match (tunnel.up?.class.schedule, tunnel.is_client()) {
             (Schedule::Steady(class), is_client) => {
-                lane.pace(if is_client { class.up_spacing } else { class.spacing }, guest_delay);
+                let spacing = if is_client { class.up_spacing } else { class.spacing };
+                lane.pace(spacing, guest_delay);
+                lane.rhythm = (spacing >> 1 >= guest_delay).then_some((spacing, None));
                 lane.lease = if class.lease.is_some() { Lease::Lapsed } else { Lease::Running };
                 tunnel.lane = Some(handle.index);
                 self.adopt_flows(tunnel_index);

@@ -181,6 +181,8 @@ pub(crate) struct Lane {
     pub(crate) lookahead: u32,
     /// A cell that is not full waits until then, for more bytes.
     pub(crate) hold: Nanos,
+    /// In a steady lane whose slots are far apart: their spacing, and when one was last seen to leave.
+    pub(crate) rhythm: Option<(Nanos, Option<Nanos>)>,
     /// The count of cells queued after the last one that was not full.
     pub(crate) partial: Option<u32>,
     /// Counts of cells, which wrap: queued, taken by the shaper, and freed.
@@ -218,6 +220,13 @@ impl Lane {
     /// Holds partial cells until shortly before the first slot, which is `delay` from `now`.
     pub(crate) fn hold_for(&mut self, delay: Nanos, guest_delay: Nanos, now: Nanos) {
         self.hold = now.saturating_add(delay.saturating_sub(guest_delay.min(delay >> 1)));
+    }
+
+    /// When a partial cell should be cut. With a known rhythm, that is shortly before the next slot.
+    pub(crate) fn cutting_time(&self, guest_delay: Nanos, now: Nanos) -> Nanos {
+        let Some((spacing, Some(slot))) = self.rhythm else { return self.hold };
+        let phase = now.saturating_sub(slot).checked_rem(spacing).unwrap_or(0);
+        now.saturating_add(spacing.saturating_sub(phase).saturating_sub(guest_delay))
     }
 
     /// Cells that are queued and not taken.

@@ -102,3 +102,33 @@ fn a_lease_that_lingers_outlasts_pauses_and_shows_only_how_many_leases_passed() 
     assert!(run(&[10, 45, 20, 55, 55, 40]).2 == trace);
     assert_eq!(run(&[20]).0.len(), 100);
 }
+
+#[test]
+fn a_trickle_waits_one_slow_slot_and_the_guest_s_delay() {
+    let setup =
+        Setup { link: Link { rtt: 0, ..Link::default() }, ..Setup::new(steady(20 * MILLIS, MILLIS, None)) };
+    let mut world = World::new(&setup, Vec::new());
+    world.stop_applications();
+    world.run_until(UP);
+    let dial = world.dial(0);
+    let reader = world.nodes[1].guest.connect(dial, UP).unwrap();
+    world.nodes[1].poll_guest(UP);
+    world.run_until(2 * UP);
+    let writer = world.nodes[0].guest.accept().unwrap();
+    let (mut rng, mut written, mut waits) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
+    while waits.len() < 300 {
+        let now = world.now;
+        if rng.u8(..16) == 0 {
+            written.push(now);
+            world.nodes[0].guest.write(writer, b"t", now).unwrap();
+            world.nodes[0].poll_guest(now);
+        }
+        world.run_until(now + MILLIS);
+        while world.nodes[1].guest.read(reader, &mut [0]) == Ok(1) {
+            waits.push(world.now - written[waits.len()]);
+        }
+    }
+    assert!(waits.iter().all(|&wait| wait <= 40 * MILLIS), "{waits:?}");
+    // The reader looks once a millisecond.
+    assert_eq!(waits[5..].iter().max(), Some(&(26 * MILLIS)));
+}
