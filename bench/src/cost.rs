@@ -10,7 +10,7 @@ use crate::script::{CELL_SIZE, Load, Script};
 use crate::spread::Spread;
 
 const RUNS: usize = 15;
-const EPOCHS_EACH: usize = 1000;
+const EPOCHS_EACH: usize = 800;
 
 pub(crate) fn run() -> Result<()> {
     Core::Shaper.enter()?;
@@ -19,7 +19,7 @@ pub(crate) fn run() -> Result<()> {
     );
     println!("{:<12}{:<10}{:<22}{:<22}ratio", "exchanges", "tunnels", "engine, ns", "bare ring seal, ns");
     for (tunnels, exchanges) in [(100, 1000), (1000, 10_000), (1000, 100_000)] {
-        let runs = measure(&Script::record(Load { tunnels, exchanges, cells: 128 }, RUNS * EPOCHS_EACH)?)?;
+        let runs = measure(Load { tunnels, exchanges, cells: 128 })?;
         let column = |value: fn(&(f64, f64)) -> f64| runs.iter().map(value).collect::<Spread>();
         let (cost, seal, ratio) = (column(|run| run.0), column(|run| run.1), column(|run| run.0 / run.1));
         println!("{exchanges:<12}{tunnels:<10}{cost:<22}{seal:<22}{ratio:.2}");
@@ -28,14 +28,19 @@ pub(crate) fn run() -> Result<()> {
 }
 
 /// For each run, the engine's nanoseconds for a cell, and the bare seal's.
-fn measure(script: &Script) -> Result<Vec<(f64, f64)>> {
+fn measure(load: Load) -> Result<Vec<(f64, f64)>> {
+    let script = Script::record(load, RUNS * EPOCHS_EACH)?;
     let (mut replay, guest) = script.replay()?;
     let feeder = Feeder::start(guest);
     replay.warm_up();
     let (taken, sent) = (feeder.taken(), replay.node.cells_sent());
     let run = |_| {
         let (before, mut spent) = (replay.node.cells_sent(), Duration::ZERO);
-        for _ in 0..EPOCHS_EACH {
+        for epoch in 0..EPOCHS_EACH {
+            // The guest catches up before any lane could run dry.
+            if epoch % (2 * load.exchanges / load.cells) as usize == 0 {
+                feeder.taken();
+            }
             replay.receive();
             let start = Instant::now();
             replay.node.prepare();
@@ -47,7 +52,7 @@ fn measure(script: &Script) -> Result<Vec<(f64, f64)>> {
     let (payloads, cells) = (feeder.taken() - taken, replay.node.cells_sent() - sent);
     feeder.stop()?;
     ensure!(
-        payloads * 100 >= cells * 95,
+        payloads * 100 >= cells * 99,
         "only {payloads} of {cells} cells had a payload: is the machine busy?"
     );
     Ok(runs)

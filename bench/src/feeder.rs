@@ -1,8 +1,8 @@
 //! A guest on another core that keeps every lane supplied with freshly written cells.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow};
@@ -33,7 +33,15 @@ impl Feeder {
     pub(crate) fn start(guest: GuestEnd<Region>) -> Self {
         let shared = Arc::<Shared>::default();
         let theirs = Arc::clone(&shared);
-        Self { shared, thread: thread::spawn(move || feed(guest, &theirs)) }
+        let (moved, arrival) = mpsc::channel::<()>();
+        let thread = thread::spawn(move || {
+            Core::Guest.enter()?;
+            drop(moved);
+            feed(guest, &theirs)
+        });
+        // It starts on this core, and needs a turn to leave it.
+        let _ = arrival.recv();
+        Self { shared, thread }
     }
 
     /// How many cells the shaper has taken. It waits until every lane is full again.
@@ -52,7 +60,6 @@ impl Feeder {
 }
 
 fn feed(mut guest: GuestEnd<Region>, shared: &Shared) -> Result<()> {
-    Core::Guest.enter()?;
     let mut payload = vec![0; payload_size(CELL_SIZE)];
     let mut lanes: Vec<(Handle, u32)> = Vec::new();
     while !shared.stop.load(Relaxed) {

@@ -41,6 +41,11 @@ pub(crate) fn entropy() -> u64 {
     getrandom::u64().expect("the kernel has entropy")
 }
 
+/// Likewise.
+pub(crate) fn salt() -> u64 {
+    pacer_cpu::random().unwrap_or_else(entropy)
+}
+
 /// The nanoseconds that `ring` takes to seal the body of a cell that is already in the nearest cache.
 pub(crate) fn bare_seal(cell_size: usize) -> f64 {
     const SEALS: u32 = 20_000;

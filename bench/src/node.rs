@@ -61,7 +61,7 @@ impl Node {
     /// Makes the next epoch's batch.
     pub(crate) fn prepare(&mut self) {
         self.now += self.engine.config().epoch;
-        self.engine.prepare(self.now, &mut self.batch, machine::entropy);
+        self.engine.prepare(self.now, &mut self.batch, machine::salt);
         while let Some(job) = self.engine.poll_job() {
             self.engine.finish(job.run(std::array::from_fn(|_| self.agreements.u8(..))));
         }

@@ -203,12 +203,13 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         taken
     }
 
-    /// The words that [`take`](Self::take) touches before the cell, for a caller that prefetches.
+    /// The words that [`take`](Self::take) reads besides the cell, and those that it writes, for a caller that
+    /// prefetches.
     #[inline]
-    pub fn words_ahead(&self, lane: u32, position: u32) -> Option<[&AtomicU64; 4]> {
+    pub fn words_ahead(&self, lane: u32, position: u32) -> Option<[[&AtomicU64; 2]; 2]> {
         let (queue, receipts) =
             (self.layout.queued(&self.region, lane)?, self.layout.receipts(&self.region, lane)?);
-        Some([queue.head, queue.entry(position)?, receipts.head, receipts.entry(position)?])
+        Some([[queue.head, queue.entry(position)?], [receipts.head, receipts.entry(position)?]])
     }
 
     /// The cell that it would copy, for the same caller.

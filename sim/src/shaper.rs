@@ -1,7 +1,6 @@
 //! The engine in a made-up shell, which sleeps when nothing is due.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use pacer_abi::Nanos;
@@ -13,8 +12,6 @@ use crate::Region;
 pub struct Shaper {
     /// Its engine.
     pub engine: Engine<Region>,
-    /// The real time spent in the engine's `prepare`, for benchmarks.
-    pub preparing: Duration,
     /// If set, key agreement takes time: this many steps finish in each epoch, in the order of their coming.
     pub jobs_per_epoch: Option<usize>,
     jobs: VecDeque<Job>,
@@ -29,7 +26,6 @@ impl Shaper {
     pub(crate) fn new(config: Config, seed: u64) -> Self {
         Self {
             engine: Engine::new(config).expect("a valid configuration"),
-            preparing: Duration::ZERO,
             jobs_per_epoch: None,
             jobs: VecDeque::new(),
             batch: Batch::new(&config),
@@ -57,9 +53,7 @@ impl Shaper {
     /// Runs one epoch.
     pub(crate) fn prepare(&mut self, boundary: Nanos) {
         (self.last_boundary, self.rung) = (boundary, false);
-        let start = Instant::now();
         self.engine.prepare(boundary, &mut self.batch, || self.entropy.u64(..));
-        self.preparing += start.elapsed();
         (0..self.jobs_per_epoch.unwrap_or(0)).for_each(|_| self.finish_job());
         self.run_jobs();
     }

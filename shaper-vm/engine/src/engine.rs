@@ -10,7 +10,7 @@ use slab::Slab;
 
 use crate::tenant::{BEAT, Tenant};
 use crate::wire::payload_size;
-use crate::{Batch, Config, ConfigError, Job, Outcome, TenantConfig};
+use crate::{Batch, Config, ConfigError, Job, Outcome, TenantConfig, pipeline};
 
 /// Jobs that the shell may have at once.
 const MOST_JOBS: usize = 64;
@@ -135,13 +135,13 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
 
     /// Steps 2 to 4: makes the batch that leaves at `boundary`.
     ///
-    /// `entropy` is called once if the batch has anything to seal. It must come fresh from the operating
+    /// `entropy` is called once for every 16 packets to seal. It must come fresh from the operating
     /// system or the processor, not from a generator whose state a snapshot would restore.
     ///
     /// # Panics
     ///
     /// If the batch was made for another configuration, and is too small.
-    pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, entropy: impl FnOnce() -> u64) {
+    pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, entropy: impl FnMut() -> u64) {
         (self.now, self.touched) = (self.now.max(boundary), false);
         batch.clear();
         self.share_anchors();
@@ -149,12 +149,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             tenant.advance(boundary);
         }
         self.plan(boundary, batch);
-        self.fill(batch);
-        // The salt is drawn after the last fill. A snapshot from before this point draws a new one when it is
-        // restored, and one from after it can only seal the same bytes again.
-        if batch.planned_count() > 0 {
-            self.seal(batch, entropy(), boundary);
-        }
+        pipeline::fill_and_seal(&mut self.tenants, batch, boundary, entropy);
 
         self.punctual += u64::from(!batch.is_empty());
         self.wakeups.clear();
@@ -199,38 +194,6 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         // shell skips them.
         if batch.room() == 0 {
             self.turns.rotate_left(1);
-        }
-    }
-
-    /// Copies the cells in. Each comes from another core's cache or from memory, so each is asked for early.
-    fn fill(&mut self, batch: &mut Batch) {
-        const LEAD: u8 = 4;
-        let count = batch.planned_count();
-        for (id, lane) in (0..count).filter_map(|at| batch.lane(at)) {
-            self.tenants[id.index].port.fetch_queue(lane);
-        }
-        // How many cells that were asked for, and are not yet copied, belong to the last one's lane.
-        let (mut last, mut run) = (None, 0);
-        for ahead in 0..count + usize::from(LEAD) {
-            let next = batch.lane(ahead);
-            run = if core::mem::replace(&mut last, next) == next { (run + 1).min(LEAD.into()) } else { 0 };
-            if let Some((id, lane)) = next {
-                self.tenants[id.index].port.fetch_cell(lane, run);
-            }
-            if let Some((id, planned, packet)) = ahead.checked_sub(LEAD.into()).map(|at| batch.planned(at)) {
-                self.tenants[id.index].fill(planned, packet);
-            }
-        }
-    }
-
-    fn seal(&mut self, batch: &mut Batch, salt: u64, boundary: Nanos) {
-        for at in 0..batch.planned_count() {
-            if at + 1 < batch.planned_count() {
-                let (id, next, _) = batch.planned(at + 1);
-                self.tenants[id.index].fetch_key(next.tunnel);
-            }
-            let (id, planned, packet) = batch.planned(at);
-            self.tenants[id.index].seal(planned, packet, salt, boundary);
         }
     }
 

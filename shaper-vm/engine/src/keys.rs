@@ -123,8 +123,8 @@ impl Keys {
     /// Starts to fetch what a seal needs.
     #[inline]
     pub(crate) fn fetch(&self) {
-        pacer_cache::prefetch(&self.sending);
-        pacer_cache::prefetch(&self.sealed);
+        pacer_cpu::prefetch(&self.sending);
+        pacer_cpu::prefetch(&self.sealed);
     }
 
     /// Writes the header and seals the body of a whole packet.

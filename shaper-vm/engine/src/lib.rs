@@ -28,6 +28,7 @@ mod gate;
 mod handshake;
 mod interval;
 mod keys;
+mod pipeline;
 mod plan;
 mod port;
 mod tenant;

@@ -9,7 +9,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Event, Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd, TunnelUp};
-use pacer_cache::prefetch;
+use pacer_cpu::{claim_word, prefetch, prefetch_word};
 
 use crate::directory::Directory;
 use crate::interval::Interval;
@@ -138,7 +138,10 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     /// Starts to fetch the words that lead to a lane's next cell.
     #[inline]
     pub(crate) fn fetch_queue(&self, lane: u32) {
-        self.end.words_ahead(lane, self.lanes[lane as usize].taken).into_iter().flatten().for_each(prefetch);
+        if let Some([read, written]) = self.end.words_ahead(lane, self.lanes[lane as usize].taken) {
+            read.into_iter().for_each(prefetch_word);
+            written.into_iter().for_each(claim_word);
+        }
     }
 
     /// Starts to fetch the cell that a lane has after its next `skip`.

@@ -142,7 +142,7 @@ impl EpochLoop {
         let (grid, noise) = (gate.grid(), entropy().into());
         // After a stall, one batch for the next boundary takes the place of those that went by.
         self.boundary = grid.after(Monotonic.now()).max(intended);
-        engine.prepare(self.boundary, &mut self.batch, entropy);
+        engine.prepare(self.boundary, &mut self.batch, || pacer_cpu::random().unwrap_or_else(entropy));
 
         if !self.batch.is_empty() {
             let datagrams = self.batch.packets().iter().filter_map(|packet| {

@@ -33,7 +33,7 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
-    /// The engine's cost per cell beside a bare seal
+    /// The engine's cost per cell, and the masked transmitter's rate, beside a bare seal
     Engine,
     /// iperf3 through a steady class beside GotaTun (needs root)
     Goodput,
@@ -62,9 +62,7 @@ impl Benchmark {
 
     fn run(self, options: &Options) -> Result<()> {
         match self {
-            Self::Engine => {
-                workspace::cargo().args(["bench", "--quiet", "-p", "pacer-sim", "--bench", "engine"]).run()
-            }
+            Self::Engine => direct("cost").and_then(|()| direct("transmitter")),
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
             Self::Profile => profile::run(&options.pacer.resolve()?),
@@ -84,6 +82,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         benchmark.run(options)?;
     }
     Ok(())
+}
+
+/// Runs one of the benchmarks that drive the engine directly.
+fn direct(name: &str) -> Result<()> {
+    workspace::cargo().args(["run", "--quiet", "--release", "-p", "pacer-bench", "--", name]).run()
 }
 
 fn machine() -> Result<String> {

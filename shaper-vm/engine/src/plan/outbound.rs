@@ -1,7 +1,7 @@
 //! What leaves in an epoch: step 2.
 
 use pacer_abi::{Ending, Leak, Nanos, Schedule, code_bits};
-use pacer_cache::prefetch;
+use pacer_cpu::prefetch;
 
 use super::exchange::{Phase, Turn};
 use super::recovery::Slot;
