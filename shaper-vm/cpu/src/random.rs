@@ -11,7 +11,7 @@ pub fn random() -> Option<u64> {
     use core::sync::atomic::Ordering::Relaxed;
 
     const RDRAND: u32 = 1 << 30;
-    const TRIES: usize = 16;
+    const TRIES: usize = 1024;
     // Asking traps to the hypervisor, so the answer is kept.
     static FEATURES: AtomicU32 = AtomicU32::new(0);
     if FEATURES.load(Relaxed) == 0 {

@@ -7,8 +7,8 @@ use crate::directory::Directory;
 use crate::gate::Gate;
 use crate::plan::Planner;
 
-/// The port's record of a lane or a mailbox, rounded up.
-const PORT_RECORD: usize = 64;
+/// The port's record of a lane or a mailbox, with what an interval notes of it, rounded up.
+const PORT_RECORD: usize = 128;
 
 impl TenantConfig {
     /// An upper bound on the bytes of heap that this tenant costs, beside its region.

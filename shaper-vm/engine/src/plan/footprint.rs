@@ -5,6 +5,7 @@ use pacer_abi::Nanos;
 use super::exchange::Exchange;
 use super::recovery::{Fate, MAXIMUM_WINDOW, Recovery};
 use super::sets::{Received, Window};
+use super::wheel::Wheel;
 use super::{MOST_WAITING, Notice, Planner, Tunnel};
 use crate::TenantConfig;
 use crate::footprint::{tree, vector};
@@ -46,7 +47,12 @@ impl Planner {
         let requests = (4 * MOST_WAITING + tunnels * SPARE_RECORDS) * size_of::<u64>()
             + vector::<(Nanos, u32)>(MOST_WAITING)
             + tree::<(u32, pacer_abi::Calls)>(tunnels);
-        lanes * lane + tunnels * tunnel + tables + news + if limits.outward { requests } else { 0 }
+        lanes * lane
+            + tunnels * tunnel
+            + tables
+            + news
+            + Wheel::footprint(limits.geometry.lanes)
+            + if limits.outward { requests } else { 0 }
     }
 }
 

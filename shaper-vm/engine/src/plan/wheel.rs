@@ -6,6 +6,7 @@ use alloc::vec::Vec;
 use pacer_abi::Nanos;
 
 use super::calendar::Calendar;
+use crate::footprint::vector;
 
 const NONE: u32 = u32::MAX;
 
@@ -45,7 +46,7 @@ pub(super) struct Wheel {
 impl Wheel {
     /// A wheel that is emptied about once an `epoch`, and has up to `timers` of them.
     pub(super) fn new(epoch: Nanos, timers: u32) -> Self {
-        let buckets = timers.clamp(256, 4096).next_power_of_two() as usize;
+        let buckets = Self::buckets(timers);
         Self {
             shift: epoch.ilog2(),
             cursor: 0,
@@ -54,6 +55,15 @@ impl Wheel {
             timers: Vec::new(),
             far: Calendar::default(),
         }
+    }
+
+    fn buckets(timers: u32) -> usize {
+        timers.clamp(256, 4096).next_power_of_two() as usize
+    }
+
+    /// The most heap that one takes, beside its calendar.
+    pub(super) fn footprint(timers: u32) -> usize {
+        vector::<(Bucket, u8)>(Self::buckets(timers)) + vector::<(Nanos, Place)>(timers as usize)
     }
 
     /// The earliest time set. After a timer was moved or cleared, it may be early by up to a tick.

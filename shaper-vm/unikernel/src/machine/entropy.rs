@@ -2,12 +2,13 @@
 
 #![allow(unsafe_code, reason = "the instructions exist only on some processors")]
 
-use std::arch::x86_64::{__cpuid, __cpuid_count, _rdrand64_step, _rdseed64_step};
+use std::arch::x86_64::{__cpuid, __cpuid_count, _rdseed64_step};
 use std::mem::MaybeUninit;
 use std::sync::LazyLock;
 
-// Hermit's target assumes both instructions, so `is_x86_feature_detected!` would say yes without looking.
-static HAS_RDRAND: LazyLock<bool> = LazyLock::new(|| __cpuid(1).ecx & (1 << 30) != 0);
+use pacer_cpu::random as rdrand;
+
+// Hermit's target assumes the instruction, so `is_x86_feature_detected!` would say yes without looking.
 static HAS_RDSEED: LazyLock<bool> =
     LazyLock::new(|| __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ebx & (1 << 18) != 0);
 
@@ -16,7 +17,7 @@ const TRIES: usize = 1024;
 
 /// Refuses a processor with no generator, or with one that repeats itself.
 pub(crate) fn check() -> Result<(), &'static str> {
-    if !*HAS_RDRAND && !*HAS_RDSEED {
+    if rdrand().is_none() && !*HAS_RDSEED {
         return Err("no real entropy: the processor has neither RDSEED nor RDRAND. Give the VM a CPU model \
                     with one of them, such as `host` or `max`");
     }
@@ -41,11 +42,6 @@ pub(crate) fn fill(bytes: &mut [u8]) {
     for chunk in bytes.chunks_mut(8) {
         chunk.copy_from_slice(&rdseed().unwrap_or_else(word).to_ne_bytes()[..chunk.len()]);
     }
-}
-
-fn rdrand() -> Option<u64> {
-    // SAFETY: the instruction runs only if the processor has it.
-    HAS_RDRAND.then(|| draw(|word| unsafe { _rdrand64_step(word) }))?
 }
 
 fn rdseed() -> Option<u64> {
