@@ -3,6 +3,7 @@
 mod cost;
 mod feeder;
 mod machine;
+mod memory;
 mod node;
 mod script;
 mod spread;
@@ -13,7 +14,8 @@ use anyhow::{Result, bail};
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some("cost") => cost::run(),
+        Some("memory") => memory::run(),
         Some("transmitter") => transmitter::run(),
-        _ => bail!("name a benchmark: cost or transmitter"),
+        _ => bail!("name a benchmark: cost, memory or transmitter"),
     }
 }

@@ -40,7 +40,7 @@ impl Load {
     }
 
     fn spacing(self) -> Nanos {
-        EPOCH * u64::from(self.exchanges) / u64::from(self.cells)
+        EPOCH * u64::from(self.exchanges.max(1)) / u64::from(self.cells)
     }
 
     /// The hosted default, with room for the load. Very many lanes are shallow, as they would have to be.
@@ -93,7 +93,7 @@ impl Script {
                 }
             }
             guest.release();
-            if tunnels.len() == load.tunnels as usize && opened < load.exchanges {
+            if tunnels.len() == load.tunnels as usize && settled == Nanos::MAX {
                 for _ in 0..(load.cells / 4).min(load.exchanges - opened) {
                     ensure!(
                         guest.send(&Command::Open {

@@ -3,6 +3,7 @@
 mod audit;
 mod goodput;
 mod idle;
+mod latency;
 mod profile;
 
 use std::fs;
@@ -18,7 +19,7 @@ use crate::support::{pacer, workspace};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Run this benchmark [default: engine, goodput and idle]
+    /// Run this benchmark [default: engine, goodput, latency and idle]
     #[arg(value_enum)]
     benchmark: Option<Benchmark>,
     /// Run only the services whose names contain this
@@ -33,10 +34,12 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
-    /// The engine's cost per cell, and the masked transmitter's rate, beside a bare seal
+    /// The engine's cost per cell, the masked transmitter's rate, and memory per tunnel
     Engine,
     /// iperf3 through a steady class beside GotaTun (needs root)
     Goodput,
+    /// What a request takes beyond the round trip and its schedule (needs root)
+    Latency,
     /// The processor time and traffic of an idle tunnel (needs root)
     Idle,
     /// Schedules fitted to a recorded nginx beside the paper's recipe (needs root)
@@ -53,7 +56,7 @@ impl Benchmark {
             Self::Engine => return Ok(()),
             Self::Services => return services::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
-            Self::Idle => tools::require(&[IP, NSENTER])?,
+            Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
             Self::Profile => tools::require(&[IP, NGINX, NSENTER, OPENSSL])?,
             Self::Audit => tools::require(&[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP])?,
         }
@@ -62,8 +65,9 @@ impl Benchmark {
 
     fn run(self, options: &Options) -> Result<()> {
         match self {
-            Self::Engine => direct("cost").and_then(|()| direct("transmitter")),
+            Self::Engine => ["cost", "transmitter", "memory"].into_iter().try_for_each(direct),
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
+            Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
             Self::Profile => profile::run(&options.pacer.resolve()?),
             Self::Audit => audit::run(&options.pacer.resolve()?),
@@ -73,7 +77,7 @@ impl Benchmark {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    const SPEED: &[Benchmark] = &[Benchmark::Engine, Benchmark::Goodput, Benchmark::Idle];
+    const SPEED: &[Benchmark] = &[Benchmark::Engine, Benchmark::Goodput, Benchmark::Latency, Benchmark::Idle];
     let benchmarks = if options.benchmark.is_some() { options.benchmark.as_slice() } else { SPEED };
     benchmarks.iter().try_for_each(|benchmark| benchmark.require())?;
     println!("{}", machine()?);
