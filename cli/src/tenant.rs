@@ -70,6 +70,9 @@ pub(crate) struct Settings {
     /// The least spacing that its classes may have, such as 100us
     #[arg(long, value_name = "TIME")]
     min_spacing: Option<String>,
+    /// Let data cross between its guest and its tunnels only this often, such as 10ms
+    #[arg(long, value_name = "TIME")]
+    interval: Option<String>,
     /// The most cells that it sends in a second
     #[arg(long, value_name = "CELLS")]
     max_rate: Option<u32>,

@@ -29,6 +29,8 @@ fn an_error_names_its_line_and_its_fix() {
         ("[vm]\nimage = 'i'\n[tenant.a]\naddress = '10.0.2.15/24'", 3, "add forward"),
         ("[tenant.a]\nmemory = 16", 2, "a size from"),
         ("[tenant.a]\nmax_rate = 0", 2, "a whole number from 1"),
+        ("[tenant.a]\ninterval = '900us'", 2, "from 1 ms to 1 s"),
+        ("[tenant.a]\nparent = 'a'", 2, "an earlier tenant"),
         ("[tenant.a]\nuser = ''", 2, "a Unix name"),
         ("[tenant.'../a']", 1, "rename"),
         ("[tenant.a]\naddress6 = '::1'\n[tenant.b]\naddress6 = '::1'", 3, "same address and port as `a`"),
@@ -83,4 +85,12 @@ fn the_directories_are_found_in_a_file_that_is_not_valid() {
         .unwrap();
     let expected = Directories { run_dir: "/r".into(), state_dir: home.path().join("state") };
     assert_eq!(Directories::load(&path).unwrap(), expected);
+}
+
+#[test]
+fn a_child_joins_its_parent_s_family_and_has_its_own_interval() {
+    let text = "[tenant.a]\naddress6 = '::1'\n[tenant.b]\naddress6 = '::2'\nparent = 'a'\ninterval = '10ms'";
+    let [a, b] = [0, 1].map(|place| parse(text).unwrap().tenants[place].limits);
+    assert!(a.family.is_some() && a.family == b.family && b.outward && !a.outward);
+    assert_eq!((a.interval, b.interval), (None, Some(10 * MILLIS)));
 }

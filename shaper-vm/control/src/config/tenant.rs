@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 
-use pacer_abi::Name;
+use pacer_abi::{MILLIS, Name, SECONDS};
 use pacer_admin::Cidr;
 use pacer_engine::TenantConfig;
 use pacer_user::table::{Entry, Result};
@@ -82,6 +82,11 @@ impl Tenant {
             })
         })?;
         let min_spacing = table.take("min_spacing", Entry::duration)?.unwrap_or(0);
+        let interval = table.take("interval", |entry| {
+            let (interval, shortest) = (entry.duration()?, MILLIS.max(config.shaper.settings.engine.epoch));
+            let rule = "from 1 ms to 1 s, and no shorter than `epoch`";
+            (shortest..=SECONDS).contains(&interval).then_some(interval).ok_or_else(|| entry.expected(rule))
+        })?;
         let parent = table.take("parent", |entry| {
             let is_parent =
                 |text: &str| others.iter().any(|other| other.name == text && other.parent.is_none());
@@ -98,7 +103,7 @@ impl Tenant {
         let address = v4.or(v6).ok_or_else(|| error("has no address; add `address` or `address6`"))?;
         let (second_address, port) = (v4.and(v6), port.unwrap_or(DEFAULT_PORT));
         let family = Name::new(parent.as_deref().unwrap_or(name));
-        let limits = TenantConfig { min_spacing, outward, family, ..config.shaper.tenant() };
+        let limits = TenantConfig { min_spacing, outward, family, interval, ..config.shaper.tenant() };
         let limits = quota.fit(config, limits).map_err(|problem| error(&problem))?;
         let (name, memory) = (name.into(), quota::cost(vm, &limits));
         let tenant = Self {
