@@ -57,14 +57,35 @@ fn answer(mut stream: &TcpStream) -> Result<()> {
         offset += count;
     }
     let Script { request, response } = Script::new(u64::from_le_bytes(seed));
-    while let Ok(count) = stream.read(&mut buffer) {
-        script::check(&request, offset, &buffer[..count])?;
-        offset += count;
+    loop {
         // A write that fails uses up the reset, after which a read would look like a clean end.
         let respond = || { stream }.write_all(&response).and_then(|()| stream.shutdown(Shutdown::Write));
-        if count == 0 || offset == request.len() && respond().is_err() {
-            break;
+        if offset == request.len() && respond().is_err() {
+            return Ok(());
         }
+        let Ok(count) = stream.read(&mut buffer) else { return Ok(()) };
+        script::check(&request, offset, &buffer[..count])?;
+        if count == 0 {
+            return Ok(());
+        }
+        offset += count;
     }
-    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::support::process::PATIENCE;
+
+    #[test]
+    fn a_request_that_is_only_its_seed_is_answered() -> Result<()> {
+        let script = (0..).map(Script::new).find(|script| script.request.len() == SEED_BYTES).unwrap();
+        let (origin, mut response) = (Origin::start()?, Vec::new());
+        let mut stream = TcpStream::connect(origin.address)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(&script.request)?;
+        stream.read_to_end(&mut response)?;
+        assert_eq!(response, script.response);
+        origin.check()
+    }
 }
