@@ -17,7 +17,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
         config: PathBuf,
     },
-    /// Show a running shaper's counters, none of which depends on a secret
+    /// Show a running shaper's public counters, and which guests are cut off
     Status {
         #[command(flatten)]
         target: Target,

@@ -1,4 +1,4 @@
-//! The provider's view of a shaper. None of it depends on a secret.
+//! The provider's view of a shaper. All of it is public, but for whether a guest is cut off.
 
 use std::fmt;
 use std::net::SocketAddr;
