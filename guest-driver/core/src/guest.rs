@@ -281,6 +281,17 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// Fails every flow that had a tunnel, and schedules a new greeting.
     fn detach(&mut self, trouble: Trouble) {
+        // Each failed greeting comes here too, and has nothing to end.
+        if !matches!(self.session, Session::Detached(_)) {
+            self.end_session(trouble);
+        }
+        self.session = Session::Detached(self.now.saturating_add(RETRY));
+        if self.trouble.replace(trouble) != Some(trouble) {
+            self.notify(Notice::Detached(trouble));
+        }
+    }
+
+    fn end_session(&mut self, trouble: Trouble) {
         for index in (0..).take(self.tables.tunnels.len()) {
             self.drop_tunnel(index, Error::Detached(trouble));
         }
@@ -289,10 +300,6 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             if self.flows.get_mut(index as usize).is_some_and(|flow| core::mem::take(&mut flow.holding)) {
                 self.review(index);
             }
-        }
-        self.session = Session::Detached(self.now.saturating_add(RETRY));
-        if self.trouble.replace(trouble) != Some(trouble) {
-            self.notify(Notice::Detached(trouble));
         }
     }
 

@@ -255,7 +255,7 @@ impl State {
     fn advance(&mut self) -> io::Result<()> {
         let now = clock::now();
         let mut deadline = self.guest.poll(now);
-        if self.link.wake.is_none() {
+        if self.link.wake.is_none() && self.guest.is_attached() {
             deadline = deadline.min(now + self.cadence.period(self.guest.is_idle()));
         }
         self.alarm.ring_by(deadline)?;
