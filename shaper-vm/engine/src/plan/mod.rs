@@ -50,7 +50,7 @@ pub(crate) trait Declassified {
 }
 
 /// A packet that will leave in this epoch's batch.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Planned {
     pub(crate) tunnel: u32,
     pub(crate) to: SocketAddr,
@@ -59,7 +59,7 @@ pub(crate) struct Planned {
     pub(crate) form: Form,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Form {
     Cell { lane: u32, label: Label, source: Source },
     Note(Note),
@@ -104,8 +104,11 @@ pub(crate) struct Planner {
     starved: VecDeque<u32>,
     /// The requests that wait, in all tunnels.
     waiting: usize,
-    /// How many exchanges had started at the last extension.
-    last_extended: u64,
+    /// Responses that came to their first chance of an extension, since one last took it.
+    extensions_offered: u64,
+    /// Leases that came up for renewal, since one was last renewed. Both counts run across all tunnels, so that a
+    /// charge also pays for saying in which one it happened.
+    renewals_offered: u64,
     allowance: Allowance,
     calls: Calls,
     drain: Option<drain::Drain>,
@@ -131,7 +134,8 @@ impl Planner {
             ready: VecDeque::new(),
             starved: VecDeque::new(),
             waiting: 0,
-            last_extended: 0,
+            extensions_offered: 0,
+            renewals_offered: 0,
             allowance: Allowance::new(limits.max_rate, config.epoch),
             calls: Calls::default(),
             drain: None,

@@ -138,13 +138,15 @@ impl Planner {
                     break;
                 }
                 // Which exchange it was, and then one bit for each answer.
-                let since = self.traffic.exchanges - self.last_extended;
-                let cost = if is_first { code_bits(since) + 1 } else { 1 };
+                self.extensions_offered += u64::from(is_first);
+                let cost = if is_first { code_bits(self.extensions_offered) + 1 } else { 1 };
                 let granted =
                     self.ledger.entry(Leak::Extension).bits + cost <= budget.into() && guest.more(lane, 0);
                 if granted {
                     self.ledger.charge(Leak::Extension, cost);
-                    self.last_extended = self.traffic.exchanges;
+                    if is_first {
+                        self.extensions_offered = 0;
+                    }
                 }
                 exchange.extend(granted);
             }
@@ -181,11 +183,11 @@ impl Planner {
         let exchange = &mut self.exchanges[lane as usize];
         let is_client = live(&mut self.tunnels, exchange.tunnel).is_some_and(|tunnel| tunnel.is_client());
         let was_running = exchange.phase == Phase::Running;
-        let Some(lease) = &mut exchange.lease else { return };
-        lease.asked += 1;
+        let Some(lease) = &exchange.lease else { return };
+        self.renewals_offered += 1;
         let running = guest.more(lane, lease.linger);
         if running {
-            self.ledger.charge(Leak::LeaseRenewal, code_bits(core::mem::take(&mut lease.asked)));
+            self.ledger.charge(Leak::LeaseRenewal, code_bits(core::mem::take(&mut self.renewals_offered)));
             exchange.begin_lease(now);
         } else {
             exchange.next = if is_client { Nanos::MAX } else { now + lease.length };
@@ -193,6 +195,69 @@ impl Planner {
         }
         if running != was_running {
             self.notices.push_back(Notice::Lease { lane, running });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use core::net::{Ipv4Addr, SocketAddr};
+
+    use pacer_abi::{Class, Exchange, Geometry, Key, Ledger, MILLIS, Name, Steady};
+
+    use super::*;
+    use crate::directory::KeyId;
+    use crate::handshake::Terms;
+    use crate::plan::Tunnel;
+    use crate::wire::Label;
+    use crate::{Config, TenantConfig};
+
+    /// A guest for which data waits in every eighth lane.
+    struct Sparse;
+
+    impl Declassified for Sparse {
+        fn indicator(&self, _: u32) -> Option<u32> {
+            None
+        }
+
+        fn more(&self, lane: u32, _: Nanos) -> bool {
+            lane % 8 == 7
+        }
+    }
+
+    /// Runs 64 tunnels side by side, until each has been asked once.
+    fn ledger(schedule: Schedule) -> Ledger {
+        let (config, peer) = (Config::default(), SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
+        let mut planner = Planner::new(config, &TenantConfig::new(Geometry::hosted(1184)));
+        let (class, cell_size) = (Class { name: Name::DEFAULT, schedule }, config.cell_size);
+        let terms = Terms { class, cell_size, heartbeat: config.heartbeat, exchanges: 1, peer_ack_delay: 0 };
+        let key = Key([7; 32]);
+        let mut directory = Directory::default();
+        directory.add_key(key).unwrap();
+        for index in 0..64 {
+            let role = Role::Server { key: KeyId::of(&key) };
+            planner.open_tunnel(index, Tunnel::new(role, peer, terms, MILLIS, 0), 0);
+            let request = Label { exchange: 0, slot: 0, last: false, term: 0 };
+            let admission = planner.admit(index, 0, &request);
+            planner.on_cell(index, 0, &request, admission, 0);
+        }
+        for now in [MILLIS, 2 * MILLIS] {
+            planner.advance(now, &directory, &Sparse);
+            planner.plan(now, 256, &Sparse, |_| {});
+        }
+        planner.ledger
+    }
+
+    #[test]
+    fn a_charge_pays_for_saying_in_which_of_many_tunnels_data_waited() {
+        let extended = Exchange { request_cells: 1, extend: Some(1000), ..Exchange::new(MILLIS, MILLIS, 1) };
+        let leased = Steady { lease: Some(2 * MILLIS), ..Steady::new(MILLIS, MILLIS) };
+        for (leak, schedule) in
+            [(Leak::Extension, Schedule::Exchange(extended)), (Leak::LeaseRenewal, Schedule::Steady(leased))]
+        {
+            let entry = ledger(schedule).entry(leak);
+            // There are more than 2^32 ways to choose 8 of 64.
+            assert!(entry.count == 8 && entry.bits > 32, "{leak:?}: {entry:?}");
         }
     }
 }
