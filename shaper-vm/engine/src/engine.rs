@@ -23,6 +23,9 @@ pub struct TenantId {
 }
 
 impl TenantId {
+    #[cfg(test)]
+    pub(crate) const FIRST: Self = Self { index: 0, serial: 1 };
+
     /// A small number that no other present tenant has, for tables.
     pub fn index(self) -> usize {
         self.index

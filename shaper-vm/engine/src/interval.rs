@@ -9,6 +9,7 @@ use alloc::vec::Vec;
 
 use pacer_abi::{Entry, Geometry, Leak, Ledger, MEMO_BYTES, Nanos, Offer};
 
+#[derive(Debug)]
 pub(crate) struct Interval {
     period: Nanos,
     /// The next boundary, once the first epoch has fixed where they lie.

@@ -28,6 +28,8 @@ mod gate;
 mod handshake;
 mod interval;
 mod keys;
+#[cfg(test)]
+mod model;
 mod pipeline;
 mod plan;
 mod port;

@@ -56,6 +56,7 @@ pub(crate) struct Public<'a> {
     pub(crate) directory: &'a Directory,
 }
 
+#[derive(Debug)]
 pub(crate) struct Port<M> {
     pub(crate) end: ShaperEnd<M>,
     /// The boundary being prepared, or the arrival time of the packet being read.

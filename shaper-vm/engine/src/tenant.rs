@@ -94,19 +94,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         }
 
         if header.is_cell {
-            let (label, content) = Label::parse(body)?;
-            let admission = self.planner.admit(index, header.number, &label);
-            let lane = match admission {
-                Admission::Refused => return None,
-                Admission::Slot(lane) => Some(lane),
-                // A late guest's replacement can be a dummy, so a second copy of a slot may still be news.
-                Admission::Surplus | Admission::Declined => None,
-            };
-            self.relay(stamp);
-            if admission != Admission::Declined {
-                self.deliver(index, lane, content, &body[Label::SIZE..][..payload_size(size)]);
-            }
-            self.planner.on_cell(index, header.number, &label, admission, stamp);
+            self.receive_cell(index, header.number, body, size, stamp)?;
         } else {
             let (note, content) = Note::parse(body)?;
             self.planner.is_new_note(index, header.number).then_some(())?;
@@ -117,6 +105,32 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         let gate = &mut self.gate;
         self.planner.on_heard(index, from, stamp, || gate.agreement(index).map_or(0, |a| a.next_challenge()));
         self.relay(stamp);
+        Some(())
+    }
+
+    /// Takes in the opened body of a cell of `size` bytes, unless it is refused.
+    #[inline]
+    pub(crate) fn receive_cell(
+        &mut self,
+        index: u32,
+        number: u64,
+        body: &[u8],
+        size: usize,
+        stamp: Nanos,
+    ) -> Option<()> {
+        let (label, content) = Label::parse(body)?;
+        let admission = self.planner.admit(index, number, &label);
+        let lane = match admission {
+            Admission::Refused => return None,
+            Admission::Slot(lane) => Some(lane),
+            // A late guest's replacement can be a dummy, so a second copy of a slot may still be news.
+            Admission::Surplus | Admission::Declined => None,
+        };
+        self.relay(stamp);
+        if admission != Admission::Declined {
+            self.deliver(index, lane, content, &body[Label::SIZE..][..payload_size(size)]);
+        }
+        self.planner.on_cell(index, number, &label, admission, stamp);
         Some(())
     }
 

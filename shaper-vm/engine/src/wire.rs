@@ -94,7 +94,7 @@ pub struct Header {
     pub number: u64,
     /// The receiver's name for the tunnel.
     pub tunnel: u32,
-    /// Fresh randomness for the nonce, drawn once for each batch.
+    /// Fresh randomness for the nonce, drawn once for every 16 packets of a batch.
     pub salt: u64,
 }
 

@@ -2,6 +2,7 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
+use core::fmt;
 
 use pacer_abi::Nanos;
 
@@ -30,7 +31,6 @@ struct Bucket {
 const EMPTY: Bucket = Bucket { first: NONE, least: Nanos::MAX };
 
 /// A timer wheel (Varghese and Lauck) for the near future, and a calendar for the rest.
-#[derive(Debug)]
 pub(super) struct Wheel {
     /// A bucket spans this power of two of nanoseconds: a tick.
     shift: u32,
@@ -41,6 +41,15 @@ pub(super) struct Wheel {
     occupied: Vec<u64>,
     timers: Vec<(Nanos, Place)>,
     far: Calendar,
+}
+
+/// Leaves out the empty buckets.
+impl fmt::Debug for Wheel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { shift, cursor, buckets, occupied, timers, far } = self;
+        let buckets: Vec<_> = buckets.iter().filter(|bucket| bucket.first != NONE).collect();
+        f.debug_tuple("Wheel").field(&(shift, cursor, buckets, occupied, timers, far)).finish()
+    }
 }
 
 impl Wheel {

@@ -1,0 +1,132 @@
+//! The secret half of a run: a guest that does anything at any time, through the real region.
+
+use core::fmt;
+use core::ops::Deref;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+use std::rc::Rc;
+
+use pacer_abi::{Attachment, Event, GuestEnd, Handle, Incoming, MEMO_BYTES};
+
+/// The size of the region's cell buffers, which is the least allowed.
+pub(super) const PAYLOAD: u32 = 256;
+
+#[derive(Clone)]
+pub(super) struct Region(pub(super) Rc<[AtomicU64]>);
+
+impl Deref for Region {
+    type Target = [AtomicU64];
+
+    fn deref(&self) -> &[AtomicU64] {
+        &self.0
+    }
+}
+
+/// A fingerprint takes in the words directly, which is far quicker than printing them.
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Region")
+    }
+}
+
+/// Something secret that happens between two boundaries. A guest that is slow, or hangs, does none of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Act {
+    /// Queues a cell.
+    Queue,
+    /// Answers the losses that it has heard of.
+    Answer,
+    /// Names the class with this number.
+    Name(u32),
+    /// Says that data waits, or takes that back.
+    More,
+    /// Posts a memo.
+    Post,
+    /// The client's next cell holds a payload.
+    Hear,
+    /// Publishes an impossible count of cells.
+    Lie,
+    /// Overwrites the whole region.
+    Ruin,
+    /// Dies, and attaches again.
+    Restart,
+}
+
+#[derive(Debug)]
+pub(super) struct Guest {
+    pub(super) end: GuestEnd<Region>,
+    pub(super) region: Region,
+    pub(super) mind: Mind,
+    pub(super) hears: bool,
+}
+
+/// What a restart or a ruined region takes from a guest.
+#[derive(Debug, Default)]
+pub(super) struct Mind {
+    tunnel: Option<Handle>,
+    lane: Option<Handle>,
+    queued: u32,
+    /// The numbers of the losses that it has not answered.
+    losses: core::ops::Range<u32>,
+    more: bool,
+    pub(super) named: Option<u32>,
+}
+
+impl Guest {
+    pub(super) fn new(region: Region) -> Self {
+        let mut end = GuestEnd::new(region.clone());
+        end.greet().unwrap();
+        Self { end, region, mind: Mind::default(), hears: false }
+    }
+
+    pub(super) fn act(&mut self, act: Act) {
+        self.catch_up();
+        let Self { end, mind, .. } = self;
+        match (act, mind.lane) {
+            (Act::Queue, Some(lane)) => {
+                end.queue(lane, mind.queued, 0, b"a secret");
+                mind.queued += 1;
+            }
+            (Act::Answer, Some(lane)) => {
+                mind.losses.by_ref().for_each(|loss| end.repair(lane, loss, Some(0)))
+            }
+            (Act::Name(class), Some(lane)) => {
+                end.indicate(lane, class);
+                mind.named = Some(class);
+            }
+            (Act::More, Some(lane)) => {
+                mind.more = !mind.more;
+                end.set_more(lane, mind.more);
+            }
+            (Act::Lie, Some(lane)) => end.queue(lane, 1 << 20, 0, &[]),
+            (Act::Post, _) => {
+                mind.tunnel.into_iter().for_each(|tunnel| end.post(tunnel, 1, &[1; MEMO_BYTES]))
+            }
+            (Act::Hear, _) => self.hears = true,
+            (Act::Ruin, _) => {
+                self.region.iter().for_each(|word| word.store(u64::MAX, Relaxed));
+                *mind = Mind::default();
+            }
+            (Act::Restart, _) => {
+                // In a ruined region this fails, and the guest stays away.
+                let _ = end.greet();
+                *mind = Mind::default();
+            }
+            (_, None) => {}
+        }
+    }
+
+    fn catch_up(&mut self) {
+        if !matches!(self.end.attachment(), Ok(Attachment::Attached(_))) {
+            return;
+        }
+        while let Some(incoming) = self.end.receive(&mut [0; 2048]).unwrap() {
+            match incoming {
+                Incoming::Event(Event::TunnelUp(up)) => self.mind.tunnel = Some(up.tunnel),
+                Incoming::Event(Event::Opened { lane, .. }) => self.mind.lane = Some(lane),
+                Incoming::Event(Event::Lost { repair, .. }) => self.mind.losses.end = repair + 1,
+                _ => {}
+            }
+        }
+    }
+}

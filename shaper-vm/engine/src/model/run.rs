@@ -1,0 +1,254 @@
+//! One run: a real tenant, with its planner, port and region, taken through epochs as the engine takes it.
+
+use core::fmt::{self, Write};
+use core::hash::Hasher;
+use core::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+use std::hash::DefaultHasher;
+use std::vec::Vec;
+
+use pacer_abi::{Command, Geometry, Key, Leak, Ledger, Nanos, Schedule, ShaperEnd, Traffic};
+
+use super::guest::{Guest, PAYLOAD, Region};
+use super::network::{Mishap, Move, ack};
+use super::{EPOCH, NAMEABLE, Scenario};
+use crate::directory::KeyId;
+use crate::handshake::Terms;
+use crate::plan::{Declassified, Form, Planned, Role, Source, Tunnel};
+use crate::tenant::Tenant;
+use crate::wire::{Content, HEADER, Label, Note, TAG};
+use crate::{Batch, Config, DEFAULT_CELL_SIZE, TenantConfig, TenantId};
+
+const CLIENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7443));
+const KEY: Key = Key([7; 32]);
+const GEOMETRY: Geometry = Geometry {
+    payload: PAYLOAD,
+    tunnels: 1,
+    lanes: 1,
+    depth: 16,
+    cells: 16,
+    event_words: 8192,
+    command_words: 128,
+};
+const BATCH_LIMIT: usize = 12;
+/// The first congestion window.
+const WINDOW: usize = 10;
+
+/// A leak that is planted between the real parts, to show that the search finds it. The engine has no such switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Flaw {
+    /// A slot with no payload sends nothing.
+    SkipsDummies,
+    /// Loss detection counts a lost dummy as arrived, so only a lost payload earns a replacement.
+    ForgivesLostDummies,
+    /// An indicator that is not there at its offset gets one more epoch to arrive.
+    AwaitsIndicator,
+    /// The planner acts on the `more` bit, and the ledger does not hear of it.
+    ForgetsCharges,
+}
+
+/// Something that a search must come by, or it has shown nothing about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Sight {
+    Payload,
+    Dummy,
+    Memo,
+    ReplacedByPayload,
+    ReplacedByDummy,
+    ClosedWindow,
+    FullBatch,
+    Named,
+    NamedLate,
+    NamedForbidden,
+    Extended,
+    Renewed,
+    Lapsed,
+    Ended,
+    CutOff,
+    Reattached,
+    /// Two runs that were compared put different things in the same packets.
+    SecretsDiffer,
+}
+
+/// All that two runs must agree on at a boundary. It is more than an observer sees, since labels and notes are sealed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Wire {
+    pub(super) packets: Vec<Planned>,
+    /// When the shell must wake.
+    pub(super) next_due: Nanos,
+    /// What the provider's metrics show.
+    traffic: Traffic,
+}
+
+impl Wire {
+    pub(super) fn cells(&self) -> impl Iterator<Item = &Planned> {
+        self.packets.iter().filter(|packet| matches!(packet.form, Form::Cell { .. }))
+    }
+}
+
+/// What a run may show at a boundary. Two runs are compared for as long as they agree on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Released {
+    /// Whether an allowed class stands named at the indicator's offset. This comes from the guest's own record, and
+    /// not from what the shaper read.
+    named: bool,
+    ledger: Ledger,
+}
+
+/// What happened at a boundary.
+pub(super) struct Outcome {
+    pub(super) wire: Wire,
+    pub(super) released: Released,
+    /// What the cells held.
+    pub(super) contents: Vec<Content>,
+    pub(super) sights: Vec<Sight>,
+    pub(super) is_over: bool,
+}
+
+pub(super) struct Run {
+    tenant: Tenant<Region>,
+    pub(super) guest: Guest,
+    batch: Batch,
+    flaw: Option<Flaw>,
+    /// When the indicator is due to be read. The request arrives at the first boundary.
+    read_at: Option<Nanos>,
+    /// A bit for each cell that left without a payload.
+    dummies: u64,
+}
+
+impl Run {
+    /// A tenant whose guest has installed its classes, with one tunnel just up.
+    pub(super) fn new(scenario: &Scenario) -> Self {
+        let config =
+            Config { epoch: EPOCH, guest_delay: EPOCH, batch_limit: BATCH_LIMIT, ..Config::default() };
+        let region = Region((0..GEOMETRY.words().unwrap()).map(|_| AtomicU64::new(0)).collect());
+        let end = ShaperEnd::format(region.clone(), GEOMETRY, 1).unwrap();
+        let mut tenant = Tenant::new(TenantId::FIRST, config, TenantConfig::new(GEOMETRY), end);
+        let mut guest = Guest::new(region);
+        let classes = scenario.classes.iter().copied().map(Command::Class);
+        assert!(classes.chain([Command::Key(KEY), Command::Commit]).all(|command| guest.end.send(&command)));
+        tenant.advance(0);
+
+        let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
+        let terms =
+            Terms { class, cell_size: config.cell_size, heartbeat, exchanges: 1, peer_ack_delay: EPOCH };
+        let role = Role::Server { key: KeyId::of(&KEY) };
+        tenant.planner.open_tunnel(0, Tunnel::new(role, CLIENT, terms, EPOCH, 0), 0);
+        tenant.publish(0, &Ledger::default());
+        let read_at = match class.schedule {
+            Schedule::Exchange(timetable) => timetable.indicator_at.map(|offset| EPOCH + offset),
+            Schedule::Steady(_) => None,
+        };
+        Self { tenant, guest, batch: Batch::new(&config), flaw: scenario.flaw, read_at, dummies: 0 }
+    }
+
+    /// The epoch with this number: receives, plans, fills and publishes.
+    pub(super) fn epoch(&mut self, number: usize, input: &Move) -> Outcome {
+        let now = input.now;
+        self.receive(number, input);
+        let (tenant, flaw) = (&mut self.tenant, self.flaw);
+        let (is_read, before) = (self.read_at == Some(now), tenant.planner.ledger);
+        let was_leased = tenant.planner.steady_lane(0).is_some_and(|(_, running)| running);
+        if !(flaw == Some(Flaw::AwaitsIndicator) && is_read && tenant.port.indicator(0).is_none()) {
+            tenant.advance(now);
+        }
+        self.batch.clear();
+        let quota = if input.mishap == Some(Mishap::FullBatch) { 0 } else { BATCH_LIMIT };
+        tenant.plan(now, quota, &mut self.batch);
+        if flaw == Some(Flaw::ForgetsCharges) {
+            tenant.planner.ledger = before;
+        }
+
+        let (mut packets, mut contents, mut sights) = (Vec::new(), Vec::new(), Vec::new());
+        for at in 0..self.batch.planned_count() {
+            let (_, planned, bytes) = self.batch.planned(at);
+            tenant.fill(planned, bytes);
+            if let Form::Cell { source, .. } = planned.form {
+                let (_, content) = Label::parse(&bytes[HEADER..]).unwrap();
+                self.dummies |= u64::from(content != Content::Payload) << planned.number;
+                contents.push(content);
+                sights.push(match (source, content) {
+                    (_, Content::Memo) => Sight::Memo,
+                    (Source::Fresh, Content::Payload) => Sight::Payload,
+                    (Source::Fresh, Content::Empty) => Sight::Dummy,
+                    (Source::Repair(_), Content::Payload) => Sight::ReplacedByPayload,
+                    (Source::Repair(_), Content::Empty) => Sight::ReplacedByDummy,
+                });
+                if flaw == Some(Flaw::SkipsDummies) && content == Content::Empty {
+                    continue;
+                }
+            }
+            packets.push(*planned);
+        }
+        tenant.publish(now, &Ledger::default());
+
+        let (planner, named) = (&tenant.planner, self.guest.mind.named);
+        let wire = Wire { packets, next_due: tenant.next_due(), traffic: planner.traffic };
+        let released = Released { named: is_read && named == Some(NAMEABLE), ledger: planner.ledger };
+        let is_over = planner.has_free_lane();
+        let is_allowed = named == Some(NAMEABLE) && self.read_at.is_some();
+        let seen = [
+            // Only the nameable class sends so many, and by then its last slot is due as well.
+            (Sight::ClosedWindow, contents.len() == WINDOW),
+            (Sight::FullBatch, quota == 0 && wire.next_due <= now),
+            (Sight::Named, released.named),
+            (Sight::NamedLate, is_allowed && is_over && planner.traffic.cells_sent < WINDOW as u64),
+            (
+                Sight::NamedForbidden,
+                named.is_some() && !is_allowed && self.read_at.is_none_or(|at| at == now),
+            ),
+            (Sight::Extended, planner.ledger.entry(Leak::Extension).count > 0),
+            (Sight::Renewed, planner.ledger.entry(Leak::LeaseRenewal).count > 0),
+            (Sight::Lapsed, was_leased && planner.steady_lane(0) == Some((0, false))),
+            (Sight::Ended, is_over),
+            (Sight::CutOff, tenant.port.end.fault().is_some()),
+            (Sight::Reattached, tenant.port.end.incarnation() > Some(1)),
+        ];
+        sights.extend(seen.into_iter().filter_map(|(sight, seen)| seen.then_some(sight)));
+        Outcome { wire, released, contents, sights, is_over }
+    }
+
+    /// Takes in the client's packets, as they are once opened.
+    fn receive(&mut self, number: usize, &Move { now, cell, received, .. }: &Move) {
+        let tenant = &mut self.tenant;
+        tenant.port.now = now;
+        if let Some(label) = cell {
+            let content = if self.guest.hears { Content::Payload } else { Content::Empty };
+            let mut body = [0; DEFAULT_CELL_SIZE - HEADER - TAG];
+            body[..Label::SIZE].copy_from_slice(&label.emit(content));
+            tenant.receive_cell(0, label.slot, &body, DEFAULT_CELL_SIZE, now).unwrap();
+        }
+        if let Some(received) = received {
+            let forgiven = if self.flaw == Some(Flaw::ForgivesLostDummies) { self.dummies } else { 0 };
+            let note = Note { ack: ack(received | forgiven), ..Note::default() };
+            tenant.planner.on_note(0, number as u64, &note, CLIENT, now);
+        }
+        if cell.is_some() || received.is_some() {
+            tenant.planner.on_heard(0, CLIENT, now, || 0);
+        }
+    }
+
+    /// A hash of all that can differ between two runs. It goes through `Debug`, so that it misses no new field.
+    pub(super) fn fingerprint(&self) -> u64 {
+        struct Digest(DefaultHasher);
+        impl Write for Digest {
+            fn write_str(&mut self, text: &str) -> fmt::Result {
+                self.0.write(text.as_bytes());
+                Ok(())
+            }
+        }
+        let mut digest = Digest(DefaultHasher::new());
+        let Self { tenant: Tenant { planner, port, .. }, guest, dummies, .. } = self;
+        write!(digest, "{planner:?} {port:?} {guest:?} {dummies}").unwrap();
+        let mut last = 0;
+        for (at, word) in guest.region.iter().enumerate() {
+            let word = word.load(Relaxed);
+            if word != core::mem::replace(&mut last, word) {
+                digest.0.write_usize(at);
+                digest.0.write_u64(word);
+            }
+        }
+        digest.0.finish()
+    }
+}
