@@ -16,6 +16,7 @@ mod cycles;
 mod gate;
 mod grid;
 mod margin;
+pub mod mitigation;
 
 pub use clock::{Clock, Noise};
 #[cfg(target_arch = "x86_64")]

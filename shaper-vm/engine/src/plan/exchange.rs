@@ -3,6 +3,7 @@
 use alloc::collections::VecDeque;
 
 use pacer_abi::{Exchange as Timetable, MILLIS, Nanos, Steady};
+use pacer_timing::mitigation::Steps;
 
 use super::sets::Window;
 use crate::wire::Label;
@@ -46,8 +47,6 @@ pub(super) struct Lease {
     term: u8,
     /// One more than the newest of the peer's slots, whose term alone counts.
     heard: u64,
-    /// Times that the guest was asked since it last said yes.
-    pub(super) asked: u64,
 }
 
 /// Predictive mitigation of a response's length (Zhang, Askarov and Myers): each time that the prediction falls
@@ -55,6 +54,8 @@ pub(super) struct Lease {
 #[derive(Clone, Copy, Debug)]
 struct Extension {
     budget: u32,
+    /// The first prediction.
+    cells: u32,
     doublings: u32,
 }
 
@@ -141,7 +142,6 @@ impl Exchange {
             slots: length.div_ceil(spacing),
             term: 0,
             heard: 0,
-            asked: 0,
         });
         let phase = if lease.is_some() { Phase::Dozing } else { Phase::Running };
         let next = match class.lease {
@@ -158,7 +158,7 @@ impl Exchange {
 
     /// Starts a response, whose request was complete at `anchor`.
     pub(super) fn respond(&mut self, anchor: Nanos, class: &Timetable) {
-        self.extension = class.extend.map(|budget| Extension { budget, doublings: 0 });
+        self.extension = class.extend.map(|budget| Extension { budget, cells: class.cells, doublings: 0 });
         self.run(anchor + class.delay, class.spacing, class.cells + u32::from(self.extension.is_some()));
     }
 
@@ -174,7 +174,9 @@ impl Exchange {
     pub(super) fn extend(&mut self, granted: bool) {
         let doubled =
             self.extension.take().filter(|_| granted).map(|e| Extension { doublings: e.doublings + 1, ..e });
-        self.end += if granted { self.slot } else { 0 };
+        if let Some(Extension { cells, doublings, .. }) = doubled {
+            self.end = Steps::doubling(cells.into()).at(doublings) + 1;
+        }
         self.extension = doubled.filter(|extension| extension.doublings < MOST_DOUBLINGS);
     }
 
