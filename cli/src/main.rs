@@ -5,6 +5,7 @@ mod calibrate;
 mod connect;
 mod describe;
 mod doctor;
+mod hold;
 mod http;
 mod init;
 mod keys;

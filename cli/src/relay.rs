@@ -136,7 +136,7 @@ async fn both_ways(
 /// Linux reports a reset once. If it follows the peer's FIN, a write gets `EPIPE`. Otherwise the
 /// write gets `ECONNRESET`, and the next read returns a clean end that the peer never sent. A
 /// failed shutdown (`ENOTCONN`) leaves the report for the read.
-fn closed_cleanly(error: &io::Error) -> bool {
+pub(crate) fn closed_cleanly(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::NotConnected)
 }
 
@@ -182,7 +182,10 @@ pub(crate) async fn copy<R: AsyncRead + Unpin>(
 }
 
 /// Runs `work` while emptying `source`, whose writer may not read until its writes go through.
-async fn while_discarding<T>(mut source: impl AsyncRead + Unpin, work: impl Future<Output = T>) -> T {
+pub(crate) async fn while_discarding<T>(
+    mut source: impl AsyncRead + Unpin,
+    work: impl Future<Output = T>,
+) -> T {
     let discard = async {
         // The relay is already bound to end in a reset.
         let _ = tokio::io::copy(&mut source, &mut tokio::io::sink()).await;

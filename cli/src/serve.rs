@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
-use pacer_user::{Listener, ShaperConfig, Stream, TunnelInfo};
+use pacer_user::{Leak, Listener, ShaperConfig, Stream, TunnelInfo};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
 use tracing::{debug, warn};
 
 use crate::browse::allow::{List, Rule};
+use crate::hold::{self, Hold, Raw};
 use crate::http::{self, Front};
 use crate::net::Address;
 use crate::record::Recorder;
@@ -54,6 +55,8 @@ pub(crate) struct Args {
     status: Option<PathBuf>,
     #[command(flatten)]
     http: http::Args,
+    #[command(flatten)]
+    hold: hold::Args,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -65,7 +68,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         Some(to) => Some(to.resolve().await?),
         None => None,
     };
-    let routes = Arc::new(Routes { to, front, allowed: List::new(&args.allow).await? });
+    let hold = Hold::new(&args.hold, &config.classes, front.is_some())?;
+    let routes = Arc::new(Routes { to, front, hold, allowed: List::new(&args.allow).await? });
     let (asks, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(asks))?;
 
@@ -105,7 +109,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 tokio::spawn(Arc::clone(&routes).forward(flow, tunnel));
             }
             Some(request) = status.request() => {
-                let mut report = Report::new(Role::Serve, &place, &listener.status()?);
+                let mut state = listener.status()?;
+                state.ledger.add(Leak::Misprediction, routes.hold.as_ref().map(Hold::leaked).unwrap_or_default());
+                let mut report = Report::new(Role::Serve, &place, &state);
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child).unzip();
                 report.shaper_pid = pid.flatten();
                 request.answer(async {
@@ -124,6 +130,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 struct Routes {
     to: Option<Vec<SocketAddr>>,
     front: Option<Front>,
+    hold: Option<Hold>,
     allowed: List,
 }
 
@@ -152,9 +159,10 @@ impl Routes {
                 warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", to[0]);
             })
         };
-        match &self.front {
-            Some(front) => front.relay(tcp, flow).await,
-            None => relay(tcp.await?, flow).await,
+        match (&self.front, &self.hold) {
+            (Some(front), hold) => front.relay(tcp, flow, hold.as_ref()).await,
+            (None, Some(hold)) => hold.relay(tcp, &flow, &flow, &flow, Raw).await,
+            (None, None) => relay(tcp.await?, flow).await,
         }
     }
 }

@@ -11,13 +11,17 @@ const FIELD: &[u8] = b"pacer-class:";
 /// The most requests that may await their responses.
 pub(super) const MAX_PIPELINED: usize = 1 << 16;
 
-/// Something that may name the class of the current response. A later one replaces an earlier one.
+/// The end of a message, or something that may name the class of the current response, replacing any before it.
 #[derive(Clone, Copy)]
-pub(super) enum Cue<'a> {
+pub(crate) enum Cue<'a> {
     /// A request's path and query.
     Path(&'a [u8]),
     /// The value of a response's `Pacer-Class`.
     Header(&'a [u8]),
+    /// A request is whole.
+    Asked,
+    /// A request's response ends at this length of the output. One that switches protocols ends with its head.
+    Answered(usize),
 }
 
 /// What a request means for the framing of its response.
@@ -42,6 +46,11 @@ pub(super) struct Conversation {
     uploading: Option<Vec<u8>>,
     /// What followed a request to switch protocols. Only the response tells whether it is HTTP.
     undecided: Vec<u8>,
+    /// A request's head has come, and its end has not been cued.
+    is_asking: bool,
+    /// Likewise for the final response to a request.
+    is_answering: bool,
+    has_switched: bool,
 }
 
 impl Conversation {
@@ -52,6 +61,9 @@ impl Conversation {
             unanswered: VecDeque::new(),
             uploading: None,
             undecided: Vec::new(),
+            is_asking: false,
+            is_answering: false,
+            has_switched: false,
         }
     }
 
@@ -66,6 +78,9 @@ impl Conversation {
                 // A long body takes several exchanges, and the response travels in the last.
                 if let Some(path) = self.uploading.take() {
                     cue(Cue::Path(&path));
+                }
+                if mem::take(&mut self.is_asking) {
+                    cue(Cue::Asked);
                 }
                 if self.unanswered.back().is_some_and(Asked::may_switch) {
                     if self.undecided.len() + input.len() > MAX_HEAD {
@@ -106,8 +121,18 @@ impl Conversation {
                 Piece::Trailers(trailers) => _ = strip(&trailers, output),
                 Piece::Other(bytes) => output.extend_from_slice(&bytes),
             }
+            if (self.has_switched || self.responses.is_between_messages())
+                && mem::take(&mut self.is_answering)
+            {
+                cue(Cue::Answered(output.len()));
+            }
         }
         Ok(())
+    }
+
+    /// Whether the client has sent anything since its last whole request.
+    pub(super) fn is_inside_request(&self) -> bool {
+        !self.requests.is_between_messages() || self.requests.holds_bytes() || !self.undecided.is_empty()
     }
 
     /// Fails if the server's end of stream leaves bytes that can be neither passed on nor dropped.
@@ -132,6 +157,7 @@ impl Conversation {
             upgrade: request.headers.iter().any(|field| field.name.eq_ignore_ascii_case("upgrade")),
         });
         self.requests.expect(body);
+        self.is_asking = true;
         if let Some(path) = request.path.and_then(path_of) {
             cue(Cue::Path(&path));
             self.uploading = (body != Body::Length(0)).then_some(path);
@@ -149,11 +175,13 @@ impl Conversation {
             return Ok(());
         }
         // A server may answer no request at all, as with 408.
+        self.is_answering = !self.unanswered.is_empty();
         let asked = self.unanswered.pop_front().unwrap_or_default();
         let body = match status {
             101 if !asked.upgrade => return Err(Fault::Unasked),
             101 | 200..300 if status == 101 || asked.connect => {
                 self.requests.expect(Body::Rest);
+                self.has_switched = true;
                 Body::Rest
             }
             _ if asked.head || matches!(status, 204 | 304) => Body::Length(0),

@@ -56,9 +56,10 @@ impl Indicator {
         Ok(Self { map, offered: classes.iter().map(|class| class.name).collect(), warned: Mutex::default() })
     }
 
-    /// Gives the indicator that `cue` calls for, if any. A refusal leaves the flow as it was.
-    pub(super) fn give(&self, flow: &Stream, cue: Cue<'_>) {
-        let class = match cue {
+    /// The class that `cue` calls for, if any.
+    pub(super) fn find(&self, cue: Cue<'_>) -> Option<Name> {
+        match cue {
+            Cue::Asked | Cue::Answered(_) => None,
             Cue::Path(path) => self.map.get(path),
             Cue::Header(value) => {
                 let name = str::from_utf8(value).ok().and_then(Name::new);
@@ -69,8 +70,11 @@ impl Indicator {
                 }
                 class
             }
-        };
-        let Some(class) = class else { return };
+        }
+    }
+
+    /// Gives an indicator. A refusal leaves the flow as it was.
+    pub(super) fn give(&self, flow: &Stream, class: Name) {
         // The driver logs a late indicator, and the relay learns of a failed flow by itself.
         if flow.indicate(class).is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
             self.warn_once(format!(

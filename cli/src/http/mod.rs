@@ -2,6 +2,7 @@
 
 mod conversation;
 mod framing;
+mod held;
 mod indicator;
 #[cfg(test)]
 mod tests;
@@ -15,16 +16,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
 use anyhow::Result;
-use pacer_abi::Class;
+use pacer_abi::{Class, Name};
 use pacer_user::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
-use self::conversation::{Conversation, Cue};
+use self::conversation::Conversation;
+pub(crate) use self::conversation::Cue;
 use self::framing::{Fault, MAX_HEAD};
+pub(crate) use self::held::{Classes, Held};
 use self::indicator::Indicator;
+use crate::hold::Hold;
 use crate::relay::{Filter, relay_through};
 
 #[derive(clap::Args)]
@@ -79,9 +83,10 @@ impl Front {
         &self,
         connect: impl Future<Output = io::Result<TcpStream>>,
         flow: Stream,
+        hold: Option<&Hold>,
     ) -> io::Result<()> {
         flow.set_abort_on_drop(true);
-        let watch = Watch { front: self, flow: &flow, state: Mutex::new(Conversation::new()) };
+        let watch = Watch { front: self, flow: &flow, hold, state: Mutex::new(Conversation::new()) };
         let Some(tls) = self.setup().tls.clone() else { return watch.relay(connect, &flow, &flow).await };
         let stream = tls.accept(&flow).await.inspect_err(|error| {
             if error.kind() == ErrorKind::InvalidData {
@@ -97,6 +102,7 @@ impl Front {
 struct Watch<'a> {
     front: &'a Front,
     flow: &'a Stream,
+    hold: Option<&'a Hold>,
     state: Mutex<Conversation>,
 }
 
@@ -107,6 +113,10 @@ impl Watch<'_> {
         reader: impl AsyncRead + Unpin,
         writer: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
+        if let Some(hold) = self.hold {
+            let held = Held::new(self, self.flow.tunnel().map(|tunnel| tunnel.class.name));
+            return hold.relay(connect, self.flow, reader, writer, held).await;
+        }
         let (mut requests, mut early) = (Requests { watch: self, reader }, Vec::new());
         // A busy server is slow to accept. That must not decide whether the map's indicator is in time.
         let read_ahead = async {
@@ -121,12 +131,24 @@ impl Watch<'_> {
         relay_through(tcp, self.flow, io::Cursor::new(early).chain(requests), writer, responses).await
     }
 
-    fn give(&self, cue: Cue<'_>) {
-        self.front.setup().indicator.give(self.flow, cue);
+    fn heed(&self, cue: Cue<'_>) {
+        if let Some(class) = self.find(cue) {
+            self.give(class);
+        }
     }
 
     fn conversation(&self) -> MutexGuard<'_, Conversation> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Classes for &Watch<'_> {
+    fn find(&self, cue: Cue<'_>) -> Option<Name> {
+        self.front.setup().indicator.find(cue)
+    }
+
+    fn give(&self, class: Name) {
+        self.front.setup().indicator.give(self.flow, class);
     }
 }
 
@@ -145,7 +167,7 @@ impl<R: AsyncRead + Unpin> AsyncRead for Requests<'_, R> {
         let (watch, start) = (self.watch, buffer.filled().len());
         ready!(Pin::new(&mut self.reader).poll_read(cx, buffer))?;
         let result =
-            (watch.conversation()).handle_request(&buffer.filled()[start..], &mut |cue| watch.give(cue));
+            (watch.conversation()).handle_request(&buffer.filled()[start..], &mut |cue| watch.heed(cue));
         Poll::Ready(result.map_err(|fault| {
             // A read that fails must not have filled anything.
             buffer.set_filled(start);
@@ -165,7 +187,7 @@ impl Filter for Responses<'_> {
         let watch = self.watch;
         self.output.clear();
         (watch.conversation())
-            .handle_response(bytes, &mut self.output, &mut |cue| watch.give(cue))
+            .handle_response(bytes, &mut self.output, &mut |cue| watch.heed(cue))
             .map_err(|fault| refuse("response", fault))?;
         Ok(&self.output)
     }

@@ -24,6 +24,9 @@ struct Seen {
     output: Vec<u8>,
     paths: Vec<Vec<u8>>,
     classes: Vec<Vec<u8>>,
+    asked: usize,
+    /// Where each response ends in the output.
+    answered: Vec<usize>,
 }
 
 struct Player {
@@ -37,10 +40,12 @@ impl Player {
     }
 
     fn feed(&mut self, is_request: bool, bytes: &[u8]) -> Result<(), Fault> {
-        let Seen { output, paths, classes } = &mut self.seen;
+        let Seen { output, paths, classes, asked, answered } = &mut self.seen;
         let mut cue = |cue: Cue<'_>| match cue {
             Cue::Path(path) => paths.push(path.into()),
             Cue::Header(class) => classes.push(class.into()),
+            Cue::Asked => *asked += 1,
+            Cue::Answered(end) => answered.push(end),
         };
         match is_request {
             true => self.conversation.handle_request(bytes, &mut cue),
@@ -74,6 +79,8 @@ impl Script {
         let mut script = Self::default();
         for number in 0..rng.usize(0..6) {
             script.round(rng, number);
+            script.expected.asked += 1;
+            script.expected.answered.push(script.expected.output.len());
         }
         let (request, status) = match rng.u8(0..4) {
             0 => return script,
@@ -89,6 +96,8 @@ impl Script {
         }
         script.send(status);
         script.fields(rng, true);
+        script.expected.asked += 1;
+        script.expected.answered.extend((request != GET).then_some(script.expected.output.len()));
         script.send(&body(rng));
         script
     }

@@ -6,6 +6,7 @@ mod command;
 mod doctor;
 mod drain;
 mod failures;
+mod hold;
 mod host;
 mod http;
 mod provider;
