@@ -3,7 +3,7 @@
 use crate::{Clock, Grid, Margin, Nanos, Noise};
 
 /// A spin shorter than this may not reach its steady rhythm, so its exit could show its entry.
-const SETTLE: Nanos = 1_000;
+pub(crate) const SETTLE: Nanos = 1_000;
 
 /// A sleep shorter than this costs more than it saves.
 const SHORTEST_SLEEP: Nanos = 10_000;

@@ -13,6 +13,7 @@
 mod clock;
 #[cfg(target_arch = "x86_64")]
 mod cycles;
+mod fixed;
 mod gate;
 mod grid;
 mod margin;
@@ -21,6 +22,7 @@ pub mod mitigation;
 pub use clock::{Clock, Noise};
 #[cfg(target_arch = "x86_64")]
 pub use cycles::CycleClock;
+pub use fixed::{Budget, Padded, Preemptible, Section, worst_case};
 pub use gate::{Departure, Gate, Wait};
 pub use grid::Grid;
 pub use margin::Margin;

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: the suites, and the tally of their checks.
 
+mod c;
 mod crowd;
 mod emulated;
 mod net;
@@ -43,6 +44,8 @@ pub(crate) struct Options {
 enum Suite {
     /// Formatting, lints and `cargo test`
     Quick,
+    /// The C interface of fixed-time sections
+    C,
     /// Real processes in network namespaces (needs root)
     Net,
     /// The recipes: a browser, a token stream, video, two tiers, SSH and more (needs root)
@@ -61,6 +64,7 @@ impl Suite {
     fn require(self) -> Result<()> {
         match self {
             Self::Quick => Ok(()),
+            Self::C => c::require(),
             Self::Net => net::require(),
             Self::Services => services::require(),
             Self::Provider => provider::require(),
@@ -73,6 +77,7 @@ impl Suite {
     fn run(self, options: &Options, tally: &mut Tally) -> Result<()> {
         match self {
             Self::Quick => quick::run(tally),
+            Self::C => c::run(tally),
             Self::Net => net::run(&options.pacer.resolve()?, tally),
             Self::Services => run_services(&options.pacer.resolve()?, tally),
             Self::Provider => provider::run(&options.pacer.resolve()?, tally),
