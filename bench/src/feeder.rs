@@ -1,8 +1,8 @@
-//! A guest on another core that keeps every lane supplied with freshly written cells.
+//! A guest on another core that keeps every lane supplied with freshly written cells, or is told to do otherwise.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, mpsc};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow};
@@ -16,8 +16,27 @@ use crate::script::CELL_SIZE;
 /// Each lane takes turns with this many cell buffers, and keeps all but one queued.
 pub(crate) const BUFFERS: u32 = 4;
 
+const LINE: usize = 64;
+
+/// Twice a large last-level cache.
+static HEAP: LazyLock<Vec<AtomicU64>> = LazyLock::new(|| (0..(64 << 20) / 8).map(AtomicU64::new).collect());
+
+/// What the guest does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Activity {
+    /// It keeps its lanes full. It starts so.
+    Feed,
+    /// It watches its lanes and queues nothing.
+    Poll,
+    /// It leaves its core idle.
+    Sleep,
+    /// It writes all over more memory than the caches hold, and to the lines that it shares with the shaper.
+    Thrash,
+}
+
 #[derive(Default)]
 struct Shared {
+    activity: AtomicU8,
     stop: AtomicBool,
     /// Cells that the shaper has taken.
     taken: AtomicU64,
@@ -53,16 +72,47 @@ impl Feeder {
         self.shared.taken.load(Relaxed)
     }
 
+    /// As [`Self::taken`], when the guest last looked.
+    pub(crate) fn seen_taken(&self) -> u64 {
+        self.shared.taken.load(Relaxed)
+    }
+
+    pub(crate) fn set(&self, activity: Activity) {
+        LazyLock::force(&HEAP);
+        self.shared.activity.store(activity as u8, Relaxed);
+        self.thread.thread().unpark();
+    }
+
     pub(crate) fn stop(self) -> Result<()> {
         self.shared.stop.store(true, Relaxed);
+        self.thread.thread().unpark();
         self.thread.join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
     }
 }
 
 fn feed(mut guest: GuestEnd<Region>, shared: &Shared) -> Result<()> {
     let mut payload = vec![0; payload_size(CELL_SIZE)];
+    let mut queue = |guest: &mut GuestEnd<Region>, lane: Handle, position: u32| {
+        payload[..4].copy_from_slice(&position.to_le_bytes());
+        guest.queue(lane, position, lane.index * BUFFERS + position % BUFFERS, &payload);
+    };
     let mut lanes: Vec<(Handle, u32)> = Vec::new();
+    let mut line = 0;
     while !shared.stop.load(Relaxed) {
+        let activity = shared.activity.load(Relaxed);
+        if activity == Activity::Sleep as u8 {
+            thread::park();
+            continue;
+        } else if activity == Activity::Thrash as u8 {
+            line = thrash(line);
+            // Queueing the last cell again changes nothing, but takes the lane's lines from the shaper's cache.
+            for &(lane, queued) in &lanes {
+                if let Some(last) = queued.checked_sub(1) {
+                    queue(&mut guest, lane, last);
+                }
+            }
+            continue;
+        }
         while let Some(incoming) = guest.receive(&mut []).map_err(|trouble| anyhow!("{trouble}"))? {
             if let Incoming::Event(Event::Opened { lane, .. }) = incoming {
                 lanes.push((lane, 0));
@@ -72,15 +122,23 @@ fn feed(mut guest: GuestEnd<Region>, shared: &Shared) -> Result<()> {
         let mut all_taken = 0;
         for (lane, queued) in &mut lanes {
             let taken = guest.progress(*lane).map_or(0, |progress| progress.taken);
-            for position in *queued..taken + BUFFERS - 1 {
-                payload[..4].copy_from_slice(&position.to_le_bytes());
-                guest.queue(*lane, position, lane.index * BUFFERS + position % BUFFERS, &payload);
-            }
-            *queued = taken + BUFFERS - 1;
+            let wanted = if activity == Activity::Feed as u8 { taken + BUFFERS - 1 } else { *queued };
+            (*queued..wanted).for_each(|position| queue(&mut guest, *lane, position));
+            *queued = wanted;
             all_taken += u64::from(taken);
         }
         shared.taken.store(all_taken, Relaxed);
         shared.sweeps.fetch_add(1, Relaxed);
     }
     Ok(())
+}
+
+/// Dirties some lines after `line`, a page and a line apart, and returns the last.
+fn thrash(mut line: usize) -> usize {
+    let (heap, words) = (&HEAP[..], LINE / 8);
+    for _ in 0..1024 {
+        line = (line + 65) % (heap.len() / words);
+        heap[line * words].store(0, Relaxed);
+    }
+    line
 }

@@ -3,6 +3,7 @@
 mod cost;
 mod feeder;
 mod machine;
+mod masking;
 mod memory;
 mod node;
 mod script;
@@ -14,8 +15,9 @@ use anyhow::{Result, bail};
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some("cost") => cost::run(),
+        Some("masking") => masking::run(std::env::args().skip(2)),
         Some("memory") => memory::run(),
         Some("transmitter") => transmitter::run(),
-        _ => bail!("name a benchmark: cost, memory or transmitter"),
+        _ => bail!("name a benchmark: cost, masking, memory or transmitter"),
     }
 }

@@ -12,6 +12,8 @@ use crate::script::{CELL_SIZE, EPOCH, Load, Script};
 use crate::spread::Spread;
 
 pub(crate) const MARGIN: Nanos = 35 * MICROS;
+/// A spin that ends later than this has missed its boundary.
+pub(crate) const TOLERANCE: Nanos = 10 * MICROS;
 const RUNS: usize = 5;
 const EPOCHS: usize = 4000;
 /// A batch limit holds if this share of its batches is ready before the margin begins.
@@ -24,10 +26,10 @@ struct Run {
     punctual: f64,
 }
 
-/// The paper's gate, with a margin that does not grow.
-pub(crate) fn gate() -> Result<Gate> {
-    let (grid, margin) = Grid::new(EPOCH, 0).zip(Margin::new(MARGIN, MARGIN)).context("a gate")?;
-    Ok(Gate::new(grid, margin, Wait::Spin, 10 * MICROS))
+/// A gate whose margin does not grow.
+pub(crate) fn gate(epoch: Nanos, margin: Nanos) -> Result<Gate> {
+    let (grid, margin) = Grid::new(epoch, 0).zip(Margin::new(margin, margin)).context("a gate")?;
+    Ok(Gate::new(grid, margin, Wait::Spin, TOLERANCE))
 }
 
 pub(crate) fn run() -> Result<()> {
@@ -60,7 +62,7 @@ pub(crate) fn run() -> Result<()> {
 }
 
 fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
-    let ((mut replay, guest), mut gate) = (script.replay()?, gate()?);
+    let ((mut replay, guest), mut gate) = (script.replay()?, gate(EPOCH, MARGIN)?);
     let feeder = Feeder::start(guest);
     replay.warm_up();
     let (taken, mut punctual) = (feeder.taken(), 0);

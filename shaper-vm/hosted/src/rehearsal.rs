@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
 use pacer_abi::Nanos;
 use pacer_engine::Batch;
-use pacer_timing::Clock;
+use pacer_timing::{Clock, Departure, Gate, Noise};
 
 use crate::Settings;
 use crate::clock::Monotonic;
@@ -69,8 +69,36 @@ impl Rehearsal {
         Monotonic.now().saturating_sub(deadline)
     }
 
+    /// The sockets that it sends to.
+    pub fn sinks(&self) -> impl Iterator<Item = &UdpSocket> {
+        self.sinks.iter().map(|(socket, _)| socket)
+    }
+
     /// Deals a batch out among the sockets, whatever its addresses say, and returns when it was ready to leave.
     pub fn send(&mut self, batch: &Batch) -> io::Result<Nanos> {
+        self.load(batch);
+        let ready = self.outbox.stage(&mut self.sender, batch.bytes(), Monotonic.now());
+        let staged = Monotonic.now();
+        ready.send(&mut self.sender).last.map_or(Ok(staged), |(_, error)| Err(error))
+    }
+
+    /// As [`Self::send`], through a gate on the shaper's clock.
+    pub fn release(
+        &mut self,
+        batch: &Batch,
+        gate: &mut Gate,
+        boundary: Nanos,
+        noise: Noise,
+    ) -> io::Result<Departure> {
+        self.load(batch);
+        let ready = self.outbox.stage(&mut self.sender, batch.bytes(), boundary);
+        let mut refused = None;
+        let departure =
+            gate.release(&Monotonic, boundary, noise, || refused = ready.send(&mut self.sender).last);
+        refused.map_or(Ok(departure), |(_, error)| Err(error))
+    }
+
+    fn load(&mut self, batch: &Batch) {
         let datagrams = batch.packets().iter().zip(self.sinks.iter().cycle());
         self.outbox.load(datagrams.map(|(packet, &(_, to))| Datagram {
             socket: 0,
@@ -78,8 +106,5 @@ impl Rehearsal {
             offset: packet.offset,
             len: packet.len,
         }));
-        let ready = self.outbox.stage(&mut self.sender, batch.bytes(), Monotonic.now());
-        let staged = Monotonic.now();
-        ready.send(&mut self.sender).last.map_or(Ok(staged), |(_, error)| Err(error))
     }
 }

@@ -1,0 +1,127 @@
+//! Where batches go, and when an observer there sees them.
+
+use std::hint::black_box;
+
+use anyhow::{Context, Result, ensure};
+use pacer_abi::{MICROS, Nanos};
+use pacer_engine::Batch;
+use pacer_hosted::{Rehearsal, Settings};
+use pacer_timing::{Clock, CycleClock, Gate, Noise};
+
+use super::stamps::Stamps;
+use crate::script::EPOCH;
+use crate::transmitter::{MARGIN, gate};
+
+pub(super) trait Device {
+    const EPOCH: Nanos;
+
+    fn next_boundary(&self) -> Nanos;
+
+    /// Returns the first reading of the clock at or after `deadline`.
+    fn spin_until(&self, deadline: Nanos) -> Nanos;
+
+    /// Sends a batch through the gate, and returns the boundary at which it left.
+    fn release(&mut self, batch: &Batch, boundary: Nanos, noise: Noise) -> Result<Nanos>;
+
+    /// Sends a batch at once.
+    fn send(&mut self, batch: &Batch) -> Result<()>;
+
+    /// When the first and the last datagram of that batch showed.
+    fn seen(&mut self, batch: &Batch) -> Result<[Nanos; 2]>;
+}
+
+/// Reads the cycle counter where the shaping VM rings its doorbell.
+pub(super) struct Null {
+    clock: CycleClock,
+    gate: Gate,
+    rung: Nanos,
+}
+
+impl Null {
+    pub(super) fn new(clock: CycleClock) -> Result<Self> {
+        Ok(Self { clock, gate: gate(Self::EPOCH, MARGIN)?, rung: 0 })
+    }
+}
+
+impl Device for Null {
+    const EPOCH: Nanos = EPOCH;
+
+    fn next_boundary(&self) -> Nanos {
+        self.gate.grid().after(self.clock.now())
+    }
+
+    fn spin_until(&self, deadline: Nanos) -> Nanos {
+        self.clock.spin_until(deadline)
+    }
+
+    fn release(&mut self, batch: &Batch, boundary: Nanos, noise: Noise) -> Result<Nanos> {
+        black_box(batch.bytes());
+        Ok(self.gate.release(&self.clock, boundary, noise, || self.rung = self.clock.now()).boundary)
+    }
+
+    fn send(&mut self, batch: &Batch) -> Result<()> {
+        black_box(batch.bytes());
+        self.rung = self.clock.now();
+        Ok(())
+    }
+
+    fn seen(&mut self, _: &Batch) -> Result<[Nanos; 2]> {
+        Ok([self.rung; 2])
+    }
+}
+
+/// The hosted shaper's clock, sleep and system calls, and the kernel's stamps at the sockets that it sends to.
+pub(super) struct Loopback {
+    rehearsal: Rehearsal,
+    gate: Gate,
+    stamps: Stamps,
+}
+
+impl Loopback {
+    const PEERS: usize = 2;
+
+    /// With a margin of a whole epoch, it never sleeps.
+    pub(super) fn new(margin: Nanos) -> Result<Self> {
+        // The thread keeps the core and the priority that it has.
+        let settings = Settings { core: None, realtime: false, ..Settings::server() };
+        let rehearsal = Rehearsal::new(&settings, Self::PEERS)?;
+        let stamps = Stamps::new(rehearsal.sinks())?;
+        Ok(Self { rehearsal, gate: gate(Self::EPOCH, margin)?, stamps })
+    }
+}
+
+impl Device for Loopback {
+    /// The kernel's sending and receiving run on the shaper's core too, and need the room.
+    const EPOCH: Nanos = 250 * MICROS;
+
+    fn next_boundary(&self) -> Nanos {
+        self.gate.grid().after(Rehearsal::now())
+    }
+
+    fn spin_until(&self, deadline: Nanos) -> Nanos {
+        loop {
+            let now = Rehearsal::now();
+            if now >= deadline {
+                return now;
+            }
+        }
+    }
+
+    fn release(&mut self, batch: &Batch, boundary: Nanos, noise: Noise) -> Result<Nanos> {
+        Ok(self.rehearsal.release(batch, &mut self.gate, boundary, noise)?.boundary)
+    }
+
+    fn send(&mut self, batch: &Batch) -> Result<()> {
+        Ok(self.rehearsal.send(batch).map(drop)?)
+    }
+
+    fn seen(&mut self, batch: &Batch) -> Result<[Nanos; 2]> {
+        let (sent, mut seen) = (batch.packets().len(), [Nanos::MAX, 0]);
+        ensure!(sent > 0, "a batch was empty");
+        for sink in (0..sent).map(|datagram| datagram % Self::PEERS) {
+            let stamp = self.stamps.receive(sink).context("a datagram was lost on loopback")?;
+            seen = [seen[0].min(stamp), seen[1].max(stamp)];
+        }
+        Ok(seen)
+    }
+}
