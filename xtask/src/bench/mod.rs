@@ -2,6 +2,7 @@
 
 mod audit;
 mod goodput;
+mod hold;
 mod idle;
 mod latency;
 mod profile;
@@ -42,6 +43,8 @@ enum Benchmark {
     Latency,
     /// The processor time and traffic of an idle tunnel (needs root)
     Idle,
+    /// What a client learns by timing its own requests, with and without `serve --hold`
+    Hold,
     /// Schedules fitted to a recorded nginx beside the paper's recipe (needs root)
     Profile,
     /// What `pacer audit` learns unshaped, through Pacer, and from a planted leak (needs root)
@@ -54,6 +57,7 @@ impl Benchmark {
     fn require(self) -> Result<()> {
         match self {
             Self::Engine => return Ok(()),
+            Self::Hold => return Ok(()),
             Self::Services => return services::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
@@ -69,6 +73,7 @@ impl Benchmark {
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
             Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
+            Self::Hold => hold::run(&options.pacer.resolve()?),
             Self::Profile => profile::run(&options.pacer.resolve()?),
             Self::Audit => audit::run(&options.pacer.resolve()?),
             Self::Services => services::bench(&options.pacer.resolve()?, &options.only),
