@@ -29,6 +29,9 @@ pub(crate) struct Options {
     /// How many times to repeat each measurement of real processes
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=100))]
     rounds: u32,
+    /// How many epochs `masking` measures in all
+    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(20_000..=100_000_000))]
+    epochs: u32,
     #[command(flatten)]
     pacer: pacer::Choice,
 }
@@ -37,6 +40,8 @@ pub(crate) struct Options {
 enum Benchmark {
     /// The engine's cost per cell, the masked transmitter's rate, and memory per tunnel
     Engine,
+    /// Whether release times, missed deadlines or a fixed-time section show a secret
+    Masking,
     /// iperf3 through a steady class beside GotaTun (needs root)
     Goodput,
     /// What a request takes beyond the round trip and its schedule (needs root)
@@ -56,7 +61,7 @@ enum Benchmark {
 impl Benchmark {
     fn require(self) -> Result<()> {
         match self {
-            Self::Engine => return Ok(()),
+            Self::Engine | Self::Masking => return Ok(()),
             Self::Hold => return Ok(()),
             Self::Services => return services::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
@@ -69,7 +74,10 @@ impl Benchmark {
 
     fn run(self, options: &Options) -> Result<()> {
         match self {
-            Self::Engine => ["cost", "transmitter", "memory"].into_iter().try_for_each(direct),
+            Self::Engine => {
+                ["cost", "transmitter", "memory"].into_iter().try_for_each(|name| direct(&[name]))
+            }
+            Self::Masking => direct(&["masking", &options.epochs.to_string()]),
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
             Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
@@ -94,8 +102,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 /// Runs one of the benchmarks that drive the engine directly.
-fn direct(name: &str) -> Result<()> {
-    workspace::cargo().args(["run", "--quiet", "--release", "-p", "pacer-bench", "--", name]).run()
+fn direct(arguments: &[&str]) -> Result<()> {
+    workspace::cargo().args(["run", "--quiet", "--release", "-p", "pacer-bench", "--"]).args(arguments).run()
 }
 
 fn machine() -> Result<String> {
