@@ -21,7 +21,7 @@ pub(super) trait Device {
     fn spin_until(&self, deadline: Nanos) -> Nanos;
 
     /// Sends a batch through the gate, and returns the boundary at which it left.
-    fn release(&mut self, batch: &Batch, boundary: Nanos, noise: Noise) -> Result<Nanos>;
+    fn release(&mut self, batch: &Batch, started: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos>;
 
     /// Sends a batch at once.
     fn send(&mut self, batch: &Batch) -> Result<()>;
@@ -54,7 +54,7 @@ impl Device for Null {
         self.clock.spin_until(deadline)
     }
 
-    fn release(&mut self, batch: &Batch, boundary: Nanos, noise: Noise) -> Result<Nanos> {
+    fn release(&mut self, batch: &Batch, _: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos> {
         black_box(batch.bytes());
         Ok(self.gate.release(&self.clock, boundary, noise, || self.rung = self.clock.now()).boundary)
     }
@@ -107,8 +107,8 @@ impl Device for Loopback {
         }
     }
 
-    fn release(&mut self, batch: &Batch, boundary: Nanos, noise: Noise) -> Result<Nanos> {
-        Ok(self.rehearsal.release(batch, &mut self.gate, boundary, noise)?.boundary)
+    fn release(&mut self, batch: &Batch, started: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos> {
+        Ok(self.rehearsal.release(batch, &mut self.gate, started, boundary, noise)?.boundary)
     }
 
     fn send(&mut self, batch: &Batch) -> Result<()> {

@@ -141,11 +141,11 @@ impl Record {
                 device.spin_until(boundary);
             }
             ensure!(replay.receive(), "the script ran out");
-            let noise = entropy().into();
+            let (noise, started) = (entropy().into(), device.spin_until(0));
             replay.node.prepare();
             let intended = boundary + D::EPOCH;
             if masked {
-                boundary = device.release(&replay.node.batch, intended, noise)?;
+                boundary = device.release(&replay.node.batch, started, intended, noise)?;
             } else {
                 device.send(&replay.node.batch)?;
             }

@@ -17,7 +17,11 @@ use crate::tenant::Resources;
 const PATIENCE: Duration = Duration::from_millis(100);
 
 pub(crate) enum Request {
-    Add { resources: Box<Resources>, config: TenantConfig, generation: u64 },
+    Add {
+        resources: Box<Resources>,
+        config: TenantConfig,
+        generation: u64,
+    },
     Remove(TenantId),
     /// The caller brings the room for the answer.
     Census(Vec<Standing>),

@@ -141,7 +141,8 @@ impl EpochLoop {
         let Parts { engine, gate, worker, gauges, .. } = &mut self.parts;
         let (grid, noise) = (gate.grid(), entropy().into());
         // After a stall, one batch for the next boundary takes the place of those that went by.
-        self.boundary = grid.after(Monotonic.now()).max(intended);
+        let started = Monotonic.now();
+        self.boundary = grid.after(started).max(intended);
         engine.prepare(self.boundary, &mut self.batch, || pacer_cpu::random().unwrap_or_else(entropy));
 
         if !self.batch.is_empty() {
@@ -152,6 +153,7 @@ impl EpochLoop {
             self.outbox.load(datagrams);
             let ready = self.outbox.stage(&mut self.tenants, self.batch.bytes(), self.boundary);
             let mut refused = Refused::default();
+            gate.level(&Monotonic, started, self.batch.bytes().len(), self.boundary);
             let departure =
                 gate.release(&Monotonic, self.boundary, noise, || refused = ready.send(&mut self.tenants));
             self.boundary = departure.boundary;

@@ -87,12 +87,14 @@ impl Rehearsal {
         &mut self,
         batch: &Batch,
         gate: &mut Gate,
+        started: Nanos,
         boundary: Nanos,
         noise: Noise,
     ) -> io::Result<Departure> {
         self.load(batch);
         let ready = self.outbox.stage(&mut self.sender, batch.bytes(), boundary);
         let mut refused = None;
+        gate.level(&Monotonic, started, batch.bytes().len(), boundary);
         let departure =
             gate.release(&Monotonic, boundary, noise, || refused = ready.send(&mut self.sender).last);
         refused.map_or(Ok(departure), |(_, error)| Err(error))

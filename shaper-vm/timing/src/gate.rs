@@ -12,6 +12,9 @@ const SHORTEST_SLEEP: Nanos = 10_000;
 /// tolerance would otherwise hold the batch for ever.
 const TIMER_TRIES: u32 = 3;
 
+/// What preparing a batch may take, with room to spare: this, and a nanosecond for each of its bytes.
+const LEAST_WORK: Nanos = 15_000;
+
 /// How a finished batch waits for its boundary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -58,6 +61,17 @@ impl Gate {
     /// The margin now. Have each batch ready this long before its boundary.
     pub fn margin(&self) -> Nanos {
         self.margin.get()
+    }
+
+    /// Spins until work that began at `started`, on a batch of this many bytes, has taken a public time.
+    ///
+    /// A host that sleeps calls this before [`release`](Self::release). The longer a processor has slept, the
+    /// slower it is to send, so a sleep that began when the work ended would show how long that took.
+    pub fn level(&self, clock: &impl Clock, started: Nanos, bytes: usize, boundary: Nanos) {
+        if self.wait == Wait::Spin {
+            let done = started.saturating_add(LEAST_WORK).saturating_add(bytes as Nanos);
+            clock.spin_until(done.min(boundary.saturating_sub(self.margin())));
+        }
     }
 
     /// Waits for `boundary`, or for a later one if that can no longer be met, and calls `open`.

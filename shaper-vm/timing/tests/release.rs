@@ -177,3 +177,18 @@ fn the_random_delay_hides_when_the_spin_began() {
     assert!(distance(|| 0) > 0.99, "without noise the spin must leak, or this test shows nothing");
     assert!(distance(seeded(2)) < 0.05);
 }
+
+#[test]
+fn after_levelling_the_sleep_does_not_show_how_long_the_work_took() {
+    let started = BOUNDARY - EPOCH;
+    let slept = |work, bytes| {
+        let (clock, grid) = (FakeClock::at(started + work), Grid::new(EPOCH, 0).unwrap());
+        let mut gate = Gate::new(grid, Margin::new(MARGIN, MARGIN).unwrap(), Wait::Spin, US);
+        gate.level(&clock, started, bytes, BOUNDARY);
+        assert_eq!(gate.release(&clock, BOUNDARY, 0.into(), || {}).epochs_late, 0);
+        (EPOCH - work).saturating_sub(clock.busy.get()) / US
+    };
+    let long = [10 * US, 20 * US, 60 * US].map(|work| slept(work, 50_000));
+    assert!(long == [long[0]; 3] && long[0] > 100, "{long:?}");
+    assert_eq!(slept(10 * US, 1_000_000), 0);
+}

@@ -178,7 +178,8 @@ impl<'a> Transmitter<'a> {
         let Tenants { engine, link, .. } = &mut self.tenants;
         let (grid, noise) = (self.gate.grid(), entropy::word().into());
         // After a stall, one batch for the next boundary takes the place of those that went by.
-        self.boundary = grid.after(self.clock.now()).max(intended);
+        let started = self.clock.now();
+        self.boundary = grid.after(started).max(intended);
         engine.prepare(self.boundary, &mut self.batch, entropy::word);
 
         if std::mem::take(&mut self.control_staged) || !self.batch.is_empty() {
@@ -190,6 +191,7 @@ impl<'a> Transmitter<'a> {
                     link.stage_datagram(&mut self.nic, packet.tenant, packet.to, datagram, self.boundary);
                 failure = staged.err().or(failure);
             }
+            self.gate.level(&self.clock, started, self.batch.bytes().len(), self.boundary);
             self.boundary =
                 self.gate.release(&self.clock, self.boundary, noise, || self.nic.release()).boundary;
 

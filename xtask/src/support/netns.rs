@@ -56,7 +56,9 @@ impl Namespace {
 
     /// Makes `device` a bottleneck for what it sends: a token bucket, behind a queue that drops at its tail.
     pub(crate) fn limit(&self, device: &str, bits_per_second: u64, queue: Duration) -> Result<()> {
-        let bytes_in = |time: Duration| (bits_per_second as f64 / 8.0 * time.as_secs_f64()) as u64;
+        let bytes_in = |time: Duration| {
+            bits_per_second / 8 * (1000 * time.as_secs() + u64::from(time.subsec_millis())) / 1000
+        };
         // The bucket must hold a frame, and enough to keep the rate when the kernel's timer is late.
         let burst = bytes_in(Duration::from_millis(2)).max(2 * FRAME);
         let limit = bytes_in(queue).max(10 * FRAME);

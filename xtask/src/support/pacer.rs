@@ -22,12 +22,21 @@ pub(crate) struct Choice {
 impl Choice {
     /// The chosen binary, or else a fresh release build.
     pub(crate) fn resolve(&self) -> Result<Pacer> {
+        self.or_build(&["build", "--release", "--bin", "pacer"], "release/pacer")
+    }
+
+    /// The chosen binary, or else the one that `cargo test` builds, which checks for overflow.
+    pub(crate) fn resolve_for_tests(&self) -> Result<Pacer> {
+        self.or_build(&["test", "--quiet", "--workspace", "--no-run"], "debug/pacer")
+    }
+
+    fn or_build(&self, arguments: &[&str], product: &str) -> Result<Pacer> {
         if let Some(path) = &self.pacer {
             ensure!(path.is_file(), "--pacer: there is no file {}", path.display());
             return Ok(Pacer(path::absolute(path)?));
         }
-        workspace::cargo().args(["build", "--release", "--bin", "pacer"]).run()?;
-        Ok(Pacer(workspace::target_dir()?.join("release/pacer")))
+        workspace::cargo().args(arguments).run()?;
+        Ok(Pacer(workspace::target_dir()?.join(product)))
     }
 }
 

@@ -78,12 +78,12 @@ impl Suite {
         match self {
             Self::Quick => quick::run(tally),
             Self::C => c::run(tally),
-            Self::Net => net::run(&options.pacer.resolve()?, tally),
-            Self::Services => run_services(&options.pacer.resolve()?, tally),
-            Self::Provider => provider::run(&options.pacer.resolve()?, tally),
-            Self::Vm => vm::run(&options.pacer.resolve()?, tally)?,
-            Self::Vf => vf::run(&options.pacer.resolve()?, tally)?,
-            Self::System => system::run(&options.pacer.resolve()?, tally)?,
+            Self::Net => net::run(&options.pacer.resolve_for_tests()?, tally),
+            Self::Services => run_services(&options.pacer.resolve_for_tests()?, tally),
+            Self::Provider => provider::run(&options.pacer.resolve_for_tests()?, tally),
+            Self::Vm => vm::run(&options.pacer.resolve_for_tests()?, tally)?,
+            Self::Vf => vf::run(&options.pacer.resolve_for_tests()?, tally)?,
+            Self::System => system::run(&options.pacer.resolve_for_tests()?, tally)?,
         }
         Ok(())
     }

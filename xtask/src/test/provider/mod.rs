@@ -33,7 +33,16 @@ const CHECKS: &[(&str, Company, Check)] = &[
 
 pub(super) fn require() -> Result<()> {
     crate::dist::require()?;
-    tools::require(&[tools::SETPRIV, GIT, LIBVIRTD, QEMU, SYSTEMD_ANALYZE, VIRSH, VIRT_XML_VALIDATE, XMLLINT])?;
+    tools::require(&[
+        tools::SETPRIV,
+        GIT,
+        LIBVIRTD,
+        QEMU,
+        SYSTEMD_ANALYZE,
+        VIRSH,
+        VIRT_XML_VALIDATE,
+        XMLLINT,
+    ])?;
     tools::require_root("test provider")
 }
 
