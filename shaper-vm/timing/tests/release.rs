@@ -181,7 +181,7 @@ fn the_random_delay_hides_when_the_spin_began() {
 #[test]
 fn after_levelling_the_sleep_does_not_show_how_long_the_work_took() {
     let started = BOUNDARY - EPOCH;
-    let slept = |work, bytes| {
+    let slept = |work: Nanos, bytes| {
         let (clock, grid) = (FakeClock::at(started + work), Grid::new(EPOCH, 0).unwrap());
         let mut gate = Gate::new(grid, Margin::new(MARGIN, MARGIN).unwrap(), Wait::Spin, US);
         gate.level(&clock, started, bytes, BOUNDARY);
