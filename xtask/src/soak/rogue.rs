@@ -10,20 +10,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use pacer_abi::{Class, Command, GuestEnd, Key, MILLIS, Name, Schedule, Steady};
+use pacer_abi::{Class, Command, GuestEnd, Key, MILLIS, Name, Schedule, Steady, Trouble};
 use pacer_hosted::{Attachment, Mapping};
 
 use super::host::EPOCH;
 
-const CLASS: Class = Class {
-    name: Name::DEFAULT,
-    schedule: Schedule::Steady(Steady {
-        spacing: 20 * MILLIS,
-        up_spacing: 100 * MILLIS,
-        lease: None,
-        linger: 0,
-    }),
-};
+const CLASS: Class =
+    Class { name: Name::DEFAULT, schedule: Schedule::Steady(Steady::new(20 * MILLIS, 100 * MILLIS)) };
 /// A rogue joins afresh after this many epochs, and so finds each new shaper.
 const VISIT: usize = 150;
 
@@ -100,14 +93,16 @@ fn visit(vice: Vice, socket: &Path, key: Key, rng: &mut Rng, shared: &Shared) ->
         Vice::Corrupt => {
             // The words that say what the region is are spared, or this guest could never come back.
             let first = size_of::<pacer_abi::layout::Identity>() / size_of::<u64>();
-            for _ in epochs.skip(VISIT / 3) {
+            for _ in epochs.by_ref().skip(VISIT / 3).take(VISIT / 3) {
                 for _ in 0..4096 {
                     // Indices and control words lie near the start.
                     let reach = (region.len() >> rng.u32(..12)).max(2 * first);
                     region[rng.usize(first..reach)].store(rng.u64(..) >> rng.u32(..64), Relaxed);
                 }
             }
-            shared.deeds.fetch_add(end.attachment().is_err().into(), Relaxed);
+            // The noise has also hit the shaper's verdict, which its next heartbeat writes again.
+            let is_cut_off = |_| matches!(end.attachment(), Err(Trouble::CutOff(_)));
+            shared.deeds.fetch_add(epochs.any(is_cut_off).into(), Relaxed);
         }
     }
     Ok(())

@@ -204,6 +204,13 @@ pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
     lock.lock()?;
     let repository = cache.join("pacer.git");
     let commit = snapshot(&repository)?;
+    // Cargo would take our crates from an earlier commit for fresh, so only those of others are kept.
+    for entry in fs::read_dir(cache.join("target/debug/.fingerprint")).into_iter().flatten() {
+        let entry = entry?;
+        if entry.file_name().to_string_lossy().starts_with("pacer") {
+            fs::remove_dir_all(entry.path())?;
+        }
+    }
     let mut cargo = workspace::cargo();
     cargo.current_dir(&cache).args(["install", "--quiet", "--locked", "--debug", "pacer", "--rev", &commit]);
     cargo.arg(format!("--git=file://{}", repository.display())).arg("--root").arg(&root);
@@ -222,7 +229,7 @@ pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
     PAGE.fetch(TcpStream::connect(client.address)?)
 }
 
-/// Commits the checkout to another repository. Equal sources give an equal commit, which cargo builds once.
+/// Commits the checkout to another repository.
 fn snapshot(repository: &Path) -> Result<String> {
     let git = |arguments: &[&str]| {
         let mut git = GIT.command();
@@ -236,7 +243,7 @@ fn snapshot(repository: &Path) -> Result<String> {
         git.args(arguments).read().map(|output| output.trim().to_owned())
     };
     git(&["init", "--quiet"])?;
-    git(&["add", "--all", "--", ".", ":!docs", ":!xtask/src/test"])?;
+    git(&["add", "--all", "--", "."])?;
     let commit = git(&["commit-tree", "--no-gpg-sign", "-m", "Snapshot", &git(&["write-tree"])?])?;
     git(&["update-ref", "HEAD", &commit])?;
     Ok(commit)
