@@ -16,13 +16,13 @@ pub(crate) const MARGIN: Nanos = 35 * MICROS;
 pub(crate) const TOLERANCE: Nanos = 10 * MICROS;
 const RUNS: usize = 5;
 const EPOCHS: usize = 4000;
-/// A batch limit holds if this share of its batches is ready before the margin begins.
-const PUNCTUAL: f64 = 0.99;
 
 struct Run {
     /// Of cells with a payload.
     gigabits: f64,
     of_bare_seal: f64,
+    /// Shares of the batches: ready before the margin began, and sent at their own boundary.
+    ready: f64,
     punctual: f64,
 }
 
@@ -41,23 +41,23 @@ pub(crate) fn run() -> Result<()> {
         EPOCH / MICROS,
         MARGIN / MICROS
     );
-    println!("{:<13}{:<24}{:<24}% of a bare seal's rate", "batch limit", "% ready by the margin", "Gbit/s");
-    let mut best = None;
-    for cells in (96..=256).step_by(16) {
+    println!(
+        "{:<13}{:<24}{:<24}{:<22}% of a bare seal's rate",
+        "batch limit", "% ready by the margin", "% on time", "Gbit/s"
+    );
+    let mut best = 0.0;
+    for cells in (32..=256).step_by(32) {
         let script = Script::record(Load { tunnels: 10, exchanges: 1000, cells }, EPOCHS)?;
         let runs = (0..RUNS).map(|_| transmit(&script, &clock)).collect::<Result<Vec<_>>>()?;
         let column = |value: fn(&Run) -> f64| runs.iter().map(value).collect::<Spread>();
-        let punctual = column(|run| 100.0 * run.punctual);
+        let (ready, punctual) = (column(|run| 100.0 * run.ready), column(|run| 100.0 * run.punctual));
         let (rate, share) = (column(|run| run.gigabits), column(|run| 100.0 * run.of_bare_seal));
-        println!("{cells:<13}{punctual:<24.1}{rate:<24.1}{share:.0}");
-        if punctual.median() >= 100.0 * PUNCTUAL {
-            best =
-                Some(format!("{cells} cells an epoch, {rate:.1} Gbit/s, {share:.0}% of a bare seal's rate"));
-        } else if punctual.median() < 50.0 {
+        println!("{cells:<13}{ready:<24.1}{punctual:<24.1}{rate:<22.1}{share:.0}");
+        if rate.median() < best {
             break;
         }
+        best = rate.median();
     }
-    println!("The largest with {}% ready: {}", 100.0 * PUNCTUAL, best.as_deref().unwrap_or("none"));
     Ok(())
 }
 
@@ -65,7 +65,7 @@ fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
     let ((mut replay, guest), mut gate) = (script.replay()?, gate(EPOCH, MARGIN)?);
     let feeder = Feeder::start(guest);
     replay.warm_up();
-    let (taken, mut punctual) = (feeder.taken(), 0);
+    let (taken, mut ready, mut punctual) = (feeder.taken(), 0, 0);
     let start = gate.grid().after(clock.now());
     let mut boundary = start;
     clock.spin_until(start);
@@ -73,15 +73,18 @@ fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
         let noise = entropy().into();
         replay.node.prepare();
         boundary += EPOCH;
-        punctual += u32::from(clock.now() + MARGIN <= boundary);
+        ready += u32::from(clock.now() + MARGIN <= boundary);
         let release = || _ = black_box(replay.node.batch.bytes());
-        boundary = gate.release(clock, boundary, noise, release).boundary;
+        let departure = gate.release(clock, boundary, noise, release);
+        punctual += u32::from(departure.epochs_late == 0);
+        boundary = departure.boundary;
     }
     let nanos_each = (boundary - start) as f64 / (feeder.taken() - taken) as f64;
     feeder.stop()?;
     Ok(Run {
         gigabits: 8.0 * CELL_SIZE as f64 / nanos_each,
         of_bare_seal: bare_seal(CELL_SIZE) / nanos_each,
+        ready: f64::from(ready) / EPOCHS as f64,
         punctual: f64::from(punctual) / EPOCHS as f64,
     })
 }

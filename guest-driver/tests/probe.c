@@ -162,8 +162,9 @@ static void blocking(int tunnel)
 	CHECK(read(flow, echo, sizeof(echo)) == 5 && memcmp(echo, "hello", 5) == 0);
 	CHECK(read(flow, echo, sizeof(echo)) == 0);
 	CHECK(await(flow, POLLIN | POLLRDHUP) == (POLLIN | POLLRDHUP));
-	CHECK(ioctl(tunnel, PACER_READ_TRACE, &room) == 4);
-	CHECK(records[1].step == PACER_STEP_WRITE && records[1].value == 5);
+	CHECK(ioctl(tunnel, PACER_READ_TRACE, &room) == 5);
+	CHECK(records[0].step == PACER_STEP_OPEN && records[1].step == PACER_STEP_TUNNEL);
+	CHECK(records[2].step == PACER_STEP_WRITE && records[2].value == 5);
 	close(flow);
 }
 

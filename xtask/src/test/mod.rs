@@ -90,8 +90,8 @@ impl Suite {
 }
 
 fn run_services(pacer: &Pacer, tally: &mut Tally) {
-    /// These keep a processor busy.
-    const HEAVY: [&str; 2] = ["browsing", "video"];
+    /// These keep a processor busy, or have deadlines that a busy one would miss.
+    const HEAVY: [&str; 3] = ["browsing", "tiers", "video"];
     let checks = services::ALL.iter().map(|service| {
         let company = if HEAVY.contains(&service.name) { Company::Alone } else { Company::Shared };
         (format!("{}: {}", service.name, service.claim), company, || {

@@ -187,6 +187,11 @@ impl Planner {
     pub(crate) fn open_tunnel(&mut self, index: u32, tunnel: Tunnel, now: Nanos) {
         let (schedule, is_client) = (tunnel.terms.class.schedule, tunnel.is_client());
         if self.tunnels.len() <= index as usize {
+            // Tunnels are large, so their table grows by an eighth and does not double.
+            let wanted = (index + index / 8 + 1).min(self.geometry.tunnels).max(index + 1) as usize;
+            if self.tunnels.capacity() <= index as usize {
+                self.tunnels.reserve_exact(wanted - self.tunnels.len());
+            }
             self.tunnels.resize_with(index as usize + 1, || None);
         }
         self.calls.enrol(index, &tunnel);

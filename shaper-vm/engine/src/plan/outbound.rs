@@ -54,6 +54,10 @@ impl Planner {
         while cells < quota
             && let Some(lane) = self.ready.pop_front()
         {
+            // By the next turn but one, that exchange's tunnel is in the cache.
+            if let Some(ahead) = self.ready.get(1).and_then(|&lane| self.exchanges.get(lane as usize)) {
+                prefetch(&self.tunnels[ahead.tunnel as usize]);
+            }
             let share = ((quota - cells) / (self.ready.len() + 1)).clamp(1, RUN);
             cells += self.plan_cells(lane, now, share, guest, &mut emit);
         }
