@@ -17,10 +17,12 @@ use crate::machine::{Core, cycle_clock, entropy};
 use crate::transmitter::MARGIN;
 
 /// The control comes first.
-const PAIRS: [(&str, Arm, Arm); 3] = [
+const PAIRS: [(&str, Arm, Arm); 4] = [
     ("dummy / dummy", Arm::Dummy, Arm::Control),
     ("dummy / payload", Arm::Dummy, Arm::Payload),
     ("idle / thrashing", Arm::Idle, Arm::Thrashing),
+    // Both keep the other core busy, so this tells the caches from the mere activity.
+    ("dummy / thrashing", Arm::Dummy, Arm::Thrashing),
 ];
 
 /// With fewer rounds, even a gross difference could not reach the tests' level.

@@ -79,8 +79,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     let shaped = survey(&mut browser, server.address.port())?;
     let leaks = Leaks::of([&server, &client])?;
     drop((browser, client, server));
-    let rules =
-        format!("--host-resolver-rules=MAP *.example.test {}:{PORT}, MAP * ~NOTFOUND", Link::SERVER_V4);
+    let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
     let plain = survey(&mut browse(&["--no-proxy-server", &rules])?, PORT)?;
 
     println!("   unshaped: {}\n   through Pacer: {}", plain.2, shaped.2);

@@ -35,7 +35,7 @@ pub(super) const SERVICE: Service = Service {
 const ROUND_TRIP: Duration = Duration::from_millis(20);
 /// Where nginx also listens, to be reached without Pacer.
 const OPEN_PORT: u16 = 8443;
-const CONNECTIONS: [u32; 5] = [1, 4, 16, 32, 64];
+const CONNECTIONS: [u32; 5] = [1, 4, 16, 64, 128];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
@@ -65,9 +65,10 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         let (latency, leaks) = latency(&site.host(Link::long(ROUND_TRIP)?)?)?;
         let (audit, bytes) = observe(&site.host(Link::new()?)?)?;
         println!("   no delay: pages a second (mean latency, failures) with {CONNECTIONS:?} connections");
-        throughput(&site.host(Link::new()?)?, &WAYS)?;
-        site.retime("50ms", "40us")?;
-        throughput(&site.host(Link::new()?)?, &[(Way::Shaped, "Pacer, 50 ms")])?;
+        throughput(&site.host(Link::new()?)?, &WAYS, 2)?;
+        // A schedule does not wait for a busy server, so the peak needs one that was chosen for the load.
+        site.retime("150ms", "200us")?;
+        throughput(&site.host(Link::new()?)?, &[(Way::Shaped, "Pacer, slow")], 6)?;
         ensure!(
             latency.shaped <= 2 * latency.plain,
             "over {ROUND_TRIP:?}, Pacer more than doubles the latency"
@@ -125,10 +126,11 @@ fn latency(hosts: &Hosts) -> Result<(Pair<Duration>, Leaks)> {
 }
 
 /// Raises the load on a link with no delay. A peak counts only if 99% of its requests were answered.
-fn throughput(hosts: &Hosts, ways: &[(Way, &str)]) -> Result<()> {
+fn throughput(hosts: &Hosts, ways: &[(Way, &str)], seconds: u32) -> Result<()> {
     for &(way, name) in ways {
         hosts.load(way, 4, 1)?;
-        let loads = CONNECTIONS.iter().map(|&count| hosts.load(way, count, 2)).collect::<Result<Vec<_>>>()?;
+        let loads =
+            CONNECTIONS.iter().map(|&count| hosts.load(way, count, seconds)).collect::<Result<Vec<_>>>()?;
         let steps =
             loads.iter().map(|load| format!("{:.0} ({:.1?}, {})", load.per_second, load.mean, load.failed));
         println!("     {name:<12} {}", steps.collect::<Vec<_>>().join(", "));
@@ -139,18 +141,18 @@ fn throughput(hosts: &Hosts, ways: &[(Way, &str)]) -> Result<()> {
         };
         println!("     {:<12} peak {:.0} at {:.1?}", "", peak.per_second, peak.mean);
         if way == Way::Shaped {
-            limits(hosts, peak.connections)?;
+            limits(hosts, peak.connections, seconds)?;
         }
     }
     Ok(())
 }
 
 /// Says where the processors' time goes at Pacer's peak.
-fn limits(hosts: &Hosts, connections: u32) -> Result<()> {
+fn limits(hosts: &Hosts, connections: u32, seconds: u32) -> Result<()> {
     let pids = [hosts.server.shaper_pid()?, hosts.server.process.id(), hosts.client.process.id()];
     let used = || pids.iter().map(|&pid| cpu_time(pid)).collect::<Result<Vec<_>>>();
     let (slots, before, start) = (hosts.slots()?, used()?, Instant::now());
-    hosts.load(Way::Shaped, connections, 3)?;
+    hosts.load(Way::Shaped, connections, seconds)?;
     let (time, after) = (start.elapsed().as_secs_f64(), used()?);
     let [shaper, serve, connect] =
         [0, 1, 2].map(|i| 100.0 * after[i].saturating_sub(before[i]).as_secs_f64() / time);
