@@ -37,6 +37,10 @@ const ROUND_TRIP: Duration = Duration::from_millis(20);
 const OPEN_PORT: u16 = 8443;
 const CONNECTIONS: [u32; 5] = [1, 4, 16, 64, 128];
 
+/// Buffers for every running response at once, and a shaper that leaves the two cores some time.
+const BUSY: &str =
+    "cells = 131072\nepoch = '2ms'\nbatch_limit = 512\nguest_delay = '50ms'\nrealtime = false\n";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Way {
     Unshaped,
@@ -68,6 +72,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         throughput(&site.host(Link::new()?)?, &WAYS, 2)?;
         // A schedule does not wait for a busy server, so the peak needs one that was chosen for the load.
         site.retime("150ms", "200us")?;
+        site.tune(BUSY)?;
         throughput(&site.host(Link::new()?)?, &[(Way::Shaped, "Pacer, slow")], 6)?;
         ensure!(
             latency.shaped <= 2 * latency.plain,
@@ -223,6 +228,12 @@ impl<'a> Site<'a> {
             "the recipe's times have changed"
         );
         Ok(fs::write(file, classes.replace("10ms", delay).replace("4us", spacing))?)
+    }
+
+    /// Adds a `[shaper]` table, for the servers that start from now on.
+    fn tune(&self, shaper: &str) -> Result<()> {
+        let file = self.recipe.dir.join("classes.toml");
+        Ok(fs::write(&file, format!("{}\n[shaper]\n{shaper}", fs::read_to_string(&file)?))?)
     }
 
     /// Starts nginx and both ends of a tunnel.

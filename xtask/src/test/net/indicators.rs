@@ -55,6 +55,8 @@ pub(super) fn nginx(rig: &mut Rig) -> Result<()> {
         ),
         class("medium", MEDIUM, "nameable = true"),
         class("large", LARGE, "nameable = true"),
+        // A response's last cell is cut this long before the first slot, and a busy machine can stall the guest.
+        "[shaper]\nguest_delay = \"150ms\"\n".into(),
     ];
     let classes = rig.scratch.write("classes.toml", classes.concat())?;
     let map = rig.scratch.write("site.map", MAP)?;
