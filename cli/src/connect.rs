@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use pacer_core::{Error, Reason};
-use pacer_user::{Client, DialError, Name, ShaperConfig, Stream, TunnelState, key};
+use pacer_user::{Client, DialError, Key, Name, ShaperConfig, Stream, TunnelState, key};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
@@ -25,10 +25,10 @@ const BACKLOG: u32 = 1024;
 pub(crate) struct Args {
     /// The UDP address of `pacer serve`
     #[arg(value_name = "SERVER:PORT")]
-    server: Address,
+    pub server: Address,
     /// The TCP address on which to accept connections; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", required_unless_present = "stdio")]
-    listen: Option<Address>,
+    pub listen: Option<Address>,
     /// Be a SOCKS5 proxy there, to the destinations that the server allows
     #[arg(long)]
     socks: bool,
@@ -37,25 +37,37 @@ pub(crate) struct Args {
     pub stdio: bool,
     /// This client's key, which the server also holds
     #[arg(long, value_name = "FILE")]
-    key: PathBuf,
+    pub key: PathBuf,
     /// The server's class to use
     #[arg(long, value_name = "NAME", default_value = "default", value_parser = class_name)]
-    class: Name,
+    pub class: Name,
     /// A TOML file whose `[shaper]` table tunes this end's shaper
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Send through a provider's shaper, at the socket of a tenant that has `outward = true`
     #[arg(long, value_name = "SOCKET", conflicts_with = "config")]
-    shaper: Option<PathBuf>,
+    pub shaper: Option<PathBuf>,
     /// Send through the kernel driver's device, such as /dev/pacer0
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["config", "shaper"])]
-    device: Option<PathBuf>,
+    pub device: Option<PathBuf>,
     /// The socket for `pacer status` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
 }
 
-pub(crate) fn class_name(text: &str) -> Result<Name, &'static str> {
+impl Args {
+    /// The key to dial with.
+    pub(crate) fn load_key(&self) -> Result<Key> {
+        let key = key::load(&self.key)?;
+        Ok(if self.socks { browse::key(&key) } else { key })
+    }
+
+    pub(crate) fn load_config(&self) -> Result<ShaperConfig> {
+        Ok(self.config.as_ref().map_or_else(|| Ok(ShaperConfig::client()), ShaperConfig::load_client)?)
+    }
+}
+
+fn class_name(text: &str) -> Result<Name, &'static str> {
     Name::new(text).ok_or("a class's name is 1 to 32 letters, digits, `.`, `_` or `-`")
 }
 
@@ -131,8 +143,7 @@ struct Keeper<'a> {
 impl<'a> Keeper<'a> {
     /// Starts to dial at once, so that the tunnel's start says nothing of its first use.
     async fn dial(args: &'a Args) -> Result<Self> {
-        let key = key::load(&args.key)?;
-        let key = if args.socks { browse::key(&key) } else { key };
+        let key = args.load_key()?;
         let servers = args.server.resolve().await?;
         let (server, class) = (servers[0], args.class);
         ensure!(server.port() != 0, "{} has no port; give the one that `pacer serve` printed", args.server);
@@ -142,8 +153,7 @@ impl<'a> Keeper<'a> {
             let (uplink, attachment) = Uplink::open(Source::Provider(socket.clone())).await?;
             (Client::attach(attachment, server, key, class)?, Some(uplink))
         } else {
-            let config =
-                args.config.as_ref().map_or_else(|| Ok(ShaperConfig::client()), ShaperConfig::load_client)?;
+            let config = args.load_config()?;
             (Client::dial(server, key, class, &config).context("cannot start the shaper")?, None)
         };
         Ok(Self { args, client: Arc::new(client), uplink, servers, described: None })

@@ -10,15 +10,17 @@ const SECOND: f64 = 1e9;
 ///
 /// Data use counts UDP payload, before losses, notes and IP headers.
 pub(crate) fn class(class: &Class, payload: usize) -> String {
-    let cell = Cell {
-        carries: cell_capacity(payload) as f64,
-        costs: (payload + DEFAULT_CELL_SIZE - payload_size(DEFAULT_CELL_SIZE)) as f64,
-    };
+    let cell = Cell { carries: cell_capacity(payload) as f64, costs: cell_size(payload) as f64 };
     let figures = match &class.schedule {
         Schedule::Exchange(schedule) => exchange(schedule, &cell),
         Schedule::Steady(schedule) => steady(schedule, &cell),
     };
     format!("class {}: {figures}", class.name.as_str())
+}
+
+/// The cell that has `payload` bytes under its seal.
+pub(crate) fn cell_size(payload: usize) -> usize {
+    payload + DEFAULT_CELL_SIZE - payload_size(DEFAULT_CELL_SIZE)
 }
 
 /// Bytes of a flow that fit in a cell, and bytes that it takes on the wire.

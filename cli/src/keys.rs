@@ -15,14 +15,7 @@ const MAX_CLIENTS: usize = MAX_KEYS / 2;
 /// Reads key files and directories of them. Each client's key is followed by the one derived from it, even
 /// on a server that allows no destination, so that it can tell a SOCKS client so.
 pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Key>> {
-    let mut files = Vec::new();
-    for path in paths {
-        if path.is_dir() {
-            files.extend(files_in(path).with_context(|| format!("cannot list {}", path.display()))?);
-        } else {
-            files.push(path.clone());
-        }
-    }
+    let files = files(paths)?;
     ensure!(files.len() <= MAX_CLIENTS, "--key names {} keys, and the limit is {MAX_CLIENTS}", files.len());
 
     let (mut keys, mut seen) = (Vec::new(), HashMap::new());
@@ -44,6 +37,19 @@ pub(crate) fn clients(keys: &[Key]) -> usize {
 /// Whether a tunnel was dialled with a derived key.
 pub(crate) fn names_destinations(tunnel: &TunnelInfo) -> bool {
     tunnel.key % 2 == 1
+}
+
+/// The key files that `--key` names.
+pub(crate) fn files(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if path.is_dir() {
+            files.extend(files_in(path).with_context(|| format!("cannot list {}", path.display()))?);
+        } else {
+            files.push(path.clone());
+        }
+    }
+    Ok(files)
 }
 
 /// What a shell's `*.key` would give, in any letter case.

@@ -28,7 +28,7 @@ use crate::{browse, keys};
 pub(crate) struct Args {
     /// The UDP address on which to accept tunnels; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["shaper", "device"])]
-    listen: Option<Address>,
+    pub listen: Option<Address>,
     /// In place of --listen, this tenant's socket at a provider's shaper
     #[arg(long, value_name = "SOCKET", conflicts_with = "listen")]
     shaper: Option<PathBuf>,
@@ -37,26 +37,26 @@ pub(crate) struct Args {
     device: Option<PathBuf>,
     /// The TCP server to relay each flow to
     #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
-    to: Option<Address>,
+    pub to: Option<Address>,
     /// A destination for `connect --socks`, such as '*.example.com:443', and where it really is; repeat it
     #[arg(long, value_name = "HOST:PORT[=HOST:PORT]")]
-    allow: Vec<Rule>,
+    pub allow: Vec<Rule>,
     /// A client's key, from `pacer keygen`, or a directory of *.key files; repeat it for more
     #[arg(long = "key", value_name = "FILE|DIR", required = true)]
-    keys: Vec<PathBuf>,
+    pub keys: Vec<PathBuf>,
     /// The classes on offer and the shaper's settings, in TOML
     #[arg(long, value_name = "FILE")]
-    classes: PathBuf,
+    pub classes: PathBuf,
     /// Log each request and response to this new file, for `pacer profile`; the log holds what Pacer hides
     #[arg(long, value_name = "FILE")]
-    record: Option<PathBuf>,
+    pub record: Option<PathBuf>,
     /// The socket for `pacer status` and `pacer reload` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
     #[command(flatten)]
-    http: http::Args,
+    pub http: http::Args,
     #[command(flatten)]
-    hold: hold::Args,
+    pub hold: hold::Args,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -68,7 +68,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         Some(to) => Some(to.resolve().await?),
         None => None,
     };
-    let hold = Hold::new(&args.hold, &config.classes, front.is_some())?;
+    let hold = Hold::new(&args.hold, &config.classes, files.http.is_http())?;
     let routes = Arc::new(Routes { to, front, hold, allowed: List::new(&args.allow).await? });
     let (asks, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(asks))?;

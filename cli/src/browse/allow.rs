@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::str::FromStr;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use tokio::net::lookup_host;
 
 use super::Refusal;
@@ -20,6 +20,15 @@ pub(crate) struct Rule {
 }
 
 impl Rule {
+    /// Where its flows go, as `HOST:PORT`. With a wildcard, that may be no single server.
+    pub(crate) fn target(&self) -> String {
+        self.to.as_ref().map_or_else(|| self.covered(), Address::to_string)
+    }
+
+    fn covered(&self) -> String {
+        format!("{}{}", if self.wildcard { "*." } else { "" }, self.pattern)
+    }
+
     fn covers(&self, destination: &Destination) -> bool {
         self.pattern.port == destination.port
             && match (&self.pattern.host, &destination.host) {
@@ -69,16 +78,12 @@ impl List {
     pub(crate) async fn new(rules: &[Rule]) -> Result<Self> {
         let mut list: Vec<(Rule, _)> = Vec::new();
         for rule in rules {
-            if list
-                .iter()
-                .any(|(other, _)| (&other.pattern, other.wildcard) == (&rule.pattern, rule.wildcard))
-            {
-                bail!(
-                    "--allow names {}{} twice; give it once",
-                    if rule.wildcard { "*." } else { "" },
-                    rule.pattern
-                );
-            }
+            let is_same = |other: &Rule| (&other.pattern, other.wildcard) == (&rule.pattern, rule.wildcard);
+            ensure!(
+                !list.iter().any(|(other, _)| is_same(other)),
+                "--allow names {} twice; give it once",
+                rule.covered()
+            );
             let addresses = match &rule.to {
                 Some(to) => Some(to.resolve().await?),
                 None => None,

@@ -2,53 +2,35 @@
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::path::PathBuf;
 
 use anyhow::Result;
+use clap::builder::Resettable;
 use pacer_engine::HANDSHAKE_SIZE;
-use pacer_user::{Client, Key, Name, ShaperConfig, key};
+use pacer_user::{Client, Key, Name, ShaperConfig};
 
 use super::report::{Finding, Report, Verdict};
 use super::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, backend, check_key_is_private, handshake, mtu};
-use crate::net::Address;
-use crate::{browse, describe};
+use crate::{connect, describe};
 
+// With no `--listen`, there is merely no address to check.
 #[derive(clap::Args)]
+#[group(skip)]
+#[command(mut_arg("listen", |listen| listen.required_unless_present(Resettable::Reset)))]
 pub(crate) struct Args {
-    /// The UDP address of `pacer serve`
-    #[arg(value_name = "SERVER:PORT")]
-    server: Address,
-    /// The TCP address on which `connect` is to accept connections
-    #[arg(long, value_name = "HOST:PORT")]
-    listen: Option<Address>,
-    /// Dial as a SOCKS client does
-    #[arg(long)]
-    socks: bool,
-    /// Accepted as `connect` accepts it; it leaves no address to check
-    #[arg(long, conflicts_with_all = ["listen", "socks"])]
-    stdio: bool,
-    /// This client's key
-    #[arg(long, value_name = "FILE")]
-    key: PathBuf,
-    /// The server's class to use
-    #[arg(long, value_name = "NAME", default_value = "default", value_parser = crate::connect::class_name)]
-    class: Name,
-    /// A TOML file whose `[shaper]` table tunes this end's shaper
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    connect: connect::Args,
     /// A TCP port of the server that should be closed, such as the service's own; repeat it for more
     #[arg(long = "unshaped-port", value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     unshaped_ports: Vec<u16>,
 }
 
-pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
-    let key = report.require(CONFIGURATION, key::load(&args.key), "copy this client's key from the server");
+pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report: &mut Report) -> Result<()> {
+    let key = report.require(CONFIGURATION, args.load_key(), "copy this client's key from the server");
     if key.is_some() {
         report.add(CONFIGURATION, Finding::ok("the key loads"));
         check_key_is_private(&args.key, report);
     }
-    let config = args.config.as_ref().map_or_else(|| Ok(ShaperConfig::client()), ShaperConfig::load_client);
-    let config = report.require(CONFIGURATION, config, "correct the file, or leave out --config");
+    let config = report.require(CONFIGURATION, args.load_config(), "correct the file, or leave out --config");
     if let Some(listen) = &args.listen
         && let Some(addresses) = report.require(CONFIGURATION, listen.resolve().await, "correct --listen")
     {
@@ -61,19 +43,21 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
     if servers[0].port() == 0 {
         let fix = "give the one that `pacer serve` printed";
         report.add(REACHABILITY, Finding::failure(format!("{} has no port", args.server), fix));
+    } else if args.shaper.is_some() || args.device.is_some() {
+        let text = "no handshake was tried, since the provider's shaper may be in use";
+        report.add(REACHABILITY, Finding::skipped(text, "start `pacer connect`, and see `pacer status`"));
     } else if let (Some(key), Some(config)) = (key, config) {
-        let key = if args.socks { browse::key(&key) } else { key };
         check_tunnel(&servers, key, args.class, &config, report).await?;
     } else {
         report.add(REACHABILITY, Finding::skipped("no handshake was tried", "mend the configuration first"));
     }
 
-    if args.unshaped_ports.is_empty() {
+    if unshaped_ports.is_empty() {
         let fix = "name the service's TCP port with --unshaped-port";
         report.add(EXPOSURE, Finding::skipped("no port of the server was tried", fix));
     }
     for server in servers {
-        for &port in &args.unshaped_ports {
+        for &port in unshaped_ports {
             let mut address = server;
             address.set_port(port);
             report.add(EXPOSURE, backend::exposure_at(address).await);
@@ -115,7 +99,7 @@ async fn check_tunnel(
                 let class = describe::class(&tunnel.class, tunnel.payload);
                 report
                     .add(REACHABILITY, Finding::ok(format!("{server} completed a handshake, with {class}")));
-                let route = mtu::route(server, mtu::cell_size(tunnel.payload));
+                let route = mtu::route(server, describe::cell_size(tunnel.payload));
                 let fits = route.verdict == Verdict::Ok;
                 report.add(MTU, route);
                 if fits {

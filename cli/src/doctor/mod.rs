@@ -44,7 +44,7 @@ pub(crate) struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Check a server, given the flags of `pacer serve`, whether or not it is running
-    Serve(serve::Args),
+    Serve(crate::serve::Args),
     /// Check a client, given the flags of `pacer connect`
     Connect(connect::Args),
 }

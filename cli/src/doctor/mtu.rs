@@ -7,22 +7,18 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::ifaddrs::getifaddrs;
 use pacer_abi::Schedule;
-use pacer_engine::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MIN_CELL_SIZE, payload_size};
+use pacer_engine::{HANDSHAKE_SIZE, MIN_CELL_SIZE};
 use pacer_user::{Client, TunnelInfo};
 use rustix::net::netdevice::name_to_index;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket, sockopt};
 use tokio::time::{Instant, sleep};
 
 use super::report::Finding;
+use crate::describe::cell_size;
 
 /// How long after its slot a cell may arrive.
 const SLACK: Duration = Duration::from_secs(3);
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
-
-/// The cell that has `payload` bytes under its seal.
-pub(super) fn cell_size(payload: usize) -> usize {
-    payload + DEFAULT_CELL_SIZE - payload_size(DEFAULT_CELL_SIZE)
-}
 
 /// The MTU of each interface that a server at `listen` would use.
 pub(super) fn interfaces(listen: IpAddr, cell: usize) -> Vec<Finding> {

@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::path::PathBuf;
 
 use anyhow::Result;
 use pacer_abi::{Class, Schedule};
@@ -12,47 +11,23 @@ use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
 use super::report::{Finding, Report};
 use super::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, backend, check_key_is_private, handshake, mtu};
 use crate::browse::allow::{List, Rule};
-use crate::http::{self, Front};
+use crate::hold::Hold;
+use crate::http::Front;
 use crate::net::Address;
+use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
-
-#[derive(clap::Args)]
-pub(crate) struct Args {
-    /// The UDP address of the server; if it is free, a trial server runs there for one handshake
-    #[arg(long, value_name = "HOST:PORT", required_unless_present = "shaper")]
-    listen: Option<Address>,
-    /// In place of --listen, a provider's socket or the driver's device, which is left alone
-    #[arg(long, visible_alias = "device", value_name = "PATH", conflicts_with = "listen")]
-    shaper: Option<PathBuf>,
-    /// The TCP server that flows go to
-    #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
-    to: Option<Address>,
-    /// A destination for `connect --socks`; repeat it
-    #[arg(long, value_name = "HOST:PORT[=HOST:PORT]", value_parser = allowed)]
-    allow: Vec<(Rule, String)>,
-    /// A client's key, or a directory of *.key files; repeat it for more
-    #[arg(long = "key", value_name = "FILE|DIR", required = true)]
-    keys: Vec<PathBuf>,
-    /// The classes on offer and the shaper's settings
-    #[arg(long, value_name = "FILE")]
-    classes: PathBuf,
-    #[command(flatten)]
-    http: http::Args,
-}
-
-/// A rule, and where its flows go.
-fn allowed(text: &str) -> Result<(Rule, String), &'static str> {
-    Ok((text.parse()?, text.split_once('=').map_or(text, |(_, to)| to).to_owned()))
-}
 
 pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
     let config = check_classes(args, report);
     let keys = check_keys(args, report);
-    let rules: Vec<_> = args.allow.iter().map(|(rule, _)| rule.clone()).collect();
-    report.require(CONFIGURATION, List::new(&rules).await, "correct --allow");
+    report.require(CONFIGURATION, List::new(&args.allow).await, "correct --allow");
+    if let Some(log) = args.record.as_ref().filter(|log| log.symlink_metadata().is_ok()) {
+        let fix = "unless a running server writes it, give --record a new file";
+        report.add(CONFIGURATION, Finding::warning(format!("{} exists", log.display()), fix));
+    }
 
-    let mut backends: Vec<_> = args.allow.iter().map(|(_, to)| to.clone()).collect();
+    let mut backends: Vec<_> = args.allow.iter().map(Rule::target).collect();
     backends.extend(args.to.as_ref().map(Address::to_string));
     backends.sort();
     backends.dedup();
@@ -97,6 +72,11 @@ fn check_classes(args: &Args, report: &mut Report) -> Option<Config> {
     }
     let front = Front::new(&args.http, &config.classes, &args.classes);
     report.require(CONFIGURATION, front, "correct the map, or the certificate and its key");
+    let hold = Hold::new(&args.hold, &config.classes, args.http.is_http());
+    let hold = report.require(CONFIGURATION, hold, "correct --hold, or the classes").flatten();
+    for doubt in hold.into_iter().flat_map(|hold| hold.doubts) {
+        report.add(CONFIGURATION, Finding::warning(doubt.text, doubt.fix));
+    }
     Some(config)
 }
 
@@ -116,10 +96,8 @@ fn check_keys(args: &Args, report: &mut Report) -> Option<Vec<Key>> {
         return None;
     }
     report.add(CONFIGURATION, Finding::ok("every key loads"));
-    for path in &args.keys {
-        let inside = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let is_key = |file: &PathBuf| file.extension().is_some_and(|end| end.eq_ignore_ascii_case("key"));
-        inside.filter(is_key).chain([path.clone()]).for_each(|file| check_key_is_private(&file, report));
+    for file in report.require(CONFIGURATION, keys::files(&args.keys), FIX)? {
+        check_key_is_private(&file, report);
     }
     Some(keys)
 }

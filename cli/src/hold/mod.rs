@@ -1,6 +1,7 @@
 //! `serve --hold`: predictive mitigation of all that a back end's own clients can time.
 
 mod alarm;
+mod fit;
 mod gate;
 mod pump;
 mod rule;
@@ -12,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pacer_abi::{Class, Entry, Name, Nanos, Schedule};
+use pacer_abi::{Class, Entry, Name, Nanos};
 use pacer_timing::mitigation::{Bits, Mitigator, Penalty, RequestType};
 use pacer_user::Stream;
 use rustix::net::sockopt::set_socket_linger;
@@ -22,6 +23,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use self::alarm::Alarm;
+use self::fit::Doubt;
 pub(crate) use self::gate::Gate;
 pub(crate) use self::pump::{Protocol, Raw};
 use self::rule::{Rule, Scope};
@@ -48,6 +50,7 @@ pub(crate) struct Args {
 pub(crate) struct Hold {
     /// What each request type covers. The first is [`Scope::Rest`].
     scopes: Vec<Scope>,
+    pub doubts: Vec<Doubt>,
     limit: Nanos,
     origin: Instant,
     state: Mutex<State>,
@@ -83,18 +86,14 @@ impl Hold {
                 rules.push(rule.clone());
             }
         }
-        for class in classes {
-            let scope = Scope::Class(class.name);
-            let steps = rules.iter().find(|rule| rule.scope == scope).map(|rule| rule.steps);
-            if is_http && steps.is_none() {
-                rules.push(Rule { scope: scope.clone(), steps: rest.steps });
+        for scope in classes.iter().filter(|_| is_http).map(|class| Scope::Class(class.name)) {
+            if args.hold.iter().all(|rule| rule.scope != scope) {
+                rules.push(Rule { scope, steps: rest.steps });
             }
-            if let Schedule::Exchange(exchange) = &class.schedule
-                && exchange.extend.is_none()
-                && exchange.delay <= steps.unwrap_or(rest.steps).at(0)
-            {
-                warn!("--hold outlasts the `delay` of {scope}, so responses may overrun; lengthen that");
-            }
+        }
+        let doubts = fit::check(&rules, limit, classes, is_http)?;
+        for Doubt { text, fix } in &doubts {
+            warn!("{text}; {fix}");
         }
         let types = rules.iter().map(|rule| rule.steps.into()).collect();
         let mitigator = Mitigator::new(types, args.hold_penalty.unwrap_or(Penalty::Grace(5)), limit);
@@ -106,6 +105,7 @@ impl Hold {
         let scopes = rules.into_iter().map(|rule| rule.scope).collect();
         Ok(Some(Self {
             scopes,
+            doubts,
             limit,
             origin: Instant::now(),
             state: Mutex::new(State { mitigator, splits: 0 }),

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use clap::Parser;
-use pacer_abi::{Entry, Name};
+use pacer_abi::{Class, Entry, Name};
+use pacer_user::Config;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -23,6 +24,10 @@ const RESET: &str = "(reset)";
 type Script<'a> = &'a [(u64, &'a str)];
 
 fn hold(line: &str) -> Hold {
+    hold_in(line, &[], true).unwrap()
+}
+
+fn hold_in(line: &str, classes: &[Class], is_http: bool) -> anyhow::Result<Hold> {
     #[derive(Parser)]
     struct Line {
         #[command(flatten)]
@@ -31,7 +36,7 @@ fn hold(line: &str) -> Hold {
         allow: bool,
     }
     let line = Line::parse_from(["serve"].into_iter().chain(line.split(' ')));
-    Hold::new(&line.args, &[], true).unwrap().unwrap()
+    Hold::new(&line.args, classes, is_http).map(Option::unwrap)
 }
 
 /// The indicators given, and when.
@@ -235,4 +240,39 @@ async fn a_large_response_leaves_whole_by_a_bufferful_each_prediction() {
         assert!(seen.into_iter().map(|(_, text)| text).collect::<String>() == response);
     }
     assert_eq!(hold.leaked(), Entry::default());
+}
+
+#[test]
+fn a_prediction_that_can_outgrow_a_class_is_refused_or_doubted() {
+    const OWN: &str = "class.own = { delay = '300ms', spacing = '1ms', cells = 8, indicator_at = '150ms' }\n";
+    let beside_steady = format!("{OWN}class.steady = {{ steady = true, spacing = '1ms' }}");
+    let extending = OWN.replace("indicator_at = '150ms'", "overrun = 'extend', leak_budget = 9");
+    for (classes, is_http, line, outcome) in [
+        (OWN, false, "--hold 100ms", "error: give --hold-limit 200ms, or lengthen `delay`"),
+        (
+            OWN,
+            false,
+            "--hold 100ms --hold-limit 201ms",
+            "error: give --hold-limit 200ms, or lengthen `delay`",
+        ),
+        (OWN, false, "--hold 100ms --hold-limit 200ms", ""),
+        (OWN, false, "--hold 300ms --hold-limit 300ms", "error: shorten --hold, or lengthen `delay`"),
+        (OWN, true, "--hold 100ms --hold-limit 200ms", "give --hold-limit 100ms, or lengthen `indicator_at`"),
+        (OWN, true, "--hold 100ms --hold-limit 100ms", ""),
+        (OWN, true, "--hold 70ms,900ms --hold own=100ms --hold-limit 100ms", ""),
+        (
+            OWN,
+            true,
+            "--hold 100ms --hold /a=70ms,900ms --hold-limit 100ms",
+            "error: give --hold-limit 70ms, or lengthen `delay`",
+        ),
+        (&beside_steady, true, "--hold 100ms", "give --hold-limit 200ms, or lengthen `delay`"),
+        (&extending, true, "--hold 100ms", ""),
+    ] {
+        let said = match hold_in(line, &Config::parse(classes, "classes").unwrap().classes, is_http) {
+            Ok(hold) => hold.doubts.into_iter().map(|doubt| doubt.fix).collect(),
+            Err(error) => format!("error: {}", error.to_string().rsplit("; ").next().unwrap()),
+        };
+        assert_eq!(said, outcome, "{line}");
+    }
 }

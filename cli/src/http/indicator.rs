@@ -93,7 +93,8 @@ impl Indicator {
     }
 }
 
-fn exchange(class: &Class) -> Option<&Exchange> {
+/// The schedule of a class that is not steady.
+pub(crate) fn exchange(class: &Class) -> Option<&Exchange> {
     match &class.schedule {
         Schedule::Exchange(exchange) => Some(exchange),
         Schedule::Steady(_) => None,

@@ -28,6 +28,7 @@ pub(crate) use self::conversation::Cue;
 use self::framing::{Fault, MAX_HEAD};
 pub(crate) use self::held::{Classes, Held};
 use self::indicator::Indicator;
+pub(crate) use self::indicator::exchange;
 use crate::hold::Hold;
 use crate::relay::{Filter, relay_through};
 
@@ -48,6 +49,12 @@ pub(crate) struct Args {
     tls_key: Option<PathBuf>,
 }
 
+impl Args {
+    pub(crate) fn is_http(&self) -> bool {
+        self.http || self.map.is_some() || self.tls_cert.is_some()
+    }
+}
+
 /// What all the flows to one HTTP server share.
 pub(crate) struct Front(Mutex<Arc<Setup>>);
 
@@ -59,10 +66,10 @@ struct Setup {
 impl Front {
     /// `None` if flows are to be relayed unread. `file` holds `classes`.
     pub(crate) fn new(args: &Args, classes: &[Class], file: &Path) -> Result<Option<Self>> {
-        let tls = args.tls_cert.as_ref().zip(args.tls_key.as_ref());
-        if !args.http && args.map.is_none() && tls.is_none() {
+        if !args.is_http() {
             return Ok(None);
         }
+        let tls = args.tls_cert.as_ref().zip(args.tls_key.as_ref());
         Ok(Some(Self(Mutex::new(Arc::new(Setup {
             indicator: Indicator::new(args.map.as_deref(), classes, file)?,
             tls: tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?,

@@ -132,6 +132,10 @@ fn mistakes_name_the_file_the_line_and_the_fix() {
         (with("[shaper]\ncell_size = 500"), "c.toml:6: `cell_size` must be a whole number from 1232 to 8972"),
         (with("[shaper]\ndepth = 100"), "c.toml:5: [shaper]:"),
         (with("[shaper]\nepoch = \"0s\""), "c.toml:5: [shaper]:"),
+        (
+            (0..4097).map(|n| PLAIN.replace("default", &format!("c{n}"))).collect(),
+            ":16385: more than the limit",
+        ),
         (format!("version = 2\n{PLAIN}"), "c.toml:1: this Pacer reads version 1"),
     ];
     for (text, words) in cases {

@@ -1,13 +1,13 @@
 //! The configuration file: `[class.NAME]` tables, and a `[shaper]` table.
 //!
-//! `docs/configuration.md` describes every setting.
+//! `docs/classes.md` and `docs/configuration.md` describe every setting.
 
 mod class;
 mod shaper;
 
 use std::path::Path;
 
-use pacer_abi::Class;
+use pacer_abi::{Class, MAX_CLASSES};
 
 pub use self::shaper::ShaperConfig;
 use crate::file::{FileError, read_text};
@@ -64,6 +64,9 @@ fn read(mut top: Table<'_>, mut shaper: ShaperConfig) -> Result<Config, FileErro
             let class = class::parse(&entry)?;
             if classes.iter().any(|other| other.name == class.name) {
                 return Err(entry.error(format!("class `{}` is defined twice; rename one", entry.name)));
+            }
+            if classes.len() == MAX_CLASSES {
+                return Err(entry.error(format!("more than the limit of {MAX_CLASSES} classes; merge some")));
             }
             classes.push(class);
         }
