@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use rustix::process::Signal;
 
-use crate::rig::{Home, Rig, expect, refuses};
+use crate::rig::{Home, Rig, backend, expect, refuses};
 
 const SERVE: &str = "serve --listen 127.0.0.1:0 --classes classes.toml";
 
@@ -41,7 +41,7 @@ fn mistakes_are_named() {
 
 #[test]
 fn serve_describes_each_class_and_takes_each_key() {
-    let Rig { home, backend, .. } = Rig::new("default");
+    let (home, backend) = (Home::new(), backend());
     assert!(home.run("keygen --out bob.key").status.success());
     let serve =
         home.start(&format!("{SERVE} --to {} --key alice.key --key bob.key", backend.local_addr().unwrap()));

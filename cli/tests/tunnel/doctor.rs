@@ -81,6 +81,17 @@ fn doubtful_settings_only_warn() {
 }
 
 #[test]
+fn it_takes_every_flag_of_the_command_that_it_checks() {
+    let (home, (_backend, port)) = (Home::new(), backend("127.0.0.1"));
+    let serve = format!("serve --device none --to 127.0.0.1:{port} --key alice.key --classes classes.toml");
+    let findings = [("warn", "--hold for"), ("warn", "client.toml exists"), ("skip", "the provider's")];
+    expect(&home, &format!("{serve} --status own.sock --record client.toml --hold 50ms"), &findings);
+    expect(&home, &format!("{serve} --hold /a=50ms"), &[("FAIL", "no --hold covers")]);
+    let connect = format!("connect 127.0.0.1:{port} --key alice.key --shaper none.sock");
+    expect(&home, &connect, &[("ok", "the key loads"), ("skip", "no handshake")]);
+}
+
+#[test]
 fn a_taken_port_and_a_dead_back_end_fail() {
     let (home, taken) = (Home::new(), UdpSocket::bind("127.0.0.1:0").unwrap());
     // Bound, so that no other test takes the port, but not listening.

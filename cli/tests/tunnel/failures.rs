@@ -76,7 +76,7 @@ fn a_back_end_that_is_down_gives_a_reset() {
 fn stopping_either_end_resets_both_connections() {
     for signal in [Signal::TERM, Signal::KILL] {
         for stop_serve in [false, true] {
-            let mut rig = Rig::new("steady");
+            let mut rig = Rig::impatient("steady");
             let (client, server) = midway(&rig);
             let process = if stop_serve { &mut rig.serve } else { &mut rig.connect };
             process.signal(signal);
@@ -99,7 +99,7 @@ fn the_shaper_does_not_outlive_serve() {
 
 #[test]
 fn serve_replaces_a_shaper_that_dies() {
-    let rig = Rig::new("steady");
+    let rig = Rig::impatient("steady");
     let (client, server) = midway(&rig);
     let first = shaper_pid(&rig);
     kill_process(Pid::from_raw(first).unwrap(), Signal::KILL).unwrap();

@@ -4,16 +4,12 @@ use std::io::Write;
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 
-use crate::rig::{Home, Rig, backend, eventually, expect, expect_end, expect_reset, pattern, refuses};
+use crate::rig::{Home, Rig, SERVE, eventually, expect, expect_end, expect_reset, pattern, refuses};
 
-const SERVE: &str = "serve --listen 127.0.0.1:0 --key alice.key --classes classes.toml";
 const HELD: Duration = Duration::from_millis(400);
 
 fn rig(options: &str) -> Rig {
-    let (home, backend) = (Home::new(), backend());
-    let serve = home.start(&format!("{SERVE} --to {} {options}", backend.local_addr().unwrap()));
-    let connect = home.connect(&serve, "--key alice.key --class steady");
-    Rig { connect, serve, backend, home }
+    Rig::with(Home::new(), &format!("--to {{}} {options}"), "--class steady")
 }
 
 #[test]

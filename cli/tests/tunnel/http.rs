@@ -4,13 +4,9 @@ use std::fs;
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
 
-use crate::rig::{Home, Rig, expect, expect_end, expect_reset, pattern};
+use crate::rig::{Home, Rig, SERVE, SHAPER, expect, expect_end, expect_reset, pattern};
 
 const CLASSES: &str = r#"
-[shaper]
-spin = false
-realtime = false
-
 [class.default]
 delay = "500ms"
 spacing = "200us"
@@ -33,31 +29,25 @@ nameable = true
 [class.slow]
 delay = "10ms"
 spacing = "20ms"
-cells = 250
+cells = 150
 request_delay = "100ms"
 indicator_at = "10ms"
 
 [class.steady]
 steady = true
-spacing = "200us"
+spacing = "1ms"
 "#;
-const SERVE: &str = "serve --listen 127.0.0.1:0 --key alice.key --classes classes.toml";
 const GET: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
 
 fn home(map: &str) -> Home {
     let home = Home::new();
-    fs::write(home.path("classes.toml"), CLASSES).unwrap();
+    fs::write(home.path("classes.toml"), [SHAPER, CLASSES].concat()).unwrap();
     fs::write(home.path("site.map"), map).unwrap();
     home
 }
 
 fn rig(class: &str) -> Rig {
-    let (home, backend) = (home("/large large\n"), TcpListener::bind("127.0.0.1:0").unwrap());
-    let serve = home.start(&format!("{SERVE} --to {} --map site.map", backend.local_addr().unwrap()));
-    let connect = home
-        .start(&format!("connect {} --listen 127.0.0.1:0 --key alice.key --class {class} -v", serve.address));
-    connect.logs("top speed");
-    Rig { connect, serve, backend, home }
+    Rig::with(home("/large large\n"), "--to {} --map site.map", &format!("--class {class}"))
 }
 
 /// The client's and the server's ends of a connection, once `request` has crossed it.
@@ -92,6 +82,23 @@ fn an_upload_of_several_exchanges_is_answered_in_its_class() {
     let (client, mut server) = ask(&rig, &request);
     server.write_all(&response).unwrap();
     expect(&client, &response);
+}
+
+#[test]
+fn a_held_response_takes_the_class_of_its_path_or_its_header() {
+    let options = "--to {} --map site.map --hold 250ms --hold-limit 250ms";
+    let rig = Rig::with(home("/large large\n"), options, "");
+    let response = |field: &str| {
+        [format!("HTTP/1.1 200 OK\r\n{field}Content-Length: 30000\r\n\r\n").into(), pattern(30_000)].concat()
+    };
+    let (mut client, mut server) = ask(&rig, b"GET /large HTTP/1.1\r\n\r\n");
+    server.write_all(&response("")).unwrap();
+    expect(&client, &response(""));
+
+    client.write_all(GET).unwrap();
+    expect(&server, GET);
+    server.write_all(&response("Pacer-Class: large\r\n")).unwrap();
+    expect(&client, &response(""));
 }
 
 #[test]

@@ -2,26 +2,17 @@
 
 use std::fs;
 use std::io::Write;
-use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 
 use pacer_abi::Schedule;
 use pacer_user::Config;
 use rustix::process::Signal;
 
-use crate::rig::{Home, Rig, expect, expect_end, pattern};
+use crate::rig::{Home, Rig, SERVE, expect, expect_end, pattern, refuses};
 
 #[test]
 fn a_recorded_exchange_becomes_a_class() {
-    let (home, backend) = (Home::new(), TcpListener::bind("127.0.0.1:0").unwrap());
-    let line = format!(
-        "serve --listen 127.0.0.1:0 --to {} --key alice.key --classes classes.toml --record site.log",
-        backend.local_addr().unwrap()
-    );
-    let serve = home.start(&line);
-    let connect = home.start(&format!("connect {} --listen 127.0.0.1:0 --key alice.key -v", serve.address));
-    connect.logs("top speed");
-    let mut rig = Rig { connect, serve, backend, home };
+    let mut rig = Rig::with(Home::new(), "--to {} --record site.log", "");
 
     let mut client = rig.connect.open();
     client.write_all(b"request").unwrap();
@@ -35,7 +26,8 @@ fn a_recorded_exchange_becomes_a_class() {
 
     let home = &rig.home;
     assert_eq!(fs::metadata(home.path("site.log")).unwrap().permissions().mode() & 0o777, 0o600);
-    assert!(String::from_utf8_lossy(&home.run(&line).stderr).contains("give --record a new file"));
+    let again = format!("{SERVE} --to {} --record site.log", rig.backend.local_addr().unwrap());
+    refuses(home, &again, "give --record a new file");
     assert!(!home.run("profile site.log --out site.log").status.success());
 
     let printed = String::from_utf8(home.run("profile site.log --recipe paper").stdout).unwrap();

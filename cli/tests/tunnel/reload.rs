@@ -7,9 +7,8 @@ use std::os::unix::net::UnixStream;
 
 use rustix::process::Signal;
 
-use crate::rig::{Home, Rig, accept, backend, expect, expect_reset, pattern, refuses};
+use crate::rig::{Home, Rig, SHAPER, accept, backend, expect, expect_reset, pattern, refuses};
 
-const SHAPER: &str = "shaper = { spin = false, realtime = false }\n";
 const STEADY: &str = "class.steady = { steady = true, spacing = '1ms' }\n";
 
 /// A server with the keys of Alice and Bob in a directory, and Bob's client.
@@ -22,7 +21,7 @@ fn rig(home: Home, serve: &str, classes: &str, class: &str) -> Rig {
     let backend = backend();
     let to = backend.local_addr().unwrap();
     let serve = home.start(&format!("serve {serve} --to {to} --key keys --classes classes.toml"));
-    let connect = home.connect(&serve, &format!("--key keys/bob.key --class {class}"));
+    let connect = home.connect(&serve, &format!("--key keys/bob.key --config client.toml --class {class}"));
     Rig { connect, serve, backend, home }
 }
 
@@ -102,7 +101,8 @@ fn a_bad_file_changes_nothing() {
 fn a_class_that_the_provider_refuses_changes_nothing() {
     let home = Home::new();
     let tenant = "tenant.a = { address = '127.0.0.1', port = 0, min_spacing = '1ms' }";
-    fs::write(home.path("shaper.toml"), [SHAPER, tenant].concat()).unwrap();
+    fs::write(home.path("shaper.toml"), ["shaper = { spin = false, realtime = false }\n", tenant].concat())
+        .unwrap();
     let _supervisor = home.supervise("shaper run --config shaper.toml");
     let rig = rig(home, "--shaper run/a.sock", STEADY, "steady");
     let (home, mut bobs) = (&rig.home, (rig.connect.open(), rig.accept()));

@@ -16,12 +16,13 @@ use tempfile::TempDir;
 /// Only a failing test waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
-/// The delays leave room for a busy test machine. Spinning would only take its cores.
-const CLASSES: &str = r#"
-[shaper]
-spin = false
-realtime = false
+pub(crate) const SERVE: &str = "serve --listen 127.0.0.1:0 --key alice.key --classes classes.toml";
 
+/// Takes little of a machine that many tests share: no spinning, few wake-ups, and a small region to clear.
+pub(crate) const SHAPER: &str = "shaper = { spin = false, realtime = false, epoch = '2ms', tunnels = 8, lanes = 16, depth = 512, cells = 1024 }\n";
+
+/// The delays leave room for a busy test machine.
+const CLASSES: &str = r#"
 [class.default]
 delay = "500ms"
 spacing = "200us"
@@ -38,7 +39,7 @@ greeting_delay = "1s"
 
 [class.steady]
 steady = true
-spacing = "200us"
+spacing = "500us"
 "#;
 
 /// A directory with a key and a classes file, which is also the processes' runtime directory.
@@ -47,7 +48,8 @@ pub(crate) struct Home(TempDir);
 impl Home {
     pub(crate) fn new() -> Self {
         let home = Self(TempDir::new().unwrap());
-        fs::write(home.path("classes.toml"), CLASSES).unwrap();
+        fs::write(home.path("classes.toml"), [SHAPER, CLASSES].concat()).unwrap();
+        fs::write(home.path("client.toml"), SHAPER).unwrap();
         assert!(home.run("keygen --out alice.key").status.success());
         home
     }
@@ -177,7 +179,24 @@ pub(crate) struct Rig {
 
 impl Rig {
     pub(crate) fn new(class: &str) -> Self {
-        Self::on("127.0.0.1", class)
+        Self::with(Home::new(), "--to {}", &format!("--class {class}"))
+    }
+
+    /// Its tunnel ends after 2 s of silence, not 6.
+    pub(crate) fn impatient(class: &str) -> Self {
+        let home = Home::new();
+        let shaper = SHAPER.replace(" }", ", heartbeat = '330ms' }");
+        fs::write(home.path("classes.toml"), shaper + CLASSES).unwrap();
+        Self::with(home, "--to {}", &format!("--class {class}"))
+    }
+
+    /// With more options for each end. `{}` in the server's stands for the back end's address.
+    pub(crate) fn with(home: Home, serve: &str, connect: &str) -> Self {
+        let backend = backend();
+        let options = serve.replace("{}", &backend.local_addr().unwrap().to_string());
+        let serve = home.start(&format!("{SERVE} {options}"));
+        let connect = home.connect(&serve, &format!("--key alice.key --config client.toml {connect}"));
+        Self { connect, serve, backend, home }
     }
 
     pub(crate) fn on(host: &str, class: &str) -> Self {

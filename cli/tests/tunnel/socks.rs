@@ -3,18 +3,14 @@
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
 
-use crate::rig::{Home, Process, Rig, accept, backend, expect, expect_end, expect_reset, pattern, refuses};
+use crate::rig::{
+    Home, Process, Rig, SERVE, accept, backend, expect, expect_end, expect_reset, pattern, refuses,
+};
 
-const SERVE: &str = "serve --listen 127.0.0.1:0 --key alice.key --classes classes.toml";
 const GRANTED: &[u8] = &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0];
 
-/// `{}` in `routes` stands for the back end's address.
 fn rig(routes: &str, options: &str) -> Rig {
-    let (home, backend) = (Home::new(), backend());
-    let routes = routes.replace("{}", &backend.local_addr().unwrap().to_string());
-    let serve = home.start(&format!("{SERVE} {routes}"));
-    let connect = home.connect(&serve, &format!("--key alice.key {options}"));
-    Rig { connect, serve, backend, home }
+    Rig::with(Home::new(), routes, options)
 }
 
 fn greet(connect: &Process) -> TcpStream {

@@ -9,8 +9,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::rig::{Home, Rig, expect, expect_end, expect_reset, pattern, refuses};
 
 fn spawn(rig: &Rig, class: &str) -> Child {
-    let mut command =
-        rig.home.command(&format!("connect {} --key alice.key --stdio --class {class}", rig.serve.address));
+    let mut command = rig.home.command(&format!(
+        "connect {} --key alice.key --config client.toml --stdio --class {class}",
+        rig.serve.address
+    ));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
 }
 
@@ -61,7 +63,7 @@ fn a_failed_flow_is_a_failed_command() {
 
 #[test]
 fn a_signal_is_no_clean_end() {
-    let rig = Rig::new("default");
+    let rig = Rig::impatient("default");
     for signal in [Signal::TERM, Signal::HUP] {
         let mut child = spawn(&rig, "steady");
         let (_input, server) = (child.stdin.take(), rig.accept());
