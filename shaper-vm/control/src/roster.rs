@@ -28,8 +28,8 @@ pub(crate) struct Roster {
 impl Roster {
     /// Takes the state directory's roster for this supervisor, and adds its tenants to `config`.
     pub(crate) fn open(config: Config) -> Result<(Self, Config)> {
-        let (lock, path) = (Rc::new(lock(&config.state_dir)?), config.state_dir.join("tenants.toml"));
-        let text = if path.try_exists()? { read_text(&path)? } else { String::new() };
+        let lock = Rc::new(lock(&config.state_dir)?);
+        let (path, text) = read(&config.state_dir)?;
         let config = config.with_tenants(Source { path: &path, text: &text }, Origin::Live)?;
         let document: Table = text.parse()?;
         let entries = (config.tenants.iter().filter(|tenant| tenant.origin == Origin::Live))
@@ -91,10 +91,16 @@ impl Roster {
 
 /// `config` with its live tenants, whether or not a supervisor runs.
 pub(crate) fn with_live_tenants(config: Config) -> Result<Config> {
-    let path = config.state_dir.join("tenants.toml");
+    let (path, text) = read(&config.state_dir)?;
+    Ok(config.with_tenants(Source { path: &path, text: &text }, Origin::Live)?)
+}
+
+/// The file's path, and its text, which is empty until a tenant is added.
+fn read(directory: &Path) -> Result<(PathBuf, String)> {
+    let path = directory.join("tenants.toml");
     let exists = path.try_exists().with_context(|| format!("cannot read {}", path.display()))?;
     let text = if exists { read_text(&path)? } else { String::new() };
-    Ok(config.with_tenants(Source { path: &path, text: &text }, Origin::Live)?)
+    Ok((path, text))
 }
 
 fn lock(directory: &Path) -> Result<File> {

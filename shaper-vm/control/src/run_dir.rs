@@ -17,7 +17,7 @@ use crate::access::Access;
 
 const BACKLOG: u32 = 16;
 /// The wait after a failed `accept`, which for want of descriptors would fail again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A run directory, locked against other supervisors.
 pub(crate) struct RunDir {

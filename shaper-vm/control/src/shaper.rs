@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::anyhow;
 use pacer_admin::Status;
-use pacer_engine::TenantConfig;
 use pacer_hosted::Attachment;
 
 use crate::Failure;
@@ -45,11 +44,10 @@ impl Shaper {
         number: usize,
         tenant: &Tenant,
         address: SocketAddr,
-        limits: TenantConfig,
     ) -> Result<Option<Attachment>, Failure> {
         match self {
-            Self::Hosted(process) => process.add(number, address, limits).await.map(Some),
-            Self::Vm(machine) => machine.add(number, tenant, limits).await.map(|()| None),
+            Self::Hosted(process) => process.add(number, address, tenant.limits).await.map(Some),
+            Self::Vm(machine) => machine.add(number, tenant).await.map(|()| None),
         }
     }
 

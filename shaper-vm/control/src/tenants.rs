@@ -1,5 +1,6 @@
 //! The tenants that a supervisor keeps from one shaper to the next.
 
+use std::io;
 use std::net::SocketAddr;
 
 use anyhow::Result;
@@ -63,7 +64,7 @@ impl Tenants {
     pub(crate) async fn admit(&mut self, shaper: &mut Shaper) -> Result<(), Failure> {
         for resident in self.present.iter_mut().filter(|resident| resident.state.admission().is_none()) {
             let Resident { config: tenant, number, address, door, access, has_region, state } = resident;
-            *state = match shaper.add(*number, tenant, *address, tenant.limits).await {
+            *state = match shaper.add(*number, tenant, *address).await {
                 Ok(attachment) => {
                     if let Some(attachment) = attachment {
                         *address = attachment.address;
@@ -110,17 +111,15 @@ impl Tenants {
             if let (Some(shaper), State::Served(_)) = (&mut shaper, &self.present[index].state) {
                 shaper.remove(self.present[index].number).await?;
             }
-            let Resident { config: Tenant { name, user, group, .. }, number, door, .. } =
-                self.present.remove(index);
+            let Resident { config: tenant, door, .. } = self.present.remove(index);
             door.close().await;
-            // A tenant whose settings changed keeps its region, unless its owner is among them.
-            let stays = wanted.iter().any(|new| (&new.name, &new.user, &new.group) == (&name, &user, &group));
-            if let Some(pool) = self.pool.as_mut().filter(|_| !stays) {
-                pool.release(number)?;
-            }
-            info!("tenant {name} is removed");
+            self.vacate(&tenant, wanted)?;
+            info!("tenant {} is removed", tenant.name);
         }
-        self.unplaced.clear();
+        // One of these may still have the region of an earlier run.
+        while let Some((tenant, _)) = self.unplaced.pop() {
+            self.vacate(&tenant, wanted)?;
+        }
         for tenant in wanted {
             if self.present.iter().all(|resident| resident.config != *tenant)
                 && let Err(error) = self.enrol(tenant, run_dir)
@@ -169,17 +168,23 @@ impl Tenants {
         }
     }
 
+    /// A tenant whose settings changed keeps its region, unless its owner is among them.
+    fn vacate(&mut self, old: &Tenant, wanted: &[Tenant]) -> io::Result<()> {
+        let stays = |new: &Tenant| (&new.name, &new.user, &new.group) == (&old.name, &old.user, &old.group);
+        match &mut self.pool {
+            Some(pool) if !wanted.iter().any(stays) => pool.release(&old.name),
+            _ => Ok(()),
+        }
+    }
+
     fn enrol(&mut self, tenant: &Tenant, run_dir: &RunDir) -> Result<()> {
         let access = Access::look_up(tenant.user.as_deref(), tenant.group.as_deref())?;
         let number = match &mut self.pool {
             Some(pool) => pool.assign(&tenant.name)?,
             None => self.present.iter().map(|other| other.number + 1).max().unwrap_or(0),
         };
-        let door = Door::open(run_dir, &tenant.name, access);
-        if let (Err(_), Some(pool)) = (&door, &mut self.pool) {
-            pool.release(number)?;
-        }
-        let (config, address, door) = (tenant.clone(), tenant.dialled(), door?);
+        let door = Door::open(run_dir, &tenant.name, access)?;
+        let (config, address) = (tenant.clone(), tenant.dialled());
         self.present.push(Resident {
             config,
             number,
@@ -190,5 +195,35 @@ impl Tenants {
             state: State::Waiting,
         });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_region_is_wiped_even_if_its_tenant_could_not_be_served() {
+        for (user, obstacle) in [("no-such-user", "unrelated"), ("0", "a.sock")] {
+            let home = tempfile::tempdir().unwrap();
+            let vm = "[vm]\nimage = '.'\nnetwork = 'none'\nregions = 'files'\nregion_size = '4M'";
+            let text = format!("{vm}\n[tenant.a]\naddress = '192.0.2.7/24'\nuser = '{user}'");
+            let config = Config::parse(&text, &home.path().join("shaper.toml")).unwrap();
+            let run_dir = RunDir::claim(&config.run_dir).unwrap();
+            let (region, mapped) = (config.run_dir.join("a.region"), home.path().join("mapped"));
+            fs::write(&region, "keys").unwrap();
+            fs::hard_link(&region, &mapped).unwrap();
+            fs::create_dir(config.run_dir.join(obstacle)).unwrap();
+
+            let mut tenants = Tenants::new(&config, &run_dir).unwrap();
+            for _ in 0..2 {
+                tenants.reconcile(&config.tenants, &run_dir, None).await.unwrap();
+                assert!(tenants.refusals().count() == 1 && fs::read(&region).unwrap().starts_with(b"keys"));
+            }
+            tenants.reconcile(&[], &run_dir, None).await.unwrap();
+            assert!(!region.exists() && fs::read(&mapped).unwrap().starts_with(&[0; 4]));
+        }
     }
 }

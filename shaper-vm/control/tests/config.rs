@@ -94,3 +94,12 @@ fn a_child_joins_its_parent_s_family_and_has_its_own_interval() {
     assert!(a.family.is_some() && a.family == b.family && b.outward && !a.outward);
     assert_eq!((a.interval, b.interval), (None, Some(10 * MILLIS)));
 }
+
+#[cfg(target_arch = "x86_64")]
+#[tokio::test]
+async fn the_printed_domain_has_no_more_regions_than_a_vm_takes() {
+    let text =
+        "[vm]\nimage = 'i'\nnetwork = 'none'\nspare_regions = 128\n[tenant.a]\naddress = '192.0.2.7/24'";
+    let domain = pacer_control::libvirt::domain(&parse(text).unwrap()).await.unwrap();
+    assert_eq!(domain.matches("ivshmem-plain").count(), 128);
+}

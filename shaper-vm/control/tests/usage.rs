@@ -76,6 +76,8 @@ fn damage_to_any_byte_is_placed_and_the_next_record_makes_up_for_it() {
     let future = format!("{:08x} [2,{{}}]", crc32fast::hash(b"[2,{}]"));
     fs::write(first_day(&directory), format!("{}\n{future}\n{text}", "x".repeat(100_000))).unwrap();
     assert_eq!(read(&directory, Period::default()), (111, vec![1, 2]));
+    fs::write(first_day(&directory), text.replace('\n', "\r")).unwrap();
+    assert_eq!(read(&directory, Period::default()), (0, vec![1]));
 }
 
 #[test]

@@ -10,14 +10,14 @@ use tokio::net::TcpListener;
 use tokio::task::{AbortHandle, JoinSet, yield_now};
 use tokio::time::{sleep, timeout};
 
+use crate::run_dir::ACCEPT_PAUSE;
+
 /// One more closes the oldest, so that idle connections cannot keep a scraper out.
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REQUEST: usize = 8192;
 const MAX_HEADERS: usize = 64;
 /// A connection's whole life.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The wait after a failed `accept`, which for want of descriptors would fail again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Answers `GET /metrics` with `page`.
 pub(crate) async fn serve(listener: TcpListener, page: impl Fn() -> String + Clone + Send + 'static) -> ! {

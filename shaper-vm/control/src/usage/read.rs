@@ -104,7 +104,8 @@ fn read(path: &Path, mut count: impl FnMut(Record), complain: &mut impl FnMut(Fl
         }
         let text = String::from_utf8_lossy(&bytes);
         let text = text.trim_start_matches('\u{feff}').trim();
-        let torn = !ended || text.ends_with(TORN);
+        // Lines that end in a bare CR run together, and must not pass for one unfinished write.
+        let torn = (!ended || text.ends_with(TORN)) && !text.contains('\r');
         match Record::parse(text.trim_end_matches(TORN)) {
             Ok(record) => count(record),
             Err(_) if text.is_empty() => {}

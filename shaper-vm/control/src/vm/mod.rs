@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use pacer_admin::{Ready, Reply, Request, Settings, Status};
-use pacer_engine::TenantConfig;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
@@ -117,13 +116,8 @@ impl Machine {
         Ok(Self { accel, qemu, channel, monitor: Monitor::new(monitor), tenants: BTreeMap::new() })
     }
 
-    pub(crate) async fn add(
-        &mut self,
-        region: usize,
-        tenant: &Tenant,
-        limits: TenantConfig,
-    ) -> Result<(), Failure> {
-        let (addresses, port) = (tenant.addresses().collect(), tenant.port);
+    pub(crate) async fn add(&mut self, region: usize, tenant: &Tenant) -> Result<(), Failure> {
+        let (addresses, port, limits) = (tenant.addresses().collect(), tenant.port, tenant.limits);
         self.channel
             .ask(&Request::AddTenant(pacer_admin::Tenant { region, addresses, port, limits }))
             .await?;

@@ -60,13 +60,13 @@ impl Pool {
             let path = entry?.path();
             let kept = pool.kind == Regions::Files
                 && !path.is_symlink()
-                && tenants.iter().any(|tenant| pool.tenant_path(&tenant.name) == path);
+                && tenants.iter().any(|tenant| tenant_path(directory, &tenant.name) == path);
             if !kept && path.extension().is_some_and(|it| it == "region" || it == "spare-region") {
                 fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
             }
         }
         for tenant in tenants {
-            let file = pool.make(&pool.tenant_path(&tenant.name))?;
+            let file = pool.make(&tenant_path(directory, &tenant.name))?;
             pool.regions.push(Region { file, owner: Owner::Tenant(tenant.name.clone()), exposed: true });
         }
         Ok(pool)
@@ -96,20 +96,15 @@ impl Pool {
     /// The number of a tenant's region. A new tenant gets a spare.
     pub(crate) fn assign(&mut self, name: &str) -> Result<usize> {
         let owner = Owner::Tenant(name.into());
-        let number = match self.regions.iter().position(|region| region.owner == owner) {
-            Some(number) => number,
-            None => {
-                let unused = self.regions.iter().position(|region| region.owner == Owner::Nobody);
-                let number =
-                    unused.or_else(|| self.regions.iter().position(|it| self.is_spare(it))).context(
-                        "the VM has no spare region; restart `pacer shaper run`, with more `spare_regions`",
-                    )?;
-                self.wipe(number)?;
-                fs::rename(self.spare_path(number), self.tenant_path(name))?;
-                self.regions[number].owner = owner;
-                number
-            }
-        };
+        if let Some(number) = self.find(&owner) {
+            return Ok(number);
+        }
+        let number = (self.find(&Owner::Nobody))
+            .or_else(|| self.regions.iter().position(|region| self.is_spare(region)))
+            .context("the VM has no spare region; restart `pacer shaper run`, with more `spare_regions`")?;
+        self.wipe(number)?;
+        fs::rename(spare_path(&self.directory, number), tenant_path(&self.directory, name))?;
+        self.regions[number].owner = owner;
         Ok(number)
     }
 
@@ -122,19 +117,25 @@ impl Pool {
 
     fn grant(&self, number: usize, access: Access) -> io::Result<()> {
         match &self.regions[number].owner {
-            Owner::Tenant(name) if self.kind == Regions::Files => access.grant(&self.tenant_path(name)),
+            Owner::Tenant(name) if self.kind == Regions::Files => {
+                access.grant(&tenant_path(&self.directory, name))
+            }
             _ => Ok(()),
         }
     }
 
-    /// Takes back a region that the VM no longer serves.
-    pub(crate) fn release(&mut self, number: usize) -> io::Result<()> {
+    /// Takes back the region, if it has one, of a tenant that the VM does not serve.
+    pub(crate) fn release(&mut self, name: &str) -> io::Result<()> {
+        let Some(number) = self.find(&Owner::Tenant(name.into())) else { return Ok(()) };
         self.grant(number, Access::default())?;
-        let next = if self.regions[number].exposed { Owner::Departed } else { Owner::Nobody };
-        if let Owner::Tenant(name) = std::mem::replace(&mut self.regions[number].owner, next) {
-            fs::rename(self.tenant_path(&name), self.spare_path(number))?;
-        }
+        let region = &mut self.regions[number];
+        region.owner = if region.exposed { Owner::Departed } else { Owner::Nobody };
+        fs::rename(tenant_path(&self.directory, name), spare_path(&self.directory, number))?;
         self.wipe(number)
+    }
+
+    fn find(&self, owner: &Owner) -> Option<usize> {
+        self.regions.iter().position(|region| region.owner == *owner)
     }
 
     fn is_spare(&self, region: &Region) -> bool {
@@ -148,7 +149,7 @@ impl Pool {
     }
 
     fn make_spare(&self, number: usize) -> Result<Region> {
-        let path = self.spare_path(number);
+        let path = spare_path(&self.directory, number);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
             _ => Ok(Region { file: self.make(&path)?, owner: Owner::Nobody, exposed: false }),
@@ -181,14 +182,6 @@ impl Pool {
             outcome => Ok(outcome?),
         }
     }
-
-    fn tenant_path(&self, name: &str) -> PathBuf {
-        self.directory.join(format!("{name}.region"))
-    }
-
-    fn spare_path(&self, number: usize) -> PathBuf {
-        self.directory.join(format!("{number}.spare-region"))
-    }
 }
 
 impl Drop for Pool {
@@ -197,11 +190,19 @@ impl Drop for Pool {
         for (number, region) in self.regions.iter().enumerate() {
             let _ = match &region.owner {
                 Owner::Tenant(_) if self.kind == Regions::Files => Ok(()),
-                Owner::Tenant(name) => fs::remove_file(self.tenant_path(name)),
-                Owner::Nobody | Owner::Departed => fs::remove_file(self.spare_path(number)),
+                Owner::Tenant(name) => fs::remove_file(tenant_path(&self.directory, name)),
+                Owner::Nobody | Owner::Departed => fs::remove_file(spare_path(&self.directory, number)),
             };
         }
     }
+}
+
+pub(super) fn tenant_path(directory: &Path, name: &str) -> PathBuf {
+    directory.join(format!("{name}.region"))
+}
+
+pub(super) fn spare_path(directory: &Path, number: usize) -> PathBuf {
+    directory.join(format!("{number}.spare-region"))
 }
 
 /// The path by which another process opens one of this one's files.

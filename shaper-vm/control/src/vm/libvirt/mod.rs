@@ -5,15 +5,17 @@ mod virsh;
 mod xml;
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use pacer_admin::MAX_REGIONS;
 use serde_json::{Value, json};
 
 use self::domain::Domain;
 pub(super) use self::virsh::spawn;
 use self::xml::{Element, utf8};
 use super::frequency;
+use super::pool::{spare_path, tenant_path};
 use crate::config::{Accel, Config, Vm};
 use crate::roster::with_live_tenants;
 
@@ -32,9 +34,9 @@ const WINDOW: u64 = 2 << 30;
 pub async fn domain(config: &Config) -> Result<String> {
     let config = &with_live_tenants(config.clone())?;
     let vm = vm_of(config)?;
-    let tenants = config.tenants.iter().map(|tenant| region_path(config, &tenant.name));
-    let spares = (0..vm.spare_regions)
-        .map(|spare| config.run_dir.join(format!("{}.spare-region", config.tenants.len() + spare)));
+    let tenants = config.tenants.iter().map(|tenant| tenant_path(&config.run_dir, &tenant.name));
+    let spares = (config.tenants.len()..MAX_REGIONS).take(vm.spare_regions);
+    let spares = spares.map(|number| spare_path(&config.run_dir, number));
     Domain {
         vm,
         libvirt: &vm.libvirt.clone().unwrap_or_default(),
@@ -56,7 +58,7 @@ pub fn guest_devices(config: &Config, tenants: &[String]) -> Result<String> {
         ensure!(known, "there is no tenant {name:?}; `pacer tenant list` shows them");
         ensure!(!tenants[..number].contains(name), "tenant {name} is named twice");
         let (region, port) = (format!("pacer-region{number}"), format!("pacer-port{number}"));
-        pass(&mut line, "-object", region_backend(&region, &region_path(config, name), vm)?);
+        pass(&mut line, "-object", region_backend(&region, &tenant_path(&config.run_dir, name), vm)?);
         let root_port = json!({
             "driver": "pcie-root-port", "id": port, "bus": "pcie.0", "chassis": LAST_CHASSIS - number,
             "pref64-reserve": WINDOW,
@@ -69,10 +71,6 @@ pub fn guest_devices(config: &Config, tenants: &[String]) -> Result<String> {
 
 fn vm_of(config: &Config) -> Result<&Vm> {
     config.vm.as_ref().context("the hosted shaper has no domain and no regions for guest VMs; add [vm]")
-}
-
-fn region_path(config: &Config, tenant: &str) -> PathBuf {
-    config.run_dir.join(format!("{tenant}.region"))
 }
 
 fn region_backend(id: &str, path: &Path, vm: &Vm) -> Result<Value> {
