@@ -9,7 +9,6 @@ use pacer_hosted::Rehearsal;
 /// Less would not cover the random delay before a release.
 const LEAST_MARGIN: Nanos = 10 * MICROS;
 const MOST_MARGIN: Nanos = 100 * MILLIS;
-const MOST_CELLS: u64 = 4096;
 
 /// One epoch of the transmitter.
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +59,7 @@ impl Summary {
 
     /// The largest batch that fits an epoch after a late start, and the least margin that has it ready in time.
     /// Every measured time counts for a quarter more, and a batch's is taken to grow with its cells.
-    pub(super) fn tune(&self, epoch: Nanos) -> Result<Tuned> {
+    pub(super) fn tune(&self, epoch: Nanos, most_cells: u64) -> Result<Tuned> {
         let [wake, worst_wake, prepare, busy] =
             [self.wake, self.worst_wake, self.prepare, self.busy].map(|time| time + time / 4);
         let least = wake.max(LEAST_MARGIN).next_multiple_of(MICROS);
@@ -68,7 +67,7 @@ impl Summary {
         let most = (epoch / 2).min(MOST_MARGIN) / MICROS * MICROS;
         let fit_epoch = epoch.saturating_sub(wake) * self.size / busy;
         let fit_lead = (most + Rehearsal::HEAD_START).saturating_sub(wake) * self.size / prepare.max(1);
-        let cells = fit_epoch.min(fit_lead).min(MOST_CELLS);
+        let cells = fit_epoch.min(fit_lead).min(most_cells);
         if least > most || cells == 0 {
             let needed = (2 * least).max(wake + busy.div_ceil(self.size)).next_multiple_of(MICROS);
             let [epoch, wake, needed] = [epoch, self.wake, needed].map(Duration::from_nanos);
@@ -112,15 +111,18 @@ mod tests {
     fn a_worked_example() {
         let summary = Summary { size: 100, wake: 16_000, worst_wake: 72_000, prepare: 60_000, busy: 160_000 };
         let short = Tuned { margin: 20_000, max_margin: 90_000, batch_limit: 115 };
-        assert_eq!(summary.tune(250 * MICROS).unwrap(), short);
+        assert_eq!(summary.tune(250 * MICROS, 4096).unwrap(), short);
         let long = Tuned { margin: 563_000, max_margin: 1_000_000, batch_limit: 990 };
-        assert_eq!(summary.tune(2 * MILLIS).unwrap(), long);
+        assert_eq!(summary.tune(2 * MILLIS, 4096).unwrap(), long);
+        let capped = Tuned { margin: 20_000, max_margin: 90_000, batch_limit: 248 };
+        assert_eq!(summary.tune(2 * MILLIS, 248).unwrap(), capped);
     }
 
     #[test]
     fn stalls_widen_the_margin_only_if_the_percentile_takes_them_in() {
         let samples = host(&mut Rng::with_seed(1), 64, 20 * MICROS, 4000, 60 * MICROS);
-        let [loose, strict] = [99.0, 99.9].map(|p| Summary::new(&samples, 64, p).tune(250 * MICROS).unwrap());
+        let [loose, strict] =
+            [99.0, 99.9].map(|p| Summary::new(&samples, 64, p).tune(250 * MICROS, 4096).unwrap());
         assert!(loose.margin <= 25 * MICROS && loose.max_margin >= 80 * MICROS, "{loose:?}");
         assert!(strict.margin >= 80 * MICROS && strict.batch_limit < loose.batch_limit, "{strict:?}");
     }
@@ -132,7 +134,7 @@ mod tests {
             let epoch = (250 * MICROS) << rng.u32(..12);
             let (wake, cell) = (rng.u64(100..epoch.min(MOST_MARGIN) / 8), rng.u64(500..50_000));
             let samples = host(&mut rng, 32, wake, cell, wake);
-            let tuned = Summary::new(&samples, 32, 99.9).tune(epoch).unwrap();
+            let tuned = Summary::new(&samples, 32, 99.9).tune(epoch, 4096).unwrap();
             assert!(tuned.margin <= tuned.max_margin && tuned.max_margin <= MOST_MARGIN, "{tuned:?}");
             for Sample { wake, prepare, finish } in host(&mut rng, tuned.batch_limit as u64, wake, cell, wake)
             {
@@ -145,8 +147,8 @@ mod tests {
     #[test]
     fn a_host_too_slow_for_its_epoch_is_told_one_that_works() {
         let summary = Summary { size: 32, wake: 400_000, worst_wake: 900_000, prepare: 30_000, busy: 90_000 };
-        let error = summary.tune(250 * MICROS).unwrap_err().to_string();
+        let error = summary.tune(250 * MICROS, 4096).unwrap_err().to_string();
         assert!(error.contains("raise `epoch` to 1ms"), "{error}");
-        assert!(summary.tune(MILLIS).is_ok());
+        assert!(summary.tune(MILLIS, 4096).is_ok());
     }
 }

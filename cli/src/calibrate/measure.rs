@@ -19,6 +19,8 @@ pub(super) struct Trial {
     pub(super) settings: Settings,
     /// Whether the transmitter spins between epochs, where another would sleep.
     pub(super) spins: bool,
+    /// The largest batch limit that this shaper accepts.
+    pub(super) most_cells: u64,
     pub(super) batches: usize,
 }
 

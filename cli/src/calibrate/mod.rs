@@ -27,6 +27,10 @@ const MOST_ROUNDS: usize = 3;
 const LEAST_TAIL: f64 = 3.0;
 /// With a shorter epoch, and a vCPU to itself, the VM's transmitter never halts.
 const HALTING_EPOCH: Nanos = MILLIS;
+/// The engine's own limit on a batch.
+const MOST_CELLS: u64 = 4096;
+/// The VM refuses to start with a batch that its NIC's ring cannot hold. This fits the smallest, virtio-net's.
+const MOST_VM_CELLS: u64 = 248;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -64,7 +68,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         info!("measuring {} batches of {size} cells", args.batches);
         let (samples, place) = trial.measure(size)?;
         let summary = Summary::new(&samples, size, percentile);
-        let tuned = summary.tune(epoch)?;
+        let tuned = summary.tune(epoch, trial.most_cells)?;
         if round == MOST_ROUNDS || tuned.batch_limit.abs_diff(size) <= size / 4 {
             break (tuned, summary, place);
         }
@@ -105,10 +109,24 @@ fn trial(config: &Config, args: &Args) -> Result<Trial> {
         (settings.realtime, spins) = (false, vm.cpus > 1 && settings.engine.epoch < HALTING_EPOCH);
     }
     let settings = Settings { core: args.core.map(usize::from).or(core), ..settings };
-    Ok(Trial { settings, spins, batches: args.batches as usize })
+    let most_cells = if config.vm.is_some() { MOST_VM_CELLS } else { MOST_CELLS };
+    Ok(Trial { settings, spins, most_cells, batches: args.batches as usize })
 }
 
 fn table(tuned: Tuned) -> String {
     let lines = file::settings(tuned).map(|(name, value)| format!("{name} = {value}\n"));
     format!("[shaper]\n{}", lines.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_vm_is_held_to_the_size_of_its_ring() {
+        let args =
+            Args { config: "shaper.toml".into(), write: false, percentile: 50.0, batches: 7, core: Some(0) };
+        let most_cells = |text| trial(&Config::parse(text, &args.config).unwrap(), &args).unwrap().most_cells;
+        assert_eq!(["", "[vm]\nimage = '.'"].map(most_cells), [4096, 248]);
+    }
 }

@@ -30,7 +30,7 @@ pub(super) fn iommu(host: &Host) -> Finding {
     }
 }
 
-pub(super) fn function(host: &Host, address: &str) -> Vec<Finding> {
+pub(super) fn function(host: &Host, address: &str, has_libvirt: bool) -> Vec<Finding> {
     let number = |name| Some(host.read(&path(address, name))?.trim_start_matches("0x").to_owned());
     let Some((vendor, device)) = number("vendor").zip(number("device")) else {
         return vec![Finding::failure(
@@ -38,7 +38,11 @@ pub(super) fn function(host: &Host, address: &str) -> Vec<Finding> {
             "run `echo 1 > /sys/class/net/NIC/device/sriov_numvfs`, and take the address from `lspci -D`",
         )];
     };
-    vec![kind(host, address, &format!("{vendor}:{device}")), driver(host, address), group(host, address)]
+    vec![
+        kind(host, address, &format!("{vendor}:{device}")),
+        driver(host, address, has_libvirt),
+        group(host, address),
+    ]
 }
 
 fn path(address: &str, name: &str) -> String {
@@ -59,9 +63,10 @@ fn kind(host: &Host, address: &str, id: &str) -> Finding {
     }
 }
 
-fn driver(host: &Host, address: &str) -> Finding {
+fn driver(host: &Host, address: &str, has_libvirt: bool) -> Finding {
     match host.link(&path(address, "driver")).as_deref() {
         Some("vfio-pci") => Finding::ok(format!("{address} is bound to vfio-pci")),
+        _ if has_libvirt => Finding::ok(format!("libvirt binds {address} to vfio-pci when the VM starts")),
         other => Finding::failure(
             format!("{address} is bound to {}", other.unwrap_or("no driver")),
             format!("run `driverctl set-override {address} vfio-pci`"),

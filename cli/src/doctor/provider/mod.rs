@@ -10,7 +10,7 @@ mod tests;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pacer_control::config::{Config, DEFAULT_PATH, Network};
+use pacer_control::config::{Config, DEFAULT_PATH, Network, Vm};
 
 use super::CONFIGURATION;
 use super::report::{Finding, Report};
@@ -33,9 +33,10 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
 }
 
 fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
-    let mut findings = match config.vm.as_ref().map(|vm| &vm.network) {
-        Some(Network::Vfio(address)) => {
-            let function = device::function(host, address).into_iter().map(|finding| ("VF", finding));
+    let mut findings = match &config.vm {
+        Some(Vm { network: Network::Vfio(address), libvirt, .. }) => {
+            let function =
+                device::function(host, address, libvirt.is_some()).into_iter().map(|finding| ("VF", finding));
             [("IOMMU", device::iommu(host))].into_iter().chain(function).collect()
         }
         _ => {

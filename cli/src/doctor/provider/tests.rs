@@ -79,8 +79,6 @@ fn each_fault_is_found_by_its_own_check_with_a_fix() {
         ("VF", "VF", Failure, "sriov_numvfs"),
         ("VF/device 0x154c", "VF", Failure, "8086:154c"),
         ("VF/physfn", "VF", Warning, "whole device"),
-        ("VF/driver ->igbvf", "VF", Failure, "bound to igbvf"),
-        ("VF/driver", "VF", Failure, "set-override 0000:01:10.0 vfio-pci"),
         ("VF/iommu_group", "VF", Failure, "no IOMMU group"),
         ("sys/kernel/iommu_groups/7/devices/0000:01:00.0 ->device", "VF", Failure, "with 0000:01:00.0"),
         ("CPU/online 0-2", "isolation", Failure, "CPU 3 is not online"),
@@ -101,6 +99,18 @@ fn each_fault_is_found_by_its_own_check_with_a_fix() {
         ("CLOCK", "cycle counter", Skipped, "/sys"),
     ] {
         expect(VM, changes, check, verdict, words);
+    }
+}
+
+#[test]
+fn a_function_must_be_bound_beforehand_only_without_libvirt() {
+    let (without_libvirt, _) = VM.split_once("[vm.libvirt]").unwrap();
+    for (changes, words) in
+        [("VF/driver ->igbvf", "bound to igbvf"), ("VF/driver", "set-override 0000:01:10.0")]
+    {
+        assert!(findings(VM, changes).iter().all(|(_, it)| it.verdict == Verdict::Ok), "{changes}");
+        let is_expected = |it: &Finding| it.verdict == Failure && format!("{it:?}").contains(words);
+        assert!(findings(without_libvirt, changes).iter().any(|(_, it)| is_expected(it)), "{changes}");
     }
 }
 
