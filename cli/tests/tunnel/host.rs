@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::provider::{RUN, status};
 use crate::rig::{Home, refuses};
 
 const CALIBRATE: &str = "shaper calibrate --config shaper.toml --percentile 50 --batches 7";
@@ -61,13 +62,10 @@ fn many_tenants_and_a_long_epoch_do_not_look_like_a_hung_shaper() {
     let tenants = (0..16).map(|n| format!("[tenant.t{n}]\naddress = '127.0.0.1'\nport = 0\nmemory = '4M'\n"));
     let shaper = "[shaper]\nspin = false\nrealtime = false\nepoch = '200ms'\n";
     fs::write(home.path("shaper.toml"), shaper.to_owned() + &tenants.collect::<String>()).unwrap();
-    let _supervisor = home.supervise("shaper run --config shaper.toml");
-    let status = || -> serde_json::Value {
-        serde_json::from_slice(&home.run("shaper status --json --config shaper.toml").stdout).unwrap()
-    };
-    let pid = status()["pid"].as_u64().unwrap();
+    let _supervisor = home.supervise(RUN);
+    let pid = status(&home)["pid"].as_u64().unwrap();
     // This waits its turn behind that report.
     let added = home.run("tenant add late --address 127.0.0.1 --port 0 --memory 4M --config shaper.toml");
     assert!(added.status.success(), "{added:?}");
-    assert_eq!(status()["pid"], pid);
+    assert_eq!(status(&home)["pid"], pid);
 }

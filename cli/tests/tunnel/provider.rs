@@ -21,6 +21,11 @@ pub(crate) fn status(home: &Home) -> Value {
     serde_json::from_slice(&home.run("shaper status --config shaper.toml --json").stdout).unwrap()
 }
 
+pub(crate) fn kill_shaper(home: &Home) {
+    let pid = status(home)["pid"].as_i64().unwrap().try_into().unwrap();
+    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+}
+
 pub(crate) struct Tenant {
     pub connect: Process,
     pub serve: Process,
@@ -81,8 +86,7 @@ fn a_guest_outlasts_the_shaper_and_the_supervisor() {
     let alice = Tenant::join(&home, "alice");
     assert!(String::from_utf8_lossy(&home.run(RUN).stderr).contains("another `pacer shaper run`"));
 
-    let pid = status(&home)["pid"].as_i64().unwrap().try_into().unwrap();
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    kill_shaper(&home);
     alice.serve.logs("joined a new shaper");
     eventually("the client is back", || {
         (status(&home)["tenants"][0]["traffic"]["tunnels"] == 1).then_some(())
@@ -117,8 +121,7 @@ fn a_guest_dials_out_through_its_shaper_if_it_may() {
     let mut client = tenant.connect.open();
     client.write_all(b"?").unwrap();
     let _server = accept(&tenant.backend);
-    let pid = status(&home)["pid"].as_i64().unwrap().try_into().unwrap();
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    kill_shaper(&home);
     expect_reset(&client);
     tenant.connect.logs("joined a new shaper");
     tenant.connect.logs("is up");

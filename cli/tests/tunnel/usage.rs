@@ -3,12 +3,12 @@
 use std::fs;
 use std::net::TcpListener;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::provider::{RUN, kill_shaper, status};
 use crate::rig::{Home, Process, backend, eventually, refuses};
 
-const RUN: &str = "shaper run --config shaper.toml";
 const USAGE: &str = "usage --config shaper.toml";
 const ALICE: &str = "[tenant.alice]\naddress = '127.0.0.1'\nport = 0\n";
 
@@ -21,10 +21,6 @@ fn json(home: &Home, line: &str) -> Value {
     let output = home.run(&format!("{line} --json"));
     assert!(output.status.success(), "{output:?}");
     serde_json::from_slice(&output.stdout).unwrap()
-}
-
-fn status(home: &Home) -> Value {
-    json(home, "shaper status --config shaper.toml")
 }
 
 fn billed(home: &Home, counter: &str) -> u64 {
@@ -62,8 +58,7 @@ fn kill_9_under_load_loses_nothing_that_was_due_and_counts_nothing_twice() {
     let mut supervisor = home.supervise(RUN);
     let load = Load::start(&home);
     let mut least = sent(&home);
-    let pid = status(&home)["pid"].as_i64().unwrap().try_into().unwrap();
-    kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    kill_shaper(&home);
     eventually("a new shaper serves", || (status(&home)["restarts"] == 1).then_some(()));
     least += sent(&home);
     eventually("the records catch up", || (billed(&home, "cells_sent") >= least).then_some(()));
