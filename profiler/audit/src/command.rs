@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use pacer_profiler::{Output, Page};
+use pacer_profiler::{Output, Page, spare};
 
 use crate::dataset::Dataset;
 use crate::frame::Wire;
@@ -54,10 +54,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
 pub fn audit(args: &Args) -> Result<Audit> {
     let gap = Duration::from_millis(args.gap);
     let dataset = if let Some(list) = &args.fetch.urls {
+        spare(list, [&args.output.report])?;
         let (targets, scratch) = (urls::load(list)?, tempfile::tempdir()?);
         let dir = args.fetch.keep.as_deref().unwrap_or(scratch.path());
-        args.fetch.capture(&targets, dir, args.wire, gap, args.seed)?;
-        Dataset::load(dir, args.wire, gap)?
+        let warning = args.fetch.capture(&targets, dir, args.wire, gap, args.seed)?;
+        let mut dataset = Dataset::load(dir, args.wire, gap)?;
+        dataset.warnings.extend(warning);
+        dataset
     } else {
         Dataset::load(args.captures.as_ref().context("give a directory or --urls")?, args.wire, gap)?
     };

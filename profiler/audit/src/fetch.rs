@@ -1,10 +1,11 @@
 //! Making captures: curl fetches each URL many times, in shuffled order, while tcpdump watches.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
@@ -19,12 +20,14 @@ use crate::urls::Target;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Unrecorded fetches, which open the congestion window. Each URL has at least one, to fill the server's caches.
 const WARM_UP: usize = 8;
+/// curl's statuses for a connection that broke: in the TLS handshake, while sending, and while receiving.
+const RESET: [i32; 3] = [35, 55, 56];
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Making captures")]
 pub(crate) struct Options {
     /// Make the captures by fetching these. A line is a URL, or a label and a URL
-    #[arg(long, value_name = "FILE", requires_all = ["interface", "port"])]
+    #[arg(long, value_name = "FILE")]
     pub(crate) urls: Option<PathBuf>,
     /// The network interface to watch
     #[arg(long, value_name = "NAME", conflicts_with = "captures")]
@@ -47,7 +50,7 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Fills `dir` with a directory of captures for each label.
+    /// Fills `dir` with a directory of captures for each label. Returns a warning if fetches were reset.
     pub(crate) fn capture(
         &self,
         targets: &[Target],
@@ -55,9 +58,9 @@ impl Options {
         wire: Wire,
         gap: Duration,
         seed: u64,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         let (interface, port) =
-            self.interface.as_deref().zip(wire.port).context("give --interface and --port")?;
+            self.interface.as_deref().zip(wire.port).context("--urls needs --interface and --port")?;
         let fetches = targets.len() * usize::from(self.rounds);
         ensure!(fetches <= MOST_CAPTURES, "{fetches} fetches are over {MOST_CAPTURES}; lower --rounds");
         let unused = fs::read_dir(dir).map_or(true, |mut entries| entries.next().is_none());
@@ -70,9 +73,11 @@ impl Options {
         let warm_up = targets.len().max(WARM_UP);
         let bar = progress("fetching", (warm_up + fetches) as u64);
 
+        let mut resets = Resets::new(self.rounds);
         let mut watch = Watch { tcpdump: Tcpdump::start(interface, port)?, wire, gap, last: None };
         for (index, target) in bar.wrap_iter(targets.iter().cycle().take(warm_up).chain(order).enumerate()) {
-            let records = watch.during(self.window.map(Duration::from_millis), || self.curl(&target.url))?;
+            let fetch = || resets.judge(&target.url, &self.curl(&target.url)?);
+            let records = watch.during(self.window.map(Duration::from_millis), fetch)?;
             ensure!(
                 !records.is_empty(),
                 "fetching {} sent no data on port {port} of {interface}; check --interface and --port",
@@ -91,24 +96,57 @@ impl Options {
                 save().with_context(|| format!("cannot write {}", path.display()))?;
             }
         }
-        watch.tcpdump.finish()
+        watch.tcpdump.finish()?;
+        Ok(resets.warning())
     }
 
-    fn curl(&self, url: &str) -> Result<()> {
-        let output = Command::new("curl")
+    fn curl(&self, url: &str) -> Result<Output> {
+        Command::new("curl")
             .args(["--disable", "--silent", "--show-error", "--fail", "--globoff", "--noproxy", "*"])
             .args(["--proto", "=http,https", "--max-time", &PATIENCE.as_secs().to_string()])
             .args(&self.curl)
             .args(["--url", url])
             .stdout(Stdio::null())
             .output()
-            .context("cannot run curl; install it, and put it on the PATH")?;
+            .context("cannot run curl; install it, and put it on the PATH")
+    }
+}
+
+/// A fitted class lets some responses overrun. That must not show on the wire, so such fetches are judged with
+/// the rest. But an audit of a URL that mostly fails would pass, and mean nothing.
+struct Resets<'a> {
+    by_url: BTreeMap<&'a str, u16>,
+    most: u16,
+}
+
+impl<'a> Resets<'a> {
+    fn new(rounds: u16) -> Self {
+        Self { by_url: BTreeMap::new(), most: rounds / 5 }
+    }
+
+    fn judge(&mut self, url: &'a str, curl: &Output) -> Result<()> {
+        if curl.status.success() {
+            return Ok(());
+        }
+        let said = String::from_utf8_lossy(&curl.stderr);
         ensure!(
-            output.status.success(),
+            curl.status.code().is_some_and(|code| RESET.contains(&code)),
             "cannot fetch {url}: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
+            said.trim()
+        );
+        let count = self.by_url.entry(url).or_default();
+        *count += 1;
+        ensure!(
+            *count <= self.most,
+            "{count} fetches of {url} failed; see the server's log: {}",
+            said.trim()
         );
         Ok(())
+    }
+
+    fn warning(&self) -> Option<String> {
+        let count: u16 = self.by_url.values().sum();
+        (count > 0).then(|| format!("Fetches that were reset, and judged with the rest: {count}."))
     }
 }
 
@@ -162,5 +200,27 @@ impl Watch {
             records.extend(record);
         }
         Ok(if has_data { records } else { Vec::new() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::ExitStatus;
+
+    use super::*;
+
+    #[test]
+    fn a_few_resets_draw_a_warning_and_other_failures_an_error() {
+        let curl =
+            |code: i32| Output { status: ExitStatus::from_raw(code << 8), stdout: vec![], stderr: vec![] };
+        let mut resets = Resets::new(10);
+        assert!(resets.judge("a", &curl(0)).is_ok() && resets.warning().is_none());
+        assert!(resets.judge("a", &curl(22)).is_err());
+        assert_eq!(
+            ["a", "b", "a", "a"].map(|url| resets.judge(url, &curl(56)).is_ok()),
+            [true, true, true, false]
+        );
+        assert!(resets.warning().unwrap().ends_with(": 4."));
     }
 }

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use pacer_profiler::{Output, classes_toml, progress, write_file};
+use pacer_profiler::{Output, Wire, progress, spare, write_file};
 
-use crate::classes::Wire;
 use crate::compare::Score;
 use crate::report::Summary;
-use crate::{Factor, Objective, Partition, fewest_clusters, least_padding, read};
+use crate::{Factor, Objective, Partition, classes, fewest_clusters, least_padding, read};
 
 /// The command's arguments.
 #[derive(Debug, clap::Args)]
@@ -49,6 +48,9 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
+    for input in args.reading.weights.iter().chain([&args.input]) {
+        spare(input, [&args.classes, &args.map, &args.output.report])?;
+    }
     if args.videos || !args.documents && pacer_video::recognises(&args.input) {
         videos(args)?;
     } else {
@@ -66,10 +68,7 @@ fn videos(args: Args) -> Result<()> {
         min_size: args.min_size,
         classes: args.classes,
         map: args.map,
-        delay: args.wire.delay,
-        spacing: args.wire.spacing,
-        header_bytes: args.wire.header_bytes.into(),
-        cell_size: args.wire.cell_size.into(),
+        wire: args.wire,
     };
     pacer_video::command::run(&args.input, &options, &args.output)
 }
@@ -115,14 +114,12 @@ fn write_configuration(args: &Args, partition: &Partition<'_>) -> Result<Option<
     if args.classes.is_none() && args.map.is_none() {
         return Ok(None);
     }
-    let classes = args.wire.classes(partition)?;
+    let classes = classes::classes(&args.wire, partition)?;
     if let Some(path) = &args.map {
-        write_file(path, args.wire.map(partition)?.text().as_bytes())?;
+        write_file(path, classes::map(&args.wire, partition)?.text().as_bytes())?;
     }
     if let Some(path) = &args.classes {
-        let shaper = format!("version = 1\n\n[shaper]\ncell_size = {}\n\n", args.wire.cell_size);
-        let head = if args.wire.cell_size == 1232 { "version = 1\n\n" } else { &shaper };
-        write_file(path, (head.to_owned() + &classes_toml(&classes)).as_bytes())?;
+        write_file(path, args.wire.classes_file(&classes).as_bytes())?;
     }
     Ok(Some(classes.len()))
 }

@@ -1,5 +1,6 @@
 //! What a way of padding costs and how well it hides, for ours and for the usual fixed rules.
 
+use pacer_profiler::Rounding;
 use serde::Serialize;
 
 use crate::corpus::{Cluster, Corpus, Partition};
@@ -30,13 +31,7 @@ impl Score {
 
     /// The fixed rules, for cells that carry `capacity` bytes.
     pub(crate) fn of_rules(corpus: &Corpus, capacity: u64) -> [Self; 3] {
-        [
-            Self::of_rule("powers of two", corpus, u64::next_power_of_two),
-            Self::of_rule("multiples of 100 cells", corpus, |size| {
-                size.max(1).next_multiple_of(100 * capacity)
-            }),
-            Self::of_rule("Padmé", corpus, padme),
-        ]
+        Rounding::all(capacity).map(|rule| Self::of_rule(corpus, rule))
     }
 
     pub(crate) fn padding(&self, objective: Objective) -> Option<f64> {
@@ -48,16 +43,16 @@ impl Score {
         }
     }
 
-    fn of_rule(scheme: &'static str, corpus: &Corpus, pad: impl Fn(u64) -> u64) -> Self {
+    fn of_rule(corpus: &Corpus, rule: Rounding) -> Self {
         let sizes = corpus.sizes();
         let mut start = 0;
         let clusters = std::iter::from_fn(|| {
-            let ceiling = pad(*sizes.get(start)?);
+            let ceiling = rule.pad(*sizes.get(start)?);
             let count = sizes[start..].partition_point(|&size| size <= ceiling);
             start += count;
             Some(Cluster { ceiling, count, members: start - count..start })
         });
-        Self::measure(scheme, corpus, clusters)
+        Self::measure(rule.name(), corpus, clusters)
     }
 
     fn measure(scheme: &'static str, corpus: &Corpus, clusters: impl Iterator<Item = Cluster>) -> Self {
@@ -95,26 +90,9 @@ impl Score {
     }
 }
 
-/// Padmé (Nikitin et al., PoPETs 2019): as a float, the size has a mantissa no longer than its exponent.
-fn padme(size: u64) -> u64 {
-    if size < 2 {
-        return size;
-    }
-    let exponent = size.ilog2();
-    size.next_multiple_of(1 << (exponent - exponent.ilog2() - 1))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn padme_keeps_the_top_bits() {
-        assert_eq!(
-            [0, 1, 2, 7, 9, 1000, 1025, 1_000_000].map(padme),
-            [0, 1, 2, 7, 10, 1024, 1088, 1_015_808]
-        );
-    }
 
     #[test]
     fn rules_are_scored() {

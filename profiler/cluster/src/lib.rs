@@ -1,6 +1,6 @@
 //! Groups a site's objects into size classes, so that each hides among others at the least cost in padding.
 //!
-//! [`read`] makes a [`Corpus`], and [`least_padding`] or [`fewest_clusters`] cuts it into a [`Partition`].
+//! [`least_padding`] or [`fewest_clusters`] cuts a [`Corpus`] into a [`Partition`].
 
 mod classes;
 pub mod command;
@@ -8,7 +8,7 @@ mod compare;
 mod corpus;
 mod factor;
 mod optimum;
-pub mod read;
+mod read;
 mod report;
 
 pub use corpus::{Cluster, Corpus, MAX_SIZE, Partition};

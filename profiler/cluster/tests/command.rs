@@ -6,7 +6,7 @@ use std::path::Path;
 use clap::Parser;
 use pacer_abi::{Name, Schedule};
 use pacer_cluster::command::{Args, documents};
-use pacer_profiler::{Map, cells_for};
+use pacer_profiler::Map;
 use serde_json::{Value, json};
 
 #[derive(Parser)]
@@ -140,7 +140,7 @@ fn each_file_fits_a_class_that_a_server_may_name() {
     let default = exchange(Name::DEFAULT);
     for (target, ceiling) in [("/empty", 137), ("/a%20b", 137), ("/100%2541", 90_000), ("/docs/", 90_000)] {
         let class = exchange(map.get(target.as_bytes()).unwrap());
-        assert_eq!(class.cells, cells_for(ceiling + 1024, 1232));
+        assert_eq!(class.cells, u32::div_ceil(ceiling + 1024, 1160));
         assert!(default.may_name(&class) && default.cells >= class.cells);
     }
 }

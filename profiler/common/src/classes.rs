@@ -3,14 +3,6 @@
 use std::fmt::Write;
 
 use pacer_abi::{Class, Exchange, MICROS, MILLIS, Nanos, Release, SECONDS, Schedule};
-use pacer_core::cell_capacity;
-use pacer_engine::payload_size;
-
-/// The slots that carry this many bytes of a response: at least one, and `u32::MAX` if that is too few.
-pub fn cells_for(bytes: u64, cell_size: usize) -> u32 {
-    let capacity = cell_capacity(payload_size(cell_size)).max(1) as u64;
-    bytes.div_ceil(capacity).max(1).try_into().unwrap_or(u32::MAX)
-}
 
 /// A classes file. It leaves out the settings that have their default.
 pub fn classes_toml(classes: &[Class]) -> String {
@@ -97,10 +89,5 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         crate::write_file(file.path(), classes_toml(&classes).as_bytes()).unwrap();
         assert_eq!(pacer_user::Config::load(file.path()).unwrap().classes, classes);
-    }
-
-    #[test]
-    fn cells_are_whole_and_never_none() {
-        assert_eq!([0, 1160, 1161].map(|bytes| cells_for(bytes, 1232)), [1, 1, 2]);
     }
 }

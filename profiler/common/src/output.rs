@@ -1,9 +1,11 @@
 //! Where a command's results go.
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
@@ -48,12 +50,25 @@ pub fn progress(what: &str, total: u64) -> ProgressBar {
     bar.with_message(what.to_owned()).with_finish(ProgressFinish::AndClear)
 }
 
+/// Fails if any of `outputs` is the file `input`, by whatever name.
+pub fn spare<'a>(input: &Path, outputs: impl IntoIterator<Item = &'a Option<PathBuf>>) -> Result<()> {
+    let identity = |path: &Path| {
+        path.metadata().ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
+    };
+    for path in outputs.into_iter().flatten() {
+        let is_input = identity(path).is_some_and(|file| identity(input) == Some(file));
+        ensure!(!is_input, "{} is an input; write to another file", path.display());
+    }
+    Ok(())
+}
+
 /// Replaces a file whole, or not at all. Only its owner can read it: it tells of a site's secrets.
 pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
-        // A device or a pipe, such as /dev/stdout, must not be replaced.
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Ok(std::fs::write(path, contents)?);
+        // A link, a device or a pipe, such as /dev/stdout, must stay what it is.
+        if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+            let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+            return Ok(file.write_all(contents)?);
         }
         let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let mut draft = tempfile::NamedTempFile::new_in(dir)?;
@@ -62,4 +77,24 @@ pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
         Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_link_stays_a_link_and_is_no_way_to_the_input() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let [file, link, other] = ["file", "link", "other"].map(|name| dir.path().join(name));
+        fs::write(&file, "the old text")?;
+        std::os::unix::fs::symlink(&file, &link)?;
+        write_file(&link, b"new")?;
+        assert!(link.is_symlink());
+        assert_eq!(fs::read(&file)?, b"new");
+        assert!(spare(&file, [&None, &Some(link)]).is_err());
+        spare(&file, [&Some(other)])
+    }
 }

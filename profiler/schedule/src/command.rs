@@ -1,14 +1,14 @@
 //! `pacer profile`.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::value_parser;
 use pacer_abi::{MICROS, MILLIS};
-use pacer_profiler::{Output, classes_toml, progress, write_file};
+use pacer_profiler::{Output, classes_toml, progress, spare, write_file};
 
 use crate::{Goal, Model, Profile, Recipe, Recording, report};
 
@@ -44,12 +44,9 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
+    spare(&args.log, [&args.out, &args.output.report])?;
     let place = || format!("cannot profile {}", args.log.display());
     let recording = read(&args.log).with_context(place)?;
-    for path in args.out.iter().chain(&args.output.report) {
-        let is_log = fs::canonicalize(path).ok() == Some(fs::canonicalize(&args.log).unwrap_or_default());
-        ensure!(!is_log, "{} is the log; write to another file", path.display());
-    }
     let model = Model { capacity: recording.header.capacity, lead: args.lead * MICROS };
     let least_spacing = (8 * model.capacity * MICROS).div_ceil(args.top_speed);
     let goal = Goal {

@@ -14,12 +14,11 @@ use std::fmt::{self, Write};
 use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_abi::{Calls, Class, Exchange, Name, Release, Schedule, Steady};
+use pacer_abi::{Calls, Class, Exchange, MAX_CLASSES, Name, Release, Schedule, Steady};
 use pacer_core::{Record, Step};
 
 const VERSION: u64 = 1;
 const LONGEST_LINE: u64 = 1024;
-const MOST_CLASSES: usize = 4096;
 const MOST_RECORDS: u64 = 20_000_000;
 /// No call moves more bytes than the largest window.
 const MOST_BYTES: u64 = 1 << 30;
@@ -131,7 +130,7 @@ impl Reader {
             }
             [word, name, kind, ref settings @ ..] if is(word, "class") && self.records == 0 => {
                 let (class, classes) = (class(name, kind, settings)?, &mut self.header.classes);
-                ensure!(classes.len() < MOST_CLASSES, "more than {MOST_CLASSES} classes");
+                ensure!(classes.len() < MAX_CLASSES, "more than {MAX_CLASSES} classes");
                 ensure!(classes.iter().all(|other| other.name != class.name), "`{name}` is defined twice");
                 classes.push(class);
             }

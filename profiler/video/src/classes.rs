@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
-use pacer_abi::{Class, Exchange, MAX_CLASSES, Name, Schedule};
-use pacer_profiler::Map;
+use anyhow::Result;
+use pacer_abi::{Class, MAX_CLASSES};
+use pacer_profiler::{Map, Wire, class_name};
 
-use crate::Options;
 use crate::corpus::{Cluster, Corpus};
 
 pub(crate) struct Plan {
@@ -18,43 +17,29 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(corpus: &Corpus, clusters: &[Cluster], options: &Options) -> Result<Self> {
+    pub(crate) fn new(corpus: &Corpus, clusters: &[Cluster], wire: &Wire) -> Result<Self> {
         let mut cells = vec![Vec::new(); corpus.videos.len()];
         for cluster in clusters {
             let ceilings = corpus.ceilings(cluster);
             for &video in cluster {
-                cells[video] = corpus.placed(video).map(|(at, _)| options.cells(ceilings[at])).collect();
+                cells[video] = corpus.placed(video).map(|(at, _)| wire.cells(ceilings[at])).collect();
             }
         }
         // A manifest's size could name its video, so all of them share a class.
-        let extra = corpus.extras.iter().map(|file| options.cells(file.bytes)).max();
+        let extra = corpus.extras.iter().map(|file| wire.cells(file.bytes)).max();
         let counts = thin(&cells.iter().flatten().copied().chain(extra).collect(), MAX_CLASSES - 1);
         let round = |cells: u32| counts[counts.partition_point(|&count| count < cells)];
         cells.iter_mut().flatten().for_each(|cells| *cells = round(*cells));
 
         let mut map = Map::default();
         for (video, cells) in corpus.videos.iter().zip(&cells) {
-            video.segments().zip(cells).for_each(|(file, &cells)| map.insert(&file.path, name(cells)));
+            video.segments().zip(cells).for_each(|(file, &cells)| map.insert(&file.path, class_name(cells)));
         }
         if let Some(extra) = extra {
-            corpus.extras.iter().for_each(|file| map.insert(&file.path, name(round(extra))));
+            corpus.extras.iter().for_each(|file| map.insert(&file.path, class_name(round(extra))));
         }
-
-        let exchange = |cells| Exchange::new(options.delay, options.spacing, cells);
-        let largest = counts.last().copied().unwrap_or(1);
-        let default = Exchange { indicator_at: Some(options.delay), nameable: true, ..exchange(largest) };
-        let classes: Vec<_> = [(Name::new("default").expect("a valid name"), default)]
-            .into_iter()
-            .chain(counts.iter().map(|&cells| (name(cells), Exchange { nameable: true, ..exchange(cells) })))
-            .map(|(name, exchange)| Class { name, schedule: Schedule::Exchange(exchange) })
-            .collect();
-        classes[0].validate().with_context(|| format!("cannot make a class of {largest} cells"))?;
-        Ok(Self { classes, map, cells })
+        Ok(Self { classes: wire.classes(&counts)?, map, cells })
     }
-}
-
-fn name(cells: u32) -> Name {
-    Name::new(&format!("cells-{cells}")).expect("a valid name")
 }
 
 /// At most `most` of the counts, rising, so that rounding up to one of them grows a count by the least factor.
@@ -79,32 +64,31 @@ fn thin(counts: &BTreeSet<u32>, most: usize) -> Vec<u32> {
 
 #[cfg(test)]
 mod tests {
+    use pacer_abi::Schedule;
+
     use super::*;
 
-    fn options() -> Options {
-        let (classes, map) = (None, None);
-        Options { min_size: 2, classes, map, delay: 5000, spacing: 1000, header_bytes: 160, cell_size: 1232 }
-    }
+    const WIRE: Wire = Wire { delay: 5000, spacing: 1000, header_bytes: 160, cell_size: 1232 };
 
     #[test]
     fn a_cluster_shares_classes_with_room_for_headers() {
         let corpus = Corpus::of(&[[1000, 1001, 0], [10, 10, 0]]);
-        let plan = Plan::new(&corpus, &[vec![0, 1]], &options()).unwrap();
+        let plan = Plan::new(&corpus, &[vec![0, 1]], &WIRE).unwrap();
         assert_eq!(plan.cells, [[1, 2, 1]; 2]);
-        assert_eq!(plan.map.get(b"/1/1"), Some(name(2)));
+        assert_eq!(plan.map.get(b"/1/1"), Some(class_name(2)));
         let exchange = |class: &Class| match class.schedule {
             Schedule::Exchange(exchange) => exchange,
             Schedule::Steady(_) => unreachable!(),
         };
         let classes: Vec<_> = plan.classes.iter().map(exchange).collect();
         assert_eq!(classes.iter().map(|class| class.cells).collect::<Vec<_>>(), [2, 1, 2]);
-        assert!(classes.iter().all(|class| classes[0].may_name(class)));
+        assert!(classes[1..].iter().all(|class| classes[0].may_name(class)));
     }
 
     #[test]
     fn too_many_classes_are_merged_upwards() {
         let corpus = Corpus::of(&[(1..=9000).map(|cells| cells * 1160 - 160).collect::<Vec<u64>>()]);
-        let plan = Plan::new(&corpus, &[vec![0]], &options()).unwrap();
+        let plan = Plan::new(&corpus, &[vec![0]], &WIRE).unwrap();
         assert!((4000..=MAX_CLASSES).contains(&plan.classes.len()));
         assert_eq!(plan.map.classes().len(), plan.classes.len() - 1);
         assert!(

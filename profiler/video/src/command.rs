@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use pacer_profiler::{Output, classes_toml, write_file};
+use pacer_profiler::{Output, write_file};
 
 use crate::classes::Plan;
 use crate::compare::{self, Method};
@@ -14,7 +14,7 @@ use crate::{Options, paper, read, search};
 
 /// Clusters a segment table or a folder of streams, writes the files that are wanted, and prints the result.
 pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
-    let min_size = options.min_size;
+    let Options { min_size, wire, .. } = *options;
     ensure!(min_size > 0, "--min-size must be at least 1");
     let corpus = read::corpus(input)?;
     let videos = corpus.videos.len();
@@ -25,9 +25,9 @@ pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
     );
     let costs = Costs::new(&corpus);
     let (paper, ours) = both(&costs, min_size);
-    let plan = Plan::new(&corpus, &ours, options)?;
+    let plan = Plan::new(&corpus, &ours, &wire)?;
     if let Some(path) = &options.classes {
-        write_file(path, classes_toml(&plan.classes).as_bytes())?;
+        write_file(path, wire.classes_file(&plan.classes).as_bytes())?;
     }
     if let Some(path) = &options.map {
         write_file(path, plan.map.text().as_bytes())?;
@@ -37,7 +37,7 @@ pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
         compare::clustered("Pacer", &corpus, &costs, &ours),
         compare::clustered("the paper's algorithm", &corpus, &costs, &paper),
     ];
-    comparison.extend(compare::roundings(&corpus, &costs, options.cell_size));
+    comparison.extend(compare::roundings(&corpus, &costs, wire.capacity()));
     let summary = Summary {
         clusters: ours.iter().map(|cluster| Group::new(&corpus, &costs, cluster)).collect(),
         videos,
@@ -46,7 +46,7 @@ pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
         padding: costs.mean(&ours),
         paper_padding: costs.mean(&paper),
         classes: plan.classes.len(),
-        served: served(&corpus, &costs, &plan, options),
+        served: served(&corpus, &costs, &plan, wire.capacity()),
         comparison,
     };
     output.emit(&summary, || summary.text(), || summary.page(&curve(&costs, &summary)))
@@ -60,8 +60,7 @@ fn both(costs: &Costs, min_size: usize) -> (Vec<Cluster>, Vec<Cluster>) {
 }
 
 /// The classes as written: in whole cells, with room for headers.
-fn served(corpus: &Corpus, costs: &Costs, plan: &Plan, options: &Options) -> Method {
-    let capacity = compare::capacity(options.cell_size);
+fn served(corpus: &Corpus, costs: &Costs, plan: &Plan, capacity: u64) -> Method {
     let bytes = |cells: &Vec<u32>| cells.iter().map(|&cells| u64::from(cells) * capacity).collect();
     compare::judge(
         "Pacer, with headers, in cells",

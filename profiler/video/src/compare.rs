@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use pacer_profiler::cells_for;
+use pacer_profiler::Rounding;
 use serde::Serialize;
 
 use crate::corpus::{Cluster, Corpus};
@@ -33,30 +33,12 @@ pub(crate) fn clustered(name: &'static str, corpus: &Corpus, costs: &Costs, clus
 }
 
 /// The methods that round each size by itself.
-pub(crate) fn roundings(corpus: &Corpus, costs: &Costs, cell_size: usize) -> [Method; 3] {
-    let hundred = 100 * capacity(cell_size);
-    let rounded = |name, round: &dyn Fn(u64) -> u64| {
+pub(crate) fn roundings(corpus: &Corpus, costs: &Costs, capacity: u64) -> [Method; 3] {
+    Rounding::all(capacity).map(|rule| {
         let videos =
-            corpus.videos.iter().map(|video| video.segments().map(|file| round(file.bytes)).collect());
-        judge(name, corpus, costs, &videos.collect::<Vec<_>>())
-    };
-    [
-        rounded("powers of two", &u64::next_power_of_two),
-        rounded("multiples of 100 cells", &|bytes| bytes.max(1).next_multiple_of(hundred)),
-        rounded("Padmé", &padme),
-    ]
-}
-
-/// The bytes that one cell carries.
-pub(crate) fn capacity(cell_size: usize) -> u64 {
-    (1..=cell_size as u64).rev().find(|&bytes| cells_for(bytes, cell_size) == 1).unwrap_or(1)
-}
-
-/// Rounds up to a float whose mantissa is no longer than its exponent.
-fn padme(bytes: u64) -> u64 {
-    let exponent = bytes.checked_ilog2().unwrap_or(0);
-    let mantissa = exponent.checked_ilog2().map_or(0, |log| log + 1);
-    bytes.next_multiple_of(1 << (exponent - mantissa))
+            corpus.videos.iter().map(|video| video.segments().map(|file| rule.pad(file.bytes)).collect());
+        judge(rule.name(), corpus, costs, &videos.collect::<Vec<_>>())
+    })
 }
 
 /// `padded` has, for each video, the size of each segment on the wire.
@@ -87,15 +69,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn padme_keeps_the_leading_bits() {
-        assert_eq!([0, 1, 2, 8, 9, 1000, 1025].map(padme), [0, 1, 2, 8, 10, 1024, 1088]);
-    }
-
-    #[test]
     fn a_video_is_alone_by_its_sizes_or_by_its_length() {
         let corpus = Corpus::of(&[&[100, 200][..], &[120, 250], &[120, 300], &[120]]);
         let costs = Costs::new(&corpus);
-        assert_eq!(roundings(&corpus, &costs, 1232).map(|method| method.alone), [2, 1, 4]);
+        assert_eq!(roundings(&corpus, &costs, 1160).map(|method| method.alone), [2, 1, 4]);
         assert_eq!(clustered("", &corpus, &costs, &[vec![0, 1, 2, 3]]).alone, 1);
     }
 }

@@ -15,7 +15,7 @@ mod search;
 
 use std::path::PathBuf;
 
-use pacer_abi::Nanos;
+use pacer_profiler::Wire;
 pub use read::recognises;
 
 /// How to cluster, and what to write.
@@ -27,19 +27,6 @@ pub struct Options {
     pub classes: Option<PathBuf>,
     /// Where to write the map from path to class.
     pub map: Option<PathBuf>,
-    /// Each class's delay.
-    pub delay: Nanos,
-    /// Each class's spacing.
-    pub spacing: Nanos,
-    /// Room for a response's headers.
-    pub header_bytes: u64,
-    /// The tunnel's cell size.
-    pub cell_size: usize,
-}
-
-impl Options {
-    /// The slots that carry a body of this size, with its headers.
-    fn cells(&self, bytes: u64) -> u32 {
-        pacer_profiler::cells_for(bytes.saturating_add(self.header_bytes), self.cell_size)
-    }
+    /// How a response goes on the wire.
+    pub wire: Wire,
 }

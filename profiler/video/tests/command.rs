@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use pacer_profiler::{Map, Output};
+use pacer_profiler::{Map, Output, Wire};
+use pacer_user::Config;
 use pacer_video::{Options, command, recognises};
 use tempfile::{TempDir, tempdir};
 
@@ -11,21 +12,19 @@ use tempfile::{TempDir, tempdir};
 const CELLS: [[usize; 2]; 4] = [[10, 50], [48, 12], [11, 47], [51, 9]];
 const CEILINGS: [[usize; 2]; 2] = [[11, 50], [51, 12]];
 
-fn cluster(input: &Path, min_size: usize) -> Result<Map, String> {
+const WIRE: Wire = Wire { delay: 10_000_000, spacing: 200_000, header_bytes: 0, cell_size: 1232 };
+
+fn write(input: &Path, min_size: usize, wire: Wire) -> Result<(Map, Config), String> {
     let out = tempdir().unwrap();
-    let (classes, map) = (Some(out.path().join("classes.toml")), out.path().join("map"));
-    let options = Options {
-        min_size,
-        classes,
-        map: Some(map.clone()),
-        delay: 10_000_000,
-        spacing: 200_000,
-        header_bytes: 0,
-        cell_size: 1232,
-    };
+    let (classes, map) = (out.path().join("classes.toml"), out.path().join("map"));
+    let options = Options { min_size, classes: Some(classes.clone()), map: Some(map.clone()), wire };
     let output = Output { json: false, report: Some(out.path().join("report.html")) };
     command::run(input, &options, &output).map_err(|error| format!("{error:#}"))?;
-    Ok(Map::load(&map).unwrap())
+    Ok((Map::load(&map).unwrap(), Config::load(classes).unwrap()))
+}
+
+fn cluster(input: &Path, min_size: usize) -> Result<Map, String> {
+    write(input, min_size, WIRE).map(|(map, _)| map)
 }
 
 /// Each video has `lo` and `hi` segments, the latter twice the size, and these manifests.
@@ -51,10 +50,10 @@ fn check(site: &TempDir, manifest: &str) {
     for video in 0..4 {
         let class = |name: &str| map.get(format!("/{video}/{name}").as_bytes()).unwrap().to_string();
         for (cells, number) in CEILINGS[video % 2].iter().zip(1..) {
-            assert_eq!(class(&format!("lo-0{number}.m4s")), format!("cells-{cells}"));
-            assert_eq!(class(&format!("hi-0{number}.m4s")), format!("cells-{}", 2 * cells));
+            assert_eq!(class(&format!("lo-0{number}.m4s")), format!("c{cells}"));
+            assert_eq!(class(&format!("hi-0{number}.m4s")), format!("c{}", 2 * cells));
         }
-        assert_eq!([class(manifest), class("init.mp4")], ["cells-3"; 2]);
+        assert_eq!([class(manifest), class("init.mp4")], ["c3"; 2]);
     }
 }
 
@@ -86,6 +85,19 @@ fn dash_is_read_by_number_by_time_and_by_list() {
         )
     };
     check(&dash(list), "a.mpd");
+}
+
+#[test]
+fn a_dangling_link_does_not_turn_videos_into_documents() {
+    let site = dash(|_| NUMBERED.into());
+    std::os::unix::fs::symlink("gone", site.path().join("latest")).unwrap();
+    check(&site, "a.mpd");
+}
+
+#[test]
+fn the_classes_set_the_cell_size_that_they_were_counted_in() {
+    let (_, config) = write(dash(|_| NUMBERED.into()).path(), 2, Wire { cell_size: 8972, ..WIRE }).unwrap();
+    assert_eq!(config.shaper.settings.engine.cell_size, 8972);
 }
 
 #[test]
@@ -122,6 +134,6 @@ fn odd_tables_get_an_answer_or_a_reason() {
     assert!(table("video,segment,bytes", 1).unwrap_err().contains("no segments"));
     let zeros = "video,segment,bytes,path\na,0,0,a.ts\nb,0,0,/b.ts";
     assert!(table(zeros, 0).unwrap_err().contains("at least 1"));
-    assert_eq!(table(zeros, 2).unwrap().get(b"/a.ts").unwrap().as_str(), "cells-1");
+    assert_eq!(table(zeros, 2).unwrap().get(b"/a.ts").unwrap().as_str(), "c1");
     assert!(!recognises(folder.path()));
 }

@@ -1,6 +1,5 @@
 //! Reads objects from a directory, a list, a table or an access log, and tells these apart by content.
 
-mod directory;
 mod list;
 mod log;
 mod number;
@@ -11,6 +10,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use pacer_profiler::WebRoot;
 
 use crate::Corpus;
 use text::Text;
@@ -19,7 +19,7 @@ use text::Text;
 #[derive(Clone, Debug, Default, PartialEq, Eq, clap::Args)]
 #[group(id = "reading")]
 #[command(next_help_heading = "The input")]
-pub struct Options {
+pub(crate) struct Options {
     /// How often each object is fetched: a CSV of paths and weights, or a list in the order of the sizes
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
@@ -56,7 +56,7 @@ struct Rows {
 }
 
 /// Reads a corpus. The notes say what was left out or assumed.
-pub fn corpus(input: &Path, options: &Options) -> Result<(Corpus, Vec<String>)> {
+pub(crate) fn corpus(input: &Path, options: &Options) -> Result<(Corpus, Vec<String>)> {
     let named = || input.display().to_string();
     let mut rows = file(input, Role::Sizes, options).with_context(named)?;
     rows.merge_repeats();
@@ -73,7 +73,9 @@ pub fn corpus(input: &Path, options: &Options) -> Result<(Corpus, Vec<String>)> 
 
 fn file(path: &Path, role: Role, options: &Options) -> Result<Rows> {
     let rows = if path.is_dir() {
-        directory::read(path)?
+        let WebRoot { files, notes } = WebRoot::read(path)?;
+        let (paths, sizes) = files.into_iter().map(|(path, size)| (path.replace('%', "%25"), size)).unzip();
+        Rows { sizes, paths, notes, ..Rows::default() }
     } else {
         let text = Text::open(path)?;
         let named = [&options.size_column, &options.path_column].iter().any(|column| column.is_some());

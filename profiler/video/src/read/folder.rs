@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use pacer_profiler::WebRoot;
 use percent_encoding::percent_decode_str;
-use walkdir::WalkDir;
 
 use super::{dash, hls};
 use crate::corpus::{Corpus, File, MOST_BYTES, Track, Video};
@@ -31,16 +31,7 @@ pub(super) struct Site<'a> {
 
 impl<'a> Site<'a> {
     fn new(root: &'a Path) -> Result<Self> {
-        let mut sizes = BTreeMap::new();
-        let walk = WalkDir::new(root).follow_links(true).min_depth(1).into_iter();
-        for entry in walk.filter_entry(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
-            let entry = entry?;
-            if entry.file_type().is_file() {
-                let path = entry.path().strip_prefix(root)?;
-                sizes.insert(format!("/{}", path.display()), entry.metadata()?.len());
-            }
-        }
-        Ok(Self { root, sizes })
+        Ok(Self { root, sizes: WebRoot::read(root)?.files.into_iter().collect() })
     }
 
     pub(super) fn file(&self, path: &str) -> Result<File> {

@@ -1,0 +1,93 @@
+//! From padded sizes to classes, for documents and videos alike.
+
+use anyhow::{Result, anyhow};
+use pacer_abi::{Class, Exchange, Name, Nanos, Schedule};
+use pacer_engine::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, payload_size};
+
+use crate::classes_toml;
+
+/// How a response goes on the wire.
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "The classes")]
+pub struct Wire {
+    /// From a request's arrival to its first response slot
+    #[arg(long, value_name = "TIME", default_value = "50ms", value_parser = duration)]
+    pub delay: Nanos,
+    /// Between response slots
+    #[arg(long, value_name = "TIME", default_value = "200us", value_parser = duration)]
+    pub spacing: Nanos,
+    /// Room in each response for HTTP headers, and for any chunk or TLS framing
+    #[arg(long, value_name = "BYTES", default_value_t = 1024)]
+    pub header_bytes: u32,
+    /// The shaper's cell_size
+    #[arg(long, value_name = "BYTES", default_value_t = DEFAULT_CELL_SIZE)]
+    #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new()
+        .range(MIN_CELL_SIZE as u64..=MAX_CELL_SIZE as u64))]
+    pub cell_size: usize,
+}
+
+impl Wire {
+    /// The bytes of a response in one cell.
+    pub fn capacity(&self) -> u64 {
+        pacer_core::cell_capacity(payload_size(self.cell_size)) as u64
+    }
+
+    /// The slots for a body of this size and its headers: at least one, and `u32::MAX` if that is too few.
+    pub fn cells(&self, body: u64) -> u32 {
+        let bytes = body.saturating_add(self.header_bytes.into());
+        bytes.div_ceil(self.capacity()).max(1).try_into().unwrap_or(u32::MAX)
+    }
+
+    /// `default`, which fits the largest of `counts`, and a class that it may name for each.
+    pub fn classes(&self, counts: &[u32]) -> Result<Vec<Class>> {
+        let exchange = |cells| Exchange::new(self.delay, self.spacing, cells);
+        let largest = counts.iter().copied().max().unwrap_or(1);
+        let default = Exchange { indicator_at: Some(self.delay), ..exchange(largest) };
+        let named =
+            counts.iter().map(|&cells| (class_name(cells), Exchange { nameable: true, ..exchange(cells) }));
+        std::iter::once((Name::DEFAULT, default))
+            .chain(named)
+            .map(|(name, exchange)| {
+                let class = Class { name, schedule: Schedule::Exchange(exchange) };
+                class.validate().map(|()| class).map_err(|rule| {
+                    anyhow!(
+                        "cannot make a class of {} cells: {rule}; check --delay and --spacing, \
+                         and serve very large objects in a steady class",
+                        exchange.cells
+                    )
+                })
+            })
+            .collect()
+    }
+
+    /// The file for `classes`. It sets the cell size that they were counted in.
+    pub fn classes_file(&self, classes: &[Class]) -> String {
+        let shaper = match self.cell_size {
+            DEFAULT_CELL_SIZE => String::new(),
+            size => format!("[shaper]\ncell_size = {size}\n\n"),
+        };
+        format!("version = 1\n\n{shaper}{}", classes_toml(classes))
+    }
+}
+
+/// The name of the class with this many cells.
+pub fn class_name(cells: u32) -> Name {
+    Name::new(&format!("c{cells}")).expect("a letter and at most ten digits")
+}
+
+fn duration(text: &str) -> Result<Nanos, &'static str> {
+    (humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok())
+        .and_then(|duration| duration.as_nanos().try_into().ok())
+        .ok_or("expected a time with a unit, such as 50ms or 200us")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cells_are_whole_and_never_none() {
+        let wire = Wire { delay: 0, spacing: 0, header_bytes: 0, cell_size: 1232 };
+        assert_eq!([0, 1160, 1161, u64::MAX].map(|bytes| wire.cells(bytes)), [1, 1, 2, u32::MAX]);
+    }
+}
