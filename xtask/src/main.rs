@@ -23,7 +23,7 @@ enum Task {
     Test(test::Options),
     /// Serve a small site plain and through Pacer, and show what an observer learns
     Demo(demo::Options),
-    /// Measure the cost per cell, goodput beside GotaTun, and an idle tunnel
+    /// Measure speed, memory and leaks, each beside its peer
     Bench(bench::Options),
     /// Run many tenants and tunnels for minutes while processes are killed, and check every byte
     Soak(soak::Options),

@@ -3,7 +3,6 @@
 use std::fmt::Write;
 use std::fs;
 use std::net::SocketAddr;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 
@@ -35,7 +34,6 @@ fn classes() -> String {
     class("default", 40_000, "indicator_at = \"35ms\"")
         + &class("prompt", 40_000, "nameable = true")
         + &class("late", 40_200, "nameable = true")
-        + "[shaper]\nepoch = \"100us\"\n"
 }
 
 pub(super) fn run(pacer: &Pacer) -> Result<()> {
@@ -70,10 +68,9 @@ type Naming = fn(&Page) -> &'static str;
 
 fn through_pacer(rig: &Rig, class: Naming, rounds: u32, label: Naming) -> Result<Audit> {
     let map = OBJECTS.map(|page| format!("{} {}\n", page.path, class(&page))).concat();
-    let classes = rig.scratch.write("classes.toml", classes())?;
-    let mut serve = rig.pacer.serve(rig.address, Scheme::Http.address(), &rig.key, &classes);
+    let mut serve = rig.server_command(Scheme::Http.address(), &classes())?;
     serve.arg("--map").arg(rig.scratch.write("site.map", format!("# pacer-map 1\n{map}"))?);
-    let _server = rig.pacer.start(rig.scratch, "serve", &mut rig.link.server.enter(&serve))?;
+    let _server = rig.pacer.start(rig.scratch, "serve", &mut serve)?;
     let client = rig.connect("default")?;
     audit(rig, &rig.link.client, client.address, (Link::DEVICE, rig.address.port()), rounds, label)
 }
@@ -88,7 +85,7 @@ fn audit(
     label: Naming,
 ) -> Result<Audit> {
     let urls = OBJECTS.map(|page| format!("{} http://{site}{}\n", label(&page), page.path)).concat();
-    let mut command = Command::new(rig.pacer.path());
+    let mut command = rig.pacer.command();
     command.args(["audit", "--gap", "40", "--rounds", &rounds.to_string()]);
     command.args(["--interface", watch.0, "--port", &watch.1.to_string()]);
     command.arg("--urls").arg(rig.scratch.write("urls.txt", urls)?);

@@ -8,16 +8,16 @@ use std::process::{self, Command};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use crate::support::cache;
 use crate::support::netns::{Link, Namespace};
 use crate::support::pacer::Pacer;
 use crate::support::process::{CommandExt, Process};
 use crate::support::rig::Rig;
 use crate::support::stats::Spread;
-use crate::support::tools::{IPERF3, WG};
+use crate::support::tools::WG;
+use crate::support::{cache, iperf};
 
 const GOTATUN_VERSION: &str = "0.10.2";
-const SECONDS: &str = "5";
+const SECONDS: u32 = 5;
 const IPERF_PORT: u16 = 5201;
 const WIREGUARD_PORT: u16 = 51820;
 
@@ -54,7 +54,7 @@ fn through_pacer(rig: &mut Rig, realtime: bool) -> Result<f64> {
     rig.server.shaper += &format!("cell_size = {CELL_SIZE}\n");
     let _server = rig.serve((Ipv4Addr::LOCALHOST, IPERF_PORT).into(), CLASS)?;
     let client = rig.connect("default")?;
-    iperf(rig, client.address)
+    rate(rig, client.address)
 }
 
 fn through_gotatun(rig: &Rig, gotatun: &Path) -> Result<f64> {
@@ -62,19 +62,13 @@ fn through_gotatun(rig: &Rig, gotatun: &Path) -> Result<f64> {
     let client = Peer::start(rig, gotatun, &rig.link.client, 2)?;
     server.trust(&client, (Link::CLIENT_V4, WIREGUARD_PORT).into())?;
     client.trust(&server, (Link::SERVER_V4, WIREGUARD_PORT).into())?;
-    iperf(rig, (server.address, IPERF_PORT).into())
+    rate(rig, (server.address, IPERF_PORT).into())
 }
 
 /// Gigabits a second as the receiver counts them, after a first second that is left out.
-fn iperf(rig: &Rig, address: SocketAddr) -> Result<f64> {
-    let mut command = rig.link.server.enter(&IPERF3.command());
-    command.args(["--server", "--forceflush", "--port", &IPERF_PORT.to_string()]);
-    let mut server = Process::spawn(rig.scratch, "iperf3", &mut command)?;
-    server.wait_for_line("Server listening")?;
-    let report = (rig.link.client.enter(&IPERF3.command()))
-        .args(["--client", &address.ip().to_string(), "--port", &address.port().to_string()])
-        .args(["--reverse", "--json", "--omit", "1", "--time", SECONDS, "--connect-timeout", "10000"])
-        .read()?;
+fn rate(rig: &Rig, address: SocketAddr) -> Result<f64> {
+    let _server = iperf::listen(rig, IPERF_PORT)?;
+    let report = iperf::download(rig, address, SECONDS).args(["--omit", "1"]).read()?;
     let report: Value = serde_json::from_str(&report)?;
     let bits = report["end"]["sum_received"]["bits_per_second"].as_f64();
     Ok(bits.with_context(|| format!("iperf3 gave no result: {}", report["error"]))? / 1e9)

@@ -1,7 +1,7 @@
 //! Whether a client can tell a secret from its own requests' times, with and without `--hold`.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -10,10 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use crate::support::pacer::Pacer;
-use crate::support::process::wait_until;
 use crate::support::scratch::Scratch;
 use crate::support::stats::median;
-use crate::support::tcp::{self, Server};
+use crate::support::tcp::{self, ANY_PORT, Server};
 
 const SHAPER: &str = "[shaper]\nspin = false\nrealtime = false\n";
 /// A steady class hides nothing from the client: bytes leave in the next slot.
@@ -66,9 +65,9 @@ pub(super) fn run(pacer: &Pacer) -> Result<()> {
 
 /// Times requests, and then reads the count and the bits of mispredictions.
 fn measure(pacer: &Pacer, scratch: &Scratch, options: &str) -> Result<(Vec<Sample>, [u64; 2])> {
-    let (secret, any) = (Arc::new(AtomicBool::new(false)), (Ipv4Addr::LOCALHOST, 0).into());
+    let secret = Arc::new(AtomicBool::new(false));
     let known = Arc::clone(&secret);
-    let backend = Server::start(TcpListener::bind(any)?, move |mut stream| {
+    let backend = Server::start(TcpListener::bind(ANY_PORT)?, move |mut stream| {
         loop {
             stream.read_exact(&mut [0; REQUEST.len()])?;
             for part in [HEAD, BODY] {
@@ -78,15 +77,10 @@ fn measure(pacer: &Pacer, scratch: &Scratch, options: &str) -> Result<(Vec<Sampl
         }
     })?;
     let (key, classes) = (pacer.keygen(scratch)?, scratch.write("classes.toml", format!("{CLASS}{SHAPER}"))?);
-    let mut serve = pacer.serve(any, backend.address, &key, &classes);
+    let mut serve = pacer.serve(ANY_PORT, backend.address, &key, &classes);
     let server = pacer.start(scratch, "serve", serve.args(options.split_whitespace()))?;
     let mut connect = pacer.connect(server.address, &key);
-    let client = pacer.start(
-        scratch,
-        "connect",
-        connect.arg("--config").arg(scratch.write("client.toml", SHAPER)?),
-    )?;
-    wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
+    let client = pacer.dial(scratch, connect.arg("--config").arg(scratch.write("client.toml", SHAPER)?))?;
 
     let mut stream = tcp::prepare(TcpStream::connect(client.address)?)?;
     let (mut random, mut samples, begun) = (fastrand::Rng::with_seed(1), Vec::new(), Instant::now());

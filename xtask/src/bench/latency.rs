@@ -1,6 +1,6 @@
 //! The time that a request takes beyond the round trip and its class's own schedule.
 
-use std::io::{self, Read, Write};
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ pub(super) fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
         Rig::with(pacer, |rig| {
             rig.tune(shaper);
             let listener = rig.link.server.open(|| TcpListener::bind(SocketAddr::new(Link::SERVER_V4, 0)))?;
-            let echo = Server::start(listener, |stream| io::copy(&mut &stream, &mut &stream).map(drop))?;
+            let echo = Server::echo(listener)?;
             let _server = rig.serve(echo.address, CLASS)?;
             let client = rig.connect("default")?;
             let added = |_| {

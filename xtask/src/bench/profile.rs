@@ -1,8 +1,6 @@
 //! Records nginx, fits a class by each recipe, and runs both on new requests.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
-use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -12,8 +10,10 @@ use serde_json::Value;
 use crate::support::http::Page;
 use crate::support::nginx::{Nginx, Scheme};
 use crate::support::pacer::Pacer;
-use crate::support::process::{CommandExt, wait_until};
+use crate::support::process::CommandExt;
 use crate::support::rig::Rig;
+use crate::support::stats::median;
+use crate::support::tcp::ANY_PORT;
 
 const GENEROUS: &str = "[class.default]\ndelay = \"100ms\"\nspacing = \"200us\"\ncells = 60\n\
                         overrun = \"extend\"\nleak_budget = 100000\n";
@@ -33,7 +33,7 @@ pub(super) fn run(pacer: &Pacer) -> Result<()> {
 
         let profile = |recipe: &str| -> Result<(Value, String)> {
             let out = rig.scratch.path("fitted.toml");
-            let mut command = Command::new(pacer.path());
+            let mut command = pacer.command();
             command.arg("profile").arg(&log).args(["--json", "--recipe", recipe, "--out"]).arg(&out);
             let json = serde_json::from_str(&command.read()?)?;
             let classes = fs::read_to_string(out)?;
@@ -96,28 +96,25 @@ fn draw(pages: &[Page], seed: u64, count: usize) -> Vec<Page> {
 fn visit(rig: &Rig, classes: &str, log: Option<&Path>, pages: &[Page]) -> Result<(usize, Duration)> {
     let (pacer, host) = (rig.pacer, &rig.link.server);
     let classes = rig.scratch.write("classes.toml", classes)?;
-    let any_port = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-    let mut serve = pacer.serve(any_port, Scheme::Http.address(), &rig.key, &classes);
+    let mut serve = pacer.serve(ANY_PORT, Scheme::Http.address(), &rig.key, &classes);
     if let Some(log) = log {
         serve.arg("--record").arg(log);
     }
     let mut server = pacer.start(rig.scratch, "serve", &mut host.enter(&serve))?;
-    let client =
-        pacer.start(rig.scratch, "connect", &mut host.enter(&pacer.connect(server.address, &rig.key)))?;
-    wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
+    let client = pacer.dial(rig.scratch, &mut host.enter(&pacer.connect(server.address, &rig.key)))?;
 
     let address = client.address;
     let fetch = |page: &Page| {
         let start = Instant::now();
         page.fetch(host.open(|| std::net::TcpStream::connect(address)).ok()?).ok().map(|()| start.elapsed())
     };
-    let mut times: Vec<_> = thread::scope(|scope| {
+    let times: Vec<_> = thread::scope(|scope| {
         let clients: Vec<_> = (pages.chunks(pages.len().div_ceil(CLIENTS)))
             .map(|share| scope.spawn(|| share.iter().filter_map(fetch).collect::<Vec<_>>()))
             .collect();
         clients.into_iter().flat_map(|client| client.join().expect("a client does not panic")).collect()
     });
     server.process.stop()?;
-    times.sort();
-    Ok((pages.len() - times.len(), *times.get(times.len() / 2).context("every fetch failed")?))
+    ensure!(!times.is_empty(), "every fetch failed");
+    Ok((pages.len() - times.len(), median(times)))
 }

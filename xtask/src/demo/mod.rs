@@ -4,7 +4,7 @@ mod svg;
 mod terminal;
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,7 +13,6 @@ use anyhow::{Context, Result, ensure};
 use crate::image;
 use crate::support::http::{self, Page};
 use crate::support::pacer::{self, Pacer};
-use crate::support::process::wait_until;
 use crate::support::provider::{Config, Provider};
 use crate::support::relay::{TcpRelay, UdpRelay};
 use crate::support::scratch::Scratch;
@@ -133,7 +132,7 @@ fn summary(shape: &Shape) -> String {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let pacer = options.pacer.resolve()?;
-    let site = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &PAGES)?;
+    let site = http::serve_locally(&PAGES)?;
     let shaper = if options.system {
         three_machines
     } else if options.vm {
@@ -181,12 +180,10 @@ fn plain(site: SocketAddr) -> Result<View> {
 }
 
 fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
-    let (key, classes) = (pacer.keygen(scratch)?, scratch.write("classes.toml", CLASS)?);
-    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-    let server = pacer.start(scratch, "serve", &mut pacer.serve(any_port, site, &key, &classes))?;
+    let key = pacer.keygen(scratch)?;
+    let server = pacer.serve_locally(scratch, site, &key, CLASS)?;
     let relay = UdpRelay::start(server.address, 0.0)?;
-    let client = pacer.start(scratch, "connect", &mut pacer.connect(relay.address, &key))?;
-    wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
+    let client = pacer.dial(scratch, &mut pacer.connect(relay.address, &key))?;
     View::record("Through Pacer", from(client.address), &relay, Shape::of_cells, Shape::typical, TOLERANCE)
 }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::fs;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::deb::Package;
 use crate::support::process::CommandExt;
@@ -44,7 +44,7 @@ pub(super) fn write(package: &Package, doc: &str, crates: &BTreeSet<Crate>) -> R
     let mut texts = BTreeMap::<String, BTreeSet<&str>>::new();
     for Crate { name, version, licence } in crates {
         writeln!(copyright, "  {name} {version}: {licence}")?;
-        let source = source(name, version)?;
+        let source = workspace::downloaded("src", &format!("{name}-{version}"))?;
         for file in source.read_dir()? {
             let file = file?;
             let title = file.file_name().to_string_lossy().to_uppercase();
@@ -64,14 +64,4 @@ pub(super) fn write(package: &Package, doc: &str, crates: &BTreeSet<Crate>) -> R
     package.write(&format!("{doc}/copyright"), copyright)?;
     package.write(&format!("{doc}/third-party"), notices)?;
     package.compress(&format!("{doc}/third-party"))
-}
-
-/// Where cargo has unpacked a crate.
-fn source(name: &str, version: &str) -> Result<PathBuf> {
-    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
-    let registries = home.context("set HOME or CARGO_HOME")?.join("registry/src");
-    (registries.read_dir()?.flatten())
-        .map(|registry| registry.path().join(format!("{name}-{version}")))
-        .find(|source| source.is_dir())
-        .with_context(|| format!("{name} {version} is not in {}", registries.display()))
 }

@@ -5,7 +5,6 @@ mod deb;
 
 use std::fs;
 use std::path::{self, Path, PathBuf};
-use std::process::Command;
 
 use anyhow::Result;
 
@@ -67,7 +66,7 @@ pub(crate) fn command_package(pacer: &Pacer, out: &Path) -> Result<PathBuf> {
     fs::create_dir_all(package.path("usr/bin"))?;
     let mut strip = STRIP.command();
     strip.args(["--remove-section=.comment", "-o"]).arg(package.path(PROGRAM)).arg(pacer.path()).run()?;
-    Command::new(pacer.path()).args(["manual", "--out"]).arg(package.path("usr/share")).read()?;
+    pacer.command().args(["manual", "--out"]).arg(package.path("usr/share")).read()?;
     package.compress("usr/share/man")?;
 
     for (source, path) in FILES {

@@ -3,15 +3,17 @@
 //! 0.11.0 is the newest version whose source is in the registry. It is built without PCI and networking, so
 //! the application owns every device.
 
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::toolchain::{Toolchain, cross, fresh};
+use super::toolchain::{Toolchain, cross};
+use crate::support::cache::fresh;
 use crate::support::process::CommandExt;
+use crate::support::workspace;
 
 const VERSION: &str = "0.11.0";
 const SHA256: &str = "e5a914a929e843e539267f5f8d1b6b53add9587db6caa5547b7bff16edba8e03";
@@ -105,14 +107,9 @@ pub(super) fn object(toolchain: &Toolchain, cache: &Path) -> Result<PathBuf> {
 fn unpack(toolchain: &Toolchain, source: &Path) -> Result<()> {
     fresh(source)?;
     toolchain.cargo(source)?.args(["info", "--quiet", &format!("hermit-kernel@{VERSION}")]).read()?;
-    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
-    let downloads = home.context("set HOME or CARGO_HOME")?.join("registry/cache");
-    let archive = fs::read_dir(&downloads)?
-        .filter_map(|registry| Some(registry.ok()?.path().join(format!("hermit-kernel-{VERSION}.crate"))))
-        .find(|archive| archive.is_file())
-        .with_context(|| format!("cargo left no hermit-kernel {VERSION} in {}", downloads.display()))?;
+    let archive = workspace::downloaded("cache", &format!("hermit-kernel-{VERSION}.crate"))?;
     ensure!(
-        Command::new("sha256sum").stdin(fs::File::open(&archive)?).read()?.starts_with(SHA256),
+        super::sha256(&archive)? == SHA256,
         "{} is not the published crate: delete it and try again",
         archive.display()
     );

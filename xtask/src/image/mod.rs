@@ -40,8 +40,7 @@ pub(crate) fn run() -> Result<()> {
     let dir = builder.build()?;
     for program in [LOADER, SHAPER] {
         let file = dir.join(program.name);
-        let sum = Command::new("sha256sum").stdin(File::open(&file)?).read()?;
-        let sum = sum.split(' ').next().unwrap_or_default();
+        let sum = sha256(&file)?;
         eprintln!("{:<14}{:>9} bytes  sha256 {sum}", program.name, fs::metadata(&file)?.len());
     }
 
@@ -105,8 +104,7 @@ impl Builder {
             "the image builds on x86-64 Linux only"
         );
         let cache = cache::dir("image")?;
-        let lock = File::create(cache.join("lock"))?;
-        lock.lock()?;
+        let lock = cache::lock(&cache)?;
         let source = workspace::root().join("shaper-vm/unikernel");
         Ok(Self { toolchain: Toolchain::find(&cache)?, cache, source, _lock: lock })
     }
@@ -164,6 +162,11 @@ impl Builder {
     fn packages(&self) -> Result<Vec<Package>> {
         sources::packages(self.toolchain.cargo(&self.source)?, SHAPER.target)
     }
+}
+
+fn sha256(file: &Path) -> Result<String> {
+    let line = Command::new("sha256sum").stdin(File::open(file)?).read()?;
+    Ok(line.split(' ').next().unwrap_or_default().into())
 }
 
 fn link_arg(flag: &str, file: &Path) -> OsString {

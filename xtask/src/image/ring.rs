@@ -7,7 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::sources::Package;
-use super::toolchain::{Toolchain, fresh};
+use super::toolchain::Toolchain;
+use crate::support::cache::fresh;
 use crate::support::process::CommandExt;
 
 /// What `ring`'s build script needs to compile C for a target without a C library.

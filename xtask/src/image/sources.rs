@@ -62,7 +62,7 @@ impl Lines {
         let is_code = |line: &&str| !(line.is_empty() || line.starts_with("//") || line.starts_with("# "));
         let code = product.lines().map(str::trim).filter(is_code).count();
         self.code += code;
-        if assembly || product.contains("allow(unsafe_code") {
+        if assembly || ["allow(unsafe_code", "expect(unsafe_code"].iter().any(|mark| product.contains(mark)) {
             self.in_unsafe_modules += code;
         }
     }

@@ -1,9 +1,9 @@
 //! The compiler that builds the image, and how it is called.
 
+use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -126,12 +126,4 @@ pub(super) fn cross(target: &str, library: &str) -> [String; 5] {
         format!("-Zbuild-std={library}"),
         "-Zbuild-std-features=compiler-builtins-mem".into(),
     ]
-}
-
-/// Makes `dir` anew, empty.
-pub(super) fn fresh(dir: &Path) -> Result<()> {
-    if dir.exists() {
-        fs::remove_dir_all(dir)?;
-    }
-    fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))
 }

@@ -6,7 +6,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::once;
 use crate::support::cache;
 use crate::support::process::CommandExt;
 use crate::support::tools::{self, APT_GET};
@@ -17,7 +16,7 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 /// the error ends with `advice`.
 pub(super) fn download(name: &str, suite: &str, packages: &[&str], advice: &str) -> Result<Vec<PathBuf>> {
     let dir = cache::dir("debs")?.join(name);
-    once(&dir, |draft| {
+    cache::once(&dir, |draft| {
         tools::require(&[APT_GET])?;
         let list = packages.join(", ");
         eprintln!("Downloading {list} from {suite}");

@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{backports, lock, once};
+use super::backports;
 use crate::support::cache;
 use crate::support::process::CommandExt;
 use crate::support::tools::{self, BC, BISON, DPKG_DEB, FLEX, GCC, MAKE, TAR, XZ};
@@ -37,7 +37,7 @@ impl Kernel {
             || format!("the kernel's toolchain is incomplete. On Debian 12: apt-get install {PACKAGES}");
         let compiler = Command::new(RUSTC).arg("--version").read().with_context(install)?;
         let dir = cache::dir(&format!("linux-{SERIES}"))?;
-        let _lock = lock(&dir)?;
+        let _lock = cache::lock(&dir)?;
         let bindgen = cache::cargo_tool("bindgen-cli", BINDGEN_VERSION, "bindgen")?;
         let kernel = Self { source: dir.join("source"), build: dir.join("build"), bindgen };
 
@@ -48,7 +48,7 @@ impl Kernel {
             return Ok(kernel);
         }
         fs::write(&stamp, "")?;
-        once(&kernel.source, unpack_source)?;
+        cache::once(&kernel.source, unpack_source)?;
         kernel.make().arg("rustavailable").read().with_context(install)?;
         kernel.configure()?;
         eprintln!("Building Linux {SERIES} in {}. This takes ten minutes or more, once.", dir.display());

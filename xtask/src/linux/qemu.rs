@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{backports, lock, once};
+use super::backports;
 use crate::support::cache;
 use crate::support::process::CommandExt;
 use crate::support::tools::{self, DPKG_DEB};
@@ -20,9 +20,9 @@ pub(crate) struct Qemu {
 impl Qemu {
     pub(crate) fn unpack() -> Result<Self> {
         let dir = cache::dir("qemu-10")?;
-        let _lock = lock(&dir)?;
+        let _lock = cache::lock(&dir)?;
         let qemu = Self { root: dir.join("root") };
-        once(&qemu.root, |draft| {
+        cache::once(&qemu.root, |draft| {
             tools::require(&[DPKG_DEB])?;
             let advice = "set SUITE in xtask/src/linux/qemu.rs to one with QEMU 10 or later for this system";
             for deb in backports::download("qemu-10", SUITE, PACKAGES, advice)? {

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::row::{Leaks, Pair, Row};
 use super::{Length, Service};
 use crate::support::audit::Survey;
+use crate::support::iperf;
 use crate::support::netns::Link;
 use crate::support::pacer::Pacer;
 use crate::support::process::Process;
@@ -97,7 +98,7 @@ fn contest(pacer: &Pacer, shaped: bool, rival: &str, seconds: u32) -> Result<Out
     Rig::with(pacer, |rig| {
         rig.link = Link::long(ROUND_TRIP)?;
         rig.link.limit(BITS_PER_SECOND)?;
-        let _servers = [listen(rig, PORT)?, listen(rig, RIVAL_PORT)?];
+        let _servers = [iperf::listen(rig, PORT)?, iperf::listen(rig, RIVAL_PORT)?];
         let port = if shaped { rig.address.port() } else { PORT };
         let mut survey = Survey::start(rig.scratch, &rig.link.client, Link::DEVICE, port, Duration::ZERO)?;
         let mut ends = Vec::new();
@@ -125,19 +126,12 @@ fn contest(pacer: &Pacer, shaped: bool, rival: &str, seconds: u32) -> Result<Out
     })
 }
 
-fn listen(rig: &Rig, port: u16) -> Result<Process> {
-    let mut command = rig.link.server.enter(&IPERF3.command());
-    command.args(["--server", "--forceflush", "--port", &port.to_string()]);
-    let mut server = Process::spawn(rig.scratch, "iperf3-server", &mut command)?;
-    server.wait_for_line("Server listening")?;
-    Ok(server)
-}
-
 fn download(rig: &Rig, from: SocketAddr, congestion: &str, seconds: u32) -> Result<Process> {
-    let mut command = rig.link.client.enter(&IPERF3.command());
-    command.args(["--client", &from.ip().to_string(), "--port", &from.port().to_string()]);
-    command.args(["--reverse", "--json", "--congestion", congestion, "--time", &seconds.to_string()]);
-    Process::spawn(rig.scratch, "iperf3", &mut command)
+    Process::spawn(
+        rig.scratch,
+        "iperf3",
+        iperf::download(rig, from, seconds).args(["--congestion", congestion]),
+    )
 }
 
 /// A download, as its receiver counted it.

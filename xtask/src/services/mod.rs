@@ -45,7 +45,8 @@ pub(crate) const ALL: [Service; 7] = [
 
 pub(crate) fn require() -> Result<()> {
     ALL.iter().try_for_each(|service| tools::require(service.tools))?;
-    tools::require_root("the services")
+    // Both `test` and `bench` come here.
+    tools::require_root(&std::env::args().skip(1).collect::<Vec<_>>().join(" "))
 }
 
 /// Runs in full the services whose names contain `only`.

@@ -5,8 +5,7 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use anyhow::{Result, ensure};
 
 use super::row::{Leaks, Pair, Row};
 use super::{Length, Service};
@@ -119,16 +118,10 @@ fn start_sshd(scratch: &Scratch, link: &Link, dir: &Path, home: &Path) -> Result
 
 /// The median time of `work`, and the bytes that all its rounds put on the link.
 fn measure(link: &Link, rounds: usize, work: &dyn Fn() -> Result<()>) -> Result<(Duration, u64)> {
-    let before = bytes_on(link)?;
+    let before = link.bytes()?;
     let times = (0..rounds).map(|_| {
         let start = Instant::now();
         work().map(|()| start.elapsed())
     });
-    Ok((median(times.collect::<Result<Vec<_>>>()?), bytes_on(link)? - before))
-}
-
-fn bytes_on(link: &Link) -> Result<u64> {
-    let json: Value =
-        serde_json::from_str(&link.client.ip(&format!("-j -s link show dev {}", Link::DEVICE))?)?;
-    ["rx", "tx"].iter().map(|way| json[0]["stats64"][way]["bytes"].as_u64().context("ip gave no count")).sum()
+    Ok((median(times.collect::<Result<Vec<_>>>()?), link.bytes()? - before))
 }

@@ -1,7 +1,7 @@
 //! nginx in front of memcached, with both hops shaped: figure 4 of the paper.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -16,12 +16,11 @@ use crate::support::netns::{Link, Namespace};
 use crate::support::nginx::{Nginx, Scheme};
 use crate::support::pacer::Pacer;
 use crate::support::process::Process;
-use crate::support::provider::wait_for_tunnel;
 use crate::support::recipe::Recipe;
 use crate::support::scratch::Scratch;
 use crate::support::shape::Shape;
 use crate::support::stats::median;
-use crate::support::tcp::{self, Server};
+use crate::support::tcp::Server;
 use crate::support::tools::{MEMCACHED, NGINX, TCPDUMP};
 use crate::support::wire::{Observer, Packet};
 
@@ -72,7 +71,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         let serve = recipe.start(front, "front.toml")?;
         let client = recipe.start(&site.link.client, "connect 192.0.2.1")?;
         let calls = recipe.start(front, "shop-calls")?;
-        [&client, &calls].into_iter().try_for_each(|end| wait_for_tunnel(end, 1))?;
+        [&client, &calls].into_iter().try_for_each(|end| end.wait_for_tunnel(1))?;
         site.compare_shapes(client.address)?;
 
         let mut rows = Vec::new();
@@ -95,9 +94,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         }
 
         drop(calls);
-        let steady =
-            pacer.start(scratch, "steady", recipe.command(front, "shop-calls")?.args(["--class", "link"]))?;
-        wait_for_tunnel(&steady, 1)?;
+        let _steady = pacer.dial(scratch, recipe.command(front, "shop-calls")?.args(["--class", "link"]))?;
         REQUESTS.iter().try_for_each(|request| site.fetch(client.address, request).map(drop))?;
         Ok(rows)
     })
@@ -186,16 +183,6 @@ fn store(mut memcached: TcpStream) -> Result<()> {
 }
 
 fn relay(host: &Namespace, from: SocketAddr, to: SocketAddr) -> Result<Server> {
-    let copy = |mut from: &TcpStream, mut to: &TcpStream| {
-        io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Write))
-    };
-    let join = move |near: TcpStream| {
-        let far = tcp::prepare(TcpStream::connect(to)?)?;
-        thread::scope(|scope| {
-            scope.spawn(|| copy(&near, &far));
-            copy(&far, &near)
-        })
-    };
     // Threads stay in the namespace of the thread that starts them.
-    host.open(|| Ok(Server::start(TcpListener::bind(from)?, join)))?
+    host.open(|| Ok(Server::relay(TcpListener::bind(from)?, to, |_, _, _| ())))?
 }

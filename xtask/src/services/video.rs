@@ -11,10 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use super::row::{Leaks, Pair, Row};
 use super::{Length, Service};
 use crate::support::audit::{Survey, shuffled};
+use crate::support::curl;
 use crate::support::netns::Link;
 use crate::support::nginx::Nginx;
 use crate::support::pacer::Pacer;
-use crate::support::process::{CommandExt, PATIENCE};
+use crate::support::process::CommandExt;
 use crate::support::recipe::Recipe;
 use crate::support::scratch::Scratch;
 use crate::support::stats::median;
@@ -107,13 +108,8 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
         let fetch = |(site, port)| {
             let mut survey = Survey::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
             for (title, _) in shuffled(&TITLES, 20) {
-                let mut curl = link.client.enter(&CURL.command());
-                curl.args(["--disable", "--fail", "--noproxy", "*", "--output", "/dev/null"]);
-                curl.args([
-                    "--max-time",
-                    &PATIENCE.as_secs().to_string(),
-                    &format!("http://{site}/{title}/{AUDITED}"),
-                ]);
+                let mut curl = link.client.enter(&curl::command());
+                curl.args(["--output", "/dev/null", &format!("http://{site}/{title}/{AUDITED}")]);
                 survey.sample(title, || curl.read())?;
             }
             survey.finish()?.audit(pacer)

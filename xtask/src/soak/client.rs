@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use super::script::{self, Script};
 use super::{nanos, now};
 use crate::support::process::PATIENCE;
+use crate::support::tcp::ANY_PORT;
 
 /// The first dials go this many at a time, as a crowd of clients would not all arrive in one instant.
 const DIALS_AT_ONCE: usize = 64;
@@ -108,7 +109,7 @@ pub(super) fn run(job: &Path) -> Result<()> {
         ..Geometry::hosted(payload)
     };
     let shaper = Shaper::start(settings)?;
-    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let socket = UdpSocket::bind(ANY_PORT)?;
     let (_, link) =
         shaper.add_tenant(socket, TenantConfig { outward: true, ..TenantConfig::new(geometry) })?;
     let limits = Limits { flows: 2 * room, dials: room, ..Limits::default() };

@@ -92,7 +92,7 @@ pub(super) fn run(pacer: &Pacer, scratch: &Scratch, plan: &Plan, length: Duratio
     }
     println!("   {}", run.audit);
 
-    let cells = run.host.tenant(greedy)?["traffic"]["cells_sent"].as_u64().unwrap_or(0);
+    let cells = run.host.admin.traffic(run.host.name(greedy), "cells_sent")?;
     let (commands, wrecks) = (flood.deeds(), noise.deeds());
     let deeds = format!("{commands} commands in a flood, {wrecks} sessions corrupted, {cells} greedy cells");
     ensure!(commands > 0 && wrecks > 0 && cells > 0, "a bad tenant did nothing: {deeds}");
@@ -106,12 +106,12 @@ impl Run<'_> {
         let (start, step) = (now(), STEP.min(length / LEAST_STEPS));
         let blows = blows(usize::try_from(length.as_millis() / step.as_millis())?, &mut self.rng);
         let (mut readings, mut dealt) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, u32>::new());
-        let (mut shaper, mut due, mut minute) = (self.host.shaper_pid()?, start, 0);
+        let (mut shaper, mut due, mut minute) = (self.host.admin.shaper_pid()?, start, 0);
         for (index, &blow) in blows.iter().enumerate() {
             due += step;
             sleep(due.saturating_sub(now()));
             self.watch()?;
-            ensure!(self.host.shaper_pid()? == shaper, "the shaper restarted, though nobody killed it");
+            ensure!(self.host.admin.shaper_pid()? == shaper, "the shaper restarted, though nobody killed it");
             if 5 * index >= 2 * blows.len() {
                 let (supervisor, serve) =
                     (self.host.supervisor_pid()?, self.host.serve_pid(self.honest - 1)?);
@@ -124,7 +124,7 @@ impl Run<'_> {
             self.deal(blow)?;
             *dealt.entry(blow).or_default() += 1;
             if matches!(blow, Blow::KillShaper | Blow::KillSupervisor) {
-                shaper = self.host.shaper_pid()?;
+                shaper = self.host.admin.shaper_pid()?;
             }
             if (due - start).as_secs() / 60 > minute {
                 minute += 1;

@@ -4,7 +4,6 @@ use std::fmt::Write;
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -15,6 +14,7 @@ use serde_json::Value;
 use super::Plan;
 use super::client::Target;
 use super::origin::Origin;
+use crate::support::admin::Admin;
 use crate::support::pacer::Pacer;
 use crate::support::process::{self, CommandExt, Process, is_running, wait_until};
 use crate::support::scratch::Scratch;
@@ -37,10 +37,9 @@ struct Place {
 }
 
 pub(super) struct Host<'a> {
-    pacer: &'a Pacer,
+    pub(super) admin: Admin<'a>,
     scratch: &'a Scratch,
     plan: &'a Plan,
-    file: PathBuf,
     places: Vec<Place>,
     arrivals: usize,
     supervisor: Option<Process>,
@@ -61,8 +60,8 @@ impl<'a> Host<'a> {
         }
         let dir = scratch.path("provider");
         fs::create_dir(&dir)?;
-        let (file, origin) = (dir.join("shaper.toml"), Origin::start()?);
-        let mut host = Self { pacer, scratch, plan, file, places, arrivals: 0, supervisor: None, origin };
+        let (admin, origin) = (Admin { pacer, file: dir.join("shaper.toml") }, Origin::start()?);
+        let mut host = Self { admin, scratch, plan, places, arrivals: 0, supervisor: None, origin };
         host.write_file()?;
         host.start_supervisor()?;
         Ok(host)
@@ -74,7 +73,7 @@ impl<'a> Host<'a> {
     }
 
     pub(super) fn socket(&self, tenant: usize) -> PathBuf {
-        self.file.with_file_name(format!("run/{}.sock", self.places[tenant].name))
+        self.admin.file.with_file_name(format!("run/{}.sock", self.places[tenant].name))
     }
 
     /// Starts these tenants' `pacer serve`, and waits for them all.
@@ -88,7 +87,7 @@ impl<'a> Host<'a> {
             let digits: String = self.places[tenant].key.iter().map(|byte| format!("{byte:02x}")).collect();
             let key = self.scratch.write("client.key", format!("pacer-key-v1 {digits}\n"))?;
             fs::set_permissions(&key, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
-            let mut command = Command::new(self.pacer.path());
+            let mut command = self.admin.pacer.command();
             command.args(["serve", "--to", &self.origin.address.to_string(), "--key"]).arg(key);
             command.arg("--shaper").arg(self.socket(tenant)).arg("--classes").arg(&classes);
             command.arg("--status").arg(self.scratch.path("status.sock"));
@@ -112,9 +111,9 @@ impl<'a> Host<'a> {
         if std::mem::take(&mut self.places[tenant].in_file) {
             self.reload()?;
         } else {
-            self.command(&["tenant", "remove", &old]).read()?;
+            self.admin.run(&format!("tenant remove {old}"))?;
         }
-        wait_until("a tenant to leave", || Ok(self.tenant(tenant)?.is_null()))?;
+        wait_until("a tenant to leave", || Ok(self.admin.tenant(&old)?.is_null()))?;
 
         self.arrivals += 1;
         let name = format!("t{tenant}-{}", self.arrivals);
@@ -125,27 +124,27 @@ impl<'a> Host<'a> {
             let flags = self.settings(tenant).into_iter().map(|(setting, value)| {
                 format!("--{setting}={}", value.as_str().map_or_else(|| value.to_string(), str::to_owned))
             });
-            self.command(&["tenant", "add", &name]).args(flags).read()?;
+            self.admin.command(&format!("tenant add {name}")).args(flags).read()?;
         }
-        wait_until("a tenant to arrive", || Ok(!self.tenant(tenant)?.is_null()))
+        wait_until("a tenant to arrive", || Ok(!self.admin.tenant(&name)?.is_null()))
     }
 
     /// Kills the shaper, and waits for the supervisor to start the next.
     pub(super) fn kill_shaper(&mut self) -> Result<()> {
-        let old = self.shaper_pid()?;
+        let old = self.admin.shaper_pid()?;
         process::signal(old, Signal::SIGKILL)?;
         wait_until("the next shaper", || {
-            Ok(self.status()?["pid"].as_u64().is_some_and(|pid| pid != u64::from(old)))
+            Ok(self.admin.status()?["pid"].as_u64().is_some_and(|pid| pid != u64::from(old)))
         })
     }
 
     /// Kills the supervisor, and starts another, which must remember every tenant.
     pub(super) fn kill_supervisor(&mut self) -> Result<()> {
-        let shaper = self.shaper_pid()?;
+        let shaper = self.admin.shaper_pid()?;
         self.supervisor.take().context("no supervisor")?.kill()?;
         wait_until("the shaper to follow its supervisor", || Ok(!is_running(shaper)))?;
         self.start_supervisor()?;
-        let count = self.status()?["tenants"].as_array().map_or(0, Vec::len);
+        let count = self.admin.tenants()?.len();
         ensure!(count == self.places.len(), "{count} of {} tenants are back", self.places.len());
         Ok(())
     }
@@ -162,10 +161,6 @@ impl<'a> Host<'a> {
         self.origin.check()
     }
 
-    pub(super) fn shaper_pid(&self) -> Result<u32> {
-        serde_json::from_value(self.status()?["pid"].take()).context("no shaper is running")
-    }
-
     pub(super) fn supervisor_pid(&self) -> Result<u32> {
         Ok(self.supervisor.as_ref().context("no supervisor")?.id())
     }
@@ -174,26 +169,12 @@ impl<'a> Host<'a> {
         Ok(self.places[tenant].serve.as_ref().context("no guest")?.id())
     }
 
-    pub(super) fn status(&self) -> Result<Value> {
-        let json = self.command(&["shaper", "status", "--json"]).read()?;
-        serde_json::from_str(&json).context("pacer shaper status printed no JSON")
-    }
-
-    /// One tenant's part of the status, or null.
-    pub(super) fn tenant(&self, tenant: usize) -> Result<Value> {
-        let (status, name) = (self.status()?, &self.places[tenant].name);
-        let mut tenants = status["tenants"].as_array().into_iter().flatten();
-        Ok(tenants.find(|tenant| tenant["name"] == **name).cloned().unwrap_or_default())
-    }
-
-    fn command(&self, words: &[&str]) -> Command {
-        let mut command = Command::new(self.pacer.path());
-        command.args(words).arg("--config").arg(&self.file);
-        command
+    pub(super) fn name(&self, tenant: usize) -> &str {
+        &self.places[tenant].name
     }
 
     fn start_supervisor(&mut self) -> Result<()> {
-        let process = Process::spawn(self.scratch, "shaper", &mut self.command(&["shaper", "run"]))?;
+        let process = Process::spawn(self.scratch, "shaper", &mut self.admin.command("shaper run"))?;
         self.supervisor.insert(process).wait_for_line("ready: ").map(drop)
     }
 
@@ -244,6 +225,6 @@ impl<'a> Host<'a> {
             writeln!(text, "[tenant.{}]", place.name)?;
             self.settings(tenant).iter().try_for_each(|(name, value)| writeln!(text, "{name} = {value}"))?;
         }
-        Ok(fs::write(&self.file, text)?)
+        Ok(fs::write(&self.admin.file, text)?)
     }
 }

@@ -1,7 +1,7 @@
 //! The TCP server behind every tenant. It checks each request, and answers as the script says.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver};
@@ -11,6 +11,7 @@ use anyhow::{Error, Result, ensure};
 use socket2::SockRef;
 
 use super::script::{self, SEED_BYTES, Script};
+use crate::support::tcp::ANY_PORT;
 
 pub(super) struct Origin {
     pub(super) address: SocketAddr,
@@ -20,7 +21,7 @@ pub(super) struct Origin {
 
 impl Origin {
     pub(super) fn start() -> Result<Self> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let listener = TcpListener::bind(ANY_PORT)?;
         SockRef::from(&listener).listen(4096)?;
         let (address, (complain, complaints)) = (listener.local_addr()?, mpsc::channel());
         let stopping = Arc::new(AtomicBool::new(false));

@@ -48,7 +48,7 @@ pub(super) fn run(pacer: &Pacer, plan: &Plan) -> Result<()> {
 fn measure(pacer: &Pacer, scratch: &Scratch, plan: &Plan) -> Result<Cost> {
     let mut host = Host::start(pacer, scratch, plan)?;
     host.serve(0..plan.tenants, CLASSES)?;
-    let shaper = host.shaper_pid()?;
+    let shaper = host.admin.shaper_pid()?;
     let empty = Holdings::of(shaper)?;
     let each = |holdings: Holdings| {
         holdings.private.saturating_sub(empty.private) as f64 * 1024.0 / plan.tunnels as f64
@@ -84,9 +84,7 @@ fn measure(pacer: &Pacer, scratch: &Scratch, plan: &Plan) -> Result<Cost> {
 }
 
 fn cells(host: &Host<'_>) -> Result<u64> {
-    let status = host.status()?;
-    let tenants = status["tenants"].as_array().into_iter().flatten();
-    Ok(tenants
+    Ok((host.admin.tenants()?.iter())
         .flat_map(|it| ["cells_sent", "cells_received"].map(|name| it["traffic"][name].as_u64()))
         .flatten()
         .sum())

@@ -3,27 +3,22 @@
 //! A [`Survey`] runs one tcpdump, and cuts what it saw into a capture for each sample. A verdict needs 20 samples
 //! of each label and about 80 in all, in [`shuffled`] order.
 
-use std::fs::{self, File};
-use std::io::Read;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
-use std::{fmt, mem};
+use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
-use etherparse::{LaxSlicedPacket, TransportSlice};
+use etherparse::{LaxSlicedPacket, TransportSlice, UdpHeader};
 use serde_json::Value;
 
-use super::capture::{FILE_HEADER, RECORD_HEADER};
 use super::netns::Namespace;
 use super::pacer::Pacer;
-use super::process::{Process, wait_until};
+use super::process::wait_until;
 use super::scratch::Scratch;
-use super::tools::TCPDUMP;
-
-/// The length of a note with its UDP header.
-const NOTE: u16 = 208;
+use super::tcpdump::{Record, Tcpdump};
+use super::wire::NOTE_SIZE;
 
 /// What `pacer audit --json` printed. It displays as one line.
 pub(crate) struct Audit {
@@ -81,20 +76,15 @@ struct Frame {
     at: SystemTime,
     ports: [u16; 2],
     is_note: bool,
-    length: u32,
-    /// As a pcap file has it.
-    record: Vec<u8>,
+    record: Record,
 }
 
 /// Watches one server's port, over TCP or UDP.
 pub(crate) struct Survey {
-    tcpdump: Process,
-    file: File,
+    tcpdump: Tcpdump,
     dir: PathBuf,
     port: u16,
     gap: Duration,
-    header: Vec<u8>,
-    pending: Vec<u8>,
     frames: Vec<Frame>,
     samples: Vec<(String, Range<SystemTime>, Option<u16>)>,
 }
@@ -108,14 +98,15 @@ impl Survey {
         port: u16,
         gap: Duration,
     ) -> Result<Self> {
-        let (path, dir) = (scratch.write("survey.pcap", [])?, scratch.path("captures"));
-        let mut command = host.enter(&TCPDUMP.command());
-        command.args(["-i", device, "-Z", "root", "-s", "160", "-B", "32768", "-U", "--immediate-mode"]);
-        command.args(["--time-stamp-precision=nano", "-w"]).arg(&path).args(["port", &port.to_string()]);
-        let mut tcpdump = Process::spawn(scratch, "tcpdump", &mut command)?;
-        tcpdump.wait_for_line("listening on")?;
-        let (file, (header, pending, frames, samples)) = (File::open(path)?, Default::default());
-        Ok(Self { tcpdump, file, dir, port, gap, header, pending, frames, samples })
+        let tcpdump = Tcpdump::start(scratch, host, device, 160, &format!("port {port}"))?;
+        Ok(Self {
+            tcpdump,
+            dir: scratch.path("captures"),
+            port,
+            gap,
+            frames: Vec::new(),
+            samples: Vec::new(),
+        })
     }
 
     /// Takes as a sample all that passes from now until `work` is done and the wire is quiet.
@@ -143,15 +134,14 @@ impl Survey {
     /// Stops watching, and writes the samples. Fails if tcpdump missed any packet.
     pub(crate) fn finish(mut self) -> Result<Samples> {
         self.tcpdump.stop()?;
-        ensure!(self.tcpdump.log()?.contains("\n0 packets dropped by kernel"), "tcpdump missed packets");
         self.read()?;
         let mut bytes = 0;
         for (number, (label, time, client)) in self.samples.iter().enumerate() {
-            let mut file = self.header.clone();
+            let mut file = self.tcpdump.header().to_vec();
             let is_client = |frame: &Frame| client.is_none_or(|port| frame.ports.contains(&port));
             for frame in self.frames.iter().filter(|frame| time.contains(&frame.at) && is_client(frame)) {
-                file.extend(&frame.record);
-                bytes += u64::from(frame.length);
+                file.extend(&frame.record.bytes);
+                bytes += u64::from(frame.record.length);
             }
             fs::create_dir_all(self.dir.join(label))?;
             fs::write(self.dir.join(label).join(format!("{number:05}.pcap")), file)?;
@@ -160,28 +150,17 @@ impl Survey {
     }
 
     fn read(&mut self) -> Result<()> {
-        self.file.read_to_end(&mut self.pending)?;
-        if self.header.is_empty() {
-            let Some(records) = self.pending.get(FILE_HEADER..).map(Vec::from) else { return Ok(()) };
-            self.header = mem::replace(&mut self.pending, records)[..FILE_HEADER].to_vec();
-        }
-        let mut rest = &self.pending[..];
-        while let Some(header) = rest.get(..RECORD_HEADER) {
-            let [seconds, nanos, kept, length] =
-                [0, 1, 2, 3].map(|i| u32::from_ne_bytes(header.as_chunks().0[i]));
-            let Some((record, tail)) = rest.split_at_checked(RECORD_HEADER + kept as usize) else { break };
-            let (ports, is_note) = match LaxSlicedPacket::from_ethernet(&record[RECORD_HEADER..])?.transport {
+        for record in self.tcpdump.read()? {
+            let (ports, is_note) = match LaxSlicedPacket::from_ethernet(record.frame())?.transport {
                 Some(TransportSlice::Udp(udp)) => {
-                    ([udp.source_port(), udp.destination_port()], udp.length() == NOTE)
+                    let is_note = usize::from(udp.length()) == UdpHeader::LEN + NOTE_SIZE;
+                    ([udp.source_port(), udp.destination_port()], is_note)
                 }
                 Some(TransportSlice::Tcp(tcp)) => ([tcp.source_port(), tcp.destination_port()], false),
                 _ => anyhow::bail!("a frame that is neither TCP nor UDP"),
             };
-            let at = SystemTime::UNIX_EPOCH + Duration::new(seconds.into(), nanos);
-            self.frames.push(Frame { at, ports, is_note, length, record: record.to_vec() });
-            rest = tail;
+            self.frames.push(Frame { at: SystemTime::UNIX_EPOCH + record.at, ports, is_note, record });
         }
-        self.pending = rest.to_vec();
         Ok(())
     }
 }
@@ -198,8 +177,6 @@ pub(crate) struct Samples {
 impl Samples {
     pub(crate) fn audit(&self, pacer: &Pacer) -> Result<Audit> {
         let (port, gap) = (self.port.to_string(), self.gap.as_millis().to_string());
-        Audit::run(
-            Command::new(pacer.path()).arg("audit").arg(&self.dir).args(["--port", &port, "--gap", &gap]),
-        )
+        Audit::run(pacer.command().arg("audit").arg(&self.dir).args(["--port", &port, "--gap", &gap]))
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::tcp::{self, Server};
+use super::tcp::{self, ANY_PORT, Server};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Page {
@@ -72,6 +72,11 @@ pub(crate) fn serve(listener: TcpListener, pages: &[Page]) -> Result<Server> {
     })
 }
 
+/// Like [`serve`], on a free loopback port.
+pub(crate) fn serve_locally(pages: &[Page]) -> Result<Server> {
+    serve(TcpListener::bind(ANY_PORT)?, pages)
+}
+
 /// Reads up to the empty line, and returns the first one.
 fn read_head(reader: &mut impl BufRead) -> io::Result<String> {
     let mut lines = reader.lines();
@@ -88,7 +93,7 @@ mod tests {
     #[test]
     fn only_the_right_page_passes() -> Result<()> {
         let page = Page::new("/a", 70_000, 0);
-        let site = serve(TcpListener::bind("127.0.0.1:0")?, &[page])?;
+        let site = serve_locally(&[page])?;
         page.fetch(TcpStream::connect(site.address)?)?;
         assert!(Page::new("/b", 0, 0).fetch(TcpStream::connect(site.address)?).is_err());
         assert!(Page::new("/a", 70_001, 0).fetch(TcpStream::connect(site.address)?).is_err());

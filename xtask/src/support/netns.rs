@@ -12,6 +12,7 @@ use std::{io, panic, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
+use serde_json::Value;
 
 use super::delay::{self, DelayLine};
 use super::process::{CommandExt, wait_until};
@@ -55,7 +56,7 @@ impl Namespace {
     }
 
     /// Makes `device` a bottleneck for what it sends: a token bucket, behind a queue that drops at its tail.
-    pub(crate) fn limit(&self, device: &str, bits_per_second: u64, queue: Duration) -> Result<()> {
+    fn limit(&self, device: &str, bits_per_second: u64, queue: Duration) -> Result<()> {
         let bytes_in = |time: Duration| {
             bits_per_second / 8 * (1000 * time.as_secs() + u64::from(time.subsec_millis())) / 1000
         };
@@ -148,6 +149,14 @@ impl Link {
             None => [&self.server, &self.client].map(|end| (end, Self::DEVICE)),
         };
         places.iter().try_for_each(|(host, device)| host.limit(device, bits_per_second, queue))
+    }
+
+    /// All that has crossed it, both ways.
+    pub(crate) fn bytes(&self) -> Result<u64> {
+        let links: Value =
+            serde_json::from_str(&self.client.ip(&format!("-j -s link show {}", Self::DEVICE))?)?;
+        let bytes = ["rx", "tx"].iter().map(|way| links[0]["stats64"][way]["bytes"].as_u64());
+        bytes.sum::<Option<u64>>().context("ip gave no counts")
     }
 
     /// Makes the kernel split batches before the link, so that a capture shows what a cable would carry.

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::curl;
 use super::http::{self, Page};
 use super::netns::Namespace;
-use super::process::{CommandExt, PATIENCE, Process};
+use super::process::{CommandExt, Process};
 use super::scratch::Scratch;
-use super::tcp::Server;
-use super::tools::{CURL, NGINX, OPENSSL};
+use super::tcp::{ANY_PORT, Server};
+use super::tools::{NGINX, OPENSSL};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Scheme {
@@ -50,7 +51,7 @@ impl<'a> Nginx<'a> {
         pages: &[Page],
         more: &str,
     ) -> Result<Self> {
-        let application = http::serve(host.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?, pages)?;
+        let application = http::serve(host.open(|| TcpListener::bind(ANY_PORT))?, pages)?;
         let prefix = scratch.path("nginx");
         fs::create_dir_all(prefix.join("html"))?;
         for page in pages.iter().filter(|page| page.work.is_zero()) {
@@ -115,9 +116,8 @@ impl<'a> Nginx<'a> {
             Scheme::Https => format!("https://{address}{}", page.path),
         };
         let body = self.scratch.write("body", [])?;
-        host.enter(&CURL.command())
-            .args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*", &url])
-            .args(["--max-time", &PATIENCE.as_secs().to_string(), "--cacert"])
+        host.enter(&curl::command())
+            .args([&url, "--cacert"])
             .arg(&self.certificate)
             .arg("--output")
             .arg(&body)

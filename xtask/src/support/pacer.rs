@@ -7,8 +7,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::process::{CommandExt, Process};
+use super::process::{CommandExt, Process, wait_until};
 use super::scratch::Scratch;
+use super::tcp::ANY_PORT;
 use super::workspace;
 
 /// The option that chooses the binary under test.
@@ -52,15 +53,19 @@ impl Pacer {
         &self.0
     }
 
+    pub(crate) fn command(&self) -> Command {
+        Command::new(&self.0)
+    }
+
     pub(crate) fn keygen(&self, scratch: &Scratch) -> Result<PathBuf> {
         let key = scratch.path("client.key");
-        Command::new(&self.0).args(["keygen", "--out"]).arg(&key).read()?;
+        self.command().args(["keygen", "--out"]).arg(&key).read()?;
         Ok(key)
     }
 
     /// `pacer serve`, for [`Self::start`].
     pub(crate) fn serve(&self, listen: SocketAddr, to: SocketAddr, key: &Path, classes: &Path) -> Command {
-        let mut command = Command::new(&self.0);
+        let mut command = self.command();
         command.args(["serve", "--listen", &listen.to_string(), "--to", &to.to_string()]);
         command.arg("--key").arg(key).arg("--classes").arg(classes);
         command
@@ -68,7 +73,7 @@ impl Pacer {
 
     /// `pacer connect` on a free loopback port, for [`Self::start`].
     pub(crate) fn connect(&self, server: SocketAddr, key: &Path) -> Command {
-        let mut command = Command::new(&self.0);
+        let mut command = self.command();
         command.args(["connect", &server.to_string(), "--listen", "127.0.0.1:0", "--key"]).arg(key);
         command
     }
@@ -81,6 +86,24 @@ impl Pacer {
         let address = line.split([' ', ',']).next().unwrap_or_default();
         let address = address.parse().with_context(|| format!("{name} listens on {line:?}"))?;
         Ok(End { address, process, binary: self.0.clone(), socket })
+    }
+
+    /// Starts a server on a free loopback port, with a file of these `classes`.
+    pub(crate) fn serve_locally(
+        &self,
+        scratch: &Scratch,
+        to: SocketAddr,
+        key: &Path,
+        classes: &str,
+    ) -> Result<End> {
+        let classes = scratch.write("classes.toml", classes)?;
+        self.start(scratch, "serve", &mut self.serve(ANY_PORT, to, key, &classes))
+    }
+
+    /// Starts a client, and waits for its tunnel.
+    pub(crate) fn dial(&self, scratch: &Scratch, command: &mut Command) -> Result<End> {
+        let client = self.start(scratch, "connect", command)?;
+        client.wait_for_tunnel(1).and(Ok(client))
     }
 }
 
@@ -103,6 +126,13 @@ impl End {
 
     pub(crate) fn count(&self, pointer: &str) -> Result<u64> {
         self.status(pointer)?.as_u64().with_context(|| format!("{pointer} is not a number"))
+    }
+
+    /// Waits until a client's tunnel is up for the `nth` time.
+    pub(crate) fn wait_for_tunnel(&self, nth: u64) -> Result<()> {
+        wait_until("the tunnel", || {
+            Ok(self.count("/traffic/tunnels")? >= nth && self.status("/tunnel/state")? == "up")
+        })
     }
 
     /// The process that its shaper runs in, which may be its own.

@@ -2,18 +2,20 @@
 
 use std::fmt::Write;
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use super::admin::Admin;
 use super::pacer::{End, Pacer};
-use super::process::{self, CommandExt, Process, wait_until};
+use super::process::{self, Process};
 use super::scratch::Scratch;
+use super::tcp::ANY_PORT;
 
 /// Every tenant's UDP port.
 pub(crate) const PORT: u16 = 7443;
@@ -87,15 +89,14 @@ impl Config {
 
 /// A loopback address for a program that cannot pick a port and say which.
 pub(crate) fn free_udp_port() -> Result<SocketAddr> {
-    Ok(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
+    Ok(UdpSocket::bind(ANY_PORT)?.local_addr()?)
 }
 
 /// A running `pacer shaper run`.
 pub(crate) struct Provider<'a> {
     pub(crate) process: Process,
-    pacer: &'a Pacer,
+    pub(crate) admin: Admin<'a>,
     scratch: &'a Scratch,
-    file: PathBuf,
     client_settings: PathBuf,
 }
 
@@ -116,13 +117,11 @@ impl<'a> Provider<'a> {
     ) -> Result<Self> {
         let dir = scratch.path("provider");
         fs::create_dir(&dir)?;
-        let file = dir.join("shaper.toml");
-        fs::write(&file, config.text())?;
-        let mut command = Command::new(pacer.path());
-        command.args(["shaper", "run", "--config"]).arg(&file);
-        let process = Process::spawn(scratch, "shaper", &mut wrap(command))?;
+        let admin = Admin { pacer, file: dir.join("shaper.toml") };
+        fs::write(&admin.file, config.text())?;
+        let process = Process::spawn(scratch, "shaper", &mut wrap(admin.command("shaper run")))?;
         let client_settings = scratch.write("client.toml", config.patient_shaper())?;
-        Ok(Self { process, pacer, scratch, file, client_settings })
+        Ok(Self { process, admin, scratch, client_settings })
     }
 
     /// Waits until the VM has come up that many times.
@@ -134,82 +133,40 @@ impl<'a> Provider<'a> {
     }
 
     pub(crate) fn reload(&self, config: &Config) -> Result<()> {
-        fs::write(&self.file, config.text())?;
+        fs::write(&self.admin.file, config.text())?;
         process::signal(self.process.id(), Signal::SIGHUP)
-    }
-
-    /// Runs `pacer` with these words and this shaper's file, and returns what it prints.
-    pub(crate) fn admin(&self, words: &str) -> Result<String> {
-        Command::new(self.pacer.path()).args(words.split(' ')).arg("--config").arg(&self.file).read()
     }
 
     /// Waits for the supervisor to end well, and starts another with the same file.
     pub(crate) fn succeed(&mut self) -> Result<()> {
         let exit = self.process.wait()?;
         ensure!(exit.success(), "the supervisor ended with {exit}");
-        let mut command = Command::new(self.pacer.path());
-        self.process = Process::spawn(
-            self.scratch,
-            "shaper",
-            command.args(["shaper", "run", "--config"]).arg(&self.file),
-        )?;
+        self.process = Process::spawn(self.scratch, "shaper", &mut self.admin.command("shaper run"))?;
         self.wait_until_ready(1)
     }
 
-    /// What `pacer shaper status` prints.
-    pub(crate) fn status(&self) -> Result<Value> {
-        let json = self.admin("shaper status --json")?;
-        serde_json::from_str(&json).context("pacer shaper status printed no JSON")
-    }
-
-    /// One tenant's part of the status, or null.
-    pub(crate) fn tenant(&self, name: &str) -> Result<Value> {
-        let status = self.status()?;
-        let tenants = status["tenants"].as_array().with_context(|| format!("no tenants in {status}"))?;
-        Ok(tenants.iter().find(|tenant| tenant["name"] == name).cloned().unwrap_or_default())
-    }
-
-    /// One of a tenant's public counters, such as `cells_sent`.
-    pub(crate) fn traffic(&self, name: &str, counter: &str) -> Result<u64> {
-        let tenant = self.tenant(name)?;
-        tenant["traffic"][counter].as_u64().with_context(|| format!("{name} has no {counter}: {tenant}"))
-    }
-
-    pub(crate) fn qemu_pid(&self) -> Result<u32> {
-        serde_json::from_value(self.status()?["pid"].take()).context("the status names no process")
-    }
-
     pub(crate) fn region(&self, name: &str) -> PathBuf {
-        self.file.with_file_name(format!("run/{name}.region"))
+        self.admin.file.with_file_name(format!("run/{name}.region"))
     }
 
     /// Starts a tenant's `pacer serve` in front of `origin`, with these `[class.NAME]` tables.
     pub(crate) fn serve(&self, name: &str, origin: SocketAddr, key: &Path, classes: &str) -> Result<End> {
-        let mut command = Command::new(self.pacer.path());
+        let mut command = self.admin.pacer.command();
         command.args(["serve", "--shaper"]).arg(self.region(name).with_extension("sock"));
         command.args(["--to", &origin.to_string(), "--key"]).arg(key);
         command.arg("--classes").arg(self.scratch.write("classes.toml", classes)?);
-        self.pacer.start(self.scratch, &format!("serve-{name}"), &mut command)
+        self.admin.pacer.start(self.scratch, &format!("serve-{name}"), &mut command)
     }
 
     /// `pacer connect`, for [`Pacer::start`].
     pub(crate) fn client(&self, server: SocketAddr, key: &Path) -> Command {
-        let mut command = self.pacer.connect(server, key);
+        let mut command = self.admin.pacer.connect(server, key);
         command.arg("--config").arg(&self.client_settings);
         command
     }
 
     /// Starts `pacer connect`, and waits for its tunnel.
     pub(crate) fn connect(&self, server: SocketAddr, key: &Path) -> Result<End> {
-        let client = self.pacer.start(self.scratch, "connect", &mut self.client(server, key))?;
-        wait_for_tunnel(&client, 1)?;
-        Ok(client)
+        self.admin.pacer.dial(self.scratch, &mut self.client(server, key))
     }
-}
-
-/// Waits until a client's tunnel is up for the `nth` time.
-pub(crate) fn wait_for_tunnel(client: &End, nth: u64) -> Result<()> {
-    wait_until("the tunnel", || {
-        Ok(client.count("/traffic/tunnels")? >= nth && client.status("/tunnel/state")? == "up")
-    })
 }

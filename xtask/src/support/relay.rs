@@ -1,7 +1,7 @@
 //! Relays on loopback that record what passes. Unlike a capture, they need no root.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -9,11 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use socket2::SockRef;
 
-use super::tcp::{self, Server};
+use super::tcp::{ANY_PORT, Server};
 use super::wire::{Direction, Observer, Packet};
 
-/// The payload of a full TCP segment on Ethernet.
-const SEGMENT: usize = 1448;
 /// How soon a relay's thread notices that the relay is gone.
 const TICK: Duration = Duration::from_millis(100);
 
@@ -50,7 +48,7 @@ pub(crate) struct UdpRelay {
 impl UdpRelay {
     /// After recording them, drops the share `loss` of the datagrams each way, in a fixed random pattern.
     pub(crate) fn start(server: SocketAddr, loss: f64) -> Result<Self> {
-        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let socket = UdpSocket::bind(ANY_PORT)?;
         socket.set_read_timeout(Some(TICK))?;
         SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
         let relay = Self { address: socket.local_addr()?, recording: Recording::new() };
@@ -98,13 +96,8 @@ impl TcpRelay {
     pub(crate) fn start(server: SocketAddr) -> Result<Self> {
         let recording = Recording::new();
         let shared = Arc::clone(&recording);
-        let front = Server::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, move |near| {
-            let (client, far) = (near.peer_addr()?, tcp::prepare(TcpStream::connect(server)?)?);
-            thread::scope(|scope| {
-                scope.spawn(|| copy(&near, &far, |segment| shared.add(Direction::Up, client, segment)));
-                copy(&far, &near, |segment| shared.add(Direction::Down, client, segment))
-            })
-        })?;
+        let record = move |direction, client, segment: &[u8]| shared.add(direction, client, segment);
+        let front = Server::relay(TcpListener::bind(ANY_PORT)?, server, record)?;
         Ok(Self { address: front.address, recording, _server: front })
     }
 }
@@ -112,17 +105,5 @@ impl TcpRelay {
 impl Observer for TcpRelay {
     fn packets(&self) -> Result<Vec<Packet>> {
         Ok(self.recording.packets().clone())
-    }
-}
-
-fn copy(mut from: &TcpStream, mut to: &TcpStream, record: impl Fn(&[u8])) -> io::Result<()> {
-    let mut segment = [0; SEGMENT];
-    loop {
-        let length = from.read(&mut segment)?;
-        if length == 0 {
-            return to.shutdown(Shutdown::Write);
-        }
-        record(&segment[..length]);
-        to.write_all(&segment[..length])?;
     }
 }

@@ -1,16 +1,17 @@
 //! Two hosts on a link, a key, and the means to start Pacer and an application on each.
 
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::Result;
 
 use super::capture::Capture;
 use super::netns::Link;
 use super::pacer::{End, Pacer};
-use super::process::wait_until;
 use super::scratch::Scratch;
+use super::tcp::ANY_PORT;
 use super::transfer::Transfer;
 
 /// What one end of a tunnel is started with.
@@ -48,17 +49,23 @@ impl Rig<'_> {
         self.client.shaper = shaper.into();
     }
 
-    /// Starts `pacer serve` in front of `origin`, with these `[class.NAME]` tables.
-    pub(crate) fn serve(&self, origin: SocketAddr, classes: &str) -> Result<End> {
+    /// `pacer serve` in front of `origin`, with these `[class.NAME]` tables, for [`Pacer::start`].
+    pub(crate) fn server_command(&self, origin: SocketAddr, classes: &str) -> Result<Command> {
         let classes =
             self.scratch.write("classes.toml", format!("{classes}\n[shaper]\n{}\n", self.server.shaper))?;
         let mut command =
             self.link.server.enter(&self.pacer.serve(self.address, origin, &self.key, &classes));
-        self.pacer.start(self.scratch, "serve", command.envs(self.server.environment.clone()))
+        command.envs(self.server.environment.clone());
+        Ok(command)
+    }
+
+    /// Starts that command as it is.
+    pub(crate) fn serve(&self, origin: SocketAddr, classes: &str) -> Result<End> {
+        self.pacer.start(self.scratch, "serve", &mut self.server_command(origin, classes)?)
     }
 
     /// Starts `pacer connect`, whether or not a server will answer.
-    pub(crate) fn dial(&self, class: &str) -> Result<End> {
+    pub(crate) fn start_client(&self, class: &str) -> Result<End> {
         let config = self.scratch.write("client.toml", format!("[shaper]\n{}\n", self.client.shaper))?;
         let mut command = self.link.client.enter(&self.pacer.connect(self.address, &self.key));
         command.args(["--class", class, "--config"]).arg(config);
@@ -67,9 +74,8 @@ impl Rig<'_> {
 
     /// Starts `pacer connect`, and waits for its tunnel.
     pub(crate) fn connect(&self, class: &str) -> Result<End> {
-        let client = self.dial(class)?;
-        wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
-        Ok(client)
+        let client = self.start_client(class)?;
+        client.wait_for_tunnel(1).and(Ok(client))
     }
 
     /// Records the link at the server's end, as single packets.
@@ -80,7 +86,7 @@ impl Rig<'_> {
 
     /// A socket for an application on the server.
     pub(crate) fn origin(&self) -> Result<TcpListener> {
-        self.link.server.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))
+        self.link.server.open(|| TcpListener::bind(ANY_PORT))
     }
 
     /// A connection from an application on the client into the tunnel.

@@ -6,17 +6,17 @@
 //! ```
 
 use std::fmt::Write;
-
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::curl;
 use super::http::Page;
 use super::pacer::{End, Pacer, key_digits};
-use super::process::{CommandExt, PATIENCE, wait_until};
-use super::provider::{Config, Provider, wait_for_tunnel};
+use super::process::{CommandExt, wait_until};
+use super::provider::{Config, Provider};
 use super::scratch::Scratch;
 use super::tools::{self, BUSYBOX, CURL, LDD, NGINX, QEMU};
 use crate::linux::initramfs::Initramfs;
@@ -129,18 +129,13 @@ impl<'a> System<'a> {
 
     /// Starts `pacer connect` toward `server`, and waits for its tunnel.
     pub(crate) fn connect(&self, server: SocketAddr, class: &str) -> Result<End> {
-        let mut command = self.provider.client(server, &self.key);
-        let client = self.pacer.start(self.scratch, "connect", command.args(["--class", class]))?;
-        wait_for_tunnel(&client, 1).and(Ok(client))
+        self.pacer.dial(self.scratch, self.provider.client(server, &self.key).args(["--class", class]))
     }
 }
 
 /// Fetches a page with curl, and checks its bytes.
 pub(crate) fn curl(address: SocketAddr, page: &Page) -> Result<()> {
-    let mut curl = CURL.command();
-    curl.args(["--disable", "--silent", "--show-error", "--fail", "--noproxy", "*"]);
-    curl.args(["--max-time", &PATIENCE.as_secs().to_string(), &format!("http://{address}{}", page.path)]);
-    page.check(curl.read()?.as_bytes())
+    page.check(curl::command().arg(format!("http://{address}{}", page.path)).read()?.as_bytes())
 }
 
 /// The 32 bytes of a key file.

@@ -1,7 +1,7 @@
 //! A TCP server that gives each connection a thread.
 
-use std::io;
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
 
@@ -9,6 +9,12 @@ use anyhow::Result;
 use socket2::SockRef;
 
 use super::process::PATIENCE;
+use super::wire::Direction;
+
+/// Binding this takes a free port on loopback.
+pub(crate) const ANY_PORT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+/// The payload of a full TCP segment on Ethernet.
+const SEGMENT: usize = 1448;
 
 /// Accepts connections until it is dropped.
 pub(crate) struct Server {
@@ -31,6 +37,26 @@ impl Server {
         });
         Ok(Self { address: listener.local_addr()?, listener })
     }
+
+    /// Sends back what it is sent.
+    pub(crate) fn echo(listener: TcpListener) -> Result<Self> {
+        Self::start(listener, |stream| io::copy(&mut &stream, &mut &stream).map(drop))
+    }
+
+    /// Joins each connection to a new one to `server`, and shows `watch` each segment with its client.
+    pub(crate) fn relay(
+        listener: TcpListener,
+        server: SocketAddr,
+        watch: impl Fn(Direction, SocketAddr, &[u8]) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        Self::start(listener, move |near| {
+            let (client, far) = (near.peer_addr()?, prepare(TcpStream::connect(server)?)?);
+            thread::scope(|scope| {
+                scope.spawn(|| copy(&near, &far, |segment| watch(Direction::Up, client, segment)));
+                copy(&far, &near, |segment| watch(Direction::Down, client, segment))
+            })
+        })
+    }
 }
 
 impl Drop for Server {
@@ -46,4 +72,16 @@ pub(crate) fn prepare(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
     Ok(stream)
+}
+
+fn copy(mut from: &TcpStream, mut to: &TcpStream, record: impl Fn(&[u8])) -> io::Result<()> {
+    let mut segment = [0; SEGMENT];
+    loop {
+        let length = from.read(&mut segment)?;
+        if length == 0 {
+            return to.shutdown(Shutdown::Write);
+        }
+        record(&segment[..length]);
+        to.write_all(&segment[..length])?;
+    }
 }

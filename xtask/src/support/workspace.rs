@@ -1,6 +1,7 @@
 //! Where the workspace is, and how to call cargo in it.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -18,7 +19,21 @@ pub(crate) fn root() -> PathBuf {
 
 /// Cargo, at the top of the checkout.
 pub(crate) fn cargo() -> Command {
-    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    in_checkout(Command::new(program()))
+}
+
+/// Like [`cargo`], at the lowest priority.
+pub(crate) fn idle_cargo() -> Command {
+    let mut nice = Command::new("nice");
+    nice.args(["-n", "19"]).arg(program());
+    in_checkout(nice)
+}
+
+fn program() -> OsString {
+    env::var_os("CARGO").unwrap_or_else(|| "cargo".into())
+}
+
+fn in_checkout(mut command: Command) -> Command {
     command.current_dir(root());
     // `cargo run` describes xtask in these variables. The build script of `ring` watches them, so passing
     // them on would rebuild it whenever a direct call of cargo and one from here alternate.
@@ -35,6 +50,16 @@ pub(crate) fn target_dir() -> Result<PathBuf> {
     let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
     Ok(metadata["target_directory"].as_str().context("cargo metadata names no target directory")?.into())
+}
+
+/// Where cargo keeps `name`, from any registry. `part` is `cache` for archives, and `src` for unpacked crates.
+pub(crate) fn downloaded(part: &str, name: &str) -> Result<PathBuf> {
+    let home = env::var_os("CARGO_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cargo")));
+    let registries = home.context("set HOME or CARGO_HOME")?.join("registry").join(part);
+    (registries.read_dir()?.flatten())
+        .map(|registry| registry.path().join(name))
+        .find(|path| path.exists())
+        .with_context(|| format!("{name} is not in {}", registries.display()))
 }
 
 /// The files under `dir`, relative to it and sorted.

@@ -1,6 +1,6 @@
 //! The C interface of fixed-time sections: its linter, its contract and its example.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -11,7 +11,7 @@ use crate::support::scratch::Scratch;
 use crate::support::tools::{self, CPPCHECK, GCC};
 use crate::support::workspace;
 
-const INCLUDE: &str = "-Ishaper-vm/fixed-time/include";
+const INCLUDE: &str = "shaper-vm/fixed-time/include";
 const CONTRACT: &str = "shaper-vm/fixed-time/tests/contract.c";
 const EXAMPLE: &str = "shaper-vm/fixed-time/examples/password.c";
 
@@ -20,11 +20,7 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(tally: &mut Tally) {
-    tally.check("c: cppcheck", || {
-        let mut cppcheck = CPPCHECK.command();
-        cppcheck.args(["--quiet", "--error-exitcode=1", "--enable=warning,portability", INCLUDE]);
-        cppcheck.args([CONTRACT, EXAMPLE]).current_dir(workspace::root()).run()
-    });
+    tally.check("c: cppcheck", || cppcheck(INCLUDE, &[CONTRACT, EXAMPLE]));
     tally.check("c: fixed-time sections keep the header's promises", || {
         Scratch::with(|scratch| Command::new(compile(scratch, CONTRACT)?).run())
     });
@@ -46,8 +42,20 @@ fn compile(scratch: &Scratch, source: &str) -> Result<PathBuf> {
         .run()?;
     let (library, program) =
         (workspace::target_dir()?.join("debug/libpacer_fixed_time.a"), scratch.path("program"));
-    let mut gcc = GCC.command();
-    gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-Wl,--gc-sections", INCLUDE, source]).arg(library);
-    gcc.arg("-o").arg(&program).current_dir(workspace::root()).run()?;
+    gcc(INCLUDE, source, &program).arg("-Wl,--gc-sections").arg(library).run()?;
     Ok(program)
+}
+
+/// Paths are from the top of the checkout, here and in [`gcc`].
+pub(super) fn cppcheck(include: &str, sources: &[&str]) -> Result<()> {
+    let mut cppcheck = CPPCHECK.command();
+    cppcheck.args(["--quiet", "--error-exitcode=1", "--enable=warning,portability", "-I", include]);
+    cppcheck.args(sources).current_dir(workspace::root()).run()
+}
+
+pub(super) fn gcc(include: &str, source: &str, program: &Path) -> Command {
+    let mut gcc = GCC.command();
+    gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-I", include, source, "-o"]).arg(program);
+    gcc.current_dir(workspace::root());
+    gcc
 }

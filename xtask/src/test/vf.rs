@@ -7,7 +7,7 @@
 //!
 //! The site runs on this machine too, and `pacer serve` reaches it through a second NIC.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::path::Path;
 use std::time::Duration;
 
@@ -24,7 +24,7 @@ use crate::linux::qemu::Qemu;
 use crate::support::http::{self, Page};
 use crate::support::pacer::Pacer;
 use crate::support::process::wait_until;
-use crate::support::provider::{self, Config, PORT, wait_for_tunnel};
+use crate::support::provider::{self, Config, PORT};
 use crate::support::relay::UdpRelay;
 use crate::support::scratch::Scratch;
 use crate::support::tools::{self, BUSYBOX, IP, LDD};
@@ -45,18 +45,15 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
-    let (image, qemu, kernel) = (image::build()?, Qemu::unpack()?, Kernel::build()?);
     tally.check("VF: pages cross a virtual function intact, in one shape", || {
+        let (image, qemu, kernel) = (image::build()?, Qemu::unpack()?, Kernel::build()?);
         Scratch::with(|scratch| through_a_vf(pacer, scratch, &image, &qemu, &kernel))
     });
     Ok(())
 }
 
 fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, kernel: &Kernel) -> Result<()> {
-    let site = http::serve(
-        TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?,
-        &[&Pace::NESTED.pages()[..], &[LARGE]].concat(),
-    )?;
+    let site = http::serve_locally(&[&Pace::NESTED.pages()[..], &[LARGE]].concat())?;
     let (key, address) = (pacer.keygen(scratch)?, provider::free_udp_port()?);
     let mut config = Config::new(Path::new("/image"));
     config.epoch = Duration::from_millis(40);
@@ -91,10 +88,7 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
 
     let settings = scratch.write("client.toml", config.patient_shaper())?;
     let connect = |server, class| {
-        let mut command = pacer.connect(server, &key);
-        let client =
-            pacer.start(scratch, class, command.args(["--class", class, "--config"]).arg(&settings))?;
-        wait_for_tunnel(&client, 1).and(Ok(client))
+        pacer.dial(scratch, pacer.connect(server, &key).args(["--class", class, "--config"]).arg(&settings))
     };
     // The first time that code runs here it can stall for so long that the guest gives up on its shaper.
     let bulk = connect(address, "bulk")?;

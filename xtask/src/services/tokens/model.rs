@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::support::curl;
 use crate::support::process::PATIENCE;
 use crate::support::tcp::Server;
 
@@ -70,16 +71,7 @@ fn read_request(stream: &TcpStream) -> io::Result<usize> {
 
 /// Has `curl` ask for `count` tokens, and checks each. Returns their times from when it sent the request.
 pub(super) fn ask(mut curl: Command, count: usize, mut on_token: impl FnMut()) -> Result<Vec<Duration>> {
-    curl.args([
-        "--silent",
-        "--show-error",
-        "--fail",
-        "--noproxy",
-        "*",
-        "--header",
-        &format!("Tokens: {count}"),
-    ]);
-    curl.args(["--max-time", &PATIENCE.as_secs().to_string()]);
+    curl::strict(&mut curl).args(["--header", &format!("Tokens: {count}")]);
     curl.args(["--write-out", "%{stderr}%{time_pretransfer} %{time_starttransfer}"]);
     let mut child = curl.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let (mut times, mut text) = (Vec::new(), String::new());

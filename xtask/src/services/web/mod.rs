@@ -10,17 +10,17 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
 use self::pages::{Cluster, Page};
 use self::wrk::Load;
 use super::row::{Leaks, Pair, Row};
 use super::{Length, Service};
 use crate::support::audit::{self, Audit, Survey};
+use crate::support::curl;
 use crate::support::netns::{Link, Namespace};
 use crate::support::nginx::Nginx;
 use crate::support::pacer::{End, Pacer};
-use crate::support::process::{CommandExt, cpu_time, wait_for, wait_until};
+use crate::support::process::{CommandExt, cpu_time, wait_for};
 use crate::support::recipe::Recipe;
 use crate::support::scratch::Scratch;
 use crate::support::tools::{CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK};
@@ -174,14 +174,17 @@ fn observe(hosts: &Hosts) -> Result<(Pair<Audit>, Pair<u64>)> {
     let watch = |way, port| -> Result<(Audit, u64)> {
         let mut survey =
             Survey::start(site.scratch, &hosts.link.server, Link::DEVICE, port, Duration::from_millis(30))?;
-        for page in audit::shuffled(&site.clusters[1].spread(), 20) {
+        let (pages, mut failed) = (site.clusters[1].spread(), 0);
+        for page in audit::shuffled(&pages, 20) {
             // An overrun fails the fetch, and the audit should see that it changes nothing.
-            survey.sample(&page.number.to_string(), || Ok(hosts.fetch(way, &[*page]).is_ok()))?;
+            let fetch = || Ok(hosts.fetch(way, &[*page]).is_err());
+            failed += u32::from(survey.sample(&page.number.to_string(), fetch)?);
         }
+        ensure!(failed <= 20, "{failed} of 80 audited fetches failed, so a pass would mean little");
         let audit = survey.finish()?.audit(site.pacer)?;
-        let before = hosts.bytes()?;
+        let before = hosts.link.bytes()?;
         let load = hosts.load(way, 1, 3)?;
-        Ok((audit, (hosts.bytes()? - before) / load.answered.max(1)))
+        Ok((audit, (hosts.link.bytes()? - before) / load.answered.max(1)))
     };
     let (plain, shaped) =
         (watch(Way::Unshaped, OPEN_PORT)?, watch(Way::Shaped, hosts.server.address.port())?);
@@ -246,7 +249,7 @@ impl<'a> Site<'a> {
         fs::copy(key, self.recipe.dir.join("site.key"))?;
         let server = self.recipe.start(&link.server, "pacer serve")?;
         let client = self.recipe.start(&link.client, "pacer connect")?;
-        wait_until("the tunnel", || Ok(client.count("/traffic/tunnels")? > 0))?;
+        client.wait_for_tunnel(1)?;
         Ok(Hosts { site: self, certificate, client, server, _nginx: nginx, link })
     }
 }
@@ -274,9 +277,8 @@ impl Hosts<'_> {
 
     /// Fetches and checks pages over one connection.
     fn fetch(&self, way: Way, pages: &[Page]) -> Result<()> {
-        let mut curl = self.link.client.enter(&CURL.command());
-        curl.args(["--disable", "--silent", "--show-error", "--fail", "--fail-early", "--noproxy", "*"]);
-        curl.args(["--max-time", "60", "--connect-to", &format!("::{}", self.address(way)), "--cacert"]);
+        let mut curl = self.link.client.enter(&curl::command());
+        curl.args(["--connect-to", &format!("::{}", self.address(way)), "--cacert"]);
         curl.arg(&self.certificate)
             .args(pages.iter().map(|page| format!("https://127.0.0.1{}", page.path())));
         let bodies = curl.read()?;
@@ -303,13 +305,5 @@ impl Hosts<'_> {
             let now = count()?;
             Ok(last.replace(now).filter(|&before| before == now))
         })
-    }
-
-    /// All that has crossed the link, both ways.
-    fn bytes(&self) -> Result<u64> {
-        let links: Value =
-            serde_json::from_str(&self.link.server.ip(&format!("-json -stats link show {}", Link::DEVICE))?)?;
-        let bytes = ["rx", "tx"].iter().map(|way| links[0]["stats64"][way]["bytes"].as_u64());
-        bytes.sum::<Option<u64>>().context("ip gave no counts")
     }
 }

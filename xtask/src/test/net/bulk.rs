@@ -1,12 +1,13 @@
 //! Long transfers through a steady class.
 
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Result, ensure};
 
-use super::steady_class;
+use super::{GENTLE, steady_class};
 use crate::support::relay::UdpRelay;
 use crate::support::rig::Rig;
+use crate::support::tcp::ANY_PORT;
 use crate::support::transfer::Transfer;
 
 const RENEWALS: &str = "/traffic/key_renewals";
@@ -44,13 +45,16 @@ pub(super) fn no_offload(rig: &mut Rig) -> Result<()> {
 /// Runs on loopback, where a relay drops one datagram in twenty each way.
 pub(super) fn lossy_path(rig: &mut Rig) -> Result<()> {
     let Rig { pacer, scratch, ref key, .. } = *rig;
-    let any_port = (Ipv4Addr::LOCALHOST, 0).into();
-    let origin = TcpListener::bind(any_port)?;
-    let classes = scratch.write("classes.toml", steady_class("500us"))?;
-    let server =
-        pacer.start(scratch, "serve", &mut pacer.serve(any_port, origin.local_addr()?, key, &classes))?;
+    let origin = TcpListener::bind(ANY_PORT)?;
+    let server = pacer.serve_locally(
+        scratch,
+        origin.local_addr()?,
+        key,
+        &(steady_class("500us") + "[shaper]\n" + GENTLE),
+    )?;
     let relay = UdpRelay::start(server.address, 0.05)?;
-    let client = pacer.start(scratch, "connect", &mut pacer.connect(relay.address, key))?;
+    let settings = scratch.write("client.toml", format!("[shaper]\n{GENTLE}"))?;
+    let client = pacer.dial(scratch, pacer.connect(relay.address, key).arg("--config").arg(settings))?;
     Transfer::start(TcpStream::connect(client.address)?, &origin, 2_000_000)?.finish()?;
     for end in [&server, &client] {
         ensure!(end.count("/counters/retransmissions")? > 0, "an end had nothing to repair");

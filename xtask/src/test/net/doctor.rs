@@ -1,7 +1,5 @@
 //! `pacer doctor` on a link whose MTU can be changed.
 
-use std::process::Command;
-
 use anyhow::{Result, ensure};
 
 use super::steady_class;
@@ -24,8 +22,7 @@ pub(super) fn narrow_link(rig: &mut Rig) -> Result<()> {
             host.ip(&format!("link set dev {} mtu {mtu}", Link::DEVICE))?;
         }
         for (host, command) in &ends {
-            let output =
-                host.enter(Command::new(rig.pacer.path()).arg("doctor").args(command.get_args())).output()?;
+            let output = host.enter(rig.pacer.command().arg("doctor").args(command.get_args())).output()?;
             let report = String::from_utf8_lossy(&output.stdout);
             let is_right = output.status.success() == fits
                 && report.contains(&format!("has an MTU of {mtu}"))

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+use crate::support::curl;
 use crate::support::http::Page;
 use crate::support::netns::Namespace;
 use crate::support::nginx::{Nginx, Scheme};
-use crate::support::process::{CommandExt, PATIENCE};
+use crate::support::process::CommandExt;
 use crate::support::rig::Rig;
-use crate::support::tools::CURL;
 use crate::support::wire::{Direction, Observer, Packet};
 
 const DEFAULT: usize = 8;
@@ -55,15 +55,14 @@ pub(super) fn nginx(rig: &mut Rig) -> Result<()> {
         ),
         class("medium", MEDIUM, "nameable = true"),
         class("large", LARGE, "nameable = true"),
-        // A response's last cell is cut this long before the first slot, and a busy machine can stall the guest.
-        "[shaper]\nguest_delay = \"150ms\"\n".into(),
     ];
-    let classes = rig.scratch.write("classes.toml", classes.concat())?;
+    // A response's last cell is cut this long before the first slot, and a busy machine can stall the guest.
+    rig.server.shaper = "guest_delay = \"150ms\"".into();
     let map = rig.scratch.write("site.map", MAP)?;
     let capture = rig.capture()?;
 
     for scheme in ["http", "https"] {
-        let mut command = rig.pacer.serve(rig.address, origin, &rig.key, &classes);
+        let mut command = rig.server_command(origin, &classes.concat())?;
         command.arg("--map").arg(&map);
         let mut expected = SITE.map(|(_, cells)| cells).to_vec();
         if scheme == "https" {
@@ -71,7 +70,7 @@ pub(super) fn nginx(rig: &mut Rig) -> Result<()> {
             // The handshake takes one exchange of the client's class.
             expected.insert(0, DEFAULT);
         }
-        let _server = rig.pacer.start(rig.scratch, "serve", &mut rig.link.server.enter(&command))?;
+        let _server = rig.pacer.start(rig.scratch, "serve", &mut command)?;
         let client = rig.connect("default")?;
 
         let mut seen = Vec::new();
@@ -96,10 +95,9 @@ pub(super) fn nginx(rig: &mut Rig) -> Result<()> {
 
 /// Fetches and checks every page over one connection, and returns the heads in lower case.
 fn fetch(rig: &Rig, nginx: &Nginx, host: &Namespace, scheme: &str, address: SocketAddr) -> Result<String> {
-    let mut curl = host.enter(&CURL.command());
-    curl.args(["--disable", "--silent", "--show-error", "--fail", "--fail-early", "--noproxy", "*"]);
+    let mut curl = host.enter(&curl::command());
     curl.args(["--dump-header", "-", "--write-out", "connections: %{num_connects}\n"]);
-    curl.args(["--max-time", &PATIENCE.as_secs().to_string(), "--cacert"]).arg(nginx.identity().0);
+    curl.arg("--cacert").arg(nginx.identity().0);
     let mut bodies = Vec::new();
     for (page, _) in SITE {
         let body = rig.scratch.write("body", [])?;

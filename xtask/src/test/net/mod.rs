@@ -30,11 +30,6 @@ const CHECKS: &[(&str, Company, Check)] = &[
     ("without offloads, the shape is the same", Shared, shapes::no_offload),
     ("without offloads, a transfer is intact", Alone, bulk::no_offload),
     ("1 GB each way is intact across key renewals", Alone, bulk::gigabyte),
-    ("a transfer over a lossy path is intact", Alone, bulk::lossy_path),
-    ("a NAT rebinding in mid-transfer loses nothing", Alone, recovery::nat_rebinding),
-    ("service resumes after the server is killed", Alone, recovery::server_killed),
-    ("service resumes after the client is killed", Alone, recovery::client_killed),
-    ("steps of the wall clock disturb nothing", Alone, recovery::clock_steps),
     ("doctor: both ends notice a link too narrow for a cell", Shared, doctor::narrow_link),
     ("garbage draws no reply", Shared, silence::garbage),
     ("a wrong key draws no reply", Shared, silence::wrong_key),
@@ -43,6 +38,18 @@ const CHECKS: &[(&str, Company, Check)] = &[
     ("an idle tunnel costs under 1 kB/s", Shared, silence::idle),
 ];
 
+/// These have no deadlines, but their load would disturb the others'. They run side by side, afterwards.
+const RECOVERIES: &[(&str, Company, Check)] = &[
+    ("a transfer over a lossy path is intact", Shared, bulk::lossy_path),
+    ("a NAT rebinding in mid-transfer loses nothing", Shared, recovery::nat_rebinding),
+    ("service resumes after the server is killed", Shared, recovery::server_killed),
+    ("service resumes after the client is killed", Shared, recovery::client_killed),
+    ("steps of the wall clock disturb nothing", Shared, recovery::clock_steps),
+];
+
+/// A `[shaper]` table's lines for a check in which timing is not the point.
+const GENTLE: &str = "realtime = false\nspin = false\n";
+
 pub(super) fn require() -> Result<()> {
     tools::require(&[CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP])?;
     recovery::libfaketime()?;
@@ -50,9 +57,16 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(pacer: &Pacer, tally: &mut Tally) {
-    let checks =
-        CHECKS.iter().map(|&(name, company, check)| (name.into(), company, move || Rig::with(pacer, check)));
-    tally.check_all("net", pacer, checks);
+    for (checks, shaper) in [(CHECKS, ""), (RECOVERIES, GENTLE)] {
+        let checks = checks.iter().map(|&(name, company, check)| {
+            let tuned = move |rig: &mut Rig| {
+                rig.tune(shaper);
+                check(rig)
+            };
+            (name.into(), company, move || Rig::with(pacer, tuned))
+        });
+        tally.check_all("net", pacer, checks);
+    }
 }
 
 /// A default class that sends a cell every `spacing`, each way.

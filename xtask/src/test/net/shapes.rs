@@ -29,8 +29,8 @@ const ROUNDS: usize = 5;
 const TOLERANCE: Duration = ms(10);
 /// Heartbeats fall where they will, and cells that a stall bunches share an acknowledgement.
 const NOTE_TOLERANCE: usize = 4;
-/// Longer than any pause within a fetch.
-const QUIET: Duration = ms(700);
+/// After curl has ended, an exchange that it caused would begin within this. Later cells count for the next fetch.
+const QUIET: Duration = ms(250);
 
 const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)

@@ -41,7 +41,7 @@ pub(super) fn wrong_key(rig: &mut Rig) -> Result<()> {
     let scene = Scene::start(rig)?;
     let start = scene.capture.packets()?.len();
     rig.key = rig.pacer.keygen(rig.scratch)?;
-    let mut intruder = rig.dial("default")?;
+    let mut intruder = rig.start_client("default")?;
     wait_until("three handshakes with the wrong key", || {
         Ok(scene.capture.packets()?.iter().filter(|packet| packet.client != scene.address).count() >= 3)
     })?;

@@ -1,7 +1,7 @@
 //! `pacer` as its users get it: from the Debian package, and from `cargo install`.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,6 +14,7 @@ use crate::support::netns::Namespace;
 use crate::support::pacer::Pacer;
 use crate::support::process::{CommandExt, PATIENCE, Process};
 use crate::support::scratch::Scratch;
+use crate::support::tcp::ANY_PORT;
 use crate::support::tools::{DPKG, GIT, SYSTEMD_ANALYZE, SYSTEMD_SYSUSERS};
 use crate::support::{cache, workspace};
 
@@ -177,7 +178,7 @@ fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
         root.give("pacer-alice", &format!("{dir}/alice"))?;
     }
 
-    let origin = http::serve(host.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)))?, &[PAGE])?;
+    let origin = http::serve(host.open(|| TcpListener::bind(ANY_PORT))?, &[PAGE])?;
     let start = |name, unit, options: &str| {
         let mut process =
             Process::spawn(scratch, name, &mut host.enter(&root.exec(unit, "ExecStart", options)?))?;
@@ -200,8 +201,7 @@ fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
 /// Pacer's own crates are not optimised, so this takes a fraction of a user's time.
 pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
     let (cache, root) = (cache::dir("install")?, scratch.path("root"));
-    let lock = fs::File::create(cache.join("lock"))?;
-    lock.lock()?;
+    let _lock = cache::lock(&cache)?;
     let repository = cache.join("pacer.git");
     let commit = snapshot(&repository)?;
     // Cargo would take our crates from an earlier commit for fresh, so only those of others are kept.
@@ -211,7 +211,8 @@ pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
             fs::remove_dir_all(entry.path())?;
         }
     }
-    let mut cargo = workspace::cargo();
+    // The compiler takes only the time that the checks beside this one leave.
+    let mut cargo = workspace::idle_cargo();
     cargo.current_dir(&cache).args(["install", "--quiet", "--locked", "--debug", "pacer", "--rev", &commit]);
     cargo.arg(format!("--git=file://{}", repository.display())).arg("--root").arg(&root);
     cargo.args([
@@ -221,10 +222,9 @@ pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
     ]);
     cargo.read()?;
 
-    let (pacer, any) = (Pacer::at(root.join("bin/pacer")), SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
-    let origin = http::serve(TcpListener::bind(any)?, &[PAGE])?;
-    let (key, classes) = (pacer.keygen(scratch)?, scratch.write("classes.toml", [CLASS, GENTLE].concat())?);
-    let server = pacer.start(scratch, "serve", &mut pacer.serve(any, origin.address, &key, &classes))?;
+    let pacer = Pacer::at(root.join("bin/pacer"));
+    let (origin, key) = (http::serve_locally(&[PAGE])?, pacer.keygen(scratch)?);
+    let server = pacer.serve_locally(scratch, origin.address, &key, &[CLASS, GENTLE].concat())?;
     let client = pacer.start(scratch, "connect", &mut pacer.connect(server.address, &key))?;
     PAGE.fetch(TcpStream::connect(client.address)?)
 }

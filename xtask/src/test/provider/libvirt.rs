@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
@@ -18,7 +17,7 @@ const HOSTILE: &str = r#"/'"/><a>&amp;]]>,share=off\ é"#;
 const TENANTS: [&str; 3] = ["vm", "_--_", "00000000000000000000000000000000"];
 
 fn print(pacer: &Pacer, config: &Path, tenants: &[&str]) -> Result<String> {
-    let mut command = Command::new(pacer.path());
+    let mut command = pacer.command();
     command.args(["shaper", "libvirt", "--config"]).arg(config);
     command.args(tenants.iter().map(|tenant| format!("--tenant={tenant}"))).read()
 }

@@ -1,7 +1,7 @@
 //! The packaged image under a libvirt daemon of the check's own, with an unprivileged supervisor.
 
 use std::fs;
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -10,7 +10,7 @@ use crate::support::http::{self, Page};
 use crate::support::netns::Namespace;
 use crate::support::pacer::Pacer;
 use crate::support::process::{CommandExt, Process, wait_until};
-use crate::support::provider::{Config, Provider, wait_for_tunnel};
+use crate::support::provider::{Config, Provider};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{DPKG_DEB, LIBVIRTD, VIRSH};
 use crate::{dist, image};
@@ -67,16 +67,14 @@ pub(super) fn runs(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
     })?;
     provider.wait_until_ready(1)?;
 
-    let (origin, key) =
-        (http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &[PAGE])?, pacer.keygen(scratch)?);
+    let (origin, key) = (http::serve_locally(&[PAGE])?, pacer.keygen(scratch)?);
     let _server = provider.serve("alice", origin.address, &key, CLASS)?;
-    let client = pacer.start(scratch, "connect", &mut host.enter(&provider.client(address, &key)))?;
-    wait_for_tunnel(&client, 1)?;
+    let client = pacer.dial(scratch, &mut host.enter(&provider.client(address, &key)))?;
     PAGE.fetch(host.open(|| TcpStream::connect(client.address))?)?;
 
     virsh("destroy pacer-shaper")?;
     provider.wait_until_ready(2)?;
-    wait_for_tunnel(&client, 2)?;
+    client.wait_for_tunnel(2)?;
     PAGE.fetch(host.open(|| TcpStream::connect(client.address))?)?;
 
     ensure!(virsh("list --name")?.trim() == "pacer-shaper", "libvirt does not list the domain");

@@ -5,7 +5,6 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -14,9 +13,9 @@ use crate::support::http::{self, Page};
 use crate::support::pacer::Pacer;
 use crate::support::process::{CommandExt, Process};
 use crate::support::scratch::Scratch;
-use crate::support::tcp::Server;
-use crate::support::tools::{self, CURL, PROMETHEUS, PROMTOOL};
-use crate::support::workspace;
+use crate::support::tcp::{ANY_PORT, Server};
+use crate::support::tools::{PROMETHEUS, PROMTOOL};
+use crate::support::{curl, workspace};
 
 const SHAPER: &str = "[metrics]\nlisten = '127.0.0.1:0'\n[shaper]\nspin = false\nrealtime = false\n\
                       [tenant.alice]\naddress = '127.0.0.1'\nport = 0\n";
@@ -26,16 +25,14 @@ const CLASSES: &str =
 const HOSTILE: &str = "shaper-vm/control/tests/hostile";
 
 pub(super) fn rules(_: &Pacer, _: &Scratch) -> Result<()> {
-    tools::require(&[PROMTOOL])?;
     let packaging = workspace::root().join("packaging");
     PROMTOOL.command().args(["check", "rules", "--lint-fatal"]).arg(packaging.join("alerts.yml")).read()?;
     PROMTOOL.command().args(["test", "rules"]).arg(packaging.join("alerts.test.yml")).read().map(drop)
 }
 
 pub(super) fn scraped(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
-    tools::require(&[CURL, PROMETHEUS, PROMTOOL])?;
     let file = scratch.write("shaper.toml", SHAPER)?;
-    let mut run = Command::new(pacer.path());
+    let mut run = pacer.command();
     let mut shaper = Process::spawn(scratch, "shaper", run.args(["shaper", "run", "--config"]).arg(&file))?;
     let url = shaper.wait_for_line("metrics are at ")?;
     let target = url.trim_start_matches("http://").trim_end_matches("/metrics").parse()?;
@@ -45,7 +42,7 @@ pub(super) fn scraped(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
     shaper.wait_for_line("ready")?;
     fetch_a_page(pacer, scratch, &file.with_file_name("run/alice.sock"))?;
 
-    let live = scratch.write("metrics.txt", get(&url).read()?)?;
+    let live = scratch.write("metrics.txt", curl::command().arg(&url).read()?)?;
     for page in [&live, &hostile.join("metrics.txt")] {
         PROMTOOL.command().args(["check", "metrics"]).stdin(File::open(page)?).read()?;
     }
@@ -69,8 +66,8 @@ pub(super) fn scraped(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
 
 fn fetch_a_page(pacer: &Pacer, scratch: &Scratch, socket: &Path) -> Result<()> {
     let (page, key) = (Page::new("/", 20_000, 0), pacer.keygen(scratch)?);
-    let site = http::serve(TcpListener::bind("127.0.0.1:0")?, &[page])?;
-    let mut serve = Command::new(pacer.path());
+    let site = http::serve_locally(&[page])?;
+    let mut serve = pacer.command();
     serve.args(["serve", "--to", &site.address.to_string(), "--shaper"]).arg(socket);
     serve.arg("--key").arg(&key).arg("--classes").arg(scratch.write("classes.toml", CLASSES)?);
     let server = pacer.start(scratch, "serve", &mut serve)?;
@@ -80,16 +77,10 @@ fn fetch_a_page(pacer: &Pacer, scratch: &Scratch, socket: &Path) -> Result<()> {
 
 fn serve_file(path: &Path) -> Result<Server> {
     let body = fs::read_to_string(path)?;
-    Server::start(TcpListener::bind("127.0.0.1:0")?, move |mut stream| {
+    Server::start(TcpListener::bind(ANY_PORT)?, move |mut stream| {
         BufReader::new(&stream).lines().map_while(Result::ok).find(String::is_empty);
         write!(stream, "HTTP/1.0 200 OK\r\nContent-Type: text/plain; version=0.0.4\r\n\r\n{body}")
     })
-}
-
-fn get(url: &str) -> Command {
-    let mut curl = CURL.command();
-    curl.args(["--silent", "--show-error", "--fail", "--get", "--noproxy", "*", "--max-time", "30", url]);
-    curl
 }
 
 struct Prometheus {
@@ -119,7 +110,9 @@ impl Prometheus {
     fn await_series(&mut self, query: &str) -> Result<Vec<Value>> {
         let url = format!("http://{}/api/v1/query", self.address);
         self.process.wait_for(query, |_| {
-            let answer = get(&url).args(["--data-urlencode", &format!("query={query}")]).read()?;
+            let answer = curl::command()
+                .args([&url, "--get", "--data-urlencode", &format!("query={query}")])
+                .read()?;
             let answer: Value = serde_json::from_str(&answer)?;
             Ok(answer["data"]["result"].as_array().filter(|series| !series.is_empty()).cloned())
         })

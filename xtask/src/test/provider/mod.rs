@@ -1,24 +1,26 @@
 //! A provider's commands with the hosted shaper, where they need root or outside tools.
 
 mod access;
-mod metrics;
-
 mod install;
 mod libvirt;
 mod libvirtd;
+mod metrics;
 
 use anyhow::Result;
 
 use super::{Company, Tally};
 use crate::support::pacer::Pacer;
 use crate::support::scratch::Scratch;
-use crate::support::tools::{self, GIT, LIBVIRTD, QEMU, SYSTEMD_ANALYZE, VIRSH, VIRT_XML_VALIDATE, XMLLINT};
+use crate::support::tools::{
+    self, CURL, GIT, LIBVIRTD, PROMETHEUS, PROMTOOL, QEMU, SETPRIV, SYSTEMD_ANALYZE, VIRSH,
+    VIRT_XML_VALIDATE, XMLLINT,
+};
 
 type Check = fn(&Pacer, &Scratch) -> Result<()>;
 
 const CHECKS: &[(&str, Company, Check)] = &[
     ("access: each socket serves its own user or group and no other", Company::Shared, access::sockets),
-    ("install: from git by cargo, pacer carries a request", Company::Alone, install::cargo_install),
+    ("install: from git by cargo, pacer carries a request", Company::Shared, install::cargo_install),
     (
         "install: the package's units are valid, and their commands carry a request",
         Company::Shared,
@@ -33,16 +35,8 @@ const CHECKS: &[(&str, Company, Check)] = &[
 
 pub(super) fn require() -> Result<()> {
     crate::dist::require()?;
-    tools::require(&[
-        tools::SETPRIV,
-        GIT,
-        LIBVIRTD,
-        QEMU,
-        SYSTEMD_ANALYZE,
-        VIRSH,
-        VIRT_XML_VALIDATE,
-        XMLLINT,
-    ])?;
+    tools::require(&[CURL, GIT, PROMETHEUS, PROMTOOL, SETPRIV, SYSTEMD_ANALYZE])?;
+    tools::require(&[LIBVIRTD, QEMU, VIRSH, VIRT_XML_VALIDATE, XMLLINT])?;
     tools::require_root("test provider")
 }
 

@@ -1,7 +1,6 @@
 //! The driver as a piece of the kernel.
 
-use std::io;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, ensure};
 
@@ -14,7 +13,7 @@ use crate::support::http::{self, Page};
 use crate::support::pacer::End;
 use crate::support::scratch::Scratch;
 use crate::support::system::System;
-use crate::support::tcp::Server;
+use crate::support::tcp::{ANY_PORT, Server};
 
 const SUITES: [&str; 3] = ["pacer_glue", "pacer_storage", "pacer_descriptor"];
 const SLOT: &str = "$(basename /sys/bus/pci/drivers/pacer/0000:*)";
@@ -85,9 +84,7 @@ pub(super) fn idle(system: &mut System<'_>) -> Result<()> {
 /// Runs `probe` in the guest against an echo server on this machine.
 fn probe(system: &mut System<'_>, mode: &str, rest: &str) -> Result<()> {
     system.kill_server()?;
-    let echo = Server::start(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, |stream| {
-        io::copy(&mut &stream, &mut &stream).map(drop)
-    })?;
+    let echo = Server::echo(TcpListener::bind(ANY_PORT)?)?;
     let server = serve_outside(system, echo.address)?;
     system.guest.run(&format!("probe {mode} {} {rest} </srv/key.bin", server.address.port())).map(drop)
 }
@@ -95,14 +92,12 @@ fn probe(system: &mut System<'_>, mode: &str, rest: &str) -> Result<()> {
 /// Starts a server on this machine, for the guest to dial.
 fn serve_outside(system: &System<'_>, origin: SocketAddr) -> Result<End> {
     let classes = "[class.default]\nsteady = true\nspacing = \"5ms\"\n[shaper]\nack_delay = \"40ms\"\n";
-    let classes = system.scratch.write("classes.toml", classes)?;
-    let mut serve = system.pacer.serve((Ipv4Addr::LOCALHOST, 0).into(), origin, &system.key, &classes);
-    system.pacer.start(system.scratch, "serve", &mut serve)
+    system.pacer.serve_locally(system.scratch, origin, &system.key, classes)
 }
 
 pub(super) fn outward(system: &mut System<'_>) -> Result<()> {
     const PAGE: Page = Page::new("/outside", 3000, 0);
-    let origin = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &[PAGE])?;
+    let origin = http::serve_locally(&[PAGE])?;
     let (server, serving) = (serve_outside(system, origin.address)?, system.serve()?);
     let connect = system.guest.spawn(&format!(
         "pacer connect 10.0.2.2:{} --device /dev/pacer0 --listen 127.0.0.1:9000 --key /srv/client.key",

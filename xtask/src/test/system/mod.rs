@@ -3,12 +3,12 @@
 mod driver;
 mod traffic;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::Tally;
 use super::emulated::Pace;
+use super::{Tally, c};
 use crate::linux::kernel::Kernel;
 use crate::module;
 use crate::support::pacer::Pacer;
@@ -16,8 +16,8 @@ use crate::support::process::CommandExt;
 use crate::support::scratch::Scratch;
 use crate::support::system::{self, Plan, System};
 use crate::support::tools::{self, CLIPPY_DRIVER, CPPCHECK, GCC};
-use crate::support::workspace;
 
+const INCLUDE: &str = "guest-driver/include";
 const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/tests/probe.c"];
 
 type Check = fn(&mut System<'_>) -> Result<()>;
@@ -46,28 +46,20 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
-    let kernel = Kernel::build()?;
-    tally.check("system: the kernel's rustfmt and clippy", || module::lint(&kernel));
-    tally.check("system: cppcheck", || {
-        let mut cppcheck = CPPCHECK.command();
-        cppcheck.args([
-            "--quiet",
-            "--error-exitcode=1",
-            "--enable=warning,portability",
-            "-Iguest-driver/include",
-        ]);
-        cppcheck.args(PROGRAMS).current_dir(workspace::root()).run()
-    });
+    tally.check("system: the kernel's rustfmt and clippy", || module::lint(&Kernel::build()?));
+    tally.check("system: cppcheck", || c::cppcheck(INCLUDE, &PROGRAMS));
     tally.check("system: an uncached region is refused", || {
-        Scratch::with(|scratch| driver::uncached(scratch, &kernel))
+        Scratch::with(|scratch| driver::uncached(scratch, &Kernel::build()?))
     });
+    if !CHECKS.iter().any(|(name, _)| tally.wants(&format!("system: {name}"))) {
+        return Ok(());
+    }
     Scratch::with(|scratch| {
         let programs = PROGRAMS.iter().map(|source| compile(scratch, source)).collect::<Result<Vec<_>>>()?;
         let plan = Plan {
             pages: &[&Pace::GUEST.pages()[..], &traffic::PAGES].concat(),
             classes: &(Pace::GUEST.class() + traffic::BULK_CLASS),
             kernel_args: "kmemleak=on",
-
             programs: &programs,
         };
         let mut system = System::start(pacer, scratch, &plan)?;
@@ -81,12 +73,9 @@ pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
 }
 
 fn compile(scratch: &Scratch, source: &str) -> Result<PathBuf> {
-    let (source, dir) = (workspace::root().join(source), scratch.path("bin"));
+    let dir = scratch.path("bin");
     std::fs::create_dir(&dir)?;
-    let program = dir.join(source.file_stem().unwrap_or_default());
-    let mut gcc = GCC.command();
-    gcc.args(["-O2", "-Wall", "-Wextra", "-Werror", "-I"])
-        .arg(workspace::root().join("guest-driver/include"));
-    gcc.arg("-o").arg(&program).arg(source).run()?;
+    let program = dir.join(Path::new(source).file_stem().unwrap_or_default());
+    c::gcc(INCLUDE, source, &program).run()?;
     Ok(program)
 }

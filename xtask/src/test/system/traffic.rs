@@ -153,8 +153,10 @@ pub(super) fn guest_paused(system: &mut System<'_>) -> Result<()> {
     let mut download = Download::under_way(client.address, LARGE)?;
     // These are far more than the guest had queued, so most are dummies.
     paused(system, || {
-        let goal = system.provider.traffic(TENANT, "cells_sent")? + 300;
-        wait_until("the schedule to go on", || Ok(system.provider.traffic(TENANT, "cells_sent")? >= goal))
+        let goal = system.provider.admin.traffic(TENANT, "cells_sent")? + 300;
+        wait_until("the schedule to go on", || {
+            Ok(system.provider.admin.traffic(TENANT, "cells_sent")? >= goal)
+        })
     })?;
     ensure!(download.finish()?, "the flow was reset");
     Ok(())
@@ -172,7 +174,7 @@ pub(super) fn application_killed(system: &mut System<'_>) -> Result<()> {
 
 pub(super) fn shaper_restarted(system: &mut System<'_>) -> Result<()> {
     system.serve()?;
-    let (client, qemu) = (system.connect(system.address, "bulk")?, system.provider.qemu_pid()?);
+    let (client, qemu) = (system.connect(system.address, "bulk")?, system.provider.admin.shaper_pid()?);
     let mut download = Download::under_way(client.address, LARGE)?;
     signal(qemu, Signal::SIGKILL)?;
     ensure!(!download.finish()?, "the download outlived its shaper");

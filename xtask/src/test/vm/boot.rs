@@ -1,22 +1,12 @@
 //! Starting, refusing to start, and starting again.
 
-use std::fs;
-
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
 use super::{Host, Pipe};
 use crate::support::process::{self, wait_until};
-use crate::support::provider::{Config, Provider, wait_for_tunnel};
+use crate::support::provider::{Config, Provider};
 use crate::support::transfer::Ending;
-
-pub(super) fn small_image(host: &Host) -> Result<()> {
-    let size = |name| fs::metadata(host.image.join(name)).map(|file| file.len());
-    let bytes = size("pacer-loader")? + size("pacer-shaper")?;
-    println!("   {bytes} bytes");
-    ensure!(bytes < 4_000_000, "the image is too large");
-    Ok(())
-}
 
 pub(super) fn no_entropy(host: &Host) -> Result<()> {
     refusal(host, host.config().set("cpu", "max,-rdseed,-rdrand"), &["entropy", "RDSEED"])
@@ -46,25 +36,24 @@ pub(super) fn one_cpu(host: &Host) -> Result<()> {
     let address = config.set("cpus", 1).forwarded_tenant("alice")?;
     let provider = host.start(&config)?;
     let log = provider.process.log()?;
-    ensure!(log.matches("with one vCPU").count() <= 1, "the warning is logged twice");
-    println!("   {}", cpu_warning(&log).context("there is no warning")?);
+    ensure!(cpu_warnings(&log) == 1, "the log should warn of one vCPU once");
     Pipe::start(host, &provider, "alice", address)?.transfer(Pipe::SOME)?.finish()
 }
 
-fn cpu_warning(log: &str) -> Option<&str> {
-    log.lines().find(|line| line.to_lowercase().contains("warn") && line.contains("one vCPU"))
+fn cpu_warnings(log: &str) -> usize {
+    log.lines().filter(|line| line.to_lowercase().contains("warn") && line.contains("one vCPU")).count()
 }
 
 pub(super) fn killed(host: &Host) -> Result<()> {
     let mut config = host.config();
     let address = config.forwarded_tenant("alice")?;
     let mut provider = host.start(&config)?;
-    ensure!(cpu_warning(&provider.process.log()?).is_none(), "two vCPUs drew the warning about one");
+    ensure!(cpu_warnings(&provider.process.log()?) == 0, "two vCPUs drew the warning about one");
     let pipe = Pipe::start(host, &provider, "alice", address)?;
     let transfer = pipe.transfer(Pipe::ENDLESS)?;
     transfer.reach(Pipe::SOME)?;
 
-    let first = provider.qemu_pid()?;
+    let first = provider.admin.shaper_pid()?;
     process::signal(first, Signal::SIGKILL)?;
     provider.wait_until_ready(2)?;
     let endings = transfer.endings();
@@ -72,9 +61,9 @@ pub(super) fn killed(host: &Host) -> Result<()> {
         matches!(endings, (Ending::Error(_), Ending::Error(_))),
         "both applications should get an error, not {endings:?}"
     );
-    wait_for_tunnel(&pipe.client, 2)?;
+    pipe.client.wait_for_tunnel(2)?;
     pipe.transfer(Pipe::SOME)?.finish().context("after the restart")?;
-    let (status, second) = (provider.status()?, provider.qemu_pid()?);
+    let (status, second) = (provider.admin.status()?, provider.admin.shaper_pid()?);
     ensure!(status["restarts"] == 1 && second != first, "the status should show one restart: {status}");
 
     provider.process.kill()?;

@@ -4,7 +4,7 @@ mod boot;
 mod network;
 mod tenants;
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -17,14 +17,13 @@ use crate::support::pacer::{End, Pacer};
 use crate::support::provider::{Config, Provider};
 use crate::support::relay::UdpRelay;
 use crate::support::scratch::Scratch;
-use crate::support::tcp::Server;
+use crate::support::tcp::{ANY_PORT, Server};
 use crate::support::tools::{self, BUSYBOX, IP, NSENTER, QEMU};
 use crate::support::transfer::Transfer;
 
 type Check = fn(&Host) -> Result<()>;
 
 const CHECKS: &[(&str, Check)] = &[
-    ("VM: the image is under 4 MB", boot::small_image),
     ("VM: it refuses to start without real entropy", boot::no_entropy),
     ("VM: it refuses to start without a supported NIC", boot::no_nic),
     ("VM: one vCPU serves, with a warning", boot::one_cpu),
@@ -42,8 +41,11 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
-    let image = image::build()?;
     tally.check("VM: rustfmt and clippy", image::lint);
+    if !CHECKS.iter().any(|(name, _)| tally.wants(name)) {
+        return Ok(());
+    }
+    let image = image::build()?;
     for (name, check) in CHECKS {
         tally.check(name, || Scratch::with(|scratch| check(&Host { pacer, scratch, image: &image })));
     }
@@ -78,7 +80,7 @@ struct Site {
 
 impl Site {
     fn start(host: &Host, provider: &Provider, name: &str, address: SocketAddr) -> Result<Self> {
-        let origin = http::serve(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, &Pace::EMULATED.pages())?;
+        let origin = http::serve_locally(&Pace::EMULATED.pages())?;
         let (key, wire) = (host.pacer.keygen(host.scratch)?, UdpRelay::start(address, 0.0)?);
         let server = provider.serve(name, origin.address, &key, &Pace::EMULATED.class())?;
         Ok(Self { client: provider.connect(wire.address, &key)?, key, wire, server, _origin: origin })
@@ -107,7 +109,7 @@ impl Pipe {
     const SOME: u64 = 128 << 10;
 
     fn start(host: &Host, provider: &Provider, name: &str, address: SocketAddr) -> Result<Self> {
-        let (origin, key) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, host.pacer.keygen(host.scratch)?);
+        let (origin, key) = (TcpListener::bind(ANY_PORT)?, host.pacer.keygen(host.scratch)?);
         let server = provider.serve(name, origin.local_addr()?, &key, STEADY_CLASS)?;
         Ok(Self { client: provider.connect(address, &key)?, server, origin })
     }

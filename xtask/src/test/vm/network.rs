@@ -1,13 +1,14 @@
 //! The VM on an Ethernet of its own, where Linux is the neighbour that checks its frames.
 
-use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream};
+use std::net::{IpAddr, TcpListener, TcpStream};
 
 use anyhow::{Context, Result};
 
 use super::{Host, Pipe, STEADY_CLASS};
 use crate::support::netns::Namespace;
 use crate::support::process::CommandExt;
-use crate::support::provider::{PORT, Provider, wait_for_tunnel};
+use crate::support::provider::{PORT, Provider};
+use crate::support::tcp::ANY_PORT;
 use crate::support::tools::BUSYBOX;
 use crate::support::transfer::Transfer;
 
@@ -34,7 +35,7 @@ pub(super) fn tap(host: &Host) -> Result<()> {
     let mut provider = Provider::spawn(host.pacer, host.scratch, &config, |command| router.enter(&command))?;
     provider.wait_until_ready(1)?;
 
-    let (origin, key) = (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, host.pacer.keygen(host.scratch)?);
+    let (origin, key) = (TcpListener::bind(ANY_PORT)?, host.pacer.keygen(host.scratch)?);
     let _server = provider.serve("alice", origin.local_addr()?, &key, STEADY_CLASS)?;
     for [tenant, near, far] in FAMILIES {
         for source in [near, far] {
@@ -44,8 +45,7 @@ pub(super) fn tap(host: &Host) -> Result<()> {
                 .read()?;
         }
         let mut command = router.enter(&provider.client((tenant.parse::<IpAddr>()?, PORT).into(), &key));
-        let client = host.pacer.start(host.scratch, "connect", &mut command)?;
-        wait_for_tunnel(&client, 1)?;
+        let client = host.pacer.dial(host.scratch, &mut command)?;
         let stream = router.open(|| TcpStream::connect(client.address))?;
         Transfer::start(stream, &origin, Pipe::SOME)?.finish().with_context(|| format!("to {tenant}"))?;
     }

@@ -14,7 +14,8 @@ use nix::sys::signal::Signal;
 use super::{Host, Pace, Pipe, Site};
 use crate::support::pacer::key_digits;
 use crate::support::process::{self, wait_for, wait_until};
-use crate::support::provider::{Provider, free_udp_port, wait_for_tunnel};
+use crate::support::provider::{Provider, free_udp_port};
+use crate::support::tcp::ANY_PORT;
 
 /// The header, the rings' indices and the first commands.
 const FRONT: usize = 64 << 10;
@@ -28,16 +29,16 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
     let transfer = mallory.transfer(Pipe::ENDLESS)?;
     alice.one_shape().context("beside a busy tenant")?;
     transfer.reach(Pipe::SOME)?;
-    ensure!(provider.tenant("mallory")?["fault"].is_null(), "mallory was cut off for nothing");
+    ensure!(provider.admin.tenant("mallory")?["fault"].is_null(), "mallory was cut off for nothing");
 
     // A running guest would attach again at once, and so clear the fault.
     process::signal(mallory.server.process.id(), Signal::SIGSTOP)?;
     let outcome = while_scribbling(&provider.region("mallory"), || {
-        let fault = || Ok(provider.tenant("mallory")?["fault"].as_str().map(str::to_owned));
+        let fault = || Ok(provider.admin.tenant("mallory")?["fault"].as_str().map(str::to_owned));
         println!("   mallory: {}", wait_for("mallory to be cut off", fault)?);
-        let sent = provider.traffic("mallory", "cells_sent")?;
+        let sent = provider.admin.traffic("mallory", "cells_sent")?;
         alice.one_shape().context("beside a corrupt tenant")?;
-        let dummies = provider.traffic("mallory", "cells_sent")? - sent;
+        let dummies = provider.admin.traffic("mallory", "cells_sent")? - sent;
         ensure!(dummies >= 100, "mallory's schedule should go on with dummies, but only {dummies} left");
         Ok(())
     });
@@ -67,7 +68,7 @@ fn while_scribbling(region: &Path, action: impl FnOnce() -> Result<()>) -> Resul
 
 /// Fails unless the VM is the first one, and the tenant still has its first tunnel.
 fn undisturbed(provider: &Provider, name: &str) -> Result<()> {
-    let (status, tenant) = (provider.status()?, provider.tenant(name)?);
+    let (status, tenant) = (provider.admin.status()?, provider.admin.tenant(name)?);
     ensure!(
         status["restarts"] == 0 && tenant["fault"].is_null() && tenant["traffic"]["tunnels"] == 1,
         "{name} was disturbed: {status}"
@@ -79,49 +80,50 @@ pub(super) fn added_live(host: &Host) -> Result<()> {
     let mut config = host.config();
     let address = config.set("spare_regions", 1).forwarded_tenant("alice")?;
     let provider = host.start(&config)?;
-    let (alice, qemu) = (Pipe::start(host, &provider, "alice", address)?, provider.qemu_pid()?);
+    let (alice, qemu) = (Pipe::start(host, &provider, "alice", address)?, provider.admin.shaper_pid()?);
     let transfer = alice.transfer(6 * Pipe::SOME)?;
     transfer.reach(1)?;
 
     let address = config.forwarded_tenant("bob")?;
     provider.reload(&config)?;
-    wait_until("bob to be added", || Ok(!provider.tenant("bob")?.is_null()))?;
+    wait_until("bob to be added", || Ok(!provider.admin.tenant("bob")?.is_null()))?;
     Pipe::start(host, &provider, "bob", address)?.transfer(Pipe::SOME)?.finish().context("bob")?;
     transfer.finish().context("alice")?;
-    ensure!(provider.qemu_pid()? == qemu, "the VM was restarted");
+    ensure!(provider.admin.shaper_pid()? == qemu, "the VM was restarted");
     undisturbed(&provider, "alice")
 }
 
 pub(super) fn administered(host: &Host) -> Result<()> {
     let mut provider = host.start(&host.config())?;
-    let add =
-        |name: &str, rest: &str| provider.admin(&format!("tenant add {name} --address 10.0.2.15/24 {rest}"));
-    let taken = UdpSocket::bind("127.0.0.1:0")?;
+    let add = |name: &str, rest: &str| {
+        provider.admin.run(&format!("tenant add {name} --address 10.0.2.15/24 {rest}"))
+    };
+    let taken = UdpSocket::bind(ANY_PORT)?;
     for (rest, words) in [("--memory 200M", "would not fit"), ("--port 1", "cannot serve tenant")] {
         let refusal =
             add("x", &format!("--forward {} {rest}", taken.local_addr()?)).err().context("x was added")?;
         ensure!(format!("{refusal:#}").contains(words), "{refusal:#}");
     }
-    ensure!(provider.status()?["spare_regions"] == 2, "a refused tenant used up a region");
+    ensure!(provider.admin.status()?["spare_regions"] == 2, "a refused tenant used up a region");
 
     let address = free_udp_port()?;
     add("alice", &format!("--forward {address}"))?;
     add("bob", &format!("--forward {} --port 1", free_udp_port()?))?;
     let alice = Site::start(host, &provider, "alice", address)?;
-    provider.admin("tenant remove bob")?;
+    provider.admin.run("tenant remove bob")?;
     undisturbed(&provider, "alice")?;
 
     let (page, stream) = (&Pace::EMULATED.pages()[2], alice.open()?);
     let said = thread::scope(|scope| {
         let fetch = scope.spawn(|| page.fetch(stream));
-        wait_until("the exchange", || Ok(provider.traffic("alice", "exchanges")? > 0))?;
-        let said = provider.admin("shaper drain");
+        wait_until("the exchange", || Ok(provider.admin.traffic("alice", "exchanges")? > 0))?;
+        let said = provider.admin.run("shaper drain");
         fetch.join().expect("a fetch does not panic").context("during the drain").and(said)
     })?;
     ensure!(said.contains("every exchange finished"), "{said}");
     provider.succeed()?;
-    ensure!(provider.tenant("bob")?.is_null(), "bob is back");
-    wait_for_tunnel(&alice.client, 2)?;
+    ensure!(provider.admin.tenant("bob")?.is_null(), "bob is back");
+    alice.client.wait_for_tunnel(2)?;
     page.fetch(alice.open()?).context("after the restart").map(drop)
 }
 
@@ -132,12 +134,13 @@ pub(super) fn keys_stay_private(host: &Host) -> Result<()> {
     let alice = Site::start(host, &provider, "alice", address)?;
     Pace::EMULATED.pages()[2].fetch(alice.open()?)?;
 
-    let mut places = vec![("the provider's status".to_owned(), provider.status()?.to_string().into_bytes())];
+    let mut places =
+        vec![("the provider's status".to_owned(), provider.admin.status()?.to_string().into_bytes())];
     let processes = [&provider.process, &alice.server.process, &alice.client.process];
     for process in processes {
         places.push((format!("the log of process {}", process.id()), process.log()?.into_bytes()));
     }
-    for pid in processes.map(|process| process.id()).into_iter().chain([provider.qemu_pid()?]) {
+    for pid in processes.map(|process| process.id()).into_iter().chain([provider.admin.shaper_pid()?]) {
         let path = format!("/proc/{pid}/cmdline");
         places.push((path.clone(), fs::read(path)?));
     }
