@@ -206,7 +206,12 @@ impl<'a> Transmitter<'a> {
                 self.queues.note(Note::SendFailed(error));
             }
         } else {
-            self.boundary = grid.at_or_after(self.clock.now()).max(self.boundary);
+            // An empty batch can overrun too, which puts off the next reading of the NIC and the slots due next.
+            let ready = grid.at_or_after(self.clock.now());
+            if ready > self.boundary {
+                engine.missed(grid.epochs_between(self.boundary, ready));
+                self.boundary = ready;
+            }
             self.clock.sleep_until(self.boundary);
         }
         self.due = grid.at_or_after(engine.next_due()).max(grid.after(self.boundary));
