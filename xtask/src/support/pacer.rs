@@ -88,7 +88,7 @@ impl Pacer {
         Ok(End { address, process, binary: self.0.clone(), socket })
     }
 
-    /// Starts a server on a free loopback port, with a file of these `classes`.
+    /// Starts a server on a free loopback port. `classes` is the text of its file.
     pub(crate) fn serve_locally(
         &self,
         scratch: &Scratch,
