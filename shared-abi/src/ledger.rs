@@ -98,11 +98,6 @@ impl Ledger {
         self.0.get(leak as usize).copied().unwrap_or_default()
     }
 
-    /// The bound on all kinds together.
-    pub fn total_bits(&self) -> u64 {
-        self.0.iter().fold(0, |sum, entry| sum.saturating_add(entry.bits))
-    }
-
     /// The count and the bits of each kind in turn, with room for more kinds.
     pub fn encode(&self) -> [u64; 32] {
         concat(self.0.iter().flat_map(|entry| [entry.count, entry.bits]))

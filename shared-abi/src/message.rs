@@ -78,7 +78,7 @@ pub enum Command {
     Class(Class),
     /// Adds a key to the next configuration. Its number is its place among them.
     Key(Key),
-    /// Puts the next configuration in force. Tunnels whose key is gone end at their next heartbeat.
+    /// Puts the next configuration in force. Tunnels whose key is gone end by their next heartbeat.
     Commit,
     /// Keeps an outward tunnel up, until the guest hangs up or attaches again.
     Dial {

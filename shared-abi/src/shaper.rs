@@ -212,7 +212,8 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         Some([[queue.head, queue.entry(position)?], [receipts.head, receipts.entry(position)?]])
     }
 
-    /// The cell that it would copy, for the same caller.
+    /// The cell that it would copy, for the same caller. `take` loads and checks the queue's words anew, so
+    /// nothing but a cache depends on this.
     #[inline]
     pub fn cell_ahead(&self, lane: Handle, position: u32) -> Option<&[AtomicU64]> {
         let cell = self.layout.queued(&self.region, lane.index)?.get(lane.serial, position).ok()??;
@@ -250,17 +251,11 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// Copies a tunnel's memo into `text` and returns its edition, unless there is none or it is `except`.
     /// On `None`, `text` is garbage.
     #[inline]
-    pub fn memo(&mut self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
-        self.read_memo(tunnel, except, text).inspect(|&edition| self.memo_left(tunnel, edition))
-    }
-
-    /// Like [`memo`](Self::memo), but without telling the guest that it has left.
-    #[inline]
     pub fn read_memo(&self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
         self.layout.mailbox(&self.region, tunnel.index)?.0.read(tunnel.serial, except, text.as_chunks_mut().0)
     }
 
-    /// Tells it.
+    /// Tells the guest that this edition of a tunnel's memo has left.
     #[inline]
     pub fn memo_left(&mut self, tunnel: Handle, edition: u32) {
         if let Some((_, sent)) = self.layout.mailbox(&self.region, tunnel.index) {

@@ -82,7 +82,8 @@ proptest! {
             prop_assert_eq!(shaper.take(LANE, 0, 40, &mut payload), heard);
             prop_assert_eq!(shaper.take_repair(LANE, 0, &mut payload), heard);
             prop_assert_eq!(shaper.indicator(LANE), heard.then_some(2));
-            prop_assert_eq!(shaper.memo(LANE, None, &mut memo), heard.then_some(1));
+            let edition = shaper.read_memo(LANE, None, &mut memo).inspect(|&edition| shaper.memo_left(LANE, edition));
+            prop_assert_eq!(edition, heard.then_some(1));
             prop_assert_eq!(guest.progress(handle), heard.then_some(Progress { taken: 1, settled: 0 }));
             prop_assert_eq!((payload == [9; 256], guest.memo_sent(handle, 1)), (heard, heard));
         }

@@ -104,9 +104,8 @@ fn session() -> Vec<u64> {
     guest.indicate(LANE, 13);
     guest.set_more(LANE, true);
     guest.post(TUNNEL, 14, &[2; MEMO_BYTES]);
-    assert!(
-        shaper.take(LANE, 0, 15, &mut [0; 256]) && shaper.memo(TUNNEL, None, &mut [0; MEMO_BYTES]).is_some()
-    );
+    assert!(shaper.take(LANE, 0, 15, &mut [0; 256]));
+    shaper.memo_left(TUNNEL, 14);
     shaper.settle(lane, 16);
     let mut ledger = Ledger::default();
     Leak::ALL.into_iter().for_each(|leak| ledger.charge(leak, leak.name().len() as u64));

@@ -94,7 +94,8 @@ pub(crate) fn run(script: &[u8]) {
             9 => {
                 shaper.take(handle, small % 6, word, &mut payload);
                 shaper.take_repair(handle, small % 6, &mut payload);
-                shaper.memo(handle, Some(small), &mut memo);
+                shaper.read_memo(handle, Some(small), &mut memo);
+                shaper.memo_left(handle, small);
                 let _ = (shaper.indicator(handle), shaper.more(handle, small));
             }
             10 => {

@@ -1,6 +1,6 @@
 //! The schedule of an exchange, and what happens at its edges.
 
-use pacer_abi::{Class, Exchange, Leak, MICROS, MILLIS, Name, Nanos, Release, SECONDS, Schedule};
+use pacer_abi::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, Nanos, Release, SECONDS, Schedule};
 use pacer_core::{Error, Notice, Overrun, Reason};
 use pacer_sim::{Flow, Link, Reading, Setup, World};
 
@@ -42,7 +42,7 @@ fn slots_leave_when_the_class_says() {
         Some(anchor + 30 * MILLIS),
         "the answer is held until the last slot"
     );
-    assert_eq!(world.nodes.iter().map(|node| node.guest.ledger().total_bits()).sum::<u64>(), 0);
+    assert!(world.nodes.iter().all(|node| node.guest.ledger() == Ledger::default()));
 }
 
 #[test]

@@ -189,7 +189,9 @@ impl Stage<'_> {
                     state.taken += 1;
                 }
                 self.shaper.settle(lane, state.taken.saturating_sub((n % 2).into()).into());
-                self.shaper.memo(self.tunnels[state.tunnel as usize]?, None, &mut [0; MEMO_BYTES]);
+                let tunnel = self.tunnels[state.tunnel as usize]?;
+                let edition = self.shaper.read_memo(tunnel, None, &mut [0; MEMO_BYTES])?;
+                self.shaper.memo_left(tunnel, edition);
                 return None;
             }
         };

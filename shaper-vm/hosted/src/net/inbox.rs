@@ -43,7 +43,6 @@ impl Inbox {
             socket.stamps.read_at(Moment::now());
             for message in messages {
                 let (from, arrival) = (canonical(message.from), socket.stamps.convert(message.stamp));
-
                 let size = message.segment.unwrap_or(message.data.len()).max(1);
                 // An empty datagram is not delivered, but it counts, or a stream of them would never end.
                 count += message.data.len().div_ceil(size).max(1);
