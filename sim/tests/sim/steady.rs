@@ -1,6 +1,6 @@
 //! Steady classes, with and without leases.
 
-use pacer_abi::{Class, Leak, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
+use pacer_abi::{Class, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
 use pacer_sim::{Flow, Link, Reading, Round, Setup, World};
 
 use crate::{CELL, UP, cell_times, steady, succeed};
@@ -42,7 +42,7 @@ fn a_lease_runs_from_the_first_byte_for_its_whole_length_and_no_longer() {
     world.run_until(10 * SECONDS);
     assert_eq!([0, 1].map(|node| cell_times(&world, node).len()), [100, 10]);
     assert!((UP..UP + MILLIS).contains(&cell_times(&world, 1)[0]));
-    assert_eq!(world.nodes.iter().map(|node| node.guest.ledger().total_bits()).sum::<u64>(), 0);
+    assert!(world.nodes.iter().all(|node| node.guest.ledger() == Ledger::default()));
 }
 
 #[test]
@@ -53,6 +53,32 @@ fn a_lease_renews_without_a_gap_while_data_waits_and_goes_in_the_ledger() {
     let times = cell_times(&world, 0);
     assert_eq!((times.len(), times[299] - times[0]), (300, 299 * MILLIS));
     assert_eq!(world.nodes[0].guest.ledger().entry(Leak::LeaseRenewal).count, 2);
+}
+
+/// The lease ends in the middle of a batch. Its last cells must not pass for data that waits.
+#[test]
+fn a_lease_renews_only_for_data_that_its_last_slot_leaves_behind() {
+    let run = |cells: u64| {
+        let link = Link { rtt: 0, ..Link::default() };
+        let setup = Setup { link, ..Setup::new(steady(10 * MICROS, 100 * MICROS, Some(20_100 * MICROS))) };
+        let mut world = World::new(&setup, Vec::new());
+        world.stop_applications();
+        world.run_until(UP);
+        let dial = world.dial(0);
+        world.nodes[1].guest.connect(dial, UP).unwrap();
+        world.nodes[1].poll_guest(UP);
+        // Once the window has opened, and the lease has this many slots left.
+        world.run_while(2 * UP, |world| world.nodes[0].traffic().cells_sent < 1950);
+        let (now, left) = (world.now, 2010 - world.nodes[0].traffic().cells_sent);
+        let server = &mut world.nodes[0];
+        let (flow, bytes) =
+            (server.guest.accept().unwrap(), vec![0; ((left + cells) * CELL).try_into().unwrap()]);
+        assert_eq!(server.guest.write(flow, &bytes, now), Ok(bytes.len()));
+        server.poll_guest(now);
+        world.run_until(2 * UP);
+        cell_times(&world, 0).len()
+    };
+    assert_eq!([run(0), run(1)], [2010, 4020]);
 }
 
 #[test]

@@ -78,7 +78,7 @@ pub(super) struct Exchange {
     pub(super) next: Nanos,
     pub(super) lease: Option<Lease>,
     /// The boundary at which its last slot left.
-    pub(super) last_sent: Option<Nanos>,
+    last_sent: Option<Nanos>,
     /// Set while the response may still get more slots.
     extension: Option<Extension>,
     spacing: Nanos,
@@ -191,9 +191,17 @@ impl Exchange {
     }
 
     /// Whether it is time to ask the guest if data waits for another lease.
+    #[inline]
     pub(super) fn lease_is_up(&self, now: Nanos) -> bool {
-        self.next <= now
-            && (self.phase == Phase::Dozing || self.phase == Phase::Running && self.slot == self.end)
+        let has_run_out =
+            self.phase == Phase::Dozing || self.phase == Phase::Running && self.slot == self.end;
+        self.lease.is_some() && has_run_out && self.next <= now && self.may_ask(now)
+    }
+
+    /// Whether the guest may be asked if data waits. Cells that are planned for this batch are not taken yet,
+    /// and would pass for such data.
+    pub(super) fn may_ask(&self, now: Nanos) -> bool {
+        self.last_sent != Some(now)
     }
 
     /// Begins a lease of our own.

@@ -126,7 +126,7 @@ impl Planner {
             return 0;
         };
         let index = exchange.tunnel;
-        if exchange.lease.is_some() && exchange.lease_is_up(now) {
+        if exchange.lease_is_up(now) {
             self.review_lease(lane, now, guest);
         }
         let exchange = &mut self.exchanges[lane as usize];
@@ -136,8 +136,7 @@ impl Planner {
         let mut planned = 0;
         while planned < share && exchange.is_due(now) && tunnel.recovery.room() > 0 {
             if let Some((budget, is_first)) = exchange.extension_due(now) {
-                // Cells planned in this batch are not taken yet, and would pass for data that waits.
-                if exchange.last_sent == Some(now) {
+                if !exchange.may_ask(now) {
                     exchange.next = now + 1;
                     break;
                 }
@@ -169,7 +168,7 @@ impl Planner {
         if exchange.is_due(now) && tunnel.recovery.room() == 0 {
             exchange.turn = Turn::Blocked;
             tunnel.blocked.push_back(lane);
-        } else if exchange.is_due(now) || exchange.lease_is_up(now) {
+        } else if exchange.is_due(now) {
             self.ready.push_back(lane);
         } else {
             exchange.turn = Turn::Waiting;
