@@ -69,6 +69,12 @@ impl Config {
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |&(_, rule)| Err(ConfigError::Limit(rule)))
     }
+
+    /// Checks a tenant's [`interval`](TenantConfig::interval).
+    pub fn validate_interval(&self, interval: Nanos) -> Result<(), ConfigError> {
+        let rule = ConfigError::Limit("interval must be from 1 ms to 1 s, and no shorter than epoch");
+        (MILLIS.max(self.epoch)..=SECONDS).contains(&interval).then_some(()).ok_or(rule)
+    }
 }
 
 /// The settings of one tenant.
@@ -86,7 +92,7 @@ pub struct TenantConfig {
     pub max_classes: usize,
     /// Tenants of one family belong to one guest: a request to any of them starts the anchored exchanges of all.
     pub family: Option<Name>,
-    /// If set, data crosses between its guest and its tunnels only this often. It is from 1 ms to 1 s.
+    /// If set, data crosses between its guest and its tunnels only this often.
     pub interval: Option<Nanos>,
 }
 

@@ -5,7 +5,7 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Fault, Leak, Ledger, MILLIS, Nanos, SECONDS, ShaperEnd, Traffic, code_bits};
+use pacer_abi::{Fault, Leak, Ledger, Nanos, ShaperEnd, Traffic, code_bits};
 use slab::Slab;
 
 use crate::tenant::{BEAT, Tenant};
@@ -89,12 +89,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         if (limits.geometry.payload as usize) < payload_size(self.config.cell_size) {
             return Err(ConfigError::Limit("the region's cell buffers are smaller than cell_size needs"));
         }
-        if limits
-            .interval
-            .is_some_and(|interval| !(MILLIS.max(self.config.epoch)..=SECONDS).contains(&interval))
-        {
-            return Err(ConfigError::Limit("interval must be from 1 ms to 1 s, and no shorter than epoch"));
-        }
+        limits.interval.map_or(Ok(()), |interval| self.config.validate_interval(interval))?;
         let end = ShaperEnd::format(region, limits.geometry, generation)?;
         self.tenants_added += 1;
         let id = TenantId { index: self.tenants.vacant_key(), serial: self.tenants_added };
