@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 
-use pacer_abi::{MILLIS, Name, SECONDS};
+use pacer_abi::Name;
 use pacer_admin::Cidr;
 use pacer_engine::TenantConfig;
 use pacer_user::table::{Entry, Result};
@@ -83,9 +83,8 @@ impl Tenant {
         })?;
         let min_spacing = table.take("min_spacing", Entry::duration)?.unwrap_or(0);
         let interval = table.take("interval", |entry| {
-            let (interval, shortest) = (entry.duration()?, MILLIS.max(config.shaper.settings.engine.epoch));
-            let rule = "from 1 ms to 1 s, and no shorter than `epoch`";
-            (shortest..=SECONDS).contains(&interval).then_some(interval).ok_or_else(|| entry.expected(rule))
+            let (interval, engine) = (entry.duration()?, &config.shaper.settings.engine);
+            engine.validate_interval(interval).and(Ok(interval)).map_err(|rule| entry.error(rule.to_string()))
         })?;
         let parent = table.take("parent", |entry| {
             let is_parent =
