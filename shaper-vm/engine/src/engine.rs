@@ -49,7 +49,7 @@ pub struct Engine<M> {
     now: Nanos,
     /// Whether an input has come since the last batch.
     touched: bool,
-    /// Batches since the last missed deadline.
+    /// Batches since the last missed deadline. Empty ones count, since preparing one can overrun too.
     punctual: u64,
     ledger: Ledger,
 }
@@ -149,7 +149,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         self.plan(boundary, batch);
         pipeline::fill_and_seal(&mut self.tenants, batch, boundary, entropy);
 
-        self.punctual += u64::from(!batch.is_empty());
+        self.punctual += 1;
         self.wakeups.clear();
         for (_, tenant) in &mut self.tenants {
             tenant.publish(boundary, &self.ledger);
@@ -263,5 +263,21 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     fn touch(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
         self.touched = true;
         self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use pacer_abi::Entry;
+
+    use super::*;
+
+    #[test]
+    fn a_missed_deadline_is_charged_for_saying_which_batch_was_late_and_by_how_much() {
+        let config = Config::default();
+        let (mut engine, mut batch) = (Engine::<&[AtomicU64]>::new(config).unwrap(), Batch::new(&config));
+        (1..=100).for_each(|epoch| engine.prepare(epoch * config.epoch, &mut batch, || 0));
+        engine.missed(2);
+        assert_eq!(engine.ledger().entry(Leak::MissedDeadline), Entry { count: 1, bits: 13 + 3 });
     }
 }
