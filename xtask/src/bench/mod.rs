@@ -61,8 +61,7 @@ enum Benchmark {
 impl Benchmark {
     fn require(self) -> Result<()> {
         match self {
-            Self::Engine | Self::Masking => return Ok(()),
-            Self::Hold => return Ok(()),
+            Self::Engine | Self::Masking | Self::Hold => return Ok(()),
             Self::Services => return services::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,

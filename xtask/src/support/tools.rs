@@ -18,6 +18,7 @@ pub(crate) const BC: Tool = Tool::new("bc", "bc");
 pub(crate) const BISON: Tool = Tool::new("bison", "bison");
 pub(crate) const BUSYBOX: Tool = Tool::new("busybox", "busybox-static");
 pub(crate) const CHROMIUM: Tool = Tool::new("chromium", "chromium");
+pub(crate) const CHRT: Tool = Tool::new("chrt", "util-linux");
 /// The clippy of the compiler that builds the kernel.
 pub(crate) const CLIPPY_DRIVER: Tool = Tool::new("/usr/bin/clippy-driver", "rust-web-clippy");
 pub(crate) const CONNTRACK: Tool = Tool::new("conntrack", "conntrack");

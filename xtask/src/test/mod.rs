@@ -1,29 +1,34 @@
 //! `cargo xtask test`: the suites, and the tally of their checks.
 
+mod ahead;
 mod c;
+mod cargo;
 mod crowd;
 mod emulated;
 mod net;
 mod promises;
 mod provider;
-mod quick;
 mod system;
 mod vf;
 mod vm;
 
+use std::cell::LazyCell;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::ValueEnum;
 
+use self::ahead::Ahead;
 use crate::services::{self, Length};
 use crate::support::pacer::{self, Pacer};
+use crate::support::tools;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    #[arg(value_enum, default_value = "quick")]
-    suite: Suite,
+    /// Run this suite [default: lint and unit]
+    #[arg(value_enum)]
+    suite: Option<Suite>,
     /// Run every suite (needs root)
     #[arg(long, conflicts_with = "suite")]
     all: bool,
@@ -36,16 +41,18 @@ pub(crate) struct Options {
     /// Run just the check with this whole name, for the runner that started this process
     #[arg(long, hide = true, conflicts_with = "only")]
     member: Option<String>,
+    /// Only compile what the suites need, for that runner
+    #[arg(long, hide = true)]
+    ahead: bool,
     #[command(flatten)]
     pacer: pacer::Choice,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+/// In the order of `--all`, where those that mostly wait come before those that [`ahead`] compiles for.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Suite {
-    /// Formatting, lints and `cargo test`
-    Quick,
-    /// The C interface of fixed-time sections
-    C,
+    /// `cargo test`
+    Unit,
     /// Real processes in network namespaces (needs root)
     Net,
     /// The recipes: a browser, a token stream, video, two tiers, SSH and more (needs root)
@@ -58,12 +65,16 @@ enum Suite {
     Vf,
     /// The kernel driver in a Linux guest, behind the shaping VM (the first run builds that kernel)
     System,
+    /// The C interface of fixed-time sections
+    C,
+    /// Formatting and lints
+    Lint,
 }
 
 impl Suite {
     fn require(self) -> Result<()> {
         match self {
-            Self::Quick => Ok(()),
+            Self::Unit | Self::Lint => Ok(()),
             Self::C => c::require(),
             Self::Net => net::require(),
             Self::Services => services::require(),
@@ -74,16 +85,17 @@ impl Suite {
         }
     }
 
-    fn run(self, options: &Options, tally: &mut Tally) -> Result<()> {
+    fn run<'a>(self, pacer: impl Fn() -> Result<&'a Pacer>, tally: &mut Tally) -> Result<()> {
         match self {
-            Self::Quick => quick::run(tally),
+            Self::Unit => cargo::test(tally),
+            Self::Net => net::run(pacer()?, tally),
+            Self::Services => run_services(pacer()?, tally),
+            Self::Provider => provider::run(pacer()?, tally),
+            Self::Vm => vm::run(pacer()?, tally)?,
+            Self::Vf => vf::run(pacer()?, tally)?,
+            Self::System => system::run(pacer()?, tally)?,
             Self::C => c::run(tally),
-            Self::Net => net::run(&options.pacer.resolve_for_tests()?, tally),
-            Self::Services => run_services(&options.pacer.resolve_for_tests()?, tally),
-            Self::Provider => provider::run(&options.pacer.resolve_for_tests()?, tally),
-            Self::Vm => vm::run(&options.pacer.resolve_for_tests()?, tally)?,
-            Self::Vf => vf::run(&options.pacer.resolve_for_tests()?, tally)?,
-            Self::System => system::run(&options.pacer.resolve_for_tests()?, tally)?,
+            Self::Lint => cargo::lint(tally),
         }
         Ok(())
     }
@@ -102,12 +114,31 @@ fn run_services(pacer: &Pacer, tally: &mut Tally) {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let suites = if options.all { Suite::value_variants() } else { &[options.suite] };
+    if options.ahead {
+        return ahead::build();
+    }
+    let suites = match &options.suite {
+        Some(suite) => std::slice::from_ref(suite),
+        None if options.all => Suite::value_variants(),
+        None => &[Suite::Lint, Suite::Unit],
+    };
     suites.iter().try_for_each(|suite| suite.require())?;
+    let binary = LazyCell::new(|| options.pacer.resolve_for_tests());
+    let pacer = || binary.as_ref().map_err(|error| anyhow!("{error:#}"));
+    let mut ahead = None;
+    if options.all && options.only.is_none() {
+        tools::require(&[tools::CHRT])?;
+        // The tests' own build comes first, with every processor.
+        pacer()?;
+        ahead = Some(Ahead::start()?);
+    }
+
     let (only, member) = (options.only.clone().unwrap_or_default(), options.member.clone());
     let mut tally = Tally { only, member, jobs: options.jobs, passed: 0, failed: Vec::new() };
-    for suite in suites {
-        if let Err(error) = suite.run(options, &mut tally) {
+    for &suite in suites {
+        // From here on, the checks leave no processor idle.
+        ahead.take_if(|_| suite == Suite::Vf).map_or(Ok(()), Ahead::finish)?;
+        if let Err(error) = suite.run(pacer, &mut tally) {
             println!("FAILED: {error:#}");
             tally.failed.push("setting up a suite".into());
         }

@@ -197,10 +197,18 @@ fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
     Ok(())
 }
 
-/// Installs from a commit of the files as they are now. The dependencies stay built in the cache, and
-/// Pacer's own crates are not optimised, so this takes a fraction of a user's time.
-pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
-    let (cache, root) = (cache::dir("install")?, scratch.path("root"));
+pub(super) fn from_git(_: &Pacer, scratch: &Scratch) -> Result<()> {
+    let pacer = install_from_git()?;
+    let (origin, key) = (http::serve_locally(&[PAGE])?, pacer.keygen(scratch)?);
+    let server = pacer.serve_locally(scratch, origin.address, &key, &[CLASS, GENTLE].concat())?;
+    let client = pacer.start(scratch, "connect", &mut pacer.connect(server.address, &key))?;
+    PAGE.fetch(TcpStream::connect(client.address)?)
+}
+
+/// Installs into the cache from a commit of the files as they are now, unless cargo finds that commit there. The
+/// dependencies stay built and nothing is optimised, so this takes a fraction of a user's time.
+pub(in crate::test) fn install_from_git() -> Result<Pacer> {
+    let cache = cache::dir("install")?;
     let _lock = cache::lock(&cache)?;
     let repository = cache.join("pacer.git");
     let commit = snapshot(&repository)?;
@@ -214,19 +222,14 @@ pub(super) fn cargo_install(_: &Pacer, scratch: &Scratch) -> Result<()> {
     // The compiler takes only the time that the checks beside this one leave.
     let mut cargo = workspace::idle_cargo();
     cargo.current_dir(&cache).args(["install", "--quiet", "--locked", "--debug", "pacer", "--rev", &commit]);
-    cargo.arg(format!("--git=file://{}", repository.display())).arg("--root").arg(&root);
-    cargo.args([
+    cargo.arg(format!("--git=file://{}", repository.display())).args([
+        "--root=root",
         "--target-dir=target",
         "--config=profile.dev.opt-level=0",
         "--config=profile.dev.debug=false",
     ]);
     cargo.read()?;
-
-    let pacer = Pacer::at(root.join("bin/pacer"));
-    let (origin, key) = (http::serve_locally(&[PAGE])?, pacer.keygen(scratch)?);
-    let server = pacer.serve_locally(scratch, origin.address, &key, &[CLASS, GENTLE].concat())?;
-    let client = pacer.start(scratch, "connect", &mut pacer.connect(server.address, &key))?;
-    PAGE.fetch(TcpStream::connect(client.address)?)
+    Ok(Pacer::at(cache.join("root/bin/pacer")))
 }
 
 /// Commits the checkout to another repository.

@@ -8,6 +8,7 @@ mod metrics;
 
 use anyhow::Result;
 
+pub(super) use self::install::install_from_git;
 use super::{Company, Tally};
 use crate::support::pacer::Pacer;
 use crate::support::scratch::Scratch;
@@ -20,7 +21,7 @@ type Check = fn(&Pacer, &Scratch) -> Result<()>;
 
 const CHECKS: &[(&str, Company, Check)] = &[
     ("access: each socket serves its own user or group and no other", Company::Shared, access::sockets),
-    ("install: from git by cargo, pacer carries a request", Company::Shared, install::cargo_install),
+    ("install: from git by cargo, pacer carries a request", Company::Shared, install::from_git),
     (
         "install: the package's units are valid, and their commands carry a request",
         Company::Shared,

@@ -6,19 +6,23 @@ use super::Tally;
 use crate::support::process::CommandExt;
 use crate::support::workspace;
 
-pub(super) fn run(tally: &mut Tally) {
+pub(super) fn lint(tally: &mut Tally) {
     // The fuzz targets are a workspace of their own, as cargo-fuzz wants.
-    let fuzz = workspace::root().join("fuzz/Cargo.toml").is_file().then_some(("fuzz ", "fuzz/Cargo.toml"));
-    for (prefix, manifest) in [("", "Cargo.toml")].into_iter().chain(fuzz) {
+    for (prefix, manifest) in [("", "Cargo.toml"), ("fuzz ", "fuzz/Cargo.toml")] {
         tally.check(&format!("{prefix}rustfmt"), || {
             cargo(&format!("fmt --manifest-path {manifest} --all --check"))
         });
-        tally.check(&format!("{prefix}clippy"), || {
-            cargo(&format!("clippy --manifest-path {manifest} --workspace --all-targets -- --deny warnings"))
-        });
+        tally.check(&format!("{prefix}clippy"), || clippy(manifest));
     }
     tally.check("each promise names a test", super::promises::check);
+}
+
+pub(super) fn test(tally: &mut Tally) {
     tally.check("cargo test", || cargo("test --workspace --no-fail-fast"));
+}
+
+pub(super) fn clippy(manifest: &str) -> Result<()> {
+    cargo(&format!("clippy --manifest-path {manifest} --workspace --all-targets -- --deny warnings"))
 }
 
 fn cargo(arguments: &str) -> Result<()> {

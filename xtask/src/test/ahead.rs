@@ -1,0 +1,42 @@
+//! Compiling what later checks need, with the processor time that earlier ones leave while they wait for packets.
+//!
+//! It only fills caches. Each check still builds what it needs, and so reports any failure itself.
+
+use std::process::{self, Child, Stdio};
+
+use anyhow::{Context, Result};
+
+use super::{cargo, provider};
+use crate::linux::kernel::Kernel;
+use crate::linux::qemu::Qemu;
+use crate::support::tools::CHRT;
+use crate::{image, module};
+
+/// A process that does [`build`] at idle priority.
+pub(super) struct Ahead(Child);
+
+impl Ahead {
+    pub(super) fn start() -> Result<Self> {
+        let mut command = CHRT.command();
+        command.args(["--idle", "0", &format!("/proc/{}/exe", process::id()), "test", "--ahead"]);
+        let child = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        Ok(Self(child.context("cannot run chrt")?))
+    }
+
+    /// Waits until it has nothing left to build.
+    pub(super) fn finish(mut self) -> Result<()> {
+        Ok(self.0.wait().map(drop)?)
+    }
+}
+
+/// Builds in the order of need, up to the first failure.
+pub(super) fn build() -> Result<()> {
+    image::build()?;
+    provider::install_from_git()?;
+    image::lint()?;
+    cargo::clippy("Cargo.toml")?;
+    Qemu::unpack()?;
+    let kernel = Kernel::build()?;
+    module::build(kernel.build_dir(), None)?;
+    module::lint(&kernel)
+}
