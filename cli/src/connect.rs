@@ -225,7 +225,7 @@ async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, socks: b
             "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
              its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
         ),
-        Err(error) if is_reset(&error, Reason::Uncalled) => {
+        Err(error) if is_reset(&error, Reason::Uncalled) || is_reset(&error, Reason::Unsent) => {
             warn!("the connection from {from} failed: {error}")
         }
         Err(error) => debug!("the connection from {from} was reset: {error}"),

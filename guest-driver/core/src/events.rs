@@ -14,6 +14,8 @@ use crate::{Error, FlowId, Guest, Notice, Overrun, Reason, Step};
 
 /// The smallest payload that has room for a state and some data.
 const LEAST_PAYLOAD: u32 = 256;
+/// Exchanges in a row that a request may miss. A guest that is always that slow would otherwise try for ever.
+const MOST_MISSES: u8 = 8;
 
 impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Acts on an event. `None` means that no sane shaper could have sent it.
@@ -230,7 +232,11 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let flow = named(&mut self.flows, id).filter(|flow| flow.turn == Turn::Running(index))?;
         flow.holding = false;
         // If even the first cell missed its slots, the server does not know that it was asked.
-        flow.turn = if unheard && flow.failure.is_none() { Turn::Wanted } else { Turn::Idle };
+        flow.misses = if unheard && flow.failure.is_none() { flow.misses.saturating_add(1) } else { 0 };
+        flow.turn = if (1..MOST_MISSES).contains(&flow.misses) { Turn::Wanted } else { Turn::Idle };
+        if flow.misses == MOST_MISSES {
+            return self.reset(id.index, Reason::Unsent);
+        }
         self.review(id.index);
         if named(&mut self.flows, id).is_some_and(|flow| flow.turn == Turn::Wanted) {
             self.charge(Leak::RequestSpill, 0);

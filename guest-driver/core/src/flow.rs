@@ -128,6 +128,8 @@ pub(crate) struct Flow<S: Storage> {
     pub(crate) turn: Turn,
     /// Whether it has had an exchange of its own.
     pub(crate) introduced: bool,
+    /// How many exchanges in a row took none of its cells.
+    pub(crate) misses: u8,
     /// Whether what arrives is kept from the application until the exchange ends.
     pub(crate) holding: bool,
     pub(crate) check: Check,
@@ -161,6 +163,7 @@ impl<S: Storage> Default for Flow<S> {
             cramped: false,
             turn: Turn::Idle,
             introduced: false,
+            misses: 0,
             holding: false,
             check: Check::None,
             talk: Talk::default(),

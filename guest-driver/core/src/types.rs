@@ -58,6 +58,7 @@ pacer_abi::coded! {
         Unanswered = 6 => "the other guest stopped answering",
         Unknown = 7 => "the other guest refused it, or has restarted",
         Uncalled = 8 => "no exchange of its anchored class came in time; raise calls or request_delay",
+        Unsent = 9 => "its request kept missing its slots; raise request_delay",
     }
 }
 

@@ -141,6 +141,16 @@ fn a_large_request_takes_whole_exchanges_and_goes_in_the_ledger() {
 }
 
 #[test]
+fn a_request_that_keeps_missing_its_slots_fails_and_does_not_try_for_ever() {
+    let hasty = Exchange { request_delay: 0, request_cells: 1, ..timetable() };
+    let mut world = run(&near(exchange(hasty)), Flow::new(UP, 100, 100));
+    assert_eq!(world.outcomes[0].result, Some(Err(Error::Reset(Reason::Unsent))));
+    world.run_until(5 * UP);
+    assert_eq!(cell_times(&world, 1).len(), 8);
+    assert!(world.nodes.iter().all(|node| node.guest.counters().open_flows == 0));
+}
+
+#[test]
 fn a_slow_reader_cannot_cause_an_overrun() {
     let setup = near(exchange(Exchange { cells: 1000, ..timetable() }));
     assert!(1000 * CELL > setup.limits.window.into());
