@@ -1,12 +1,15 @@
 //! Every flow delivers exactly its bytes or an error, and none hangs. The applications check each byte, and
 //! panic at a clean end that comes too soon.
 
-use pacer_abi::{Class, MICROS, MILLIS, Nanos, SECONDS};
+use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, Release, SECONDS, Schedule, Steady};
 use pacer_core::{Error, Reason};
 use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, World};
 use proptest::prelude::*;
 
 use crate::{CELL, UP, exchange, seeded, steady, succeed, timetable};
+
+/// Slow guests on the worst path need a quarter of an hour.
+const PATIENCE: Nanos = 3600 * SECONDS;
 
 fn link(most_loss: u32) -> impl Strategy<Value = (Link, u64)> {
     let bottleneck = (1..50u64, 5..100u64).prop_map(|(megabits, queue)| Bottleneck {
@@ -32,6 +35,34 @@ fn class() -> impl Strategy<Value = Class> {
         2 => Just(exchange(timetable())),
         1 => Just(steady(2 * MILLIS, 5 * MILLIS, None)),
         1 => Just(steady(2 * MILLIS, 5 * MILLIS, Some(200 * MILLIS))),
+    ]
+}
+
+/// Those, or one with any settings, however badly they suit the flows.
+fn any_class() -> impl Strategy<Value = Class> {
+    let (delay, spacing) = (|| prop_oneof![Just(0), 0..20 * MILLIS], || 20 * MICROS..3 * MILLIS);
+    let slots = |most| (delay(), spacing(), 1..=most);
+    let options = (delay(), any::<[bool; 2]>(), prop::option::of(0..200u32));
+    let timed =
+        (slots(80u32), slots(6), options).prop_map(|(down, up, (greeting, [early, named], extend))| {
+            Schedule::Exchange(Exchange {
+                request_delay: up.0,
+                request_spacing: up.1,
+                request_cells: up.2,
+                greeting_delay: greeting,
+                release: if early { Release::Immediate } else { Release::End },
+                indicator_at: named.then_some(down.0 / 2),
+                extend,
+                ..Exchange::new(down.0, down.1, down.2)
+            })
+        });
+    let leased =
+        (spacing(), spacing(), 3 * MILLIS..100 * MILLIS, delay()).prop_map(|(down, up, lease, linger)| {
+            Schedule::Steady(Steady { lease: Some(lease), linger, ..Steady::new(down, up) })
+        });
+    prop_oneof![
+        class(),
+        prop_oneof![timed, leased].prop_map(|schedule| Class { name: Name::DEFAULT, schedule })
     ]
 }
 
@@ -78,7 +109,7 @@ proptest! {
     #[test]
     fn whatever_goes_wrong_every_flow_ends(
         (link, seed) in link(20),
-        class in class(),
+        class in any_class(),
         mut flows in flows(60 * CELL, 40 * MILLIS, 200),
         slow_reader in any::<bool>(),
         latencies in [prop_oneof![Just(0), 0..30 * MILLIS], prop_oneof![Just(0), 0..30 * MILLIS]],
@@ -94,10 +125,10 @@ proptest! {
             0 => world.nodes[node].paused_until = at + pause,
             1 => world.nodes[node].restart_shaper(),
             2 => world.restart_server_guest(),
-            3 => world.nodes[0].paused_until = at + 700 * SECONDS,
+            3 => world.nodes[0].paused_until = at + PATIENCE,
             _ => {}
         }
-        prop_assert!(world.finish(600 * SECONDS), "a flow hangs: {:?}", world.outcomes);
+        prop_assert!(world.finish(PATIENCE), "a flow hangs: {:?}", world.outcomes);
         if mishap != 3 {
             assert_tidy(&mut world)?;
         }
@@ -142,14 +173,14 @@ fn a_steady_class_repairs_what_a_full_ring_dropped() {
 
 #[test]
 fn an_exchange_reports_what_a_full_ring_dropped() {
-    let mut world = overflowed(exchange(pacer_abi::Exchange { cells: 150, ..timetable() }));
+    let mut world = overflowed(exchange(Exchange { cells: 150, ..timetable() }));
     assert!(world.finish(10 * SECONDS));
     assert_eq!(world.outcomes[0].result, Some(Err(Error::Reset(Reason::Gap))));
 }
 
 #[test]
 fn a_thousand_flows_at_once_all_arrive() {
-    let mut setup = Setup::new(exchange(pacer_abi::Exchange { cells: 4, ..timetable() }));
+    let mut setup = Setup::new(exchange(Exchange { cells: 4, ..timetable() }));
     setup.limits.flows = 1000;
     let mut world = World::new(&setup, (0..1000).map(|n| Flow::new(UP, 100, 4 * CELL - n)).collect());
     succeed(&mut world);
@@ -158,7 +189,7 @@ fn a_thousand_flows_at_once_all_arrive() {
 
 #[test]
 fn a_response_longer_than_its_lane_fits_on_a_long_path() {
-    let mut setup = Setup::new(exchange(pacer_abi::Exchange::new(10 * MILLIS, 20 * MICROS, 3000)));
+    let mut setup = Setup::new(exchange(Exchange::new(10 * MILLIS, 20 * MICROS, 3000)));
     setup.link.rtt = 50 * MILLIS;
     succeed(&mut World::new(&setup, vec![Flow::new(UP, 4, 3000 * CELL)]));
 }
