@@ -89,7 +89,7 @@ struct pacer_tunnel {
 	struct pacer_address peer;
 	struct pacer_class traffic_class;
 	__u64 payload;
-	__u64 key;		/* an inward tunnel's place in the array of keys */
+	__u64 key;		/* inward: its place in the last array of keys, or 0xffffffff */
 };
 
 /* The codes of each kind are listed in docs/driver.md. */

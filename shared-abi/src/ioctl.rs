@@ -109,7 +109,7 @@ pub struct TunnelInfo {
     pub class: Class,
     /// The bytes of payload in a cell. All but 24 of them carry streams.
     pub payload: usize,
-    /// For an inward tunnel, the place of its key among those configured.
+    /// For an inward tunnel, the place of its key among those last configured, or `u32::MAX` if it is gone.
     pub key: u32,
 }
 

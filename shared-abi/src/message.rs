@@ -112,8 +112,9 @@ pub struct TunnelUp {
     pub tunnel: Handle,
     /// The guest's number for it, if it is outward.
     pub dial: Option<u32>,
-    /// The number of the client's key, if it is inward.
-    pub key: u32,
+    /// The client's key, if it is inward and the key is still in force. A tunnel may outlive the list that it
+    /// started under, and the guest that gave the list, so a place in a list would not do.
+    pub key: Option<Key>,
     /// The other end.
     pub peer: SocketAddr,
     /// Bytes of payload in a cell; at most the geometry's.
@@ -211,7 +212,7 @@ pub(crate) const NONE: u32 = u32::MAX;
 /// The body of a record under construction.
 #[derive(Debug, Default)]
 pub(crate) struct Body {
-    words: [u64; 24],
+    words: [u64; 28],
     len: usize,
 }
 
@@ -320,7 +321,8 @@ impl Event {
     pub(crate) fn encode(&self, body: &mut Body) -> u32 {
         match *self {
             Self::TunnelUp(up) => {
-                body.put(&[up.tunnel.word(), join(up.dial.unwrap_or(NONE), up.key)]).address(up.peer);
+                body.put(&[up.tunnel.word(), join(up.dial.unwrap_or(NONE), up.key.is_some().into())]);
+                body.put(&pack(up.key.unwrap_or_default().0)).address(up.peer);
                 (1, body.put(&[up.payload.into(), up.guest_delay, up.heartbeat]).put(&up.class.encode()))
             }
             Self::TunnelDown { tunnel, ending } => (2, body.put(&[tunnel.into(), ending as u64])),
@@ -342,11 +344,11 @@ impl Event {
         let event = match kind {
             1 => {
                 let tunnel = handle(words)?;
-                let (dial, key) = split(words.next()?);
+                let (dial, has_key) = split(words.next()?);
                 Self::TunnelUp(TunnelUp {
                     tunnel,
                     dial: (dial != NONE).then_some(dial),
-                    key,
+                    key: (has_key != 0).then_some(Key(unpack(take(words)?))),
                     peer: address(words)?,
                     payload: index(words)?,
                     guest_delay: words.next()?,

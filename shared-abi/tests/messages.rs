@@ -95,7 +95,8 @@ prop_compose! {
         ([lane, tunnel, serial, n], [a, b], running) in any::<([u32; 4], [u64; 2], bool)>(),
     ) -> Vec<Event> {
         let handle = Handle { index: lane, serial };
-        let up = TunnelUp { tunnel: handle, dial, key: n, peer, payload: tunnel, guest_delay: a, heartbeat: b, class };
+        let key = running.then_some(Key([n.to_le_bytes()[0]; 32]));
+        let up = TunnelUp { tunnel: handle, dial, key, peer, payload: tunnel, guest_delay: a, heartbeat: b, class };
         vec![
             Event::TunnelUp(up),
             Event::TunnelDown { tunnel, ending: Ending::from_code(code % 6 + 1).unwrap() },

@@ -39,7 +39,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// A flow's tunnel, until the flow has ended on the wire.
     pub fn flow_info(&self, id: FlowId) -> Option<TunnelInfo> {
-        self.tables.tunnels.get(self.flow(id)?.tunnel as usize)?.info()
+        self.tables.tunnels.get(self.flow(id)?.tunnel as usize)?.info(self.control.keys())
     }
 
     /// Reads bytes. `Ok(0)` for a buffer that is not empty is the end of the stream, and means that every byte

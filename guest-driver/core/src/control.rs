@@ -97,6 +97,11 @@ impl<S: Storage> Control<S> {
         self.current.as_ref().map_or(&[], |current| &current.classes)
     }
 
+    /// The keys that were configured last, whether or not the shaper has them yet.
+    pub(crate) fn keys(&self) -> &[Key] {
+        self.next.as_ref().or(self.current.as_ref()).map_or(&[], |latest| &latest.keys)
+    }
+
     /// The dial that the shaper knows by this number, if the caller still wants it.
     pub(crate) fn sent(&mut self, index: u32) -> Option<(DialId, &mut Dial)> {
         let dial = self.dials.get_mut(index as usize).filter(|dial| dial.stage == Stage::Sent)?;
@@ -198,7 +203,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// A dial's tunnel, while it is up.
     pub fn tunnel(&self, id: DialId) -> Option<TunnelInfo> {
-        self.tables.tunnels.get(self.control.dial(id)?.tunnel? as usize)?.info()
+        self.tables.tunnels.get(self.control.dial(id)?.tunnel? as usize)?.info(&[])
     }
 
     /// Sends a command, or arranges to try again.

@@ -23,7 +23,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         match *event {
             Event::TunnelUp(ref up) => self.on_tunnel_up(up)?,
             Event::TunnelDown { tunnel, ending } => {
-                let peer = self.tables.tunnel(tunnel)?.info()?.peer;
+                let peer = self.tables.tunnel(tunnel)?.up.as_ref()?.peer;
                 self.drop_tunnel(tunnel, Error::TunnelEnded(ending));
                 self.notify(Notice::TunnelDown { peer, reason: ending });
             }
@@ -70,7 +70,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let tunnel =
             self.tables.tunnels.get_mut(index as usize).filter(|tunnel| fits && tunnel.up.is_none())?;
         tunnel.up = Some(*up);
-        let (info, is_steady) = (tunnel.info()?, matches!(tunnel.mode()?, Mode::Steady));
+        let (info, is_steady) = (tunnel.info(self.control.keys())?, matches!(tunnel.mode()?, Mode::Steady));
         self.tables.stir_memo(index);
         self.notify(Notice::TunnelUp(info));
         if !is_steady {

@@ -1,6 +1,6 @@
 //! The guest's records of tunnels, lanes and cell buffers. They are rebuilt each time that it attaches.
 
-use pacer_abi::{Exchange, Geometry, Handle, Name, Nanos, Schedule, TunnelUp};
+use pacer_abi::{Exchange, Geometry, Handle, Key, Name, Nanos, Schedule, TunnelUp};
 
 use crate::buffer::Storage;
 use crate::flow::kind;
@@ -117,9 +117,11 @@ impl Tunnel {
         })
     }
 
-    pub(crate) fn info(&self) -> Option<TunnelInfo> {
+    pub(crate) fn info(&self, keys: &[Key]) -> Option<TunnelInfo> {
         let up = self.up.as_ref()?;
-        Some(TunnelInfo { peer: up.peer, class: up.class, payload: up.payload as usize, key: up.key })
+        let place = keys.iter().position(|&key| Some(key) == up.key).and_then(|place| place.try_into().ok());
+        let key = if up.dial.is_some() { 0 } else { place.unwrap_or(u32::MAX) };
+        Some(TunnelInfo { peer: up.peer, class: up.class, payload: up.payload as usize, key })
     }
 
     pub(crate) fn payload(&self) -> usize {

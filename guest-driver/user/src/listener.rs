@@ -4,12 +4,13 @@ use std::future::poll_fn;
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pacer_abi::{Class, Key};
+use pacer_abi::{Class, Key, MAX_KEYS};
 use pacer_core::{Error, Record, TunnelInfo};
 use pacer_hosted::Attachment;
+use tokio::sync::Mutex;
 
 use crate::cadence::Cadence;
 use crate::config::Config;
@@ -24,9 +25,8 @@ use crate::stream::Stream;
 /// After a drop, new flows are reset and accepted ones carry on.
 pub struct Listener {
     core: Core,
-    /// Held throughout a change of either roster.
-    classes: tokio::sync::Mutex<Roster<Class>>,
-    keys: Mutex<Roster<Key>>,
+    /// Held throughout a change of either.
+    installed: Mutex<(Roster, Vec<Key>)>,
 }
 
 /// How often a new configuration's progress is looked at.
@@ -105,7 +105,7 @@ impl Listener {
     }
 
     fn new(core: Core, classes: &[Class], keys: &[Key]) -> Self {
-        Self { core, classes: Roster::new(classes).into(), keys: Roster::new(keys).into() }
+        Self { core, installed: Mutex::new((Roster::new(classes), keys.to_vec())) }
     }
 
     async fn configure(driver: Arc<Driver>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
@@ -132,23 +132,20 @@ impl Listener {
     /// If a class is invalid or the provider refuses it, the old classes and keys stay. This is not safe to cancel.
     pub async fn reconfigure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
         classes.iter().try_for_each(Class::validate).map_err(|_| io_error(Error::Invalid))?;
-        let mut old_classes = self.classes.lock().await;
-        let (old_keys, now) = (self.keys().clone(), Instant::now());
-        let (classes, keys) = (old_classes.next(classes, now)?, old_keys.next(keys, now)?);
+        if keys.len() > MAX_KEYS {
+            return Err(io_error(Error::TooMany));
+        }
+        let (old_classes, old_keys) = &mut *self.installed.lock().await;
+        let classes = old_classes.next(classes, Instant::now())?;
         // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
         if classes.places() != old_classes.places()
-            && let Err(error) = self.core.install(&classes.places(), &old_keys.places()).await
+            && let Err(error) = self.core.install(&classes.places(), old_keys).await
         {
-            self.core.install(&old_classes.places(), &old_keys.places()).await?;
+            self.core.install(&old_classes.places(), old_keys).await?;
             return Err(error);
         }
-        let places = (classes.places(), keys.places());
-        (*old_classes, *self.keys()) = (classes, keys);
-        self.core.install(&places.0, &places.1).await
-    }
-
-    fn keys(&self) -> MutexGuard<'_, Roster<Key>> {
-        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
+        (*old_classes, *old_keys) = (classes, keys.to_vec());
+        self.core.install(&old_classes.places(), keys).await
     }
 
     /// Moves to a new shaper after the old one has died. Open flows are reset; classes, keys,
@@ -176,10 +173,7 @@ impl Listener {
                 }
                 Core::Kernel(listener) => Stream::in_kernel(listener.accept().await?),
             };
-            match stream
-                .tunnel()
-                .and_then(|tunnel| Some(TunnelInfo { key: self.keys().index(tunnel.key)?, ..tunnel }))
-            {
+            match stream.tunnel().filter(|tunnel| tunnel.key != u32::MAX) {
                 Some(tunnel) => return Ok((stream, tunnel)),
                 // Its tunnel ended while it waited in the queue, or is about to: its key has been revoked.
                 None => stream.abort(),

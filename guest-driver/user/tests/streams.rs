@@ -1,8 +1,10 @@
 //! A listener and a client in one process, over loopback.
 
 use std::io::ErrorKind;
+use std::net::UdpSocket;
 use std::time::Duration;
 
+use pacer_hosted::Attachment;
 use pacer_user::{Client, Config, Key, Listener, Name, ShaperConfig, Stream, TunnelState};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -136,5 +138,37 @@ fn a_refused_indicator_leaves_the_flow_working() {
         assert_eq!(far.indicate(name("large")).unwrap_err().kind(), ErrorKind::TimedOut);
         drop(far);
         assert_eq!(ending(&near).await, Ok(Vec::new()));
+    });
+}
+
+#[test]
+fn a_tunnel_that_outlives_its_listener_is_known_by_its_own_key() {
+    run(async {
+        let config = Config::parse(CLASSES, "classes").unwrap();
+        let (_shaper, first) = config.shaper.start(UdpSocket::bind("127.0.0.1:0").unwrap()).unwrap();
+        let (region, address) = (first.region.try_clone().unwrap(), first.address);
+        let second = Attachment { region, wake: None, doorbell: None, address };
+        let listener = Listener::attach(first, &config.classes, &[KEYS[1], KEYS[0]]).await.unwrap();
+        let client = Client::dial(address, KEYS[1], name("steady"), &ShaperConfig::client()).unwrap();
+        let TunnelState::Up(tunnel) = client.next_change().await.unwrap() else { panic!("no tunnel") };
+        let near = client.connect().unwrap();
+        let (far, info) = listener.accept().await.unwrap();
+        assert_eq!(info.key, 0);
+        far.abort();
+        near.failed().await;
+        drop((near, listener));
+        // The first listener's task must have let go of the region.
+        tokio::time::sleep(Duration::from_millis(200)).await;
+
+        let listener = Listener::attach(second, &config.classes, &KEYS).await.unwrap();
+        // A flow that is opened before the client has heard of the new guest is reset.
+        let info = loop {
+            let near = client.connect().unwrap();
+            tokio::select! {
+                accepted = listener.accept() => break accepted.unwrap().1,
+                _ = near.failed() => {}
+            }
+        };
+        assert_eq!((info.key, client.tunnel()), (1, TunnelState::Up(tunnel)));
     });
 }

@@ -25,7 +25,7 @@ pub(crate) struct Directory {
     /// By number. A rejected class keeps its place, so that the guest's numbers hold.
     classes: Vec<Option<Class>>,
     names: BTreeMap<Name, Class>,
-    keys: BTreeMap<KeyId, (u32, Key)>,
+    keys: BTreeMap<KeyId, Key>,
     keys_added: u32,
 }
 
@@ -33,9 +33,7 @@ impl Directory {
     /// The most heap that one takes.
     pub(crate) fn footprint(limits: &TenantConfig) -> usize {
         let classes = limits.max_classes.min(MAX_CLASSES);
-        vector::<Option<Class>>(classes)
-            + tree::<(Name, Class)>(classes)
-            + tree::<(KeyId, u32, Key)>(MAX_KEYS)
+        vector::<Option<Class>>(classes) + tree::<(Name, Class)>(classes) + tree::<(KeyId, Key)>(MAX_KEYS)
     }
 
     pub(crate) fn add_class(&mut self, class: Class, limits: &TenantConfig) -> Result<(), Rejection> {
@@ -52,7 +50,7 @@ impl Directory {
         if self.keys_added as usize == MAX_KEYS {
             return Err(Rejection::TooManyKeys);
         }
-        self.keys.entry(KeyId::of(&key)).or_insert((self.keys_added, key));
+        self.keys.entry(KeyId::of(&key)).or_insert(key);
         self.keys_added += 1;
         Ok(())
     }
@@ -65,8 +63,7 @@ impl Directory {
         self.names.get(name)
     }
 
-    /// A key and its number.
-    pub(crate) fn key(&self, id: KeyId) -> Option<&(u32, Key)> {
+    pub(crate) fn key(&self, id: KeyId) -> Option<&Key> {
         self.keys.get(&id)
     }
 }

@@ -309,8 +309,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         *mailbox = Mailbox { binding: mailbox.binding.next(incarnation), sent: None };
         self.interval.iter_mut().for_each(|interval| interval.memos[index as usize] = None);
         let (dial, key) = match tunnel.role {
-            Role::Client { dial } => (Some(dial), 0),
-            Role::Server { key } => (None, directory.key(key).map_or(u32::MAX, |&(number, _)| number)),
+            Role::Client { dial } => (Some(dial), None),
+            Role::Server { key } => (None, directory.key(key).copied()),
         };
         self.end.send(&Event::TunnelUp(TunnelUp {
             tunnel: Handle { index, serial: mailbox.binding.serial },

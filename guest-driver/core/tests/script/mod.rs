@@ -141,7 +141,7 @@ impl Stage<'_> {
         self.shaper.send(&Event::TunnelUp(TunnelUp {
             tunnel,
             dial: index.checked_sub(1),
-            key: 0,
+            key: None,
             peer: ([192, 0, 2, 1], 7443).into(),
             payload: GEOMETRY.payload,
             guest_delay: MILLIS,

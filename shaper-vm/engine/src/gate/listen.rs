@@ -87,7 +87,7 @@ impl Gate {
         has_lane: bool,
     ) {
         let Some((hello, id)) = Hello::parse(packet) else { return };
-        let Some(&(_, key)) = directory.key(id) else { return };
+        let Some(&key) = directory.key(id) else { return };
         let (visit, reply_at) = ((hello, from), stamp + self.config.handshake_delay);
         if let Some(&index) = self.inward.visits.get(&visit) {
             if let Some(Stage::Answering(attempt)) = self.seats.at(index).map(|seat| &seat.stage)
