@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 
-use pacer_abi::{Class, DialError, Key, Name, Nanos, SECONDS};
+use pacer_abi::{Class, DialError, Key, MILLIS, Name, Nanos, SECONDS};
 use snow::HandshakeState;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
@@ -19,6 +19,9 @@ const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 const PROTOCOL_VERSION: u8 = 1;
 /// An ephemeral key and a tag.
 const NOISE_OVERHEAD: usize = 32 + 16;
+
+/// A client repeats its first message, and then its first note, this often until the server answers.
+pub(crate) const REPEAT_PERIOD: Nanos = 400 * MILLIS;
 
 const HELLO_HEADER: usize = 16;
 const HELLO_BODY: usize = 32 + 4 + 8;

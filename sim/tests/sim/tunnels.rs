@@ -201,3 +201,16 @@ fn a_retired_tunnel_closes_only_after_its_flows() {
     let closed = Notice::TunnelDown { peer: world.nodes[1].address, reason: Ending::PeerClosed };
     assert_eq!(world.nodes[0].notices.last(), Some(&closed));
 }
+
+#[test]
+fn a_repeated_hello_is_not_taken_for_a_long_round_trip() {
+    let mut world = World::new(&Setup::new(exchange(timetable())), vec![Flow::new(3 * SECONDS, 100, 100)]);
+    // The server is out of reach at first, and again for the request.
+    for (until, loss) in [(1000, 100), (3000, 0), (3010, 100)] {
+        world.link.loss = loss;
+        world.run_until(until * MILLIS);
+    }
+    world.link.loss = 0;
+    succeed(&mut world);
+    assert!(world.outcomes[0].answered < Some(3500 * MILLIS), "{:?}", world.outcomes);
+}

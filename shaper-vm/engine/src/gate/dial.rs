@@ -9,12 +9,10 @@ use snow::HandshakeState;
 
 use super::{Gate, News, Stage};
 use crate::footprint::{tree, vector};
-use crate::handshake::{Done, Hello, Task, Ticket, Welcome};
+use crate::handshake::{Done, Hello, REPEAT_PERIOD, Task, Ticket, Welcome};
 use crate::plan::{Role, Tunnel};
 
-/// A first message is repeated at this period, [`HELLOS`] times. Then the guest hears of the silence, and a
-/// new attempt begins.
-const HELLO_PERIOD: Nanos = 400 * MILLIS;
+/// A first message is sent this many times. Then the guest hears of the silence, and a new attempt begins.
 const HELLOS: u32 = 10;
 const AFTER_REFUSAL: Nanos = 2 * SECONDS;
 /// Keeps a peer that closes each tunnel at once from drawing a stream of handshakes.
@@ -164,7 +162,7 @@ impl Gate {
                     }
                     attempt.sent += 1;
                     sent += attempt.hello.iter().map(|hello| emit(to.server, &hello.0)).count();
-                    self.outward.set(number, seat, Some(now + HELLO_PERIOD));
+                    self.outward.set(number, seat, Some(now + REPEAT_PERIOD));
                 }
                 Some(_) => self.fail(number, DialError::Silence, now),
                 None => self.begin(number, to, now),

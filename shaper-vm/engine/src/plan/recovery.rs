@@ -70,11 +70,14 @@ impl Rtt {
         Self { latest: rtt, smoothed: rtt, variation: rtt / 2, least: None }
     }
 
-    fn sample(&mut self, rtt: Nanos, ack_delay: Nanos) {
+    fn sample(&mut self, rtt: Nanos, ack_delay: Nanos, max_ack_delay: Nanos) {
         let Some(least) = self.least.map(|least| least.min(rtt)) else {
+            // If a note was lost, this is a heartbeat's acknowledgement. Its wait would set the whole estimate.
+            let rtt = rtt.saturating_sub(ack_delay.saturating_sub(max_ack_delay));
             *self = Self { least: Some(rtt), ..Self::guess(rtt) };
             return;
         };
+        let ack_delay = ack_delay.min(max_ack_delay);
         let adjusted = if rtt >= least + ack_delay { rtt - ack_delay } else { rtt };
         self.variation = (3 * self.variation + self.smoothed.abs_diff(adjusted)) / 4;
         self.smoothed = (7 * self.smoothed + adjusted) / 8;
@@ -158,7 +161,7 @@ impl Recovery {
             first: 0,
             acked_end: 0,
             in_flight: 0,
-            rtt: Rtt::guess(rtt.min(SECONDS)),
+            rtt: Rtt::guess(rtt),
             max_ack_delay: peer_ack_delay + ACK_SLACK,
             last_effort: 0,
             timeouts: 0,
@@ -224,8 +227,8 @@ impl Recovery {
                 };
                 let Some(slot) = sent.slot.take() else { continue };
                 if number + 1 == ack.end {
-                    let delay = (Nanos::from(ack.delay) * MICROS).min(self.max_ack_delay);
-                    self.rtt.sample(now.saturating_sub(sent.time), delay);
+                    let delay = Nanos::from(ack.delay) * MICROS;
+                    self.rtt.sample(now.saturating_sub(sent.time), delay, self.max_ack_delay);
                 }
                 self.in_flight -= 1;
                 if let Some(price) = price.filter(|_| number >= self.recovery_end) {
@@ -390,6 +393,14 @@ mod tests {
         recovery.on_timeout(timeout, |fate| fates.push(fate));
         assert_eq!(fates, [Fate::Lost(slot(0))]);
         assert_eq!((recovery.room(), recovery.deadline()), (1, Some(3 * timeout)));
+    }
+
+    #[test]
+    fn a_first_sample_from_a_heartbeat_leaves_out_the_wait_for_it() {
+        let (mut recovery, mut ack) = (full_window(), Ack { end: 10, delay: 990_000, ..Ack::default() });
+        ack.runs[0].0 = 10;
+        recovery.on_ack(&ack, SECONDS, |_| {});
+        assert_eq!(recovery.smoothed_rtt(), (10 + 1 + 25) * MILLIS);
     }
 
     #[test]

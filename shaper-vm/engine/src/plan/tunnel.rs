@@ -9,7 +9,7 @@ use super::recovery::Recovery;
 use super::sets::{Received, Window};
 use crate::Config;
 use crate::directory::KeyId;
-use crate::handshake::Terms;
+use crate::handshake::{REPEAT_PERIOD, Terms};
 use crate::wire::{NUMBERS, Note, Remark};
 
 /// Heartbeats without any packet that end a tunnel.
@@ -20,8 +20,8 @@ const STALLED_TIMEOUTS: u32 = 12;
 /// that room for those grows with the number of exchanges.
 const AFTERWORDS: u32 = 3;
 const MOST_AFTERWORDS: u32 = 2048;
-/// A client repeats its first note this often until the server shows that the tunnel has started.
-const PROOF_PERIOD: Nanos = 400 * MILLIS;
+/// The guess at a round trip after a handshake that took so long that a message may have been repeated.
+const UNKNOWN_RTT: Nanos = 100 * MILLIS;
 /// The least time between two challenges.
 const CHALLENGE_PERIOD: Nanos = 10 * MILLIS;
 
@@ -85,7 +85,10 @@ impl Tunnel {
             role,
             peer,
             terms,
-            recovery: Recovery::new(rtt, terms.peer_ack_delay),
+            recovery: Recovery::new(
+                if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT },
+                terms.peer_ack_delay,
+            ),
             received: Received::default(),
             lanes: BTreeMap::new(),
             opened: Window::default(),
@@ -172,7 +175,7 @@ impl Tunnel {
     /// When the next note is due.
     pub(super) fn note_due(&self, config: &Config) -> Nanos {
         let unheard = self.is_client() && self.notes_heard == 0;
-        let heartbeat = if unheard { self.terms.heartbeat.min(PROOF_PERIOD) } else { self.terms.heartbeat };
+        let heartbeat = if unheard { self.terms.heartbeat.min(REPEAT_PERIOD) } else { self.terms.heartbeat };
         let period = if self.afterwords > 0 { heartbeat.min(2 * config.guest_delay) } else { heartbeat };
         let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
         self.answer_due.into_iter().chain(challenge).fold(self.last_note + period, Nanos::min)
