@@ -52,7 +52,7 @@ impl Journal {
             ),
             Notice::Overrun { class, kind: Overrun::Late { by } } => warn!(
                 "overrun in class `{class}`: the response was late by {:.1?}, so its flow was reset; raise \
-                 `delay`, or use a steady class",
+                 `delay`, or `guest_delay` if the machine is busy, or use a steady class",
                 Duration::from_nanos(by)
             ),
             Notice::LateIndicator { class } => warn!(
