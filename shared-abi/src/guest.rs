@@ -68,6 +68,7 @@ pub enum Attachment {
 
 /// A record from the ring of events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "there is no allocator to box an event in")]
 pub enum Incoming {
     /// An event.
     Event(Event),
