@@ -4,7 +4,6 @@ mod driver;
 mod traffic;
 
 use std::path::{Path, PathBuf};
-use std::thread;
 
 use anyhow::Result;
 
@@ -47,19 +46,12 @@ pub(super) fn require() -> Result<()> {
 }
 
 pub(super) fn run(pacer: &Pacer, tally: &mut Tally) -> Result<()> {
-    let boots = CHECKS.iter().any(|(name, _)| tally.wants(&format!("system: {name}")));
-    thread::scope(|scope| {
-        // Linting and compiling take one processor each. If this fails, so does the build that follows.
-        if boots {
-            scope.spawn(|| module::build(Kernel::build()?.build_dir(), None));
-        }
-        tally.check("system: the kernel's rustfmt and clippy", || module::lint(&Kernel::build()?));
-    });
+    tally.check("system: the kernel's rustfmt and clippy", || module::lint(&Kernel::build()?));
     tally.check("system: cppcheck", || c::cppcheck(INCLUDE, &PROGRAMS));
     tally.check("system: an uncached region is refused", || {
         Scratch::with(|scratch| driver::uncached(scratch, &Kernel::build()?))
     });
-    if !boots {
+    if !CHECKS.iter().any(|(name, _)| tally.wants(&format!("system: {name}"))) {
         return Ok(());
     }
     Scratch::with(|scratch| {
