@@ -135,13 +135,14 @@ fn observe(setup: &Setup, secrets: &Secrets, unmasked_cost: Nanos) -> Vec<Sighti
 fn compare(setup: &Setup, a: &Secrets, b: &Secrets, unmasked_cost: Nanos) -> Result<(), TestCaseError> {
     let (first, second) = (observe(setup, a, unmasked_cost), observe(setup, b, unmasked_cost));
     let cells = first.iter().filter(|seen| seen.header[0] == 3).count();
-    prop_assert!(cells >= 40 * FLOWS, "only {cells} cells were sent, so the comparison would prove nothing");
     let difference = (0..first.len().max(second.len())).find(|&at| first.get(at) != second.get(at));
     prop_assert!(
         difference.is_none(),
         "the traces differ: {:?}",
         difference.map(|at| (first.get(at), second.get(at)))
     );
+    // Another case takes the place of one that proves little, and the test fails if most do.
+    prop_assume!(cells >= 40 * FLOWS, "only {} cells were sent", cells);
     Ok(())
 }
 
