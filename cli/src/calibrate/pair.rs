@@ -57,9 +57,11 @@ impl Pair {
         let event_words = u32::try_from(size * cell_size / 4)?.next_power_of_two().max(hosted.event_words);
         let cells = hosted.cells.max(u32::try_from(8 * size)?);
         let geometry = Geometry { tunnels: 64, lanes: 64, event_words, cells, ..hosted };
-        let mut server = End::new(config, TenantConfig::new(geometry))?;
+        // Enough for the steps that credit takes to come back, within what a guest may buffer for all flows.
+        let window = u32::try_from(32 * size.div_ceil(TUNNELS) * cell_size)?.min(1 << 24);
+        let mut server = End::new(config, TenantConfig::new(geometry), window)?;
         let outward = TenantConfig { outward: true, ..TenantConfig::new(geometry) };
-        let mut client = End::new(Config { batch_limit: 8 * TUNNELS, ..config }, outward)?;
+        let mut client = End::new(Config { batch_limit: 8 * TUNNELS, ..config }, outward, window)?;
         server.guest.configure(&[GREEDY], &[KEY])?;
         for _ in 0..TUNNELS {
             let dial = client.guest.dial(PEER, KEY, Name::DEFAULT)?;
@@ -117,11 +119,11 @@ impl Pair {
 }
 
 impl End {
-    fn new(config: Config, limits: TenantConfig) -> Result<Self> {
+    fn new(config: Config, limits: TenantConfig, window: u32) -> Result<Self> {
         let region: Region = (0..limits.geometry.words()?).map(|_| AtomicU64::new(0)).collect();
         let mut engine = Engine::new(config)?;
         let tenant = engine.add_tenant(Arc::clone(&region), limits, 1)?;
-        let guest = Guest::new(region, Heap, Limits { window: 1 << 24, ..Limits::default() });
+        let guest = Guest::new(region, Heap, Limits { window, ..Limits::default() });
         Ok(Self {
             engine,
             tenant,

@@ -7,13 +7,14 @@ use crate::rig::{Home, refuses};
 
 const CALIBRATE: &str = "shaper calibrate --config shaper.toml --percentile 50 --batches 7";
 
-/// The epoch is so long that any machine keeps it.
+/// The epoch is so long that any machine keeps it. The VM's batches are small, and so quick to measure.
 #[test]
 fn calibrate_prints_settings_and_writes_them_only_if_asked() {
-    let (home, before) = (Home::new(), "# Ours\n[shaper]\nepoch = '1s' # Slow\nrealtime = false\n");
+    let (home, before) = (Home::new(), "# Ours\n[vm]\nimage = '.'\n[shaper]\nepoch = '1s' # Slow\n");
+    let core = pacer_hosted::Settings::server().core.unwrap_or(0);
     fs::write(home.path("shaper.toml"), before).unwrap();
     for flag in ["", "--write"] {
-        let output = home.run(&format!("{CALIBRATE} {flag}"));
+        let output = home.run(&format!("{CALIBRATE} --core {core} {flag}"));
         assert!(output.status.success(), "{output:?}");
         let printed = String::from_utf8(output.stdout).unwrap();
         let (_, settings) = printed.split_once("[shaper]\n").unwrap();
