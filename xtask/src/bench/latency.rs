@@ -24,22 +24,23 @@ pub(super) fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
          requests"
     );
     for (name, shaper) in [("default settings", ""), ("a 120 us epoch", "epoch = \"120us\"")] {
-        Rig::with(pacer, |rig| {
-            rig.tune(shaper);
-            let listener = rig.link.server.open(|| TcpListener::bind(SocketAddr::new(Link::SERVER_V4, 0)))?;
-            let echo = Server::echo(listener)?;
-            let _server = rig.serve(echo.address, CLASS)?;
-            let client = rig.connect("default")?;
-            let added = |_| {
-                let plain = time(rig.link.client.open(|| TcpStream::connect(echo.address))?)?;
-                let shaped = time(rig.open(&client)?)?;
-                Ok((shaped.as_secs_f64() - (plain + SCHEDULE).as_secs_f64()) * 1e6)
-            };
-            println!("  {name:<20}{:.0}", Spread(&(0..rounds).map(added).collect::<Result<Vec<_>>>()?));
-            Ok(())
-        })?;
+        // Each round has shapers of its own, since the offset between their boundaries is drawn when they start.
+        let added = (0..rounds).map(|_| Rig::with(pacer, |rig| added(rig, shaper)));
+        println!("  {name:<20}{:.0}", Spread(&added.collect::<Result<Vec<_>>>()?));
     }
     Ok(())
+}
+
+/// Microseconds, with these settings of both shapers.
+fn added(rig: &mut Rig, shaper: &str) -> Result<f64> {
+    rig.tune(shaper);
+    let listener = rig.link.server.open(|| TcpListener::bind(SocketAddr::new(Link::SERVER_V4, 0)))?;
+    let echo = Server::echo(listener)?;
+    let _server = rig.serve(echo.address, CLASS)?;
+    let client = rig.connect("default")?;
+    let plain = time(rig.link.client.open(|| TcpStream::connect(echo.address))?)?;
+    let shaped = time(rig.open(&client)?)?;
+    Ok((shaped.as_secs_f64() - (plain + SCHEDULE).as_secs_f64()) * 1e6)
 }
 
 /// The median time to an echo. The pauses are random, so that writes fall anywhere in an epoch.
