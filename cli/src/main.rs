@@ -94,6 +94,7 @@ fn main() -> ExitCode {
         if matches!(&cli.command, Command::Connect(args) if args.stdio) { Level::WARN } else { Level::INFO };
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
+        .with_ansi(false)
         .with_target(false)
         .with_max_level(if cli.verbose { Level::DEBUG } else { usual })
         .log_internal_errors(false)
