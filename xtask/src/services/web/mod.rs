@@ -89,6 +89,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
 fn short(site: &Site) -> Result<()> {
     // The recipe's times are for a machine that has nothing else to do.
     site.retime("300ms", "500us")?;
+    site.tune("guest_delay = '150ms'\n")?;
     let hosts = site.host(Link::long(ROUND_TRIP)?)?;
     site.first.check(site.recipe.run(&hosts.link.client, "curl")?.as_bytes())?;
 

@@ -30,11 +30,14 @@ pub(super) fn nat_rebinding(rig: &mut Rig) -> Result<()> {
     let mappings = [(Link::CLIENT_V4, 4001), (Link::CLIENT_V4, 4002), (other, 4003)].map(SocketAddr::from);
     let host = &rig.link.client;
     host.ip(&format!("address add {other}/24 dev {}", Link::DEVICE))?;
+    // It drops what comes unasked, as a NAT does. Otherwise a challenge could take the new mapping's port.
     let rebind = |mapping: SocketAddr| {
         let rules = format!(
             "flush ruleset; add table ip nat; add chain ip nat out {{ type nat hook postrouting priority 100; }}; \
-             add rule ip nat out udp dport {} snat to {mapping}",
-            rig.address.port()
+             add rule ip nat out udp dport {port} snat to {mapping}; \
+             add chain ip nat unasked {{ type filter hook input priority 0; }}; \
+             add rule ip nat unasked udp sport {port} ct state new drop",
+            port = rig.address.port()
         );
         host.enter(&NFT.command()).arg(rules).read()?;
         host.enter(&CONNTRACK.command()).arg("--flush").read()
