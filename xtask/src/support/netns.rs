@@ -131,6 +131,8 @@ impl Link {
         {
             end.ip(&format!("address add {v4}/24 dev {device}"))?;
             end.ip(&format!("address add {v6}/64 dev {device} nodad"))?;
+            // A link-local address would appear a second or two later, and a browser drops its requests at that.
+            end.ip(&format!("link set dev {device} addrgenmode none"))?;
             end.ip(&format!("link set dev {device} up"))?;
         }
         for end in [&server, &client] {
