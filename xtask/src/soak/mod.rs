@@ -24,7 +24,7 @@ use crate::support::scratch::Scratch;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// How long the endurance run lasts
+    /// How long the endurance run lasts. In under three, memory is still filling, and may be judged not flat
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u64).range(1..=10_080))]
     minutes: u64,
     /// Tunnels whose bytes are checked. The scaling run also tries ten times as many
