@@ -134,7 +134,7 @@ fn feed(mut guest: GuestEnd<Region>, shared: &Shared) -> Result<()> {
 }
 
 /// Dirties some lines after `line`, a page and a line apart, and returns the last.
-fn thrash(mut line: usize) -> usize {
+pub(crate) fn thrash(mut line: usize) -> usize {
     let (heap, words) = (&HEAP[..], LINE / 8);
     for _ in 0..1024 {
         line = (line + 65) % (heap.len() / words);

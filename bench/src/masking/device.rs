@@ -82,8 +82,17 @@ impl Loopback {
 
     /// With a margin of a whole epoch, it never sleeps.
     pub(super) fn new(margin: Nanos) -> Result<Self> {
+        Self::with(margin, true)
+    }
+
+    /// One that leaves the kernel's send path as it finds it.
+    pub(super) fn unprimed(margin: Nanos) -> Result<Self> {
+        Self::with(margin, false)
+    }
+
+    fn with(margin: Nanos, spin: bool) -> Result<Self> {
         // The thread keeps the core and the priority that it has.
-        let settings = Settings { core: None, realtime: false, ..Settings::server() };
+        let settings = Settings { core: None, realtime: false, spin, ..Settings::server() };
         let rehearsal = Rehearsal::new(&settings, Self::PEERS)?;
         let stamps = Stamps::new(rehearsal.sinks())?;
         Ok(Self { rehearsal, gate: gate(Self::EPOCH, margin)?, stamps })

@@ -3,6 +3,7 @@
 mod compare;
 mod device;
 mod epochs;
+mod pause;
 mod section;
 mod stamps;
 
@@ -35,8 +36,8 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
     let only = arguments.next();
     let wants = |part| only.as_deref().is_none_or(|only| only == part);
     ensure!(
-        ["release", "loopback", "section"].into_iter().any(wants),
-        "name a part: release, loopback or section"
+        ["release", "loopback", "pause", "section"].into_iter().any(wants),
+        "name a part: release, loopback, pause or section"
     );
 
     Core::Shaper.enter()?;
@@ -66,6 +67,10 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         payloads(&masked);
         misses("on loopback", &masked, rng);
         misses("on loopback, awake", &awake, rng);
+    }
+    for silence in pause::SILENCES.into_iter().filter(|_| wants("pause")) {
+        heading(&format!("The same stamps after {} us of silence, on a shared core", silence / MICROS));
+        pause::run(&script, silence, (epochs / 1000).clamp(FEWEST_ROUNDS, pause::MOST_ROUNDS), rng)?;
     }
     if wants("section") {
         heading("A loop of 1 or 11 iterations, timed by its caller");

@@ -1,9 +1,9 @@
 //! The epoch thread.
 //!
 //! ```text
-//!   sleep  | prepare, stage |  sleep  | spin | send | wake guests, receive |  sleep
-//!          ^ lead                     ^ margin
-//!                                            ^ boundary
+//!   sleep  | prepare, stage |  sleep  | prime, spin | send | wake guests, receive |  sleep
+//!          ^ lead                     ^ margin, and more after a pause
+//!                                                   ^ boundary
 //! ```
 //!
 //! Only the preparing touches secrets, and the gate hides how long it took. Receiving comes just
@@ -12,12 +12,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pacer_engine::{Batch, Config, Engine, TenantConfig, TenantId};
+use pacer_engine::{Batch, Engine, TenantConfig, TenantId};
 use pacer_timing::{Clock, Gate, Nanos};
 
+use crate::Settings;
 use crate::clock::Monotonic;
 use crate::control::{Desk, Reply, Request};
-use crate::net::{Datagram, Inbox, Outbox, Refused, Socket};
+use crate::net::{Datagram, Inbox, Outbox, Socket};
 use crate::poller::Poller;
 use crate::region::Region;
 use crate::status::{Gauges, Standing};
@@ -86,13 +87,14 @@ pub(crate) struct EpochLoop {
 }
 
 impl EpochLoop {
-    pub(crate) fn new(parts: Parts, config: &Config) -> Self {
+    pub(crate) fn new(parts: Parts, settings: &Settings) -> Self {
+        let config = &settings.engine;
         Self {
             parts,
             batch: Batch::new(config),
             batch_limit: config.batch_limit,
             inbox: Inbox::new(),
-            outbox: Outbox::new(config.batch_limit),
+            outbox: Outbox::new(config.batch_limit, settings.spin),
             tenants: Vec::new(),
             boundary: 0,
             due: Nanos::MAX,
@@ -152,10 +154,7 @@ impl EpochLoop {
             });
             self.outbox.load(datagrams);
             let ready = self.outbox.stage(&mut self.tenants, self.batch.bytes(), self.boundary);
-            let mut refused = Refused::default();
-            gate.level(&Monotonic, started, self.batch.bytes().len(), self.boundary);
-            let departure =
-                gate.release(&Monotonic, self.boundary, noise, || refused = ready.send(&mut self.tenants));
+            let (departure, refused) = ready.release(&mut self.tenants, gate, started, self.boundary, noise);
             self.boundary = departure.boundary;
 
             let epochs_late = grid.epochs_between(intended, departure.boundary);

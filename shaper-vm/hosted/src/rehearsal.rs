@@ -32,13 +32,14 @@ impl Rehearsal {
     /// How long before its margin a shaper starts to prepare a batch.
     pub const HEAD_START: Nanos = crate::epoch::HEAD_START;
 
-    /// Gives the calling thread the core and the priority in `settings`, for good.
+    /// Gives the calling thread the core and the priority in `settings`, for good. It primes the kernel's send
+    /// path only if they say to spin.
     pub fn new(settings: &Settings, peers: usize) -> io::Result<Self> {
         let bind = || UdpSocket::bind((Ipv4Addr::LOCALHOST, 0));
         let sink = |_| bind().and_then(|socket| socket.local_addr().map(|address| (socket, address)));
         Ok(Self {
             sender: [Sender(Socket::new(bind()?, settings.offload, false, peers)?)],
-            outbox: Outbox::new(settings.engine.batch_limit),
+            outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
             sinks: (0..peers).map(sink).collect::<io::Result<_>>()?,
             tuning: Tuning::apply(settings),
         })
@@ -93,11 +94,8 @@ impl Rehearsal {
     ) -> io::Result<Departure> {
         self.load(batch);
         let ready = self.outbox.stage(&mut self.sender, batch.bytes(), boundary);
-        let mut refused = None;
-        gate.level(&Monotonic, started, batch.bytes().len(), boundary);
-        let departure =
-            gate.release(&Monotonic, boundary, noise, || refused = ready.send(&mut self.sender).last);
-        refused.map_or(Ok(departure), |(_, error)| Err(error))
+        let (departure, refused) = ready.release(&mut self.sender, gate, started, boundary, noise);
+        refused.last.map_or(Ok(departure), |(_, error)| Err(error))
     }
 
     fn load(&mut self, batch: &Batch) {

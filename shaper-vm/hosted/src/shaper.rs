@@ -46,7 +46,7 @@ impl Shaper {
         let parts = Parts { engine, gate, poller, desk, worker, gauges: gauges.clone() };
         let (offload, (tuned, tuning)) = (settings.offload, mpsc::channel());
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
-            let epochs = EpochLoop::new(parts, &settings.engine);
+            let epochs = EpochLoop::new(parts, &settings);
             if tuned.send(Tuning::apply(&settings)).is_ok() {
                 epochs.run();
             }

@@ -15,6 +15,13 @@ const TIMER_TRIES: u32 = 3;
 /// What preparing a batch may take, with room to spare: this, and a nanosecond for each of its bytes.
 const LEAST_WORK: Nanos = 15_000;
 
+/// The longer the pause since the last batch, the colder the caches. A warm-up gets this share of it, which also
+/// bounds the processor time that it costs.
+const WARM_UP_SHARE: Nanos = 16;
+
+/// The most that a warm-up gets. From cold, 19 in 20 take less than half of it.
+const LONGEST_WARM_UP: Nanos = 200_000;
+
 /// How a finished batch waits for its boundary.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
@@ -42,6 +49,8 @@ pub struct Gate {
     margin: Margin,
     wait: Wait,
     tolerance: Nanos,
+    /// The boundary at which the last batch left.
+    last: Nanos,
 }
 
 impl Gate {
@@ -50,7 +59,7 @@ impl Gate {
     /// For a spin, the tolerance must exceed the time that one reading of the clock takes. For a
     /// timer, it should exceed the timer's usual latency.
     pub fn new(grid: Grid, margin: Margin, wait: Wait, tolerance: Nanos) -> Self {
-        Self { grid, margin, wait, tolerance }
+        Self { grid, margin, wait, tolerance, last: 0 }
     }
 
     /// The boundaries.
@@ -74,6 +83,26 @@ impl Gate {
         }
     }
 
+    /// As [`level`](Self::level), for a host whose release is a long path through its kernel. It then calls `warm`
+    /// to bring that path into the caches, at a public time, and stays awake from then on.
+    pub fn warm_up(
+        &self,
+        clock: &impl Clock,
+        started: Nanos,
+        bytes: usize,
+        boundary: Nanos,
+        warm: impl FnOnce(),
+    ) {
+        if self.wait == Wait::Spin {
+            let allowance = (boundary.saturating_sub(self.last) / WARM_UP_SHARE).min(LONGEST_WARM_UP);
+            let early = boundary.saturating_sub(allowance);
+            self.level(clock, started, bytes, early);
+            self.doze(clock, early);
+            warm();
+            clock.spin_until(boundary.saturating_sub(self.margin()));
+        }
+    }
+
     /// Waits for `boundary`, or for a later one if that can no longer be met, and calls `open`.
     ///
     /// Everything must be staged beforehand: `open` is the one store or system call that lets the
@@ -89,15 +118,13 @@ impl Gate {
     ) -> Departure {
         let (aimed, reached) = match self.wait {
             Wait::Spin => {
-                let wake = boundary.saturating_sub(self.margin());
-                if wake > clock.now().saturating_add(SHORTEST_SLEEP) {
-                    clock.sleep_until(wake);
-                }
+                self.doze(clock, boundary);
                 self.spin(clock, boundary, noise)
             }
             Wait::Timer => self.sleep(clock, boundary, noise),
         };
         open();
+        self.last = reached;
 
         // No margin would have prevented a preemption during the wait, so that does not widen it.
         if aimed > boundary {
@@ -106,6 +133,15 @@ impl Gate {
             self.margin.met();
         }
         Departure { boundary: reached, epochs_late: self.grid.epochs_between(boundary, reached) }
+    }
+
+    /// Sleeps until the margin before `deadline`, if that is worth it.
+    #[inline]
+    fn doze(&self, clock: &impl Clock, deadline: Nanos) {
+        let wake = deadline.saturating_sub(self.margin());
+        if wake > clock.now().saturating_add(SHORTEST_SLEEP) {
+            clock.sleep_until(wake);
+        }
     }
 
     /// Returns the boundary first aimed for, and the one reached.

@@ -192,3 +192,23 @@ fn after_levelling_the_sleep_does_not_show_how_long_the_work_took() {
     assert!(long == [long[0]; 3] && long[0] > 100, "{long:?}");
     assert_eq!(slept(10 * US, 1_000_000), 0);
 }
+
+#[test]
+fn a_warm_up_starts_at_a_public_time_and_no_sleep_follows_it() {
+    for (pause, allowance) in [(EPOCH, EPOCH / 16), (8 * EPOCH, EPOCH / 2), (1000 * EPOCH, 200 * US)] {
+        for (work, warming) in [(US, US), (10 * US, US), (US, allowance + 30 * US)] {
+            let (mut gate, boundary) = (gate(Wait::Spin), BOUNDARY + pause);
+            assert_eq!(release(&mut gate, &FakeClock::at(0), 0).0.epochs_late, 0);
+            let started = boundary - pause.min(2 * EPOCH);
+            let (clock, mut began) = (FakeClock::at(started + work), (0, 0));
+            gate.warm_up(&clock, started, 1000, boundary, || {
+                began = (clock.time.get(), clock.busy.get());
+                clock.advance(warming);
+            });
+            assert_eq!(gate.release(&clock, boundary, 0.into(), || {}).epochs_late, 0);
+            assert_eq!(began.0, boundary - MARGIN - allowance);
+            assert_eq!(clock.time.get() - began.0 - warming, clock.busy.get() - began.1);
+        }
+    }
+    gate(Wait::Timer).warm_up(&FakeClock::at(0), 0, 0, BOUNDARY, || panic!("a sleep would undo it"));
+}

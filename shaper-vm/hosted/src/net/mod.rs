@@ -2,12 +2,13 @@
 
 mod inbox;
 mod outbox;
+mod primer;
 mod socket;
 mod sources;
 mod sys;
 
 pub(crate) use inbox::Inbox;
-pub(crate) use outbox::{Datagram, Outbox, Refused};
+pub(crate) use outbox::{Datagram, Outbox};
 pub(crate) use socket::Socket;
 
 #[cfg(test)]

@@ -6,9 +6,12 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 
 use pacer_abi::Nanos;
+use pacer_timing::{Departure, Gate, Noise};
 
+use super::primer::Primer;
 use super::socket::{Socket, canonical};
 use super::sys::{Route, Sender, Staged};
+use crate::clock::Monotonic;
 
 /// The most segments that every kernel with the offload accepts (`UDP_MAX_SEGMENTS`).
 const MOST_SEGMENTS: usize = 64;
@@ -52,15 +55,25 @@ pub(crate) struct Outbox {
     datagrams: Vec<Datagram>,
     runs: Vec<Run>,
     sender: Sender,
+    primer: Option<Primer>,
 }
 
 impl Outbox {
     /// An outbox that takes `limit` datagrams at a time without allocating.
-    pub(crate) fn new(limit: usize) -> Self {
+    pub(crate) fn new(limit: usize, primes: bool) -> Self {
+        let primer = primes.then(Primer::new).transpose().unwrap_or_else(|error| {
+            tracing::warn!(
+                %error,
+                "cannot prime the kernel's send path, so programs on the shaper's core can move its packets by \
+                 microseconds: let it send UDP to itself at 127.0.0.1"
+            );
+            None
+        });
         Self {
             datagrams: Vec::with_capacity(limit),
             runs: Vec::with_capacity(limit),
             sender: Sender::new(limit),
+            primer,
         }
     }
 
@@ -95,7 +108,12 @@ impl Outbox {
         let data = |datagram: &Datagram| &bytes[datagram.offset..][..datagram.len];
         let messages =
             self.runs.iter().map(|run| (run.route, self.datagrams[run.datagrams.clone()].iter().map(data)));
-        Ready { staged: self.sender.stage(messages), runs: &self.runs }
+        Ready {
+            staged: self.sender.stage(messages),
+            runs: &self.runs,
+            bytes: bytes.len(),
+            primer: self.primer.as_mut(),
+        }
     }
 }
 
@@ -103,9 +121,31 @@ impl Outbox {
 pub(crate) struct Ready<'a> {
     staged: Staged<'a>,
     runs: &'a [Run],
+    bytes: usize,
+    primer: Option<&'a mut Primer>,
 }
 
 impl Ready<'_> {
+    /// Sends the batch, whose preparing began at `started`, through the gate.
+    pub(crate) fn release<S: AsMut<Socket>>(
+        mut self,
+        sockets: &mut [S],
+        gate: &mut Gate,
+        started: Nanos,
+        boundary: Nanos,
+        noise: Noise,
+    ) -> (Departure, Refused) {
+        match (self.primer.take(), self.runs.first()) {
+            (Some(primer), Some(run)) => gate.warm_up(&Monotonic, started, self.bytes, boundary, || {
+                primer.prime(sockets[run.socket].as_mut().as_fd(), run.route, run.datagrams.len());
+            }),
+            _ => gate.level(&Monotonic, started, self.bytes, boundary),
+        }
+        let mut refused = Refused::default();
+        let departure = gate.release(&Monotonic, boundary, noise, || refused = self.send(sockets));
+        (departure, refused)
+    }
+
     /// Sends the batch without waiting. What the kernel refuses is lost, as it might have been on the
     /// way, and does not hold up the rest.
     pub(crate) fn send<S: AsMut<Socket>>(mut self, sockets: &mut [S]) -> Refused {

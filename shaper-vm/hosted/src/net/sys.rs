@@ -17,6 +17,9 @@ use crate::clock::nanos;
 /// Room for the largest datagram, or for a run that receive offload has joined.
 const RECEIVE_BUFFER: usize = 1 << 16;
 
+/// `MSG_PROBE`, which the C libraries call `MSG_PROXY` or leave out: do all but build and send the packet.
+const MSG_PROBE: c_int = 0x10;
+
 /// A C type made of integers and raw pointers.
 ///
 /// # Safety
@@ -256,6 +259,11 @@ impl Sender {
         Staged { headers: &mut self.headers }
     }
 
+    /// Has the kernel look up `route` for the socket `fd`, and send nothing.
+    pub(super) fn probe(&mut self, fd: BorrowedFd<'_>, route: Route) -> io::Result<()> {
+        self.stage([(route, std::iter::empty())].into_iter()).call(fd, 0..1, MSG_PROBE).map(drop)
+    }
+
     fn push<'a>(&mut self, route: Route, datagrams: impl Iterator<Item = &'a [u8]>) {
         let first = self.vectors.len();
         self.vectors.extend(
@@ -309,8 +317,12 @@ pub(super) struct Staged<'a> {
 impl Staged<'_> {
     /// Sends some of `messages`, from the start. An error belongs to the first of them.
     pub(super) fn send(&mut self, fd: BorrowedFd<'_>, messages: Range<usize>) -> io::Result<usize> {
+        self.call(fd, messages, 0)
+    }
+
+    fn call(&mut self, fd: BorrowedFd<'_>, messages: Range<usize>, flags: c_int) -> io::Result<usize> {
         let headers = &mut self.headers[messages];
-        let flags = libc::MSG_DONTWAIT as _;
+        let flags = (flags | libc::MSG_DONTWAIT) as _;
         // SAFETY: `stage` pointed these headers at memory that `self` keeps borrowed.
         count(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, flags) })
     }

@@ -32,7 +32,7 @@ fn send(socket: &mut Socket, batch: &[(SocketAddr, usize)]) -> usize {
         bytes.extend(body(index, len));
     }
     let sockets = std::slice::from_mut(socket);
-    let mut outbox = Outbox::new(batch.len());
+    let mut outbox = Outbox::new(batch.len(), false);
     outbox.load(datagrams.into_iter());
     outbox.stage(sockets, &bytes, Monotonic.now()).send(sockets).count
 }

@@ -1,0 +1,86 @@
+//! The first batch after a silence, in which a guest has had the shaper's own core.
+
+use std::net::{Ipv4Addr, UdpSocket};
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use pacer_abi::{MICROS, MILLIS, Nanos};
+use pacer_hosted::Rehearsal;
+
+use super::compare::Block;
+use super::device::{Device, Loopback};
+use crate::feeder::thrash;
+use crate::machine::entropy;
+use crate::script::Script;
+use crate::transmitter::MARGIN;
+
+/// The caches outlast the first unless the guest empties them. They go cold in the second.
+pub(super) const SILENCES: [Nanos; 2] = [500 * MICROS, 6 * MILLIS];
+/// The script lasts for this many.
+pub(super) const MOST_ROUNDS: usize = 2000;
+/// The guest runs at most this long before the batch.
+const GUEST_LEAD: Nanos = 2 * MILLIS;
+
+/// What the guest does in the silence.
+#[derive(Clone, Copy)]
+enum Guest {
+    Idle,
+    /// The same as `Idle`.
+    Control,
+    /// It sends to itself over loopback, as a proxy does to its back end.
+    Talking,
+    Thrashing,
+}
+
+/// Each round has one batch for each guest.
+pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng) -> Result<()> {
+    let own = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+    own.connect(own.local_addr()?)?;
+    let mut line = thrash(0);
+
+    for (treatment, mut device) in
+        [("primed", Loopback::new(MARGIN)?), ("not primed", Loopback::unprimed(MARGIN)?)]
+    {
+        let (mut replay, _guest) = script.replay()?;
+        replay.warm_up();
+        let mut order = [Guest::Idle, Guest::Control, Guest::Talking, Guest::Thrashing];
+        let mut times = order.map(|_| Vec::<Block>::new());
+        for _ in 0..rounds {
+            rng.shuffle(&mut order);
+            for guest in order {
+                ensure!(replay.receive(), "the script ran out");
+                let boundary = device.next_boundary() + silence;
+                sleep_until(boundary - GUEST_LEAD);
+                match guest {
+                    Guest::Idle | Guest::Control => {}
+                    Guest::Talking => (0..20).try_for_each(|_| talk(&own))?,
+                    Guest::Thrashing => (0..16).for_each(|_| line = thrash(line)),
+                }
+                sleep_until(boundary - MARGIN - Rehearsal::HEAD_START);
+                let (noise, started) = (entropy().into(), Rehearsal::now());
+                replay.node.prepare();
+                let left = device.release(&replay.node.batch, started, boundary, noise)?;
+                let [first, _] = device.seen(&replay.node.batch)?;
+                times[guest as usize].push(vec![first.wrapping_sub(left).cast_signed()]);
+            }
+        }
+        for (secrets, other) in [
+            ("idle / idle", Guest::Control),
+            ("idle / talking", Guest::Talking),
+            ("idle / thrashing", Guest::Thrashing),
+        ] {
+            super::row(treatment, secrets, &times[Guest::Idle as usize], &times[other as usize], rng);
+        }
+    }
+    Ok(())
+}
+
+fn talk(socket: &UdpSocket) -> Result<()> {
+    let mut message = [0; 1000];
+    ensure!(socket.send(&message)? == socket.recv(&mut message)?, "a datagram was cut short on loopback");
+    Ok(())
+}
+
+fn sleep_until(deadline: Nanos) {
+    Rehearsal::wait(deadline.saturating_sub(Rehearsal::now()), false);
+}
