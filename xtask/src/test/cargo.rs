@@ -8,7 +8,7 @@ use crate::support::workspace;
 
 pub(super) fn lint(tally: &mut Tally) {
     // The fuzz targets are a workspace of their own, as cargo-fuzz wants.
-    for (prefix, manifest) in [("", "Cargo.toml"), ("fuzz ", "fuzz/Cargo.toml")] {
+    for (prefix, manifest) in [("", "Cargo.toml"), ("fuzz ", "tests/fuzz/Cargo.toml")] {
         tally.check(&format!("{prefix}rustfmt"), || {
             cargo(&format!("fmt --manifest-path {manifest} --all --check"))
         });

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../shared-abi/tests/script/mod.rs"]
+#[path = "../../../shared-abi/tests/script/mod.rs"]
 mod script;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| script::run(bytes));

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../guest-driver/core/tests/script/mod.rs"]
+#[path = "../../../guest-driver/core/tests/script/mod.rs"]
 mod script;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

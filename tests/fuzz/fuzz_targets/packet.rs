@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../shaper-vm/engine/tests/script/mod.rs"]
+#[path = "../../../shaper-vm/engine/tests/script/mod.rs"]
 mod script;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
