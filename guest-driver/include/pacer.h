@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * The interface of /dev/pacerN. docs/driver.md describes it.
+ * The interface of /dev/pacerN. docs/internals/driver.md describes it.
  *
  * Times are in nanoseconds. Names are 1 to 32 of [A-Za-z0-9._-], padded with
  * zeros. Reserved fields are zero.
@@ -92,7 +92,7 @@ struct pacer_tunnel {
 	__u64 key;		/* inward: its place in the last array of keys, or 0xffffffff */
 };
 
-/* The codes of each kind are listed in docs/driver.md. */
+/* The codes of each kind are listed in docs/internals/driver.md. */
 #define PACER_FAILURE_RESET 1
 #define PACER_FAILURE_TUNNEL_ENDED 2
 #define PACER_FAILURE_DETACHED 3

@@ -8,7 +8,7 @@
 //!   before use.
 //! - There is no unsafe code: a lie can yield a wrong value, never a wild access.
 //!
-//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in. `docs/abi.md` lists each field with its writer and
+//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in. `docs/internals/abi.md` lists each field with its writer and
 //! its memory ordering.
 //!
 //! The kernel module compiles this crate as it is, so it has no dependency, allocation, float or panic.

@@ -106,7 +106,10 @@ fn damage_is_placed_and_the_rest_is_totalled() {
     refuses(&home, USAGE, "has `pacer shaper run` run");
     refuses(&home, &format!("{USAGE} --from 2027-03-01 --to 2027-03-01"), "must be later");
 
-    let record = include_str!("../../../docs/usage.md").lines().find(|line| line.contains(" [1,")).unwrap();
+    let record = include_str!("../../../docs/reference/usage-records.md")
+        .lines()
+        .find(|line| line.contains(" [1,"))
+        .unwrap();
     fs::create_dir_all(home.path("state/usage")).unwrap();
     let text = format!("{}\n{record}\n", record.replace("alice", "bob"));
     fs::write(home.path("state/usage/2027-03-01.usage"), text).unwrap();

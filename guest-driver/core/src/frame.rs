@@ -1,4 +1,4 @@
-//! The format of payloads and memos, which only the two guests read. `docs/protocol.md` draws it.
+//! The format of payloads and memos, which only the two guests read. `docs/internals/protocol.md` draws it.
 //!
 //! A payload is a [`Preamble`] and frames, padded with zeros. Integers are little-endian.
 

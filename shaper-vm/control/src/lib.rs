@@ -2,8 +2,8 @@
 //!
 //! [`supervise`] starts the shaper, gives it its tenants, and starts it again when it dies or stops
 //! answering. Each tenant has a socket in the run directory, at which its guest can [`join`].
-//! [`admin::ask`] changes the tenants, reads the counters and drains it. `docs/shaping-vm.md` and
-//! `docs/tenants.md` are the manual.
+//! [`admin::ask`] changes the tenants, reads the counters and drains it. `docs/operate/shaping-vm.md` and
+//! `docs/operate/tenants.md` are the manual.
 
 mod access;
 pub mod admin;

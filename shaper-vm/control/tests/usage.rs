@@ -46,7 +46,7 @@ fn the_format_is_the_documented_one() {
     let time = at("01T09:00:10");
     let usage = Usage([496_000, 400, 4, 0, 1, 1]);
     let line = Record { time, tenant: "alice".into(), series: 1_803_891_600_000_000, usage }.line();
-    assert!(include_str!("../../../docs/usage.md").contains(&line), "{line}");
+    assert!(include_str!("../../../docs/reference/usage-records.md").contains(&line), "{line}");
 }
 
 #[test]

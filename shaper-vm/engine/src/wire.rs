@@ -1,4 +1,4 @@
-//! The formats of cells and notes. `docs/protocol.md` draws them.
+//! The formats of cells and notes. `docs/internals/protocol.md` draws them.
 //!
 //! Integers are little-endian. A parser returns either nothing or a value whose fields are all valid.
 

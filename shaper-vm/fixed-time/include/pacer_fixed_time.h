@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: MIT OR Apache-2.0 */
 /*
- * Runs code for a public time, so that its caller cannot time its secrets. See docs/fixed-time.md.
+ * Runs code for a public time, so that its caller cannot time its secrets. See docs/guide/fixed-time-sections.md.
  *
  * Link with libpacer_fixed_time.a. Any thread may call these functions. They fail with a negative errno.
  * A work function must return: it may not throw or longjmp.

@@ -59,8 +59,8 @@ pub(super) fn run(pacer: &Pacer) -> Result<()> {
     ensure!(plain.accuracy >= 0.95, "the audit should tell unshaped objects apart 95% of the time");
     shaped.expect("Pacer", "pass")?;
     planted.expect("the planted leak", "leak")?;
-    fs::write(workspace::root().join("docs/audit.svg"), picture(&results)?)?;
-    println!("  drawn in docs/audit.svg");
+    fs::write(workspace::root().join("docs/evaluation/audit.svg"), picture(&results)?)?;
+    println!("  drawn in docs/evaluation/audit.svg");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Real programs, plain and through Pacer, each as its page in `docs/recipes` says.
+//! Real programs, plain and through Pacer, each as its page in `docs/guide/recipes` says.
 //!
 //! `cargo xtask test services` runs a short version of each and checks what does not depend on the machine's
 //! speed. `cargo xtask bench services` runs them in full, and prints a [`Row`] for each.

@@ -58,7 +58,7 @@ impl Leaks {
     }
 }
 
-/// In Markdown, as `docs/performance.md` has it.
+/// In Markdown, as `docs/evaluation/performance.md` has it.
 pub(super) fn table(rows: &[Row]) -> String {
     let mut text = String::from(
         "| Service | Plain | Added latency | Added bandwidth | Resets | Ledger bits (deadlines) \

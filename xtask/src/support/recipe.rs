@@ -1,4 +1,4 @@
-//! Following a page of `docs/recipes` to the letter, so that what it says stays true.
+//! Following a page of `docs/guide/recipes` to the letter, so that what it says stays true.
 //!
 //! A recipe's addresses are those of a [`Link`](super::netns::Link), and its hosts are new, so its commands need
 //! no change. A fenced block that is not `sh`, and whose first line is `# NAME`, is a file.
@@ -25,9 +25,9 @@ pub(crate) struct Recipe<'a> {
 }
 
 impl<'a> Recipe<'a> {
-    /// Reads `docs/recipes/NAME.md`, and writes its files into a new directory.
+    /// Reads `docs/guide/recipes/NAME.md`, and writes its files into a new directory.
     pub(crate) fn open(name: &'static str, pacer: &'a Pacer, scratch: &'a Scratch) -> Result<Self> {
-        let page = workspace::root().join(format!("docs/recipes/{name}.md"));
+        let page = workspace::root().join(format!("docs/guide/recipes/{name}.md"));
         let text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
         let (dir, mut commands) = (scratch.path(name), Vec::new());
         fs::create_dir(&dir)?;
@@ -48,7 +48,7 @@ impl<'a> Recipe<'a> {
     pub(crate) fn command(&self, host: &Namespace, text: &str) -> Result<Command> {
         let found: Vec<_> = self.commands.iter().filter(|command| command.contains(text)).collect();
         let [line] = found[..] else {
-            bail!("{} commands in docs/recipes/{}.md contain {text:?}", found.len(), self.name)
+            bail!("{} commands in docs/guide/recipes/{}.md contain {text:?}", found.len(), self.name)
         };
         let binaries = self.pacer.path().parent().map(PathBuf::from);
         let path = env::var_os("PATH").unwrap_or_default();

@@ -1,4 +1,4 @@
-//! Every test and item that `docs/promises.md` and `docs/security.md` name exists.
+//! Every test and item that `docs/internals/promises.md` and `docs/internals/security.md` name exists.
 
 use std::fs;
 
@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use crate::support::workspace;
 
 pub(super) fn check() -> Result<()> {
-    let docs = workspace::root().join("docs");
+    let docs = workspace::root().join("docs/internals");
     let read =
         |path: &str| fs::read_to_string(docs.join(path)).with_context(|| format!("cannot read {path}"));
-    ["promises.md", "security.md"]
-        .into_iter()
-        .try_for_each(|name| check_page(&read(name)?, read).with_context(|| format!("in docs/{name}")))
+    ["promises.md", "security.md"].into_iter().try_for_each(|name| {
+        check_page(&read(name)?, read).with_context(|| format!("in docs/internals/{name}"))
+    })
 }
 
 /// A row ends in ``| [`test`](file), ... |``. Any other link of that form names an item in its file.

@@ -1,6 +1,6 @@
 //! The configuration file: `[class.NAME]` tables, and a `[shaper]` table.
 //!
-//! `docs/classes.md` and `docs/configuration.md` describe every setting.
+//! The pages in `docs/reference` describe every setting.
 
 mod class;
 mod shaper;

@@ -1,4 +1,4 @@
-//! `shaper.toml`. `docs/shaping-vm.md` describes every setting.
+//! `shaper.toml`. `docs/reference/shaper-toml.md` describes every setting.
 
 mod directories;
 mod libvirt;

@@ -1,4 +1,4 @@
-//! Prometheus metrics, in its text format. `docs/metrics.md` lists them.
+//! Prometheus metrics, in its text format. `docs/operate/metrics.md` lists them.
 
 pub(crate) mod http;
 

@@ -1,4 +1,4 @@
-//! Durable usage records for billing. `docs/usage.md` gives the format.
+//! Durable usage records for billing. `docs/reference/usage-records.md` gives the format.
 //!
 //! A record holds a running total, not an increment. So writing one twice counts nothing twice, a failed write
 //! can simply be tried again, and the next record makes up for a damaged one.

@@ -1,5 +1,5 @@
 //! An exhaustive check that two runs with the same public inputs send the same packets, whatever their secrets.
-//! `docs/security.md` says what it explores, and what that shows.
+//! `docs/internals/security.md` says what it explores, and what that shows.
 
 mod guest;
 mod network;

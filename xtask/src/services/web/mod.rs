@@ -1,5 +1,5 @@
-//! The web experiment of the paper's section 6.3, as `docs/recipes/site.md` sets it up: nginx serves a site in three
-//! clusters over HTTPS, unshaped, from padded files, and through Pacer.
+//! The web experiment of the paper's section 6.3, as `docs/guide/recipes/site.md` sets it up: nginx serves a site
+//! in three clusters over HTTPS, unshaped, from padded files, and through Pacer.
 
 mod pages;
 mod wrk;

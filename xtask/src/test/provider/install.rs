@@ -145,7 +145,7 @@ fn check_units(root: &Root) -> Result<()> {
     Ok(())
 }
 
-/// Does what `docs/provider.md` says and what systemd would, but without its sandbox.
+/// Does what `docs/operate/provider.md` says and what systemd would, but without its sandbox.
 fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
     let [shaper, serve, connect] = UNITS;
     let (host, config) = (Namespace::new()?, root.0.join("etc/pacer/shaper.toml"));

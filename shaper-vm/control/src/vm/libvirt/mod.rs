@@ -1,4 +1,4 @@
-//! The shaping VM and its guests under libvirt. `docs/libvirt.md` is the manual.
+//! The shaping VM and its guests under libvirt. `docs/operate/libvirt.md` is the manual.
 
 mod domain;
 mod virsh;
