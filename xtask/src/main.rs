@@ -1,21 +1,18 @@
-//! Tests, demos and benchmarks of the Pacer workspace. Run `cargo xtask --help`.
+//! Builds, packages, tests, demos and benchmarks of the Pacer workspace. Run `cargo xtask --help`.
 
 mod bench;
 mod demo;
 mod dist;
-mod image;
-mod linux;
 mod module;
-mod services;
-mod soak;
-mod support;
 mod test;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use pacer_build::{image, linux};
+use pacer_e2e::soak;
 
-/// Tests, demos and benchmarks of the Pacer workspace.
+/// Builds, packages, tests, demos and benchmarks of the Pacer workspace.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -38,17 +35,22 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    let result = match Task::parse() {
-        Task::Test(options) => test::run(&options),
-        Task::Demo(options) => demo::run(&options),
-        Task::Bench(options) => bench::run(&options),
-        Task::Soak(options) => soak::run(&options),
-        Task::Dist(options) => dist::run(&options),
-        Task::Image => image::run(),
-        Task::Linux => linux::run(),
-        Task::Module(options) => module::run(&options),
-    };
-    result
-        .inspect_err(|error| eprintln!("error: {error:#}"))
-        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> anyhow::Result<ExitCode> {
+    match task {
+        Task::Test(options) => return test::run(&options),
+        Task::Demo(options) => demo::run(&options)?,
+        Task::Bench(options) => bench::run(&options)?,
+        Task::Soak(options) => soak::run(&options)?,
+        Task::Dist(options) => dist::run(&options)?,
+        Task::Image => image::run()?,
+        Task::Linux => linux::run()?,
+        Task::Module(options) => module::run(&options)?,
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -1,17 +1,10 @@
-//! `cargo xtask module`: builds the guest driver against a kernel.
+//! `cargo xtask module`: builds the guest driver, and prints its path.
 
-use std::fs;
-use std::path::{self, Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-
-use crate::linux::kernel::{Kernel, RUSTC, SERIES};
-use crate::support::process::CommandExt;
-use crate::support::tools::{self, CLIPPY_DRIVER, MAKE};
-use crate::support::workspace;
-
-const OPTIONS: [&str; 4] = ["X86_64", "PCI", "MODULES", "RUST"];
+use anyhow::Result;
+use pacer_build::linux::kernel::Kernel;
+use pacer_build::module::build;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -30,83 +23,4 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     };
     println!("{}", module.display());
     Ok(())
-}
-
-/// Builds `pacer.ko` against the kernel in `dir`, and returns its path.
-pub(crate) fn build(dir: &Path, rustc: Option<&Path>) -> Result<PathBuf> {
-    let output = workspace::target_dir()?.join("module");
-    make(dir, rustc, &output)?.run()?;
-    Ok(output.join("pacer.ko"))
-}
-
-/// The kernel's own rustfmt style and clippy lints, with warnings denied.
-pub(crate) fn lint(kernel: &Kernel) -> Result<()> {
-    Command::new("rustfmt").arg("--check").arg(source().join("pacer_main.rs")).run()?;
-    let mut make = make(kernel.build_dir(), None, &workspace::target_dir()?.join("module-lint"))?;
-    make.arg(format!("CLIPPY_DRIVER={}", CLIPPY_DRIVER.path()?.display()));
-    make.args(["CLIPPY=1", "KRUSTFLAGS=-Dwarnings"]).run()
-}
-
-fn source() -> PathBuf {
-    workspace::root().join("guest-driver/module")
-}
-
-fn make(dir: &Path, rustc: Option<&Path>, output: &Path) -> Result<Command> {
-    tools::require(&[MAKE])?;
-    let dir = path::absolute(dir)?;
-    let wanted = inspect(&dir)?;
-    let candidates = rustc.map_or(vec![Path::new("rustc"), Path::new(RUSTC)], |rustc| vec![rustc]);
-    let matches =
-        |rustc: &&Path| Command::new(rustc).arg("--version").read().is_ok_and(|is| is.trim() == wanted);
-    let rustc = candidates.into_iter().find(matches).with_context(|| {
-        format!("a module needs the very compiler that built its kernel, {wanted:?}: name it with --rustc")
-    })?;
-    fs::create_dir_all(output)?;
-    let mut make = MAKE.command();
-    make.arg("--silent").arg("-C").arg(dir).arg(format!("RUSTC={}", rustc.display()));
-    make.arg(format!("M={}", source().display())).arg(format!("MO={}", output.display())).arg("modules");
-    Ok(make)
-}
-
-/// Says all that a kernel's directory lacks, or else returns the version of its Rust compiler.
-fn inspect(dir: &Path) -> Result<String> {
-    let config = fs::read_to_string(dir.join(".config")).with_context(|| {
-        format!("{} has no .config: give the directory in which the kernel was built", dir.display())
-    })?;
-    let value =
-        |option: &str| config.lines().find_map(|line| line.strip_prefix(&format!("CONFIG_{option}=")));
-    let off = OPTIONS.iter().filter(|option| value(option) != Some("y"));
-    let mut missing: Vec<_> = off.map(|option| format!("CONFIG_{option}=y in .config")).collect();
-    let absent =
-        ["Module.symvers", "rust/libkernel.rmeta"].into_iter().filter(|file| !dir.join(file).is_file());
-    missing.extend(absent.map(|file| format!("{file}, which building the kernel and its modules makes")));
-    let release = fs::read_to_string(dir.join("include/config/kernel.release")).unwrap_or_default();
-    if !release.is_empty() && !release.starts_with(&format!("{SERIES}.")) {
-        missing.push(format!("the Rust interfaces of Linux {SERIES}: it is {}", release.trim()));
-    }
-    ensure!(missing.is_empty(), "the kernel in {} lacks:\n  {}", dir.display(), missing.join("\n  "));
-    let version = value("RUSTC_VERSION_TEXT").context(".config does not say which rustc built the kernel")?;
-    Ok(version.trim_matches('"').to_owned())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn all_that_a_kernel_lacks_is_named() -> Result<()> {
-        let dir = tempfile::tempdir()?;
-        let complaint = || inspect(dir.path()).unwrap_or_else(|error| error.to_string());
-        assert!(complaint().contains("has no .config"));
-
-        fs::create_dir_all(dir.path().join("include/config"))?;
-        fs::write(dir.path().join("include/config/kernel.release"), "6.12.9\n")?;
-        fs::write(dir.path().join(".config"), "CONFIG_X86_64=y\nCONFIG_PCI=y\n# CONFIG_RUST is not set\n")?;
-        for lack in ["CONFIG_RUST=y", "CONFIG_MODULES=y", "Module.symvers", "libkernel.rmeta", "it is 6.12.9"]
-        {
-            assert!(complaint().contains(lack), "{lack} is not in {}", complaint());
-        }
-        assert!(!complaint().contains("CONFIG_PCI"));
-        Ok(())
-    }
 }

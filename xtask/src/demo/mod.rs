@@ -9,18 +9,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::image;
-use crate::support::http::{self, Page};
-use crate::support::pacer::{self, Pacer};
-use crate::support::provider::{Config, Provider};
-use crate::support::relay::{TcpRelay, UdpRelay};
-use crate::support::scratch::Scratch;
-use crate::support::shape::Shape;
-use crate::support::system::{self, Plan, System};
-use crate::support::tools::{self, QEMU};
-use crate::support::wire::{Observer, Packet};
-use crate::support::workspace;
+use pacer_build::image;
+use pacer_build::tools::{self, QEMU};
+use pacer_build::workspace;
+use pacer_rig::http::{self, Page};
+use pacer_rig::pacer::{self, Pacer};
+use pacer_rig::provider::{Config, Provider};
+use pacer_rig::relay::{TcpRelay, UdpRelay};
+use pacer_rig::scratch::Scratch;
+use pacer_rig::shape::Shape;
+use pacer_rig::system::{self, System, SystemSpec};
+use pacer_rig::wire::{Observer, Packet};
 
 /// A health site, where which page you read is the secret. The second and third differ only in time.
 const PAGES: [Page; 5] = [
@@ -66,7 +65,7 @@ pub(crate) struct Options {
     #[arg(long, value_name = "FILE")]
     picture: Option<PathBuf>,
     #[command(flatten)]
-    pacer: pacer::Choice,
+    pacer: pacer::BinaryOption,
 }
 
 /// What the observer saw of all pages, served one way.
@@ -214,8 +213,12 @@ fn three_machines(pacer: &Pacer, scratch: &Scratch, _: SocketAddr) -> Result<Vie
     system::require()?;
     println!("Booting the shaping VM, and a Linux guest with nginx, the driver and no NIC");
     let classes = VM_CLASS.replace("400ms", "900ms") + "[class.warm]\nsteady = true\nspacing = \"4ms\"\n";
-    let plan =
-        Plan { pages: &PAGES, classes: &classes, kernel_args: "lockdep.prove_locking=0", programs: &[] };
+    let plan = SystemSpec {
+        pages: &PAGES,
+        classes: &classes,
+        kernel_args: "lockdep.prove_locking=0",
+        programs: &[],
+    };
     let mut system = System::start(pacer, scratch, &plan)?;
     system.serve()?;
     // Emulated code is slowest the first time that it runs, and a steady class has no deadline.

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use pacer_rig::shape::Shape;
+
 use super::{PAGES, ROUNDS, View, axis, summary};
-use crate::support::shape::Shape;
 
 const MARGIN: f64 = 24.0;
 const LEFT: f64 = 168.0;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use pacer_rig::shape::Shape;
+
 use super::{PAGES, View, axis, summary};
-use crate::support::shape::Shape;
 
 const LABEL: usize = 18;
 const STRIP: usize = 38;

@@ -1,0 +1,121 @@
+//! One iperf3 download through Pacer and through GotaTun, a WireGuard in user space, over the same link.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::process::{self, Command};
+
+use anyhow::{Context, Result};
+use pacer_build::tools::WG;
+use pacer_rig::netns::{Link, Namespace};
+use pacer_rig::pacer::Pacer;
+use pacer_rig::process::{CommandExt, Process};
+use pacer_rig::rig::Rig;
+use pacer_rig::stats::Spread;
+use pacer_build::cache;
+use pacer_rig::iperf;
+use serde_json::Value;
+
+const GOTATUN_VERSION: &str = "0.10.2";
+const SECONDS: u32 = 5;
+const IPERF_PORT: u16 = 5201;
+const WIREGUARD_PORT: u16 = 51820;
+
+/// Both tunnels fill the link's 1,500 bytes: less IPv4 and UDP here, and less WireGuard's 32 bytes too there.
+const CELL_SIZE: usize = 1500 - 28;
+const WIREGUARD_MTU: usize = CELL_SIZE - 32;
+
+const CLASS: &str = "[class.default]\nsteady = true\nspacing = \"3us\"\nup_spacing = \"250us\"\n";
+const SHAPER: &str = "epoch = \"500us\"\nbatch_limit = 256\n";
+
+/// Measures, and prints the figures.
+pub fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
+    let gotatun = cache::cargo_tool("gotatun-cli", GOTATUN_VERSION, "gotatun")?;
+    println!(
+        "iperf3 goodput over veth, MTU 1500: median (range) of {rounds} alternating runs of {SECONDS} s"
+    );
+    let (mut realtime, mut ordinary, mut peer) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..rounds {
+        realtime.push(Rig::with(pacer, |rig| through_pacer(rig, true))?);
+        // GotaTun has no real-time priority, so this is the like-for-like figure.
+        ordinary.push(Rig::with(pacer, |rig| through_pacer(rig, false))?);
+        peer.push(Rig::with(pacer, |rig| through_gotatun(rig, &gotatun))?);
+    }
+    println!("  {:26}{:22}ratio to GotaTun", "", "Gbit/s");
+    for (name, rates) in [("Pacer, steady class", realtime), ("Pacer, realtime = false", ordinary)] {
+        let ratios: Vec<_> = rates.iter().zip(&peer).map(|(ours, theirs)| ours / theirs).collect();
+        println!("  {name:26}{:22}{}", Spread(&rates).to_string(), Spread(&ratios));
+    }
+    println!("  {:26}{}", format!("GotaTun {GOTATUN_VERSION}"), Spread(&peer));
+    Ok(())
+}
+
+fn through_pacer(rig: &mut Rig, realtime: bool) -> Result<f64> {
+    rig.set_shaper_settings(&format!("{SHAPER}realtime = {realtime}\n"));
+    rig.server.shaper += &format!("cell_size = {CELL_SIZE}\n");
+    let _server = rig.serve((Ipv4Addr::LOCALHOST, IPERF_PORT).into(), CLASS)?;
+    let client = rig.connect("default")?;
+    rate(rig, client.address)
+}
+
+fn through_gotatun(rig: &Rig, gotatun: &Path) -> Result<f64> {
+    let server = Peer::start(rig, gotatun, &rig.link.server, 1)?;
+    let client = Peer::start(rig, gotatun, &rig.link.client, 2)?;
+    server.trust(&client, (Link::CLIENT_V4, WIREGUARD_PORT).into())?;
+    client.trust(&server, (Link::SERVER_V4, WIREGUARD_PORT).into())?;
+    rate(rig, (server.address, IPERF_PORT).into())
+}
+
+/// Gigabits a second as the receiver counts them, after a first second that is left out.
+fn rate(rig: &Rig, address: SocketAddr) -> Result<f64> {
+    let _server = iperf::listen(rig, IPERF_PORT)?;
+    let report = iperf::download(rig, address, SECONDS).args(["--omit", "1"]).read()?;
+    let report: Value = serde_json::from_str(&report)?;
+    let bits = report["end"]["sum_received"]["bits_per_second"].as_f64();
+    Ok(bits.with_context(|| format!("iperf3 gave no result: {}", report["error"]))? / 1e9)
+}
+
+/// One end of a GotaTun tunnel.
+struct Peer<'a> {
+    host: &'a Namespace,
+    device: String,
+    address: Ipv4Addr,
+    public_key: String,
+    _process: Process,
+}
+
+impl<'a> Peer<'a> {
+    fn start(rig: &Rig, gotatun: &Path, host: &'a Namespace, number: u8) -> Result<Self> {
+        // The control socket takes the device's name, in a directory that all namespaces share.
+        let device = format!("wg{}-{number}", process::id());
+        let mut command = host.enter(&Command::new(gotatun));
+        command.args(["--foreground", "--disable-drop-privileges", "--verbosity", "error", &device]);
+        let mut process = Process::spawn(rig.scratch, "gotatun", &mut command)?;
+
+        let key = rig.scratch.write("wireguard.key", WG.command().arg("genkey").read()?)?;
+        let public_key = WG.command().arg("pubkey").stdin(File::open(&key)?).read()?.trim().to_owned();
+        let mut configure = host.enter(&WG.command());
+        configure.args(["set", &device, "listen-port", &WIREGUARD_PORT.to_string(), "private-key"]).arg(&key);
+        process.wait_for("GotaTun's control socket", |_| Ok(configure.read().ok()))?;
+
+        let address = Ipv4Addr::new(198, 51, 100, number);
+        host.ip(&format!("address add {address}/24 dev {device}"))?;
+        host.ip(&format!("link set dev {device} mtu {WIREGUARD_MTU} up"))?;
+        Ok(Self { host, device, address, public_key, _process: process })
+    }
+
+    fn trust(&self, other: &Peer, endpoint: SocketAddr) -> Result<()> {
+        (self.host.enter(&WG.command()))
+            .args(["set", &self.device, "peer", &other.public_key, "endpoint", &endpoint.to_string()])
+            .args(["allowed-ips", &other.address.to_string()])
+            .read()
+            .map(drop)
+    }
+}
+
+impl Drop for Peer<'_> {
+    fn drop(&mut self) {
+        // GotaTun leaves its control socket behind when it is stopped by a signal.
+        let _ = fs::remove_file(format!("/var/run/wireguard/{}.sock", self.device));
+    }
+}

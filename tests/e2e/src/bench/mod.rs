@@ -1,0 +1,8 @@
+//! The benchmarks of real processes. Each prints its figures beside a peer's, from one run.
+
+pub mod audit;
+pub mod goodput;
+pub mod hold;
+pub mod idle;
+pub mod latency;
+pub mod profile;

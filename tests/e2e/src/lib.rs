@@ -1,0 +1,18 @@
+//! The tests that see Pacer from outside: the suites of `cargo xtask test`, the soak, and the benchmarks of real
+//! processes.
+//!
+//! Most need root and outside tools, so they run on [`pacer_rig::runner`] and not under `cargo test`, which runs only
+//! the unit tests of their helpers.
+
+pub mod bench;
+pub mod build_ahead;
+pub mod c;
+pub mod lint;
+pub mod net;
+pub mod provider;
+pub mod services;
+pub mod soak;
+pub mod system;
+pub mod unit;
+pub mod vf;
+pub mod vm;

@@ -1,0 +1,32 @@
+//! The checks of the source and the docs. They need nothing but the Rust toolchain.
+
+mod promises;
+
+use anyhow::Result;
+use pacer_build::workspace;
+use pacer_rig::process::CommandExt;
+use pacer_rig::runner::{BUILD_TIME_LIMIT, Group, Suite, Test};
+
+/// `cargo xtask test lint`.
+pub const SUITE: Suite = Suite { name: "lint", about: "Formatting and lints", require: || Ok(()), groups };
+
+fn groups() -> Vec<Group> {
+    let mut tests = Vec::new();
+    // The fuzz targets are a workspace of their own, as cargo-fuzz wants.
+    for (prefix, manifest) in [("", "Cargo.toml"), ("fuzz ", "tests/fuzz/Cargo.toml")] {
+        tests.push(Test::new(format!("{prefix}rustfmt"), || rustfmt(manifest)));
+        tests.push(Test::new(format!("{prefix}clippy"), || clippy(manifest)).time_limit(BUILD_TIME_LIMIT));
+    }
+    tests.push(Test::new("each promise names a test", promises::check));
+    vec![Group::serial(tests)]
+}
+
+fn rustfmt(manifest: &str) -> Result<()> {
+    workspace::cargo().args(["fmt", "--manifest-path", manifest, "--all", "--check"]).run()
+}
+
+pub(crate) fn clippy(manifest: &str) -> Result<()> {
+    let mut cargo = workspace::cargo();
+    cargo.args(["clippy", "--manifest-path", manifest, "--workspace", "--all-targets"]);
+    cargo.args(["--", "--deny", "warnings"]).run()
+}

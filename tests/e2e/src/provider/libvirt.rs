@@ -1,0 +1,107 @@
+//! What `pacer shaper libvirt` prints, before libvirt's schema and an XML parser.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use pacer_build::tools::{VIRT_XML_VALIDATE, XMLLINT};
+use pacer_rig::pacer::Pacer;
+use pacer_rig::process::CommandExt;
+use pacer_rig::scratch::Scratch;
+use serde_json::{Value, json};
+
+/// Means something to XML, to JSON and to QEMU.
+const HOSTILE: &str = r#"/'"/><a>&amp;]]>,share=off\ é"#;
+/// The oddest names that a tenant can have.
+const TENANTS: [&str; 3] = ["vm", "_--_", "00000000000000000000000000000000"];
+
+fn print(pacer: &Pacer, config: &Path, tenants: &[&str]) -> Result<String> {
+    let mut command = pacer.command();
+    command.args(["shaper", "libvirt", "--config"]).arg(config);
+    command.args(tenants.iter().map(|tenant| format!("--tenant={tenant}"))).read()
+}
+
+fn config(dir: &str, network: &str, tenants: &[&str]) -> String {
+    let dir = json!(dir);
+    let mut text =
+        format!("run_dir = {dir}\n[vm]\nimage = {dir}\nnetwork = '{network}'\n[vm.libvirt]\ncores = '2,3'\n");
+    for (tenant, host) in tenants.iter().zip(15..) {
+        text += &format!("[tenant.{}]\naddress = '10.0.2.{host}/24'\n", json!(tenant));
+        if network == "user" {
+            text += &format!("forward = '127.0.0.{host}:7443'\n");
+        }
+    }
+    text
+}
+
+fn validate(file: &Path) -> Result<()> {
+    VIRT_XML_VALIDATE.command().arg(file).arg("domain").read().map(drop)
+}
+
+fn value(file: &Path, xpath: &str) -> Result<String> {
+    let text = XMLLINT.command().args(["--xpath", &format!("string({xpath})")]).arg(file).read()?;
+    Ok(text.trim_end_matches('\n').into())
+}
+
+/// Fails unless QEMU would read back each tenant's region, in this order.
+fn check_regions(file: &Path, tenants: &[&str]) -> Result<()> {
+    for (tenant, place) in tenants.iter().zip(1..) {
+        let object =
+            value(file, &format!("(//*[@value='-object'])[{place}]/following-sibling::*[1]/@value"))?;
+        let object: Value = serde_json::from_str(&object)?;
+        ensure!(
+            object["mem-path"] == format!("{HOSTILE}/{tenant}.region"),
+            "{tenant} has the region {object}"
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
+    for network in ["vfio:0000:01:1a.7", "tap:pacer0", "user", "none"] {
+        let config = scratch.write("shaper.toml", config(HOSTILE, network, &TENANTS))?;
+        let xml = print(pacer, &config, &[])?;
+        let file = scratch.write("domain.xml", &xml)?;
+        validate(&file)?;
+        check_regions(&file, &TENANTS)?;
+        ensure!(value(&file, "//kernel")? == format!("{HOSTILE}/pacer-loader"), "the image's path changed");
+        ensure!(value(&file, "//vcpupin[@vcpu=1]/@cpuset")? == "3", "the transmitter is not pinned");
+        let slot = value(&file, "//hostdev/source/address/@slot")?;
+        ensure!(slot == if network.starts_with("vfio") { "0x1a" } else { "" }, "the VF's slot is {slot:?}");
+        let spoilt = scratch.write("spoilt.xml", xml.replace("vcpupin", "vcpupun"))?;
+        ensure!(validate(&spoilt).is_err(), "virt-xml-validate accepts a spoilt domain");
+    }
+
+    // The last tenant is a live one, as `pacer tenant add` leaves it.
+    let state = scratch.path("state");
+    fs::create_dir(&state)?;
+    let live = format!("version = 1\n[tenant.{}]\naddress = '10.0.2.99/24'", TENANTS[2]);
+    fs::write(state.join("tenants.toml"), live)?;
+    let text = format!("state_dir = {}\n{}", json!(state), config(HOSTILE, "none", &TENANTS[..2]));
+    let file = scratch.write("shaper.toml", text)?;
+    let devices = print(pacer, &file, &TENANTS[1..])?;
+    let guest = "<name>guest</name><memory>524288</memory><os><type machine='q35'>hvm</type></os>";
+    let guest = scratch.write("guest.xml", format!("<domain type='kvm'>{guest}{devices}</domain>"))?;
+    validate(&guest)?;
+    check_regions(&guest, &TENANTS[1..])?;
+
+    let long = format!("/{}", "d".repeat(100));
+    for (text, asked, complaint) in [
+        (config("/run", "none", &["a'/><b"]), None, "a tenant's name is"),
+        (config("/run", "none", &TENANTS), Some("../vm"), "there is no tenant"),
+        (config("/run\n", "none", &TENANTS), None, "control character"),
+        (config("/run", "tap:a<b", &TENANTS), None, "a tap's name"),
+        (config(&long, "none", &TENANTS), None, "shorten `run_dir`"),
+        (config("/run", "none", &[]) + "name = 'a; destroy b'", None, "letters, digits"),
+        (config("/run", "none", &[]).replace("2,3", "2,2"), None, "a different processor"),
+        (String::new(), None, "add [vm]"),
+    ] {
+        fs::write(&file, text)?;
+        let outcome = print(pacer, &file, asked.as_slice()).map_err(|error| error.to_string());
+        ensure!(
+            outcome.as_ref().is_err_and(|error| error.contains(complaint)),
+            "no {complaint:?} in {outcome:?}"
+        );
+    }
+    Ok(())
+}

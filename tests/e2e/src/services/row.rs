@@ -1,0 +1,81 @@
+//! What every service reports.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use pacer_rig::pacer::Endpoint;
+
+/// A measure without Pacer, and through it.
+#[derive(Clone, Copy)]
+pub(crate) struct Pair<T> {
+    pub(crate) plain: T,
+    pub(crate) shaped: T,
+}
+
+pub(crate) struct Row {
+    pub(crate) name: String,
+    /// The median time of the service's unit of work.
+    pub(crate) latency: Pair<Duration>,
+    /// On the link, in both directions, for the same work.
+    pub(crate) bytes: Pair<u64>,
+    pub(crate) leaks: Leaks,
+    /// The audit's accuracy, and chance, as shares of 1.
+    pub(crate) audit: Option<(Pair<f64>, f64)>,
+}
+
+/// From the ledgers of a tunnel's ends.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Leaks {
+    pub(crate) resets: u64,
+    /// All but those of missed deadlines, which follow the machine's load and not the service.
+    pub(crate) bits: u64,
+    pub(crate) deadline_bits: u64,
+}
+
+impl Leaks {
+    pub(crate) fn of<'a>(ends: impl IntoIterator<Item = &'a Endpoint>) -> Result<Self> {
+        let mut leaks = Self::default();
+        for end in ends {
+            let ledger = end.status("/ledger")?;
+            for (kind, entry) in ledger.as_object().context("the ledger is no table")? {
+                let number = |field| entry[field].as_u64().with_context(|| format!("{kind} has no {field}"));
+                *if kind == "missed_deadline" { &mut leaks.deadline_bits } else { &mut leaks.bits } +=
+                    number("bits")?;
+                leaks.resets += if kind == "reset" { number("count")? } else { 0 };
+            }
+        }
+        Ok(leaks)
+    }
+
+    /// What was added to the same ledgers after `earlier`.
+    pub(crate) fn since(self, earlier: Self) -> Self {
+        Self {
+            resets: self.resets - earlier.resets,
+            bits: self.bits - earlier.bits,
+            deadline_bits: self.deadline_bits - earlier.deadline_bits,
+        }
+    }
+}
+
+/// In Markdown, as `docs/evaluation/performance.md` has it.
+pub(super) fn table(rows: &[Row]) -> String {
+    let mut text = String::from(
+        "| Service | Plain | Added latency | Added bandwidth | Resets | Ledger bits (deadlines) \
+         | Audit: plain, Pacer, chance |\n| --- | --- | --- | --- | --- | --- | --- |",
+    );
+    for Row { name, latency, bytes, leaks, audit } in rows {
+        let [plain, shaped] = [latency.plain, latency.shaped].map(|time| time.as_secs_f64() * 1e3);
+        let growth = 100.0 * (bytes.shaped as f64 / bytes.plain as f64 - 1.0);
+        let audit = audit.map_or("not run".into(), |(accuracy, chance)| {
+            [accuracy.plain, accuracy.shaped, chance].map(|share| format!("{:.0}%", 100.0 * share)).join(", ")
+        });
+        text += &format!(
+            "\n| {name} | {plain:.1} ms | {:+.1} ms | {growth:+.0}% | {} | {} ({}) | {audit} |",
+            shaped - plain,
+            leaks.resets,
+            leaks.bits,
+            leaks.deadline_bits
+        );
+    }
+    text
+}

@@ -1,0 +1,310 @@
+//! The web experiment of the paper's section 6.3, as `docs/guide/recipes/site.md` sets it up: nginx serves a site
+//! in three clusters over HTTPS, unshaped, from padded files, and through Pacer.
+
+mod pages;
+mod wrk;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use pacer_build::tools::{CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK};
+use pacer_rig::audit::{self, Audit, Sampler};
+use pacer_rig::curl;
+use pacer_rig::netns::{Link, Namespace};
+use pacer_rig::nginx::Nginx;
+use pacer_rig::pacer::{Endpoint, Pacer};
+use pacer_rig::process::{CommandExt, cpu_time, wait_for};
+use pacer_rig::recipe::Recipe;
+use pacer_rig::scratch::Scratch;
+
+use self::pages::{Cluster, Page};
+use self::wrk::Load;
+use super::row::{Leaks, Pair, Row};
+use super::{Length, Service};
+
+pub(super) const SERVICE: Service = Service {
+    name: "web",
+    claim: "a static site's pages arrive intact, each in its cluster's cells",
+    tools: &[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK],
+    run,
+};
+
+const ROUND_TRIP: Duration = Duration::from_millis(20);
+/// Where nginx also listens, to be reached without Pacer.
+const OPEN_PORT: u16 = 8443;
+const CONNECTIONS: [u32; 5] = [1, 4, 16, 64, 128];
+
+/// Buffers for every running response at once, and a shaper that leaves the two cores some time.
+const BUSY: &str =
+    "cells = 131072\nepoch = '2ms'\nbatch_limit = 512\nguest_delay = '50ms'\nrealtime = false\n";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Unshaped,
+    Padded,
+    Shaped,
+}
+
+const WAYS: [(Way, &str); 3] =
+    [(Way::Unshaped, "unshaped"), (Way::Padded, "padded files"), (Way::Shaped, "Pacer")];
+
+fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
+    let sizes = if length == Length::Full { pages::wikipedia()? } else { pages::seeded() };
+    Scratch::with(|scratch| {
+        let site = Site::build(pacer, scratch, &sizes)?;
+        if length == Length::Short {
+            return short(&site).map(|()| Vec::new());
+        }
+        for cluster in &site.clusters {
+            println!(
+                "   {} pages of up to {} bytes in {} cells",
+                cluster.pages.len(),
+                cluster.ceiling(),
+                cluster.cells
+            );
+        }
+        let (latency, leaks) = latency(&site.host(Link::long(ROUND_TRIP)?)?)?;
+        let (audit, bytes) = observe(&site.host(Link::new()?)?)?;
+        println!("   no delay: pages a second (mean latency, failures) with {CONNECTIONS:?} connections");
+        throughput(&site.host(Link::new()?)?, &WAYS, 2)?;
+        // A schedule does not wait for a busy server, so the peak needs one that was chosen for the load.
+        site.retime("150ms", "200us")?;
+        site.set_shaper_settings(BUSY)?;
+        throughput(&site.host(Link::new()?)?, &[(Way::Shaped, "Pacer, slow")], 6)?;
+        ensure!(
+            latency.shaped <= 2 * latency.plain,
+            "over {ROUND_TRIP:?}, Pacer more than doubles the latency"
+        );
+        audit.plain.expect("unshaped pages", "leak")?;
+        audit.shaped.expect("one cluster's pages", "pass")?;
+        let audit =
+            Some((Pair { plain: audit.plain.accuracy, shaped: audit.shaped.accuracy }, audit.shaped.chance));
+        Ok(vec![Row { name: "A Wikipedia page over 20 ms".into(), latency, bytes, leaks, audit }])
+    })
+}
+
+fn short(site: &Site) -> Result<()> {
+    // The recipe's times are for a machine that has nothing else to do.
+    site.retime("300ms", "500us")?;
+    site.set_shaper_settings("guest_delay = '150ms'\n")?;
+    let hosts = site.host(Link::long(ROUND_TRIP)?)?;
+    site.first.check(site.recipe.run(&hosts.link.client, "curl")?.as_bytes())?;
+
+    let start = Instant::now();
+    hosts.fetch(Way::Unshaped, &[site.first])?;
+    ensure!(start.elapsed() >= 3 * ROUND_TRIP, "TCP, TLS and a request took less than three round trips");
+
+    let handshake = site.clusters[2].cells;
+    for cluster in &site.clusters {
+        let [smallest, .., largest] = cluster.spread();
+        let before = hosts.slots()?;
+        hosts.fetch(Way::Shaped, &[smallest, largest])?;
+        let (slots, expected) = (hosts.slots()? - before, handshake + 2 * cluster.cells);
+        ensure!(slots == expected, "a handshake and two pages took {slots} slots, not {expected}");
+    }
+    let load = hosts.load(Way::Shaped, 4, 2)?;
+    ensure!(
+        load.answered > 0 && load.failed == 0,
+        "wrk had {} answers and {} failures",
+        load.answered,
+        load.failed
+    );
+    Ok(())
+}
+
+/// The median time of one client's fetches, once its congestion window is open.
+fn latency(hosts: &Hosts) -> Result<(Pair<Duration>, Leaks)> {
+    println!("   one connection over {ROUND_TRIP:?}: median, mean and 99th percentile");
+    let mut medians = Vec::new();
+    for (way, name) in WAYS {
+        hosts.load(way, 1, 2)?;
+        let Load { median, mean, p99, answered, failed, .. } = hosts.load(way, 1, 6)?;
+        println!(
+            "     {name:<12} {median:>7.1?} {mean:>7.1?} {p99:>7.1?}; {answered} pages, {failed} failed"
+        );
+        ensure!(answered > 0, "nothing was answered");
+        medians.push(median);
+    }
+    Ok((Pair { plain: medians[0], shaped: medians[2] }, Leaks::of([&hosts.server, &hosts.client])?))
+}
+
+/// Raises the load on a link with no delay. A peak counts only if 99% of its requests were answered.
+fn throughput(hosts: &Hosts, ways: &[(Way, &str)], seconds: u32) -> Result<()> {
+    for &(way, name) in ways {
+        hosts.load(way, 4, 1)?;
+        let loads =
+            CONNECTIONS.iter().map(|&count| hosts.load(way, count, seconds)).collect::<Result<Vec<_>>>()?;
+        let steps =
+            loads.iter().map(|load| format!("{:.0} ({:.1?}, {})", load.per_second, load.mean, load.failed));
+        println!("     {name:<12} {}", steps.collect::<Vec<_>>().join(", "));
+        let sound = loads.iter().filter(|load| 100 * load.failed < load.answered);
+        let Some(peak) = sound.max_by(|a, b| a.per_second.total_cmp(&b.per_second)) else {
+            println!("     {:<12} no peak: over 1% failed at every load", "");
+            continue;
+        };
+        println!("     {:<12} peak {:.0} at {:.1?}", "", peak.per_second, peak.mean);
+        if way == Way::Shaped {
+            limits(hosts, peak.connections, seconds)?;
+        }
+    }
+    Ok(())
+}
+
+/// Says where the processors' time goes at Pacer's peak.
+fn limits(hosts: &Hosts, connections: u32, seconds: u32) -> Result<()> {
+    let pids = [hosts.server.shaper_pid()?, hosts.server.process.id(), hosts.client.process.id()];
+    let used = || pids.iter().map(|&pid| cpu_time(pid)).collect::<Result<Vec<_>>>();
+    let (slots, before, start) = (hosts.slots()?, used()?, Instant::now());
+    hosts.load(Way::Shaped, connections, seconds)?;
+    let (time, after) = (start.elapsed().as_secs_f64(), used()?);
+    let [shaper, serve, connect] =
+        [0, 1, 2].map(|i| 100.0 * after[i].saturating_sub(before[i]).as_secs_f64() / time);
+    let cells = (hosts.slots()? - slots) as f64 / time;
+    println!(
+        "   there, {cells:.0} cells a second; of a core, the shaper takes {shaper:.0}%, serve {serve:.0}%, connect {connect:.0}%"
+    );
+    Ok(())
+}
+
+/// Audits four pages of the middle cluster, and counts the bytes that the workload puts on the link.
+fn observe(hosts: &Hosts) -> Result<(Pair<Audit>, Pair<u64>)> {
+    let site = hosts.site;
+    let watch = |way, port| -> Result<(Audit, u64)> {
+        let mut survey =
+            Sampler::start(site.scratch, &hosts.link.server, Link::DEVICE, port, Duration::from_millis(30))?;
+        let (pages, mut failed) = (site.clusters[1].spread(), 0);
+        for page in audit::shuffled(&pages, 20) {
+            // An overrun fails the fetch, and the audit should see that it changes nothing.
+            let fetch = || Ok(hosts.fetch(way, &[*page]).is_err());
+            failed += u32::from(survey.sample(&page.number.to_string(), fetch)?);
+        }
+        ensure!(failed <= 20, "{failed} of 80 audited fetches failed, so a pass would mean little");
+        let audit = survey.finish()?.audit(site.pacer)?;
+        let before = hosts.link.bytes()?;
+        let load = hosts.load(way, 1, 3)?;
+        Ok((audit, (hosts.link.bytes()? - before) / load.answered.max(1)))
+    };
+    let (plain, shaped) =
+        (watch(Way::Unshaped, OPEN_PORT)?, watch(Way::Shaped, hosts.server.address.port())?);
+    println!("   audit within a cluster, unshaped: {}\n   through Pacer: {}", plain.0, shaped.0);
+    Ok((Pair { plain: plain.0, shaped: shaped.0 }, Pair { plain: plain.1, shaped: shaped.1 }))
+}
+
+/// The files, and their classes.
+struct Site<'a> {
+    pacer: &'a Pacer,
+    scratch: &'a Scratch,
+    recipe: Recipe<'a>,
+    /// The page that the recipe fetches.
+    first: Page,
+    clusters: [Cluster; 3],
+    trace: Vec<Page>,
+}
+
+impl<'a> Site<'a> {
+    fn build(pacer: &'a Pacer, scratch: &'a Scratch, sizes: &[u64]) -> Result<Self> {
+        let recipe = Recipe::open("site", pacer, scratch)?;
+        let (www, padded) = (recipe.dir.join("www"), recipe.dir.join("padded"));
+        [&www, &padded].iter().try_for_each(fs::create_dir)?;
+        let pages: Vec<_> = sizes.iter().enumerate().map(|(number, &size)| Page { number, size }).collect();
+        pages.iter().try_for_each(|page| page.write(&www))?;
+        let host = Namespace::new()?;
+        recipe.run(&host, "keygen")?;
+        recipe.run(&host, "pacer cluster")?;
+        let clusters = Cluster::read_three(&fs::read_to_string(recipe.dir.join("site.map"))?, &pages)?;
+        let mut trace = Vec::new();
+        for (page, size) in pages::trace(&clusters) {
+            Page { size, ..page }.write(&padded)?;
+            trace.push(page);
+        }
+        Ok(Self { pacer, scratch, recipe, first: pages[0], clusters, trace })
+    }
+
+    /// Replaces the recipe's delay and spacing, for the hosts that start from now on.
+    fn retime(&self, delay: &str, spacing: &str) -> Result<()> {
+        let file = self.recipe.dir.join("classes.toml");
+        let classes = fs::read_to_string(&file)?;
+        ensure!(
+            classes.contains("\"10ms\"") && classes.contains("\"4us\""),
+            "the recipe's times have changed"
+        );
+        Ok(fs::write(file, classes.replace("10ms", delay).replace("4us", spacing))?)
+    }
+
+    /// Adds a `[shaper]` table, for the servers that start from now on.
+    fn set_shaper_settings(&self, shaper: &str) -> Result<()> {
+        let file = self.recipe.dir.join("classes.toml");
+        Ok(fs::write(&file, format!("{}\n[shaper]\n{shaper}", fs::read_to_string(&file)?))?)
+    }
+
+    /// Starts nginx and both ends of a tunnel.
+    fn host(&self, link: Link) -> Result<Hosts<'_>> {
+        let dir = self.recipe.dir.display();
+        let more = format!("listen {OPEN_PORT} ssl; root {dir}/www; location /padded/ {{ root {dir}; }}");
+        let nginx = Nginx::start_with(self.scratch, &link.server, &[], &more)?;
+        let (certificate, key) = nginx.identity();
+        fs::copy(&certificate, self.recipe.dir.join("site.crt"))?;
+        fs::copy(key, self.recipe.dir.join("site.key"))?;
+        let server = self.recipe.start(&link.server, "pacer serve")?;
+        let client = self.recipe.start(&link.client, "pacer connect")?;
+        client.wait_for_tunnel(1)?;
+        Ok(Hosts { site: self, certificate, client, server, _nginx: nginx, link })
+    }
+}
+
+struct Hosts<'a> {
+    site: &'a Site<'a>,
+    certificate: PathBuf,
+    client: Endpoint,
+    server: Endpoint,
+    _nginx: Nginx<'a>,
+    link: Link,
+}
+
+impl Hosts<'_> {
+    fn address(&self, way: Way) -> SocketAddr {
+        if way == Way::Shaped { self.client.address } else { (Link::SERVER_V4, OPEN_PORT).into() }
+    }
+
+    fn load(&self, way: Way, connections: u32, seconds: u32) -> Result<Load> {
+        let prefix = if way == Way::Padded { "/padded" } else { "" };
+        let paths: Vec<_> = self.site.trace.iter().map(|page| format!("{prefix}{}", page.path())).collect();
+        let site = format!("https://{}", self.address(way));
+        Load::run(self.site.scratch, &self.link.client, &site, &paths, connections, seconds)
+    }
+
+    /// Fetches and checks pages over one connection.
+    fn fetch(&self, way: Way, pages: &[Page]) -> Result<()> {
+        let mut curl = self.link.client.enter(&curl::command());
+        curl.args(["--connect-to", &format!("::{}", self.address(way)), "--cacert"]);
+        curl.arg(&self.certificate)
+            .args(pages.iter().map(|page| format!("https://127.0.0.1{}", page.path())));
+        let bodies = curl.read()?;
+        let mut rest = bodies.as_bytes();
+        for page in pages {
+            let body = rest.split_off(..page.size.try_into()?).context("a page was cut short")?;
+            page.check(body)?;
+        }
+        Ok(())
+    }
+
+    /// The server's slots so far, without replacements, once the wire is quiet.
+    fn slots(&self) -> Result<u64> {
+        let count = || -> Result<u64> {
+            let traffic = self.server.status("/traffic")?;
+            let count =
+                |name: &str| traffic[name].as_u64().with_context(|| format!("no {name} in the status"));
+            Ok(count("cells_sent")? - count("cells_lost")?)
+        };
+        // The status is up to 50 ms old.
+        let mut last = None;
+        wait_for("the count of slots to settle", || {
+            thread::sleep(Duration::from_millis(200));
+            let now = count()?;
+            Ok(last.replace(now).filter(|&before| before == now))
+        })
+    }
+}

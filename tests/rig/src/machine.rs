@@ -1,0 +1,83 @@
+//! An emulated Linux machine that runs shell commands for a test.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use anyhow::{Context, Result, bail, ensure};
+use pacer_build::linux::kernel::Kernel;
+use pacer_build::linux::qemu::Qemu;
+
+use crate::initramfs::Initramfs;
+use crate::process::{Process, TIMEOUT};
+use crate::scratch::Scratch;
+
+/// What sets one machine apart.
+pub struct MachineSpec {
+    pub cpus: u32,
+    pub memory_mib: u32,
+    /// More of the kernel's command line.
+    pub kernel_args: &'static str,
+    /// More of QEMU's. Without any, the machine has no NIC.
+    pub qemu_args: Vec<String>,
+    pub root: Initramfs,
+}
+
+/// Dropping it pulls the plug.
+pub struct Machine {
+    /// QEMU, whose log is the machine's console.
+    pub process: Process,
+    shell: BufReader<UnixStream>,
+}
+
+impl Machine {
+    /// Returns once the machine takes commands.
+    pub fn boot(scratch: &Scratch, qemu: &Qemu, kernel: &Kernel, spec: &MachineSpec) -> Result<Self> {
+        let (archive, socket) = (scratch.path("root.cpio"), scratch.path("shell.sock"));
+        spec.root.save(&archive)?;
+        let listener = UnixListener::bind(&socket)?;
+        listener.set_nonblocking(true)?;
+
+        let mut command = qemu.command();
+        command.args("-machine q35 -accel tcg -cpu max -nodefaults -no-reboot -display none".split(' '));
+        command.args(["-smp", &spec.cpus.to_string(), "-m", &spec.memory_mib.to_string()]);
+        command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(&archive);
+        // On a busy host the timer check fails at random, and panics the kernel.
+        let line = format!("console=ttyS0 loglevel=5 panic=-1 no_timer_check {}", spec.kernel_args);
+        command.args(["-serial", "stdio", "-append", &line]).args(&spec.qemu_args);
+        command.arg("-chardev").arg(format!("socket,id=shell,path={}", socket.display()));
+        command.args(["-device", "virtio-serial-pci", "-device", "virtconsole,chardev=shell"]);
+
+        let mut process = Process::spawn(scratch, "linux", &mut command)?;
+        let (shell, _) = process.wait_for("QEMU to start", |_| Ok(listener.accept().ok()))?;
+        shell.set_read_timeout(Some(2 * TIMEOUT))?;
+        let mut machine = Self { process, shell: BufReader::new(shell) };
+        machine.answer().context("Linux did not boot")?;
+        std::fs::remove_file(archive)?;
+        Ok(machine)
+    }
+
+    /// Runs one line of shell and returns what it printed. Any command in it that fails is an error.
+    pub fn run(&mut self, line: &str) -> Result<String> {
+        ensure!(!line.contains('\n'), "{line:?} is more than one line");
+        writeln!(self.shell.get_ref(), "{line}")?;
+        self.answer().with_context(|| format!("`{line}` failed in the Linux machine"))
+    }
+
+    /// Starts a command that prints to the console, and returns its process id in the machine.
+    pub fn spawn(&mut self, command: &str) -> Result<u32> {
+        Ok(self.run(&format!("{command} >/dev/console 2>&1 & echo $!"))?.parse()?)
+    }
+
+    fn answer(&mut self) -> Result<String> {
+        let mut output = String::new();
+        for line in self.shell.by_ref().split(b'\n') {
+            let line = String::from_utf8_lossy(&line.context("no answer")?).into_owned();
+            match line.strip_prefix("@status ") {
+                Some("0") => return Ok(output.trim().into()),
+                Some(status) => bail!("status {status}: {}", output.trim()),
+                None => output += &(line + "\n"),
+            }
+        }
+        bail!("the machine stopped")
+    }
+}

@@ -1,0 +1,172 @@
+//! Network namespaces, and a pair of them joined by a veth link.
+//!
+//! The namespaces have no names and no route out. Each lives only as long as its descriptor or a process
+//! in it, so even a killed run leaves nothing to clean up.
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::AsRawFd;
+use std::process::{self, Command};
+use std::time::Duration;
+use std::{io, panic, thread};
+
+use anyhow::{Context, Result};
+use nix::sched::{CloneFlags, setns, unshare};
+use pacer_build::tools::{ETHTOOL, IP, NSENTER, TC};
+use serde_json::Value;
+
+use crate::delay::{self, DelayLine};
+use crate::process::{CommandExt, wait_until};
+
+/// The bytes of a full Ethernet frame.
+const FRAME: u64 = 1514;
+
+pub struct Namespace(File);
+
+impl Namespace {
+    /// A new namespace with its loopback device up.
+    pub fn new() -> Result<Self> {
+        let namespace = Self(on_new_thread(|| {
+            unshare(CloneFlags::CLONE_NEWNET)
+                .context("cannot make a network namespace: run as root, with CAP_SYS_ADMIN")?;
+            Ok(File::open("/proc/thread-self/ns/net")?)
+        })?);
+        namespace.ip("link set lo up")?;
+        Ok(namespace)
+    }
+
+    /// The program and arguments of `command`, to be run in this namespace under the same process id.
+    pub fn enter(&self, command: &Command) -> Command {
+        let mut entered = NSENTER.command();
+        entered.arg(format!("--net={}", self.path())).arg(command.get_program()).args(command.get_args());
+        entered
+    }
+
+    /// Calls `open` in this namespace. A socket stays in the namespace that it was made in.
+    pub fn open<T: Send>(&self, open: impl FnOnce() -> io::Result<T> + Send) -> Result<T> {
+        on_new_thread(|| {
+            setns(&self.0, CloneFlags::CLONE_NEWNET)?;
+            Ok(open()?)
+        })
+    }
+
+    /// Runs `ip` with arguments that spaces separate.
+    pub fn ip(&self, arguments: &str) -> Result<String> {
+        self.enter(&IP.command()).args(arguments.split(' ')).read()
+    }
+
+    /// Makes `device` a bottleneck for what it sends: a token bucket, behind a queue that drops at its tail.
+    fn limit(&self, device: &str, bits_per_second: u64, queue: Duration) -> Result<()> {
+        let bytes_in = |time: Duration| {
+            bits_per_second / 8 * (1000 * time.as_secs() + u64::from(time.subsec_millis())) / 1000
+        };
+        // The bucket must hold a frame, and enough to keep the rate when the kernel's timer is late.
+        let burst = bytes_in(Duration::from_millis(2)).max(2 * FRAME);
+        let limit = bytes_in(queue).max(10 * FRAME);
+        let arguments = format!(
+            "qdisc replace dev {device} root tbf rate {bits_per_second}bit burst {burst} limit {limit}"
+        );
+        self.enter(&TC.command()).args(arguments.split(' ')).read().map(drop)
+    }
+
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
+    }
+}
+
+fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|cause| panic::resume_unwind(cause))
+}
+
+/// A server's and a client's namespace, joined by a link with an MTU of 1,500.
+pub struct Link {
+    /// What lies between the ends of a long link. It stops before they go.
+    middle: Option<(DelayLine, Namespace)>,
+    pub server: Namespace,
+    pub client: Namespace,
+}
+
+impl Link {
+    /// The name of the link's device, at both ends.
+    pub const DEVICE: &str = "wire0";
+    pub const SERVER_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+    pub const CLIENT_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
+    pub const SERVER_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
+    pub const CLIENT_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
+
+    /// The devices in the middle of a long link, with their indexes: toward the server, and toward the client.
+    const MIDDLE: [(&str, i32); 2] = [("up0", 100), ("down0", 101)];
+
+    pub fn new() -> Result<Self> {
+        let (server, client, device) = (Namespace::new()?, Namespace::new()?, Self::DEVICE);
+        server.ip(&format!("link add name {device} type veth peer name {device} netns {}", client.path()))?;
+        Self::bring_up(server, client, None)
+    }
+
+    /// A link that adds `round_trip`, half of it each way.
+    pub fn long(round_trip: Duration) -> Result<Self> {
+        let (server, middle, client) = (Namespace::new()?, Namespace::new()?, Namespace::new()?);
+        let join = |end: &Namespace, (name, index)| {
+            let (device, end) = (Self::DEVICE, end.path());
+            middle.ip(&format!(
+                "link add name {name} index {index} type veth peer name {device} netns {end}"
+            ))?;
+            // With no address, the middle sends nothing of its own.
+            middle.ip(&format!("link set dev {name} addrgenmode none"))?;
+            middle.ip(&format!("link set dev {name} up"))?;
+            middle.open(|| delay::tap(index))
+        };
+        let taps = [join(&server, Self::MIDDLE[0])?, join(&client, Self::MIDDLE[1])?];
+        Self::bring_up(server, client, Some((DelayLine::start(taps, round_trip / 2)?, middle)))
+    }
+
+    fn bring_up(
+        server: Namespace,
+        client: Namespace,
+        middle: Option<(DelayLine, Namespace)>,
+    ) -> Result<Self> {
+        let device = Self::DEVICE;
+        for (end, v4, v6) in
+            [(&server, Self::SERVER_V4, Self::SERVER_V6), (&client, Self::CLIENT_V4, Self::CLIENT_V6)]
+        {
+            end.ip(&format!("address add {v4}/24 dev {device}"))?;
+            end.ip(&format!("address add {v6}/64 dev {device} nodad"))?;
+            // A link-local address would appear a second or two later, and a browser drops its requests at that.
+            end.ip(&format!("link set dev {device} addrgenmode none"))?;
+            end.ip(&format!("link set dev {device} up"))?;
+        }
+        for end in [&server, &client] {
+            wait_until("the link", || Ok(end.ip(&format!("link show dev {device}"))?.contains("state UP")))?;
+        }
+        Ok(Self { middle, server, client })
+    }
+
+    /// Holds each direction to a rate, with a queue of 50 ms. A long link has the queue in its middle, as a router
+    /// would. On a sender's own device, the kernel keeps TCP from filling it.
+    pub fn limit(&self, bits_per_second: u64) -> Result<()> {
+        self.disable_offloads()?;
+        let queue = Duration::from_millis(50);
+        let places = match &self.middle {
+            Some((_, middle)) => Self::MIDDLE.map(|(device, _)| (middle, device)),
+            None => [&self.server, &self.client].map(|end| (end, Self::DEVICE)),
+        };
+        places.iter().try_for_each(|(host, device)| host.limit(device, bits_per_second, queue))
+    }
+
+    /// All that has crossed it, both ways.
+    pub fn bytes(&self) -> Result<u64> {
+        let links: Value =
+            serde_json::from_str(&self.client.ip(&format!("-j -s link show {}", Self::DEVICE))?)?;
+        let bytes = ["rx", "tx"].iter().map(|way| links[0]["stats64"][way]["bytes"].as_u64());
+        bytes.sum::<Option<u64>>().context("ip gave no counts")
+    }
+
+    /// Makes the kernel split batches before the link, so that a capture shows what a cable would carry.
+    pub fn disable_offloads(&self) -> Result<()> {
+        for end in [&self.server, &self.client] {
+            let features = ["tx-udp-segmentation", "tso", "gso", "gro"].map(|feature| [feature, "off"]);
+            end.enter(&ETHTOOL.command()).args(["-K", Self::DEVICE]).args(features.as_flattened()).read()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,13 @@
+//! The builds that cargo cannot do alone: the shaping VM's image, the test kernel, the guest driver and the Debian
+//! packages. `cargo xtask` and the end-to-end tests both call them.
+
+#![allow(missing_docs)]
+
+pub mod cache;
+pub mod command;
+pub mod image;
+pub mod linux;
+pub mod module;
+pub mod package;
+pub mod tools;
+pub mod workspace;

@@ -1,0 +1,79 @@
+//! The Debian packages, from the files in `packaging`.
+
+mod copyright;
+mod deb;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use self::deb::{Package, VERSION};
+use crate::command::CommandExt;
+use crate::image;
+use crate::tools::{self, DPKG, DPKG_DEB, DPKG_SHLIBDEPS, GZIP, STRIP};
+use crate::workspace::{self, files_under};
+
+pub const UNITS: [&str; 3] = ["pacer-shaper.service", "pacer-serve@.service", "pacer-connect@.service"];
+
+/// Files of the checkout, and where they are installed.
+const FILES: [(&str, &str); 5] = [
+    ("packaging/shaper.toml", "etc/pacer/shaper.toml"),
+    ("packaging/alerts.yml", "usr/share/pacer/alerts.yml"),
+    ("packaging/systemd/pacer.sysusers", "usr/lib/sysusers.d/pacer.conf"),
+    ("packaging/systemd/pacer.tmpfiles", "usr/lib/tmpfiles.d/pacer.conf"),
+    ("SECURITY.md", "usr/share/doc/pacer/SECURITY.md"),
+];
+
+pub fn require() -> Result<()> {
+    tools::require(&[DPKG, DPKG_DEB, DPKG_SHLIBDEPS, GZIP, STRIP])
+}
+
+pub fn command_package(pacer: &Path, out: &Path) -> Result<PathBuf> {
+    const PROGRAM: &str = "usr/bin/pacer";
+    const DOC: &str = "usr/share/doc/pacer";
+
+    let package = Package::new("pacer")?;
+    fs::create_dir_all(package.path("usr/bin"))?;
+    let mut strip = STRIP.command();
+    strip.args(["--remove-section=.comment", "-o"]).arg(package.path(PROGRAM)).arg(pacer).run()?;
+    Command::new(pacer).args(["manual", "--out"]).arg(package.path("usr/share")).read()?;
+    package.compress("usr/share/man")?;
+
+    for (source, path) in FILES {
+        package.copy(source, path)?;
+    }
+    for unit in UNITS {
+        package.copy(format!("packaging/systemd/{unit}"), &format!("lib/systemd/system/{unit}"))?;
+    }
+    for page in files_under(&workspace::root().join("docs"))? {
+        package.copy(Path::new("docs").join(&page), &format!("{DOC}/{}", page.display()))?;
+    }
+    for script in ["postinst", "prerm", "postrm"] {
+        package.copy(format!("packaging/debian/{script}"), &format!("DEBIAN/{script}"))?;
+        package.make_executable(&format!("DEBIAN/{script}"))?;
+    }
+    copyright::write(&package, DOC, &copyright::linked("Cargo.toml".as_ref(), &["--package=pacer"])?)?;
+
+    let helpers = "systemd | systemd-standalone-sysusers, systemd | systemd-standalone-tmpfiles";
+    let depends = format!("{}, {helpers}", package.libraries(PROGRAM)?);
+    package.build(&depends, out)
+}
+
+pub fn image_package(image: &Path, out: &Path) -> Result<PathBuf> {
+    let package = Package::new("pacer-shaper-vm")?;
+    for file in ["pacer-loader", "pacer-shaper"] {
+        package.copy(image.join(file), &format!("usr/lib/pacer/image/{file}"))?;
+    }
+    package
+        .copy("packaging/debian/pacer-shaper-vm.lintian", "usr/share/lintian/overrides/pacer-shaper-vm")?;
+
+    let unikernel = Path::new("shaper-vm/unikernel/Cargo.toml");
+    let mut crates = copyright::linked(unikernel, &["--workspace", "--target=x86_64-unknown-hermit"])?;
+    let (kernel, selection) = image::kernel_manifest()?;
+    crates.extend(copyright::linked(&kernel, &selection)?);
+    copyright::write(&package, "usr/share/doc/pacer-shaper-vm", &crates)?;
+    // The supervisor and the VM must speak one version of the control channel.
+    package.build(&format!("pacer (= {VERSION}), qemu-system-x86"), out)
+}

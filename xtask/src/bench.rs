@@ -1,0 +1,110 @@
+//! `cargo xtask bench`: each figure beside its peer, from one run.
+
+use std::fs;
+use std::thread::available_parallelism;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use pacer_build::tools::{self, CURL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TCPDUMP, WG};
+use pacer_build::workspace;
+use pacer_e2e::bench::{audit, goodput, hold, idle, latency, profile};
+use pacer_e2e::services;
+use pacer_rig::pacer;
+use pacer_rig::process::CommandExt;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Run this benchmark [default: engine, goodput, latency and idle]
+    #[arg(value_enum)]
+    benchmark: Option<Benchmark>,
+    /// Run only the services whose names contain this
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    only: String,
+    /// How many times to repeat each measurement of real processes
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=100))]
+    rounds: u32,
+    /// How many epochs `masking` measures in all
+    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(20_000..=100_000_000))]
+    epochs: u32,
+    #[command(flatten)]
+    pacer: pacer::BinaryOption,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// The engine's cost per cell, the masked transmitter's rate, and memory per tunnel
+    Engine,
+    /// Whether release times, missed deadlines or a fixed-time section show a secret
+    Masking,
+    /// iperf3 through a steady class beside GotaTun (needs root)
+    Goodput,
+    /// What a request takes beyond the round trip and its schedule (needs root)
+    Latency,
+    /// The processor time and traffic of an idle tunnel (needs root)
+    Idle,
+    /// What a client learns by timing its own requests, with and without `serve --hold`
+    Hold,
+    /// Schedules fitted to a recorded nginx beside the paper's recipe (needs root)
+    Profile,
+    /// What `pacer audit` learns unshaped, through Pacer, and from a planted leak (needs root)
+    Audit,
+    /// The recipes on real programs, plain and through Pacer (needs root)
+    Services,
+}
+
+impl Benchmark {
+    fn require(self) -> Result<()> {
+        match self {
+            Self::Engine | Self::Masking | Self::Hold => return Ok(()),
+            Self::Services => return services::require(),
+            Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
+            Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
+            Self::Profile => tools::require(&[IP, NGINX, NSENTER, OPENSSL])?,
+            Self::Audit => tools::require(&[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP])?,
+        }
+        pacer_rig::require_root()
+    }
+
+    fn run(self, options: &Options) -> Result<()> {
+        match self {
+            Self::Engine => {
+                ["cost", "transmitter", "memory"].into_iter().try_for_each(|name| direct(&[name]))
+            }
+            Self::Masking => direct(&["masking", &options.epochs.to_string()]),
+            Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
+            Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
+            Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
+            Self::Hold => hold::run(&options.pacer.resolve()?),
+            Self::Profile => profile::run(&options.pacer.resolve()?),
+            Self::Audit => audit::run(&options.pacer.resolve()?),
+            Self::Services => services::bench(&options.pacer.resolve()?, &options.only),
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    const SPEED: &[Benchmark] = &[Benchmark::Engine, Benchmark::Goodput, Benchmark::Latency, Benchmark::Idle];
+    let benchmarks = if options.benchmark.is_some() { options.benchmark.as_slice() } else { SPEED };
+    benchmarks.iter().try_for_each(|benchmark| benchmark.require())?;
+    println!("{}", machine()?);
+    for benchmark in benchmarks {
+        println!();
+        benchmark.run(options)?;
+    }
+    Ok(())
+}
+
+/// Runs one of the benchmarks that drive the engine directly.
+fn direct(arguments: &[&str]) -> Result<()> {
+    workspace::cargo().args(["run", "--quiet", "--release", "-p", "pacer-bench", "--"]).args(arguments).run()
+}
+
+fn machine() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
+    let kernel = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    let load = fs::read_to_string("/proc/loadavg")?;
+    let load = load.split(' ').next().unwrap_or_default();
+    Ok(format!("{model}, {} cores, Linux {}, load average {load}", available_parallelism()?, kernel.trim()))
+}
