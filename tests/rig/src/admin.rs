@@ -9,7 +9,9 @@ use serde_json::Value;
 use crate::pacer::Pacer;
 use crate::process::CommandExt;
 
+/// The means to send commands to one shaper.
 pub struct Admin<'a> {
+    /// The binary that sends them.
     pub pacer: &'a Pacer,
     /// The shaper's `shaper.toml`.
     pub file: PathBuf,
@@ -28,6 +30,7 @@ impl Admin<'_> {
         self.command(words).read()
     }
 
+    /// What `pacer shaper status --json` prints.
     pub fn status(&self) -> Result<Value> {
         serde_json::from_str(&self.run("shaper status --json")?)
             .context("pacer shaper status printed no JSON")

@@ -26,8 +26,11 @@ pub struct Audit {
     pub verdict: String,
     /// A share of 1, like the next two.
     pub accuracy: f64,
+    /// The confidence interval of the accuracy.
     pub interval: [f64; 2],
+    /// The accuracy of guessing.
     pub chance: f64,
+    /// The whole report.
     pub json: Value,
 }
 
@@ -123,6 +126,7 @@ impl Sampler {
         self.samples.push((label.into(), time, client));
     }
 
+    /// Waits until something has passed, and then nothing but notes for the gap.
     pub fn wait_for_quiet(&mut self) -> Result<()> {
         wait_until("the wire to go quiet", || {
             self.read()?;
@@ -175,6 +179,7 @@ pub struct Samples {
 }
 
 impl Samples {
+    /// Runs `pacer audit` on them.
     pub fn audit(&self, pacer: &Pacer) -> Result<Audit> {
         let (port, gap) = (self.port.to_string(), self.gap.as_millis().to_string());
         Audit::run(pacer.command().arg("audit").arg(&self.dir).args(["--port", &port, "--gap", &gap]))

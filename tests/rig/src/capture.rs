@@ -11,6 +11,7 @@ use crate::scratch::Scratch;
 use crate::tcpdump::{Record, Tcpdump};
 use crate::wire::{Direction, Observer, Packet};
 
+/// A running tcpdump, as an [`Observer`].
 pub struct Capture {
     server: IpAddr,
     seen: RefCell<(Tcpdump, Vec<Packet>)>,

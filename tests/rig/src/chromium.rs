@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::process::{TIMEOUT, wait_until};
 use crate::scratch::Scratch;
 
+/// A running browser, which ends when this is dropped.
 pub struct Chromium {
     child: Child,
     pipe: BufReader<UnixStream>,

@@ -9,7 +9,9 @@ use crate::http::Page;
 use crate::shape::Shape;
 use crate::wire::{CELL_SIZE, Observer};
 
+/// The cells of a request in [`Timing::class`].
 pub const REQUEST_CELLS: usize = 2;
+/// The cells of a response in [`Timing::class`].
 pub const CELLS: usize = 16;
 const QUIET: Duration = Duration::from_millis(100);
 /// Fetches of each page. A leak shows in every one and noise does not, so a noisy run goes on for longer.
@@ -25,9 +27,11 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// The shaper runs in an emulated machine.
     pub const EMULATED: Self = Self { tolerance: 100, work: 300, delay: 800 };
     /// The pages come from an emulated guest too.
     pub const GUEST: Self = Self { delay: 1500, ..Self::EMULATED };
+    /// The shaper's emulator itself runs in an emulated machine.
     pub const NESTED: Self = Self { tolerance: 450, work: 1000, delay: 2000 };
 
     /// The full page takes every cell.

@@ -9,15 +9,19 @@ use anyhow::{Context, Result, ensure};
 
 use crate::tcp::{self, ANY_PORT, Server};
 
+/// A page whose body is generated from its path and size.
 #[derive(Clone, Copy)]
 pub struct Page {
+    /// The path of its URL.
     pub path: &'static str,
+    /// The length of its body, in bytes.
     pub size: usize,
     /// How long the server works on it before it answers.
     pub work: Duration,
 }
 
 impl Page {
+    /// A page that takes the server `work_ms` milliseconds.
     pub const fn new(path: &'static str, size: usize, work_ms: u64) -> Self {
         Self { path, size, work: Duration::from_millis(work_ms) }
     }

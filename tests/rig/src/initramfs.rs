@@ -12,12 +12,14 @@ use pacer_build::tools::{BUSYBOX, LDD};
 const DIRECTORY: u32 = 0o040_755;
 const REGULAR: u32 = 0o100_000;
 
+/// The files of a machine's root file system.
 pub struct Initramfs {
     /// Modes and contents. In this order a directory comes before what it holds, as the kernel needs.
     entries: BTreeMap<PathBuf, (u32, Vec<u8>)>,
 }
 
 impl Initramfs {
+    /// Only busybox, `init` and the lists of users and groups.
     pub fn new() -> Result<Self> {
         let mut root = Self { entries: BTreeMap::new() };
         root.write("/init", 0o755, include_str!("init.sh"));
@@ -27,6 +29,7 @@ impl Initramfs {
         Ok(root)
     }
 
+    /// Adds a file, and the directories above it.
     pub fn write(&mut self, path: impl AsRef<Path>, permissions: u32, contents: impl Into<Vec<u8>>) {
         let path = path.as_ref();
         for dir in path.ancestors().skip(1) {

@@ -3,8 +3,6 @@
 //!
 //! Whatever starts a process, a thread or a namespace ends it when dropped.
 
-#![allow(missing_docs)]
-
 pub mod admin;
 pub mod audit;
 pub mod capture;

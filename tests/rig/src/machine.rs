@@ -13,12 +13,15 @@ use crate::scratch::Scratch;
 
 /// What sets one machine apart.
 pub struct MachineSpec {
+    /// How many processors it has.
     pub cpus: u32,
+    /// Its memory, in mebibytes.
     pub memory_mib: u32,
     /// More of the kernel's command line.
     pub kernel_args: &'static str,
     /// More of QEMU's. Without any, the machine has no NIC.
     pub qemu_args: Vec<String>,
+    /// Its root file system.
     pub root: Initramfs,
 }
 

@@ -21,6 +21,7 @@ use crate::process::{CommandExt, wait_until};
 /// The bytes of a full Ethernet frame.
 const FRAME: u64 = 1514;
 
+/// A network namespace, held open by a descriptor.
 pub struct Namespace(File);
 
 impl Namespace {
@@ -69,6 +70,7 @@ impl Namespace {
         self.enter(&TC.command()).args(arguments.split(' ')).read().map(drop)
     }
 
+    /// A path by which another program can name it, while this process lives.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
     }
@@ -82,21 +84,28 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
 pub struct Link {
     /// What lies between the ends of a long link. It stops before they go.
     middle: Option<(DelayLine, Namespace)>,
+    /// The server's host.
     pub server: Namespace,
+    /// The client's host.
     pub client: Namespace,
 }
 
 impl Link {
     /// The name of the link's device, at both ends.
     pub const DEVICE: &str = "wire0";
+    /// The server's IPv4 address.
     pub const SERVER_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+    /// The client's IPv4 address.
     pub const CLIENT_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2));
+    /// The server's IPv6 address.
     pub const SERVER_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1));
+    /// The client's IPv6 address.
     pub const CLIENT_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
 
     /// The devices in the middle of a long link, with their indexes: toward the server, and toward the client.
     const MIDDLE: [(&str, i32); 2] = [("up0", 100), ("down0", 101)];
 
+    /// A link with no added delay.
     pub fn new() -> Result<Self> {
         let (server, client, device) = (Namespace::new()?, Namespace::new()?, Self::DEVICE);
         server.ip(&format!("link add name {device} type veth peer name {device} netns {}", client.path()))?;

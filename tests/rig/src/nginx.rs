@@ -14,9 +14,12 @@ use crate::process::{CommandExt, Process};
 use crate::scratch::Scratch;
 use crate::tcp::{ANY_PORT, Server};
 
+/// The scheme of a URL.
 #[derive(Clone, Copy)]
 pub enum Scheme {
+    /// Plain text.
     Http,
+    /// TLS, with a self-signed certificate.
     Https,
 }
 
@@ -31,6 +34,7 @@ impl Scheme {
     }
 }
 
+/// A running nginx, and the application behind it.
 pub struct Nginx<'a> {
     scratch: &'a Scratch,
     certificate: PathBuf,

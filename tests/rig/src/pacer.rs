@@ -45,18 +45,22 @@ impl BinaryOption {
 pub struct Pacer(PathBuf);
 
 impl Pacer {
+    /// The binary at this path.
     pub fn at(path: PathBuf) -> Self {
         Self(path)
     }
 
+    /// Where it is.
     pub fn path(&self) -> &Path {
         &self.0
     }
 
+    /// A command with no arguments yet.
     pub fn command(&self) -> Command {
         Command::new(&self.0)
     }
 
+    /// Makes a key file, and returns its path.
     pub fn keygen(&self, scratch: &Scratch) -> Result<PathBuf> {
         let key = scratch.path("client.key");
         self.command().args(["keygen", "--out"]).arg(&key).read()?;
@@ -109,7 +113,9 @@ impl Pacer {
 
 /// A running `pacer serve` or `pacer connect`.
 pub struct Endpoint {
+    /// Where it listens.
     pub address: SocketAddr,
+    /// Its process.
     pub process: Process,
     binary: PathBuf,
     socket: PathBuf,
@@ -124,6 +130,7 @@ impl Endpoint {
         status["processes"][0].pointer(pointer).cloned().with_context(|| format!("no {pointer} in {status}"))
     }
 
+    /// Like [`Self::status`], for a counter.
     pub fn count(&self, pointer: &str) -> Result<u64> {
         self.status(pointer)?.as_u64().with_context(|| format!("{pointer} is not a number"))
     }

@@ -45,6 +45,7 @@ pub struct Process {
 }
 
 impl Process {
+    /// Starts `command`, with its output in a log of `scratch` that is named after `name`.
     pub fn spawn(scratch: &Scratch, name: &str, command: &mut Command) -> Result<Self> {
         let log = scratch.path(&format!("{name}.log"));
         let file = File::create(&log)?;
@@ -53,10 +54,12 @@ impl Process {
         Ok(Self { name: name.into(), child, log })
     }
 
+    /// Its process id.
     pub fn id(&self) -> u32 {
         self.child.id()
     }
 
+    /// The file that takes its output.
     pub fn log_path(&self) -> &Path {
         &self.log
     }
@@ -120,6 +123,7 @@ impl Drop for Process {
     }
 }
 
+/// Sends a signal to a process.
 pub fn signal(pid: u32, signal: Signal) -> Result<()> {
     Ok(kill(Pid::from_raw(pid.try_into()?), signal)?)
 }

@@ -23,6 +23,7 @@ pub const PORT: u16 = 7443;
 /// A `shaper.toml`.
 #[derive(Clone)]
 pub struct Config {
+    /// The shaper's epoch. Its margins and delays are derived from it.
     pub epoch: Duration,
     /// The `[vm]` table: names, and values in TOML.
     vm: Vec<(&'static str, Value)>,
@@ -48,6 +49,7 @@ impl Config {
         self
     }
 
+    /// Adds a tenant on [`PORT`], with these further lines in its table.
     pub fn tenant(&mut self, name: &str, lines: &str) {
         let _ = write!(self.tenants, "\n[tenant.{name}]\nport = {PORT}\n{lines}\n");
     }
@@ -65,6 +67,7 @@ impl Config {
         Ok(forward)
     }
 
+    /// The text of the file.
     pub fn text(&self) -> String {
         let epoch = self.epoch.as_micros();
         let vm: String = self.vm.iter().map(|(name, value)| format!("{name} = {value}\n")).collect();
@@ -94,7 +97,9 @@ pub fn free_udp_port() -> Result<SocketAddr> {
 
 /// A running `pacer shaper run`.
 pub struct Provider<'a> {
+    /// The supervisor.
     pub process: Process,
+    /// For commands to the supervisor.
     pub admin: Admin<'a>,
     scratch: &'a Scratch,
     client_settings: PathBuf,
@@ -132,6 +137,7 @@ impl<'a> Provider<'a> {
         })
     }
 
+    /// Rewrites the supervisor's file, and signals it to read that.
     pub fn reload(&self, config: &Config) -> Result<()> {
         fs::write(&self.admin.file, config.text())?;
         process::signal(self.process.id(), Signal::SIGHUP)
@@ -145,6 +151,7 @@ impl<'a> Provider<'a> {
         self.wait_until_ready(1)
     }
 
+    /// The file of a tenant's region.
     pub fn region(&self, name: &str) -> PathBuf {
         self.admin.file.with_file_name(format!("run/{name}.region"))
     }

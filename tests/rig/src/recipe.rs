@@ -15,6 +15,7 @@ use crate::pacer::{Endpoint, Pacer};
 use crate::process::CommandExt;
 use crate::scratch::Scratch;
 
+/// The commands of one page, and a directory with its files.
 pub struct Recipe<'a> {
     /// The directory that its commands run in.
     pub dir: PathBuf,

@@ -41,6 +41,7 @@ impl Recording {
 
 /// Relays datagrams between a server and its latest client.
 pub struct UdpRelay {
+    /// Where clients reach the relay.
     pub address: SocketAddr,
     recording: Arc<Recording>,
 }
@@ -87,12 +88,14 @@ impl Observer for UdpRelay {
 
 /// Relays TCP connections, and records their bytes cut into the segments that Ethernet would carry.
 pub struct TcpRelay {
+    /// Where clients reach the relay.
     pub address: SocketAddr,
     recording: Arc<Recording>,
     _server: Server,
 }
 
 impl TcpRelay {
+    /// Listens on a free loopback port.
     pub fn start(server: SocketAddr) -> Result<Self> {
         let recording = Recording::new();
         let shared = Arc::clone(&recording);

@@ -19,17 +19,25 @@ use crate::transfer::Transfer;
 pub struct EndpointSettings {
     /// The lines of the `[shaper]` table.
     pub shaper: String,
+    /// Further environment variables.
     pub environment: Vec<(&'static str, OsString)>,
 }
 
+/// The hosts and the settings of one scenario.
 pub struct Rig<'a> {
+    /// The binary under test.
     pub pacer: &'a Pacer,
+    /// For the scenario's files and logs.
     pub scratch: &'a Scratch,
+    /// The two hosts, and the link between them.
     pub link: Link,
+    /// The key file of both ends.
     pub key: PathBuf,
     /// Where `pacer serve` listens.
     pub address: SocketAddr,
+    /// For each `pacer serve` that is started from here on.
     pub server: EndpointSettings,
+    /// For each `pacer connect` that is started from here on.
     pub client: EndpointSettings,
 }
 

@@ -9,6 +9,7 @@ use tempfile::TempDir;
 
 const LOG_LINES_SHOWN: usize = 12;
 
+/// The directory, which is removed unless its scenario fails.
 pub struct Scratch {
     dir: TempDir,
     serial: AtomicU32,

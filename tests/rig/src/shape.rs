@@ -11,20 +11,26 @@ use anyhow::{Result, ensure};
 use crate::stats::median;
 use crate::wire::{Direction, Packet};
 
+/// What an observer learns from one encrypted packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedSize {
     /// The time since the shape's first packet.
     pub at: Duration,
+    /// The length of its payload, in bytes.
     pub size: usize,
 }
 
+/// The packets of one fetch, in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Shape {
+    /// From the client to the server.
     pub up: Vec<TimedSize>,
+    /// From the server to the client.
     pub down: Vec<TimedSize>,
 }
 
 impl Shape {
+    /// The shape of all these packets.
     pub fn of<'a>(packets: impl IntoIterator<Item = &'a Packet>) -> Self {
         let (mut shape, mut start) = (Self { up: Vec::new(), down: Vec::new() }, None);
         for packet in packets {

@@ -25,30 +25,41 @@ use crate::process::{CommandExt, wait_until};
 use crate::provider::{Config, Provider};
 use crate::scratch::Scratch;
 
+/// The name of the guest's tenant.
 pub const TENANT: &str = "site";
 /// An emulated processor cannot afford the default rate of polls. The window is small so that it fills.
 const PARAMETERS: &str = "poll_us=4000 idle_poll_us=10000 window_kb=128";
 
+/// Fails unless the tools that [`System`] runs are installed.
 pub fn require() -> Result<()> {
     tools::require(&[BUSYBOX, CURL, LDD, NGINX, QEMU])
 }
 
 /// What sets one run apart.
 pub struct SystemSpec<'a> {
+    /// What nginx serves.
     pub pages: &'a [Page],
+    /// The text of the guest's `classes.toml`.
     pub classes: &'a str,
+    /// More of the guest kernel's command line.
     pub kernel_args: &'static str,
     /// More programs for the guest's `/usr/bin`.
     pub programs: &'a [PathBuf],
 }
 
+/// A Linux guest behind a shaping VM, both running.
 pub struct System<'a> {
+    /// The Linux guest.
     pub guest: Machine,
+    /// The shaping VM and its supervisor.
     pub provider: Provider<'a>,
     /// Where clients reach the tenant.
     pub address: SocketAddr,
+    /// The key file of the tenant's clients.
     pub key: PathBuf,
+    /// The binary under test, on this machine and in the guest.
     pub pacer: &'a Pacer,
+    /// For the scenario's files and logs.
     pub scratch: &'a Scratch,
     /// The process id of `pacer serve` in the guest.
     server: Option<u32>,

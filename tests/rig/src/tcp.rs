@@ -18,6 +18,7 @@ const SEGMENT: usize = 1448;
 
 /// Accepts connections until it is dropped.
 pub struct Server {
+    /// Where it listens.
     pub address: SocketAddr,
     listener: TcpListener,
 }

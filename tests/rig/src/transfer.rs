@@ -21,13 +21,23 @@ pub enum Outcome {
     /// The right bytes as far as they went, then an error.
     Error(ErrorKind),
     /// A clean end of stream that came too soon: a silent loss.
-    Short { received: u64 },
-    /// Wrong or surplus bytes in the block at this offset.
-    Corrupt { offset: u64 },
+    Short {
+        /// How many bytes arrived.
+        received: u64,
+    },
+    /// Wrong or surplus bytes.
+    Corrupt {
+        /// Where their block starts.
+        offset: u64,
+    },
     /// Neither a byte nor an error for a long time.
-    Stalled { received: u64 },
+    Stalled {
+        /// How many bytes arrived.
+        received: u64,
+    },
 }
 
+/// The threads that send and check both directions.
 pub struct Transfer {
     length: u64,
     up: Stream,

@@ -7,27 +7,35 @@ use anyhow::Result;
 
 use crate::process::wait_for;
 
-/// The default size of a cell, and the size of a note, as the protocol's description gives them.
+/// The default size of a cell, as the protocol's description gives it.
 pub const CELL_SIZE: usize = 1232;
+/// The size of a note, as the protocol's description gives it.
 pub const NOTE_SIZE: usize = 200;
 
+/// Which way a packet goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
     /// From the client to the server.
     Up,
+    /// From the server to the client.
     Down,
 }
 
+/// One recorded datagram or TCP segment.
 #[derive(Clone, Debug)]
 pub struct Packet {
     /// The time on the observer's own clock.
     pub at: Duration,
+    /// Which way it went.
     pub direction: Direction,
+    /// The address of the client that sent it, or that it went to.
     pub client: SocketAddr,
+    /// Its bytes, without the UDP or TCP header.
     pub payload: Vec<u8>,
 }
 
 impl Packet {
+    /// Whether it has the size of a note.
     pub fn is_note(&self) -> bool {
         self.payload.len() == NOTE_SIZE
     }

@@ -1,8 +1,6 @@
 //! The builds that cargo cannot do alone: the shaping VM's image, the test kernel, the guest driver and the Debian
 //! packages. `cargo xtask` and the end-to-end tests both call them.
 
-#![allow(missing_docs)]
-
 pub mod cache;
 pub mod command;
 pub mod image;

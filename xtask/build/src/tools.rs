@@ -13,66 +13,77 @@ pub struct Tool {
     package: &'static str,
 }
 
-pub const APT_GET: Tool = Tool::new("apt-get", "apt");
-pub const BC: Tool = Tool::new("bc", "bc");
-pub const BISON: Tool = Tool::new("bison", "bison");
-pub const BUSYBOX: Tool = Tool::new("busybox", "busybox-static");
-pub const CHROMIUM: Tool = Tool::new("chromium", "chromium");
-pub const CHRT: Tool = Tool::new("chrt", "util-linux");
-/// The clippy of the compiler that builds the kernel.
-pub const CLIPPY_DRIVER: Tool = Tool::new("/usr/bin/clippy-driver", "rust-web-clippy");
-pub const CONNTRACK: Tool = Tool::new("conntrack", "conntrack");
-pub const CPPCHECK: Tool = Tool::new("cppcheck", "cppcheck");
-pub const CURL: Tool = Tool::new("curl", "curl");
-pub const DPKG: Tool = Tool::new("dpkg", "dpkg");
-pub const DPKG_DEB: Tool = Tool::new("dpkg-deb", "dpkg");
-pub const DPKG_SHLIBDEPS: Tool = Tool::new("dpkg-shlibdeps", "dpkg-dev");
-pub const ETHTOOL: Tool = Tool::new("ethtool", "ethtool");
-pub const FFMPEG: Tool = Tool::new("ffmpeg", "ffmpeg");
-pub const FLEX: Tool = Tool::new("flex", "flex");
-pub const GCC: Tool = Tool::new("gcc", "build-essential");
-pub const GIT: Tool = Tool::new("git", "git");
-pub const GZIP: Tool = Tool::new("gzip", "gzip");
-pub const IP: Tool = Tool::new("ip", "iproute2");
-pub const IPERF3: Tool = Tool::new("iperf3", "iperf3");
-pub const LDD: Tool = Tool::new("ldd", "libc-bin");
-pub const LIBVIRTD: Tool = Tool::new("libvirtd", "libvirt-daemon");
-pub const MAKE: Tool = Tool::new("make", "make");
-pub const MEMCACHED: Tool = Tool::new("memcached", "memcached");
-pub const NFT: Tool = Tool::new("nft", "nftables");
-pub const NGINX: Tool = Tool::new("nginx", "nginx");
-pub const NSENTER: Tool = Tool::new("nsenter", "util-linux");
-pub const OPENSSL: Tool = Tool::new("openssl", "openssl");
-pub const PROMETHEUS: Tool = Tool::new("prometheus", "prometheus");
-pub const PROMTOOL: Tool = Tool::new("promtool", "prometheus");
-pub const QEMU: Tool = Tool::new("qemu-system-x86_64", "qemu-system-x86");
-pub const SCP: Tool = Tool::new("scp", "openssh-client");
-pub const SETPRIV: Tool = Tool::new("setpriv", "util-linux");
-pub const SSH: Tool = Tool::new("ssh", "openssh-client");
-pub const SSHD: Tool = Tool::new("sshd", "openssh-server");
-pub const SSH_KEYGEN: Tool = Tool::new("ssh-keygen", "openssh-client");
-pub const STRIP: Tool = Tool::new("strip", "binutils");
-pub const SYSTEMD_ANALYZE: Tool = Tool::new("systemd-analyze", "systemd");
-pub const SYSTEMD_SYSUSERS: Tool = Tool::new("systemd-sysusers", "systemd");
-pub const TAR: Tool = Tool::new("tar", "tar");
-pub const TC: Tool = Tool::new("tc", "iproute2");
-pub const TCPDUMP: Tool = Tool::new("tcpdump", "tcpdump");
-pub const VIRSH: Tool = Tool::new("virsh", "libvirt-clients");
-pub const VIRT_XML_VALIDATE: Tool = Tool::new("virt-xml-validate", "libvirt-clients");
-pub const WG: Tool = Tool::new("wg", "wireguard-tools");
-pub const WRK: Tool = Tool::new("wrk", "wrk");
-pub const XMLLINT: Tool = Tool::new("xmllint", "libxml2-utils");
-pub const XZ: Tool = Tool::new("xz", "xz-utils");
+macro_rules! tools {
+    ($($name:ident = $program:literal from $package:literal;)*) => {
+        $(#[doc = concat!("`", $program, "`, from the Debian package `", $package, "`.")]
+        pub const $name: Tool = Tool::new($program, $package);)*
+    };
+}
+
+tools! {
+    APT_GET = "apt-get" from "apt";
+    BC = "bc" from "bc";
+    BISON = "bison" from "bison";
+    BUSYBOX = "busybox" from "busybox-static";
+    CHROMIUM = "chromium" from "chromium";
+    CHRT = "chrt" from "util-linux";
+    // The clippy of the compiler that builds the kernel.
+    CLIPPY_DRIVER = "/usr/bin/clippy-driver" from "rust-web-clippy";
+    CONNTRACK = "conntrack" from "conntrack";
+    CPPCHECK = "cppcheck" from "cppcheck";
+    CURL = "curl" from "curl";
+    DPKG = "dpkg" from "dpkg";
+    DPKG_DEB = "dpkg-deb" from "dpkg";
+    DPKG_SHLIBDEPS = "dpkg-shlibdeps" from "dpkg-dev";
+    ETHTOOL = "ethtool" from "ethtool";
+    FFMPEG = "ffmpeg" from "ffmpeg";
+    FLEX = "flex" from "flex";
+    GCC = "gcc" from "build-essential";
+    GIT = "git" from "git";
+    GZIP = "gzip" from "gzip";
+    IP = "ip" from "iproute2";
+    IPERF3 = "iperf3" from "iperf3";
+    LDD = "ldd" from "libc-bin";
+    LIBVIRTD = "libvirtd" from "libvirt-daemon";
+    MAKE = "make" from "make";
+    MEMCACHED = "memcached" from "memcached";
+    NFT = "nft" from "nftables";
+    NGINX = "nginx" from "nginx";
+    NSENTER = "nsenter" from "util-linux";
+    OPENSSL = "openssl" from "openssl";
+    PROMETHEUS = "prometheus" from "prometheus";
+    PROMTOOL = "promtool" from "prometheus";
+    QEMU = "qemu-system-x86_64" from "qemu-system-x86";
+    SCP = "scp" from "openssh-client";
+    SETPRIV = "setpriv" from "util-linux";
+    SSH = "ssh" from "openssh-client";
+    SSHD = "sshd" from "openssh-server";
+    SSH_KEYGEN = "ssh-keygen" from "openssh-client";
+    STRIP = "strip" from "binutils";
+    SYSTEMD_ANALYZE = "systemd-analyze" from "systemd";
+    SYSTEMD_SYSUSERS = "systemd-sysusers" from "systemd";
+    TAR = "tar" from "tar";
+    TC = "tc" from "iproute2";
+    TCPDUMP = "tcpdump" from "tcpdump";
+    VIRSH = "virsh" from "libvirt-clients";
+    VIRT_XML_VALIDATE = "virt-xml-validate" from "libvirt-clients";
+    WG = "wg" from "wireguard-tools";
+    WRK = "wrk" from "wrk";
+    XMLLINT = "xmllint" from "libxml2-utils";
+    XZ = "xz" from "xz-utils";
+}
 
 impl Tool {
     const fn new(program: &'static str, package: &'static str) -> Self {
         Self { program, package }
     }
 
+    /// A command that runs it, even from an `sbin` directory that is not on the PATH.
     pub fn command(self) -> Command {
         Command::new(self.find().unwrap_or_else(|| self.program.into()))
     }
 
+    /// Where it is installed. Fails as [`require`] does.
     pub fn path(self) -> Result<PathBuf> {
         require(&[self])?;
         Ok(self.command().get_program().into())

@@ -6,14 +6,14 @@ use std::path::Path;
 use std::process::{self, Command};
 
 use anyhow::{Context, Result};
+use pacer_build::cache;
 use pacer_build::tools::WG;
+use pacer_rig::iperf;
 use pacer_rig::netns::{Link, Namespace};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::{CommandExt, Process};
 use pacer_rig::rig::Rig;
 use pacer_rig::stats::Spread;
-use pacer_build::cache;
-use pacer_rig::iperf;
 use serde_json::Value;
 
 const GOTATUN_VERSION: &str = "0.10.2";

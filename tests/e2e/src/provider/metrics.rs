@@ -8,13 +8,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use pacer_build::tools::{PROMETHEUS, PROMTOOL};
+use pacer_build::workspace;
+use pacer_rig::curl;
 use pacer_rig::http::{self, Page};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::{CommandExt, Process};
 use pacer_rig::scratch::Scratch;
 use pacer_rig::tcp::{ANY_PORT, Server};
-use pacer_build::workspace;
-use pacer_rig::curl;
 use serde_json::{Value, json};
 
 const SHAPER: &str = "[metrics]\nlisten = '127.0.0.1:0'\n[shaper]\nspin = false\nrealtime = false\n\

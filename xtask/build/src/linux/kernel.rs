@@ -23,6 +23,7 @@ pub const RUSTC: &str = "/usr/bin/rustc";
 const LIBCLANG: &str = "/usr/lib/llvm-19/lib";
 const PACKAGES: &str = "rustc-web rust-web-src libclang1-19 libclang-common-19-dev libelf-dev";
 
+/// A built kernel in the cache.
 pub struct Kernel {
     source: PathBuf,
     build: PathBuf,

@@ -13,11 +13,13 @@ use crate::tools::{self, DPKG_DEB};
 const SUITE: &str = "bookworm-backports";
 const PACKAGES: &[&str] = &["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"];
 
+/// An unpacked QEMU in the cache.
 pub struct Qemu {
     root: PathBuf,
 }
 
 impl Qemu {
+    /// Downloads and unpacks it, unless the cache has it.
     pub fn unpack() -> Result<Self> {
         let dir = cache::dir("qemu-10")?;
         let _lock = cache::lock(&dir)?;
@@ -36,6 +38,7 @@ impl Qemu {
         Ok(qemu)
     }
 
+    /// The path of `qemu-system-x86_64`.
     pub fn program(&self) -> PathBuf {
         self.root.join("usr/bin/qemu-system-x86_64")
     }

@@ -15,6 +15,7 @@ use crate::image;
 use crate::tools::{self, DPKG, DPKG_DEB, DPKG_SHLIBDEPS, GZIP, STRIP};
 use crate::workspace::{self, files_under};
 
+/// The systemd units that the `pacer` package installs.
 pub const UNITS: [&str; 3] = ["pacer-shaper.service", "pacer-serve@.service", "pacer-connect@.service"];
 
 /// Files of the checkout, and where they are installed.
@@ -26,10 +27,12 @@ const FILES: [(&str, &str); 5] = [
     ("SECURITY.md", "usr/share/doc/pacer/SECURITY.md"),
 ];
 
+/// Fails unless the tools that build a package are installed.
 pub fn require() -> Result<()> {
     tools::require(&[DPKG, DPKG_DEB, DPKG_SHLIBDEPS, GZIP, STRIP])
 }
 
+/// Builds the package `pacer` from that binary, and returns its path in the directory `out`.
 pub fn command_package(pacer: &Path, out: &Path) -> Result<PathBuf> {
     const PROGRAM: &str = "usr/bin/pacer";
     const DOC: &str = "usr/share/doc/pacer";
@@ -61,6 +64,7 @@ pub fn command_package(pacer: &Path, out: &Path) -> Result<PathBuf> {
     package.build(&depends, out)
 }
 
+/// Builds the package `pacer-shaper-vm` from that image, and returns its path in the directory `out`.
 pub fn image_package(image: &Path, out: &Path) -> Result<PathBuf> {
     let package = Package::new("pacer-shaper-vm")?;
     for file in ["pacer-loader", "pacer-shaper"] {
