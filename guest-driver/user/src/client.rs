@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use pacer_abi::{DialError, Key, Name};
+use pacer_config::ShaperConfig;
 use pacer_core::{DialId, Error, TunnelInfo};
 use pacer_hosted::Attachment;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
 
-use crate::config::ShaperConfig;
 use crate::driver::{Driver, Status, Topic};
 use crate::journal::Journal;
 use crate::stream::Stream;

@@ -27,24 +27,19 @@
 mod cadence;
 mod client;
 mod clock;
-mod config;
 mod driver;
 mod error;
-mod file;
 mod journal;
 mod kernel;
-pub mod key;
 mod listener;
 mod roster;
 mod stream;
-pub mod table;
 
 pub use pacer_abi::{Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
+pub use pacer_config::{Config, FileError, ShaperConfig, key, table};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::{Client, TunnelState};
-pub use crate::config::{Config, ShaperConfig};
 pub use crate::driver::Status;
-pub use crate::file::FileError;
 pub use crate::listener::Listener;
 pub use crate::stream::Stream;

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pacer_abi::{Class, Key, MAX_KEYS};
+use pacer_config::Config;
 use pacer_core::{Error, Record, TunnelInfo};
 use pacer_hosted::Attachment;
 use tokio::sync::Mutex;
 
 use crate::cadence::Cadence;
-use crate::config::Config;
 use crate::driver::{Driver, State, Status, Topic};
 use crate::error::io_error;
 use crate::kernel;

@@ -131,7 +131,7 @@ fn each_file_fits_a_class_that_a_server_may_name() {
     assert_eq!(result["clusters"], json!([{"ceiling": 137, "count": 2}, {"ceiling": 90_000, "count": 2}]));
     assert!(fs::read_to_string(dir.path().join("page")).unwrap().contains("<svg"));
 
-    let classes = pacer_user::Config::load(dir.path().join("classes")).unwrap().classes;
+    let classes = pacer_config::Config::load(dir.path().join("classes")).unwrap().classes;
     let exchange = |name: Name| match classes.iter().find(|class| class.name == name).unwrap().schedule {
         Schedule::Exchange(exchange) => exchange,
         Schedule::Steady(_) => panic!("{name} is steady"),

@@ -1,7 +1,5 @@
 //! What the profiler's commands share: sizing classes, reports, plots, and the files that they read and write.
 
-mod classes;
-mod map;
 mod output;
 mod page;
 mod plot;
@@ -9,10 +7,9 @@ mod rounding;
 mod webroot;
 mod wire;
 
-pub use classes::classes_toml;
 pub use indicatif::ProgressBar;
-pub use map::Map;
 pub use output::{Output, progress, spare, write_file};
+pub use pacer_config::{Map, classes_toml};
 pub use page::Page;
 pub use plot::Plot;
 pub use rounding::Rounding;

@@ -2,9 +2,8 @@
 
 use anyhow::{Result, anyhow};
 use pacer_abi::{Class, Exchange, Name, Nanos, Schedule};
+use pacer_config::{classes_toml, units};
 use pacer_engine::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, payload_size};
-
-use crate::classes_toml;
 
 /// How a response goes on the wire.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -76,9 +75,7 @@ pub fn class_name(cells: u32) -> Name {
 }
 
 fn duration(text: &str) -> Result<Nanos, &'static str> {
-    (humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok())
-        .and_then(|duration| duration.as_nanos().try_into().ok())
-        .ok_or("expected a time with a unit, such as 50ms or 200us")
+    units::duration(text).ok_or("expected a time with a unit, such as 50ms or 200us")
 }
 
 #[cfg(test)]

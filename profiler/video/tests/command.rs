@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use pacer_config::Config;
 use pacer_profiler::{Map, Output, Wire};
-use pacer_user::Config;
 use pacer_video::{Options, command, recognises};
 use tempfile::{TempDir, tempdir};
 

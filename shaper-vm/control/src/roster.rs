@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use pacer_user::table::{Source, read_text};
+use pacer_config::table::{Source, read_text};
 use toml::{Table, Value};
 
 use crate::config::{Config, Origin};

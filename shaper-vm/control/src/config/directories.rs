@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use pacer_user::table::{Result, Source, Table, read_text};
+use pacer_config::table::{Result, Source, Table, read_text};
 
 use super::read_path;
 

@@ -1,6 +1,6 @@
 //! The `[vm.libvirt]` table.
 
-use pacer_user::table::{Entry, Result};
+use pacer_config::table::{Entry, Result};
 
 /// How libvirt runs the shaping VM.
 #[derive(Clone, Debug, PartialEq, Eq)]

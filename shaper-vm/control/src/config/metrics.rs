@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use pacer_user::table::{Entry, Result, Table};
+use pacer_config::table::{Entry, Result, Table};
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(10);
 

@@ -11,8 +11,8 @@ use std::path::{self, Path, PathBuf};
 
 use pacer_abi::MILLIS;
 use pacer_admin::MAX_REGIONS;
-use pacer_user::ShaperConfig;
-use pacer_user::table::{Entry, Result, Source, Table, read_text};
+use pacer_config::ShaperConfig;
+use pacer_config::table::{Entry, Result, Source, Table, read_text};
 
 pub use self::directories::Directories;
 pub use self::libvirt::Libvirt;

@@ -1,8 +1,8 @@
 //! A tenant's quotas, and the layout that keeps its cost within `memory`.
 
 use pacer_abi::{Geometry, MAX_CLASSES};
+use pacer_config::table::{Result, Table};
 use pacer_engine::TenantConfig;
-use pacer_user::table::{Result, Table};
 
 use super::{Config, Vm, size};
 

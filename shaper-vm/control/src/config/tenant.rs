@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 
 use pacer_abi::Name;
 use pacer_admin::Cidr;
+use pacer_config::table::{Entry, Result};
 use pacer_engine::TenantConfig;
-use pacer_user::table::{Entry, Result};
 use serde::{Deserialize, Serialize};
 
 use super::quota::{self, Quota};

@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use pacer_admin::MAX_REGIONS;
-use pacer_user::table::{Entry, Result};
+use pacer_config::table::{Entry, Result};
+use pacer_config::units;
 
 use super::{Libvirt, read_path};
 
@@ -170,15 +171,8 @@ impl Network {
     }
 }
 
-/// Reads `64M`, `64 MiB`, `64mb` or `1G` as bytes. As in QEMU, the units are binary.
+/// Reads `64M`, `64 MiB`, `64mb` or `1G` as bytes.
 pub(super) fn size(text: &str, mebibytes: RangeInclusive<usize>) -> Option<usize> {
-    let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-    let scale = match unit.trim_start() {
-        "m" | "mb" | "mib" => 1,
-        "g" | "gb" | "gib" => 1024,
-        _ => return None,
-    };
-    let size = number.parse::<usize>().ok()?.checked_mul(scale)?;
-    mebibytes.contains(&size).then_some(size << 20)
+    let bytes = units::size(&text.to_lowercase(), units::MEMORY).ok()?.try_into().ok()?;
+    mebibytes.contains(&(bytes >> 20)).then_some(bytes)
 }

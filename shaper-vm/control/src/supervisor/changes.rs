@@ -1,7 +1,7 @@
 //! Changes to the tenants of a running shaper.
 
 use anyhow::{Result, anyhow, bail, ensure};
-use pacer_user::table::{Source, read_text};
+use pacer_config::table::{Source, read_text};
 
 use super::Supervisor;
 use crate::Failure;

@@ -1,14 +1,40 @@
-//! The `[shaper]` table.
+//! The `[shaper]` table, and the files that have one.
 
 use std::io;
 use std::net::UdpSocket;
+use std::path::Path;
 
-use pacer_abi::Geometry;
+use pacer_abi::{Class, Geometry};
 use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
 use pacer_hosted::{Attachment, Settings, Shaper};
 use serde::{Deserialize, Serialize};
 
-use crate::table::{Entry, Result};
+use crate::classes_file;
+use crate::table::{Entry, Result, Source};
+use crate::text::read_text;
+
+/// What a server needs besides its keys.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The classes on offer, in the file's order.
+    pub classes: Vec<Class>,
+    /// The settings of the server's hosted shaper.
+    pub shaper: ShaperConfig,
+}
+
+impl Config {
+    /// Reads a classes file, which must hold at least one class.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::parse(&read_text(path.as_ref())?, path)
+    }
+
+    /// Reads the text of a classes file. Errors call it `path`.
+    pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
+        let (source, mut shaper) = (Source { path: path.as_ref(), text }, ShaperConfig::server());
+        let classes = classes_file::parse(source, |entry| shaper.read(entry))?;
+        Ok(Self { classes: classes_file::require_class(source, classes)?, shaper })
+    }
+}
 
 /// How to run a hosted shaper for one guest: its settings, and the size of the guest's region.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +63,14 @@ impl ShaperConfig {
     /// keeps fewer of them.
     pub fn client() -> Self {
         Self { tunnels: 4, lanes: 256, cells: 4096, ..Self::new(Settings::client(), true) }
+    }
+
+    /// Reads a file's `[shaper]` table over a client's defaults. Classes in it are checked but not
+    /// used, since a client learns its class from the server.
+    pub fn load_client(path: impl AsRef<Path>) -> Result<Self> {
+        let (path, mut shaper) = (path.as_ref(), Self::client());
+        classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
+        Ok(shaper)
     }
 
     fn new(settings: Settings, outward: bool) -> Self {
@@ -77,7 +111,7 @@ impl ShaperConfig {
         table.set("handshake_delay", &mut engine.handshake_delay, Entry::duration)?;
         table.set("renew_after", &mut engine.renew_after, Entry::duration)?;
         table.set("renew_packets", &mut engine.renew_packets, Entry::count)?;
-        // Where only one of the two is given, the other's default gives way.
+        // Where only one of the two is given, the other's default moves to keep margin <= max_margin.
         let margin = table.take("margin", Entry::duration)?;
         settings.max_margin = settings.max_margin.max(margin.unwrap_or(0));
         table.set("max_margin", &mut settings.max_margin, Entry::duration)?;

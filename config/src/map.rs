@@ -7,9 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pacer_abi::Name;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
+
+use crate::text;
 
 const FORMAT: &str = "# pacer-map";
 const VERSION: &str = "1";
@@ -50,13 +52,9 @@ impl Map {
 
     /// Reads a file.
     pub fn load(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let text = String::from_utf8(bytes)
-            .map_err(|_| anyhow!("{} is not UTF-8; save it as that", path.display()))?;
         let mut map = Self::default();
-        for (line, number) in
-            text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']).zip(1..)
-        {
+        let bytes = text::read_file(path, u32::MAX, "is this the right file?")?;
+        for (line, number) in text::strict(path, bytes)?.lines().zip(1..) {
             map.read_line(line.trim()).with_context(|| format!("{}, line {number}", path.display()))?;
         }
         Ok(map)
@@ -76,6 +74,7 @@ impl Map {
         else {
             bail!("expected a path and a class, such as `/index.html small`");
         };
+        text::check_decoded(path)?;
         let class =
             Name::new(class).with_context(|| format!("`{}` is no class's name", class.escape_debug()))?;
         match self.0.insert(percent_decode(path.trim_end().as_bytes()).collect(), class) {
@@ -83,41 +82,6 @@ impl Map {
                 bail!("this path already has the class `{other}`; keep one line")
             }
             _ => Ok(()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn load(text: &str) -> Result<Map> {
-        let file = tempfile::NamedTempFile::new()?;
-        std::fs::write(file.path(), text)?;
-        Map::load(file.path())
-    }
-
-    #[test]
-    fn targets_find_their_files() {
-        let [a, b] = ["a", "b"].map(|name| Name::new(name).unwrap());
-        let mut map = Map::default();
-        map.insert("/caf\u{e9} 100%\n.html", a);
-        map.insert("/docs/index.html", a);
-        map.insert("/docs/index.html?page=2", b);
-        assert_eq!(load(&format!("\u{feff}{}", map.text().replace('\n', "\r\n"))).unwrap(), map);
-        assert_eq!(map.get(b"/caf%C3%A9%20100%25%0a.html?x=1"), Some(a));
-        assert_eq!(
-            [&b"/docs/"[..], b"/docs/index.html?page=2", b"/docs"].map(|t| map.get(t)),
-            [Some(a), Some(b), None]
-        );
-    }
-
-    #[test]
-    fn a_bad_line_is_named() {
-        for (text, complaint) in
-            [("/a x\n/a y", "line 2"), ("a x", "a path and a class"), ("# pacer-map 2", "version 2")]
-        {
-            assert!(format!("{:#}", load(text).unwrap_err()).contains(complaint), "{text}");
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Takes typed settings out of a TOML table, remembering the line that each came from.
 //!
-//! Every Pacer configuration file is read through this module, so all of them forgive the same things
+//! Every Pacer configuration file is read through this module, so all of them accept the same spellings
 //! and word their errors alike.
 
 use std::ops::{Range, RangeInclusive};
@@ -10,8 +10,9 @@ use pacer_abi::Nanos;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::file::FileError;
-pub use crate::file::read_text;
+use crate::error::FileError;
+pub use crate::text::read_text;
+use crate::units;
 
 /// The newest format of the files. One without a `version` is read as version 1.
 const VERSION: u64 = 1;
@@ -99,13 +100,7 @@ impl<'a> Entry<'a> {
 
     /// Reads a time with its unit.
     pub fn duration(&self) -> Result<Nanos> {
-        self.value
-            .as_str()
-            .and_then(|text| humantime::parse_duration(&text.to_lowercase().replace(['µ', 'μ'], "u")).ok())
-            .and_then(|duration| duration.as_nanos().try_into().ok())
-            .ok_or_else(|| {
-                self.expected(r#"a time with its unit, in quotes, such as "200us", "1.5ms" or "2s""#)
-            })
+        self.text(r#"a time with its unit, in quotes, such as "200us", "1.5ms" or "2s""#, units::duration)
     }
 
     /// Reads a whole number in `range`.

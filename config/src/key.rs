@@ -7,7 +7,8 @@ use std::path::Path;
 
 use pacer_abi::Key;
 
-use crate::file::{FileError, read_text};
+use crate::error::FileError;
+use crate::text::read_text;
 
 const PREFIX: &str = "pacer-key-";
 const VERSION: &str = "v1";
@@ -34,7 +35,7 @@ pub fn save(path: impl AsRef<Path>, key: &Key) -> Result<(), FileError> {
     );
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map_err(fail)?;
     file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).map_err(|error| {
-        // Half a key would only stand in the way of the next attempt.
+        // A partly written file would make the next attempt fail.
         let _ = fs::remove_file(path);
         fail(error)
     })

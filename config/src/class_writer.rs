@@ -1,8 +1,10 @@
-//! Classes, as `pacer serve` reads them.
+//! Writes the `[class.NAME]` tables.
 
 use std::fmt::Write;
 
-use pacer_abi::{Class, Exchange, MICROS, MILLIS, Nanos, Release, SECONDS, Schedule};
+use pacer_abi::{Class, Exchange, Nanos, Release, Schedule};
+
+use crate::units::format_duration;
 
 /// A classes file. It leaves out the settings that have their default.
 pub fn classes_toml(classes: &[Class]) -> String {
@@ -56,38 +58,6 @@ fn settings(schedule: &Schedule) -> Vec<(&'static str, Option<String>)> {
     }
 }
 
-/// Exactly, in the largest unit that allows that.
 fn duration(nanos: Nanos) -> String {
-    let units = [(SECONDS, "s"), (MILLIS, "ms"), (MICROS, "us")];
-    let (size, unit) = units.into_iter().find(|&(size, _)| nanos.is_multiple_of(size)).unwrap_or((1, "ns"));
-    format!("\"{}{unit}\"", nanos / size)
-}
-
-#[cfg(test)]
-mod tests {
-    use pacer_abi::{Calls, Name, Steady};
-
-    use super::*;
-
-    #[test]
-    fn what_is_written_is_read_back() {
-        let exchange = Exchange {
-            request_cells: 2,
-            request_spacing: 1500,
-            request_delay: 0,
-            greeting_delay: 2 * SECONDS,
-            release: Release::Immediate,
-            indicator_at: Some(MILLIS),
-            anchored: Some(Calls { count: 2, spacing: MILLIS }),
-            nameable: true,
-            extend: Some(500),
-            ..Exchange::new(10 * MILLIS, 200 * MICROS, 7)
-        };
-        let steady = Steady { spacing: MILLIS, up_spacing: 2 * MILLIS, lease: Some(SECONDS), linger: MILLIS };
-        let classes = [("a.b", Schedule::Exchange(exchange)), ("c", Schedule::Steady(steady))]
-            .map(|(name, schedule)| Class { name: Name::new(name).unwrap(), schedule });
-        let file = tempfile::NamedTempFile::new().unwrap();
-        crate::write_file(file.path(), classes_toml(&classes).as_bytes()).unwrap();
-        assert_eq!(pacer_user::Config::load(file.path()).unwrap().classes, classes);
-    }
+    format!("\"{}\"", format_duration(nanos))
 }

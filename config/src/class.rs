@@ -1,10 +1,10 @@
-//! The `[class.NAME]` tables.
+//! Reads the `[class.NAME]` tables.
 
 use pacer_abi::{Calls, Class, Exchange, Name, Release, Schedule, Steady};
 
 use crate::table::{Entry, Result, Table};
 
-pub(super) fn parse(entry: &Entry<'_>) -> Result<Class> {
+pub(crate) fn parse(entry: &Entry<'_>) -> Result<Class> {
     let name = Name::new(entry.name).ok_or_else(|| {
         entry.error(format!(
             "{:?} cannot name a class; use 1 to 32 letters, digits, `.`, `_` or `-`",

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use pacer_abi::{Exchange, MICROS, MILLIS, Release, SECONDS, Steady};
-use pacer_user::{Config, Key, Schedule, ShaperConfig, key};
+use pacer_abi::{Calls, Class, Exchange, Key, MICROS, MILLIS, Name, Release, SECONDS, Schedule, Steady};
+use pacer_config::{Config, ShaperConfig, classes_toml, key, load_classes};
 use tempfile::{NamedTempFile, TempDir};
 
 const PLAIN: &str = "[class.default]\ndelay = \"10ms\"\nspacing = \"200us\"\ncells = 400\n";
@@ -174,4 +174,26 @@ fn a_bad_key_file_is_explained_without_being_quoted() {
         let message = key::load(file(text)).unwrap_err().to_string();
         assert!(message.contains(words) && !message.contains("5ec2e7"), "{message}");
     }
+}
+
+#[test]
+fn what_is_written_is_read_back() {
+    let exchange = Exchange {
+        request_cells: 2,
+        request_spacing: 1500,
+        request_delay: 0,
+        greeting_delay: 2 * SECONDS,
+        release: Release::Immediate,
+        indicator_at: Some(MILLIS),
+        anchored: Some(Calls { count: 2, spacing: MILLIS }),
+        nameable: true,
+        extend: Some(500),
+        ..Exchange::new(10 * MILLIS, 200 * MICROS, 7)
+    };
+    let steady = Steady { spacing: MILLIS, up_spacing: 2 * MILLIS, lease: Some(SECONDS), linger: MILLIS };
+    let classes = [("a.b", Schedule::Exchange(exchange)), ("c", Schedule::Steady(steady))]
+        .map(|(name, schedule)| Class { name: Name::new(name).unwrap(), schedule });
+    let file = file(classes_toml(&classes));
+    assert_eq!(Config::load(&file).unwrap().classes, classes);
+    assert_eq!(load_classes(&file).unwrap(), classes);
 }

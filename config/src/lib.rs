@@ -1,0 +1,22 @@
+//! Pacer's text files: one decoder, and one parser for each kind of value.
+//!
+//! The feature `hosted` adds the `[shaper]` table, and with it the hosted shaper.
+
+mod class;
+mod class_writer;
+mod classes_file;
+mod error;
+pub mod key;
+mod map;
+#[cfg(feature = "hosted")]
+mod shaper;
+pub mod table;
+pub mod text;
+pub mod units;
+
+pub use class_writer::classes_toml;
+pub use classes_file::load_classes;
+pub use error::FileError;
+pub use map::Map;
+#[cfg(feature = "hosted")]
+pub use shaper::{Config, ShaperConfig};
