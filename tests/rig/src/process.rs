@@ -123,6 +123,12 @@ impl Drop for Process {
     }
 }
 
+/// A command that runs this program again.
+pub fn this_program() -> Command {
+    // Unlike the program's path, this link survives a rebuild.
+    Command::new("/proc/self/exe")
+}
+
 /// Sends a signal to a process.
 pub fn signal(pid: u32, signal: Signal) -> Result<()> {
     Ok(kill(Pid::from_raw(pid.try_into()?), signal)?)

@@ -1,5 +1,6 @@
 //! The checks of the source and the docs. They need nothing but the Rust toolchain.
 
+mod links;
 mod promises;
 
 use anyhow::Result;
@@ -18,6 +19,7 @@ fn groups() -> Vec<Group> {
         tests.push(Test::new(format!("{prefix}clippy"), || clippy(manifest)).time_limit(BUILD_TIME_LIMIT));
     }
     tests.push(Test::new("each promise names a test", promises::check));
+    tests.push(Test::new("each link in the Markdown files resolves", links::check));
     vec![Group::serial(tests)]
 }
 

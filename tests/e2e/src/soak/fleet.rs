@@ -3,12 +3,11 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
 use pacer_hosted::Settings;
-use pacer_rig::process::{Process, is_running};
+use pacer_rig::process::{Process, is_running, this_program};
 use pacer_rig::scratch::Scratch;
 
 use super::audit::Audit;
@@ -98,8 +97,7 @@ impl<'a> Fleet<'a> {
         (engine.ack_delay, engine.guest_delay) = (nanos(EPOCH), nanos(SLACK));
         let (starter, targets) = (self.starter.clone(), self.shares[index].clone());
         let job = Job { seed: self.rng.u64(..), settings, rest: self.plan.rest, starter, targets };
-        // Unlike the program's path, this link survives a rebuild.
-        let mut command = Command::new("/proc/self/exe");
+        let mut command = this_program();
         command.args(["soak", "--client"]).arg(self.scratch.write("job.json", serde_json::to_vec(&job)?)?);
         let process = Process::spawn(self.scratch, "client", &mut command)?;
         let output = BufReader::new(File::open(process.log_path())?);

@@ -11,11 +11,11 @@ use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, wait, waitpid};
 use nix::unistd::Pid;
 
-use super::worker::this_program;
+use super::worker::command_for;
 
 /// How often it looks for children that have ended, in milliseconds.
 const REAP_INTERVAL: u8 = 20;
@@ -23,29 +23,27 @@ const REAP_INTERVAL: u8 = 20;
 /// The whole life of a reaper process.
 pub(super) fn main() -> Result<ExitCode> {
     prctl::set_child_subreaper(true)?;
-    let worker = this_program("worker").spawn().context("cannot start a worker")?;
-    let watched = watch(Pid::from_raw(worker.id().try_into()?));
+    let worker = command_for("worker").spawn().context("cannot start a worker")?;
+    // Ctrl-C reaches the whole process group, and this process must outlive the rest to clean up after them.
+    SigSet::from_iter([Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM]).thread_block()?;
+    let status = watch(Pid::from_raw(worker.id().try_into()?));
     kill_descendants()?;
-    watched.and(Ok(ExitCode::SUCCESS))
+    if let WaitStatus::Signaled(_, signal, _) = status? {
+        eprintln!("the test's process was killed by {signal}");
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Reaps orphans until the worker ends or the runner hangs up, as it does at the time limit and when it dies.
-fn watch(worker: Pid) -> Result<()> {
+/// Returns the worker's status.
+fn watch(worker: Pid) -> Result<WaitStatus> {
     let socket = io::stdin();
+    // With no event asked for, `poll` reports only a hang-up or an error.
+    let hang_up = &mut [PollFd::new(socket.as_fd(), PollFlags::empty())];
     loop {
-        match waitpid(None, Some(WaitPidFlag::WNOHANG))? {
-            WaitStatus::Exited(pid, _) if pid == worker => return Ok(()),
-            WaitStatus::Signaled(pid, signal, _) if pid == worker => {
-                eprintln!("the test's process was killed by {signal}");
-                return Ok(());
-            }
-            // With no event asked for, `poll` reports only a hang-up or an error.
-            WaitStatus::StillAlive
-                if poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], REAP_INTERVAL)? > 0 =>
-            {
-                return Ok(());
-            }
-            _ => {}
+        let status = waitpid(None, Some(WaitPidFlag::WNOHANG))?;
+        if status.pid() == Some(worker) || status == WaitStatus::StillAlive && poll(hang_up, REAP_INTERVAL)? > 0 {
+            return Ok(status);
         }
     }
 }

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::suite::{BUILD_TIME_LIMIT, Suite};
 use crate::pacer::Pacer;
-use crate::process::TIMEOUT;
+use crate::process::{TIMEOUT, this_program};
 
 /// The group whose tests a worker runs.
 #[derive(Serialize, Deserialize)]
@@ -100,7 +100,7 @@ impl Running {
     /// Returns once the worker is set up.
     fn start(assignment: &Assignment, log: Option<&File>) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        let mut command = this_program("reaper");
+        let mut command = command_for("reaper");
         if let Some(log) = log {
             command.stdout(log.try_clone()?).stderr(log.try_clone()?);
         }
@@ -142,9 +142,8 @@ impl Drop for Running {
 }
 
 /// This program with its present arguments, in another role.
-pub(super) fn this_program(role: &str) -> Command {
-    // Unlike the program's path, this link survives a rebuild.
-    let mut command = Command::new("/proc/self/exe");
+pub(super) fn command_for(role: &str) -> Command {
+    let mut command = this_program();
     command.args(env::args_os().skip(1)).args(["--role", role]);
     command
 }
