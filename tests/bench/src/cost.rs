@@ -3,17 +3,17 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use pacer_rig::stats::Spread;
 
 use crate::feeder::Feeder;
 use crate::machine::{Core, bare_seal};
 use crate::script::{CELL_SIZE, Load, Script};
-use crate::spread::Spread;
 
 const RUNS: usize = 15;
 const EPOCHS_EACH: usize = 800;
 
 pub(crate) fn run() -> Result<()> {
-    Core::Shaper.enter()?;
+    Core::Shaper.pin_thread()?;
     println!(
         "Plan, fill and seal of a full {CELL_SIZE}-byte cell from another core: median (range) of {RUNS} runs"
     );
@@ -22,7 +22,7 @@ pub(crate) fn run() -> Result<()> {
         let runs = measure(Load { tunnels, exchanges, cells: 128 })?;
         let column = |value: fn(&(f64, f64)) -> f64| runs.iter().map(value).collect::<Spread>();
         let (cost, seal, ratio) = (column(|run| run.0), column(|run| run.1), column(|run| run.0 / run.1));
-        println!("{exchanges:<12}{tunnels:<10}{cost:<22}{seal:<22}{ratio:.2}");
+        println!("{exchanges:<12}{tunnels:<10}{cost:<22.0}{seal:<22.0}{ratio:.2}");
     }
     Ok(())
 }

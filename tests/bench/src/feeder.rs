@@ -54,11 +54,11 @@ impl Feeder {
         let theirs = Arc::clone(&shared);
         let (moved, arrival) = mpsc::channel::<()>();
         let thread = thread::spawn(move || {
-            Core::Guest.enter()?;
+            Core::Guest.pin_thread()?;
             drop(moved);
             feed(guest, &theirs)
         });
-        // It starts on this core, and needs a turn to leave it.
+        // The new thread starts on this core, and must get to run before it can move to its own.
         let _ = arrival.recv();
         Self { shared, thread }
     }

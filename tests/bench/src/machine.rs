@@ -16,8 +16,8 @@ pub(crate) enum Core {
 }
 
 impl Core {
-    /// Moves the calling thread to it.
-    pub(crate) fn enter(self) -> Result<()> {
+    /// Pins the calling thread to this core.
+    pub(crate) fn pin_thread(self) -> Result<()> {
         static ALLOWED: OnceLock<rustix::io::Result<CpuSet>> = OnceLock::new();
         let allowed = (*ALLOWED.get_or_init(|| sched_getaffinity(None)))?;
         let mut cores = (0..CpuSet::MAX_CPU).rev().filter(|&core| allowed.is_set(core));
@@ -36,12 +36,12 @@ pub(crate) fn cycle_clock() -> Result<CycleClock> {
     CycleClock::new(hertz.try_into()?).context("the cycle counter stands still")
 }
 
-/// As the hosted shaper draws it.
+/// Random bits from the kernel, as the hosted shaper draws them.
 pub(crate) fn entropy() -> u64 {
     getrandom::u64().expect("the kernel has entropy")
 }
 
-/// Likewise.
+/// Random bits from the processor where it has them, as the hosted shaper draws its salt.
 pub(crate) fn salt() -> u64 {
     pacer_cpu::random().unwrap_or_else(entropy)
 }

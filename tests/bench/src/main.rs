@@ -7,7 +7,6 @@ mod masking;
 mod memory;
 mod node;
 mod script;
-mod spread;
 mod transmitter;
 
 use anyhow::{Result, bail};

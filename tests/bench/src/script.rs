@@ -66,8 +66,8 @@ pub(crate) struct Script {
     load: Load,
     /// The datagrams that arrive before each epoch.
     epochs: Vec<Vec<Vec<u8>>>,
-    /// How many epochs pass before the load is whole.
-    prelude: usize,
+    /// How many epochs pass before the full load runs.
+    warm_up_epochs: usize,
 }
 
 impl Script {
@@ -76,10 +76,10 @@ impl Script {
         let (mut server, _guest) = load.server()?;
         let config = Config { batch_limit: 4096, ..load.config() };
         let (mut client, mut guest) = Node::new(config, Geometry { cells: 16, ..load.geometry()? }, 2)?;
-        let mut script = Self { load, epochs: Vec::new(), prelude: 0 };
+        let mut script = Self { load, epochs: Vec::new(), warm_up_epochs: 0 };
         let (mut dials, mut tunnels, mut opened) = (0..load.tunnels, Vec::new(), 0);
         let mut settled = Nanos::MAX;
-        while server.now < settled || script.epochs.len() < script.prelude + epochs {
+        while server.now < settled || script.epochs.len() < script.warm_up_epochs + epochs {
             for dial in dials.by_ref().take(DIALS_EACH_EPOCH) {
                 ensure!(guest.send(&Command::Dial { dial, server: SERVER, key: KEY, class: Name::DEFAULT }));
             }
@@ -106,7 +106,7 @@ impl Script {
                 settled = if opened == load.exchanges { server.now + SETTLING } else { Nanos::MAX };
             }
             script.epochs.push(exchange(&mut server, &mut client));
-            script.prelude += usize::from(server.now < settled);
+            script.warm_up_epochs += usize::from(server.now < settled);
         }
         Ok(script)
     }
@@ -139,9 +139,9 @@ pub(crate) struct Replay<'a> {
 }
 
 impl Replay<'_> {
-    /// Runs up to the whole load.
+    /// Runs until the load is full.
     pub(crate) fn warm_up(&mut self) {
-        while self.epoch < self.script.prelude && self.receive() {
+        while self.epoch < self.script.warm_up_epochs && self.receive() {
             self.node.prepare();
         }
     }

@@ -4,12 +4,12 @@ use std::hint::black_box;
 
 use anyhow::{Context, Result};
 use pacer_abi::{MICROS, Nanos};
+use pacer_rig::stats::Spread;
 use pacer_timing::{Clock, CycleClock, Gate, Grid, Margin, Wait};
 
 use crate::feeder::Feeder;
 use crate::machine::{Core, bare_seal, cycle_clock, entropy};
 use crate::script::{CELL_SIZE, EPOCH, Load, Script};
-use crate::spread::Spread;
 
 pub(crate) const MARGIN: Nanos = 35 * MICROS;
 /// A spin that ends later than this has missed its boundary.
@@ -23,7 +23,7 @@ struct Run {
     of_bare_seal: f64,
     /// Shares of the batches: ready before the margin began, and sent at their own boundary.
     ready: f64,
-    punctual: f64,
+    on_time: f64,
 }
 
 /// A gate whose margin does not grow.
@@ -33,7 +33,7 @@ pub(crate) fn gate(epoch: Nanos, margin: Nanos) -> Result<Gate> {
 }
 
 pub(crate) fn run() -> Result<()> {
-    Core::Shaper.enter()?;
+    Core::Shaper.pin_thread()?;
     let clock = cycle_clock()?;
     println!(
         "The masked transmitter, with a {} us epoch and a {} us margin, acknowledgements included: median (range) \
@@ -50,9 +50,9 @@ pub(crate) fn run() -> Result<()> {
         let script = Script::record(Load { tunnels: 10, exchanges: 1000, cells }, EPOCHS)?;
         let runs = (0..RUNS).map(|_| transmit(&script, &clock)).collect::<Result<Vec<_>>>()?;
         let column = |value: fn(&Run) -> f64| runs.iter().map(value).collect::<Spread>();
-        let (ready, punctual) = (column(|run| 100.0 * run.ready), column(|run| 100.0 * run.punctual));
+        let (ready, on_time) = (column(|run| 100.0 * run.ready), column(|run| 100.0 * run.on_time));
         let (rate, share) = (column(|run| run.gigabits), column(|run| 100.0 * run.of_bare_seal));
-        println!("{cells:<13}{ready:<24.1}{punctual:<24.1}{rate:<22.1}{share:.0}");
+        println!("{cells:<13}{ready:<24.1}{on_time:<24.1}{rate:<22.1}{share:.0}");
         if rate.median() < best {
             break;
         }
@@ -65,7 +65,7 @@ fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
     let ((mut replay, guest), mut gate) = (script.replay()?, gate(EPOCH, MARGIN)?);
     let feeder = Feeder::start(guest);
     replay.warm_up();
-    let (taken, mut ready, mut punctual) = (feeder.taken(), 0, 0);
+    let (taken, mut ready, mut on_time) = (feeder.taken(), 0, 0);
     let start = gate.grid().after(clock.now());
     let mut boundary = start;
     clock.spin_until(start);
@@ -76,7 +76,7 @@ fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
         ready += u32::from(clock.now() + MARGIN <= boundary);
         let release = || _ = black_box(replay.node.batch.bytes());
         let departure = gate.release(clock, boundary, noise, release);
-        punctual += u32::from(departure.epochs_late == 0);
+        on_time += u32::from(departure.epochs_late == 0);
         boundary = departure.boundary;
     }
     let nanos_each = (boundary - start) as f64 / (feeder.taken() - taken) as f64;
@@ -85,6 +85,6 @@ fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
         gigabits: 8.0 * CELL_SIZE as f64 / nanos_each,
         of_bare_seal: bare_seal(CELL_SIZE) / nanos_each,
         ready: f64::from(ready) / EPOCHS as f64,
-        punctual: f64::from(punctual) / EPOCHS as f64,
+        on_time: f64::from(on_time) / EPOCHS as f64,
     })
 }

@@ -1,6 +1,6 @@
-//! Compiling what later checks need, with the processor time that earlier ones leave while they wait for packets.
+//! Compiling what later tests need, with the processor time that earlier ones leave while they wait for packets.
 //!
-//! It only fills caches. Each check still builds what it needs, and so reports any failure itself.
+//! It only fills caches. Each test still builds what it needs, and so reports any failure itself.
 
 use std::process::{self, Child, Stdio};
 

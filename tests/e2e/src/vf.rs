@@ -19,7 +19,7 @@ use pacer_build::tools::{self, BUSYBOX, IP, LDD};
 use pacer_rig::emulated::{self, Timing};
 use pacer_rig::http::{self, Page};
 use pacer_rig::initramfs::Initramfs;
-use pacer_rig::machine::{Machine, MachineSpec};
+use pacer_rig::machine::{Machine, MachineSpec, qemu_args};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::wait_until;
 use pacer_rig::provider::{self, Config, PORT};
@@ -43,7 +43,7 @@ const TENANT: &str = "10.0.2.15";
 /// This machine's loopback, as the second NIC sees it.
 const OUTSIDE: &str = "10.0.3.2";
 
-/// Enough frames to take both of the VF's rings round.
+/// Enough frames to make both of the VF's descriptor rings wrap around.
 const LARGE: Page = Page::new("/large", 1_300_000, 0);
 const BULK_CLASS: &str = "[class.bulk]\nsteady = true\nspacing = \"4ms\"\n";
 
@@ -113,7 +113,10 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
 
     let status: Value =
         serde_json::from_str(&host.run("pacer shaper status --json --config /srv/shaper.toml")?)?;
-    ensure!(status["restarts"] == 0 && status["tenants"][0]["fault"].is_null(), "the VM faltered: {status}");
+    ensure!(
+        status["restarts"] == 0 && status["tenants"][0]["fault"].is_null(),
+        "the VM restarted or cut its tenant off: {status}"
+    );
     if let Some(line) =
         host.process.log()?.lines().find(|line| line.contains("DMAR") && line.contains("fault"))
     {
@@ -124,15 +127,14 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
 
 /// An IOMMU, an 82576 whose wire leads to `address`, and the second NIC.
 fn hardware(address: SocketAddr) -> Vec<String> {
-    let options = [
+    qemu_args(&[
         "-device intel-iommu,intremap=on,caching-mode=on",
         "-device pcie-root-port,id=bridge,chassis=1",
         &format!("-netdev user,id=wire,ipv6=off,hostfwd=udp:{address}-{TENANT}:{PORT}"),
         "-device igb,bus=bridge,netdev=wire,romfile=",
         "-netdev user,id=back,ipv6=off,net=10.0.3.0/24",
         "-device virtio-net-pci,netdev=back,romfile=",
-    ];
-    options.iter().flat_map(|option| option.split(' ')).map(str::to_owned).collect()
+    ])
 }
 
 /// What a provider installs on a host.

@@ -20,7 +20,7 @@ const SOCKET_BUFFER: c_int = 64 << 20;
 /// How soon an idle line notices that it should stop.
 const POLL: Duration = Duration::from_millis(50);
 
-/// Dropping it cuts the line.
+/// Dropping it stops its threads.
 pub(crate) struct DelayLine {
     stop: Arc<AtomicBool>,
     threads: Vec<JoinHandle<io::Result<()>>>,
@@ -57,7 +57,7 @@ fn receive(
     line: &mpsc::Sender<Frame>,
     stop: &AtomicBool,
 ) -> io::Result<()> {
-    hurry();
+    set_realtime_priority();
     let mut buffer = vec![0; LARGEST_FRAME];
     while !stop.load(Ordering::Relaxed) {
         match tap.read(&mut buffer) {
@@ -72,11 +72,11 @@ fn receive(
 }
 
 fn deliver(line: &mpsc::Receiver<Frame>, tap: &Socket) -> io::Result<()> {
-    hurry();
+    set_realtime_priority();
     for (due, frame) in line {
         thread::sleep(due.saturating_duration_since(Instant::now()));
         match tap.send(&frame) {
-            // A full queue is a bottleneck at work.
+            // A full queue drops the frame, as a bottleneck should.
             Err(error) if error.raw_os_error() != Some(libc::ENOBUFS) => return Err(error),
             _ => {}
         }
@@ -119,7 +119,7 @@ pub(crate) fn tap(device: c_int) -> io::Result<Socket> {
 /// Gives this thread real-time priority where that is permitted, since a cable does not slow down when its hosts
 /// are busy.
 #[expect(unsafe_code)]
-fn hurry() {
+fn set_realtime_priority() {
     // SAFETY: the call only reads the parameter, which outlives it.
     unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &libc::sched_param { sched_priority: 1 }) };
 }

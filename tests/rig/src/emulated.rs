@@ -17,7 +17,7 @@ const QUIET: Duration = Duration::from_millis(100);
 /// Fetches of each page. A leak shows in every one and noise does not, so a noisy run goes on for longer.
 const ROUNDS: std::ops::RangeInclusive<usize> = 2..=9;
 
-/// How slow a machine is, in milliseconds. The slow page's work, which a leak would show, is well above the
+/// Times that suit an emulated machine, in milliseconds. The slow page's work, which a leak would show, is well above the
 /// tolerance, and the class's delay well above that work.
 #[derive(Clone, Copy)]
 pub struct Timing {
@@ -54,8 +54,8 @@ pub const STEADY_CLASS: &str = "[class.default]\nsteady = true\nspacing = \"4ms\
 
 /// Fetches the pages over connections from `open`, and checks their bytes. Fails unless `wire` shows one shape
 /// for all, with the class's counts.
-pub fn one_shape(pace: Timing, wire: &impl Observer, open: impl Fn() -> Result<TcpStream>) -> Result<()> {
-    let pages = pace.pages();
+pub fn one_shape(timing: Timing, wire: &impl Observer, open: impl Fn() -> Result<TcpStream>) -> Result<()> {
+    let pages = timing.pages();
     let mut runs = pages.map(|_| Vec::new());
     loop {
         for (page, runs) in pages.iter().zip(&mut runs) {
@@ -66,7 +66,7 @@ pub fn one_shape(pace: Timing, wire: &impl Observer, open: impl Fn() -> Result<T
         }
         let rounds = runs[0].len();
         let [empty, others @ ..] = runs.each_ref().map(|runs| Shape::least_delayed(runs));
-        match agree(pace, &empty, &others) {
+        match largest_difference(timing, &empty, &others) {
             Ok(gap) if ROUNDS.contains(&rounds) => {
                 println!(
                     "   {REQUEST_CELLS} cells up and {CELLS} down, within {gap:.1?} after {rounds} rounds"
@@ -95,10 +95,10 @@ fn describe(pages: &[Page], runs: &[Vec<Shape>]) -> String {
 }
 
 /// The largest difference in time between `shape` and any of `others`.
-fn agree(pace: Timing, shape: &Shape, others: &[Shape]) -> Result<Duration> {
+fn largest_difference(timing: Timing, shape: &Shape, others: &[Shape]) -> Result<Duration> {
     let counts = shape.counts();
     ensure!(counts == (REQUEST_CELLS, CELLS), "{counts:?} cells are not the class's counts");
-    let tolerance = Duration::from_millis(pace.tolerance);
+    let tolerance = Duration::from_millis(timing.tolerance);
     others.iter().try_fold(Duration::ZERO, |largest, other| Ok(largest.max(shape.compare(other, tolerance)?)))
 }
 
@@ -108,14 +108,15 @@ mod tests {
     use crate::shape::TimedSize;
 
     fn fetch(late_ms: u64, cells: usize) -> Shape {
-        let mark = |ms| TimedSize { at: Duration::from_millis(ms), size: CELL_SIZE };
-        Shape { up: vec![mark(0); REQUEST_CELLS], down: vec![mark(700 + late_ms); cells] }
+        let packet = |ms| TimedSize { at: Duration::from_millis(ms), size: CELL_SIZE };
+        Shape { up: vec![packet(0); REQUEST_CELLS], down: vec![packet(700 + late_ms); cells] }
     }
 
     #[test]
     fn stalls_are_forgiven_and_leaks_are_not() {
-        let verdict =
-            |runs: [Shape; 3]| agree(Timing::EMULATED, &fetch(0, CELLS), &[Shape::least_delayed(&runs)]);
+        let verdict = |runs: [Shape; 3]| {
+            largest_difference(Timing::EMULATED, &fetch(0, CELLS), &[Shape::least_delayed(&runs)])
+        };
         assert!(verdict([fetch(300, CELLS), fetch(10, CELLS), fetch(0, CELLS + 1)]).is_ok());
         assert!(verdict([fetch(300, CELLS), fetch(250, CELLS), fetch(250, CELLS)]).is_err());
         assert!(verdict([fetch(0, CELLS + 1), fetch(0, CELLS), fetch(0, CELLS + 1)]).is_err());

@@ -11,7 +11,7 @@ use crate::initramfs::Initramfs;
 use crate::process::{Process, TIMEOUT};
 use crate::scratch::Scratch;
 
-/// What sets one machine apart.
+/// A machine's hardware and software.
 pub struct MachineSpec {
     /// How many processors it has.
     pub cpus: u32,
@@ -19,13 +19,18 @@ pub struct MachineSpec {
     pub memory_mib: u32,
     /// More of the kernel's command line.
     pub kernel_args: &'static str,
-    /// More of QEMU's. Without any, the machine has no NIC.
+    /// More of QEMU's command line. Without any, the machine has no NIC.
     pub qemu_args: Vec<String>,
     /// Its root file system.
     pub root: Initramfs,
 }
 
-/// Dropping it pulls the plug.
+/// Splits options such as `-device e1000` into arguments, for [`MachineSpec::qemu_args`].
+pub fn qemu_args(options: &[&str]) -> Vec<String> {
+    options.iter().flat_map(|option| option.splitn(2, ' ')).map(str::to_owned).collect()
+}
+
+/// A running machine. Dropping it ends QEMU, with no shutdown of the guest.
 pub struct Machine {
     /// QEMU, whose log is the machine's console.
     pub process: Process,

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use pacer_build::tools::{NGINX, OPENSSL};
 
-use crate::curl;
+use crate::curl::{self, CurlExt};
 use crate::http::{self, Page};
 use crate::netns::Namespace;
 use crate::process::{CommandExt, Process};
@@ -109,12 +109,7 @@ impl<'a> Nginx<'a> {
             Scheme::Https => format!("https://{address}{}", page.path),
         };
         let body = self.scratch.write("body", [])?;
-        host.enter(&curl::command())
-            .args([&url, "--cacert"])
-            .arg(&self.certificate)
-            .arg("--output")
-            .arg(&body)
-            .read()?;
+        host.enter(&curl::command()).trust(&self.certificate).download(&url, &body).read()?;
         page.check(&fs::read(body)?)
     }
 }

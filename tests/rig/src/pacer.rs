@@ -12,6 +12,9 @@ use crate::process::{CommandExt, Process, wait_until};
 use crate::scratch::Scratch;
 use crate::tcp::ANY_PORT;
 
+/// Lines of a `[shaper]` table that turn off real-time priority and spinning, for a test that judges no timing.
+pub const NO_REALTIME: &str = "realtime = false\nspin = false\n";
+
 /// The option that chooses the binary under test.
 #[derive(clap::Args)]
 pub struct BinaryOption {

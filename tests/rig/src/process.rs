@@ -17,8 +17,8 @@ use crate::scratch::Scratch;
 
 /// How long anything may take that should be prompt. It only bounds a hang, so it is generous.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
-const GRACE: Duration = Duration::from_secs(5);
-const POLL: Duration = Duration::from_millis(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Polls until `probe` gives a value. `what` completes "waiting for".
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> Result<T> {
@@ -28,7 +28,7 @@ pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Result<Option<T>>) -> 
             return Ok(value);
         }
         ensure!(start.elapsed() < TIMEOUT, "gave up waiting for {what} after {TIMEOUT:?}");
-        thread::sleep(POLL);
+        thread::sleep(POLL_INTERVAL);
     }
 }
 
@@ -101,8 +101,8 @@ impl Process {
             signal(self.id(), Signal::SIGTERM)?;
         }
         let start = Instant::now();
-        while self.child.try_wait()?.is_none() && start.elapsed() < GRACE {
-            thread::sleep(POLL);
+        while self.child.try_wait()?.is_none() && start.elapsed() < STOP_TIMEOUT {
+            thread::sleep(POLL_INTERVAL);
         }
         self.kill()
     }

@@ -35,10 +35,10 @@ impl Shape {
         let (mut shape, mut start) = (Self { up: Vec::new(), down: Vec::new() }, None);
         for packet in packets {
             let at = packet.at.saturating_sub(*start.get_or_insert(packet.at));
-            let mark = TimedSize { at, size: packet.payload.len() };
+            let seen = TimedSize { at, size: packet.payload.len() };
             match packet.direction {
-                Direction::Up => shape.up.push(mark),
-                Direction::Down => shape.down.push(mark),
+                Direction::Up => shape.up.push(seen),
+                Direction::Down => shape.down.push(seen),
             }
         }
         shape
@@ -57,8 +57,8 @@ impl Shape {
         let counts = (runs.iter().map(Self::counts))
             .min_by_key(|&counts| (runs.len() - alike(counts).count(), counts))
             .unwrap_or_default();
-        let typical = |count: usize, marks: fn(&Self) -> &[TimedSize]| {
-            let column = |index: usize| alike(counts).map(move |run| marks(run)[index]);
+        let typical = |count: usize, packets: fn(&Self) -> &[TimedSize]| {
+            let column = |index: usize| alike(counts).map(move |run| packets(run)[index]);
             (0..count)
                 .map(|i| TimedSize {
                     at: median(column(i).map(|m| m.at)),
@@ -75,8 +75,8 @@ impl Shape {
         let mut shape = Self::typical(runs);
         let counts = shape.counts();
         for run in runs.iter().filter(|run| run.counts() == counts) {
-            for (earliest, mark) in shape.down.iter_mut().zip(&run.down) {
-                earliest.at = earliest.at.min(mark.at);
+            for (earliest, packet) in shape.down.iter_mut().zip(&run.down) {
+                earliest.at = earliest.at.min(packet.at);
             }
         }
         shape
@@ -127,8 +127,8 @@ mod tests {
     const TOLERANCE: Duration = Duration::from_millis(2);
 
     fn shape(down_ms: &[u64]) -> Shape {
-        let mark = |&ms| TimedSize { at: Duration::from_millis(ms), size: 1232 };
-        Shape { up: vec![mark(&0)], down: down_ms.iter().map(mark).collect() }
+        let packet = |&ms| TimedSize { at: Duration::from_millis(ms), size: 1232 };
+        Shape { up: vec![packet(&0)], down: down_ms.iter().map(packet).collect() }
     }
 
     #[test]

@@ -9,15 +9,29 @@ pub fn median<T: Copy + PartialOrd>(values: impl IntoIterator<Item = T>) -> T {
     values[(values.len() - 1) / 2]
 }
 
-/// Prints as `median (lowest to highest)`, at the precision asked for.
-pub struct Spread<'a>(pub &'a [f64]);
+/// Measurements, which print as `median (lowest to highest)` at the formatter's precision and width. The default
+/// precision is two digits.
+pub struct Spread(pub Vec<f64>);
 
-impl fmt::Display for Spread<'_> {
+impl Spread {
+    /// As [`median`] gives it.
+    pub fn median(&self) -> f64 {
+        median(self.0.iter().copied())
+    }
+}
+
+impl FromIterator<f64> for Spread {
+    fn from_iter<T: IntoIterator<Item = f64>>(values: T) -> Self {
+        Self(values.into_iter().collect())
+    }
+}
+
+impl fmt::Display for Spread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (values, digits) = (self.0.iter().copied(), f.precision().unwrap_or(2));
-        let low = values.clone().fold(f64::INFINITY, f64::min);
-        let high = values.clone().fold(f64::NEG_INFINITY, f64::max);
-        write!(f, "{:.digits$} ({low:.digits$} to {high:.digits$})", median(values))
+        let (digits, width) = (f.precision().unwrap_or(2), f.width().unwrap_or(0));
+        let low = self.0.iter().copied().fold(f64::INFINITY, f64::min);
+        let high = self.0.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        write!(f, "{:width$}", format!("{:.digits$} ({low:.digits$} to {high:.digits$})", self.median()))
     }
 }
 
@@ -27,6 +41,8 @@ mod tests {
 
     #[test]
     fn a_spread_gives_the_median_and_the_range() {
-        assert_eq!(format!("{:.1}", Spread(&[9.0, 1.0, 2.0])), "2.0 (1.0 to 9.0)");
+        let spread = Spread(vec![9.0, 1.0, 2.0]);
+        assert_eq!(format!("{spread:.1}"), "2.0 (1.0 to 9.0)");
+        assert_eq!(format!("{spread:<12.0}|"), "2 (1 to 9)  |");
     }
 }

@@ -19,7 +19,7 @@ use serde_json::Value;
 use crate::curl;
 use crate::http::Page;
 use crate::initramfs::Initramfs;
-use crate::machine::{Machine, MachineSpec};
+use crate::machine::{Machine, MachineSpec, qemu_args};
 use crate::pacer::{Endpoint, Pacer, key_digits};
 use crate::process::{CommandExt, wait_until};
 use crate::provider::{Config, Provider};
@@ -27,7 +27,8 @@ use crate::scratch::Scratch;
 
 /// The name of the guest's tenant.
 pub const TENANT: &str = "site";
-/// An emulated processor cannot afford the default rate of polls. The window is small so that it fills.
+/// The module's parameters. An emulated processor cannot afford the default rate of polls. The window is small
+/// so that it fills.
 const PARAMETERS: &str = "poll_us=4000 idle_poll_us=10000 window_kb=128";
 
 /// Fails unless the tools that [`System`] runs are installed.
@@ -35,7 +36,7 @@ pub fn require() -> Result<()> {
     tools::require(&[BUSYBOX, CURL, LDD, NGINX, QEMU])
 }
 
-/// What sets one run apart.
+/// What the guest is started with.
 pub struct SystemSpec<'a> {
     /// What nginx serves.
     pub pages: &'a [Page],
@@ -98,12 +99,11 @@ impl<'a> System<'a> {
             "memory-backend-file,id=region,share=on,size=16M,mem-path={}",
             provider.region(TENANT).display()
         );
-        let devices = [
+        let qemu_args = qemu_args(&[
+            &format!("-object {region}"),
             "-device pcie-root-port,id=pacer,chassis=9,pref64-reserve=2G",
             "-device ivshmem-plain,memdev=region,bus=pacer",
-        ];
-        let options = devices.iter().flat_map(|option| option.split(' ')).map(str::to_owned);
-        let qemu_args = ["-object".into(), region].into_iter().chain(options).collect();
+        ]);
         let machine =
             MachineSpec { cpus: 1, memory_mib: 512, kernel_args: spec.kernel_args, qemu_args, root };
         let mut guest = Machine::boot(scratch, &qemu, &kernel, &machine)?;

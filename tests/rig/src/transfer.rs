@@ -70,7 +70,7 @@ impl Transfer {
     /// Waits for both directions, and returns how they ended: up, then down.
     pub fn outcomes(self) -> (Outcome, Outcome) {
         let Self { up, down, .. } = self;
-        (ending(up.receiver, down.sender), ending(down.receiver, up.sender))
+        (outcome(up.receiver, down.sender), outcome(down.receiver, up.sender))
     }
 
     /// Waits for both directions, and fails unless they are intact.
@@ -102,16 +102,16 @@ impl Stream {
     }
 }
 
-/// Takes the two threads that share a socket. Linux reports a reset once, to whichever call comes first, so
-/// a reader sees a plain end of stream when the writer has taken the error.
-fn ending(reader: JoinHandle<Outcome>, writer: JoinHandle<io::Result<()>>) -> Outcome {
-    let ending = reader.join().expect("the reader does not panic");
+/// How a direction ended, given the reader and the writer of its receiving socket. Linux reports a reset once, to
+/// whichever call comes first, so a reader sees a plain end of stream when the writer has taken the error.
+fn outcome(reader: JoinHandle<Outcome>, writer: JoinHandle<io::Result<()>>) -> Outcome {
+    let outcome = reader.join().expect("the reader does not panic");
     let reset =
         || writer.join().is_ok_and(|sent| sent.is_err_and(|e| e.kind() == ErrorKind::ConnectionReset));
-    if matches!(ending, Outcome::Short { .. }) && reset() {
+    if matches!(outcome, Outcome::Short { .. }) && reset() {
         Outcome::Error(ErrorKind::ConnectionReset)
     } else {
-        ending
+        outcome
     }
 }
 
@@ -152,12 +152,12 @@ mod tests {
     fn every_kind_of_damage_is_found() {
         let length = BLOCK + 100;
         let sent: Vec<u8> = blocks(7, length).flatten().collect();
-        let ending = |bytes: &[u8]| receive(bytes, 7, length, &AtomicU64::new(0));
+        let outcome = |bytes: &[u8]| receive(bytes, 7, length, &AtomicU64::new(0));
         let mut flipped = sent.clone();
         *flipped.last_mut().unwrap() ^= 1;
-        assert_eq!(ending(&sent), Outcome::Intact);
-        assert_eq!(ending(&sent[..500]), Outcome::Short { received: 500 });
-        assert_eq!(ending(&flipped), Outcome::Corrupt { offset: BLOCK });
-        assert_eq!(ending(&[&sent[..], &[0]].concat()), Outcome::Corrupt { offset: length });
+        assert_eq!(outcome(&sent), Outcome::Intact);
+        assert_eq!(outcome(&sent[..500]), Outcome::Short { received: 500 });
+        assert_eq!(outcome(&flipped), Outcome::Corrupt { offset: BLOCK });
+        assert_eq!(outcome(&[&sent[..], &[0]].concat()), Outcome::Corrupt { offset: length });
     }
 }

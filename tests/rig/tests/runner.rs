@@ -48,7 +48,8 @@ const SUITES: &[Suite] = &[
         })]
     }),
     suite("broken", || {
-        let group = Group::with_fixture(["a", "b"], |_, _| start_daemon().and_then(|()| bail!("planted error")));
+        let group =
+            Group::with_fixture(["a", "b"], |_, _| start_daemon().and_then(|()| bail!("planted error")));
         vec![group, Group::serial([Test::new("pass", || Ok(()))])]
     }),
     Suite {
@@ -115,7 +116,9 @@ impl Run {
 
 fn every_kind_of_failure_counts_and_stops_nothing() -> Result<()> {
     let run = Run::of(&["faults"])?;
-    run.assert_ends_with("failed: error\nfailed: panic\nfailed: crash\nfailed: exit\nfailed: hang\n2 passed, 5 failed\n");
+    run.assert_ends_with(
+        "failed: error\nfailed: panic\nfailed: crash\nfailed: exit\nfailed: hang\n2 passed, 5 failed\n",
+    );
     for reason in ["planted error", "it panicked", "ended without a result", "time limit of 100ms"] {
         assert!(run.stdout.contains(reason), "no {reason:?} in {}", run.stdout);
     }

@@ -78,13 +78,14 @@ struct View {
 }
 
 impl View {
-    /// Fetches and checks every page, and keeps the packets that `keep` chooses.
+    /// Fetches and checks every page, and keeps the packets that `keep` chooses. `combine` makes one shape of a
+    /// page's fetches.
     fn record(
         title: &'static str,
         fetch: impl Fn(&Page) -> Result<()>,
         observer: &impl Observer,
         keep: fn(&[Packet]) -> Shape,
-        settle: fn(&[Shape]) -> Shape,
+        combine: fn(&[Shape]) -> Shape,
         tolerance: Duration,
     ) -> Result<Self> {
         println!("{title}: fetching {} pages, {ROUNDS} times each", PAGES.len());
@@ -95,7 +96,7 @@ impl View {
                 runs.push(keep(&observer.during(Duration::from_millis(50), fetch)?));
             }
         }
-        Ok(Self { title, shapes: runs.iter().map(|runs| settle(runs)).collect(), tolerance })
+        Ok(Self { title, shapes: runs.iter().map(|runs| combine(runs)).collect(), tolerance })
     }
 
     /// How many different shapes there are.
@@ -116,16 +117,16 @@ impl View {
 
 /// The length of a time axis on which every packet of `views` fits, in whole steps of 50 ms.
 fn axis(views: &[View]) -> Duration {
-    let marks =
+    let packets =
         views.iter().flat_map(|view| &view.shapes).flat_map(|shape| shape.up.iter().chain(&shape.down));
-    let last = marks.map(|mark| mark.at).max().unwrap_or_default();
+    let last = packets.map(|packet| packet.at).max().unwrap_or_default();
     Duration::from_millis(50) * (u32::try_from(last.as_millis() / 50).unwrap_or(0) + 1)
 }
 
 /// The response in a few words: its packets, its bytes, and when it began.
 fn summary(shape: &Shape) -> String {
-    let bytes: usize = shape.down.iter().map(|mark| mark.size).sum();
-    let start = shape.down.first().map_or(0.0, |mark| mark.at.as_secs_f64() * 1e3);
+    let bytes: usize = shape.down.iter().map(|packet| packet.size).sum();
+    let start = shape.down.first().map_or(0.0, |packet| packet.at.as_secs_f64() * 1e3);
     format!("{} packets, {:.1} kB, after {start:.0} ms", shape.down.len(), bytes as f64 / 1e3)
 }
 

@@ -23,7 +23,7 @@ pub(super) fn draw(views: &[View; 2]) -> String {
     let bottom = TOP + ROW * PAGES.len() as f64;
     let (width, height) = (LEFT + COLUMN + PLOT_WIDTH + MARGIN + 12.0, bottom + 80.0);
     let totals =
-        views.iter().flat_map(|view| &view.shapes).map(|s| s.down.iter().map(|mark| mark.size).sum());
+        views.iter().flat_map(|view| &view.shapes).map(|s| s.down.iter().map(|packet| packet.size).sum());
     let scale = Scale { time: axis(views), bytes: totals.max().unwrap_or(0).max(1) };
 
     let mut svg = format!(
@@ -85,9 +85,10 @@ impl Scale {
 fn plot(shape: &Shape, scale: &Scale, x: f64, y: f64, colour: &str) -> String {
     let grid: String = scale.ticks().map(|tick| format!("M{:.1} 0v-{PLOT_HEIGHT}", scale.x(tick))).collect();
     let (mut steps, mut total) = (String::from("M0 0"), 0);
-    for mark in &shape.down {
-        total += mark.size;
-        steps += &format!("H{:.1}V-{:.1}", scale.x(mark.at), PLOT_HEIGHT * total as f64 / scale.bytes as f64);
+    for packet in &shape.down {
+        total += packet.size;
+        steps +=
+            &format!("H{:.1}V-{:.1}", scale.x(packet.at), PLOT_HEIGHT * total as f64 / scale.bytes as f64);
     }
     format!(
         "<g transform='translate({x} {y})'>\n<path d='{grid}M0 0H{PLOT_WIDTH}' stroke='{GRID}' fill='none'/>\n\

@@ -34,9 +34,9 @@ pub(super) fn draw(views: &[View]) -> String {
 /// The bytes that went down in each column's span of time.
 fn bins(shape: &Shape, axis: Duration) -> [usize; STRIP] {
     let mut bins = [0; STRIP];
-    for mark in &shape.down {
-        let column = mark.at.as_nanos() * STRIP as u128 / axis.as_nanos();
-        bins[usize::try_from(column).expect("the axis holds every packet")] += mark.size;
+    for packet in &shape.down {
+        let column = packet.at.as_nanos() * STRIP as u128 / axis.as_nanos();
+        bins[usize::try_from(column).expect("the axis holds every packet")] += packet.size;
     }
     bins
 }

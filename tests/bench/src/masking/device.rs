@@ -34,12 +34,12 @@ pub(super) trait Device {
 pub(super) struct Null {
     clock: CycleClock,
     gate: Gate,
-    rung: Nanos,
+    doorbell_at: Nanos,
 }
 
 impl Null {
     pub(super) fn new(clock: CycleClock) -> Result<Self> {
-        Ok(Self { clock, gate: gate(Self::EPOCH, MARGIN)?, rung: 0 })
+        Ok(Self { clock, gate: gate(Self::EPOCH, MARGIN)?, doorbell_at: 0 })
     }
 }
 
@@ -56,17 +56,17 @@ impl Device for Null {
 
     fn release(&mut self, batch: &Batch, _: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos> {
         black_box(batch.bytes());
-        Ok(self.gate.release(&self.clock, boundary, noise, || self.rung = self.clock.now()).boundary)
+        Ok(self.gate.release(&self.clock, boundary, noise, || self.doorbell_at = self.clock.now()).boundary)
     }
 
     fn send(&mut self, batch: &Batch) -> Result<()> {
         black_box(batch.bytes());
-        self.rung = self.clock.now();
+        self.doorbell_at = self.clock.now();
         Ok(())
     }
 
     fn seen(&mut self, _: &Batch) -> Result<[Nanos; 2]> {
-        Ok([self.rung; 2])
+        Ok([self.doorbell_at; 2])
     }
 }
 

@@ -27,7 +27,7 @@ const PAIRS: [(&str, Arm, Arm); 4] = [
 ];
 
 /// With fewer rounds, even a gross difference could not reach the tests' level.
-const FEWEST_ROUNDS: usize = 20;
+const MIN_ROUNDS: usize = 20;
 
 /// Takes the number of epochs, and perhaps the one part to run.
 pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
@@ -40,9 +40,9 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         "name a part: release, loopback, pause or section"
     );
 
-    Core::Shaper.enter()?;
+    Core::Shaper.pin_thread()?;
     let (clock, script, rng) = (cycle_clock()?, epochs::script()?, &mut Rng::with_seed(entropy()));
-    let rounds = |percent: usize| (epochs * percent / 100).div_ceil(Arm::SENDING * BLOCK).max(FEWEST_ROUNDS);
+    let rounds = |percent: usize| (epochs * percent / 100).div_ceil(Arm::SENDING * BLOCK).max(MIN_ROUNDS);
     if wants("release") {
         let mut null = Null::new(clock)?;
         let masked = Trial::run(&script, &mut null, true, rounds(68), rng)?;
@@ -70,7 +70,7 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
     }
     for silence in pause::SILENCES.into_iter().filter(|_| wants("pause")) {
         heading(&format!("The same stamps after {} us of silence, on a shared core", silence / MICROS));
-        pause::run(&script, silence, (epochs / 1000).clamp(FEWEST_ROUNDS, pause::MOST_ROUNDS), rng)?;
+        pause::run(&script, silence, (epochs / 1000).clamp(MIN_ROUNDS, pause::MAX_ROUNDS), rng)?;
     }
     if wants("section") {
         heading("A loop of 1 or 11 iterations, timed by its caller");

@@ -14,10 +14,10 @@ use crate::machine::entropy;
 use crate::script::Script;
 use crate::transmitter::MARGIN;
 
-/// The caches outlast the first unless the guest empties them. They go cold in the second.
+/// The caches stay warm through the first, unless the guest evicts them. They go cold during the second.
 pub(super) const SILENCES: [Nanos; 2] = [500 * MICROS, 6 * MILLIS];
 /// The script lasts for this many.
-pub(super) const MOST_ROUNDS: usize = 2000;
+pub(super) const MAX_ROUNDS: usize = 2000;
 /// The guest runs at most this long before the batch.
 const GUEST_LEAD: Nanos = 2 * MILLIS;
 
@@ -28,7 +28,7 @@ enum Guest {
     /// The same as `Idle`.
     Control,
     /// It sends to itself over loopback, as a proxy does to its back end.
-    Talking,
+    Sending,
     Thrashing,
 }
 
@@ -43,7 +43,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
     {
         let (mut replay, _guest) = script.replay()?;
         replay.warm_up();
-        let mut order = [Guest::Idle, Guest::Control, Guest::Talking, Guest::Thrashing];
+        let mut order = [Guest::Idle, Guest::Control, Guest::Sending, Guest::Thrashing];
         let mut times = order.map(|_| Vec::<Block>::new());
         for _ in 0..rounds {
             rng.shuffle(&mut order);
@@ -53,7 +53,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
                 sleep_until(boundary - GUEST_LEAD);
                 match guest {
                     Guest::Idle | Guest::Control => {}
-                    Guest::Talking => (0..20).try_for_each(|_| talk(&own))?,
+                    Guest::Sending => (0..20).try_for_each(|_| send_to_self(&own))?,
                     Guest::Thrashing => (0..16).for_each(|_| line = thrash(line)),
                 }
                 sleep_until(boundary - MARGIN - Rehearsal::HEAD_START);
@@ -66,7 +66,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
         }
         for (secrets, other) in [
             ("idle / idle", Guest::Control),
-            ("idle / talking", Guest::Talking),
+            ("idle / talking", Guest::Sending),
             ("idle / thrashing", Guest::Thrashing),
         ] {
             super::row(treatment, secrets, &times[Guest::Idle as usize], &times[other as usize], rng);
@@ -75,7 +75,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
     Ok(())
 }
 
-fn talk(socket: &UdpSocket) -> Result<()> {
+fn send_to_self(socket: &UdpSocket) -> Result<()> {
     let mut message = [0; 1000];
     ensure!(socket.send(&message)? == socket.recv(&mut message)?, "a datagram was cut short on loopback");
     Ok(())

@@ -43,10 +43,10 @@ pub fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
     }
     println!("  {:26}{:22}ratio to GotaTun", "", "Gbit/s");
     for (name, rates) in [("Pacer, steady class", realtime), ("Pacer, realtime = false", ordinary)] {
-        let ratios: Vec<_> = rates.iter().zip(&peer).map(|(ours, theirs)| ours / theirs).collect();
-        println!("  {name:26}{:22}{}", Spread(&rates).to_string(), Spread(&ratios));
+        let ratios: Spread = rates.iter().zip(&peer).map(|(ours, theirs)| ours / theirs).collect();
+        println!("  {name:26}{:22}{ratios}", Spread(rates));
     }
-    println!("  {:26}{}", format!("GotaTun {GOTATUN_VERSION}"), Spread(&peer));
+    println!("  {:26}{}", format!("GotaTun {GOTATUN_VERSION}"), Spread(peer));
     Ok(())
 }
 

@@ -8,12 +8,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use pacer_rig::pacer::Pacer;
+use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 use pacer_rig::tcp::{self, ANY_PORT, Server};
 
-const SHAPER: &str = "[shaper]\nspin = false\nrealtime = false\n";
 /// A steady class hides nothing from the client: bytes leave in the next slot.
 const CLASS: &str = "[class.default]\nsteady = true\nspacing = \"500us\"\nup_spacing = \"500us\"\n";
 const REQUEST: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
@@ -21,7 +20,7 @@ const HEAD: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n";
 const BODY: &[u8] = b"ok";
 /// The back end's delay for each value of the secret: half before the head, and half before the body.
 const WORK: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(12)];
-const EACH: Duration = Duration::from_secs(14);
+const RUN_TIME: Duration = Duration::from_secs(14);
 
 /// One request: the secret, and the milliseconds to the first and to the last byte.
 type Sample = (bool, [f64; 2]);
@@ -56,9 +55,12 @@ pub fn run(pacer: &Pacer) -> Result<()> {
             100.0 * last
         );
         // Four standard deviations of a fair coin.
-        let is_told = first.max(last) > 0.5 + 2.0 / (trial.len() as f64).sqrt();
-        ensure!(is_told || !options.is_empty(), "the guesser is blind: it misses a secret that is not held");
-        ensure!(!is_told || options.is_empty(), "the client tells the secret through {options}");
+        let is_guessed = first.max(last) > 0.5 + 2.0 / (trial.len() as f64).sqrt();
+        ensure!(
+            is_guessed || !options.is_empty(),
+            "the guesser is blind: it misses a secret that is not held"
+        );
+        ensure!(!is_guessed || options.is_empty(), "the client tells the secret through {options}");
     }
     Ok(())
 }
@@ -76,15 +78,16 @@ fn measure(pacer: &Pacer, scratch: &Scratch, options: &str) -> Result<(Vec<Sampl
             }
         }
     })?;
-    let (key, classes) = (pacer.keygen(scratch)?, scratch.write("classes.toml", format!("{CLASS}{SHAPER}"))?);
+    let shaper = format!("[shaper]\n{NO_REALTIME}");
+    let (key, classes) = (pacer.keygen(scratch)?, scratch.write("classes.toml", format!("{CLASS}{shaper}"))?);
     let mut serve = pacer.serve(ANY_PORT, backend.address, &key, &classes);
     let server = pacer.start(scratch, "serve", serve.args(options.split_whitespace()))?;
     let mut connect = pacer.connect(server.address, &key);
-    let client = pacer.dial(scratch, connect.arg("--config").arg(scratch.write("client.toml", SHAPER)?))?;
+    let client = pacer.dial(scratch, connect.arg("--config").arg(scratch.write("client.toml", shaper)?))?;
 
     let mut stream = tcp::prepare(TcpStream::connect(client.address)?)?;
     let (mut random, mut samples, begun) = (fastrand::Rng::with_seed(1), Vec::new(), Instant::now());
-    while begun.elapsed() < EACH {
+    while begun.elapsed() < RUN_TIME {
         secret.store(random.bool(), Ordering::SeqCst);
         thread::sleep(Duration::from_micros(random.u64(500..1500)));
         let start = Instant::now();

@@ -24,7 +24,7 @@ pub fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
         for (name, end) in [("serve", &server), ("connect", &client)] {
             let (shares, rates): (Vec<_>, Vec<_>) =
                 (0..rounds).map(|_| window(end)).collect::<Result<_>>()?;
-            println!("  {name:10}{:26}{:.0}", format!("{:.2}", Spread(&shares)), Spread(&rates));
+            println!("  {name:10}{:26}{:.0}", Spread(shares), Spread(rates));
         }
         Ok(())
     })

@@ -26,7 +26,7 @@ pub fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
     for (name, shaper) in [("default settings", ""), ("a 120 us epoch", "epoch = \"120us\"")] {
         // Each round has shapers of its own, since the offset between their boundaries is drawn when they start.
         let added = (0..rounds).map(|_| Rig::with(pacer, |rig| added(rig, shaper)));
-        println!("  {name:<20}{:.0}", Spread(&added.collect::<Result<Vec<_>>>()?));
+        println!("  {name:<20}{:.0}", added.collect::<Result<Spread>>()?);
     }
     Ok(())
 }

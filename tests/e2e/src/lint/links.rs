@@ -10,7 +10,11 @@ use pulldown_cmark::{Event, LinkType, Options, Parser, Tag, TagEnd};
 
 pub(super) fn check() -> Result<()> {
     let broken = broken_links(&workspace::root())?;
-    ensure!(broken.is_empty(), "correct these links, or restore what they lead to:\n  {}", broken.join("\n  "));
+    ensure!(
+        broken.is_empty(),
+        "correct these links, or restore what they lead to:\n  {}",
+        broken.join("\n  ")
+    );
     Ok(())
 }
 

@@ -3,12 +3,13 @@
 use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Result, ensure};
+use pacer_rig::pacer::NO_REALTIME;
 use pacer_rig::relay::UdpRelay;
 use pacer_rig::rig::Rig;
 use pacer_rig::tcp::ANY_PORT;
 use pacer_rig::transfer::Transfer;
 
-use super::{GENTLE, steady_class};
+use super::steady_class;
 
 const RENEWALS: &str = "/traffic/key_renewals";
 
@@ -50,10 +51,10 @@ pub(super) fn lossy_path(rig: &mut Rig) -> Result<()> {
         scratch,
         origin.local_addr()?,
         key,
-        &(steady_class("500us") + "[shaper]\n" + GENTLE),
+        &(steady_class("500us") + "[shaper]\n" + NO_REALTIME),
     )?;
     let relay = UdpRelay::start(server.address, 0.05)?;
-    let settings = scratch.write("client.toml", format!("[shaper]\n{GENTLE}"))?;
+    let settings = scratch.write("client.toml", format!("[shaper]\n{NO_REALTIME}"))?;
     let client = pacer.dial(scratch, pacer.connect(relay.address, key).arg("--config").arg(settings))?;
     Transfer::start(TcpStream::connect(client.address)?, &origin, 2_000_000)?.finish()?;
     for end in [&server, &client] {

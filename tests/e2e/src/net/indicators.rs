@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use pacer_rig::curl;
+use pacer_rig::curl::{self, CurlExt};
 use pacer_rig::http::Page;
 use pacer_rig::netns::Namespace;
 use pacer_rig::nginx::{Nginx, Scheme};
@@ -96,11 +96,11 @@ pub(super) fn nginx(rig: &mut Rig) -> Result<()> {
 fn fetch(rig: &Rig, nginx: &Nginx, host: &Namespace, scheme: &str, address: SocketAddr) -> Result<String> {
     let mut curl = host.enter(&curl::command());
     curl.args(["--dump-header", "-", "--write-out", "connections: %{num_connects}\n"]);
-    curl.arg("--cacert").arg(nginx.identity().0);
+    curl.trust(&nginx.identity().0);
     let mut bodies = Vec::new();
     for (page, _) in SITE {
         let body = rig.scratch.write("body", [])?;
-        curl.arg(format!("{scheme}://{address}{}", page.path)).arg("--output").arg(&body);
+        curl.download(&format!("{scheme}://{address}{}", page.path), &body);
         bodies.push((page, body));
     }
     let heads = curl.read()?.to_lowercase();

@@ -11,6 +11,7 @@ mod silence;
 
 use anyhow::Result;
 use pacer_build::tools::{self, CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP};
+use pacer_rig::pacer::NO_REALTIME;
 use pacer_rig::rig::Rig;
 use pacer_rig::runner::{Group, Suite, Test};
 
@@ -20,7 +21,7 @@ pub const SUITE: Suite =
 
 type Check = fn(&mut Rig) -> Result<()>;
 
-/// The longest come first, so that the rest run while they do.
+/// These run side by side. The longest come first, so that the rest run while they do.
 const CHECKS: &[(&str, Check)] = &[
     ("HTTP: empty, slow and full responses have one shape", shapes::http),
     ("HTTPS: empty, slow and full responses have one shape", shapes::https),
@@ -51,9 +52,6 @@ const RECOVERIES: &[(&str, Check)] = &[
     ("steps of the wall clock disturb nothing", recovery::clock_steps),
 ];
 
-/// A `[shaper]` table's lines for a check in which timing is not the point.
-const GENTLE: &str = "realtime = false\nspin = false\n";
-
 fn require() -> Result<()> {
     tools::require(&[CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP])?;
     recovery::libfaketime()?;
@@ -64,7 +62,7 @@ fn groups() -> Vec<Group> {
     vec![
         Group::parallel(tests(CHECKS, "")),
         Group::serial(tests(BULK, "")),
-        Group::parallel(tests(RECOVERIES, GENTLE)),
+        Group::parallel(tests(RECOVERIES, NO_REALTIME)),
     ]
 }
 

@@ -30,13 +30,14 @@ pub(super) fn nat_rebinding(rig: &mut Rig) -> Result<()> {
     let mappings = [(Link::CLIENT_V4, 4001), (Link::CLIENT_V4, 4002), (other, 4003)].map(SocketAddr::from);
     let host = &rig.link.client;
     host.ip(&format!("address add {other}/24 dev {}", Link::DEVICE))?;
-    // It drops what comes unasked, as a NAT does. Otherwise a challenge could take the new mapping's port.
+    // It drops unsolicited packets, as a NAT does. Otherwise the server's path challenge could take the new mapping's
+    // port in the connection tracker.
     let rebind = |mapping: SocketAddr| {
         let rules = format!(
             "flush ruleset; add table ip nat; add chain ip nat out {{ type nat hook postrouting priority 100; }}; \
              add rule ip nat out udp dport {port} snat to {mapping}; \
-             add chain ip nat unasked {{ type filter hook input priority 0; }}; \
-             add rule ip nat unasked udp sport {port} ct state new drop",
+             add chain ip nat unsolicited {{ type filter hook input priority 0; }}; \
+             add rule ip nat unsolicited udp sport {port} ct state new drop",
             port = rig.address.port()
         );
         host.enter(&NFT.command()).arg(rules).read()?;

@@ -26,7 +26,7 @@ const REQUEST_CELLS: usize = 4;
 const ROUNDS: usize = 5;
 /// For each exchange of a fetch. A leak would be 150 ms of work, or the 100 ms that a full page fills.
 const TOLERANCE: Duration = ms(10);
-/// Heartbeats fall where they will, and cells that a stall bunches share an acknowledgement.
+/// Heartbeats have no fixed phase to a fetch, and cells that arrive together after a stall share an acknowledgement.
 const NOTE_TOLERANCE: usize = 4;
 /// After curl has ended, an exchange that it caused would begin within this. Later cells count for the next fetch.
 const QUIET: Duration = ms(250);
@@ -60,11 +60,15 @@ impl Class {
             "{counts:?} cells are not the class's counts"
         );
         let first_slot = shape.up[REQUEST_CELLS - 1].at + self.delay;
-        for (slot, mark) in (0..).zip(&shape.down) {
+        for (slot, packet) in (0..).zip(&shape.down) {
             let due = first_slot + self.spacing * slot;
             // A stall or a closed congestion window moves every later slot, so lateness adds up.
-            ensure!(mark.at + ms(1) >= due, "slot {slot} left early, at {:?} for {due:?}", mark.at);
-            ensure!(mark.at <= due + 3 * TOLERANCE, "slot {slot} left late, at {:?} for {due:?}", mark.at);
+            ensure!(packet.at + ms(1) >= due, "slot {slot} left early, at {:?} for {due:?}", packet.at);
+            ensure!(
+                packet.at <= due + 3 * TOLERANCE,
+                "slot {slot} left late, at {:?} for {due:?}",
+                packet.at
+            );
         }
         Ok(())
     }
@@ -98,11 +102,11 @@ pub(super) fn control(rig: &mut Rig) -> Result<()> {
         ("wider", Class { spacing: ms(3), ..CLASS }, "times differ"),
     ];
     let classes: String = variants.iter().map(|(name, class, _)| class.table(name)).collect();
-    let watch = Watch::start(rig, Scheme::Http)?;
+    let site = WatchedSite::start(rig, Scheme::Http)?;
     let _server = rig.serve(Scheme::Http.address(), &(classes + &CLASS.table("default")))?;
-    let [reference] = watch.shapes(rig, &rig.connect("default")?, [EMPTY])?;
+    let [reference] = site.shapes(rig, &rig.connect("default")?, [EMPTY])?;
     for (name, _, reason) in variants {
-        let [shape] = watch.shapes(rig, &rig.connect(name)?, [EMPTY])?;
+        let [shape] = site.shapes(rig, &rig.connect(name)?, [EMPTY])?;
         match reference.compare(&shape, TOLERANCE) {
             Err(difference) if difference.to_string().starts_with(reason) => {
                 println!("   {name}: {difference}")
@@ -110,11 +114,11 @@ pub(super) fn control(rig: &mut Rig) -> Result<()> {
             other => bail!("the class {name} should be caught because {reason}, but the result is {other:?}"),
         }
     }
-    watch.finish()
+    site.finish()
 }
 
 pub(super) fn no_offload(rig: &mut Rig) -> Result<()> {
-    let watch = Watch::start(rig, Scheme::Http)?;
+    let site = WatchedSite::start(rig, Scheme::Http)?;
     let mut shapes = Vec::new();
     for offload in [true, false] {
         rig.set_shaper_settings(&format!("offload = {offload}"));
@@ -123,19 +127,19 @@ pub(super) fn no_offload(rig: &mut Rig) -> Result<()> {
         for end in [&server, &client] {
             ensure!(end.status("/shaper/gso")? == offload, "the shaper ignored offload = {offload}");
         }
-        shapes.extend(watch.shapes(rig, &client, [FULL])?);
+        shapes.extend(site.shapes(rig, &client, [FULL])?);
     }
     shapes[0].compare(&shapes[1], TOLERANCE)?;
     CLASS.check(&shapes[1])?;
-    watch.finish()
+    site.finish()
 }
 
 /// Returns the shape that all pages share.
 fn one_shape(rig: &Rig, scheme: Scheme) -> Result<Shape> {
-    let watch = Watch::start(rig, scheme)?;
+    let site = WatchedSite::start(rig, scheme)?;
     let _server = rig.serve(scheme.address(), &CLASS.table("default"))?;
-    let [empty, slow, full] = watch.shapes(rig, &rig.connect("default")?, PAGES)?;
-    watch.finish()?;
+    let [empty, slow, full] = site.shapes(rig, &rig.connect("default")?, PAGES)?;
+    site.finish()?;
 
     let (up, down) = empty.counts();
     let tolerance = TOLERANCE * u32::try_from(up.div_ceil(REQUEST_CELLS))?;
@@ -145,13 +149,13 @@ fn one_shape(rig: &Rig, scheme: Scheme) -> Result<Shape> {
     Ok(empty)
 }
 
-struct Watch<'a> {
+struct WatchedSite<'a> {
     nginx: Nginx<'a>,
     scheme: Scheme,
     capture: Capture,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> WatchedSite<'a> {
     fn start(rig: &Rig<'a>, scheme: Scheme) -> Result<Self> {
         Ok(Self {
             nginx: Nginx::start(rig.scratch, &rig.link.server, &PAGES)?,

@@ -1,4 +1,4 @@
-//! When the server must say nothing, or next to nothing.
+//! The server answers no unauthenticated packet, and an idle tunnel sends next to nothing.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
@@ -19,89 +19,90 @@ const CLASS: &str = "[class.default]\ndelay = \"400ms\"\nspacing = \"2ms\"\ncell
 const HEADERS: usize = 14 + 20 + 8;
 
 pub(super) fn garbage(rig: &mut Rig) -> Result<()> {
-    let scene = Scene::start(rig)?;
+    let tunnel = IdleTunnel::start(rig)?;
     let mut random = fastrand::Rng::with_seed(1);
     let sizes = (0..64).chain([NOTE_SIZE, CELL_SIZE].repeat(64)).chain([CELL_SIZE - 1, CELL_SIZE + 1, 1472]);
     let mut datagrams: Vec<Vec<u8>> = sizes.map(|size| (0..size).map(|_| random.u8(..)).collect()).collect();
     // Real packets with one bit changed get further into the server than noise does.
-    for packet in scene.sent_by_client()? {
+    for packet in tunnel.sent_by_client()? {
         for index in (0..24).chain([packet.payload.len() - 1]) {
             let mut damaged = packet.payload.clone();
             damaged[index] ^= 1 << random.u8(..8);
             datagrams.push(damaged);
         }
     }
-    let replies = scene.replies(rig, &stranger(rig)?, &datagrams)?;
+    let replies = tunnel.replies(rig, &unrelated_socket(rig)?, &datagrams)?;
     ensure!(replies.is_empty(), "{} datagrams of garbage drew {} replies", datagrams.len(), replies.len());
-    scene.finish(rig)
+    tunnel.finish(rig)
 }
 
 pub(super) fn wrong_key(rig: &mut Rig) -> Result<()> {
-    let scene = Scene::start(rig)?;
-    let start = scene.capture.packets()?.len();
+    let tunnel = IdleTunnel::start(rig)?;
+    let start = tunnel.capture.packets()?.len();
     rig.key = rig.pacer.keygen(rig.scratch)?;
     let mut intruder = rig.start_client("default")?;
     wait_until("three handshakes with the wrong key", || {
-        Ok(scene.capture.packets()?.iter().filter(|packet| packet.client != scene.address).count() >= 3)
+        Ok(tunnel.capture.packets()?.iter().filter(|packet| packet.client != tunnel.address).count() >= 3)
     })?;
     intruder.process.wait_for_line("firewall").context("the client should list the likely causes")?;
-    let replies = scene.replies_since(start)?;
+    let replies = tunnel.replies_since(start)?;
     ensure!(replies.is_empty(), "the wrong key drew {} replies", replies.len());
-    scene.finish(rig)
+    tunnel.finish(rig)
 }
 
 pub(super) fn replayed_cells(rig: &mut Rig) -> Result<()> {
-    let mut scene = Scene::start(rig)?;
+    let mut tunnel = IdleTunnel::start(rig)?;
     // Everything after the handshake's reply.
-    let packets = scene.capture.packets()?;
+    let packets = tunnel.capture.packets()?;
     let recorded: Vec<_> =
         (packets.into_iter().skip_while(|packet| packet.direction == Direction::Up).skip(1))
             .map(|packet| packet.payload)
             .collect();
     ensure!(recorded.iter().any(|payload| payload.len() == CELL_SIZE), "no cell was recorded");
-    let replies = scene.replies(rig, &stranger(rig)?, &recorded)?;
+    let replies = tunnel.replies(rig, &unrelated_socket(rig)?, &recorded)?;
     ensure!(replies.is_empty(), "a replay from another address drew {} replies", replies.len());
-    PAGE.fetch(rig.open(&scene.client)?).context("the real client, after the replay")?;
+    PAGE.fetch(rig.open(&tunnel.client)?).context("the real client, after the replay")?;
 
     // The server still believes in the tunnel when the client has just been killed.
-    scene.settle()?;
-    scene.client.process.kill()?;
+    tunnel.settle()?;
+    tunnel.client.process.kill()?;
     let impostor =
-        wait_for("the client's port", || Ok(rig.link.client.open(|| UdpSocket::bind(scene.address)).ok()))?;
-    let replies = scene.replies(rig, &impostor, &recorded)?;
+        wait_for("the client's port", || Ok(rig.link.client.open(|| UdpSocket::bind(tunnel.address)).ok()))?;
+    let replies = tunnel.replies(rig, &impostor, &recorded)?;
     ensure!(replies.is_empty(), "a replay from the client's own address drew {} cells", replies.len());
-    scene.capture.finish().map(drop)
+    tunnel.capture.finish().map(drop)
 }
 
 pub(super) fn replayed_handshake(rig: &mut Rig) -> Result<()> {
-    let scene = Scene::start(rig)?;
-    let recorded: Vec<_> = scene.sent_by_client()?.into_iter().map(|packet| packet.payload).collect();
-    let sent = scene.capture.packets()?.iter().take_while(|packet| packet.direction == Direction::Up).count();
-    let replies = scene.replies(rig, &stranger(rig)?, &recorded)?;
+    let tunnel = IdleTunnel::start(rig)?;
+    let recorded: Vec<_> = tunnel.sent_by_client()?.into_iter().map(|packet| packet.payload).collect();
+    let sent =
+        tunnel.capture.packets()?.iter().take_while(|packet| packet.direction == Direction::Up).count();
+    let replies = tunnel.replies(rig, &unrelated_socket(rig)?, &recorded)?;
     ensure!(replies.len() <= sent, "{sent} first messages drew {} replies", replies.len());
     ensure!(replies.iter().all(|reply| reply.payload.len() <= recorded[0].len()), "a reply was the larger");
-    scene.finish(rig)
+    tunnel.finish(rig)
 }
 
 pub(super) fn idle(rig: &mut Rig) -> Result<()> {
-    let scene = Scene::start(rig)?;
-    let start = scene.capture.packets()?.len();
-    scene.heartbeats(8)?;
-    let packets = scene.capture.packets()?.split_off(start);
+    let tunnel = IdleTunnel::start(rig)?;
+    let start = tunnel.capture.packets()?.len();
+    tunnel.heartbeats(8)?;
+    let packets = tunnel.capture.packets()?.split_off(start);
     ensure!(packets.iter().all(Packet::is_note), "an idle tunnel sent something other than notes");
     let bytes: usize = packets[1..].iter().map(|packet| HEADERS + packet.payload.len()).sum();
     let rate = bytes as f64 / (packets[packets.len() - 1].at - packets[0].at).as_secs_f64();
     println!("   {rate:.0} bytes a second, both ways, with headers");
     ensure!(rate < 1_000.0, "that is too much");
-    scene.finish(rig)
+    tunnel.finish(rig)
 }
 
-fn stranger(rig: &Rig) -> Result<UdpSocket> {
+fn unrelated_socket(rig: &Rig) -> Result<UdpSocket> {
     rig.link.client.open(|| UdpSocket::bind((Link::CLIENT_V4, 0)))
 }
 
 /// A server with one real client, which has fetched a page and is now idle, all of it recorded.
-struct Scene {
+struct IdleTunnel {
     client: Endpoint,
     /// The real client's UDP address.
     address: SocketAddr,
@@ -110,16 +111,16 @@ struct Scene {
     _site: Server,
 }
 
-impl Scene {
+impl IdleTunnel {
     fn start(rig: &Rig) -> Result<Self> {
         let (capture, site) = (rig.capture()?, http::serve(rig.origin()?, &[PAGE])?);
         let server = rig.serve(site.address, CLASS)?;
         let client = rig.connect("default")?;
         PAGE.fetch(rig.open(&client)?)?;
         let address = capture.packets()?.first().context("nothing was recorded")?.client;
-        let scene = Self { client, address, server, capture, _site: site };
-        scene.settle()?;
-        Ok(scene)
+        let tunnel = Self { client, address, server, capture, _site: site };
+        tunnel.settle()?;
+        Ok(tunnel)
     }
 
     fn sent_by_client(&self) -> Result<Vec<Packet>> {

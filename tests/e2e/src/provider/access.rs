@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use pacer_rig::pacer::Pacer;
+use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::process::{CommandExt, Process};
 use pacer_rig::scratch::Scratch;
 
@@ -23,7 +23,7 @@ pub(super) fn sockets(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
     fs::set_permissions(home.join(".."), Permissions::from_mode(0o711))?;
     fs::copy(pacer.path(), home.join("pacer"))?;
     chown(&home, Some(SHAPER), None)?;
-    let config = format!("admin_group = {ADMINS}\n[shaper]\nspin = false\nrealtime = false\n");
+    let config = format!("admin_group = {ADMINS}\n[shaper]\n{NO_REALTIME}");
     fs::write(home.join("shaper.toml"), config)?;
     let key = fs::read(pacer.keygen(scratch)?)?;
     for user in [ALICE, STRANGER] {
@@ -50,7 +50,7 @@ pub(super) fn sockets(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
             .read()?;
     }
 
-    let says = |mut command: Command, words: &str| {
+    let fails_with = |mut command: Command, words: &str| {
         let output = command.output()?;
         let message = String::from_utf8_lossy(&output.stderr);
         ensure!(
@@ -67,13 +67,13 @@ pub(super) fn sockets(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
             &format!("connect 127.0.0.1:9 --stdio --key {user}.key --shaper run/{tenant}.sock"),
         )
     };
-    says(join(ALICE, ALICE, "alice"), "`outward = true`")?;
-    says(join(STRANGER, BOBS, "bob"), "`outward = true`")?;
+    fails_with(join(ALICE, ALICE, "alice"), "`outward = true`")?;
+    fails_with(join(STRANGER, BOBS, "bob"), "`outward = true`")?;
     let refusals = |guest: &str, admin: &str| {
-        says(join(ALICE, ALICE, "bob"), guest)?;
-        says(join(STRANGER, BOBS, "alice"), guest)?;
-        says(join(STRANGER, ADMINS, "alice"), guest)?;
-        says(run_as(ALICE, BOBS, "tenant remove bob --run-dir run"), admin)
+        fails_with(join(ALICE, ALICE, "bob"), guest)?;
+        fails_with(join(STRANGER, BOBS, "alice"), guest)?;
+        fails_with(join(STRANGER, ADMINS, "alice"), guest)?;
+        fails_with(run_as(ALICE, BOBS, "tenant remove bob --run-dir run"), admin)
     };
     refusals("the tenant's `user`", "run this as root")?;
     for socket in ["alice.sock", "bob.sock", "admin.socket"] {

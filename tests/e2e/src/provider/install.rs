@@ -12,14 +12,13 @@ use pacer_build::tools::{DPKG, GIT, SYSTEMD_ANALYZE, SYSTEMD_SYSUSERS};
 use pacer_build::{cache, workspace};
 use pacer_rig::http::{self, Page};
 use pacer_rig::netns::Namespace;
-use pacer_rig::pacer::Pacer;
+use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::process::{CommandExt, Process, TIMEOUT};
 use pacer_rig::scratch::Scratch;
 use pacer_rig::tcp::ANY_PORT;
 
 const PAGE: Page = Page::new("/page", 20_000, 0);
 const CLASS: &str = "[class.default]\nsteady = true\nspacing = '5ms'\n";
-const GENTLE: &str = "[shaper]\nrealtime = false\nspin = false\n";
 
 /// A directory that stands for a host's `/`.
 struct Root(PathBuf);
@@ -60,7 +59,7 @@ impl Root {
         ids.with_context(|| format!("there is no user {user}"))
     }
 
-    fn give(&self, user: &str, dir: &str) -> Result<()> {
+    fn create_dir_for(&self, user: &str, dir: &str) -> Result<()> {
         fs::create_dir_all(self.0.join(dir))?;
         Command::new("chown").args(["--recursive", &self.ids(user)?.0]).arg(self.0.join(dir)).run()
     }
@@ -138,7 +137,10 @@ fn check_units(root: &Root) -> Result<()> {
     for unit in UNITS {
         let text = fs::read_to_string(units.join(unit))?;
         fs::write(units.join(unit), text.replace("ProtectSystem=", "ProtectSistem="))?;
-        ensure!(root.verify(&instances("alice")).is_err(), "systemd-analyze accepts a spoilt {unit}");
+        ensure!(
+            root.verify(&instances("alice")).is_err(),
+            "systemd-analyze accepts a misspelt setting in {unit}"
+        );
         fs::write(units.join(unit), text)?;
     }
     Ok(())
@@ -148,8 +150,8 @@ fn check_units(root: &Root) -> Result<()> {
 fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
     let [shaper, serve, connect] = UNITS;
     let (host, config) = (Namespace::new()?, root.0.join("etc/pacer/shaper.toml"));
-    fs::write(&config, root.relocate(&fs::read_to_string(&config)?) + GENTLE)?;
-    root.give("pacer", "var/lib/pacer")?;
+    fs::write(&config, root.relocate(&fs::read_to_string(&config)?) + "[shaper]\n" + NO_REALTIME)?;
+    root.create_dir_for("pacer", "var/lib/pacer")?;
     let notices = root.0.join("run/pacer/notify");
     let manager = UnixDatagram::bind(&notices)?;
     Command::new("chmod").arg("a+w").arg(&notices).run()?;
@@ -174,7 +176,7 @@ fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
     pacer().args(["keygen", "--out"]).arg(server_files.join("keys/first.key")).read()?;
     fs::copy(server_files.join("keys/first.key"), client_files.join("client.key"))?;
     for dir in ["etc/pacer/serve", "etc/pacer/connect", "run/pacer-serve", "run/pacer-connect"] {
-        root.give("pacer-alice", &format!("{dir}/alice"))?;
+        root.create_dir_for("pacer-alice", &format!("{dir}/alice"))?;
     }
 
     let origin = http::serve(host.open(|| TcpListener::bind(ANY_PORT))?, &[PAGE])?;
@@ -199,7 +201,8 @@ fn follow_units(root: &Root, scratch: &Scratch) -> Result<()> {
 pub(super) fn from_git(_: &Pacer, scratch: &Scratch) -> Result<()> {
     let pacer = install_from_git()?;
     let (origin, key) = (http::serve_locally(&[PAGE])?, pacer.keygen(scratch)?);
-    let server = pacer.serve_locally(scratch, origin.address, &key, &[CLASS, GENTLE].concat())?;
+    let server =
+        pacer.serve_locally(scratch, origin.address, &key, &format!("{CLASS}[shaper]\n{NO_REALTIME}"))?;
     let client = pacer.start(scratch, "connect", &mut pacer.connect(server.address, &key))?;
     PAGE.fetch(TcpStream::connect(client.address)?)
 }

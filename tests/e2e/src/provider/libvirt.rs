@@ -1,4 +1,4 @@
-//! What `pacer shaper libvirt` prints, before libvirt's schema and an XML parser.
+//! What `pacer shaper libvirt` prints, checked by libvirt's schema and an XML parser.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,7 @@ use pacer_rig::process::CommandExt;
 use pacer_rig::scratch::Scratch;
 use serde_json::{Value, json};
 
-/// Means something to XML, to JSON and to QEMU.
+/// A path with characters that are special in XML, in JSON and to QEMU.
 const HOSTILE: &str = r#"/'"/><a>&amp;]]>,share=off\ é"#;
 /// The oddest names that a tenant can have.
 const TENANTS: [&str; 3] = ["vm", "_--_", "00000000000000000000000000000000"];
@@ -68,8 +68,8 @@ pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
         ensure!(value(&file, "//vcpupin[@vcpu=1]/@cpuset")? == "3", "the transmitter is not pinned");
         let slot = value(&file, "//hostdev/source/address/@slot")?;
         ensure!(slot == if network.starts_with("vfio") { "0x1a" } else { "" }, "the VF's slot is {slot:?}");
-        let spoilt = scratch.write("spoilt.xml", xml.replace("vcpupin", "vcpupun"))?;
-        ensure!(validate(&spoilt).is_err(), "virt-xml-validate accepts a spoilt domain");
+        let misspelt = scratch.write("misspelt.xml", xml.replace("vcpupin", "vcpupun"))?;
+        ensure!(validate(&misspelt).is_err(), "virt-xml-validate accepts a misspelt domain");
     }
 
     // The last tenant is a live one, as `pacer tenant add` leaves it.

@@ -11,14 +11,13 @@ use pacer_build::tools::{PROMETHEUS, PROMTOOL};
 use pacer_build::workspace;
 use pacer_rig::curl;
 use pacer_rig::http::{self, Page};
-use pacer_rig::pacer::Pacer;
+use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::process::{CommandExt, Process};
 use pacer_rig::scratch::Scratch;
 use pacer_rig::tcp::{ANY_PORT, Server};
 use serde_json::{Value, json};
 
-const SHAPER: &str = "[metrics]\nlisten = '127.0.0.1:0'\n[shaper]\nspin = false\nrealtime = false\n\
-                      [tenant.alice]\naddress = '127.0.0.1'\nport = 0\n";
+const CONFIG: &str = "[metrics]\nlisten = '127.0.0.1:0'\n[tenant.alice]\naddress = '127.0.0.1'\nport = 0\n";
 const CLASSES: &str =
     "[class.default]\ndelay = '500ms'\nspacing = '1ms'\ncells = 40\nrequest_delay = '100ms'\n";
 /// Names that no configuration allows, and the page that the product renders for them.
@@ -31,7 +30,7 @@ pub(super) fn rules(_: &Pacer, _: &Scratch) -> Result<()> {
 }
 
 pub(super) fn scraped(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
-    let file = scratch.write("shaper.toml", SHAPER)?;
+    let file = scratch.write("shaper.toml", format!("{CONFIG}[shaper]\n{NO_REALTIME}"))?;
     let mut run = pacer.command();
     let mut shaper = Process::spawn(scratch, "shaper", run.args(["shaper", "run", "--config"]).arg(&file))?;
     let url = shaper.wait_for_line("metrics are at ")?;

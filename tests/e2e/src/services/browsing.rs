@@ -16,7 +16,7 @@ use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 
 use self::site::{PAGES, PORT, Site};
-use super::row::{Leaks, Pair, Row};
+use super::row::{Accuracy, Leaks, Pair, Row};
 use super::{Length, Service};
 
 pub(super) const SERVICE: Service = Service {
@@ -65,31 +65,28 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     }
 
     println!("{figures}");
-    let survey = |browser: &mut Chromium, port| -> Result<(Duration, u64, Audit)> {
-        let mut survey = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
+    let measure = |browser: &mut Chromium, port| -> Result<(Duration, u64, Audit)> {
+        let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
         site.load(browser, &PAGES[0])?;
-        survey.wait_for_quiet()?;
+        sampler.wait_for_quiet()?;
         let loads = shuffled(&PAGES, 20)
             .into_iter()
-            .map(|page| survey.sample(page.name, || site.load(browser, page)));
+            .map(|page| sampler.sample(page.name, || site.load(browser, page)));
         let times = loads.collect::<Result<Vec<_>>>()?;
-        let samples = survey.finish()?;
+        let samples = sampler.finish()?;
         Ok((median(times), samples.bytes, samples.audit(pacer)?))
     };
-    let shaped = survey(&mut browser, server.address.port())?;
+    let shaped = measure(&mut browser, server.address.port())?;
     let leaks = Leaks::of([&server, &client])?;
     drop((browser, client, server));
     let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
-    let plain = survey(&mut browse(&["--no-proxy-server", &rules])?, PORT)?;
+    let plain = measure(&mut browse(&["--no-proxy-server", &rules])?, PORT)?;
 
-    println!("   unshaped: {}\n   through Pacer: {}", plain.2, shaped.2);
-    plain.2.expect("unshaped pages", "leak")?;
-    shaped.2.expect("pages through Pacer", "pass")?;
     Ok(vec![Row {
         name: "Chromium, a page".into(),
         latency: Pair { plain: plain.0, shaped: shaped.0 },
         bytes: Pair { plain: plain.1, shaped: shaped.1 },
         leaks,
-        audit: Some((Pair { plain: plain.2.accuracy, shaped: shaped.2.accuracy }, shaped.2.chance)),
+        audit: Some(Accuracy::judge("pages", &plain.2, &shaped.2)?),
     }])
 }

@@ -29,7 +29,7 @@ const BITS_PER_SECOND: u64 = 20_000_000;
 /// Two and a half times the bottleneck's rate.
 const CLASS: &str = "[class.default]\nsteady = true\nspacing = \"200us\"\nup_spacing = \"20ms\"\n";
 const PORT: u16 = 5201;
-const RIVAL_PORT: u16 = 5202;
+const COMPETITOR_PORT: u16 = 5202;
 
 fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
     if length == Length::Short {
@@ -40,26 +40,26 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         BITS_PER_SECOND / 1_000_000
     );
     let (mut rows, mut unfair) = (Vec::new(), Vec::new());
-    for rival in ["cubic", "reno", "bbr"] {
+    for competitor in ["cubic", "reno", "bbr"] {
         // Each has a link of its own.
         let [plain, shaped] = thread::scope(|scope| {
             [false, true]
-                .map(|shaped| scope.spawn(move || contest(pacer, shaped, rival, 30)))
+                .map(|shaped| scope.spawn(move || share_bottleneck(pacer, shaped, competitor, 30)))
                 .map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
         });
         let (plain, shaped) = (plain?, shaped?);
-        let [ours, theirs, twin, other] =
-            [shaped.ours, shaped.rival, plain.ours, plain.rival].map(|flow| 100.0 * flow.share());
+        let [ours, theirs, cubic, other] =
+            [shaped.ours, shaped.competitor, plain.ours, plain.competitor].map(|flow| 100.0 * flow.share());
         println!(
-            "   Pacer {ours:.0}%, {rival} {theirs:.0}%; with cubic in Pacer's place {twin:.0}%, {other:.0}%"
+            "   Pacer {ours:.0}%, {competitor} {theirs:.0}%; with cubic in Pacer's place {cubic:.0}%, {other:.0}%"
         );
         // BBR does not take loss for congestion, so no flow that does can count on a share beside it.
-        if rival != "bbr" && ours.min(theirs) < 100.0 / 3.0 {
-            unfair.push(rival);
+        if competitor != "bbr" && ours.min(theirs) < 100.0 / 3.0 {
+            unfair.push(competitor);
         }
         rows.push(Row {
-            name: format!("1 MB at a bottleneck, beside {rival}"),
-            latency: Pair { plain: plain.ours.megabyte(), shaped: shaped.ours.megabyte() },
+            name: format!("1 MB at a bottleneck, beside {competitor}"),
+            latency: Pair { plain: plain.ours.time_per_megabyte(), shaped: shaped.ours.time_per_megabyte() },
             bytes: Pair { plain: plain.megabyte_on_wire, shaped: shaped.megabyte_on_wire },
             leaks: shaped.leaks,
             audit: None,
@@ -69,12 +69,17 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-/// Shares take long to settle, so the simulator's tests hold those.
+/// Checks only that Pacer backs off. Shares take long to settle, so the simulator's tests check those.
 fn backs_off(pacer: &Pacer) -> Result<()> {
-    let Outcome { ours, rival, loss, .. } = contest(pacer, true, "reno", 4)?;
-    let [ours, rival] = [ours, rival].map(Flow::share);
-    println!("   Pacer {:.0}%, reno {:.0}%; {:.1}% of cells lost", 100.0 * ours, 100.0 * rival, 100.0 * loss);
-    ensure!(ours > 0.0 && rival > 0.0, "a flow was starved");
+    let Outcome { ours, competitor, loss, .. } = share_bottleneck(pacer, true, "reno", 4)?;
+    let [ours, competitor] = [ours, competitor].map(Flow::share);
+    println!(
+        "   Pacer {:.0}%, reno {:.0}%; {:.1}% of cells lost",
+        100.0 * ours,
+        100.0 * competitor,
+        100.0 * loss
+    );
+    ensure!(ours > 0.0 && competitor > 0.0, "a flow was starved");
     ensure!(loss > 0.0, "the link was no bottleneck");
     ensure!(
         loss < 0.2,
@@ -85,7 +90,7 @@ fn backs_off(pacer: &Pacer) -> Result<()> {
 
 struct Outcome {
     ours: Flow,
-    rival: Flow,
+    competitor: Flow,
     /// The bytes of our frames that crossed, both ways, for each megabyte delivered.
     megabyte_on_wire: u64,
     /// The share of cells that were lost.
@@ -93,14 +98,14 @@ struct Outcome {
     leaks: Leaks,
 }
 
-/// Two downloads at once: ours, through Pacer or else over cubic, and a rival with this congestion control.
-fn contest(pacer: &Pacer, shaped: bool, rival: &str, seconds: u32) -> Result<Outcome> {
+/// Two downloads at once: ours, through Pacer or else over cubic, and a competitor with this congestion control.
+fn share_bottleneck(pacer: &Pacer, shaped: bool, competitor: &str, seconds: u32) -> Result<Outcome> {
     Rig::with(pacer, |rig| {
         rig.link = Link::long(ROUND_TRIP)?;
         rig.link.limit(BITS_PER_SECOND)?;
-        let _servers = [iperf::listen(rig, PORT)?, iperf::listen(rig, RIVAL_PORT)?];
+        let _servers = [iperf::listen(rig, PORT)?, iperf::listen(rig, COMPETITOR_PORT)?];
         let port = if shaped { rig.address.port() } else { PORT };
-        let mut survey = Sampler::start(rig.scratch, &rig.link.client, Link::DEVICE, port, Duration::ZERO)?;
+        let mut sampler = Sampler::start(rig.scratch, &rig.link.client, Link::DEVICE, port, Duration::ZERO)?;
         let mut ends = Vec::new();
         if shaped {
             ends = vec![rig.serve((Ipv4Addr::LOCALHOST, PORT).into(), CLASS)?, rig.connect("default")?];
@@ -108,21 +113,21 @@ fn contest(pacer: &Pacer, shaped: bool, rival: &str, seconds: u32) -> Result<Out
         let address = ends.last().map_or((Link::SERVER_V4, PORT).into(), |client| client.address);
         let downloads = [
             download(rig, address, "cubic", seconds)?,
-            download(rig, (Link::SERVER_V4, RIVAL_PORT).into(), rival, seconds)?,
+            download(rig, (Link::SERVER_V4, COMPETITOR_PORT).into(), competitor, seconds)?,
         ];
-        let [ours, rival] = downloads.map(Flow::of);
-        let (ours, rival) = (ours?, rival?);
+        let [ours, competitor] = downloads.map(Flow::of);
+        let (ours, competitor) = (ours?, competitor?);
 
         // A steady class sends before and after the download too.
-        survey.add("ours", ours.start..ours.start + ours.time, None);
-        let megabyte_on_wire = survey.finish()?.bytes * 1_000_000 / ours.bytes.max(1);
+        sampler.add("ours", ours.start..ours.start + ours.time, None);
+        let megabyte_on_wire = sampler.finish()?.bytes * 1_000_000 / ours.bytes.max(1);
         let loss = match ends.first() {
             Some(server) => {
                 server.count("/traffic/cells_lost")? as f64 / server.count("/traffic/cells_sent")? as f64
             }
             None => 0.0,
         };
-        Ok(Outcome { ours, rival, megabyte_on_wire, loss, leaks: Leaks::of(&ends)? })
+        Ok(Outcome { ours, competitor, megabyte_on_wire, loss, leaks: Leaks::of(&ends)? })
     })
 }
 
@@ -158,7 +163,7 @@ impl Flow {
         8.0 * self.bytes as f64 / self.time.as_secs_f64() / BITS_PER_SECOND as f64
     }
 
-    fn megabyte(self) -> Duration {
+    fn time_per_megabyte(self) -> Duration {
         self.time.mul_f64(1e6 / self.bytes.max(1) as f64)
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use pacer_rig::audit::Audit;
 use pacer_rig::pacer::Endpoint;
 
 /// A measure without Pacer, and through it.
@@ -19,8 +20,25 @@ pub(crate) struct Row {
     /// On the link, in both directions, for the same work.
     pub(crate) bytes: Pair<u64>,
     pub(crate) leaks: Leaks,
-    /// The audit's accuracy, and chance, as shares of 1.
-    pub(crate) audit: Option<(Pair<f64>, f64)>,
+    pub(crate) audit: Option<Accuracy>,
+}
+
+/// How often an audit's classifier was right, without Pacer and through it, as shares of 1.
+#[derive(Clone, Copy)]
+pub(crate) struct Accuracy {
+    plain: f64,
+    shaped: f64,
+    chance: f64,
+}
+
+impl Accuracy {
+    /// Prints both audits of `what`. Fails unless the plain one finds a leak and the shaped one passes.
+    pub(crate) fn judge(what: &str, plain: &Audit, shaped: &Audit) -> Result<Self> {
+        println!("   {what}\n      plain: {plain}\n      Pacer: {shaped}");
+        plain.expect(&format!("{what} without Pacer"), "leak")?;
+        shaped.expect(&format!("{what} through Pacer"), "pass")?;
+        Ok(Self { plain: plain.accuracy, shaped: shaped.accuracy, chance: shaped.chance })
+    }
 }
 
 /// From the ledgers of a tunnel's ends.
@@ -66,8 +84,8 @@ pub(super) fn table(rows: &[Row]) -> String {
     for Row { name, latency, bytes, leaks, audit } in rows {
         let [plain, shaped] = [latency.plain, latency.shaped].map(|time| time.as_secs_f64() * 1e3);
         let growth = 100.0 * (bytes.shaped as f64 / bytes.plain as f64 - 1.0);
-        let audit = audit.map_or("not run".into(), |(accuracy, chance)| {
-            [accuracy.plain, accuracy.shaped, chance].map(|share| format!("{:.0}%", 100.0 * share)).join(", ")
+        let audit = audit.map_or("not run".into(), |Accuracy { plain, shaped, chance }| {
+            [plain, shaped, chance].map(|share| format!("{:.0}%", 100.0 * share)).join(", ")
         });
         text += &format!(
             "\n| {name} | {plain:.1} ms | {:+.1} ms | {growth:+.0}% | {} | {} ({}) | {audit} |",

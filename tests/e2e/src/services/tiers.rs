@@ -21,7 +21,7 @@ use pacer_rig::stats::median;
 use pacer_rig::tcp::Server;
 use pacer_rig::wire::{Observer, Packet};
 
-use super::row::{Leaks, Pair};
+use super::row::{Accuracy, Leaks, Pair};
 use super::{Length, Row, Service};
 
 pub(super) const SERVICE: Service = Service {
@@ -76,19 +76,16 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
 
         let mut rows = Vec::new();
         if let Some(plain) = plain {
-            let shaped = site.survey(client.address, [7443, 7443])?;
+            let shaped = site.measure(client.address, [7443, 7443])?;
             let leaks = Leaks::of([&client, &serve, &calls, &back])?;
             for (hop, name) in ["outer", "inner"].into_iter().enumerate() {
                 let [(plain_bytes, plain_audit), (bytes, audit)] = [&plain.hops[hop], &shaped.hops[hop]];
-                println!("   {name} hop, plain: {plain_audit}\n   {name} hop, Pacer: {audit}");
-                plain_audit.expect("the unshaped hop", "leak")?;
-                audit.expect("the shaped hop", "pass")?;
                 rows.push(Row {
                     name: format!("nginx and memcached, {name} hop"),
                     latency: Pair { plain: plain.latency, shaped: shaped.latency },
                     bytes: Pair { plain: *plain_bytes, shaped: *bytes },
                     leaks,
-                    audit: Some((Pair { plain: plain_audit.accuracy, shaped: audit.accuracy }, audit.chance)),
+                    audit: Some(Accuracy::judge(&format!("the {name} hop"), plain_audit, audit)?),
                 });
             }
         }
@@ -101,7 +98,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
 }
 
 /// The median latency, and for each hop its bytes and its audit.
-struct Surveyed {
+struct Measurement {
     latency: Duration,
     hops: [(u64, Audit); 2],
 }
@@ -147,17 +144,17 @@ impl<'a> Site<'a> {
     }
 
     /// The same requests, with a plain TCP relay at each end of each hop.
-    fn unshaped(&self) -> Result<Surveyed> {
+    fn unshaped(&self) -> Result<Measurement> {
         let (outer, inner) = (SocketAddr::new(Link::SERVER_V4, 80), SocketAddr::new(BACK, 11212));
         let _relays = [
             relay(&self.link.server, outer, Scheme::Http.address())?,
             relay(&self.link.server, CACHE, inner)?,
             relay(&self.back, inner, CACHE)?,
         ];
-        self.survey(outer, [outer.port(), inner.port()])
+        self.measure(outer, [outer.port(), inner.port()])
     }
 
-    fn survey(&self, front: SocketAddr, ports: [u16; 2]) -> Result<Surveyed> {
+    fn measure(&self, front: SocketAddr, ports: [u16; 2]) -> Result<Measurement> {
         let start = |device, port| Sampler::start(self.scratch, &self.link.server, device, port, GAP);
         let (mut outer, mut inner) = (start(Link::DEVICE, ports[0])?, start(INNER, ports[1])?);
         let mut times = Vec::new();
@@ -165,11 +162,11 @@ impl<'a> Site<'a> {
             let label = request.0.trim_start_matches("/pages/");
             times.push(inner.sample(label, || outer.sample(label, || self.fetch(front, request)))?);
         }
-        let audit = |survey: Sampler| -> Result<_> {
-            let samples = survey.finish()?;
+        let audit = |sampler: Sampler| -> Result<_> {
+            let samples = sampler.finish()?;
             Ok((samples.bytes, samples.audit(self.pacer)?))
         };
-        Ok(Surveyed { latency: median(times), hops: [audit(outer)?, audit(inner)?] })
+        Ok(Measurement { latency: median(times), hops: [audit(outer)?, audit(inner)?] })
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use pacer_build::tools::{CURL, ETHTOOL, FFMPEG, NGINX, OPENSSL, TC, TCPDUMP};
 use pacer_rig::audit::{Sampler, shuffled};
-use pacer_rig::curl;
+use pacer_rig::curl::{self, CurlExt};
 use pacer_rig::netns::Link;
 use pacer_rig::nginx::Nginx;
 use pacer_rig::pacer::Pacer;
@@ -18,7 +18,7 @@ use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 
-use super::row::{Leaks, Pair, Row};
+use super::row::{Accuracy, Leaks, Pair, Row};
 use super::{Length, Service};
 
 pub(super) const SERVICE: Service = Service {
@@ -63,20 +63,20 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     recipe.run(&link.server, "cluster")?;
     recipe.run(&link.server, "keygen")?;
     let (server, client) = (recipe.start(&link.server, "serve")?, recipe.start(&link.client, "connect")?);
-    let ways = [(PLAIN, PLAIN.port()), (client.address, server.address.port())];
+    let routes = [(PLAIN, PLAIN.port()), (client.address, server.address.port())];
 
     let mut rows = Vec::new();
     for (format, manifest) in MANIFESTS {
-        let watch = |(site, port)| -> Result<(Vec<Play>, u64)> {
-            let mut survey = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
+        let watch = |(site, port)| -> Result<(Vec<Playback>, u64)> {
+            let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
             let plays = played.iter().map(|(title, _)| {
-                survey.sample(title, || {
-                    Play::of(&recipe, &link, scratch, &format!("http://{site}/{title}/{manifest}"))
+                sampler.sample(title, || {
+                    Playback::of(&recipe, &link, scratch, &format!("http://{site}/{title}/{manifest}"))
                 })
             });
-            Ok((plays.collect::<Result<_>>()?, survey.finish()?.bytes))
+            Ok((plays.collect::<Result<_>>()?, sampler.finish()?.bytes))
         };
-        let ((plain, plain_bytes), (shaped, shaped_bytes)) = (watch(ways[0])?, watch(ways[1])?);
+        let ((plain, plain_bytes), (shaped, shaped_bytes)) = (watch(routes[0])?, watch(routes[1])?);
         for ((plain, shaped), (title, _)) in plain.iter().zip(&shaped).zip(played) {
             let frames = shaped.decoded.len();
             ensure!(frames == (seconds * FRAME_RATE) as usize, "{format} gave {frames} frames of {title}");
@@ -93,7 +93,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
                 ensure!(slack >= 0.0, "{title} stalled for {:.2} s", -slack);
             }
         }
-        let start = |plays: &[Play]| median(plays.iter().map(Play::start));
+        let start = |plays: &[Playback]| median(plays.iter().map(Playback::start));
         rows.push(Row {
             name: format!("ffmpeg, {format} start-up"),
             latency: Pair { plain: start(&plain), shaped: start(&shaped) },
@@ -106,19 +106,16 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     let mut audit = None;
     if length == Length::Full {
         let fetch = |(site, port)| {
-            let mut survey = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
+            let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
             for (title, _) in shuffled(&TITLES, 20) {
                 let mut curl = link.client.enter(&curl::command());
-                curl.args(["--output", "/dev/null", &format!("http://{site}/{title}/{AUDITED}")]);
-                survey.sample(title, || curl.read())?;
+                curl.download(&format!("http://{site}/{title}/{AUDITED}"), "/dev/null".as_ref());
+                sampler.sample(title, || curl.read())?;
             }
-            survey.finish()?.audit(pacer)
+            sampler.finish()?.audit(pacer)
         };
-        let (plain, shaped) = (fetch(ways[0])?, fetch(ways[1])?);
-        println!("   unshaped: {plain}\n   through Pacer: {shaped}");
-        plain.expect("unshaped segments", "leak")?;
-        shaped.expect("segments through Pacer", "pass")?;
-        audit = Some((Pair { plain: plain.accuracy, shaped: shaped.accuracy }, shaped.chance));
+        let (plain, shaped) = (fetch(routes[0])?, fetch(routes[1])?);
+        audit = Some(Accuracy::judge("segments", &plain, &shaped)?);
     }
     // Both formats share the segments and the tunnel.
     let leaks = Leaks::of([&server, &client])?;
@@ -138,14 +135,14 @@ fn encode(recipe: &Recipe<'_>, title: &str, grain: &str, seconds: u32) -> Result
 }
 
 /// One run of the player, which decodes as fast as it can.
-struct Play {
+struct Playback {
     /// A line for each frame of picture or sound.
     checksums: Vec<String>,
     /// When each picture was decoded, from the player's start.
     decoded: Vec<Duration>,
 }
 
-impl Play {
+impl Playback {
     fn of(recipe: &Recipe<'_>, link: &Link, scratch: &Scratch, url: &str) -> Result<Self> {
         let (log, start) = (scratch.path("ffmpeg.log"), Instant::now());
         let mut command = recipe.command(&link.client, "framemd5")?;
@@ -183,7 +180,7 @@ mod tests {
         let slack = |second_segment| {
             let decoded =
                 [1, second_segment].map(|at| vec![Duration::from_secs(at); START_UP as usize]).concat();
-            Play { checksums: Vec::new(), decoded }.slack().to_string()
+            Playback { checksums: Vec::new(), decoded }.slack().to_string()
         };
         assert_eq!([slack(2), slack(4)], ["1", "-1"]);
     }

@@ -18,10 +18,10 @@ use pacer_rig::process::TIMEOUT;
 use pacer_rig::tcp::ANY_PORT;
 use serde::{Deserialize, Serialize};
 
-use super::script::{self, Script};
+use super::flow_data::{self, FlowData};
 use super::{nanos, now};
 
-/// The first dials go this many at a time, as a crowd of clients would not all arrive in one instant.
+/// The first dials go this many at a time, as real clients would not all arrive in one instant.
 const DIALS_AT_ONCE: usize = 64;
 const TICK: Duration = Duration::from_millis(100);
 
@@ -29,15 +29,15 @@ const TICK: Duration = Duration::from_millis(100);
 pub(super) struct Job {
     pub(super) seed: u64,
     pub(super) settings: Settings,
-    pub(super) rest: Duration,
+    pub(super) flow_interval: Duration,
     /// The tunnels stay idle until this file exists.
-    pub(super) starter: PathBuf,
+    pub(super) start_file: PathBuf,
     pub(super) targets: Vec<Target>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Target {
-    /// The tunnel's number in the audit. One without a number is only kept up.
+    /// The tunnel's number in the reports. A tunnel without one is kept up, and carries no flow.
     pub(super) number: Option<usize>,
     pub(super) server: SocketAddr,
     pub(super) key: [u8; 32],
@@ -50,7 +50,7 @@ pub(super) enum Event {
     Dialled,
     /// A flow ended cleanly, with every byte.
     Whole { tunnel: usize, began: Duration, bytes: usize },
-    /// A flow ended with an error. `since` is when the tunnel's flow before it began.
+    /// A flow ended with an error. `since` is when the tunnel's previous flow began.
     Failed { tunnel: usize, since: Duration, at: Duration, reason: String },
 }
 
@@ -82,7 +82,7 @@ struct Tunnel {
 struct Flow {
     tunnel: Tunnel,
     began: Duration,
-    script: Script,
+    data: FlowData,
     written: usize,
     read: usize,
 }
@@ -90,14 +90,14 @@ struct Flow {
 struct Client {
     guest: Guest<Mapping, Heap>,
     rng: Rng,
-    rest: Duration,
+    flow_interval: Duration,
     /// Tunnels with no flow, by when their next is due.
-    resting: BinaryHeap<Reverse<(Duration, Tunnel)>>,
+    waiting: BinaryHeap<Reverse<(Duration, Tunnel)>>,
     flows: HashMap<FlowId, Flow>,
 }
 
 pub(super) fn run(job: &Path) -> Result<()> {
-    let Job { seed, settings, rest, starter, targets } = serde_json::from_slice(&fs::read(job)?)?;
+    let Job { seed, settings, flow_interval, start_file, targets } = serde_json::from_slice(&fs::read(job)?)?;
     let room = 2 * u32::try_from(targets.len())? + 16;
     let payload = u32::try_from(pacer_engine::payload_size(settings.engine.cell_size))?;
     let geometry = Geometry {
@@ -114,8 +114,13 @@ pub(super) fn run(job: &Path) -> Result<()> {
         shaper.add_tenant(socket, TenantConfig { outward: true, ..TenantConfig::new(geometry) })?;
     let limits = Limits { flows: 2 * room, dials: room, ..Limits::default() };
     let guest = Guest::new(Mapping::new(&link.region)?, Heap, limits).context("out of memory")?;
-    let mut client =
-        Client { guest, rng: Rng::with_seed(seed), rest, resting: BinaryHeap::new(), flows: HashMap::new() };
+    let mut client = Client {
+        guest,
+        rng: Rng::with_seed(seed),
+        flow_interval,
+        waiting: BinaryHeap::new(),
+        flows: HashMap::new(),
+    };
 
     let mut targets = targets.into_iter();
     let (mut dialling, mut idle, mut dialled) = (Vec::<Tunnel>::new(), Vec::new(), false);
@@ -129,8 +134,8 @@ pub(super) fn run(job: &Path) -> Result<()> {
             dialled = true;
             Event::Dialled.print()?;
         }
-        if !idle.is_empty() && starter.exists() {
-            idle.drain(..).for_each(|tunnel| client.rest(tunnel));
+        if !idle.is_empty() && start_file.exists() {
+            idle.drain(..).for_each(|tunnel| client.schedule_next_flow(tunnel));
         }
         client.work()?;
         let due = Duration::from_nanos(client.guest.poll(nanos(now())));
@@ -142,8 +147,8 @@ pub(super) fn run(job: &Path) -> Result<()> {
 }
 
 impl Client {
-    fn rest(&mut self, tunnel: Tunnel) {
-        self.resting.push(Reverse((now() + self.rest.mul_f64(2.0 * self.rng.f64()), tunnel)));
+    fn schedule_next_flow(&mut self, tunnel: Tunnel) {
+        self.waiting.push(Reverse((now() + self.flow_interval.mul_f64(2.0 * self.rng.f64()), tunnel)));
     }
 
     fn work(&mut self) -> Result<()> {
@@ -152,17 +157,17 @@ impl Client {
         while let Some(id) = self.guest.poll_ready() {
             self.advance(id)?;
         }
-        while let Some(&Reverse((due, tunnel))) = self.resting.peek()
+        while let Some(&Reverse((due, tunnel))) = self.waiting.peek()
             && due <= time
         {
-            self.resting.pop();
+            self.waiting.pop();
             if self.guest.tunnel(tunnel.dial).is_none() {
-                self.rest(tunnel);
+                self.schedule_next_flow(tunnel);
                 continue;
             }
             let id = self.guest.connect(tunnel.dial, nanos(time))?;
-            let script = Script::new(self.rng.u64(..));
-            self.flows.insert(id, Flow { tunnel, began: time, script, written: 0, read: 0 });
+            let data = FlowData::new(self.rng.u64(..));
+            self.flows.insert(id, Flow { tunnel, began: time, data, written: 0, read: 0 });
             self.advance(id)?;
         }
         for Flow { tunnel, began, read, .. } in self.flows.values() {
@@ -188,16 +193,16 @@ impl Client {
             };
         self.flows.remove(&id);
         self.guest.close(id);
-        self.rest(Tunnel { since: began, ..tunnel });
+        self.schedule_next_flow(Tunnel { since: began, ..tunnel });
         event.print()
     }
 }
 
 impl Flow {
-    /// Goes as far as it can, and returns what stopped it short of a clean end.
+    /// Writes and reads as much as it can. Returns the error that stopped it, or `None` at a clean end.
     fn advance(&mut self, guest: &mut Guest<Mapping, Heap>, id: FlowId) -> Result<Option<Error>> {
-        while self.written < self.script.request.len() {
-            match guest.write(id, &self.script.request[self.written..], nanos(now())) {
+        while self.written < self.data.request.len() {
+            match guest.write(id, &self.data.request[self.written..], nanos(now())) {
                 Ok(count) => self.written += count,
                 Err(error) => return Ok(Some(error)),
             }
@@ -208,7 +213,7 @@ impl Flow {
                 Ok(count) => count,
                 Err(error) => return Ok(Some(error)),
             };
-            script::check(&self.script.response, self.read, &buffer[..count])?;
+            flow_data::check(&self.data.response, self.read, &buffer[..count])?;
             self.read += count;
             if count == 0 {
                 return Ok(None);

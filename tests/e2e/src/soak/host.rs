@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 use pacer_rig::admin::Admin;
-use pacer_rig::pacer::Pacer;
+use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::process::{self, CommandExt, Process, is_running, wait_until};
 use pacer_rig::scratch::Scratch;
 use serde_json::Value;
@@ -23,11 +23,11 @@ use super::origin::Origin;
 pub(super) const EPOCH: Duration = Duration::from_millis(20);
 /// Time for a guest or a key agreement on a busy machine.
 pub(super) const SLACK: Duration = Duration::from_millis(100);
-/// Mebibytes.
+/// The size of a tenant's region in the VM, in mebibytes.
 const VM_REGION: usize = 2;
 
-/// One address and key, which tenants hold in turn.
-struct Place {
+/// One address and key, and the tenant that has them at present.
+struct Tenant {
     name: String,
     address: SocketAddr,
     key: [u8; 32],
@@ -40,8 +40,8 @@ pub(super) struct Host<'a> {
     pub(super) admin: Admin<'a>,
     scratch: &'a Scratch,
     plan: &'a Plan,
-    places: Vec<Place>,
-    arrivals: usize,
+    tenants: Vec<Tenant>,
+    replacements: usize,
     supervisor: Option<Process>,
     origin: Origin,
 }
@@ -53,27 +53,27 @@ impl<'a> Host<'a> {
         let [_, a, b, c] = std::process::id().to_be_bytes();
         let bind = |_| UdpSocket::bind((Ipv4Addr::new(127, 128 | a, b, c), 0));
         let sockets: Vec<_> = (0..plan.tenants).map(bind).collect::<Result<_, _>>()?;
-        let (mut rng, mut places) = (Rng::with_seed(plan.seed), Vec::new());
+        let (mut rng, mut tenants) = (Rng::with_seed(plan.seed), Vec::new());
         for (index, socket) in sockets.into_iter().enumerate() {
             let (address, key) = (socket.local_addr()?, [(); 32].map(|()| rng.u8(..)));
-            places.push(Place { name: format!("t{index}"), address, key, in_file: true, serve: None });
+            tenants.push(Tenant { name: format!("t{index}"), address, key, in_file: true, serve: None });
         }
         let dir = scratch.path("provider");
         fs::create_dir(&dir)?;
         let (admin, origin) = (Admin { pacer, file: dir.join("shaper.toml") }, Origin::start()?);
-        let mut host = Self { admin, scratch, plan, places, arrivals: 0, supervisor: None, origin };
+        let mut host = Self { admin, scratch, plan, tenants, replacements: 0, supervisor: None, origin };
         host.write_file()?;
         host.start_supervisor()?;
         Ok(host)
     }
 
     pub(super) fn target(&self, tenant: usize, class: &str) -> Target {
-        let Place { address, key, .. } = self.places[tenant];
+        let Tenant { address, key, .. } = self.tenants[tenant];
         Target { number: None, server: address, key, class: class.into() }
     }
 
     pub(super) fn socket(&self, tenant: usize) -> PathBuf {
-        self.admin.file.with_file_name(format!("run/{}.sock", self.places[tenant].name))
+        self.admin.file.with_file_name(format!("run/{}.sock", self.tenants[tenant].name))
     }
 
     /// Starts these tenants' `pacer serve`, and waits for them all.
@@ -84,40 +84,40 @@ impl<'a> Host<'a> {
     ) -> Result<()> {
         let classes = self.scratch.write("classes.toml", classes)?;
         for tenant in tenants.clone() {
-            let digits: String = self.places[tenant].key.iter().map(|byte| format!("{byte:02x}")).collect();
+            let digits: String = self.tenants[tenant].key.iter().map(|byte| format!("{byte:02x}")).collect();
             let key = self.scratch.write("client.key", format!("pacer-key-v1 {digits}\n"))?;
             fs::set_permissions(&key, std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
             let mut command = self.admin.pacer.command();
             command.args(["serve", "--to", &self.origin.address.to_string(), "--key"]).arg(key);
             command.arg("--shaper").arg(self.socket(tenant)).arg("--classes").arg(&classes);
             command.arg("--status").arg(self.scratch.path("status.sock"));
-            let place = &mut self.places[tenant];
-            place.serve = Some(Process::spawn(self.scratch, &format!("serve-{}", place.name), &mut command)?);
+            let entry = &mut self.tenants[tenant];
+            entry.serve = Some(Process::spawn(self.scratch, &format!("serve-{}", entry.name), &mut command)?);
         }
         for tenant in tenants {
-            self.places[tenant].serve.as_mut().context("no guest")?.wait_for_line("listening on ")?;
+            self.tenants[tenant].serve.as_mut().context("no guest")?.wait_for_line("listening on ")?;
         }
         Ok(())
     }
 
     pub(super) fn kill_serve(&mut self, tenant: usize) -> Result<()> {
-        self.places[tenant].serve.take().context("no guest")?.kill()
+        self.tenants[tenant].serve.take().context("no guest")?.kill()
     }
 
-    /// A tenant leaves the way it came, and another takes its address: by the file, or by a command.
+    /// Removes a tenant in the way that it was added, and adds another at its address: by the file, or by a command.
     pub(super) fn replace(&mut self, tenant: usize, by_file: bool) -> Result<()> {
-        let old = self.places[tenant].name.clone();
-        self.places[tenant].serve = None;
-        if std::mem::take(&mut self.places[tenant].in_file) {
+        let old = self.tenants[tenant].name.clone();
+        self.tenants[tenant].serve = None;
+        if std::mem::take(&mut self.tenants[tenant].in_file) {
             self.reload()?;
         } else {
             self.admin.run(&format!("tenant remove {old}"))?;
         }
         wait_until("a tenant to leave", || Ok(self.admin.tenant(&old)?.is_null()))?;
 
-        self.arrivals += 1;
-        let name = format!("t{tenant}-{}", self.arrivals);
-        (self.places[tenant].name, self.places[tenant].in_file) = (name.clone(), by_file);
+        self.replacements += 1;
+        let name = format!("t{tenant}-{}", self.replacements);
+        (self.tenants[tenant].name, self.tenants[tenant].in_file) = (name.clone(), by_file);
         if by_file {
             self.reload()?;
         } else {
@@ -142,17 +142,17 @@ impl<'a> Host<'a> {
     pub(super) fn kill_supervisor(&mut self) -> Result<()> {
         let shaper = self.admin.shaper_pid()?;
         self.supervisor.take().context("no supervisor")?.kill()?;
-        wait_until("the shaper to follow its supervisor", || Ok(!is_running(shaper)))?;
+        wait_until("the shaper to end with its supervisor", || Ok(!is_running(shaper)))?;
         self.start_supervisor()?;
         let count = self.admin.tenants()?.len();
-        ensure!(count == self.places.len(), "{count} of {} tenants are back", self.places.len());
+        ensure!(count == self.tenants.len(), "{count} of {} tenants are back", self.tenants.len());
         Ok(())
     }
 
     /// Fails if a process has ended by itself, or a request was damaged.
     pub(super) fn check(&self) -> Result<()> {
         ensure!(is_running(self.supervisor_pid()?), "the supervisor has ended");
-        for Place { name, serve, .. } in &self.places {
+        for Tenant { name, serve, .. } in &self.tenants {
             ensure!(
                 serve.as_ref().is_none_or(|serve| is_running(serve.id())),
                 "the guest of {name} has ended"
@@ -166,11 +166,11 @@ impl<'a> Host<'a> {
     }
 
     pub(super) fn serve_pid(&self, tenant: usize) -> Result<u32> {
-        Ok(self.places[tenant].serve.as_ref().context("no guest")?.id())
+        Ok(self.tenants[tenant].serve.as_ref().context("no guest")?.id())
     }
 
     pub(super) fn name(&self, tenant: usize) -> &str {
-        &self.places[tenant].name
+        &self.tenants[tenant].name
     }
 
     fn start_supervisor(&mut self) -> Result<()> {
@@ -185,7 +185,7 @@ impl<'a> Host<'a> {
 
     /// A tenant's settings, which are also the flags of `pacer tenant add`.
     fn settings(&self, tenant: usize) -> Vec<(&'static str, Value)> {
-        let (address, (room, memory)) = (self.places[tenant].address, self.quota());
+        let (address, (room, memory)) = (self.tenants[tenant].address, self.quota());
         let mut settings =
             vec![("tunnels", room.into()), ("exchanges", (room / 2 + 8).into()), ("classes", 2.into())];
         settings.push(("memory", format!("{memory}M").into()));
@@ -200,7 +200,7 @@ impl<'a> Host<'a> {
         settings
     }
 
-    /// Each tenant's tunnels, with room for those that a killed client leaves behind, and its mebibytes.
+    /// A tenant's limit of tunnels, with room for those that a killed client leaves behind, and its memory in MiB.
     fn quota(&self) -> (usize, usize) {
         let room = 2 * self.plan.tunnels.div_ceil(self.plan.tenants) + 16;
         (room, 7 + room / 20 + if self.plan.image.is_some() { VM_REGION } else { 0 })
@@ -219,10 +219,10 @@ impl<'a> Host<'a> {
             writeln!(text, "[vm]\nimage = {image}\naccel = 'tcg'\nmemory = '{memory}M'")?;
             writeln!(text, "region_size = '{VM_REGION}M'\nreuse_regions = true")?;
         } else {
-            writeln!(text, "realtime = false\nspin = false\ndepth = 64")?;
+            writeln!(text, "{NO_REALTIME}depth = 64")?;
         }
-        for (tenant, place) in self.places.iter().enumerate().filter(|(_, place)| place.in_file) {
-            writeln!(text, "[tenant.{}]", place.name)?;
+        for (tenant, entry) in self.tenants.iter().enumerate().filter(|(_, entry)| entry.in_file) {
+            writeln!(text, "[tenant.{}]", entry.name)?;
             self.settings(tenant).iter().try_for_each(|(name, value)| writeln!(text, "{name} = {value}"))?;
         }
         Ok(fs::write(&self.admin.file, text)?)

@@ -1,15 +1,15 @@
 //! `cargo xtask soak`: one shaper with many tenants and tunnels, for a long time, while things break.
 
-mod audit;
 mod client;
+mod client_pool;
 mod endurance;
-mod fleet;
+mod flow_check;
+mod flow_data;
 mod host;
 mod malicious;
 mod memory;
 mod origin;
 mod scaling;
-mod script;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -57,14 +57,14 @@ enum Part {
     Scaling,
 }
 
-/// The size and the pace of one run.
+/// The size and the timing of one run.
 #[derive(Clone)]
 struct Plan {
     seed: u64,
     tenants: usize,
     tunnels: usize,
-    /// The mean time that a tunnel rests between two flows.
-    rest: Duration,
+    /// The mean time between a tunnel's flows.
+    flow_interval: Duration,
     heartbeat: Duration,
     batch_limit: usize,
     /// The VM's image, or `None` for the hosted shaper.
@@ -81,7 +81,7 @@ pub fn run(options: &Options) -> Result<()> {
         seed: options.seed,
         tenants: options.tenants as usize,
         tunnels,
-        rest: Duration::from_secs(15),
+        flow_interval: Duration::from_secs(15),
         heartbeat: Duration::from_secs(2),
         batch_limit: (tunnels / 8).max(128),
         image: options.vm.then(image::build).transpose()?,
@@ -98,8 +98,9 @@ pub fn run(options: &Options) -> Result<()> {
 
 /// The endurance run in a few seconds, with every tenant and a tenth of the tunnels.
 pub(crate) fn check(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
-    let (rest, heartbeat) = (Duration::from_secs(1), Duration::from_millis(500));
-    let plan = Plan { seed: 1, tenants: 50, tunnels: 100, rest, heartbeat, batch_limit: 128, image: None };
+    let (flow_interval, heartbeat) = (Duration::from_secs(1), Duration::from_millis(500));
+    let plan =
+        Plan { seed: 1, tenants: 50, tunnels: 100, flow_interval, heartbeat, batch_limit: 128, image: None };
     endurance::run(pacer, scratch, &plan, Duration::from_secs(9))
 }
 

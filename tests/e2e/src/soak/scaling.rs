@@ -8,15 +8,15 @@ use pacer_rig::pacer::Pacer;
 use pacer_rig::process::cpu_time;
 use pacer_rig::scratch::Scratch;
 
-use super::audit::Audit;
-use super::fleet::Fleet;
+use super::client_pool::ClientPool;
+use super::flow_check::FlowChecker;
+use super::flow_data::CLASSES;
 use super::host::Host;
-use super::memory::Holdings;
-use super::script::CLASSES;
+use super::memory::ResourceUsage;
 use super::{Plan, now};
 
 const FACTOR: usize = 10;
-/// How much dearer a tunnel or a cell may get, for caches that overflow and tables that double.
+/// The factor by which the cost of a tunnel or a cell may grow, since caches overflow and tables double.
 const TOLERANCE: f64 = 1.5;
 const WINDOW: Duration = Duration::from_secs(20);
 
@@ -29,9 +29,9 @@ struct Cost {
 }
 
 pub(super) fn run(pacer: &Pacer, plan: &Plan) -> Result<()> {
-    let (rest, heartbeat) = (Duration::from_secs(60), Duration::from_secs(5));
+    let (flow_interval, heartbeat) = (Duration::from_secs(60), Duration::from_secs(5));
     let cost = |tunnels| {
-        let plan = Plan { tunnels, rest, heartbeat, batch_limit: 1024, ..plan.clone() };
+        let plan = Plan { tunnels, flow_interval, heartbeat, batch_limit: 1024, ..plan.clone() };
         Scratch::with(|scratch| measure(pacer, scratch, &plan))
     };
     let (few, many) = (cost(plan.tunnels)?, cost(FACTOR * plan.tunnels)?);
@@ -49,35 +49,35 @@ fn measure(pacer: &Pacer, scratch: &Scratch, plan: &Plan) -> Result<Cost> {
     let mut host = Host::start(pacer, scratch, plan)?;
     host.serve(0..plan.tenants, CLASSES)?;
     let shaper = host.admin.shaper_pid()?;
-    let empty = Holdings::of(shaper)?;
-    let each = |holdings: Holdings| {
-        holdings.private.saturating_sub(empty.private) as f64 * 1024.0 / plan.tunnels as f64
+    let empty = ResourceUsage::of(shaper)?;
+    let each = |usage: ResourceUsage| {
+        usage.private.saturating_sub(empty.private) as f64 * 1024.0 / plan.tunnels as f64
     };
 
-    let mut audit = Audit::new(plan.tenants, plan.tunnels, now());
-    let mut fleet = Fleet::start(scratch, plan, &host, plan.tenants, Vec::new())?;
-    while !fleet.has_dialled() {
+    let mut checker = FlowChecker::new(plan.tenants, plan.tunnels, now());
+    let mut pool = ClientPool::start(scratch, plan, &host, plan.tenants, Vec::new())?;
+    while !pool.has_dialled() {
         sleep(Duration::from_millis(200));
-        fleet.collect(&mut audit)?;
-        audit.check_progress(now())?;
+        pool.collect(&mut checker)?;
+        checker.check_progress(now())?;
     }
     sleep(plan.heartbeat);
-    let idle = each(Holdings::of(shaper)?);
+    let idle = each(ResourceUsage::of(shaper)?);
 
-    fleet.start_flows()?;
+    pool.start_flows()?;
     sleep(WINDOW / 4);
     let (cells_before, time_before) = (cells(&host)?, cpu_time(shaper)?);
     sleep(WINDOW);
     let (cells, time) = (cells(&host)? - cells_before, cpu_time(shaper)? - time_before);
-    let loaded = Holdings::of(shaper)?;
-    fleet.collect(&mut audit)?;
+    let loaded = ResourceUsage::of(shaper)?;
+    pool.collect(&mut checker)?;
     host.check()?;
-    ensure!(audit.whole > 0 && cells > 0, "no flow ran");
+    ensure!(checker.whole > 0 && cells > 0, "no flow ran");
 
     let cost = Cost { idle, busy: each(loaded), cell: time / u32::try_from(cells)? };
     println!(
         "   {} tunnels: {} KiB private and {} KiB of regions; {:.0} bytes for each idle tunnel and {:.0} for \
-         each busy one; {:.1?} for each of {cells} cells; {audit}",
+         each busy one; {:.1?} for each of {cells} cells; {checker}",
         plan.tunnels, loaded.private, loaded.shared, cost.idle, cost.busy, cost.cell
     );
     Ok(cost)

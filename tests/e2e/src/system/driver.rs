@@ -8,7 +8,7 @@ use pacer_build::linux::qemu::Qemu;
 use pacer_build::module;
 use pacer_rig::http::{self, Page};
 use pacer_rig::initramfs::Initramfs;
-use pacer_rig::machine::{Machine, MachineSpec};
+use pacer_rig::machine::{Machine, MachineSpec, qemu_args};
 use pacer_rig::pacer::Endpoint;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::system::System;
@@ -41,16 +41,18 @@ pub(super) fn write_back(system: &mut System<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Without the large window, the firmware puts the region below 4 GiB.
+/// Without a bridge that reserves a large 64-bit window, the firmware puts the region below 4 GiB.
 pub(super) fn uncached(scratch: &Scratch, kernel: &Kernel) -> Result<()> {
     let mut root = Initramfs::new()?;
     root.copy("/pacer.ko", &module::build(kernel.build_dir(), None)?)?;
-    let options = ["-object", "memory-backend-ram,id=low,size=1M", "-device", "ivshmem-plain,memdev=low"];
     let spec = MachineSpec {
         cpus: 1,
         memory_mib: 256,
         kernel_args: "lockdep.prove_locking=0",
-        qemu_args: options.map(str::to_owned).into(),
+        qemu_args: qemu_args(&[
+            "-object memory-backend-ram,id=low,size=1M",
+            "-device ivshmem-plain,memdev=low",
+        ]),
         root,
     };
     let mut guest = Machine::boot(scratch, &Qemu::unpack()?, kernel, &spec)?;

@@ -6,7 +6,7 @@ use pacer_rig::process::{self, wait_until};
 use pacer_rig::provider::{Config, Provider};
 use pacer_rig::transfer::Outcome;
 
-use super::{Host, Pipe};
+use super::{BulkTenant, Host};
 
 pub(super) fn no_entropy(host: &Host) -> Result<()> {
     refusal(host, host.config().set("cpu", "max,-rdseed,-rdrand"), &["entropy", "RDSEED"])
@@ -37,7 +37,7 @@ pub(super) fn one_cpu(host: &Host) -> Result<()> {
     let provider = host.start(&config)?;
     let log = provider.process.log()?;
     ensure!(cpu_warnings(&log) == 1, "the log should warn of one vCPU once");
-    Pipe::start(host, &provider, "alice", address)?.transfer(Pipe::SOME)?.finish()
+    BulkTenant::start(host, &provider, "alice", address)?.transfer(BulkTenant::MANY_WINDOWS)?.finish()
 }
 
 fn cpu_warnings(log: &str) -> usize {
@@ -49,20 +49,20 @@ pub(super) fn killed(host: &Host) -> Result<()> {
     let address = config.forwarded_tenant("alice")?;
     let mut provider = host.start(&config)?;
     ensure!(cpu_warnings(&provider.process.log()?) == 0, "two vCPUs drew the warning about one");
-    let pipe = Pipe::start(host, &provider, "alice", address)?;
-    let transfer = pipe.transfer(Pipe::ENDLESS)?;
-    transfer.reach(Pipe::SOME)?;
+    let tenant = BulkTenant::start(host, &provider, "alice", address)?;
+    let transfer = tenant.transfer(BulkTenant::ENDLESS)?;
+    transfer.reach(BulkTenant::MANY_WINDOWS)?;
 
     let first = provider.admin.shaper_pid()?;
     process::signal(first, Signal::SIGKILL)?;
     provider.wait_until_ready(2)?;
-    let endings = transfer.outcomes();
+    let outcomes = transfer.outcomes();
     ensure!(
-        matches!(endings, (Outcome::Error(_), Outcome::Error(_))),
-        "both applications should get an error, not {endings:?}"
+        matches!(outcomes, (Outcome::Error(_), Outcome::Error(_))),
+        "both applications should get an error, not {outcomes:?}"
     );
-    pipe.client.wait_for_tunnel(2)?;
-    pipe.transfer(Pipe::SOME)?.finish().context("after the restart")?;
+    tenant.client.wait_for_tunnel(2)?;
+    tenant.transfer(BulkTenant::MANY_WINDOWS)?.finish().context("after the restart")?;
     let (status, second) = (provider.admin.status()?, provider.admin.shaper_pid()?);
     ensure!(status["restarts"] == 1 && second != first, "the status should show one restart: {status}");
 

@@ -72,7 +72,7 @@ impl<'a> Host<'a> {
 }
 
 /// A tenant that serves pages in an exchange class, its client, and an observer between the two.
-struct Site {
+struct WebTenant {
     key: PathBuf,
     client: Endpoint,
     wire: UdpRelay,
@@ -80,7 +80,7 @@ struct Site {
     _origin: Server,
 }
 
-impl Site {
+impl WebTenant {
     fn start(host: &Host, provider: &Provider, name: &str, address: SocketAddr) -> Result<Self> {
         let origin = http::serve_locally(&Timing::EMULATED.pages())?;
         let (key, wire) = (host.pacer.keygen(host.scratch)?, UdpRelay::start(address, 0.0)?);
@@ -98,17 +98,17 @@ impl Site {
 }
 
 /// A tenant that carries transfers in a steady class, and its client.
-struct Pipe {
+struct BulkTenant {
     client: Endpoint,
     server: Endpoint,
     origin: TcpListener,
 }
 
-impl Pipe {
+impl BulkTenant {
     /// More than any check waits for.
     const ENDLESS: u64 = 1 << 30;
     /// Many times the first congestion window.
-    const SOME: u64 = 128 << 10;
+    const MANY_WINDOWS: u64 = 128 << 10;
 
     fn start(host: &Host, provider: &Provider, name: &str, address: SocketAddr) -> Result<Self> {
         let (origin, key) = (TcpListener::bind(ANY_PORT)?, host.pacer.keygen(host.scratch)?);

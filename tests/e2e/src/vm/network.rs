@@ -10,7 +10,7 @@ use pacer_rig::provider::{PORT, Provider};
 use pacer_rig::tcp::ANY_PORT;
 use pacer_rig::transfer::Transfer;
 
-use super::{Host, Pipe, STEADY_CLASS};
+use super::{BulkTenant, Host, STEADY_CLASS};
 
 /// For each family: the tenant's address, its router's, and one of the router's on another network.
 const FAMILIES: [[&str; 3]; 2] =
@@ -47,7 +47,9 @@ pub(super) fn tap(host: &Host) -> Result<()> {
         let mut command = router.enter(&provider.client((tenant.parse::<IpAddr>()?, PORT).into(), &key));
         let client = host.pacer.dial(host.scratch, &mut command)?;
         let stream = router.open(|| TcpStream::connect(client.address))?;
-        Transfer::start(stream, &origin, Pipe::SOME)?.finish().with_context(|| format!("to {tenant}"))?;
+        Transfer::start(stream, &origin, BulkTenant::MANY_WINDOWS)?
+            .finish()
+            .with_context(|| format!("to {tenant}"))?;
     }
     Ok(())
 }

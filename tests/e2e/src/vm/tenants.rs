@@ -15,7 +15,7 @@ use pacer_rig::process::{self, wait_for, wait_until};
 use pacer_rig::provider::{Provider, free_udp_port};
 use pacer_rig::tcp::ANY_PORT;
 
-use super::{Host, Pipe, Site, Timing};
+use super::{BulkTenant, Host, Timing, WebTenant};
 
 /// The header, the rings' indices and the first commands.
 const FRONT: usize = 64 << 10;
@@ -24,16 +24,16 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
     let mut config = host.config();
     let addresses = [config.forwarded_tenant("alice")?, config.forwarded_tenant("mallory")?];
     let provider = host.start(&config)?;
-    let alice = Site::start(host, &provider, "alice", addresses[0])?;
-    let mallory = Pipe::start(host, &provider, "mallory", addresses[1])?;
-    let transfer = mallory.transfer(Pipe::ENDLESS)?;
+    let alice = WebTenant::start(host, &provider, "alice", addresses[0])?;
+    let mallory = BulkTenant::start(host, &provider, "mallory", addresses[1])?;
+    let transfer = mallory.transfer(BulkTenant::ENDLESS)?;
     alice.one_shape().context("beside a busy tenant")?;
-    transfer.reach(Pipe::SOME)?;
+    transfer.reach(BulkTenant::MANY_WINDOWS)?;
     ensure!(provider.admin.tenant("mallory")?["fault"].is_null(), "mallory was cut off for nothing");
 
     // A running guest would attach again at once, and so clear the fault.
     process::signal(mallory.server.process.id(), Signal::SIGSTOP)?;
-    let outcome = while_scribbling(&provider.region("mallory"), || {
+    let outcome = while_corrupting(&provider.region("mallory"), || {
         let fault = || Ok(provider.admin.tenant("mallory")?["fault"].as_str().map(str::to_owned));
         println!("   mallory: {}", wait_for("mallory to be cut off", fault)?);
         let sent = provider.admin.traffic("mallory", "cells_sent")?;
@@ -48,11 +48,11 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
 }
 
 /// Fills `region` with random bytes, and its front again and again while `action` runs.
-fn while_scribbling(region: &Path, action: impl FnOnce() -> Result<()>) -> Result<()> {
+fn while_corrupting(region: &Path, action: impl FnOnce() -> Result<()>) -> Result<()> {
     let file = File::options().write(true).open(region)?;
     let mut garbage = vec![0; file.metadata()?.len().try_into()?];
     let (running, stopped) = mpsc::channel::<()>();
-    let scribbler = thread::spawn(move || {
+    let writer = thread::spawn(move || {
         let mut random = fastrand::Rng::with_seed(1);
         while stopped.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
             random.fill(&mut garbage);
@@ -63,7 +63,7 @@ fn while_scribbling(region: &Path, action: impl FnOnce() -> Result<()>) -> Resul
     });
     let outcome = action();
     drop(running);
-    scribbler.join().expect("the scribbler does not panic").and(outcome)
+    writer.join().expect("the writer does not panic").and(outcome)
 }
 
 /// Fails unless the VM is the first one, and the tenant still has its first tunnel.
@@ -80,14 +80,17 @@ pub(super) fn added_live(host: &Host) -> Result<()> {
     let mut config = host.config();
     let address = config.set("spare_regions", 1).forwarded_tenant("alice")?;
     let provider = host.start(&config)?;
-    let (alice, qemu) = (Pipe::start(host, &provider, "alice", address)?, provider.admin.shaper_pid()?);
-    let transfer = alice.transfer(6 * Pipe::SOME)?;
+    let (alice, qemu) = (BulkTenant::start(host, &provider, "alice", address)?, provider.admin.shaper_pid()?);
+    let transfer = alice.transfer(6 * BulkTenant::MANY_WINDOWS)?;
     transfer.reach(1)?;
 
     let address = config.forwarded_tenant("bob")?;
     provider.reload(&config)?;
     wait_until("bob to be added", || Ok(!provider.admin.tenant("bob")?.is_null()))?;
-    Pipe::start(host, &provider, "bob", address)?.transfer(Pipe::SOME)?.finish().context("bob")?;
+    BulkTenant::start(host, &provider, "bob", address)?
+        .transfer(BulkTenant::MANY_WINDOWS)?
+        .finish()
+        .context("bob")?;
     transfer.finish().context("alice")?;
     ensure!(provider.admin.shaper_pid()? == qemu, "the VM was restarted");
     undisturbed(&provider, "alice")
@@ -109,7 +112,7 @@ pub(super) fn administered(host: &Host) -> Result<()> {
     let address = free_udp_port()?;
     add("alice", &format!("--forward {address}"))?;
     add("bob", &format!("--forward {} --port 1", free_udp_port()?))?;
-    let alice = Site::start(host, &provider, "alice", address)?;
+    let alice = WebTenant::start(host, &provider, "alice", address)?;
     provider.admin.run("tenant remove bob")?;
     undisturbed(&provider, "alice")?;
 
@@ -131,7 +134,7 @@ pub(super) fn keys_stay_private(host: &Host) -> Result<()> {
     let mut config = host.config();
     let address = config.forwarded_tenant("alice")?;
     let provider = host.start(&config)?;
-    let alice = Site::start(host, &provider, "alice", address)?;
+    let alice = WebTenant::start(host, &provider, "alice", address)?;
     Timing::EMULATED.pages()[2].fetch(alice.open()?)?;
 
     let mut places =

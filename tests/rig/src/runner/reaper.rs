@@ -42,7 +42,9 @@ fn watch(worker: Pid) -> Result<WaitStatus> {
     let hang_up = &mut [PollFd::new(socket.as_fd(), PollFlags::empty())];
     loop {
         let status = waitpid(None, Some(WaitPidFlag::WNOHANG))?;
-        if status.pid() == Some(worker) || status == WaitStatus::StillAlive && poll(hang_up, REAP_INTERVAL)? > 0 {
+        if status.pid() == Some(worker)
+            || status == WaitStatus::StillAlive && poll(hang_up, REAP_INTERVAL)? > 0
+        {
             return Ok(status);
         }
     }

@@ -13,6 +13,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use pacer_build::tools::{CURL, NGINX, OPENSSL, TCPDUMP};
 use pacer_rig::audit::{Audit, Sampler, shuffled};
+use pacer_rig::curl::CurlExt;
 use pacer_rig::netns::Link;
 use pacer_rig::nginx::Nginx;
 use pacer_rig::pacer::{Endpoint, Pacer};
@@ -20,7 +21,7 @@ use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 
-use super::row::{Leaks, Pair, Row};
+use super::row::{Accuracy, Leaks, Pair, Row};
 use super::{Length, Service};
 
 pub(super) const SERVICE: Service = Service {
@@ -53,9 +54,9 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
     Scratch::with(|scratch| {
         let (link, recipe) = (Link::new()?, Recipe::open("tokens", pacer, scratch)?);
         link.disable_offloads()?;
-        let (turn, turns) = channel();
+        let (ack, acks) = channel();
         let listener = link.server.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 8000)))?;
-        let _model = model::serve(listener, (length == Length::Short).then_some(turns))?;
+        let _model = model::serve(listener, (length == Length::Short).then_some(acks))?;
         let site = format!("include {}; listen {PLAIN};", recipe.dir.join("stream.conf").display());
         let _nginx = Nginx::start_with(scratch, &link.server, &[], &site)?;
 
@@ -68,7 +69,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         }
         let (serve, connect) = (serve()?, recipe.start(&link.client, "pacer connect")?);
         // If the model has gone, the answer falls short.
-        model::ask(recipe.command(&link.client, "curl")?, 50, || turn.send(()).unwrap_or_default())?;
+        model::ask(recipe.command(&link.client, "curl")?, 50, || ack.send(()).unwrap_or_default())?;
         ensure!(Leaks::of([&serve, &connect])?.resets == 0, "a flow was reset");
         Ok(Vec::new())
     })
@@ -140,26 +141,23 @@ impl<'a> Bench<'a> {
             let (leaks_before, cells_before) = (self.leaks()?, self.cells()?);
             let shaped = self.observe(counts, true)?;
             let name = format!("tokens: answers of {} to {}", counts[0], counts[counts.len() - 1]);
-            println!("   {name}\n      plain: {}\n      Pacer: {}", plain.audit, shaped.audit);
+            let accuracy = Accuracy::judge(&name, &plain.audit, &shaped.audit)?;
             for (after, before) in self.cells()?.into_iter().zip(cells_before) {
                 // A busy machine adds a few probes.
                 let (cells, slots) = (after - before, (SAMPLES / TUNNELS) as u64 * leases * LEASE_CELLS);
                 ensure!((slots..slots + slots / 10).contains(&cells), "{slots} slots had {cells} cells");
             }
-            plain.audit.expect("plain answers", "leak")?;
-            shaped.audit.expect("shaped answers", "pass")?;
-            let accuracy = Pair { plain: plain.audit.accuracy, shaped: shaped.audit.accuracy };
             rows.push(Row {
                 name,
                 latency: Pair { plain: plain.latency, shaped: shaped.latency },
                 bytes: Pair { plain: plain.bytes, shaped: shaped.bytes },
                 leaks: self.leaks()?.since(leaks_before),
-                audit: Some((accuracy, shaped.audit.chance)),
+                audit: Some(accuracy),
             });
         }
         // The rest is left to the scheduler, which delays plain tokens too.
-        let usual = delays[delays.len() * 99 / 100];
-        ensure!(usual <= 2 * SLOT, "one token in 100 was {usual:.1?} later than plain, over two slots");
+        let p99 = delays[delays.len() * 99 / 100];
+        ensure!(p99 <= 2 * SLOT, "one token in 100 was {p99:.1?} later than plain, over two slots");
         Ok(rows)
     }
 
@@ -178,10 +176,9 @@ impl<'a> Bench<'a> {
         let first = delays_of(0).max().context("no answer was timed")?;
         let mut all: Vec<_> = (0..MEDIAN_ANSWER).flat_map(delays_of).collect();
         all.sort();
-        let [middle, usual, worst] =
-            [all.len() / 2, all.len() * 99 / 100, all.len() - 1].map(|rank| all[rank]);
+        let [p50, p99, worst] = [all.len() / 2, all.len() * 99 / 100, all.len() - 1].map(|rank| all[rank]);
         println!(
-            "   {} tokens, later than plain by: median {middle:.1?}, 99% {usual:.1?}, all {worst:.1?}, first \
+            "   {} tokens, later than plain by: median {p50:.1?}, 99% {p99:.1?}, all {worst:.1?}, first \
              tokens {first:.1?}; two slots are {:?}",
             all.len(),
             2 * SLOT
@@ -192,7 +189,7 @@ impl<'a> Bench<'a> {
     /// Captures answers of each length in `counts`, and audits them.
     fn observe(&self, counts: &[usize], shaped: bool) -> Result<Observed> {
         let port = if shaped { self.serve.address.port() } else { PLAIN.port() };
-        let mut survey = Sampler::start(self.scratch, &self.link.client, Link::DEVICE, port, QUIET)?;
+        let mut sampler = Sampler::start(self.scratch, &self.link.client, Link::DEVICE, port, QUIET)?;
         let mut ends = Vec::new();
         let order = shuffled(counts, SAMPLES / counts.len());
         for wave in order.chunks(if shaped { TUNNELS } else { SAMPLES }) {
@@ -206,12 +203,12 @@ impl<'a> Bench<'a> {
             for reader in readers {
                 ends.extend(reader.join().map_err(|_| anyhow!("a reader panicked"))??.pop());
             }
-            survey.wait_for_quiet()?;
+            sampler.wait_for_quiet()?;
             for (count, port) in samples {
-                survey.add(&count.to_string(), start..SystemTime::now(), Some(port));
+                sampler.add(&count.to_string(), start..SystemTime::now(), Some(port));
             }
         }
-        let samples = survey.finish()?;
+        let samples = sampler.finish()?;
         Ok(Observed { audit: samples.audit(self.pacer)?, bytes: samples.bytes, latency: median(ends) })
     }
 
@@ -226,7 +223,7 @@ impl<'a> Bench<'a> {
             curl.args(["--local-port", &port.to_string()]);
             (PLAIN, port)
         };
-        curl.args(["--connect-to", &format!("::{address}")]);
+        curl.connect_to(address);
         Ok((curl, port))
     }
 

@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use pacer_rig::curl;
+use pacer_rig::curl::CurlExt;
 use pacer_rig::process::TIMEOUT;
 use pacer_rig::tcp::Server;
 
@@ -34,10 +34,10 @@ fn answer(count: usize) -> Vec<Token> {
     (0..count).map(token).collect()
 }
 
-/// Answers each request with as many tokens as its `Tokens` header asks for. With `turns`, it sends a token only
+/// Answers each request with as many tokens as its `Tokens` header asks for. With `acks`, it sends a token only
 /// after a message there says that the last was read.
-pub(super) fn serve(listener: TcpListener, turns: Option<Receiver<()>>) -> Result<Server> {
-    let turns = turns.map(Mutex::new);
+pub(super) fn serve(listener: TcpListener, acks: Option<Receiver<()>>) -> Result<Server> {
+    let acks = acks.map(Mutex::new);
     Server::start(listener, move |mut stream| {
         let count = read_request(&stream)?;
         let start = Instant::now();
@@ -46,9 +46,9 @@ pub(super) fn serve(listener: TcpListener, turns: Option<Receiver<()>>) -> Resul
         for Token { at, event } in answer(count) {
             thread::sleep(at.saturating_sub(start.elapsed()));
             stream.write_all(format!("{}{event}\n\n", std::mem::take(&mut head)).as_bytes())?;
-            if let Some(turns) = &turns {
-                let turns = turns.lock().map_err(|_| io::ErrorKind::Other)?;
-                turns.recv_timeout(TIMEOUT).map_err(io::Error::other)?;
+            if let Some(acks) = &acks {
+                let acks = acks.lock().map_err(|_| io::ErrorKind::Other)?;
+                acks.recv_timeout(TIMEOUT).map_err(io::Error::other)?;
             }
         }
         Ok(())
@@ -70,7 +70,7 @@ fn read_request(stream: &TcpStream) -> io::Result<usize> {
 
 /// Has `curl` ask for `count` tokens, and checks each. Returns their times from when it sent the request.
 pub(super) fn ask(mut curl: Command, count: usize, mut on_token: impl FnMut()) -> Result<Vec<Duration>> {
-    curl::strict(&mut curl).args(["--header", &format!("Tokens: {count}")]);
+    curl.strict().args(["--header", &format!("Tokens: {count}")]);
     curl.args(["--write-out", "%{stderr}%{time_pretransfer} %{time_starttransfer}"]);
     let mut child = curl.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let (mut times, mut text) = (Vec::new(), String::new());

@@ -12,7 +12,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use pacer_build::tools::{CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK};
 use pacer_rig::audit::{self, Audit, Sampler};
-use pacer_rig::curl;
+use pacer_rig::curl::{self, CurlExt};
 use pacer_rig::netns::{Link, Namespace};
 use pacer_rig::nginx::Nginx;
 use pacer_rig::pacer::{Endpoint, Pacer};
@@ -22,7 +22,7 @@ use pacer_rig::scratch::Scratch;
 
 use self::pages::{Cluster, Page};
 use self::wrk::Load;
-use super::row::{Leaks, Pair, Row};
+use super::row::{Accuracy, Leaks, Pair, Row};
 use super::{Length, Service};
 
 pub(super) const SERVICE: Service = Service {
@@ -38,18 +38,18 @@ const OPEN_PORT: u16 = 8443;
 const CONNECTIONS: [u32; 5] = [1, 4, 16, 64, 128];
 
 /// Buffers for every running response at once, and a shaper that leaves the two cores some time.
-const BUSY: &str =
+const PEAK_LOAD_SETTINGS: &str =
     "cells = 131072\nepoch = '2ms'\nbatch_limit = 512\nguest_delay = '50ms'\nrealtime = false\n";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+enum Variant {
     Unshaped,
     Padded,
     Shaped,
 }
 
-const WAYS: [(Way, &str); 3] =
-    [(Way::Unshaped, "unshaped"), (Way::Padded, "padded files"), (Way::Shaped, "Pacer")];
+const VARIANTS: [(Variant, &str); 3] =
+    [(Variant::Unshaped, "unshaped"), (Variant::Padded, "padded files"), (Variant::Shaped, "Pacer")];
 
 fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
     let sizes = if length == Length::Full { pages::wikipedia()? } else { pages::seeded() };
@@ -69,19 +69,16 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         let (latency, leaks) = latency(&site.host(Link::long(ROUND_TRIP)?)?)?;
         let (audit, bytes) = observe(&site.host(Link::new()?)?)?;
         println!("   no delay: pages a second (mean latency, failures) with {CONNECTIONS:?} connections");
-        throughput(&site.host(Link::new()?)?, &WAYS, 2)?;
+        throughput(&site.host(Link::new()?)?, &VARIANTS, 2)?;
         // A schedule does not wait for a busy server, so the peak needs one that was chosen for the load.
         site.retime("150ms", "200us")?;
-        site.set_shaper_settings(BUSY)?;
-        throughput(&site.host(Link::new()?)?, &[(Way::Shaped, "Pacer, slow")], 6)?;
+        site.set_shaper_settings(PEAK_LOAD_SETTINGS)?;
+        throughput(&site.host(Link::new()?)?, &[(Variant::Shaped, "Pacer, slow")], 6)?;
+        let audit = Some(Accuracy::judge("one cluster's pages", &audit.plain, &audit.shaped)?);
         ensure!(
             latency.shaped <= 2 * latency.plain,
             "over {ROUND_TRIP:?}, Pacer more than doubles the latency"
         );
-        audit.plain.expect("unshaped pages", "leak")?;
-        audit.shaped.expect("one cluster's pages", "pass")?;
-        let audit =
-            Some((Pair { plain: audit.plain.accuracy, shaped: audit.shaped.accuracy }, audit.shaped.chance));
         Ok(vec![Row { name: "A Wikipedia page over 20 ms".into(), latency, bytes, leaks, audit }])
     })
 }
@@ -94,18 +91,18 @@ fn short(site: &Site) -> Result<()> {
     site.first.check(site.recipe.run(&hosts.link.client, "curl")?.as_bytes())?;
 
     let start = Instant::now();
-    hosts.fetch(Way::Unshaped, &[site.first])?;
+    hosts.fetch(Variant::Unshaped, &[site.first])?;
     ensure!(start.elapsed() >= 3 * ROUND_TRIP, "TCP, TLS and a request took less than three round trips");
 
     let handshake = site.clusters[2].cells;
     for cluster in &site.clusters {
-        let [smallest, .., largest] = cluster.spread();
+        let [smallest, .., largest] = cluster.four_by_size();
         let before = hosts.slots()?;
-        hosts.fetch(Way::Shaped, &[smallest, largest])?;
+        hosts.fetch(Variant::Shaped, &[smallest, largest])?;
         let (slots, expected) = (hosts.slots()? - before, handshake + 2 * cluster.cells);
         ensure!(slots == expected, "a handshake and two pages took {slots} slots, not {expected}");
     }
-    let load = hosts.load(Way::Shaped, 4, 2)?;
+    let load = hosts.load(Variant::Shaped, 4, 2)?;
     ensure!(
         load.answered > 0 && load.failed == 0,
         "wrk had {} answers and {} failures",
@@ -119,9 +116,9 @@ fn short(site: &Site) -> Result<()> {
 fn latency(hosts: &Hosts) -> Result<(Pair<Duration>, Leaks)> {
     println!("   one connection over {ROUND_TRIP:?}: median, mean and 99th percentile");
     let mut medians = Vec::new();
-    for (way, name) in WAYS {
-        hosts.load(way, 1, 2)?;
-        let Load { median, mean, p99, answered, failed, .. } = hosts.load(way, 1, 6)?;
+    for (variant, name) in VARIANTS {
+        hosts.load(variant, 1, 2)?;
+        let Load { median, mean, p99, answered, failed, .. } = hosts.load(variant, 1, 6)?;
         println!(
             "     {name:<12} {median:>7.1?} {mean:>7.1?} {p99:>7.1?}; {answered} pages, {failed} failed"
         );
@@ -132,33 +129,35 @@ fn latency(hosts: &Hosts) -> Result<(Pair<Duration>, Leaks)> {
 }
 
 /// Raises the load on a link with no delay. A peak counts only if 99% of its requests were answered.
-fn throughput(hosts: &Hosts, ways: &[(Way, &str)], seconds: u32) -> Result<()> {
-    for &(way, name) in ways {
-        hosts.load(way, 4, 1)?;
-        let loads =
-            CONNECTIONS.iter().map(|&count| hosts.load(way, count, seconds)).collect::<Result<Vec<_>>>()?;
+fn throughput(hosts: &Hosts, variants: &[(Variant, &str)], seconds: u32) -> Result<()> {
+    for &(variant, name) in variants {
+        hosts.load(variant, 4, 1)?;
+        let loads = CONNECTIONS
+            .iter()
+            .map(|&count| hosts.load(variant, count, seconds))
+            .collect::<Result<Vec<_>>>()?;
         let steps =
             loads.iter().map(|load| format!("{:.0} ({:.1?}, {})", load.per_second, load.mean, load.failed));
         println!("     {name:<12} {}", steps.collect::<Vec<_>>().join(", "));
-        let sound = loads.iter().filter(|load| 100 * load.failed < load.answered);
-        let Some(peak) = sound.max_by(|a, b| a.per_second.total_cmp(&b.per_second)) else {
+        let valid = loads.iter().filter(|load| 100 * load.failed < load.answered);
+        let Some(peak) = valid.max_by(|a, b| a.per_second.total_cmp(&b.per_second)) else {
             println!("     {:<12} no peak: over 1% failed at every load", "");
             continue;
         };
         println!("     {:<12} peak {:.0} at {:.1?}", "", peak.per_second, peak.mean);
-        if way == Way::Shaped {
-            limits(hosts, peak.connections, seconds)?;
+        if variant == Variant::Shaped {
+            print_cpu_use(hosts, peak.connections, seconds)?;
         }
     }
     Ok(())
 }
 
 /// Says where the processors' time goes at Pacer's peak.
-fn limits(hosts: &Hosts, connections: u32, seconds: u32) -> Result<()> {
+fn print_cpu_use(hosts: &Hosts, connections: u32, seconds: u32) -> Result<()> {
     let pids = [hosts.server.shaper_pid()?, hosts.server.process.id(), hosts.client.process.id()];
     let used = || pids.iter().map(|&pid| cpu_time(pid)).collect::<Result<Vec<_>>>();
     let (slots, before, start) = (hosts.slots()?, used()?, Instant::now());
-    hosts.load(Way::Shaped, connections, seconds)?;
+    hosts.load(Variant::Shaped, connections, seconds)?;
     let (time, after) = (start.elapsed().as_secs_f64(), used()?);
     let [shaper, serve, connect] =
         [0, 1, 2].map(|i| 100.0 * after[i].saturating_sub(before[i]).as_secs_f64() / time);
@@ -172,24 +171,23 @@ fn limits(hosts: &Hosts, connections: u32, seconds: u32) -> Result<()> {
 /// Audits four pages of the middle cluster, and counts the bytes that the workload puts on the link.
 fn observe(hosts: &Hosts) -> Result<(Pair<Audit>, Pair<u64>)> {
     let site = hosts.site;
-    let watch = |way, port| -> Result<(Audit, u64)> {
-        let mut survey =
+    let watch = |variant, port| -> Result<(Audit, u64)> {
+        let mut sampler =
             Sampler::start(site.scratch, &hosts.link.server, Link::DEVICE, port, Duration::from_millis(30))?;
-        let (pages, mut failed) = (site.clusters[1].spread(), 0);
+        let (pages, mut failed) = (site.clusters[1].four_by_size(), 0);
         for page in audit::shuffled(&pages, 20) {
             // An overrun fails the fetch, and the audit should see that it changes nothing.
-            let fetch = || Ok(hosts.fetch(way, &[*page]).is_err());
-            failed += u32::from(survey.sample(&page.number.to_string(), fetch)?);
+            let fetch = || Ok(hosts.fetch(variant, &[*page]).is_err());
+            failed += u32::from(sampler.sample(&page.number.to_string(), fetch)?);
         }
         ensure!(failed <= 20, "{failed} of 80 audited fetches failed, so a pass would mean little");
-        let audit = survey.finish()?.audit(site.pacer)?;
+        let audit = sampler.finish()?.audit(site.pacer)?;
         let before = hosts.link.bytes()?;
-        let load = hosts.load(way, 1, 3)?;
+        let load = hosts.load(variant, 1, 3)?;
         Ok((audit, (hosts.link.bytes()? - before) / load.answered.max(1)))
     };
     let (plain, shaped) =
-        (watch(Way::Unshaped, OPEN_PORT)?, watch(Way::Shaped, hosts.server.address.port())?);
-    println!("   audit within a cluster, unshaped: {}\n   through Pacer: {}", plain.0, shaped.0);
+        (watch(Variant::Unshaped, OPEN_PORT)?, watch(Variant::Shaped, hosts.server.address.port())?);
     Ok((Pair { plain: plain.0, shaped: shaped.0 }, Pair { plain: plain.1, shaped: shaped.1 }))
 }
 
@@ -265,23 +263,22 @@ struct Hosts<'a> {
 }
 
 impl Hosts<'_> {
-    fn address(&self, way: Way) -> SocketAddr {
-        if way == Way::Shaped { self.client.address } else { (Link::SERVER_V4, OPEN_PORT).into() }
+    fn address(&self, variant: Variant) -> SocketAddr {
+        if variant == Variant::Shaped { self.client.address } else { (Link::SERVER_V4, OPEN_PORT).into() }
     }
 
-    fn load(&self, way: Way, connections: u32, seconds: u32) -> Result<Load> {
-        let prefix = if way == Way::Padded { "/padded" } else { "" };
+    fn load(&self, variant: Variant, connections: u32, seconds: u32) -> Result<Load> {
+        let prefix = if variant == Variant::Padded { "/padded" } else { "" };
         let paths: Vec<_> = self.site.trace.iter().map(|page| format!("{prefix}{}", page.path())).collect();
-        let site = format!("https://{}", self.address(way));
+        let site = format!("https://{}", self.address(variant));
         Load::run(self.site.scratch, &self.link.client, &site, &paths, connections, seconds)
     }
 
     /// Fetches and checks pages over one connection.
-    fn fetch(&self, way: Way, pages: &[Page]) -> Result<()> {
+    fn fetch(&self, variant: Variant, pages: &[Page]) -> Result<()> {
         let mut curl = self.link.client.enter(&curl::command());
-        curl.args(["--connect-to", &format!("::{}", self.address(way)), "--cacert"]);
-        curl.arg(&self.certificate)
-            .args(pages.iter().map(|page| format!("https://127.0.0.1{}", page.path())));
+        curl.connect_to(self.address(variant)).trust(&self.certificate);
+        curl.args(pages.iter().map(|page| format!("https://127.0.0.1{}", page.path())));
         let bodies = curl.read()?;
         let mut rest = bodies.as_bytes();
         for page in pages {

@@ -85,7 +85,7 @@ impl Cluster {
     }
 
     /// The smallest page, the largest, and two evenly between.
-    pub(super) fn spread(&self) -> [Page; 4] {
+    pub(super) fn four_by_size(&self) -> [Page; 4] {
         [0, 1, 2, 3].map(|step| self.pages[step * (self.pages.len() - 1) / 3])
     }
 }

@@ -23,12 +23,12 @@ lease = "1s"
 
 pub(super) const SEED_BYTES: usize = size_of::<u64>();
 
-pub(super) struct Script {
+pub(super) struct FlowData {
     pub(super) request: Vec<u8>,
     pub(super) response: Vec<u8>,
 }
 
-impl Script {
+impl FlowData {
     /// Some responses outgrow their exchange or their lease, which then has to be extended.
     pub(super) fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
