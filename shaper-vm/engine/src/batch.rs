@@ -4,7 +4,8 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::net::SocketAddr;
 
-use crate::plan::{Form, Planned};
+use pacer_plan::{Form, Planned};
+
 use crate::{Config, TenantId};
 
 /// A datagram in a [`Batch`].

@@ -1,6 +1,7 @@
 //! What a provider configures.
 
 use pacer_abi::{Geometry, GeometryError, MAX_CLASSES, MICROS, MILLIS, Name, Nanos, SECONDS};
+use pacer_plan::Limits;
 
 use crate::wire::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE};
 
@@ -108,6 +109,11 @@ impl TenantConfig {
             family: None,
             interval: None,
         }
+    }
+
+    pub(crate) fn planner_limits(&self) -> Limits {
+        let Geometry { tunnels, lanes, depth, .. } = self.geometry;
+        Limits { tunnels, lanes, depth, max_rate: self.max_rate, outward: self.outward }
     }
 }
 

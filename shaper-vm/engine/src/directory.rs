@@ -4,19 +4,15 @@ use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
 use pacer_abi::{Class, Key, MAX_CLASSES, MAX_KEYS, Name, Rejection};
+use pacer_plan::footprint::{tree, vector};
+use pacer_plan::{KeyId, PublicDirectory};
 
 use crate::TenantConfig;
-use crate::footprint::{tree, vector};
 use crate::keys::Secret;
 
-/// A key's public name, which a client's first message carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct KeyId(pub(crate) u64);
-
-impl KeyId {
-    pub(crate) fn of(key: &Key) -> Self {
-        Self(Secret(key.0).derive(b"pacer key id").word())
-    }
+/// A key's public name.
+pub(crate) fn key_id(key: &Key) -> KeyId {
+    KeyId(Secret(key.0).derive(b"pacer key id").word())
 }
 
 /// One configuration, as the guest installed it.
@@ -50,13 +46,9 @@ impl Directory {
         if self.keys_added as usize == MAX_KEYS {
             return Err(Rejection::TooManyKeys);
         }
-        self.keys.entry(KeyId::of(&key)).or_insert(key);
+        self.keys.entry(key_id(&key)).or_insert(key);
         self.keys_added += 1;
         Ok(())
-    }
-
-    pub(crate) fn class(&self, number: u32) -> Option<&Class> {
-        self.classes.get(number as usize)?.as_ref()
     }
 
     pub(crate) fn class_named(&self, name: &Name) -> Option<&Class> {
@@ -65,5 +57,15 @@ impl Directory {
 
     pub(crate) fn key(&self, id: KeyId) -> Option<&Key> {
         self.keys.get(&id)
+    }
+}
+
+impl PublicDirectory for Directory {
+    fn class(&self, number: u32) -> Option<&Class> {
+        self.classes.get(number as usize)?.as_ref()
+    }
+
+    fn has_key(&self, id: KeyId) -> bool {
+        self.keys.contains_key(&id)
     }
 }

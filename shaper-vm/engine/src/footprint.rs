@@ -2,10 +2,11 @@
 //!
 //! Each part adds up its own structures at their limits. A structure that has no limit is a bug.
 
+use pacer_plan::Planner;
+
 use crate::TenantConfig;
 use crate::directory::Directory;
 use crate::gate::Gate;
-use crate::plan::Planner;
 
 /// The port's record of a lane or a mailbox, with what an interval notes of it, rounded up.
 const PORT_RECORD: usize = 128;
@@ -16,18 +17,8 @@ impl TenantConfig {
         let port = PORT_RECORD * (self.geometry.lanes as usize + self.geometry.tunnels as usize);
         // The one in force, and either the guest's draft or the last, which key agreement may still hold.
         let directories = 2 * Directory::footprint(self);
-        let held = Planner::footprint(self) + Gate::footprint(self) + directories + port;
+        let held = Planner::footprint(&self.planner_limits()) + Gate::footprint(self) + directories + port;
         // For the allocator's headers, and for the old copy of a vector that is growing.
         held + held / 4
     }
-}
-
-/// A vector or a queue that doubles until it holds `count` items.
-pub(crate) fn vector<T>(count: usize) -> usize {
-    count.next_power_of_two().max(4) * size_of::<T>()
-}
-
-/// A B-tree of `count` items. A node has room for 11 and, but for the root, holds at least 5.
-pub(crate) fn tree<T>(count: usize) -> usize {
-    (count / 5 + 1) * (11 * size_of::<T>() + 32)
 }

@@ -3,7 +3,8 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 
-use pacer_abi::{Class, DialError, Key, MILLIS, Name, Nanos, SECONDS};
+use pacer_abi::{Class, DialError, Key, Name, Nanos, SECONDS};
+use pacer_plan::{KeyId, Terms};
 use snow::HandshakeState;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
@@ -11,7 +12,7 @@ use snow::types::{Cipher, Dh, Hash, Random};
 
 use crate::TenantId;
 use crate::config::HEARTBEATS;
-use crate::directory::{Directory, KeyId};
+use crate::directory::{Directory, key_id};
 use crate::keys::{Keys, Secret};
 use crate::wire::{HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, Reader, Writer, kind};
 
@@ -19,9 +20,6 @@ const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 const PROTOCOL_VERSION: u8 = 1;
 /// An ephemeral key and a tag.
 const NOISE_OVERHEAD: usize = 32 + 16;
-
-/// A client repeats its first message, and then its first note, this often until the server answers.
-pub(crate) const REPEAT_PERIOD: Nanos = 400 * MILLIS;
 
 const HELLO_HEADER: usize = 16;
 const HELLO_BODY: usize = 32 + 4 + 8;
@@ -74,16 +72,6 @@ pub(crate) struct Offer {
     pub(crate) heartbeat: Nanos,
     /// How many exchanges the server lets the tunnel run at once.
     pub(crate) exchanges: u32,
-}
-
-/// What a handshake settles, as one end sees it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
-    pub(crate) class: Class,
-    pub(crate) cell_size: usize,
-    pub(crate) heartbeat: Nanos,
-    pub(crate) exchanges: u32,
-    pub(crate) peer_ack_delay: Nanos,
 }
 
 /// A finished handshake.
@@ -163,7 +151,7 @@ fn greet(key: &Key, class: Name, offer: &Offer, entropy: Secret) -> Option<Done>
     Writer(header)
         .put(&[kind::HELLO, PROTOCOL_VERSION, 0, 0])
         .put(&offer.tunnel.to_le_bytes())
-        .put(&KeyId::of(key).0.to_le_bytes());
+        .put(&key_id(key).0.to_le_bytes());
     let mut body = [0; HELLO_BODY];
     Writer(&mut body)
         .put(&class.to_bytes())

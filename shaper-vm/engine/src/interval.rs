@@ -20,13 +20,15 @@ pub(crate) struct Interval {
     pub(crate) offers: Vec<Offer>,
     /// By tunnel, likewise: the edition and the text.
     pub(crate) memos: Vec<Option<(u32, [u8; MEMO_BYTES])>>,
+    /// What the boundaries have been charged.
+    pub(crate) ledger: Ledger,
 }
 
 impl Interval {
     pub(crate) fn new(period: Nanos, geometry: &Geometry) -> Self {
         let (offers, memos) =
             (vec![Offer::default(); geometry.lanes as usize], vec![None; geometry.tunnels as usize]);
-        Self { period, next: None, is_open: false, offers, memos }
+        Self { period, next: None, is_open: false, offers, memos, ledger: Ledger::default() }
     }
 
     pub(crate) fn next_due(&self) -> Nanos {
@@ -35,13 +37,13 @@ impl Interval {
 
     /// Moves to the epoch at `now`. Each boundary is charged the one bit that it can show of a deterministic
     /// guest: whether that had kept up.
-    pub(crate) fn advance(&mut self, now: Nanos, ledger: &mut Ledger) {
+    pub(crate) fn advance(&mut self, now: Nanos) {
         let next = *self.next.get_or_insert(now);
         self.is_open = next <= now;
         if self.is_open {
             let count = (now - next) / self.period + 1;
             self.next = Some(next + count * self.period);
-            ledger.add(Leak::Interval, Entry { count, bits: count });
+            self.ledger.add(Leak::Interval, Entry { count, bits: count });
         }
     }
 }

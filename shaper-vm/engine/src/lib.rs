@@ -1,4 +1,4 @@
-//! The Pacer shaper's logic: tunnels, schedules, congestion control, sealing and the ledger.
+//! The Pacer shaper's logic: tenants, handshakes, the port to each guest's region, and sealing.
 //!
 //! The engine does no I/O and reads no clock. A shell (the hosted shaper, the unikernel or the simulator)
 //! feeds it datagrams and asks it for one batch per epoch:
@@ -8,9 +8,10 @@
 //!    and *seals* them.
 //! 3. The shell releases the [`Batch`] at the epoch's boundary, however long step 2 took.
 //!
-//! The security argument rests on one split. The `plan` module decides every packet's time, size and
-//! destination, and has no way to reach a region. The `port` module reads the regions, and decides only what
-//! goes inside packets that are already planned.
+//! The security argument rests on one split. The crate `pacer-plan` decides the time, size and destination of every
+//! cell and note, and cannot name a region. The `port` module reads the regions, and decides only what goes inside
+//! packets that are already planned. The only other packets are handshakes, which the `handshake` module decides
+//! from the configuration, the network and the guest's commands.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -31,7 +32,6 @@ mod keys;
 #[cfg(test)]
 mod model;
 mod pipeline;
-mod plan;
 mod port;
 mod tenant;
 pub mod wire;
@@ -41,10 +41,3 @@ pub use config::{Config, ConfigError, TenantConfig};
 pub use engine::{Engine, TenantId};
 pub use handshake::{Job, Outcome};
 pub use wire::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, NOTE_SIZE, payload_size};
-
-/// Property tests run the same cases every time.
-#[cfg(test)]
-fn seeded() -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
-}

@@ -10,10 +10,10 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Event, Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd, TunnelUp};
 use pacer_cpu::{claim_word, prefetch, prefetch_word};
+use pacer_plan::{Declassified, MoreQuery, Notice, Planner, Role, Source};
 
 use crate::directory::Directory;
 use crate::interval::Interval;
-use crate::plan::{Declassified, Notice, Planner, Role, Source};
 use crate::wire::{Content, payload_size};
 
 /// Tunnels that are announced in one epoch to a guest that has just attached.
@@ -88,16 +88,21 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         self.interval.as_ref().map(Interval::next_due)
     }
 
+    /// What the interval's boundaries have been charged.
+    pub(crate) fn ledger(&self) -> Ledger {
+        self.interval.as_ref().map(|interval| interval.ledger).unwrap_or_default()
+    }
+
     /// Whether data may cross in this epoch.
     pub(crate) fn is_open(&self) -> bool {
         self.interval.as_ref().is_none_or(|interval| interval.is_open)
     }
 
     /// Moves to the epoch at `now`. At a boundary of the interval, it notes what the guest has on offer.
-    pub(crate) fn advance(&mut self, now: Nanos, ledger: &mut Ledger) {
+    pub(crate) fn advance(&mut self, now: Nanos) {
         self.now = now;
         let Some(mut interval) = self.interval.take() else { return };
-        interval.advance(now, ledger);
+        interval.advance(now);
         if interval.is_open {
             for (lane, offer) in (0..).zip(&mut interval.offers) {
                 *offer = self.lane(lane).map(|lane| self.end.offer(lane)).unwrap_or_default();
@@ -241,10 +246,10 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     /// Passes on one of the planner's notices.
     pub(crate) fn notify(&mut self, notice: Notice, public: Public<'_>) {
         match notice {
-            Notice::Up { tunnel } => {
+            Notice::TunnelUp { tunnel } => {
                 self.announce(tunnel, public);
             }
-            Notice::Down { tunnel, ending, .. } => {
+            Notice::TunnelDown { tunnel, ending, .. } => {
                 if self.mailbox(tunnel).is_some() {
                     self.end.send(&Event::TunnelDown { tunnel, ending });
                 }
@@ -348,7 +353,7 @@ impl<M: Deref<Target = [AtomicU64]>> Declassified for Port<M> {
         self.offer(lane).map_or_else(|| self.end.indicator(handle), |offer| offer.indicator)
     }
 
-    fn more(&self, lane: u32, linger: Nanos) -> bool {
+    fn more(&self, &MoreQuery { lane, linger, .. }: &MoreQuery) -> bool {
         let Lane { taken, used, .. } = self.lanes[lane as usize];
         let lingers = linger > 0 && used.is_some_and(|used| self.now < used + linger);
         let waits = |handle| match self.offer(lane) {

@@ -6,11 +6,11 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Command, DialError, Ending, Event, Fault, Ledger, MAX_DIALS, MILLIS, Nanos, ShaperEnd};
+use pacer_plan::{Admission, Form, Notice, Planned, Planner, PublicCommand, Role, Settings};
 
 use crate::directory::Directory;
 use crate::gate::{Destination, Gate, News};
 use crate::handshake::{Done, Ticket};
-use crate::plan::{Admission, Form, Notice, Planned, Planner, Role};
 use crate::port::{Port, Public};
 use crate::wire::{Content, HANDSHAKE_SIZE, HEADER, Header, Label, NOTE_SIZE, Note, TAG, kind, payload_size};
 use crate::{Batch, Config, Job, TenantConfig, TenantId};
@@ -42,6 +42,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     pub(crate) fn new(id: TenantId, config: Config, limits: TenantConfig, end: ShaperEnd<M>) -> Self {
         // News of a loss waits for one boundary, and the guest's answer for another.
         let config = Config { guest_delay: config.guest_delay + 2 * limits.interval.unwrap_or(0), ..config };
+        let Config { epoch, batch_limit, ack_delay, guest_delay, .. } = config;
         Self {
             id,
             config,
@@ -51,7 +52,10 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             retired: Weak::new(),
             gate: Gate::new(config, limits),
             jobs: 0,
-            planner: Planner::new(config, &limits),
+            planner: Planner::new(
+                Settings { epoch, batch_limit, ack_delay, guest_delay },
+                limits.planner_limits(),
+            ),
             port: Port::new(end, config.guest_delay, limits.interval),
             next_beat: 0,
             stirred: false,
@@ -100,7 +104,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.planner.is_new_note(index, header.number).then_some(())?;
             self.gate.agreement(index)?.keys.confirm(note.generation);
             self.deliver(index, None, content, &body[Note::SIZE..]);
-            self.planner.on_note(index, header.number, &note, from, stamp);
+            self.planner.on_note(index, header.number, &note.ack, note.remark, from, stamp);
         }
         let gate = &mut self.gate;
         self.planner.on_heard(index, from, stamp, || gate.agreement(index).map_or(0, |a| a.next_challenge()));
@@ -118,7 +122,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         size: usize,
         stamp: Nanos,
     ) -> Option<()> {
-        let (label, content) = Label::parse(body)?;
+        let (Label { exchange, slot, last, term }, content) = Label::parse(body)?;
+        let label = pacer_plan::Label { exchange, slot, last, term };
         let admission = self.planner.admit(index, number, &label);
         let lane = match admission {
             Admission::Refused => return None,
@@ -142,12 +147,12 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Reads the guest's commands and runs the timers, ahead of planning.
     pub(crate) fn advance(&mut self, now: Nanos) {
-        self.port.advance(now, &mut self.planner.ledger);
+        self.port.advance(now);
         if self.port.is_open() {
             self.listen(now);
         }
         self.planner.sweep(now);
-        self.planner.advance(now, &self.directory, &self.port);
+        self.planner.advance(now, &*self.directory, &self.port);
         self.relay(now);
     }
 
@@ -172,7 +177,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     }
 
     fn obey(&mut self, command: Command, now: Nanos) -> Result<(), Fault> {
-        let mut installed = Ok(());
+        let (mut installed, mut public) = (Ok(()), None);
         match command {
             Command::Class(class) => installed = self.draft.add_class(class, &self.limits),
             Command::Key(key) => installed = self.draft.add_key(key),
@@ -189,17 +194,19 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                     .then_some(())
                     .ok_or(Fault::Command)?;
             }
-            Command::HangUp { dial } => self.hang_up(dial, now),
+            Command::HangUp { dial } => {
+                public = self.gate.hang_up(dial).map(|tunnel| PublicCommand::HangUp { tunnel })
+            }
             Command::Open { tunnel, token } => {
                 if self.port.mailbox(tunnel.index) == Some(tunnel) {
-                    self.planner.request(tunnel.index, token, now).map_err(|_| Fault::Command)?;
+                    public = Some(PublicCommand::Open { tunnel: tunnel.index, token });
                 }
             }
         }
         if let Err(rejection) = installed {
             self.port.end.send(&Event::Rejected(rejection));
         }
-        Ok(())
+        public.map_or(Ok(()), |command| self.planner.handle_command(command, now).map_err(|_| Fault::Command))
     }
 
     fn hang_up(&mut self, dial: u32, now: Nanos) {
@@ -261,15 +268,15 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 let (front, rest) = body.split_at_mut(Label::SIZE);
                 let (payload, padding) = rest.split_at_mut(payload_size(planned.size));
                 let content = self.port.fill_cell(planned.tunnel, lane, label.slot, source, payload);
-                front.copy_from_slice(&label.emit(content));
+                front.copy_from_slice(&Label::from(label).emit(content));
                 padding.fill(0);
             }
-            Form::Note(mut note) => {
+            Form::Note { ack, frame } => {
                 let (front, memo) = body.split_at_mut(Note::SIZE);
                 let content = self.port.fill_memo(planned.tunnel, None, memo);
-                note.generation =
+                let generation =
                     self.gate.agreement(planned.tunnel).map_or(0, |a| a.keys.receiving_generation());
-                front.copy_from_slice(&note.emit(content));
+                front.copy_from_slice(&Note { ack, generation, remark: frame }.emit(content));
             }
         }
     }
@@ -309,7 +316,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         self.port.end.publish();
         if now >= self.next_beat {
             self.next_beat = now + BEAT;
-            let mut ledger = self.planner.ledger;
+            let mut ledger = self.planner.ledger();
+            ledger.merge(&self.port.ledger());
             ledger.merge(shared);
             self.port.end.beat(self.planner.traffic, &ledger);
         }
@@ -326,7 +334,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.stirred = true;
         }
         while let Some(notice) = self.planner.poll_notice() {
-            if let Notice::Down { tunnel, role, .. } = notice {
+            if let Notice::TunnelDown { tunnel, role, .. } = notice {
                 let dial = if let Role::Client { dial } = role { Some(dial) } else { None };
                 self.gate.on_down(tunnel, dial, now);
             }

@@ -2,9 +2,8 @@
 //!
 //! Integers are little-endian. A parser returns either nothing or a value whose fields are all valid.
 
-use core::ops::Range;
-
 use pacer_abi::MEMO_BYTES;
+pub use pacer_plan::{Ack, ControlFrame, ControlFrame as Remark, NOTE_SIZE};
 
 /// A cell's UDP payload by default: what the smallest IPv6 path carries.
 pub const DEFAULT_CELL_SIZE: usize = 1232;
@@ -12,8 +11,6 @@ pub const DEFAULT_CELL_SIZE: usize = 1232;
 pub const MIN_CELL_SIZE: usize = 1232;
 /// The largest cell: a 9,000-byte IPv4 packet.
 pub const MAX_CELL_SIZE: usize = 8972;
-/// A note's UDP payload.
-pub const NOTE_SIZE: usize = HEADER + Note::SIZE + MEMO_BYTES + TAG;
 /// The UDP payload of both handshake messages.
 pub const HANDSHAKE_SIZE: usize = MIN_CELL_SIZE;
 
@@ -21,8 +18,6 @@ pub const HANDSHAKE_SIZE: usize = MIN_CELL_SIZE;
 pub(crate) const HEADER: usize = 20;
 /// AES-GCM's tag.
 pub(crate) const TAG: usize = 16;
-/// Packet and slot numbers have 48 bits.
-pub(crate) const NUMBERS: u64 = 1 << 48;
 
 /// The first byte of each packet.
 pub(crate) mod kind {
@@ -32,7 +27,8 @@ pub(crate) mod kind {
     pub(crate) const NOTE: u8 = 4;
 }
 
-const _: () = assert!(NOTE_SIZE == 200 && payload_size(DEFAULT_CELL_SIZE) == 1184);
+const _: () = assert!(NOTE_SIZE == HEADER + Note::SIZE + MEMO_BYTES + TAG);
+const _: () = assert!(payload_size(DEFAULT_CELL_SIZE) == 1184);
 
 /// The bytes of a cell that the guest fills.
 pub const fn payload_size(cell_size: usize) -> usize {
@@ -142,7 +138,7 @@ impl Content {
     }
 }
 
-/// The public part of a cell's sealed body: where it stands in its schedule.
+/// The wire form of the planner's label. It shares a byte with the secret [`Content`], which the planner cannot name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
     /// The exchange, counted by the client from 0.
@@ -178,44 +174,11 @@ impl Label {
     }
 }
 
-/// The cells that have arrived, as runs from the newest back.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ack {
-    /// One more than the largest number received, or 0. It has 48 bits.
-    pub end: u64,
-    /// Microseconds since that cell arrived.
-    pub delay: u32,
-    /// Counts of cells that arrived and, before those, of cells that did not.
-    pub runs: [(u16, u16); Self::RUNS],
-}
-
-impl Ack {
-    /// The most runs in a note.
-    pub const RUNS: usize = 11;
-
-    /// The numbers acknowledged, newest first.
-    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        let mut end = self.end;
-        self.runs.into_iter().map_while(move |(arrived, missing)| {
-            let range = end.checked_sub(arrived.into())?..end;
-            end = range.start.saturating_sub(missing.into());
-            (arrived != 0).then_some(range)
-        })
+impl From<pacer_plan::Label> for Label {
+    #[inline]
+    fn from(pacer_plan::Label { exchange, slot, last, term }: pacer_plan::Label) -> Self {
+        Self { exchange, slot, last, term }
     }
-}
-
-/// What a note says of the path or the tunnel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Remark {
-    /// Nothing.
-    #[default]
-    None,
-    /// Asks the peer to prove that it hears this address.
-    Challenge(u64),
-    /// That proof.
-    Response(u64),
-    /// The tunnel is over.
-    Close,
 }
 
 /// The public part of a note's sealed body.
@@ -225,8 +188,8 @@ pub struct Note {
     pub ack: Ack,
     /// The newest of the peer's keys that the sender has seen in use.
     pub generation: u8,
-    /// Anything else.
-    pub remark: Remark,
+    /// The control frame.
+    pub remark: ControlFrame,
 }
 
 impl Note {
@@ -238,10 +201,10 @@ impl Note {
         let mut r = Reader(body);
         let [content, generation, remark, _, _, _] = r.bytes()?;
         let remark = match (remark, r.u64()?) {
-            (0, _) => Remark::None,
-            (1, token) => Remark::Challenge(token),
-            (2, token) => Remark::Response(token),
-            (3, _) => Remark::Close,
+            (0, _) => ControlFrame::None,
+            (1, token) => ControlFrame::Challenge(token),
+            (2, token) => ControlFrame::Response(token),
+            (3, _) => ControlFrame::Close,
             _ => return None,
         };
         let mut ack = Ack { end: r.u48()?, delay: r.u32()?, ..Ack::default() };
@@ -255,10 +218,10 @@ impl Note {
     /// The note's bytes.
     pub fn emit(&self, content: Content) -> [u8; Self::SIZE] {
         let (remark, token) = match self.remark {
-            Remark::None => (0, 0),
-            Remark::Challenge(token) => (1, token),
-            Remark::Response(token) => (2, token),
-            Remark::Close => (3, 0),
+            ControlFrame::None => (0, 0),
+            ControlFrame::Challenge(token) => (1, token),
+            ControlFrame::Response(token) => (2, token),
+            ControlFrame::Close => (3, 0),
         };
         let mut bytes = [0; Self::SIZE];
         let mut w = Writer(&mut bytes)

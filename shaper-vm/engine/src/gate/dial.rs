@@ -5,12 +5,12 @@ use alloc::collections::{BTreeMap, BTreeSet};
 use core::net::SocketAddr;
 
 use pacer_abi::{DialError, Key, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
+use pacer_plan::footprint::{tree, vector};
+use pacer_plan::{REPEAT_PERIOD, Role, Tunnel};
 use snow::HandshakeState;
 
 use super::{Gate, News, Stage};
-use crate::footprint::{tree, vector};
-use crate::handshake::{Done, Hello, REPEAT_PERIOD, Task, Ticket, Welcome};
-use crate::plan::{Role, Tunnel};
+use crate::handshake::{Done, Hello, Task, Ticket, Welcome};
 
 /// A first message is sent this many times. Then the guest hears of the silence, and a new attempt begins.
 const HELLOS: u32 = 10;

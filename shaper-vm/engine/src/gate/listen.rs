@@ -9,12 +9,12 @@ use alloc::sync::Arc;
 use core::net::SocketAddr;
 
 use pacer_abi::{Nanos, SECONDS};
+use pacer_plan::footprint::{tree, vector};
+use pacer_plan::{KeyId, Role, Tunnel};
 
 use super::{Gate, News, Stage};
-use crate::directory::{Directory, KeyId};
-use crate::footprint::{tree, vector};
+use crate::directory::Directory;
 use crate::handshake::{Done, Hello, Task, Ticket, Welcome};
-use crate::plan::{Role, Tunnel};
 
 /// First messages that may wait for key agreement. More are dropped, and their senders repeat them.
 pub(super) const MOST_UNREAD: usize = 64;

@@ -12,16 +12,13 @@ use alloc::collections::VecDeque;
 use core::net::SocketAddr;
 
 use pacer_abi::{DialError, Nanos};
+use pacer_plan::Tunnel;
+use pacer_plan::footprint::vector;
 
 pub(crate) use self::dial::Destination;
 use self::seats::{Seats, Stage};
-use crate::footprint::vector;
 use crate::handshake::{Agreement, Done, Offer, Task, Ticket};
-use crate::plan::Tunnel;
 use crate::{Config, TenantConfig};
-
-/// Exchanges that one tunnel may run at once.
-const MOST_EXCHANGES: u32 = 256;
 
 /// A Noise state with the primitives that it boxes, rounded up.
 const NOISE_STATE: usize = size_of::<snow::HandshakeState>() + 2048;
@@ -48,11 +45,6 @@ impl Gate {
     pub(crate) fn new(config: Config, tenant: TenantConfig) -> Self {
         let (seats, tasks, news, inward, outward) = Default::default();
         Self { config, tenant, seats, tasks, news, inward, outward }
-    }
-
-    /// How many exchanges each of a tenant's inward tunnels may run at once.
-    pub(crate) fn exchanges(tenant: &TenantConfig) -> u32 {
-        (tenant.geometry.lanes / 4).clamp(1, MOST_EXCHANGES)
     }
 
     /// The gate's part of [`TenantConfig::heap`].
@@ -126,7 +118,7 @@ impl Gate {
             cell_size: self.config.cell_size,
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
-            exchanges: Self::exchanges(&self.tenant),
+            exchanges: self.tenant.planner_limits().exchanges_per_tunnel(),
         }
     }
 }

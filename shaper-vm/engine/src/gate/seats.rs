@@ -4,8 +4,9 @@ use alloc::boxed::Box;
 use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 
+use pacer_plan::footprint::{tree, vector};
+
 use super::{dial, listen};
-use crate::footprint::{tree, vector};
 use crate::handshake::{Agreement, Ticket};
 
 /// A tunnel's name on the wire is its seat's index, under the low bits of the seat's serial.

@@ -3,10 +3,10 @@
 use std::vec::Vec;
 
 use pacer_abi::{Nanos, Schedule};
+use pacer_plan::Form;
 
 use super::run::Wire;
 use super::{EPOCH, Scenario};
-use crate::plan::Form;
 use crate::wire::{Ack, Label};
 
 /// With nothing due for longer than this, the shaper sleeps until something is.

@@ -9,15 +9,14 @@ use std::hash::DefaultHasher;
 use std::vec::Vec;
 
 use pacer_abi::{Command, Geometry, Key, Leak, Ledger, Nanos, Schedule, ShaperEnd, Traffic};
+use pacer_plan::{ControlFrame, Declassified, Form, Planned, Role, Source, Terms, Tunnel};
 
 use super::guest::{Guest, PAYLOAD, Region};
 use super::network::{Mishap, Move, ack};
 use super::{EPOCH, NAMEABLE, Scenario};
-use crate::directory::KeyId;
-use crate::handshake::Terms;
-use crate::plan::{Declassified, Form, Planned, Role, Source, Tunnel};
+use crate::directory::key_id;
 use crate::tenant::Tenant;
-use crate::wire::{Content, HEADER, Label, Note, TAG};
+use crate::wire::{Content, HEADER, Label, TAG};
 use crate::{Batch, Config, DEFAULT_CELL_SIZE, TenantConfig, TenantId};
 
 const CLIENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7443));
@@ -133,7 +132,7 @@ impl Run {
         let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
         let terms =
             Terms { class, cell_size: config.cell_size, heartbeat, exchanges: 1, peer_ack_delay: EPOCH };
-        let role = Role::Server { key: KeyId::of(&KEY) };
+        let role = Role::Server { key: key_id(&KEY) };
         tenant.planner.open_tunnel(0, Tunnel::new(role, CLIENT, terms, EPOCH, 0), 0);
         tenant.publish(0, &Ledger::default());
         let read_at = match class.schedule {
@@ -148,7 +147,7 @@ impl Run {
         let now = input.now;
         self.receive(number, input);
         let (tenant, flaw) = (&mut self.tenant, self.flaw);
-        let (is_read, before) = (self.read_at == Some(now), tenant.planner.ledger);
+        let is_read = self.read_at == Some(now);
         let was_leased = tenant.planner.steady_lane(0).is_some_and(|(_, running)| running);
         if !(flaw == Some(Flaw::AwaitsIndicator) && is_read && tenant.port.indicator(0).is_none()) {
             tenant.advance(now);
@@ -156,9 +155,6 @@ impl Run {
         self.batch.clear();
         let quota = if input.mishap == Some(Mishap::FullBatch) { 0 } else { BATCH_LIMIT };
         tenant.plan(now, quota, &mut self.batch);
-        if flaw == Some(Flaw::ForgetsCharges) {
-            tenant.planner.ledger = before;
-        }
 
         let (mut packets, mut contents, mut sights) = (Vec::new(), Vec::new(), Vec::new());
         for at in 0..self.batch.planned_count() {
@@ -185,7 +181,8 @@ impl Run {
 
         let (planner, named) = (&tenant.planner, self.guest.mind.named);
         let wire = Wire { packets, next_due: tenant.next_due(), traffic: planner.traffic };
-        let released = Released { named: is_read && named == Some(NAMEABLE), ledger: planner.ledger };
+        let ledger = if flaw == Some(Flaw::ForgetsCharges) { Ledger::default() } else { planner.ledger() };
+        let released = Released { named: is_read && named == Some(NAMEABLE), ledger };
         let is_over = planner.has_free_lane();
         let is_allowed = named == Some(NAMEABLE) && self.read_at.is_some();
         let seen = [
@@ -198,8 +195,8 @@ impl Run {
                 Sight::NamedForbidden,
                 named.is_some() && !is_allowed && self.read_at.is_none_or(|at| at == now),
             ),
-            (Sight::Extended, planner.ledger.entry(Leak::Extension).count > 0),
-            (Sight::Renewed, planner.ledger.entry(Leak::LeaseRenewal).count > 0),
+            (Sight::Extended, ledger.entry(Leak::Extension).count > 0),
+            (Sight::Renewed, ledger.entry(Leak::LeaseRenewal).count > 0),
             (Sight::Lapsed, was_leased && planner.steady_lane(0) == Some((0, false))),
             (Sight::Ended, is_over),
             (Sight::CutOff, tenant.port.end.fault().is_some()),
@@ -221,8 +218,14 @@ impl Run {
         }
         if let Some(received) = received {
             let forgiven = if self.flaw == Some(Flaw::ForgivesLostDummies) { self.dummies } else { 0 };
-            let note = Note { ack: ack(received | forgiven), ..Note::default() };
-            tenant.planner.on_note(0, number as u64, &note, CLIENT, now);
+            tenant.planner.on_note(
+                0,
+                number as u64,
+                &ack(received | forgiven),
+                ControlFrame::None,
+                CLIENT,
+                now,
+            );
         }
         if cell.is_some() || received.is_some() {
             tenant.planner.on_heard(0, CLIENT, now, || 0);

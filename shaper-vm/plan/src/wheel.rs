@@ -4,9 +4,9 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::fmt;
 
-use pacer_abi::Nanos;
+use pacer_vocabulary::Nanos;
 
-use super::calendar::Calendar;
+use crate::calendar::Calendar;
 use crate::footprint::vector;
 
 const NONE: u32 = u32::MAX;
@@ -31,7 +31,7 @@ struct Bucket {
 const EMPTY: Bucket = Bucket { first: NONE, least: Nanos::MAX };
 
 /// A timer wheel (Varghese and Lauck) for the near future, and a calendar for the rest.
-pub(super) struct Wheel {
+pub(crate) struct Wheel {
     /// A bucket spans this power of two of nanoseconds: a tick.
     shift: u32,
     /// The earliest tick that can have timers.
@@ -54,7 +54,7 @@ impl fmt::Debug for Wheel {
 
 impl Wheel {
     /// A wheel that is emptied about once an `epoch`, and has up to `timers` of them.
-    pub(super) fn new(epoch: Nanos, timers: u32) -> Self {
+    pub(crate) fn new(epoch: Nanos, timers: u32) -> Self {
         let buckets = Self::buckets(timers);
         Self {
             shift: epoch.ilog2(),
@@ -71,12 +71,12 @@ impl Wheel {
     }
 
     /// The most heap that one takes, beside its calendar.
-    pub(super) fn footprint(timers: u32) -> usize {
+    pub(crate) fn footprint(timers: u32) -> usize {
         vector::<(Bucket, u8)>(Self::buckets(timers)) + vector::<(Nanos, Place)>(timers as usize)
     }
 
     /// The earliest time set. After a timer was moved or cleared, it may be early by up to a tick.
-    pub(super) fn next(&self) -> Option<Nanos> {
+    pub(crate) fn next(&self) -> Option<Nanos> {
         self.first_occupied()
             .map(|bucket| self.buckets[bucket].least)
             .into_iter()
@@ -86,7 +86,7 @@ impl Wheel {
 
     /// Sets, moves or clears a timer.
     #[inline]
-    pub(super) fn set(&mut self, index: u32, time: Option<Nanos>) {
+    pub(crate) fn set(&mut self, index: u32, time: Option<Nanos>) {
         if self.timers.len() <= index as usize {
             self.timers.resize(index as usize + 1, Default::default());
         }
@@ -101,7 +101,7 @@ impl Wheel {
 
     /// Clears the timers that are due, and adds their indices to `due`, in order. That order must not depend on
     /// which empty epochs ran, as the order of the lists does.
-    pub(super) fn expire(&mut self, now: Nanos, due: &mut Vec<u32>) {
+    pub(crate) fn expire(&mut self, now: Nanos, due: &mut Vec<u32>) {
         while let Some(bucket) = self.first_occupied().filter(|&bucket| self.buckets[bucket].least <= now) {
             let mut index = self.take(bucket);
             while let Some(&(time, Place::Near { after, .. })) = self.timers.get(index as usize) {

@@ -2,16 +2,16 @@
 
 use core::net::SocketAddr;
 
-use pacer_abi::{Ending, Nanos, Schedule};
+use pacer_vocabulary::{Ending, Nanos, Schedule};
 
-use super::exchange::{Exchange, Phase, Turn};
-use super::recovery::{Fate, Slot};
-use super::{Notice, Planner, live};
-use crate::wire::{Label, Note, Remark};
+use crate::exchange::{Exchange, Phase, Turn};
+use crate::planner::live;
+use crate::recovery::{Fate, Slot};
+use crate::{Ack, ControlFrame, Label, Notice, Planner};
 
 /// What a cell is to its tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Admission {
+pub enum Admission {
     /// A replay, a cell that fits no schedule, or the start of an exchange for which there is no room. It is
     /// not acknowledged, so its sender backs off and tries again.
     Refused,
@@ -27,7 +27,7 @@ pub(crate) enum Admission {
 impl Planner {
     /// Finds a cell's exchange, or opens it. Unless the cell is refused, [`on_cell`](Self::on_cell) follows,
     /// once the guest has its payload.
-    pub(crate) fn admit(&mut self, index: u32, number: u64, label: &Label) -> Admission {
+    pub fn admit(&mut self, index: u32, number: u64, label: &Label) -> Admission {
         let Some(tunnel) = self.tunnel(index).filter(|tunnel| tunnel.received.is_new(number)) else {
             return Admission::Refused;
         };
@@ -59,16 +59,9 @@ impl Planner {
     }
 
     /// Takes in a cell that was not refused.
-    pub(crate) fn on_cell(
-        &mut self,
-        index: u32,
-        number: u64,
-        label: &Label,
-        admission: Admission,
-        stamp: Nanos,
-    ) {
+    pub fn on_cell(&mut self, index: u32, number: u64, label: &Label, admission: Admission, stamp: Nanos) {
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
-        tunnel.hear_cell(number, stamp, &self.config);
+        tunnel.hear_cell(number, stamp, &self.settings);
         self.traffic.cells_received += 1;
         let Admission::Slot(lane) = admission else { return };
 
@@ -93,38 +86,40 @@ impl Planner {
     }
 
     /// Whether a note is newer than all before it. Notes are cumulative, so any other is dropped.
-    pub(crate) fn is_new_note(&self, index: u32, number: u64) -> bool {
+    pub fn is_new_note(&self, index: u32, number: u64) -> bool {
         self.tunnel(index).is_some_and(|tunnel| number >= tunnel.notes_heard)
     }
 
     /// Takes in a new note.
-    pub(crate) fn on_note(&mut self, index: u32, number: u64, note: &Note, from: SocketAddr, stamp: Nanos) {
+    pub fn on_note(
+        &mut self,
+        index: u32,
+        number: u64,
+        ack: &Ack,
+        frame: ControlFrame,
+        from: SocketAddr,
+        stamp: Nanos,
+    ) {
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
-        tunnel.hear_note(number, note.remark, from, stamp, &self.config);
-        tunnel.recovery.on_ack(&note.ack, stamp, |fate| self.fates.push(fate));
+        tunnel.hear_note(number, frame, from, stamp, &self.settings);
+        tunnel.recovery.on_ack(ack, stamp, |fate| self.fates.push(fate));
         self.apply_fates(index, stamp);
-        if note.remark == Remark::Close {
+        if frame == ControlFrame::Close {
             self.close_tunnel(index, Ending::PeerClosed, stamp);
         }
     }
 
     /// Follows each new cell or note, with the address that it came from. `token` makes a challenge that the
     /// peer cannot guess.
-    pub(crate) fn on_heard(
-        &mut self,
-        index: u32,
-        from: SocketAddr,
-        stamp: Nanos,
-        token: impl FnOnce() -> u64,
-    ) {
+    pub fn on_heard(&mut self, index: u32, from: SocketAddr, stamp: Nanos, token: impl FnOnce() -> u64) {
         if let Some(tunnel) = live(&mut self.tunnels, index) {
-            tunnel.hear_from(from, stamp, &self.config, token);
+            tunnel.hear_from(from, stamp, &self.settings, token);
             self.arm_tunnel(index);
         }
     }
 
     /// Settles or replaces the slots whose fate a tunnel has just learnt, and resumes what its window held up.
-    pub(super) fn apply_fates(&mut self, index: u32, now: Nanos) {
+    pub(crate) fn apply_fates(&mut self, index: u32, now: Nanos) {
         let mut fates = core::mem::take(&mut self.fates);
         for run in fates.chunk_by(|a, b| a.slot().lane == b.slot().lane) {
             let lane = run[0].slot().lane;
@@ -134,7 +129,7 @@ impl Planner {
                 match *fate {
                     Fate::Arrived(Slot { slot, .. }) => exchange.settle(slot, now),
                     Fate::Lost(Slot { slot, .. }) => {
-                        let repair = exchange.replace(slot, now + self.config.guest_delay);
+                        let repair = exchange.replace(slot, now + self.settings.guest_delay);
                         self.traffic.cells_lost += 1;
                         self.notices.push_back(Notice::Lost { lane, repair, slot });
                     }

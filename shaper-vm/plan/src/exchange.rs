@@ -2,11 +2,10 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_abi::{Exchange as Timetable, MILLIS, Nanos, Steady};
-use pacer_timing::mitigation::Steps;
+use pacer_vocabulary::{Exchange as Timetable, MILLIS, Nanos, Steady};
 
-use super::sets::Window;
-use crate::wire::Label;
+use crate::sets::Window;
+use crate::{Label, Source};
 
 /// Bounds what a guest that hangs while it wants more slots can cost.
 const MOST_DOUBLINGS: u32 = 10;
@@ -14,7 +13,7 @@ const MOST_DOUBLINGS: u32 = 10;
 const LONGEST_DEBT: Nanos = 100 * MILLIS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     /// A server waits for the rest of the request.
     Listening,
     /// A server waits for the moment to read the indicator.
@@ -29,7 +28,7 @@ pub(super) enum Phase {
 
 /// Which of the planner's lists holds an exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Turn {
+pub(crate) enum Turn {
     /// The timers, if it has a deadline.
     Waiting,
     /// The queue of those that are due.
@@ -39,9 +38,9 @@ pub(super) enum Turn {
 }
 
 #[derive(Debug)]
-pub(super) struct Lease {
-    pub(super) length: Nanos,
-    pub(super) linger: Nanos,
+pub(crate) struct Lease {
+    pub(crate) length: Nanos,
+    pub(crate) linger: Nanos,
     slots: u64,
     /// Leases begun. Cells carry it, so that a lease that either end begins runs in both directions.
     term: u8,
@@ -59,24 +58,15 @@ struct Extension {
     doublings: u32,
 }
 
-/// Where a slot's content comes from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
-    /// The lane's next cell.
-    Fresh,
-    /// The guest's answer to the lane's loss with this number.
-    Repair(u32),
-}
-
 #[derive(Debug)]
-pub(super) struct Exchange {
-    pub(super) tunnel: u32,
-    pub(super) id: u32,
-    pub(super) phase: Phase,
-    pub(super) turn: Turn,
+pub(crate) struct Exchange {
+    pub(crate) tunnel: u32,
+    pub(crate) id: u32,
+    pub(crate) phase: Phase,
+    pub(crate) turn: Turn,
     /// When the next slot, or the next question to the guest, is due.
-    pub(super) next: Nanos,
-    pub(super) lease: Option<Lease>,
+    pub(crate) next: Nanos,
+    pub(crate) lease: Option<Lease>,
     /// The boundary at which its last slot left.
     last_sent: Option<Nanos>,
     /// Set while the response may still get more slots.
@@ -91,7 +81,7 @@ pub(super) struct Exchange {
     /// Our slots that the peer has.
     settled: Window,
     /// How far the schedule may run ahead of the oldest slot that has not.
-    pub(super) span: u64,
+    pub(crate) span: u64,
     /// The peer's slots that we have.
     arrived: Window,
     /// How many slots the peer has, once that is known.
@@ -122,19 +112,19 @@ impl Exchange {
     }
 
     /// A client's half of an exchange that its application asked for at `now`.
-    pub(super) fn request(tunnel: u32, id: u32, class: &Timetable, now: Nanos) -> Self {
+    pub(crate) fn request(tunnel: u32, id: u32, class: &Timetable, now: Nanos) -> Self {
         let mut exchange = Self::new(tunnel, id, Phase::Running);
         exchange.run(now + class.request_delay, class.request_spacing, class.request_cells);
         exchange
     }
 
     /// A server's half, which a request cell opened.
-    pub(super) fn response(tunnel: u32, id: u32, class: &Timetable) -> Self {
+    pub(crate) fn response(tunnel: u32, id: u32, class: &Timetable) -> Self {
         Self { expected: Some(class.request_cells.into()), ..Self::new(tunnel, id, Phase::Listening) }
     }
 
     /// Either half of the one exchange that a steady tunnel has.
-    pub(super) fn steady(tunnel: u32, class: &Steady, is_client: bool, now: Nanos) -> Self {
+    pub(crate) fn steady(tunnel: u32, class: &Steady, is_client: bool, now: Nanos) -> Self {
         let spacing = if is_client { class.up_spacing } else { class.spacing };
         let lease = class.lease.map(|length| Lease {
             length,
@@ -152,12 +142,12 @@ impl Exchange {
     }
 
     /// Starts `cells` slots at `start`.
-    pub(super) fn run(&mut self, start: Nanos, spacing: Nanos, cells: u32) {
+    pub(crate) fn run(&mut self, start: Nanos, spacing: Nanos, cells: u32) {
         (self.phase, self.next, self.spacing, self.end) = (Phase::Running, start, spacing, cells.into());
     }
 
     /// Starts a response, whose request was complete at `anchor`.
-    pub(super) fn respond(&mut self, anchor: Nanos, class: &Timetable) {
+    pub(crate) fn respond(&mut self, anchor: Nanos, class: &Timetable) {
         self.extension = class.extend.map(|budget| Extension { budget, cells: class.cells, doublings: 0 });
         self.run(anchor + class.delay, class.spacing, class.cells + u32::from(self.extension.is_some()));
     }
@@ -165,23 +155,23 @@ impl Exchange {
     /// If the next slot will be the last unless the schedule is extended: the budget, and whether it would be
     /// the first extension.
     #[inline]
-    pub(super) fn extension_due(&self, now: Nanos) -> Option<(u32, bool)> {
+    pub(crate) fn extension_due(&self, now: Nanos) -> Option<(u32, bool)> {
         let due = self.extension.filter(|_| self.slot + 1 == self.end && self.next <= now);
         due.map(|extension| (extension.budget, extension.doublings == 0))
     }
 
     /// Doubles the prediction, or lets it stand for good.
-    pub(super) fn extend(&mut self, granted: bool) {
+    pub(crate) fn extend(&mut self, granted: bool) {
         let doubled =
             self.extension.take().filter(|_| granted).map(|e| Extension { doublings: e.doublings + 1, ..e });
         if let Some(Extension { cells, doublings, .. }) = doubled {
-            self.end = Steps::doubling(cells.into()).at(doublings) + 1;
+            self.end = (u64::from(cells) << doublings) + 1;
         }
         self.extension = doubled.filter(|extension| extension.doublings < MOST_DOUBLINGS);
     }
 
     /// The next time that anything is due.
-    pub(super) fn deadline(&self) -> Option<Nanos> {
+    pub(crate) fn deadline(&self) -> Option<Nanos> {
         let next = match self.phase {
             Phase::Running if !self.is_within_span() => None,
             Phase::Anchored | Phase::Running | Phase::Dozing => Some(self.next).filter(|&t| t != Nanos::MAX),
@@ -192,7 +182,7 @@ impl Exchange {
 
     /// Whether it is time to ask the guest if data waits for another lease.
     #[inline]
-    pub(super) fn lease_is_up(&self, now: Nanos) -> bool {
+    pub(crate) fn lease_is_up(&self, now: Nanos) -> bool {
         let has_run_out =
             self.phase == Phase::Dozing || self.phase == Phase::Running && self.slot == self.end;
         self.lease.is_some() && has_run_out && self.next <= now && self.may_ask(now)
@@ -200,12 +190,12 @@ impl Exchange {
 
     /// Whether the guest may be asked if data waits. Cells that are planned for this batch are not taken yet,
     /// and would pass for such data.
-    pub(super) fn may_ask(&self, now: Nanos) -> bool {
+    pub(crate) fn may_ask(&self, now: Nanos) -> bool {
         self.last_sent != Some(now)
     }
 
     /// Begins a lease of our own.
-    pub(super) fn begin_lease(&mut self, now: Nanos) {
+    pub(crate) fn begin_lease(&mut self, now: Nanos) {
         if let Some(term) = self.lease.as_ref().map(|lease| lease.term.wrapping_add(1)) {
             self.join_lease(term, now);
         }
@@ -222,7 +212,7 @@ impl Exchange {
 
     /// Whether a slot is due.
     #[inline]
-    pub(super) fn is_due(&self, now: Nanos) -> bool {
+    pub(crate) fn is_due(&self, now: Nanos) -> bool {
         self.repair_is_due(now)
             || self.phase == Phase::Running
                 && self.next <= now
@@ -242,7 +232,7 @@ impl Exchange {
 
     /// Uses up the slot that [`is_due`](Self::is_due).
     #[inline]
-    pub(super) fn take_slot(&mut self, now: Nanos) -> (Label, Source) {
+    pub(crate) fn take_slot(&mut self, now: Nanos) -> (Label, Source) {
         let (slot, source) = match self.repairs.pop_front_if(|(due, _)| *due <= now) {
             Some((_, slot)) => {
                 let number = self.repairs_sent;
@@ -265,14 +255,14 @@ impl Exchange {
     }
 
     /// Goes on after a closed window: at its own spacing, without catching up.
-    pub(super) fn resume(&mut self, now: Nanos) {
+    pub(crate) fn resume(&mut self, now: Nanos) {
         if self.phase == Phase::Running {
             self.next = self.next.max(now);
         }
     }
 
     /// Notes that one of our slots has arrived.
-    pub(super) fn settle(&mut self, slot: u64, now: Nanos) {
+    pub(crate) fn settle(&mut self, slot: u64, now: Nanos) {
         if !self.is_within_span() {
             self.resume(now);
         }
@@ -280,12 +270,12 @@ impl Exchange {
     }
 
     /// Every slot of ours below this one has arrived.
-    pub(super) fn settled(&self) -> u64 {
+    pub(crate) fn settled(&self) -> u64 {
         self.settled.floor()
     }
 
     /// Adds a replacement slot, and returns the number of its loss.
-    pub(super) fn replace(&mut self, slot: u64, due: Nanos) -> u32 {
+    pub(crate) fn replace(&mut self, slot: u64, due: Nanos) -> u32 {
         #[expect(clippy::cast_possible_truncation, reason = "the numbers wrap")]
         let number = self.repairs_sent.wrapping_add(self.repairs.len() as u32);
         self.repairs.push_back((due, slot));
@@ -293,17 +283,17 @@ impl Exchange {
     }
 
     /// Whether a cell with this label can belong to the exchange.
-    pub(super) fn accepts(&self, label: &Label) -> bool {
+    pub(crate) fn accepts(&self, label: &Label) -> bool {
         self.arrived.reaches(label.slot) && self.expected.is_none_or(|expected| label.slot < expected)
     }
 
     /// Whether the slot, or its replacement, is already here.
-    pub(super) fn has(&self, slot: u64) -> bool {
+    pub(crate) fn has(&self, slot: u64) -> bool {
         self.arrived.contains(slot)
     }
 
     /// Takes in a slot of the peer that it [`accepts`](Self::accepts).
-    pub(super) fn arrive(&mut self, label: &Label, stamp: Nanos) {
+    pub(crate) fn arrive(&mut self, label: &Label, stamp: Nanos) {
         self.arrived.insert(label.slot);
         if label.last {
             self.expected.get_or_insert(label.slot + 1);
@@ -317,12 +307,12 @@ impl Exchange {
     }
 
     /// Whether every slot of the peer is here.
-    pub(super) fn is_heard(&self) -> bool {
+    pub(crate) fn is_heard(&self) -> bool {
         self.expected.is_some_and(|expected| self.arrived.floor() >= expected)
     }
 
     /// Whether every slot has arrived, in both directions.
-    pub(super) fn is_over(&self) -> bool {
+    pub(crate) fn is_over(&self) -> bool {
         self.phase == Phase::Spent && self.settled.floor() == self.end && self.is_heard()
     }
 }

@@ -1,27 +1,29 @@
 //! What leaves in an epoch: step 2.
 
-use pacer_abi::{Ending, Leak, Nanos, Schedule, code_bits};
 use pacer_cpu::prefetch;
+use pacer_vocabulary::{Ending, Nanos, Schedule};
 
-use super::exchange::{Phase, Turn};
-use super::recovery::Slot;
-use super::{Declassified, Form, Notice, Planned, Planner, Role, live};
-use crate::directory::Directory;
-use crate::wire::NOTE_SIZE;
+use crate::exchange::{Phase, Turn};
+use crate::planner::live;
+use crate::recovery::Slot;
+use crate::{Declassified, Form, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Role};
 
 /// The most cells that one exchange sends before another has its turn. Runs suit segmentation offload.
 const RUN: usize = 64;
 
 impl Planner {
     /// Runs the timers that are due at the boundary `now`.
-    pub(crate) fn advance(&mut self, now: Nanos, directory: &Directory, guest: &impl Declassified) {
+    pub fn advance(&mut self, now: Nanos, directory: &impl PublicDirectory, guest: &impl Declassified) {
         while let Some(index) = self.tunnel_timers.pop(now) {
             self.advance_tunnel(index, now, directory);
         }
         self.open_calls(now);
         let mut fired = core::mem::take(&mut self.fired);
         self.exchange_timers.expire(now, &mut fired);
-        fired.iter().take(self.config.batch_limit).for_each(|&lane| prefetch(&self.exchanges[lane as usize]));
+        fired
+            .iter()
+            .take(self.settings.batch_limit)
+            .for_each(|&lane| prefetch(&self.exchanges[lane as usize]));
         for lane in fired.drain(..) {
             let exchange = &mut self.exchanges[lane as usize];
             exchange.turn = Turn::Ready;
@@ -34,7 +36,7 @@ impl Planner {
     }
 
     /// Lists up to `quota` packets that leave at the boundary `now`, and returns how many. The rest wait.
-    pub(crate) fn plan(
+    pub fn plan(
         &mut self,
         now: Nanos,
         quota: usize,
@@ -65,13 +67,13 @@ impl Planner {
         planned + cells
     }
 
-    fn advance_tunnel(&mut self, index: u32, now: Nanos, directory: &Directory) {
+    fn advance_tunnel(&mut self, index: u32, now: Nanos, directory: &impl PublicDirectory) {
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
-        let revoked = matches!(tunnel.role, Role::Server { key } if directory.key(key).is_none());
+        let revoked = matches!(tunnel.role, Role::Server { key } if !directory.has_key(key));
         if let Some(ending) = tunnel.failure(now).or(revoked.then_some(Ending::Revoked)) {
             return self.close_tunnel(index, ending, now);
         }
-        if !tunnel.queued && tunnel.note_due(&self.config) <= now {
+        if !tunnel.queued && tunnel.note_due(&self.settings) <= now {
             tunnel.queued = true;
             self.notes.push_back(index);
         }
@@ -81,7 +83,7 @@ impl Planner {
     }
 
     /// Fixes a response's class: the one that the guest names, if it may, and otherwise the client's.
-    fn read_indicator(&mut self, lane: u32, directory: &Directory, guest: &impl Declassified) {
+    fn read_indicator(&mut self, lane: u32, directory: &impl PublicDirectory, guest: &impl Declassified) {
         let exchange = &mut self.exchanges[lane as usize];
         let Some(own) = live(&mut self.tunnels, exchange.tunnel).map(|tunnel| tunnel.terms.class) else {
             return;
@@ -102,14 +104,14 @@ impl Planner {
     fn plan_note(&mut self, index: u32, now: Nanos) -> Option<Planned> {
         let tunnel = self.tunnels.get_mut(index as usize)?.as_mut().filter(|tunnel| tunnel.queued)?;
         tunnel.queued = false;
-        let (to, number, note) = tunnel.take_note(now);
+        let (to, number, form) = tunnel.take_note(now);
         if tunnel.ending.is_some() {
             self.remove_tunnel(index);
         }
         self.arm_tunnel(index);
         self.traffic.notes_sent += 1;
         self.traffic.bytes_sent += NOTE_SIZE as u64;
-        Some(Planned { tunnel: index, to, size: NOTE_SIZE, number, form: Form::Note(note) })
+        Some(Planned { tunnel: index, to, size: NOTE_SIZE, number, form })
     }
 
     /// Gives one exchange its turn.
@@ -140,18 +142,7 @@ impl Planner {
                     exchange.next = now + 1;
                     break;
                 }
-                // Which exchange it was, and then one bit for each answer.
-                self.extensions_offered += u64::from(is_first);
-                let cost = if is_first { code_bits(self.extensions_offered) + 1 } else { 1 };
-                let granted =
-                    self.ledger.entry(Leak::Extension).bits + cost <= budget.into() && guest.more(lane, 0);
-                if granted {
-                    self.ledger.charge(Leak::Extension, cost);
-                    if is_first {
-                        self.extensions_offered = 0;
-                    }
-                }
-                exchange.extend(granted);
+                exchange.extend(self.meter.ask_extension(guest, lane, budget, is_first));
             }
             let (label, source) = exchange.take_slot(now);
             let number = tunnel.recovery.on_sent(Slot { lane, slot: label.slot }, now);
@@ -187,10 +178,8 @@ impl Planner {
         let is_client = live(&mut self.tunnels, exchange.tunnel).is_some_and(|tunnel| tunnel.is_client());
         let was_running = exchange.phase == Phase::Running;
         let Some(lease) = &exchange.lease else { return };
-        self.renewals_offered += 1;
-        let running = guest.more(lane, lease.linger);
+        let running = self.meter.ask_renewal(guest, lane, lease.linger);
         if running {
-            self.ledger.charge(Leak::LeaseRenewal, code_bits(core::mem::take(&mut self.renewals_offered)));
             exchange.begin_lease(now);
         } else {
             exchange.next = if is_client { Nanos::MAX } else { now + lease.length };
@@ -198,69 +187,6 @@ impl Planner {
         }
         if running != was_running {
             self.notices.push_back(Notice::Lease { lane, running });
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use core::net::{Ipv4Addr, SocketAddr};
-
-    use pacer_abi::{Class, Exchange, Geometry, Key, Ledger, MILLIS, Name, Steady};
-
-    use super::*;
-    use crate::directory::KeyId;
-    use crate::handshake::Terms;
-    use crate::plan::Tunnel;
-    use crate::wire::Label;
-    use crate::{Config, TenantConfig};
-
-    /// A guest for which data waits in every eighth lane.
-    struct Sparse;
-
-    impl Declassified for Sparse {
-        fn indicator(&self, _: u32) -> Option<u32> {
-            None
-        }
-
-        fn more(&self, lane: u32, _: Nanos) -> bool {
-            lane % 8 == 7
-        }
-    }
-
-    /// Runs 64 tunnels side by side, until each has been asked once.
-    fn ledger(schedule: Schedule) -> Ledger {
-        let (config, peer) = (Config::default(), SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
-        let mut planner = Planner::new(config, &TenantConfig::new(Geometry::hosted(1184)));
-        let (class, cell_size) = (Class { name: Name::DEFAULT, schedule }, config.cell_size);
-        let terms = Terms { class, cell_size, heartbeat: config.heartbeat, exchanges: 1, peer_ack_delay: 0 };
-        let key = Key([7; 32]);
-        let mut directory = Directory::default();
-        directory.add_key(key).unwrap();
-        for index in 0..64 {
-            let role = Role::Server { key: KeyId::of(&key) };
-            planner.open_tunnel(index, Tunnel::new(role, peer, terms, MILLIS, 0), 0);
-            let request = Label { exchange: 0, slot: 0, last: false, term: 0 };
-            let admission = planner.admit(index, 0, &request);
-            planner.on_cell(index, 0, &request, admission, 0);
-        }
-        for now in [MILLIS, 2 * MILLIS] {
-            planner.advance(now, &directory, &Sparse);
-            planner.plan(now, 256, &Sparse, |_| {});
-        }
-        planner.ledger
-    }
-
-    #[test]
-    fn a_charge_pays_for_saying_in_which_of_many_tunnels_data_waited() {
-        let extended = Exchange { request_cells: 1, extend: Some(1000), ..Exchange::new(MILLIS, MILLIS, 1) };
-        let leased = Steady { lease: Some(2 * MILLIS), ..Steady::new(MILLIS, MILLIS) };
-        for (leak, schedule) in
-            [(Leak::Extension, Schedule::Exchange(extended)), (Leak::LeaseRenewal, Schedule::Steady(leased))]
-        {
-            let entry = ledger(schedule).entry(leak);
-            // There are more than 2^32 ways to choose 8 of 64.
-            assert!(entry.count == 8 && entry.bits > 32, "{leak:?}: {entry:?}");
         }
     }
 }

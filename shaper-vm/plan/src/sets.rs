@@ -3,13 +3,13 @@
 use alloc::collections::VecDeque;
 use core::ops::Range;
 
-use pacer_abi::{MICROS, Nanos};
+use pacer_vocabulary::{MICROS, Nanos};
 
-use crate::wire::Ack;
+use crate::Ack;
 
 /// A set that fills up from 0, in any order within a window: slots, or the numbers of exchanges.
 #[derive(Debug, Default)]
-pub(super) struct Window {
+pub(crate) struct Window {
     /// Every number below this one is in the set.
     floor: u64,
     /// The numbers above the floor, from the word that holds it. Empty while they come in order.
@@ -18,22 +18,22 @@ pub(super) struct Window {
 
 impl Window {
     /// How far above the floor a number may be.
-    pub(super) const SPAN: u64 = 1 << 16;
+    pub(crate) const SPAN: u64 = 1 << 16;
 
     /// The most heap that numbers up to `span` above the floor take. The words may have just doubled.
-    pub(super) fn footprint(span: u64) -> usize {
+    pub(crate) fn footprint(span: u64) -> usize {
         usize::try_from(2 * 8 * (span / 64 + 2)).unwrap_or(usize::MAX)
     }
 
-    pub(super) fn floor(&self) -> u64 {
+    pub(crate) fn floor(&self) -> u64 {
         self.floor
     }
 
-    pub(super) fn reaches(&self, number: u64) -> bool {
+    pub(crate) fn reaches(&self, number: u64) -> bool {
         number < self.floor + Self::SPAN
     }
 
-    pub(super) fn contains(&self, number: u64) -> bool {
+    pub(crate) fn contains(&self, number: u64) -> bool {
         number < self.floor
             || self
                 .place(number)
@@ -43,7 +43,7 @@ impl Window {
 
     /// Adds a number, unless it is out of reach.
     #[inline]
-    pub(super) fn insert(&mut self, number: u64) {
+    pub(crate) fn insert(&mut self, number: u64) {
         if number == self.floor && self.bits.is_empty() {
             self.floor += 1;
             return;
@@ -73,7 +73,7 @@ impl Window {
 
 /// The numbers of the cells received: the defence against replay, and the source of acknowledgements.
 #[derive(Debug, Default)]
-pub(super) struct Received {
+pub(crate) struct Received {
     /// Disjoint and not adjacent, oldest first.
     ranges: VecDeque<Range<u64>>,
     /// Cells below this are too old to tell from replays.
@@ -85,17 +85,17 @@ pub(super) struct Received {
 impl Received {
     const MOST_RANGES: usize = 64;
 
-    pub(super) fn footprint() -> usize {
+    pub(crate) fn footprint() -> usize {
         crate::footprint::vector::<Range<u64>>(Self::MOST_RANGES + 1)
     }
 
-    pub(super) fn is_new(&self, number: u64) -> bool {
+    pub(crate) fn is_new(&self, number: u64) -> bool {
         let below = self.ranges.iter().rev().find(|range| range.start <= number);
         number >= self.horizon && below.is_none_or(|range| range.end <= number)
     }
 
     /// Adds a number that [`is_new`](Self::is_new).
-    pub(super) fn insert(&mut self, number: u64, stamp: Nanos) {
+    pub(crate) fn insert(&mut self, number: u64, stamp: Nanos) {
         let at = self.ranges.iter().rposition(|range| range.start <= number).map_or(0, |below| below + 1);
         if at == self.ranges.len() {
             self.newest = stamp;
@@ -114,7 +114,7 @@ impl Received {
         }
     }
 
-    pub(super) fn ack(&self, now: Nanos) -> Ack {
+    pub(crate) fn ack(&self, now: Nanos) -> Ack {
         let mut ack = Ack {
             end: self.ranges.back().map_or(0, |newest| newest.end),
             delay: u32::try_from(now.saturating_sub(self.newest) / MICROS).unwrap_or(u32::MAX),

@@ -3,20 +3,21 @@
 use alloc::collections::{BTreeMap, BinaryHeap};
 use core::cmp::Reverse;
 
-use pacer_abi::{Exchange, Nanos, Schedule};
+use pacer_vocabulary::{Exchange, Nanos, Schedule};
 
-use super::{MOST_WAITING, Planner, Tunnel};
+use crate::planner::MOST_WAITING;
+use crate::{Planner, Tunnel};
 
 #[derive(Debug, Default)]
-pub(super) struct Calls {
+pub(crate) struct Calls {
     /// The outward tunnels whose class is anchored.
-    tunnels: BTreeMap<u32, pacer_abi::Calls>,
+    tunnels: BTreeMap<u32, pacer_vocabulary::Calls>,
     /// When each call that has not begun is due, and in which tunnel.
     due: BinaryHeap<Reverse<(Nanos, u32)>>,
 }
 
 impl Calls {
-    pub(super) fn enrol(&mut self, index: u32, tunnel: &Tunnel) {
+    pub(crate) fn enrol(&mut self, index: u32, tunnel: &Tunnel) {
         if let Schedule::Exchange(Exchange { anchored: Some(calls), .. }) = tunnel.terms.class.schedule
             && tunnel.is_client()
         {
@@ -24,28 +25,29 @@ impl Calls {
         }
     }
 
-    pub(super) fn dismiss(&mut self, index: u32) {
+    pub(crate) fn dismiss(&mut self, index: u32) {
         if self.tunnels.remove(&index).is_some() {
             self.due.retain(|&Reverse((_, tunnel))| tunnel != index);
         }
     }
 
-    pub(super) fn has(&self, index: u32) -> bool {
+    pub(crate) fn has(&self, index: u32) -> bool {
         self.tunnels.contains_key(&index)
     }
 
-    pub(super) fn next(&self) -> Option<Nanos> {
+    pub(crate) fn next(&self) -> Option<Nanos> {
         self.due.peek().map(|&Reverse((time, _))| time)
     }
 }
 
 impl Planner {
-    pub(crate) fn makes_calls(&self) -> bool {
+    /// Whether any outward tunnel has an anchored class.
+    pub fn makes_calls(&self) -> bool {
         !self.calls.tunnels.is_empty()
     }
 
     /// Books the calls for requests that became complete at these times.
-    pub(crate) fn book_calls(&mut self, anchors: &[Nanos]) {
+    pub fn book_calls(&mut self, anchors: &[Nanos]) {
         let Calls { tunnels, due } = &mut self.calls;
         let calls = anchors.iter().flat_map(|anchor| {
             tunnels.iter().flat_map(move |(&index, calls)| {
@@ -56,7 +58,7 @@ impl Planner {
     }
 
     /// Starts the calls that are due. A tunnel that has fallen far behind skips them.
-    pub(super) fn open_calls(&mut self, now: Nanos) {
+    pub(crate) fn open_calls(&mut self, now: Nanos) {
         while let Some(&Reverse((time, index))) = self.calls.due.peek()
             && time <= now
         {

@@ -3,15 +3,15 @@
 use alloc::collections::{BTreeMap, VecDeque};
 use core::net::SocketAddr;
 
-use pacer_abi::{Ending, MILLIS, Nanos};
+use pacer_vocabulary::{Class, Ending, MILLIS, Nanos};
 
-use super::recovery::Recovery;
-use super::sets::{Received, Window};
-use crate::Config;
-use crate::directory::KeyId;
-use crate::handshake::{REPEAT_PERIOD, Terms};
-use crate::wire::{NUMBERS, Note, Remark};
+use crate::packet::NUMBER_SPACE;
+use crate::recovery::Recovery;
+use crate::sets::{Received, Window};
+use crate::{ControlFrame, Form, Settings};
 
+/// A client repeats its hello, and then its first note, this often until the server answers.
+pub const REPEAT_PERIOD: Nanos = 400 * MILLIS;
 /// Heartbeats without any packet that end a tunnel.
 const SILENT_PERIODS: u64 = 6;
 /// Probe timeouts in a row that end a tunnel whose notes still arrive.
@@ -25,9 +25,29 @@ const UNKNOWN_RTT: Nanos = 100 * MILLIS;
 /// The least time between two challenges.
 const CHALLENGE_PERIOD: Nanos = 10 * MILLIS;
 
+/// A key's public name, which a client's hello carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeyId(pub u64);
+
+/// What a handshake negotiates, as one end sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// The class that the client named.
+    pub class: Class,
+    /// A cell's UDP payload.
+    pub cell_size: usize,
+    /// The time between notes while the tunnel is idle.
+    pub heartbeat: Nanos,
+    /// How many exchanges the client may run at once.
+    pub exchanges: u32,
+    /// The longest that the peer delays an acknowledgement.
+    pub peer_ack_delay: Nanos,
+}
+
 /// Which end of a tunnel this is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+#[expect(missing_docs, reason = "a variant's comment covers its field")]
+pub enum Role {
     /// It was dialled, under the guest's number.
     Client { dial: u32 },
     /// It was accepted, under this key.
@@ -44,30 +64,34 @@ struct Candidate {
     asked: Nanos,
 }
 
+/// A tunnel's public state.
 #[derive(Debug)]
-pub(crate) struct Tunnel {
-    pub(crate) role: Role,
-    pub(crate) peer: SocketAddr,
-    pub(crate) terms: Terms,
-    pub(super) recovery: Recovery,
-    pub(super) received: Received,
+pub struct Tunnel {
+    /// Which end this is.
+    pub role: Role,
+    /// The other end's validated address.
+    pub peer: SocketAddr,
+    /// What the handshake negotiated.
+    pub terms: Terms,
+    pub(crate) recovery: Recovery,
+    pub(crate) received: Received,
     /// The lanes of its running exchanges, by their numbers.
-    pub(super) lanes: BTreeMap<u32, u32>,
+    pub(crate) lanes: BTreeMap<u32, u32>,
     /// The numbers of all exchanges that ever opened, so that none opens twice.
-    pub(super) opened: Window,
+    pub(crate) opened: Window,
     /// Lanes that wait for the congestion window.
-    pub(super) blocked: VecDeque<u32>,
+    pub(crate) blocked: VecDeque<u32>,
     /// The tokens of a client's requests that wait for a lane.
-    pub(super) requests: VecDeque<u64>,
+    pub(crate) requests: VecDeque<u64>,
     /// Whether it is in the planner's queue for lanes.
-    pub(super) starved: bool,
+    pub(crate) starved: bool,
     /// Set when only its closing note is left to send.
-    pub(super) ending: Option<Ending>,
+    pub(crate) ending: Option<Ending>,
     /// Whether it is in the planner's queue of notes.
-    pub(super) queued: bool,
+    pub(crate) queued: bool,
     notes_sent: u64,
     /// One more than the number of the newest note received.
-    pub(super) notes_heard: u64,
+    pub(crate) notes_heard: u64,
     last_note: Nanos,
     last_heard: Nanos,
     /// When a note that something received has caused is due.
@@ -80,7 +104,7 @@ pub(crate) struct Tunnel {
 
 impl Tunnel {
     /// `rtt` is what the handshake took.
-    pub(crate) fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Nanos) -> Self {
+    pub fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Nanos) -> Self {
         Self {
             role,
             peer,
@@ -109,50 +133,50 @@ impl Tunnel {
         }
     }
 
-    pub(super) fn is_client(&self) -> bool {
+    pub(crate) fn is_client(&self) -> bool {
         matches!(self.role, Role::Client { .. })
     }
 
     /// Takes in a new cell.
-    pub(super) fn hear_cell(&mut self, number: u64, stamp: Nanos, config: &Config) {
+    pub(crate) fn hear_cell(&mut self, number: u64, stamp: Nanos, settings: &Settings) {
         self.received.insert(number, stamp);
         self.last_heard = self.last_heard.max(stamp);
-        self.answer_due.get_or_insert(stamp + config.ack_delay);
+        self.answer_due.get_or_insert(stamp + settings.ack_delay);
     }
 
-    /// Takes in a new note's number and remark.
-    pub(super) fn hear_note(
+    /// Takes in a new note's number and frame.
+    pub(crate) fn hear_note(
         &mut self,
         number: u64,
-        remark: Remark,
+        frame: ControlFrame,
         from: SocketAddr,
         stamp: Nanos,
-        config: &Config,
+        settings: &Settings,
     ) {
         self.notes_heard = number + 1;
         self.last_heard = self.last_heard.max(stamp);
-        match remark {
-            Remark::Challenge(token) => {
+        match frame {
+            ControlFrame::Challenge(token) => {
                 self.response = Some(token);
-                self.answer_due.get_or_insert(stamp + config.ack_delay);
+                self.answer_due.get_or_insert(stamp + settings.ack_delay);
             }
-            Remark::Response(token) => {
+            ControlFrame::Response(token) => {
                 if self.candidate.take_if(|c| c.address == from && c.token == token).is_some() {
                     self.recovery.on_moved(from.ip() == self.peer.ip());
                     self.peer = from;
                 }
             }
-            Remark::None | Remark::Close => {}
+            ControlFrame::None | ControlFrame::Close => {}
         }
     }
 
     /// Notes where a new, authentic packet came from. A server challenges any address but its peer's, at most
     /// once a round trip; a client never follows a server.
-    pub(super) fn hear_from(
+    pub(crate) fn hear_from(
         &mut self,
         address: SocketAddr,
         stamp: Nanos,
-        config: &Config,
+        settings: &Settings,
         token: impl FnOnce() -> u64,
     ) {
         if address == self.peer || self.is_client() {
@@ -165,25 +189,25 @@ impl Tunnel {
             _ => token(),
         };
         self.candidate =
-            Some(Candidate { address, token, due: Some(stamp + config.ack_delay), asked: stamp });
+            Some(Candidate { address, token, due: Some(stamp + settings.ack_delay), asked: stamp });
     }
 
-    pub(super) fn add_afterwords(&mut self) {
+    pub(crate) fn add_afterwords(&mut self) {
         self.afterwords = (self.afterwords + AFTERWORDS).min(MOST_AFTERWORDS);
     }
 
     /// When the next note is due.
-    pub(super) fn note_due(&self, config: &Config) -> Nanos {
+    pub(crate) fn note_due(&self, settings: &Settings) -> Nanos {
         let unheard = self.is_client() && self.notes_heard == 0;
         let heartbeat = if unheard { self.terms.heartbeat.min(REPEAT_PERIOD) } else { self.terms.heartbeat };
-        let period = if self.afterwords > 0 { heartbeat.min(2 * config.guest_delay) } else { heartbeat };
+        let period = if self.afterwords > 0 { heartbeat.min(2 * settings.guest_delay) } else { heartbeat };
         let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
         self.answer_due.into_iter().chain(challenge).fold(self.last_note + period, Nanos::min)
     }
 
     /// The next time that the planner must look at the tunnel.
-    pub(super) fn deadline(&self, config: &Config) -> Nanos {
-        let note = (!self.queued).then(|| self.note_due(config));
+    pub(crate) fn deadline(&self, settings: &Settings) -> Nanos {
+        let note = (!self.queued).then(|| self.note_due(settings));
         note.into_iter().chain(self.recovery.deadline()).fold(self.silence_deadline(), Nanos::min)
     }
 
@@ -192,13 +216,13 @@ impl Tunnel {
     }
 
     /// Why the tunnel cannot go on, if it cannot.
-    pub(super) fn failure(&self, now: Nanos) -> Option<Ending> {
+    pub(crate) fn failure(&self, now: Nanos) -> Option<Ending> {
         let numbers = self.recovery.next_number().max(self.notes_sent);
         if now >= self.silence_deadline() {
             Some(Ending::Silence)
         } else if self.recovery.timeouts() >= STALLED_TIMEOUTS {
             Some(Ending::Stalled)
-        } else if numbers >= NUMBERS / 2 || self.opened.floor() >= u64::from(u32::MAX / 2) {
+        } else if numbers >= NUMBER_SPACE / 2 || self.opened.floor() >= u64::from(u32::MAX / 2) {
             Some(Ending::Exhausted)
         } else {
             None
@@ -206,22 +230,22 @@ impl Tunnel {
     }
 
     /// The note that leaves at `now`: where to, its number, and what it says.
-    pub(super) fn take_note(&mut self, now: Nanos) -> (SocketAddr, u64, Note) {
+    pub(crate) fn take_note(&mut self, now: Nanos) -> (SocketAddr, u64, Form) {
         let challenge =
             self.candidate.as_mut().filter(|candidate| candidate.due.is_some_and(|due| due <= now));
-        let (to, remark) = match challenge {
-            _ if self.ending.is_some() => (self.peer, Remark::Close),
+        let (to, frame) = match challenge {
+            _ if self.ending.is_some() => (self.peer, ControlFrame::Close),
             Some(candidate) => {
                 candidate.due = None;
-                (candidate.address, Remark::Challenge(candidate.token))
+                (candidate.address, ControlFrame::Challenge(candidate.token))
             }
             None => {
                 (self.last_note, self.answer_due) = (now, None);
                 self.afterwords = self.afterwords.saturating_sub(1);
-                (self.peer, self.response.take().map_or(Remark::None, Remark::Response))
+                (self.peer, self.response.take().map_or(ControlFrame::None, ControlFrame::Response))
             }
         };
         self.notes_sent += 1;
-        (to, self.notes_sent - 1, Note { ack: self.received.ack(now), generation: 0, remark })
+        (to, self.notes_sent - 1, Form::Note { ack: self.received.ack(now), frame })
     }
 }

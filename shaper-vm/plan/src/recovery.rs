@@ -6,9 +6,9 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
+use pacer_vocabulary::{MICROS, MILLIS, Nanos, SECONDS};
 
-use crate::wire::Ack;
+use crate::Ack;
 
 /// Section 6.1.1.
 const PACKET_THRESHOLD: u64 = 3;
@@ -19,7 +19,7 @@ const INITIAL_WINDOW: u32 = 10;
 /// Section 7.2.
 const MINIMUM_WINDOW: u32 = 2;
 /// Keeps the cells in flight within one run of an acknowledgement, and bounds their records.
-pub(super) const MAXIMUM_WINDOW: u32 = 1 << 15;
+pub(crate) const MAXIMUM_WINDOW: u32 = 1 << 15;
 /// Section 7.6.1.
 const PERSISTENT_CONGESTION: u32 = 3;
 /// Added to the peer's delay, as QUIC's default `max_ack_delay` is, for a peer that the host has descheduled.
@@ -29,20 +29,20 @@ const LONGEST_BACKOFF: Nanos = 2 * SECONDS;
 
 /// Which slot a cell was sent in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Slot {
-    pub(super) lane: u32,
-    pub(super) slot: u64,
+pub(crate) struct Slot {
+    pub(crate) lane: u32,
+    pub(crate) slot: u64,
 }
 
 /// What became of a cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(crate) enum Fate {
     Arrived(Slot),
     Lost(Slot),
 }
 
 impl Fate {
-    pub(super) fn slot(self) -> Slot {
+    pub(crate) fn slot(self) -> Slot {
         let (Self::Arrived(slot) | Self::Lost(slot)) = self;
         slot
     }
@@ -128,7 +128,7 @@ impl Regrowth {
 
 /// One tunnel's cells in flight.
 #[derive(Debug)]
-pub(super) struct Recovery {
+pub(crate) struct Recovery {
     sent: VecDeque<Sent>,
     /// The number of the first cell in `sent`.
     first: u64,
@@ -153,9 +153,9 @@ pub(super) struct Recovery {
 
 impl Recovery {
     /// The bytes that each cell in flight takes.
-    pub(super) const RECORD: usize = size_of::<Sent>();
+    pub(crate) const RECORD: usize = size_of::<Sent>();
 
-    pub(super) fn new(rtt: Nanos, peer_ack_delay: Nanos) -> Self {
+    pub(crate) fn new(rtt: Nanos, peer_ack_delay: Nanos) -> Self {
         Self {
             sent: VecDeque::new(),
             first: 0,
@@ -175,42 +175,42 @@ impl Recovery {
     }
 
     /// Keeps room for no more than this many cells in flight.
-    pub(super) fn shrink_to(&mut self, cells: usize) {
+    pub(crate) fn shrink_to(&mut self, cells: usize) {
         self.sent.shrink_to(cells);
     }
 
     /// How many cells may leave now.
-    pub(super) fn room(&self) -> u32 {
+    pub(crate) fn room(&self) -> u32 {
         self.window.saturating_sub(self.in_flight).max(self.probe.into())
     }
 
-    pub(super) fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.in_flight == 0
     }
 
-    pub(super) fn next_number(&self) -> u64 {
+    pub(crate) fn next_number(&self) -> u64 {
         self.first + self.sent.len() as u64
     }
 
-    pub(super) fn smoothed_rtt(&self) -> Nanos {
+    pub(crate) fn smoothed_rtt(&self) -> Nanos {
         self.rtt.smoothed
     }
 
     /// Probe timeouts since a cell was last acknowledged.
-    pub(super) fn timeouts(&self) -> u32 {
+    pub(crate) fn timeouts(&self) -> u32 {
         self.timeouts
     }
 
     /// Records a cell that leaves at `now`, and returns its number.
     #[inline]
-    pub(super) fn on_sent(&mut self, slot: Slot, now: Nanos) -> u64 {
+    pub(crate) fn on_sent(&mut self, slot: Slot, now: Nanos) -> u64 {
         self.sent.push_back(Sent { time: now, slot: Some(slot) });
         self.in_flight += 1;
         (self.last_effort, self.probe) = (now, false);
         self.next_number() - 1
     }
 
-    pub(super) fn on_ack(&mut self, ack: &Ack, now: Nanos, mut report: impl FnMut(Fate)) {
+    pub(crate) fn on_ack(&mut self, ack: &Ack, now: Nanos, mut report: impl FnMut(Fate)) {
         if ack.end > self.next_number() {
             return;
         }
@@ -245,7 +245,7 @@ impl Recovery {
     }
 
     /// When [`on_timeout`](Self::on_timeout) has work.
-    pub(super) fn deadline(&self) -> Option<Nanos> {
+    pub(crate) fn deadline(&self) -> Option<Nanos> {
         let oldest = self.sent.front()?;
         if self.first < self.acked_end {
             return Some(oldest.time + self.loss_delay());
@@ -255,7 +255,7 @@ impl Recovery {
         Some(self.last_effort + backed_off.max(timeout))
     }
 
-    pub(super) fn on_timeout(&mut self, now: Nanos, mut report: impl FnMut(Fate)) {
+    pub(crate) fn on_timeout(&mut self, now: Nanos, mut report: impl FnMut(Fate)) {
         if self.deadline().is_none_or(|deadline| deadline > now) {
             return;
         }
@@ -275,7 +275,7 @@ impl Recovery {
     }
 
     /// Starts over on a new path (RFC 9000, section 9.4). A NAT that changed only the port is the same path.
-    pub(super) fn on_moved(&mut self, same_host: bool) {
+    pub(crate) fn on_moved(&mut self, same_host: bool) {
         self.timeouts = 0;
         if !same_host {
             (self.window, self.threshold) = (INITIAL_WINDOW, MAXIMUM_WINDOW);

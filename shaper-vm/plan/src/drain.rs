@@ -2,16 +2,16 @@
 
 use alloc::vec::Vec;
 
-use pacer_abi::{Ending, MILLIS, Nanos};
+use pacer_vocabulary::{Ending, MILLIS, Nanos};
 
-use super::exchange::Phase;
-use super::{Planner, Tunnel};
+use crate::exchange::Phase;
+use crate::{Planner, Tunnel};
 
 /// An idle tunnel stays at least this long, for the closes and confirmations that follow its last response.
 const LEAST_GRACE: Nanos = 100 * MILLIS;
 
 #[derive(Debug, Default)]
-pub(super) struct Drain {
+pub(crate) struct Drain {
     next_sweep: Nanos,
     /// The inward tunnels that were idle at the last sweep, in order.
     idle: Vec<u32>,
@@ -21,24 +21,25 @@ impl Planner {
     /// Opens no more exchanges for clients, and returns how many tunnels are left to wait for.
     ///
     /// Outward tunnels go on, since a running response may need its back end. They count only while busy.
-    pub(crate) fn drain(&mut self) -> usize {
+    pub fn drain(&mut self) -> usize {
         self.drain.get_or_insert_default();
         self.tunnels.iter().flatten().filter(|tunnel| !tunnel.is_client() || !self.is_idle(tunnel)).count()
     }
 
-    pub(crate) fn is_draining(&self) -> bool {
+    /// Whether [`drain`](Self::drain) has been called.
+    pub fn is_draining(&self) -> bool {
         self.drain.is_some()
     }
 
     /// While draining, closes the inward tunnels that two sweeps in a row find idle.
-    pub(crate) fn sweep(&mut self, now: Nanos) {
+    pub fn sweep(&mut self, now: Nanos) {
         let Some(last) = self.drain.take_if(|drain| drain.next_sweep <= now) else { return };
         let is_done = |tunnel: &Tunnel| !tunnel.is_client() && self.is_idle(tunnel);
         let idle: Vec<_> = self.tunnel_indices().filter(|&i| self.tunnel(i).is_some_and(is_done)).collect();
         for &index in idle.iter().filter(|index| last.idle.binary_search(index).is_ok()) {
             self.close_tunnel(index, Ending::Closed, now);
         }
-        self.drain = Some(Drain { next_sweep: now + LEAST_GRACE.max(8 * self.config.guest_delay), idle });
+        self.drain = Some(Drain { next_sweep: now + LEAST_GRACE.max(8 * self.settings.guest_delay), idle });
     }
 
     fn is_idle(&self, tunnel: &Tunnel) -> bool {

@@ -2,25 +2,25 @@
 
 use alloc::vec::Vec;
 
-use pacer_abi::Nanos;
+use pacer_vocabulary::Nanos;
 
 const UNSET: usize = usize::MAX;
 
 /// A binary heap with at most one entry for each index. Equal times come out in the order of their indices.
 #[derive(Debug, Default)]
-pub(super) struct Calendar {
+pub(crate) struct Calendar {
     heap: Vec<(Nanos, u32)>,
     places: Vec<usize>,
 }
 
 impl Calendar {
     /// The earliest time set.
-    pub(super) fn next(&self) -> Option<Nanos> {
+    pub(crate) fn next(&self) -> Option<Nanos> {
         self.heap.first().map(|&(time, _)| time)
     }
 
     /// Sets, moves or clears a timer.
-    pub(super) fn set(&mut self, index: u32, time: Option<Nanos>) {
+    pub(crate) fn set(&mut self, index: u32, time: Option<Nanos>) {
         if self.places.len() <= index as usize {
             self.places.resize(index as usize + 1, UNSET);
         }
@@ -43,7 +43,7 @@ impl Calendar {
     }
 
     /// Clears and returns the earliest timer, if it is due.
-    pub(super) fn pop(&mut self, now: Nanos) -> Option<u32> {
+    pub(crate) fn pop(&mut self, now: Nanos) -> Option<u32> {
         let &(_, index) = self.heap.first().filter(|(time, _)| *time <= now)?;
         self.set(index, None);
         Some(index)

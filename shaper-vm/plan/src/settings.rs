@@ -1,0 +1,44 @@
+//! The planner's part of the provider's configuration.
+
+use pacer_vocabulary::Nanos;
+
+/// The shaper's settings, as they apply to one tenant.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// The time between two boundaries at which a batch may leave.
+    pub epoch: Nanos,
+    /// The most packets in a batch.
+    pub batch_limit: usize,
+    /// From a cell's arrival to the note that acknowledges it.
+    pub ack_delay: Nanos,
+    /// From the detection of a loss to its replacement slot.
+    pub guest_delay: Nanos,
+}
+
+/// One tenant's limits.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most tunnels at once.
+    pub tunnels: u32,
+    /// The most exchanges at once.
+    pub lanes: u32,
+    /// The most cells in a lane.
+    pub depth: u32,
+    /// The most cells sent in a second.
+    pub max_rate: Option<u32>,
+    /// Whether its guest may open tunnels.
+    pub outward: bool,
+}
+
+impl Limits {
+    /// How many exchanges each inward tunnel may run at once.
+    pub fn exchanges_per_tunnel(&self) -> u32 {
+        (self.lanes / 4).clamp(1, 256)
+    }
+
+    /// The most slots of one exchange that may be in flight or wait for their replacement. The rest of its lane
+    /// holds the cells that wait for their slots.
+    pub(crate) fn max_unsettled(&self) -> usize {
+        self.depth as usize * 3 / 4
+    }
+}
