@@ -17,8 +17,8 @@ const QUIET: Duration = Duration::from_millis(100);
 /// Fetches of each page. A leak shows in every one and noise does not, so a noisy run goes on for longer.
 const ROUNDS: std::ops::RangeInclusive<usize> = 2..=9;
 
-/// Times that suit an emulated machine, in milliseconds. The slow page's work, which a leak would show, is well above the
-/// tolerance, and the class's delay well above that work.
+/// Times that suit an emulated machine, in milliseconds. The slow page's work, which a leak would show, is
+/// well above the tolerance, and the class's delay well above that work.
 #[derive(Clone, Copy)]
 pub struct Timing {
     tolerance: u64,

@@ -28,7 +28,7 @@ enum Guest {
     /// The same as `Idle`.
     Control,
     /// It sends to itself over loopback, as a proxy does to its back end.
-    Sending,
+    Talking,
     Thrashing,
 }
 
@@ -43,7 +43,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
     {
         let (mut replay, _guest) = script.replay()?;
         replay.warm_up();
-        let mut order = [Guest::Idle, Guest::Control, Guest::Sending, Guest::Thrashing];
+        let mut order = [Guest::Idle, Guest::Control, Guest::Talking, Guest::Thrashing];
         let mut times = order.map(|_| Vec::<Block>::new());
         for _ in 0..rounds {
             rng.shuffle(&mut order);
@@ -53,7 +53,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
                 sleep_until(boundary - GUEST_LEAD);
                 match guest {
                     Guest::Idle | Guest::Control => {}
-                    Guest::Sending => (0..20).try_for_each(|_| send_to_self(&own))?,
+                    Guest::Talking => (0..20).try_for_each(|_| send_to_self(&own))?,
                     Guest::Thrashing => (0..16).for_each(|_| line = thrash(line)),
                 }
                 sleep_until(boundary - MARGIN - Rehearsal::HEAD_START);
@@ -66,7 +66,7 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
         }
         for (secrets, other) in [
             ("idle / idle", Guest::Control),
-            ("idle / talking", Guest::Sending),
+            ("idle / talking", Guest::Talking),
             ("idle / thrashing", Guest::Thrashing),
         ] {
             super::row(treatment, secrets, &times[Guest::Idle as usize], &times[other as usize], rng);
