@@ -22,7 +22,7 @@ static void check(void *argument)
 }
 
 /* A profile must include the slowest inputs. */
-static void rehearse(void *argument, size_t run)
+static void check_sample(void *argument, size_t run)
 {
 	struct attempt *attempt = argument;
 
@@ -49,7 +49,7 @@ int main(int argc, char **argv)
 	status = pacer_fixed_time_isolate(sched_getcpu(), false);
 	if (status < 0)
 		return fail("pin the thread and lock its memory", status);
-	status = pacer_fixed_time_profile(1e-5, 200000, rehearse, &attempt, &budget.worst_case_ns);
+	status = pacer_fixed_time_profile(1e-5, 200000, check_sample, &attempt, &budget.worst_case_ns);
 	if (status < 0)
 		return fail("profile", status);
 

@@ -31,7 +31,7 @@ struct pacer_budget {
 int pacer_fixed_time(const struct pacer_budget *budget, void (*work)(void *argument), void *argument);
 
 /*
- * Times work(argument, 0) to work(argument, runs - 1), and stores the time that all but the share kappa kept within.
+ * Times work(argument, 0) to work(argument, runs - 1), and stores the time that only the fraction kappa exceeded.
  * -EINVAL: work or worst_case_ns is null, kappa is not between 0 and 1, or runs is not from 1 / kappa to 100,000,000.
  * -EAGAIN: fewer than 1 / kappa runs went without a preemption.
  */

@@ -16,7 +16,7 @@ struct CBudget {
     overtime: Nanos,
 }
 
-fn code(error: &io::Error) -> c_int {
+fn negative_errno(error: &io::Error) -> c_int {
     -error.raw_os_error().unwrap_or(match error.kind() {
         io::ErrorKind::InvalidInput => libc::EINVAL,
         io::ErrorKind::WouldBlock => libc::EAGAIN,
@@ -38,7 +38,7 @@ unsafe extern "C" fn pacer_fixed_time(
     // SAFETY: the caller promises that `work` takes `argument`.
     match fixed_time(budget, || unsafe { work(argument) }) {
         Ok(((), padded)) => c_int::from(padded.overtimes > 0),
-        Err(error) => code(&error),
+        Err(error) => negative_errno(&error),
     }
 }
 
@@ -58,11 +58,11 @@ unsafe extern "C" fn pacer_fixed_time_profile(
             unsafe { worst_case.write(time) };
             0
         }
-        Err(error) => code(&error),
+        Err(error) => negative_errno(&error),
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn pacer_fixed_time_isolate(core: usize, realtime: bool) -> c_int {
-    try_isolate(core, realtime).map_or_else(|(error, _)| code(&error), |()| 0)
+    try_isolate(core, realtime).map_or_else(|(error, _)| negative_errno(&error), |()| 0)
 }

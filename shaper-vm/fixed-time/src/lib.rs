@@ -24,7 +24,7 @@ use std::hint::black_box;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use linux::Thread;
+use linux::CurrentThread;
 pub use linux::isolate;
 pub use pacer_timing::{Budget, Nanos, Padded};
 use pacer_timing::{Clock, Preemptible, Section, worst_case};
@@ -32,19 +32,20 @@ use pacer_timing::{Clock, Preemptible, Section, worst_case};
 /// The most runs that [`profile`] takes. It keeps eight bytes for each.
 pub const MOST_RUNS: usize = 100_000_000;
 
-/// Runs `work`, and returns when `budget` is spent. A panic, too, goes on only then.
+/// Runs `work`, and returns when `budget` is spent. A panic in `work` is resumed only then.
 ///
 /// It fails, before `work` has run, only if the kernel gives no random numbers.
 pub fn fixed_time<T>(budget: Budget, work: impl FnOnce() -> T) -> io::Result<(T, Padded)> {
-    let section = Section::begin(&Thread, budget, getrandom::u64()?.into());
-    let result = catch_unwind(AssertUnwindSafe(|| fenced(work)));
-    let padded = section.end(&Thread);
+    let section = Section::begin(&CurrentThread, budget, getrandom::u64()?.into());
+    let result = catch_unwind(AssertUnwindSafe(|| call_opaque(work)));
+    let padded = section.end(&CurrentThread);
     Ok((result.unwrap_or_else(|panic| resume_unwind(panic)), padded))
 }
 
-/// Times `work(0)` to `work(runs - 1)`, and returns the time that all but the share `kappa` kept within.
+/// Times `work(0)` to `work(runs - 1)`, and returns the time that only the fraction `kappa` of them exceeded.
 ///
-/// Runs that were preempted are left out, since [`Budget::preemption`] allows for those. `1 / kappa` must remain.
+/// Runs that were preempted are left out, since [`Budget::preemption`] allows for those. It fails unless at
+/// least `1 / kappa` runs remain.
 pub fn profile<T>(kappa: f64, runs: usize, mut work: impl FnMut(usize) -> T) -> io::Result<Nanos> {
     if !(kappa < 1.0 && runs as f64 * kappa >= 1.0 && runs <= MOST_RUNS) {
         let message = format!(
@@ -53,10 +54,10 @@ pub fn profile<T>(kappa: f64, runs: usize, mut work: impl FnMut(usize) -> T) -> 
         return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
     }
     let time = |run| {
-        let (preemptions, start) = (Thread.preemptions(), Thread.now());
-        let _result = fenced(|| work(run));
-        let took = Thread.now() - start;
-        (Thread.preemptions() == preemptions).then_some(took)
+        let (preemptions, start) = (CurrentThread.preemptions(), CurrentThread.now());
+        let _result = call_opaque(|| work(run));
+        let took = CurrentThread.now() - start;
+        (CurrentThread.preemptions() == preemptions).then_some(took)
     };
     let mut samples: Vec<_> = (0..runs).filter_map(time).collect();
     worst_case(&mut samples, kappa).ok_or_else(|| {
@@ -70,6 +71,6 @@ pub fn profile<T>(kappa: f64, runs: usize, mut work: impl FnMut(usize) -> T) -> 
 
 /// Keeps the optimiser from moving the work across the readings of the clock on either side.
 #[inline(never)]
-fn fenced<T>(work: impl FnOnce() -> T) -> T {
+fn call_opaque<T>(work: impl FnOnce() -> T) -> T {
     black_box(black_box(work)())
 }

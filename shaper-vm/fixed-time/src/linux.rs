@@ -8,11 +8,11 @@ use std::mem::zeroed;
 use pacer_timing::{Clock, Nanos, Preemptible};
 
 /// Above every ordinary thread, and below threaded interrupts.
-const PRIORITY: libc::c_int = 10;
+const FIFO_PRIORITY: libc::c_int = 10;
 
-pub(crate) struct Thread;
+pub(crate) struct CurrentThread;
 
-impl Clock for Thread {
+impl Clock for CurrentThread {
     #[inline]
     fn now(&self) -> Nanos {
         // SAFETY: `timespec` holds only integers, and the call writes only to it. Linux always has this clock.
@@ -25,7 +25,7 @@ impl Clock for Thread {
     }
 }
 
-impl Preemptible for Thread {
+impl Preemptible for CurrentThread {
     fn preemptions(&self) -> u64 {
         // SAFETY: `rusage` holds only integers, and the call writes only to it.
         let usage = unsafe {
@@ -37,7 +37,7 @@ impl Preemptible for Thread {
     }
 }
 
-/// Pins the calling thread to `core` and locks the process's memory, present and future, for good. With `realtime`,
+/// Pins the calling thread to `core` and locks the process's memory, present and future. With `realtime`,
 /// the thread also runs under `SCHED_FIFO`, so that no ordinary thread preempts it.
 ///
 /// The steps before one that fails stay in force.
@@ -46,7 +46,7 @@ pub fn isolate(core: usize, realtime: bool) -> io::Result<()> {
         .map_err(|(error, advice)| io::Error::new(error.kind(), format!("{advice}: {error}")))
 }
 
-/// As [`isolate`], with the system's own error beside the advice.
+/// As [`isolate`], but returns the system's own error, with its errno, apart from the advice.
 pub(crate) fn try_isolate(core: usize, realtime: bool) -> Result<(), (io::Error, &'static str)> {
     let check = |status, advice| if status == 0 { Ok(()) } else { Err((io::Error::last_os_error(), advice)) };
     // SAFETY: the set holds only integers, the bit lies inside it, and the call reads just its size.
@@ -66,7 +66,7 @@ pub(crate) fn try_isolate(core: usize, realtime: bool) -> Result<(), (io::Error,
         // SAFETY: `sched_param` holds only integers, and outlives the call.
         let raised = unsafe {
             let mut parameters: libc::sched_param = zeroed();
-            parameters.sched_priority = PRIORITY;
+            parameters.sched_priority = FIFO_PRIORITY;
             libc::sched_setscheduler(0, libc::SCHED_FIFO, &parameters)
         };
         check(raised, "cannot take real-time priority (grant CAP_SYS_NICE)")?;

@@ -63,7 +63,7 @@ pub trait Nic {
     /// Hands the batch to the device: one store, and a kick if the device asks for one.
     fn release(&mut self);
 
-    /// Looks at up to `limit` received buffers, passes each sound frame to `take`, and returns how
+    /// Looks at up to `limit` received buffers, passes each valid frame to `take`, and returns how
     /// many it passed.
     fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize;
 }

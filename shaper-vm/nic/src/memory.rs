@@ -16,16 +16,16 @@ impl Word for u32 {}
 impl Word for u64 {}
 
 /// A range of DMA memory or of registers.
-pub(crate) struct Window {
+pub(crate) struct Mapping {
     address: u64,
     base: NonNull<u8>,
     len: usize,
 }
 
 // SAFETY: `Platform` promises that the pointer is valid on every core, and nothing is thread-local.
-unsafe impl Send for Window {}
+unsafe impl Send for Mapping {}
 
-impl Window {
+impl Mapping {
     /// Zeroed DMA memory.
     pub(crate) fn allocate<P: Platform>(len: usize) -> Result<Self, Error> {
         let (address, base) = P::allocate_dma(len.div_ceil(PAGE_SIZE)).ok_or(Error::OutOfMemory)?;
@@ -58,7 +58,7 @@ impl Window {
     }
 
     fn copy_in(&mut self, offset: usize, bytes: &[u8]) {
-        // SAFETY: `range` checked the bounds, and no slice points into a window.
+        // SAFETY: `range` checked the bounds, and no slice points into a mapping.
         unsafe { self.range(offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
     }
 
@@ -80,23 +80,23 @@ impl Window {
     }
 }
 
-/// One frame buffer for each slot of a ring. Frames are built and parsed in a private copy, which
+/// One frame buffer for each slot of a ring. Frames are built and parsed in a private bounce buffer, which
 /// the device cannot change under the parser, and where it never sees a decrypted packet.
-pub(crate) struct Buffers {
-    chunks: Vec<Window>,
+pub(crate) struct FrameBuffers {
+    chunks: Vec<Mapping>,
     size: usize,
     per_chunk: usize,
-    private: Vec<u8>,
+    bounce: Vec<u8>,
 }
 
-impl Buffers {
+impl FrameBuffers {
     /// `count` buffers of at least `size` bytes, in whole KiB as the 82576 requires.
     pub(crate) fn allocate<P: Platform>(count: u16, size: usize) -> Result<Self, Error> {
         const CHUNK: usize = MAX_DMA_PAGES * PAGE_SIZE;
         let size = size.next_multiple_of(1024);
         let per_chunk = CHUNK / size;
-        let chunks = (0..usize::from(count).div_ceil(per_chunk)).map(|_| Window::allocate::<P>(CHUNK));
-        Ok(Self { chunks: chunks.collect::<Result<_, _>>()?, size, per_chunk, private: vec![0; size] })
+        let chunks = (0..usize::from(count).div_ceil(per_chunk)).map(|_| Mapping::allocate::<P>(CHUNK));
+        Ok(Self { chunks: chunks.collect::<Result<_, _>>()?, size, per_chunk, bounce: vec![0; size] })
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -111,7 +111,7 @@ impl Buffers {
     /// Writes `len` bytes, `skip` bytes into a buffer.
     pub(crate) fn store(&mut self, slot: u16, skip: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
         let (chunk, offset) = self.locate(slot);
-        let frame = &mut self.private[skip..skip + len];
+        let frame = &mut self.bounce[skip..skip + len];
         fill(frame);
         self.chunks[chunk].copy_in(offset + skip, frame);
     }
@@ -119,7 +119,7 @@ impl Buffers {
     /// A copy of a buffer's first `len` bytes, unless it is shorter than that.
     pub(crate) fn load(&mut self, slot: u16, len: usize) -> Option<&mut [u8]> {
         let (chunk, offset) = self.locate(slot);
-        let frame = self.private.get_mut(..len)?;
+        let frame = self.bounce.get_mut(..len)?;
         self.chunks[chunk].copy_out(offset, frame);
         Some(frame)
     }

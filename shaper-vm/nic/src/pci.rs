@@ -12,7 +12,7 @@ use virtio_drivers::transport::pci::PciTransport;
 use virtio_drivers::transport::pci::bus::{Command, ConfigurationAccess, DeviceFunction, PciRoot};
 use virtio_drivers::{BufferDirection, Hal, PhysAddr};
 
-use crate::memory::Window;
+use crate::memory::Mapping;
 use crate::{Error, PciAddress, Platform};
 
 /// A function that answered on the bus.
@@ -56,14 +56,14 @@ impl<P: Platform> Function<P> {
     }
 
     /// Maps `len` bytes of a BAR, from an `offset` aligned to `align`.
-    pub(crate) fn map(&self, bar: u8, offset: u64, len: usize, align: u64) -> Result<Window, Error> {
+    pub(crate) fn map(&self, bar: u8, offset: u64, len: usize, align: u64) -> Result<Mapping, Error> {
         let info = (bar < 6).then(|| root::<P>().bar_info(self.location(), bar));
         match info.and_then(|info| info.ok()??.memory_address_size()) {
             Some((base @ 1.., size))
                 if offset.is_multiple_of(align) && offset.saturating_add(len as u64) <= size =>
             {
                 // SAFETY: the range lies in a memory BAR of the card that is being started.
-                Ok(unsafe { Window::map::<P>(base.wrapping_add(offset), len) })
+                Ok(unsafe { Mapping::map::<P>(base.wrapping_add(offset), len) })
             }
             _ => Err(Error::Pci(format!("BAR {bar} of {} is unassigned or too small", self.at))),
         }
@@ -72,9 +72,9 @@ impl<P: Platform> Function<P> {
     /// The offset in configuration space of the first virtio capability of this kind.
     pub(crate) fn virtio_capability(&self, kind: u8) -> Option<u8> {
         const VENDOR_SPECIFIC: u8 = 0x09;
-        const MOST_THAT_FIT: usize = 48;
+        const MAX_CAPABILITIES: usize = 48;
         let root = root::<P>();
-        let mut list = root.capabilities(self.location()).take(MOST_THAT_FIT);
+        let mut list = root.capabilities(self.location()).take(MAX_CAPABILITIES);
         let found = list.find(|c| c.id == VENDOR_SPECIFIC && c.private_header >> 8 == u16::from(kind))?;
         (found.offset <= u8::MAX - 19).then_some(found.offset)
     }

@@ -78,7 +78,7 @@ impl Mailbox {
         reset
     }
 
-    /// Sends a message, over any that is unread, unless the PF holds the mailbox.
+    /// Sends a message, overwriting any that is unread, unless the PF holds the mailbox.
     pub(super) fn try_send(&mut self, registers: &mut impl Registers, message: &[u32]) -> Option<()> {
         self.lock(registers)?;
         self.events &= !PF_WROTE;
@@ -100,7 +100,7 @@ impl Mailbox {
         Some(Message(words))
     }
 
-    /// Sends a message and waits for its answer, passing over the PF's pings.
+    /// Sends a message and waits for its answer, ignoring the PF's pings.
     pub(super) fn request(&mut self, registers: &mut impl Registers, message: &[u32]) -> Option<Message> {
         registers.wait(|registers| self.try_send(registers, message))?;
         registers.wait(|registers| self.try_receive(registers).filter(|reply| reply.answers(message[0])))

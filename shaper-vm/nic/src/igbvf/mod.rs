@@ -18,7 +18,7 @@ use crate::pci::Function;
 use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform};
 use mailbox::Mailbox;
 use registers::*;
-use rings::{Receive, Transmit};
+use rings::{RxRing, TxRing};
 
 /// The MTU with an Ethernet header, a VLAN tag and a CRC.
 const MAX_FRAME: u16 = 9022;
@@ -32,26 +32,26 @@ const NO_ANSWER: Error = Error::VirtualFunction(
 );
 
 pub(crate) fn start<P: Platform>(card: &Function<P>, fallback: Mac) -> Result<IgbVf<Bar>, Error> {
-    let window = card.map(0, 0, BAR_SIZE, 4)?;
+    let mapping = card.map(0, 0, BAR_SIZE, 4)?;
     card.enable();
-    IgbVf::new::<P>(Bar { window, delay: P::delay }, fallback)
+    IgbVf::new::<P>(Bar { mapping, delay: P::delay }, fallback)
 }
 
 pub(crate) struct IgbVf<R> {
     registers: R,
     mailbox: Mailbox,
     mac: Mac,
-    tx: Transmit,
-    rx: Receive,
-    /// False from when the PF forgets this function until it has started again.
+    tx: TxRing,
+    rx: RxRing,
+    /// False from a reset by the PF until this function has restarted.
     running: bool,
     /// The message that sets the multicast filter.
     filter: Vec<u32>,
-    filter_state: Filter,
+    filter_state: FilterState,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Filter {
+enum FilterState {
     Unsent,
     Sent,
     Set,
@@ -63,11 +63,11 @@ impl<R: Registers> IgbVf<R> {
             registers,
             mailbox: Mailbox::default(),
             mac: fallback,
-            tx: Transmit::new::<P>()?,
-            rx: Receive::new::<P>()?,
+            tx: TxRing::new::<P>()?,
+            rx: RxRing::new::<P>()?,
             running: false,
             filter: mailbox::set_multicast(&[]),
-            filter_state: Filter::Unsent,
+            filter_state: FilterState::Unsent,
         };
         // A ping from the PF can overwrite a message in either direction.
         nic.restart().or_else(|_| nic.restart()).or_else(|_| nic.restart())?;
@@ -81,12 +81,15 @@ impl<R: Registers> IgbVf<R> {
             self.mac = reply.mac();
         } else {
             let refusal = "the host refused an address: assign one (ip link set DEV vf N mac ADDRESS)";
-            self.require(&mailbox::set_mac(self.mac), refusal)?;
+            self.request_accepted(&mailbox::set_mac(self.mac), refusal)?;
         }
-        self.require(&[mailbox::SET_MAX_FRAME, MAX_FRAME.into()], "the host refused the frame size")?;
+        self.request_accepted(
+            &[mailbox::SET_MAX_FRAME, MAX_FRAME.into()],
+            "the host refused the frame size",
+        )?;
         let filter = self.filter.clone();
-        self.require(&filter, "the host refused the multicast filter")?;
-        self.filter_state = Filter::Set;
+        self.request_accepted(&filter, "the host refused the multicast filter")?;
+        self.filter_state = FilterState::Set;
         self.tx.start(&mut self.registers)?;
         self.rx.start(&mut self.registers)?;
         self.running = true;
@@ -100,13 +103,13 @@ impl<R: Registers> IgbVf<R> {
         registers.write(EIMC, ALL_VECTORS);
         registers.write(RX + DCTL, 0);
         registers.write(TX + DCTL, 0);
-        // DMA in flight ends, and the PF hears of the reset before the message that follows it.
+        // DMA in flight ends, and the PF sees the reset before the next message.
         registers.delay(Duration::from_millis(10));
         mailbox.take_pf_reset(registers);
         Ok(())
     }
 
-    fn require(&mut self, message: &[u32], refusal: &'static str) -> Result<(), Error> {
+    fn request_accepted(&mut self, message: &[u32], refusal: &'static str) -> Result<(), Error> {
         let reply = self.mailbox.request(&mut self.registers, message).ok_or(NO_ANSWER)?;
         if reply.accepted() { Ok(()) } else { Err(Error::VirtualFunction(refusal)) }
     }
@@ -117,8 +120,8 @@ impl<R: Registers> IgbVf<R> {
         }
         if let Some(message) = self.mailbox.try_receive(&mut self.registers) {
             self.running &= message.clear_to_send();
-            if self.filter_state == Filter::Sent && message.answers(mailbox::SET_MULTICAST) {
-                self.filter_state = Filter::Set;
+            if self.filter_state == FilterState::Sent && message.answers(mailbox::SET_MULTICAST) {
+                self.filter_state = FilterState::Set;
             }
         }
     }
@@ -126,7 +129,7 @@ impl<R: Registers> IgbVf<R> {
     fn send_filter(&mut self) {
         self.read_mailbox();
         if self.running && self.mailbox.try_send(&mut self.registers, &self.filter).is_some() {
-            self.filter_state = Filter::Sent;
+            self.filter_state = FilterState::Sent;
         }
     }
 }
@@ -150,7 +153,7 @@ impl<R: Registers> Nic for IgbVf<R> {
         if !self.running {
             return !self.mailbox.pf_is_resetting(&mut self.registers) && self.restart().is_ok();
         }
-        if self.filter_state != Filter::Set {
+        if self.filter_state != FilterState::Set {
             self.send_filter();
         }
         true
@@ -158,7 +161,7 @@ impl<R: Registers> Nic for IgbVf<R> {
 
     fn set_multicast(&mut self, groups: &[Mac]) {
         self.filter = mailbox::set_multicast(groups);
-        self.filter_state = Filter::Unsent;
+        self.filter_state = FilterState::Unsent;
         self.send_filter();
     }
 
@@ -182,7 +185,7 @@ impl<R: Registers> Nic for IgbVf<R> {
     }
 
     fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize {
-        if self.running && self.filter_state == Filter::Unsent {
+        if self.running && self.filter_state == FilterState::Unsent {
             self.send_filter();
         }
         self.tx.reclaim();

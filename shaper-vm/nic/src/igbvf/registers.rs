@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use crate::memory::Window;
+use crate::memory::Mapping;
 
 pub(super) const BAR_SIZE: usize = 0x4000;
 
@@ -38,7 +38,7 @@ pub(super) const TXCTL_RELAXED_WRITE_BACK: u32 = 1 << 11;
 /// Bit 0 replaces the write-back of descriptors with that of the head. A reset leaves it as it was.
 pub(super) const TDWBAL: usize = TX + 0x38;
 
-/// Access to the registers, and the passing of time between accesses.
+/// Register access and delays, so that tests can replace the card.
 pub(crate) trait Registers {
     fn read(&mut self, register: usize) -> u32;
     fn write(&mut self, register: usize, value: u32);
@@ -57,18 +57,18 @@ pub(crate) trait Registers {
 
 /// The registers of a real card.
 pub(crate) struct Bar {
-    pub(super) window: Window,
+    pub(super) mapping: Mapping,
     pub(super) delay: fn(Duration),
 }
 
 impl Registers for Bar {
     fn read(&mut self, register: usize) -> u32 {
-        self.window.read(register)
+        self.mapping.read(register)
     }
 
     #[inline]
     fn write(&mut self, register: usize, value: u32) {
-        self.window.write(register, value);
+        self.mapping.write(register, value);
     }
 
     fn delay(&mut self, time: Duration) {

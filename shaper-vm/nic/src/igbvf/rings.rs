@@ -6,7 +6,7 @@ use core::sync::atomic::{Ordering, fence};
 
 use super::MAX_FRAME;
 use super::registers::*;
-use crate::memory::{Buffers, Window};
+use crate::memory::{FrameBuffers, Mapping};
 use crate::{ETHERNET_HEADER, Error, Platform};
 
 pub(super) const TX_SLOTS: u16 = 512;
@@ -29,18 +29,18 @@ const RX_FRAME_ERROR: u64 = 1 << 31;
 const RX_LEN_SHIFT: u32 = 32;
 
 struct Ring {
-    descriptors: Window,
-    buffers: Buffers,
+    descriptors: Mapping,
+    buffers: FrameBuffers,
     slots: u16,
 }
 
 impl Ring {
     fn new<P: Platform>(slots: u16) -> Result<Self, Error> {
-        let descriptors = Window::allocate::<P>((slots * DESCRIPTOR).into())?;
-        Ok(Self { descriptors, buffers: Buffers::allocate::<P>(slots, MAX_FRAME.into())?, slots })
+        let descriptors = Mapping::allocate::<P>((slots * DESCRIPTOR).into())?;
+        Ok(Self { descriptors, buffers: FrameBuffers::allocate::<P>(slots, MAX_FRAME.into())?, slots })
     }
 
-    fn describe(&mut self, slot: u16, word: u64) {
+    fn write_descriptor(&mut self, slot: u16, word: u64) {
         let at = usize::from(slot * DESCRIPTOR);
         self.descriptors.write(at, self.buffers.address(slot));
         self.descriptors.write(at + 8, word);
@@ -68,14 +68,14 @@ impl Ring {
 }
 
 /// In ring order: `oldest`, frames that the card holds, `tail`, staged frames, `next`.
-pub(super) struct Transmit {
+pub(super) struct TxRing {
     ring: Ring,
     oldest: u16,
     tail: u16,
     next: u16,
 }
 
-impl Transmit {
+impl TxRing {
     pub(super) fn new<P: Platform>() -> Result<Self, Error> {
         Ok(Self { ring: Ring::new::<P>(TX_SLOTS)?, oldest: 0, tail: 0, next: 0 })
     }
@@ -103,7 +103,7 @@ impl Transmit {
     pub(super) fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
         const COMMAND: u64 = TX_ADVANCED | TX_DATA | TX_END_OF_PACKET | TX_INSERT_CRC | TX_REPORT_STATUS;
         self.ring.buffers.store(self.next, 0, len, fill);
-        self.ring.describe(self.next, COMMAND | len as u64 | (len as u64) << TX_PAYLOAD_LEN_SHIFT);
+        self.ring.write_descriptor(self.next, COMMAND | len as u64 | (len as u64) << TX_PAYLOAD_LEN_SHIFT);
         self.next = (self.next + 1) % TX_SLOTS;
     }
 
@@ -118,25 +118,25 @@ impl Transmit {
 }
 
 /// The card holds every slot but the one before `next`.
-pub(super) struct Receive {
+pub(super) struct RxRing {
     ring: Ring,
     next: u16,
     /// Inside a frame that spans buffers, and so is above the MTU.
     discarding: bool,
 }
 
-impl Receive {
+impl RxRing {
     pub(super) fn new<P: Platform>() -> Result<Self, Error> {
         Ok(Self { ring: Ring::new::<P>(RX_SLOTS)?, next: 0, discarding: false })
     }
 
     pub(super) fn start(&mut self, registers: &mut impl Registers) -> Result<(), Error> {
         (self.next, self.discarding) = (0, false);
-        (0..RX_SLOTS).for_each(|slot| self.ring.describe(slot, 0));
+        (0..RX_SLOTS).for_each(|slot| self.ring.write_descriptor(slot, 0));
         let kib = u32::from(MAX_FRAME).div_ceil(1024);
         registers.write(SRRCTL, SRRCTL_DROP_WHEN_FULL | SRRCTL_ADVANCED_ONE_BUFFER | kib);
         self.ring.enable(registers, RX)?;
-        self.offer(registers);
+        self.write_tail(registers);
         Ok(())
     }
 
@@ -154,22 +154,22 @@ impl Receive {
             }
             let last = status & RX_END_OF_PACKET != 0;
             let len = (status >> RX_LEN_SHIFT & 0xffff) as usize;
-            let sound = last && !self.discarding && status & RX_FRAME_ERROR == 0 && len >= ETHERNET_HEADER;
-            if sound && let Some(frame) = self.ring.buffers.load(self.next, len) {
+            let is_valid = last && !self.discarding && status & RX_FRAME_ERROR == 0 && len >= ETHERNET_HEADER;
+            if is_valid && let Some(frame) = self.ring.buffers.load(self.next, len) {
                 take(frame);
                 taken += 1;
             }
             self.discarding = !last;
-            self.ring.describe(self.next, 0);
+            self.ring.write_descriptor(self.next, 0);
             self.next = (self.next + 1) % RX_SLOTS;
         }
         if self.next != first {
-            self.offer(registers);
+            self.write_tail(registers);
         }
         taken
     }
 
-    fn offer(&self, registers: &mut impl Registers) {
+    fn write_tail(&self, registers: &mut impl Registers) {
         fence(Ordering::Release);
         registers.write(RX + TAIL, ((self.next + RX_SLOTS - 1) % RX_SLOTS).into());
     }

@@ -167,7 +167,7 @@ impl Fake for Card {
         [state.get(0x3818), state.tail_writes].map(u32::to_le_bytes).concat()
     }
 
-    fn lie(&mut self, place: u16, value: u64) {
+    fn corrupt(&mut self, place: u16, value: u64) {
         let (state, queue) = (&mut *self.0.borrow_mut(), if place & 1 == 0 { RX } else { TX });
         // Mostly a report on the next descriptor, which keeps the ring moving; else a stray write.
         let next = if place < 65_000 { state.take(queue) } else { None };

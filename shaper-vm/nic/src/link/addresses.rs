@@ -52,14 +52,14 @@ pub(super) struct Address<T> {
     pub(super) token: T,
     pub(super) socket: SocketAddr,
     subnet: IpCidr,
-    /// How many more times to tell the link that this address is here, and when next.
+    /// How many gratuitous ARPs or unsolicited advertisements are still to send, and when the next is due.
     pub(super) announcements: u8,
     pub(super) announce_at: u64,
 }
 
 impl<T> Address<T> {
-    /// RFC 5227's ANNOUNCE_NUM.
-    pub(super) const ANNOUNCEMENTS: u8 = 2;
+    /// From RFC 5227.
+    pub(super) const ANNOUNCE_NUM: u8 = 2;
 
     fn is_on_link(&self, peer: IpAddr) -> bool {
         self.subnet.contains_addr(&peer.into())
@@ -90,7 +90,7 @@ impl<T: Copy + Eq> Addresses<T> {
         } else if self.list.len() == MAX_ADDRESSES {
             Err(AddressError::TooMany)
         } else {
-            let announcements = Address::<T>::ANNOUNCEMENTS;
+            let announcements = Address::<T>::ANNOUNCE_NUM;
             self.list.push(Address { token, socket, subnet, announcements, announce_at: 0 });
             Ok(())
         }
@@ -118,8 +118,8 @@ impl<T: Copy + Eq> Addresses<T> {
         self.list.iter().find(|address| address.token == token && address.socket.is_ipv4() == peer.is_ipv4())
     }
 
-    /// The address from which to ask for a neighbour: one on its subnet, else any of its family.
-    pub(super) fn asker(&self, neighbour: IpAddr) -> Option<IpAddr> {
+    /// The source address for soliciting a neighbour: one on its subnet, else any of its family.
+    pub(super) fn solicitation_source(&self, neighbour: IpAddr) -> Option<IpAddr> {
         let family = self.list.iter().filter(|address| address.socket.is_ipv4() == neighbour.is_ipv4());
         family.min_by_key(|address| !address.is_on_link(neighbour)).map(|address| address.socket.ip())
     }

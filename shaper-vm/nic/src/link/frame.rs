@@ -18,12 +18,12 @@ pub(super) const BROADCAST: Mac = [0xff; 6];
 pub(super) const DISCOVERY_HOP_LIMIT: u8 = 255;
 const HOP_LIMIT: u8 = 64;
 
-/// Ethernet's least, without the CRC.
+/// Ethernet's minimum, without the CRC.
 const MIN_FRAME: usize = 60;
 
-/// The two ends of a frame on the link.
+/// A frame's source and destination.
 #[derive(Clone, Copy)]
-pub(super) struct Hop {
+pub(super) struct MacPair {
     pub(super) from: Mac,
     pub(super) to: Mac,
 }
@@ -54,11 +54,11 @@ pub(super) fn frame_len(packet_len: usize) -> usize {
 }
 
 /// Writes all of `frame`, which has the `frame_len` of the datagram. The addresses are of one family.
-pub(super) fn datagram(frame: &mut [u8], hop: Hop, from: SocketAddr, to: SocketAddr, payload: &[u8]) {
+pub(super) fn datagram(frame: &mut [u8], macs: MacPair, from: SocketAddr, to: SocketAddr, payload: &[u8]) {
     let (source, destination) = (from.ip().into(), to.ip().into());
     let header = IpRepr::new(source, destination, IpProtocol::Udp, UDP_HEADER_LEN + payload.len(), HOP_LIMIT);
     UdpRepr { src_port: from.port(), dst_port: to.port() }.emit(
-        &mut UdpPacket::new_unchecked(ip(frame, hop, &header)),
+        &mut UdpPacket::new_unchecked(ip(frame, macs, &header)),
         &source,
         &destination,
         payload.len(),
@@ -67,82 +67,82 @@ pub(super) fn datagram(frame: &mut [u8], hop: Hop, from: SocketAddr, to: SocketA
     );
 }
 
-/// Asks the link who has `target`.
-pub(super) fn question(mac: Mac, asker: IpAddr, target: IpAddr) -> Option<Vec<u8>> {
-    match (asker, target) {
-        (IpAddr::V4(asker), IpAddr::V4(target)) => {
-            Some(arp(Hop { from: mac, to: BROADCAST }, ArpOperation::Request, asker, target))
+/// An ARP request or a neighbour solicitation for `target`.
+pub(super) fn solicitation(mac: Mac, source: IpAddr, target: IpAddr) -> Option<Vec<u8>> {
+    match (source, target) {
+        (IpAddr::V4(source), IpAddr::V4(target)) => {
+            Some(arp(MacPair { from: mac, to: BROADCAST }, ArpOperation::Request, source, target))
         }
-        (IpAddr::V6(asker), IpAddr::V6(target)) => {
+        (IpAddr::V6(source), IpAddr::V6(target)) => {
             let group = solicited_node(target);
             let lladdr = Some(EthernetAddress(mac).into());
             let message = Icmpv6Repr::Ndisc(NdiscRepr::NeighborSolicit { target_addr: target, lladdr });
-            Some(icmpv6(Hop { from: mac, to: multicast_mac(group) }, asker, group, message))
+            Some(icmpv6(MacPair { from: mac, to: multicast_mac(group) }, source, group, message))
         }
         _ => None,
     }
 }
 
-/// Tells the whole link that `ip` is at `mac` (RFC 5227 §2.3, RFC 4861 §7.2.6).
+/// A gratuitous ARP or an unsolicited advertisement: `ip` is at `mac` (RFC 5227 §2.3, RFC 4861 §7.2.6).
 pub(super) fn announcement(mac: Mac, ip: IpAddr) -> Vec<u8> {
     match ip {
-        IpAddr::V4(ip) => arp(Hop { from: mac, to: BROADCAST }, ArpOperation::Request, ip, ip),
-        IpAddr::V6(ip) => advertisement(Hop { from: mac, to: multicast_mac(ALL_NODES) }, ip, ALL_NODES),
+        IpAddr::V4(ip) => arp(MacPair { from: mac, to: BROADCAST }, ArpOperation::Request, ip, ip),
+        IpAddr::V6(ip) => advertisement(MacPair { from: mac, to: multicast_mac(ALL_NODES) }, ip, ALL_NODES),
     }
 }
 
-pub(super) fn arp(hop: Hop, operation: ArpOperation, ours: Ipv4Addr, theirs: Ipv4Addr) -> Vec<u8> {
+pub(super) fn arp(macs: MacPair, operation: ArpOperation, ours: Ipv4Addr, theirs: Ipv4Addr) -> Vec<u8> {
     let message = ArpRepr::EthernetIpv4 {
         operation,
-        source_hardware_addr: EthernetAddress(hop.from),
+        source_hardware_addr: EthernetAddress(macs.from),
         source_protocol_addr: ours,
-        target_hardware_addr: EthernetAddress(if hop.to == BROADCAST { [0; 6] } else { hop.to }),
+        target_hardware_addr: EthernetAddress(if macs.to == BROADCAST { [0; 6] } else { macs.to }),
         target_protocol_addr: theirs,
     };
     let mut frame = vec![0; MIN_FRAME];
-    message.emit(&mut ArpPacket::new_unchecked(ethernet(&mut frame, hop, EthernetProtocol::Arp)));
+    message.emit(&mut ArpPacket::new_unchecked(ethernet(&mut frame, macs, EthernetProtocol::Arp)));
     frame
 }
 
-pub(super) fn advertisement(hop: Hop, ours: Ipv6Addr, to: Ipv6Addr) -> Vec<u8> {
+pub(super) fn advertisement(macs: MacPair, ours: Ipv6Addr, to: Ipv6Addr) -> Vec<u8> {
     let mut flags = NdiscNeighborFlags::OVERRIDE;
     flags.set(NdiscNeighborFlags::SOLICITED, !to.is_multicast());
-    let lladdr = Some(EthernetAddress(hop.from).into());
-    icmpv6(hop, ours, to, Icmpv6Repr::Ndisc(NdiscRepr::NeighborAdvert { flags, target_addr: ours, lladdr }))
+    let lladdr = Some(EthernetAddress(macs.from).into());
+    icmpv6(macs, ours, to, Icmpv6Repr::Ndisc(NdiscRepr::NeighborAdvert { flags, target_addr: ours, lladdr }))
 }
 
-pub(super) fn icmpv4(hop: Hop, from: Ipv4Addr, to: Ipv4Addr, message: Icmpv4Repr<'_>) -> Vec<u8> {
+pub(super) fn icmpv4(macs: MacPair, from: Ipv4Addr, to: Ipv4Addr, message: Icmpv4Repr<'_>) -> Vec<u8> {
     let header = IpRepr::new(from.into(), to.into(), IpProtocol::Icmp, message.buffer_len(), HOP_LIMIT);
     let mut frame = vec![0; frame_len(header.buffer_len())];
-    let mut packet = Icmpv4Packet::new_unchecked(ip(&mut frame, hop, &header));
+    let mut packet = Icmpv4Packet::new_unchecked(ip(&mut frame, macs, &header));
     message.emit(&mut packet, &ChecksumCapabilities::default());
     frame
 }
 
-pub(super) fn icmpv6(hop: Hop, from: Ipv6Addr, to: Ipv6Addr, message: Icmpv6Repr<'_>) -> Vec<u8> {
+pub(super) fn icmpv6(macs: MacPair, from: Ipv6Addr, to: Ipv6Addr, message: Icmpv6Repr<'_>) -> Vec<u8> {
     let hop_limit = if matches!(message, Icmpv6Repr::Ndisc(_)) { DISCOVERY_HOP_LIMIT } else { HOP_LIMIT };
     let header = IpRepr::new(from.into(), to.into(), IpProtocol::Icmpv6, message.buffer_len(), hop_limit);
     let mut frame = vec![0; frame_len(header.buffer_len())];
-    let mut packet = Icmpv6Packet::new_unchecked(ip(&mut frame, hop, &header));
+    let mut packet = Icmpv6Packet::new_unchecked(ip(&mut frame, macs, &header));
     message.emit(&from, &to, &mut packet, &ChecksumCapabilities::default());
     frame
 }
 
-/// Writes both headers and any padding, and returns the place of the payload.
-fn ip<'a>(frame: &'a mut [u8], hop: Hop, header: &IpRepr) -> &'a mut [u8] {
+/// Writes both headers and any padding, and returns the part left for the payload.
+fn ip<'a>(frame: &'a mut [u8], macs: MacPair, header: &IpRepr) -> &'a mut [u8] {
     let protocol = match header {
         IpRepr::Ipv4(_) => EthernetProtocol::Ipv4,
         IpRepr::Ipv6(_) => EthernetProtocol::Ipv6,
     };
-    let (packet, padding) = ethernet(frame, hop, protocol).split_at_mut(header.buffer_len());
+    let (packet, padding) = ethernet(frame, macs, protocol).split_at_mut(header.buffer_len());
     padding.fill(0);
     packet[..header.header_len()].fill(0);
     header.emit(&mut *packet, &ChecksumCapabilities::default());
     &mut packet[header.header_len()..]
 }
 
-fn ethernet(frame: &mut [u8], hop: Hop, ethertype: EthernetProtocol) -> &mut [u8] {
-    EthernetRepr { src_addr: EthernetAddress(hop.from), dst_addr: EthernetAddress(hop.to), ethertype }
+fn ethernet(frame: &mut [u8], macs: MacPair, ethertype: EthernetProtocol) -> &mut [u8] {
+    EthernetRepr { src_addr: EthernetAddress(macs.from), dst_addr: EthernetAddress(macs.to), ethertype }
         .emit(&mut EthernetFrame::new_unchecked(&mut *frame));
     &mut frame[ETHERNET_HEADER..]
 }

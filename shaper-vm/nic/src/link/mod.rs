@@ -14,21 +14,21 @@ pub use addresses::{AddressError, Gateways};
 
 use crate::{ETHERNET_HEADER, Mac, Nic};
 use addresses::{Address, Addresses};
-use frame::Hop;
+use frame::MacPair;
 use neighbours::Neighbours;
-use replies::Replies;
+use replies::ReplyQueue;
 
 const SECOND: u64 = 1_000_000_000;
 
-/// From a question or an echo request to the first time at which its reply may be staged.
+/// The least time from an ARP request, a neighbour solicitation or an echo request until its reply is staged.
 const REPLY_DELAY: u64 = SECOND / 1000;
-const ANSWERS_PER_SECOND: u64 = 1000;
-const ECHOES_PER_SECOND: u64 = 100;
+const NEIGHBOUR_REPLIES_PER_SECOND: u64 = 1000;
+const ECHO_REPLIES_PER_SECOND: u64 = 100;
 
 // Datagrams that wait for a neighbour's address: how many, and for how long.
-const MAX_HELD: usize = 128;
-const MAX_HELD_PER_TENANT: usize = 32;
-const HOLD: u64 = 3 * SECOND;
+const MAX_PENDING: usize = 128;
+const MAX_PENDING_PER_TENANT: usize = 32;
+const PENDING_TIMEOUT: u64 = 3 * SECOND;
 
 /// Why a datagram will not leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,17 +65,17 @@ pub struct Link<T> {
     addresses: Addresses<T>,
     groups_changed: bool,
     neighbours: Neighbours,
-    held: Vec<Held<T>>,
-    /// Apart from `echoes`, so that a flood of pings cannot silence ARP and neighbour discovery.
-    answers: Replies,
-    echoes: Replies,
+    pending: Vec<Pending<T>>,
+    /// A separate queue from `echo_replies`, so that a flood of pings cannot silence ARP and neighbour discovery.
+    neighbour_replies: ReplyQueue,
+    echo_replies: ReplyQueue,
 }
 
-/// A frame that lacks only its destination.
-struct Held<T> {
+/// A frame that waits for its next hop's Ethernet address.
+struct Pending<T> {
     token: T,
     next_hop: IpAddr,
-    until: u64,
+    expires: u64,
     frame: Vec<u8>,
 }
 
@@ -87,9 +87,9 @@ impl<T: Copy + Eq> Link<T> {
             addresses: Addresses { gateways, list: Vec::new() },
             groups_changed: false,
             neighbours: Neighbours::default(),
-            held: Vec::new(),
-            answers: Replies::new(ANSWERS_PER_SECOND),
-            echoes: Replies::new(ECHOES_PER_SECOND),
+            pending: Vec::new(),
+            neighbour_replies: ReplyQueue::new(NEIGHBOUR_REPLIES_PER_SECOND),
+            echo_replies: ReplyQueue::new(ECHO_REPLIES_PER_SECOND),
         }
     }
 
@@ -115,7 +115,7 @@ impl<T: Copy + Eq> Link<T> {
     /// Removes a tenant's addresses, and its datagrams that still wait for a neighbour.
     pub fn remove_address(&mut self, token: T) {
         self.addresses.list.retain(|address| address.token != token);
-        self.held.retain(|held| held.token != token);
+        self.pending.retain(|pending| pending.token != token);
         self.groups_changed = true;
     }
 
@@ -142,75 +142,80 @@ impl<T: Copy + Eq> Link<T> {
         let next_hop = self.addresses.next_hop(source, to.ip()).ok_or(no_route)?;
         let len = frame::frame_len(frame::packet_len(to.ip(), payload.len()));
         let (mac, from) = (self.mac, source.socket);
-        let write =
-            |frame: &mut [u8], next| frame::datagram(frame, Hop { from: mac, to: next }, from, to, payload);
+        let write = |frame: &mut [u8], next| {
+            frame::datagram(frame, MacPair { from: mac, to: next }, from, to, payload)
+        };
 
         if let Some(next) = self.neighbours.resolve(next_hop, now) {
             // Older datagrams go first, or the peer would take them for lost.
-            self.held
-                .retain(|held| !(held.next_hop == next_hop && now < held.until && held.stage(nic, next)));
+            self.pending.retain(|pending| {
+                !(pending.next_hop == next_hop && now < pending.expires && pending.stage(nic, next))
+            });
             return nic.stage(len, |frame| write(frame, next)).then_some(()).ok_or(SendError::Full);
         }
-        let of_tenant = self.held.iter().filter(|held| held.token == token).count();
-        if self.held.len() == MAX_HELD || of_tenant == MAX_HELD_PER_TENANT {
+        let of_tenant = self.pending.iter().filter(|pending| pending.token == token).count();
+        if self.pending.len() == MAX_PENDING || of_tenant == MAX_PENDING_PER_TENANT {
             return Err(SendError::Unresolved(next_hop));
         }
         let mut frame = vec![0; len];
         write(&mut frame, [0; 6]);
-        self.held.push(Held { token, next_hop, until: now.saturating_add(HOLD), frame });
+        self.pending.push(Pending { token, next_hop, expires: now.saturating_add(PENDING_TIMEOUT), frame });
         Ok(())
     }
 
-    /// Stages up to `limit` frames that are due, and returns how many: answers, questions,
-    /// announcements, datagrams that waited, then echo replies. Call it every epoch, idle or not. It
+    /// Stages up to `limit` frames that are due, and returns how many: ARP and neighbour discovery replies,
+    /// solicitations, announcements, datagrams that waited, then echo replies. Call it every epoch, idle or not. It
     /// also keeps the gateways resolved and the card's multicast filter current.
     pub fn stage_control(&mut self, nic: &mut impl Nic, now: u64, limit: usize) -> usize {
-        self.follow(nic);
+        self.sync_with_nic(nic);
         let Self { mac, addresses, neighbours, .. } = self;
-        let mut batch = Batch { nic, left: limit };
+        let mut batch = ControlBatch { nic, left: limit };
 
-        self.answers.drain(now, |frame| batch.offer(frame));
-        for gateway in addresses.gateways.iter().filter(|&gateway| addresses.asker(gateway).is_some()) {
+        self.neighbour_replies.drain(now, |frame| batch.try_stage(frame));
+        for gateway in
+            addresses.gateways.iter().filter(|&gateway| addresses.solicitation_source(gateway).is_some())
+        {
             neighbours.resolve(gateway, now);
         }
-        neighbours.ask(now, |ip| {
-            let question = addresses.asker(ip).and_then(|asker| frame::question(*mac, asker, ip));
-            question.is_none_or(|frame| batch.offer(&frame))
+        neighbours.solicit(now, |ip| {
+            let solicitation =
+                addresses.solicitation_source(ip).and_then(|source| frame::solicitation(*mac, source, ip));
+            solicitation.is_none_or(|frame| batch.try_stage(&frame))
         });
         for address in &mut addresses.list {
             let due = address.announcements > 0 && now >= address.announce_at;
-            if due && batch.offer(&frame::announcement(*mac, address.socket.ip())) {
+            if due && batch.try_stage(&frame::announcement(*mac, address.socket.ip())) {
                 address.announcements -= 1;
                 address.announce_at = now.saturating_add(2 * SECOND);
             }
         }
-        self.held.retain_mut(|held| {
+        self.pending.retain_mut(|pending| {
             let mut staged = || {
-                let Some(next) = neighbours.resolve(held.next_hop, now) else { return false };
-                held.frame[..next.len()].copy_from_slice(&next);
-                batch.offer(&held.frame)
+                let Some(next) = neighbours.resolve(pending.next_hop, now) else { return false };
+                pending.frame[..next.len()].copy_from_slice(&next);
+                batch.try_stage(&pending.frame)
             };
-            now < held.until && !staged()
+            now < pending.expires && !staged()
         });
-        self.echoes.drain(now, |frame| batch.offer(frame));
+        self.echo_replies.drain(now, |frame| batch.try_stage(frame));
         limit - batch.left
     }
 
-    /// Keeps the card's filter in step with the addresses, and follows a host that changes its address.
-    fn follow(&mut self, nic: &mut impl Nic) {
+    /// Updates the card's multicast filter, and announces every address again if the host has changed the card's MAC.
+    fn sync_with_nic(&mut self, nic: &mut impl Nic) {
         if core::mem::take(&mut self.groups_changed) {
             nic.set_multicast(&self.addresses.groups());
         }
         if self.mac != nic.mac() {
             self.mac = nic.mac();
             for address in &mut self.addresses.list {
-                address.announcements = Address::<T>::ANNOUNCEMENTS;
+                address.announcements = Address::<T>::ANNOUNCE_NUM;
             }
         }
     }
 }
 
-impl<T> Held<T> {
+impl<T> Pending<T> {
     fn stage(&self, nic: &mut impl Nic, next: Mac) -> bool {
         nic.stage(self.frame.len(), |frame| {
             frame.copy_from_slice(&self.frame);
@@ -220,14 +225,14 @@ impl<T> Held<T> {
 }
 
 /// The part of a batch that [`Link::stage_control`] may fill.
-struct Batch<'a, N> {
+struct ControlBatch<'a, N> {
     nic: &'a mut N,
     left: usize,
 }
 
-impl<N: Nic> Batch<'_, N> {
+impl<N: Nic> ControlBatch<'_, N> {
     /// Returns whether the frame is dealt with: staged, or too large ever to be.
-    fn offer(&mut self, frame: &[u8]) -> bool {
+    fn try_stage(&mut self, frame: &[u8]) -> bool {
         let staged = self.left > 0 && self.nic.stage(frame.len(), |buffer| buffer.copy_from_slice(frame));
         self.left -= usize::from(staged);
         staged || frame.len() > ETHERNET_HEADER + self.nic.mtu()

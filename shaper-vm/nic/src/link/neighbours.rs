@@ -1,7 +1,7 @@
 //! The bounded cache of neighbours' Ethernet addresses, for ARP and neighbour discovery alike.
 //!
-//! Only the answer to a question of ours replaces an address. Any other frame is a hint: it can fill
-//! a gap, or cause a question, but cannot displace a neighbour that is in use.
+//! Only a reply to our own solicitation replaces an address. An unsolicited frame can supply a missing address, or
+//! make an entry stale, but cannot displace a neighbour that is in use.
 
 use alloc::collections::BTreeMap;
 use core::net::IpAddr;
@@ -11,21 +11,21 @@ use crate::Mac;
 
 pub(super) const CAPACITY: usize = 256;
 
-// RFC 4861 §10: REACHABLE_TIME, RETRANS_TIMER and MAX_MULTICAST_SOLICIT.
-const REACHABLE: u64 = 30 * SECOND;
-const RETRY: u64 = SECOND;
-const QUESTIONS: u8 = 3;
+// From RFC 4861 §10.
+const REACHABLE_TIME: u64 = 30 * SECOND;
+const RETRANS_TIMER: u64 = SECOND;
+const MAX_MULTICAST_SOLICIT: u8 = 3;
 
 #[derive(Default)]
 struct Entry {
     mac: Option<Mac>,
-    /// After this the address is still used, but asked for again.
-    fresh_until: u64,
-    /// When a packet last needed it. `None` for a mere hint.
-    used: Option<u64>,
-    /// While it is being asked for, the questions sent so far.
-    asked: Option<u8>,
-    next_question: u64,
+    /// After this the entry is stale: it is still used, but solicited again.
+    reachable_until: u64,
+    /// When a packet last needed it. `None` if it was only learnt from an unsolicited frame.
+    last_used: Option<u64>,
+    /// While it is being resolved, the solicitations sent so far.
+    probes: Option<u8>,
+    next_solicit: u64,
 }
 
 #[derive(Default)]
@@ -34,58 +34,58 @@ pub(super) struct Neighbours {
 }
 
 impl Neighbours {
-    /// The address to send to, if known. Starts to ask for it unless it is fresh.
+    /// The address to send to, if known. Starts to solicit it if it is unknown or stale.
     pub(super) fn resolve(&mut self, ip: IpAddr, now: u64) -> Option<Mac> {
         if self.entries.len() == CAPACITY && !self.entries.contains_key(&ip) {
             self.evict(|_| true);
         }
         let entry = self.entries.entry(ip).or_default();
-        entry.used = Some(now);
-        if now >= entry.fresh_until {
-            entry.asked.get_or_insert(0);
+        entry.last_used = Some(now);
+        if now >= entry.reachable_until {
+            entry.probes.get_or_insert(0);
         }
         entry.mac
     }
 
-    /// A frame that we did not ask for says that `ip` is at `mac`.
-    pub(super) fn hint(&mut self, ip: IpAddr, mac: Mac) {
+    /// An unsolicited frame says that `ip` is at `mac`.
+    pub(super) fn learn(&mut self, ip: IpAddr, mac: Mac) {
         if let Some(entry) = self.entries.get_mut(&ip) {
             if *entry.mac.get_or_insert(mac) != mac {
-                entry.fresh_until = 0;
+                entry.reachable_until = 0;
             }
-        } else if self.entries.len() < CAPACITY || self.evict(|entry| entry.used.is_none()) {
+        } else if self.entries.len() < CAPACITY || self.evict(|entry| entry.last_used.is_none()) {
             self.entries.insert(ip, Entry { mac: Some(mac), ..Entry::default() });
         }
     }
 
-    /// Like a hint, but fills no gap.
-    pub(super) fn doubt(&mut self, ip: IpAddr, mac: Mac) {
+    /// Makes an existing entry stale if its address is not `mac`.
+    pub(super) fn mark_stale(&mut self, ip: IpAddr, mac: Mac) {
         if let Some(entry) = self.entries.get_mut(&ip).filter(|entry| entry.mac != Some(mac)) {
-            entry.fresh_until = 0;
+            entry.reachable_until = 0;
         }
     }
 
     /// A reply says that `ip` is at `mac`.
-    pub(super) fn answer(&mut self, ip: IpAddr, mac: Mac, now: u64) {
+    pub(super) fn confirm(&mut self, ip: IpAddr, mac: Mac, now: u64) {
         match self.entries.get_mut(&ip) {
-            Some(entry) if entry.asked.is_some_and(|asked| asked > 0) => {
+            Some(entry) if entry.probes.is_some_and(|probes| probes > 0) => {
                 entry.mac = Some(mac);
-                entry.fresh_until = now.saturating_add(REACHABLE);
-                entry.asked = None;
+                entry.reachable_until = now.saturating_add(REACHABLE_TIME);
+                entry.probes = None;
             }
-            _ => self.doubt(ip, mac),
+            _ => self.mark_stale(ip, mac),
         }
     }
 
-    /// Calls `ask` for each question that is due; one for which it returns false stays due.
+    /// Calls `send` for each solicitation that is due; one for which it returns false stays due.
     /// A neighbour that has answered none is forgotten.
-    pub(super) fn ask(&mut self, now: u64, mut ask: impl FnMut(IpAddr) -> bool) {
-        for (&ip, entry) in self.entries.iter_mut().filter(|(_, entry)| now >= entry.next_question) {
-            match entry.asked {
-                Some(QUESTIONS) => (entry.mac, entry.asked) = (None, None),
-                Some(asked) if ask(ip) => {
-                    entry.asked = Some(asked + 1);
-                    entry.next_question = now.saturating_add(RETRY);
+    pub(super) fn solicit(&mut self, now: u64, mut send: impl FnMut(IpAddr) -> bool) {
+        for (&ip, entry) in self.entries.iter_mut().filter(|(_, entry)| now >= entry.next_solicit) {
+            match entry.probes {
+                Some(MAX_MULTICAST_SOLICIT) => (entry.mac, entry.probes) = (None, None),
+                Some(probes) if send(ip) => {
+                    entry.probes = Some(probes + 1);
+                    entry.next_solicit = now.saturating_add(RETRANS_TIMER);
                 }
                 _ => {}
             }
@@ -94,7 +94,7 @@ impl Neighbours {
 
     /// Removes the entry that has gone unused for longest, if it is `expendable`.
     fn evict(&mut self, expendable: impl Fn(&Entry) -> bool) -> bool {
-        let oldest = self.entries.iter().min_by_key(|(_, entry)| entry.used);
+        let oldest = self.entries.iter().min_by_key(|(_, entry)| entry.last_used);
         let ip = oldest.filter(|(_, entry)| expendable(entry)).map(|(&ip, _)| ip);
         ip.is_some_and(|ip| self.entries.remove(&ip).is_some())
     }

@@ -1,30 +1,34 @@
-//! Replies that wait out a fixed delay, at a limited rate.
+//! A rate-limited queue of replies, each of which waits for a fixed delay.
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use super::{REPLY_DELAY, SECOND};
 
-/// The most replies that wait, and the most that a quiet spell saves up for.
+/// The queue's capacity, and the rate limit's burst size.
 pub(super) const BURST: usize = 32;
 
-pub(super) struct Replies {
+pub(super) struct ReplyQueue {
     waiting: VecDeque<(u64, Vec<u8>)>,
     interval: u64,
-    /// When the replies so far would have ended, had they been evenly spaced.
-    paid_until: u64,
+    /// As in the generic cell rate algorithm: when the replies so far would end if evenly spaced.
+    theoretical_arrival: u64,
 }
 
-impl Replies {
+impl ReplyQueue {
     pub(super) fn new(per_second: u64) -> Self {
-        Self { waiting: VecDeque::with_capacity(BURST), interval: SECOND / per_second, paid_until: 0 }
+        Self {
+            waiting: VecDeque::with_capacity(BURST),
+            interval: SECOND / per_second,
+            theoretical_arrival: 0,
+        }
     }
 
     /// Builds and queues a reply, unless there have been too many.
     pub(super) fn push(&mut self, now: u64, build: impl FnOnce() -> Vec<u8>) {
-        let paid_until = self.paid_until.max(now).saturating_add(self.interval);
-        if paid_until - now <= self.interval * BURST as u64 && self.waiting.len() < BURST {
-            self.paid_until = paid_until;
+        let theoretical_arrival = self.theoretical_arrival.max(now).saturating_add(self.interval);
+        if theoretical_arrival - now <= self.interval * BURST as u64 && self.waiting.len() < BURST {
+            self.theoretical_arrival = theoretical_arrival;
             self.waiting.push_back((now.saturating_add(REPLY_DELAY), build()));
         }
     }

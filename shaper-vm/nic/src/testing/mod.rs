@@ -18,7 +18,7 @@ pub(crate) trait Fake: Sized {
     /// All that tells the device which frames are available.
     fn signals(&self) -> Vec<u8>;
     /// Writes nonsense where the driver expects a report.
-    fn lie(&mut self, place: u16, value: u64);
+    fn corrupt(&mut self, place: u16, value: u64);
 }
 
 /// Runs this module's tests on a [`Fake`].
@@ -134,17 +134,17 @@ pub(crate) fn sizes_up_to_the_mtu_pass_within_the_memory_budget<F: Fake>() {
     assert_eq!(receive(&mut nic, 64), jumbo);
 }
 
-/// A wild access would be a panic too, since `Window` checks every one.
+/// A wild access would be a panic too, since `Mapping` checks every one.
 pub(crate) fn a_lying_device_causes_no_panic<F: Fake>() {
     let config =
         Config { cases: 8, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
     let plausible = (0..20_000u64, 0..600u64).prop_map(|(high, low)| high << 32 | low);
-    let lies = prop::collection::vec((any::<u16>(), prop_oneof![any::<u64>(), plausible]), 5000);
-    let outcome = TestRunner::new(config).run(&lies, |lies| {
+    let reports = prop::collection::vec((any::<u16>(), prop_oneof![any::<u64>(), plausible]), 5000);
+    let outcome = TestRunner::new(config).run(&reports, |reports| {
         let (mut nic, mut device) = F::start();
         let (room, mut received) = (nic.room(), 0);
-        for (place, value) in lies {
-            device.lie(place, value);
+        for (place, value) in reports {
+            device.corrupt(place, value);
             stage(&mut nic, &frame(place.into()));
             if place % 3 == 0 {
                 nic.release();
@@ -154,7 +154,7 @@ pub(crate) fn a_lying_device_causes_no_panic<F: Fake>() {
             prop_assert!(frames.iter().all(|frame| (14..=9216).contains(&frame.len())));
             received += frames.len();
         }
-        prop_assert!(received > 0, "no lie was plausible enough to reach the buffers");
+        prop_assert!(received > 0, "no report was plausible enough to reach the buffers");
         Ok(())
     });
     outcome.unwrap();

@@ -8,32 +8,32 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::sync::atomic::{Ordering, fence};
 
-use crate::memory::{Buffers, Window};
+use crate::memory::{FrameBuffers, Mapping};
 use crate::{Error, Platform};
 
 const DESCRIPTOR: usize = 16;
 const DESCRIPTOR_LEN: usize = 8;
 const DESCRIPTOR_FLAGS: usize = 12;
-const DEVICE_WRITES: u16 = 2;
+const DESC_F_WRITE: u16 = 2;
 
-// The available and used rings start alike.
+// Offsets that the available ring and the used ring have in common.
 const FLAGS: usize = 0;
 const INDEX: usize = 2;
 const RING: usize = 4;
-const NO_INTERRUPT: u16 = 1;
-const NO_NOTIFY: u16 = 1;
+const AVAIL_F_NO_INTERRUPT: u16 = 1;
+const USED_F_NO_NOTIFY: u16 = 1;
 
 /// The counters run freely, and `oldest <= published <= added <= oldest + size`.
 pub(super) struct Queue {
-    pub(super) buffers: Buffers,
-    descriptors: Window,
-    available: Window,
-    used: Window,
+    pub(super) buffers: FrameBuffers,
+    descriptors: Mapping,
+    available: Mapping,
+    used: Mapping,
     size: u16,
     oldest: u16,
     published: u16,
     added: u16,
-    used_seen: u16,
+    last_used_index: u16,
     /// Slots that the device returned ahead of an older one.
     returned: Vec<bool>,
 }
@@ -46,27 +46,27 @@ impl Queue {
         device_writes: bool,
     ) -> Result<Self, Error> {
         let slots = usize::from(size);
-        let buffers = Buffers::allocate::<P>(size, buffer_size)?;
-        let mut descriptors = Window::allocate::<P>(slots * DESCRIPTOR)?;
-        let mut available = Window::allocate::<P>(RING + slots * 2 + 2)?;
-        available.write(FLAGS, NO_INTERRUPT);
+        let buffers = FrameBuffers::allocate::<P>(size, buffer_size)?;
+        let mut descriptors = Mapping::allocate::<P>(slots * DESCRIPTOR)?;
+        let mut available = Mapping::allocate::<P>(RING + slots * 2 + 2)?;
+        available.write(FLAGS, AVAIL_F_NO_INTERRUPT);
         for slot in 0..size {
             let at = usize::from(slot);
             descriptors.write(at * DESCRIPTOR, buffers.address(slot));
             descriptors
-                .write(at * DESCRIPTOR + DESCRIPTOR_FLAGS, if device_writes { DEVICE_WRITES } else { 0 });
+                .write(at * DESCRIPTOR + DESCRIPTOR_FLAGS, if device_writes { DESC_F_WRITE } else { 0 });
             available.write(RING + at * 2, slot);
         }
         Ok(Self {
             buffers,
             descriptors,
             available,
-            used: Window::allocate::<P>(RING + slots * 8 + 2)?,
+            used: Mapping::allocate::<P>(RING + slots * 8 + 2)?,
             size,
             oldest: 0,
             published: 0,
             added: 0,
-            used_seen: 0,
+            last_used_index: 0,
             returned: vec![false; slots],
         })
     }
@@ -104,24 +104,24 @@ impl Queue {
         self.published = self.added;
         // §2.7.13.4: the store must be visible before the flag is read, or a kick could be lost.
         fence(Ordering::SeqCst);
-        self.used.read::<u16>(FLAGS) & NO_NOTIFY == 0
+        self.used.read::<u16>(FLAGS) & USED_F_NO_NOTIFY == 0
     }
 
     /// The next slot that the device has returned, and the length that it claims to have written.
     /// An index or an entry that covers a buffer which the device does not hold is ignored.
     pub(super) fn pop(&mut self) -> Option<(u16, usize)> {
-        let held = self.published.wrapping_sub(self.oldest);
-        let waiting = self.used.read::<u16>(INDEX).wrapping_sub(self.used_seen);
-        if waiting > held {
+        let in_flight = self.published.wrapping_sub(self.oldest);
+        let waiting = self.used.read::<u16>(INDEX).wrapping_sub(self.last_used_index);
+        if waiting > in_flight {
             return None;
         }
         fence(Ordering::Acquire);
         for _ in 0..waiting {
-            let entry = RING + usize::from(self.used_seen % self.size) * 8;
-            self.used_seen = self.used_seen.wrapping_add(1);
+            let entry = RING + usize::from(self.last_used_index % self.size) * 8;
+            self.last_used_index = self.last_used_index.wrapping_add(1);
             let Ok(slot) = u16::try_from(self.used.read::<u32>(entry)) else { continue };
             let age = slot.wrapping_sub(self.oldest) % self.size;
-            if slot < self.size && age < held && !self.returned[usize::from(slot)] {
+            if slot < self.size && age < in_flight && !self.returned[usize::from(slot)] {
                 self.returned[usize::from(slot)] = true;
                 while core::mem::take(&mut self.returned[usize::from(self.oldest % self.size)]) {
                     self.oldest = self.oldest.wrapping_add(1);

@@ -7,7 +7,7 @@ use virtio_drivers::transport::pci::PciTransport;
 use virtio_drivers::transport::{DeviceStatus, Transport};
 
 use super::{Control, RECEIVE, TRANSMIT, Virtio};
-use crate::memory::Window;
+use crate::memory::Mapping;
 use crate::pci::Function;
 use crate::{Error, MAX_MTU, Mac, Platform};
 
@@ -28,7 +28,7 @@ const MAX_QUEUE_SIZES: [u16; 2] = [256, 512];
 pub(crate) struct Pci {
     /// Never dropped, since its drop waits on the device without a limit.
     transport: ManuallyDrop<PciTransport>,
-    doorbells: [Window; 2],
+    doorbells: [Mapping; 2],
     reports_link: bool,
 }
 
@@ -117,7 +117,7 @@ fn queue_size(transport: &mut PciTransport, queue: u16) -> Result<u16, Error> {
 
 /// Maps a queue's notification register (§4.1.4.4). The transport's own `notify` looks it up on each
 /// call, which would add two VM exits to every release, and panics if the device misplaces it.
-fn doorbell<P: Platform>(card: &Function<P>, queue: u16) -> Result<Window, Error> {
+fn doorbell<P: Platform>(card: &Function<P>, queue: u16) -> Result<Mapping, Error> {
     const COMMON: u8 = 1;
     const NOTIFY: u8 = 2;
     const QUEUE_SELECT: usize = 0x16;

@@ -103,7 +103,7 @@ impl Fake for Device {
         [read(self.tx.available, 6 + SIZE * 2), table, vec![self.kicks.0.get()]].concat()
     }
 
-    fn lie(&mut self, place: u16, value: u64) {
+    fn corrupt(&mut self, place: u16, value: u64) {
         let ring = if place & 1 == 0 { &self.rx } else { &self.tx };
         if place > 65_400 {
             put(ring.used, 4, value);
