@@ -1,25 +1,19 @@
 //! `pacer connect`: keeps a tunnel up, and relays local TCP connections, or its own input and output, through it.
 
-use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_core::{Error, Reason};
-use pacer_user::{Client, DialError, Key, Name, ShaperConfig, Stream, TunnelState, key};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::time::sleep;
-use tracing::{debug, info, warn};
+use pacer_proxy::{Address, ClientProxy, relay_stdio, socks_key};
+use pacer_user::{Client, DialError, Key, Name, ShaperConfig, TunnelState, key};
+use tracing::{info, warn};
 
-use crate::net::{ACCEPT_PAUSE, Address};
-use crate::relay::{relay, socket_for};
+use crate::describe;
 use crate::status::{Report, Role, StatusSocket};
 use crate::uplink::{Source, Uplink};
-use crate::{browse, describe, stdio};
-
-const BACKLOG: u32 = 1024;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -59,7 +53,7 @@ impl Args {
     /// The key to dial with.
     pub(crate) fn load_key(&self) -> Result<Key> {
         let key = key::load(&self.key)?;
-        Ok(if self.socks { browse::key(&key) } else { key })
+        Ok(if self.socks { socks_key(&key) } else { key })
     }
 
     pub(crate) fn load_config(&self) -> Result<ShaperConfig> {
@@ -73,28 +67,25 @@ fn class_name(text: &str) -> Result<Name, &'static str> {
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let local = args.listen.as_ref().context("give --listen or --stdio")?;
-    let listener = listen(local).await.with_context(|| format!("cannot listen on TCP {local}"))?;
-    let address = listener.local_addr()?;
+    let proxy = ClientProxy::bind(local, args.socks)
+        .await
+        .with_context(|| format!("cannot listen on TCP {local}"))?;
+    let address = proxy.local_addr()?;
     let mut status = StatusSocket::bind(args.status.clone(), None)?;
-    let mut keeper = Keeper::dial(&args).await?;
-    let client = Arc::clone(&keeper.client);
+    let mut dialer = Dialer::dial(&args).await?;
+    let client = Arc::clone(&dialer.client);
     if !address.ip().to_canonical().is_loopback() {
         warn!(
             "{address} is not a loopback address: whoever reaches it can use the tunnel, unshaped up to here"
         );
     }
-    crate::print(&format!("listening on {address}\n"))?;
+    crate::output::print(&format!("listening on {address}\n"))?;
 
+    let mut relaying = pin!(proxy.run(Arc::clone(&client)));
     loop {
         tokio::select! {
-            state = keeper.next() => state.map(drop)?,
-            accepted = listener.accept() => match accepted {
-                Ok((tcp, from)) => _ = tokio::spawn(forward(tcp, from, Arc::clone(&client), args.socks)),
-                Err(error) => {
-                    warn!("cannot accept a connection: {error}");
-                    sleep(ACCEPT_PAUSE).await;
-                }
-            },
+            state = dialer.next_state() => state.map(drop)?,
+            never = &mut relaying => match never {},
             Some(request) = status.request() => {
                 let mut report = Report::new(Role::Connect, &address, &client.status()?);
                 report.tunnel = Some(client.tunnel().into());
@@ -106,41 +97,31 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
 /// Tries each of the server's addresses once, and relays one flow.
 pub(crate) async fn run_stdio(args: Args) -> Result<ExitCode> {
-    let mut keeper = Keeper::dial(&args).await?;
-    let mut untried = keeper.servers.len();
+    let mut dialer = Dialer::dial(&args).await?;
+    let mut untried = dialer.servers.len();
     loop {
-        match keeper.next().await? {
+        match dialer.next_state().await? {
             TunnelState::Up(_) => break,
             TunnelState::Dialing => {}
             TunnelState::Failed(DialError::Silence) if untried > 1 => untried -= 1,
             TunnelState::Failed(reason) => bail!("no tunnel to {}: {reason}", args.server),
         }
     }
-    let flow = keeper.client.connect()?;
-    flow.set_abort_on_drop(true);
-    stdio::relay(flow).await
-}
-
-async fn listen(address: &Address) -> Result<TcpListener> {
-    let address = address.resolve().await?[0];
-    let socket = socket_for(address)?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    Ok(socket.listen(BACKLOG)?)
+    relay_stdio(dialer.client.connect()?).await
 }
 
 /// A client, and what it takes to keep its tunnel up.
-struct Keeper<'a> {
+struct Dialer<'a> {
     args: &'a Args,
     client: Arc<Client>,
     uplink: Option<Uplink>,
     /// The server's addresses. The first is being dialled.
     servers: Vec<SocketAddr>,
-    /// The class that the server last gave, in words.
-    described: Option<String>,
+    /// The description of the class that was last logged. `None` until a tunnel has been up.
+    logged_class: Option<String>,
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> Dialer<'a> {
     /// Starts to dial at once, so that the tunnel's start says nothing of its first use.
     async fn dial(args: &'a Args) -> Result<Self> {
         let key = args.load_key()?;
@@ -156,11 +137,11 @@ impl<'a> Keeper<'a> {
             let config = args.load_config()?;
             (Client::dial(server, key, class, &config).context("cannot start the shaper")?, None)
         };
-        Ok(Self { args, client: Arc::new(client), uplink, servers, described: None })
+        Ok(Self { args, client: Arc::new(client), uplink, servers, logged_class: None })
     }
 
-    /// Waits for news of the tunnel, and acts on it. This is safe to cancel.
-    async fn next(&mut self) -> Result<TunnelState> {
+    /// Waits for the tunnel's state to change, and acts on it. This is safe to cancel.
+    async fn next_state(&mut self) -> Result<TunnelState> {
         let state = loop {
             tokio::select! {
                 state = self.client.next_change() => break state?,
@@ -173,16 +154,16 @@ impl<'a> Keeper<'a> {
         match state {
             TunnelState::Up(tunnel) => {
                 let description = describe::class(&tunnel.class, tunnel.payload);
-                if self.described.as_ref() != Some(&description) {
+                if self.logged_class.as_ref() != Some(&description) {
                     info!("{description}");
                 }
-                self.described = Some(description);
+                self.logged_class = Some(description);
             }
-            // At the start this is a typing mistake. Later it may be a server between two edits.
-            TunnelState::Failed(DialError::UnknownClass) if self.described.is_none() => {
+            // Before the first tunnel, this is a wrong flag. Later, the server's file may be in the middle of an edit.
+            TunnelState::Failed(DialError::UnknownClass) if self.logged_class.is_none() => {
                 bail!("{server} has no class `{class}`; name one from its classes file with --class");
             }
-            TunnelState::Failed(DialError::Forbidden) if self.described.is_none() => {
+            TunnelState::Failed(DialError::Forbidden) if self.logged_class.is_none() => {
                 bail!("this tenant may not open tunnels; its provider must set `outward = true` for it");
             }
             TunnelState::Failed(DialError::Silence) if self.servers.len() > 1 => {
@@ -193,41 +174,5 @@ impl<'a> Keeper<'a> {
             TunnelState::Failed(_) | TunnelState::Dialing => {}
         }
         Ok(state)
-    }
-}
-
-/// Opens a flow for the connection from `from`. It resets when dropped.
-pub(crate) fn open(client: &Client, from: SocketAddr) -> io::Result<Stream> {
-    let flow = client.connect().inspect_err(|error| warn!("reset a connection from {from}: {error}"))?;
-    flow.set_abort_on_drop(true);
-    Ok(flow)
-}
-
-/// Whether a flow failed because its other end chose to reset it.
-pub(crate) fn is_abort(error: &io::Error) -> bool {
-    is_reset(error, Reason::Aborted)
-}
-
-fn is_reset(error: &io::Error, reason: Reason) -> bool {
-    error.get_ref().and_then(|error| error.downcast_ref()) == Some(&Error::Reset(reason))
-}
-
-async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, socks: bool) {
-    let ending = if socks {
-        browse::socks::relay(tcp, from, &client).await
-    } else {
-        async { relay(tcp, open(&client, from)?).await }.await
-    };
-    let never_answered = || client.status().is_ok_and(|status| status.counters.bytes_read == 0);
-    match ending {
-        Ok(()) => debug!("the connection from {from} ended cleanly"),
-        Err(error) if !socks && is_abort(&error) && never_answered() => warn!(
-            "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
-             its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
-        ),
-        Err(error) if is_reset(&error, Reason::Uncalled) || is_reset(&error, Reason::Unsent) => {
-            warn!("the connection from {from} failed: {error}")
-        }
-        Err(error) => debug!("the connection from {from} was reset: {error}"),
     }
 }

@@ -6,11 +6,11 @@ use pacer_engine::{DEFAULT_CELL_SIZE, payload_size};
 
 const SECOND: f64 = 1e9;
 
-/// What a class carries and what it costs, for cells with `payload` bytes under the seal.
+/// What a class carries and what it costs, for cells with `payload` bytes of plaintext.
 ///
 /// Data use counts UDP payload, before losses, notes and IP headers.
 pub(crate) fn class(class: &Class, payload: usize) -> String {
-    let cell = Cell { carries: cell_capacity(payload) as f64, costs: cell_size(payload) as f64 };
+    let cell = Cell { capacity: cell_capacity(payload) as f64, wire_size: cell_size(payload) as f64 };
     let figures = match &class.schedule {
         Schedule::Exchange(schedule) => exchange(schedule, &cell),
         Schedule::Steady(schedule) => steady(schedule, &cell),
@@ -18,20 +18,20 @@ pub(crate) fn class(class: &Class, payload: usize) -> String {
     format!("class {}: {figures}", class.name.as_str())
 }
 
-/// The cell that has `payload` bytes under its seal.
+/// The size on the wire of a cell with `payload` bytes of plaintext.
 pub(crate) fn cell_size(payload: usize) -> usize {
     payload + DEFAULT_CELL_SIZE - payload_size(DEFAULT_CELL_SIZE)
 }
 
 /// Bytes of a flow that fit in a cell, and bytes that it takes on the wire.
 struct Cell {
-    carries: f64,
-    costs: f64,
+    capacity: f64,
+    wire_size: f64,
 }
 
 impl Cell {
     fn speed(&self, spacing: Nanos) -> String {
-        scaled(8.0 * self.carries * SECOND / spacing as f64, &["bit/s", "kbit/s", "Mbit/s", "Gbit/s"])
+        scaled(8.0 * self.capacity * SECOND / spacing as f64, &["bit/s", "kbit/s", "Mbit/s", "Gbit/s"])
     }
 }
 
@@ -41,16 +41,17 @@ fn exchange(schedule: &Exchange, cell: &Cell) -> String {
     let response = schedule.delay as f64 + (down - 1.0) * schedule.spacing as f64;
     format!(
         "capacity {} down and {} up; duration {} and a round trip; top speed {}; data use {} per exchange",
-        bytes(down * cell.carries),
-        bytes(up * cell.carries),
+        bytes(down * cell.capacity),
+        bytes(up * cell.capacity),
         time(request + response),
         cell.speed(schedule.spacing),
-        bytes((down + up) * cell.costs),
+        bytes((down + up) * cell.wire_size),
     )
 }
 
 fn steady(schedule: &Steady, cell: &Cell) -> String {
-    let per_nanosecond = cell.costs / schedule.spacing as f64 + cell.costs / schedule.up_spacing as f64;
+    let per_nanosecond =
+        cell.wire_size / schedule.spacing as f64 + cell.wire_size / schedule.up_spacing as f64;
     let (duration, data_use) = match schedule.lease.map(|lease| lease as f64) {
         Some(lease) => {
             (format!("{} a lease", time(lease)), format!("{} per lease", bytes(per_nanosecond * lease)))

@@ -1,4 +1,4 @@
-//! The keys that `serve` installs: two for each client, since [`browse`] has one of its own.
+//! The keys that `serve` installs: two for each client, since SOCKS has one of its own.
 
 use std::collections::HashMap;
 use std::fs;
@@ -6,14 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use pacer_abi::MAX_KEYS;
-use pacer_user::{Key, TunnelInfo, key};
-
-use crate::browse;
+use pacer_proxy::listener_keys;
+use pacer_user::{Key, key};
 
 const MAX_CLIENTS: usize = MAX_KEYS / 2;
 
-/// Reads key files and directories of them. Each client's key is followed by the one derived from it, even
-/// on a server that allows no destination, so that it can tell a SOCKS client so.
+/// Reads key files and directories of them, and returns the [`listener_keys`] of each client.
 pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Key>> {
     let files = files(paths)?;
     ensure!(files.len() <= MAX_CLIENTS, "--key names {} keys, and the limit is {MAX_CLIENTS}", files.len());
@@ -24,19 +22,14 @@ pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Key>> {
         if let Some(first) = seen.insert(key.0, file) {
             bail!("{} and {} hold the same key; give it once", first.display(), file.display());
         }
-        keys.extend([key, browse::key(&key)]);
+        keys.extend(listener_keys(&key));
     }
     Ok(keys)
 }
 
 /// How many clients hold the keys that [`load`] gave.
-pub(crate) fn clients(keys: &[Key]) -> usize {
+pub(crate) fn client_count(keys: &[Key]) -> usize {
     keys.len() / 2
-}
-
-/// Whether a tunnel was dialled with a derived key.
-pub(crate) fn names_destinations(tunnel: &TunnelInfo) -> bool {
-    tunnel.key % 2 == 1
 }
 
 /// The key files that `--key` names.

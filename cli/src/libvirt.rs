@@ -20,11 +20,11 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let config = Config::load(&args.config)?;
     if !args.tenants.is_empty() {
-        return crate::print(&libvirt::guest_devices(&config, &args.tenants)?);
+        return crate::output::print(&libvirt::guest_devices(&config, &args.tenants)?);
     }
     let domain = libvirt::domain(&config).await?;
     if config.vm.is_some_and(|vm| vm.libvirt.is_none()) {
         warn!("add [vm.libvirt] to {} to have `pacer shaper run` start this domain", args.config.display());
     }
-    crate::print(&domain)
+    crate::output::print(&domain)
 }

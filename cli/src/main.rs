@@ -1,30 +1,27 @@
 //! The `pacer` command.
 
-mod browse;
 mod calibrate;
 mod connect;
 mod describe;
 mod doctor;
-mod hold;
-mod http;
 mod init;
 mod keys;
 mod libvirt;
 mod manual;
-mod net;
+mod output;
+mod proxy_args;
 mod record;
-mod relay;
 mod reload;
+mod runtime;
 mod serve;
 mod shaper;
 mod status;
-mod stdio;
 mod systemd;
 mod tenant;
 mod uplink;
 mod usage;
 
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -32,9 +29,10 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use pacer_control::hosted;
 use pacer_user::key;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
+
+use crate::output::print;
+use crate::runtime::{block_on, run_service, run_stdio};
 
 /// A tunnel whose packets' sizes, times and counts do not depend on what it carries.
 #[derive(Parser)]
@@ -90,22 +88,19 @@ enum Command {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let usual =
+    let level =
         if matches!(&cli.command, Command::Connect(args) if args.stdio) { Level::WARN } else { Level::INFO };
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         .with_ansi(false)
         .with_target(false)
-        .with_max_level(if cli.verbose { Level::DEBUG } else { usual })
+        .with_max_level(if cli.verbose { Level::DEBUG } else { level })
         .log_internal_errors(false)
         .init();
-    match run(cli.command) {
-        Ok(code) => code,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    run(cli.command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -115,11 +110,9 @@ fn run(command: Command) -> Result<ExitCode> {
             key::save(&out, &key::generate()?)?;
             print(&format!("wrote {}; give it to one client and to its server, privately\n", out.display()))
         }
-        Command::Serve(args) => until_signalled(serve::run(args)),
-        Command::Connect(args) if args.stdio => {
-            return block_on(stdio::until_signalled(connect::run_stdio(args)));
-        }
-        Command::Connect(args) => until_signalled(connect::run(args)),
+        Command::Serve(args) => run_service(serve::run(args)),
+        Command::Connect(args) if args.stdio => return run_stdio(connect::run_stdio(args)),
+        Command::Connect(args) => run_service(connect::run(args)),
         Command::Status(args) => status::run(&args),
         Command::Reload(args) => status::reload(args),
         Command::Doctor(args) => return block_on(doctor::run(args)),
@@ -133,48 +126,4 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::HostedShaper => hosted::child(),
     };
     done.map(|()| ExitCode::SUCCESS)
-}
-
-/// Runs a service until it fails or is told to stop. Dropping its tasks resets their connections.
-fn until_signalled(service: impl Future<Output = Result<()>>) -> Result<()> {
-    block_on(async {
-        let stop = told_to_stop()?;
-        tokio::select! {
-            result = service => result,
-            () = stop => Ok(()),
-        }
-    })
-}
-
-/// Ends at the first SIGINT or SIGTERM after this call.
-fn told_to_stop() -> Result<impl Future<Output = ()>> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-/// One thread is enough: a service only copies bytes, and the shaper has threads of its own.
-fn block_on<T>(service: impl Future<Output = Result<T>>) -> Result<T> {
-    // Each flow takes a descriptor. If this is refused, the lower limit merely stays.
-    let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(service);
-    // A name lookup in progress is not worth waiting for.
-    runtime.shutdown_background();
-    result
-}
-
-/// Writes to standard output. A reader that has seen enough and left is no error.
-fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -32,7 +32,9 @@ pub(crate) fn run(args: &Args, command: Command) -> Result<()> {
         write(&args.out.join(path), &script)?;
     }
     let out = args.out.display();
-    crate::print(&format!("wrote {pages} man pages, and completions for bash, zsh and fish, under {out}\n"))
+    crate::output::print(&format!(
+        "wrote {pages} man pages, and completions for bash, zsh and fish, under {out}\n"
+    ))
 }
 
 /// Writes the page of a command and of each below it, and returns how many.

@@ -17,9 +17,9 @@ use pacer_schedule::log::{self, Header};
 use pacer_user::{Class, Listener, Step};
 use tracing::warn;
 
-const PERIOD: Duration = Duration::from_millis(50);
-/// The records that can wait for one period.
-const ROOM: usize = 1 << 16;
+const WRITE_INTERVAL: Duration = Duration::from_millis(50);
+/// The most records that are buffered between two writes.
+const TRACE_CAPACITY: usize = 1 << 16;
 
 /// Records until it is dropped, and then writes what is left.
 pub(crate) struct Recorder {
@@ -28,7 +28,7 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    /// Creates the log, for its owner alone: it holds what Pacer hides. A file that exists may be open to
+    /// Creates the log, for its owner alone: it holds what Pacer hides. An existing file may be readable by
     /// others, so none is reused.
     pub(crate) fn start(
         path: &Path,
@@ -36,7 +36,7 @@ impl Recorder {
         classes: &[Class],
         payload: usize,
     ) -> Result<Self> {
-        listener.start_trace(ROOM).context("cannot start the trace for --record")?;
+        listener.start_trace(TRACE_CAPACITY).context("cannot start the trace for --record")?;
         let header = Header { capacity: cell_capacity(payload) as u64, classes: classes.to_vec() };
         let file = (OpenOptions::new().write(true).create_new(true).mode(0o600).open(path))
             .and_then(|mut file| file.write_all(header.to_string().as_bytes()).and(Ok(file)))
@@ -47,7 +47,7 @@ impl Recorder {
         let thread = thread::Builder::new().name("record".into()).spawn(move || {
             if let Err(error) = drain(&listener, file, &stopped) {
                 warn!("stopped recording to {}: {error}", path.display());
-                // A trace that cannot be stopped fills up, and then costs nothing.
+                // If stopping the trace fails, it fills up and then does no more work.
                 let _ = listener.start_trace(0);
             }
         })?;
@@ -57,7 +57,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        // A thread that has failed has said why.
+        // These fail only if the thread has already ended, and it logs its own errors.
         let _ = self.stop.send(());
         let _ = self.thread.take().map(JoinHandle::join);
     }
@@ -66,7 +66,7 @@ impl Drop for Recorder {
 fn drain(listener: &Listener, mut file: File, stopped: &Receiver<()>) -> io::Result<()> {
     let mut has_warned = false;
     loop {
-        let is_last = stopped.recv_timeout(PERIOD) != Err(RecvTimeoutError::Timeout);
+        let is_last = stopped.recv_timeout(WRITE_INTERVAL) != Err(RecvTimeoutError::Timeout);
         let records = listener.take_trace()?;
         file.write_all(log::lines(&records).as_bytes())?;
         if !has_warned && records.iter().any(|record| record.step == Step::Dropped) {

@@ -4,40 +4,41 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use pacer_proxy::Http;
 use pacer_user::{Class, Config, Key, Listener, Name, ShaperConfig};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
-use crate::http::{self, Front};
-use crate::status::Reload;
+use crate::proxy_args::HttpArgs;
+use crate::status::ReloadRequest;
 use crate::{describe, keys};
 
 pub(crate) struct Files {
     pub classes: PathBuf,
     pub keys: Vec<PathBuf>,
-    pub http: http::Args,
+    pub http: HttpArgs,
 }
 
 /// What the files hold.
 pub(crate) struct Contents {
     pub config: Config,
     pub keys: Vec<Key>,
-    pub front: Option<Front>,
+    pub http: Option<Http>,
 }
 
 impl Files {
     pub(crate) fn read(&self) -> Result<Contents> {
         let config = Config::load(&self.classes)?;
         let keys = keys::load(&self.keys)?;
-        let front = Front::new(&self.http, &config.classes, &self.classes)?;
-        Ok(Contents { config, keys, front })
+        let http = self.http.load(&config.classes, &self.classes)?;
+        Ok(Contents { config, keys, http })
     }
 }
 
-/// Logs the classes on offer, but for those that were `before`.
-pub(crate) fn announce(classes: &[Class], before: &[Class], payload: usize) {
+/// Logs the classes on offer, except those already in `before`.
+pub(crate) fn log_classes(classes: &[Class], before: &[Class], payload: usize) {
     for class in classes.iter().filter(|class| !before.contains(class)) {
         info!("{}", describe::class(class, payload));
     }
@@ -50,7 +51,7 @@ pub(crate) fn announce(classes: &[Class], before: &[Class], payload: usize) {
 pub(crate) struct Reloader<'a> {
     pub files: Arc<Files>,
     pub listener: &'a Listener,
-    pub front: Option<&'a Front>,
+    pub http: Option<&'a Http>,
     /// The classes in force, and the `[shaper]` table as it was at the start.
     pub config: Config,
     pub payload: usize,
@@ -59,7 +60,7 @@ pub(crate) struct Reloader<'a> {
 
 impl Reloader<'_> {
     /// Reloads, one at a time, for ever.
-    pub(crate) async fn run(mut self, mut hangups: Signal, mut requests: Receiver<Reload>) {
+    pub(crate) async fn run(mut self, mut hangups: Signal, mut requests: Receiver<ReloadRequest>) {
         loop {
             let request = tokio::select! {
                 _ = hangups.recv() => None,
@@ -79,7 +80,7 @@ impl Reloader<'_> {
     async fn reload(&mut self) -> Result<String> {
         // This thread hands cells to the shaper, so it must not wait for a disk.
         let files = Arc::clone(&self.files);
-        let Contents { config: Config { classes, shaper }, keys, front } =
+        let Contents { config: Config { classes, shaper }, keys, http } =
             spawn_blocking(move || files.read()).await??;
         let file = self.files.classes.display();
         ensure!(
@@ -87,12 +88,12 @@ impl Reloader<'_> {
             "the log of --record describes the classes as they were; undo the change to {file}, or restart"
         );
         self.listener.reconfigure(&classes, &keys).await.with_context(|| format!("cannot serve {file}"))?;
-        if let Some((current, next)) = self.front.zip(front) {
+        if let Some((current, next)) = self.http.zip(http) {
             current.replace(next);
         }
-        announce(&classes, &self.config.classes, self.payload);
+        log_classes(&classes, &self.config.classes, self.payload);
         self.config.classes = classes;
-        Ok(self.summary(keys::clients(&keys), &shaper))
+        Ok(self.summary(keys::client_count(&keys), &shaper))
     }
 
     fn summary(&self, clients: usize, shaper: &ShaperConfig) -> String {

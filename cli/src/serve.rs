@@ -1,28 +1,22 @@
 //! `pacer serve`: accepts flows and relays each to a TCP server.
 
-use std::io;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
-use pacer_user::{Leak, Listener, ShaperConfig, Stream, TunnelInfo};
+use pacer_proxy::{Address, AllowList, AllowRule, Hold, ServerProxy};
+use pacer_user::{Leak, Listener, ShaperConfig};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
-use tracing::{debug, warn};
+use tracing::warn;
 
-use crate::browse::allow::{List, Rule};
-use crate::hold::{self, Hold, Raw};
-use crate::http::{self, Front};
-use crate::net::Address;
+use crate::proxy_args::{HoldArgs, HttpArgs};
 use crate::record::Recorder;
-use crate::relay::{connect, relay};
 use crate::reload::{self, Contents, Files, Reloader};
 use crate::status::{Report, Role, StatusSocket};
 use crate::uplink::{Source, Uplink};
-use crate::{browse, keys};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -40,7 +34,7 @@ pub(crate) struct Args {
     pub to: Option<Address>,
     /// A destination for `connect --socks`, such as '*.example.com:443', and where it really is; repeat it
     #[arg(long, value_name = "HOST:PORT[=HOST:PORT]")]
-    pub allow: Vec<Rule>,
+    pub allow: Vec<AllowRule>,
     /// A client's key, from `pacer keygen`, or a directory of *.key files; repeat it for more
     #[arg(long = "key", value_name = "FILE|DIR", required = true)]
     pub keys: Vec<PathBuf>,
@@ -54,24 +48,21 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
     #[command(flatten)]
-    pub http: http::Args,
+    pub http: HttpArgs,
     #[command(flatten)]
-    pub hold: hold::Args,
+    pub hold: HoldArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
-    let Contents { config, keys, front } = files.read()?;
+    let Contents { config, keys, http } = files.read()?;
     ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
-    let to = match &args.to {
-        Some(to) => Some(to.resolve().await?),
-        None => None,
-    };
-    let hold = Hold::new(&args.hold, &config.classes, files.http.is_http())?;
-    let routes = Arc::new(Routes { to, front, hold, allowed: List::new(&args.allow).await? });
-    let (asks, reloads) = channel(1);
-    let mut status = StatusSocket::bind(args.status, Some(asks))?;
+    let hold = args.hold.build(&config.classes, files.http.is_http())?;
+    let allowed = AllowList::new(&args.allow).await?;
+    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await?);
+    let (reload_sender, reloads) = channel(1);
+    let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
 
     if args.listen.is_none() && config.shaper != ShaperConfig::server() {
         warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
@@ -93,76 +84,33 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
     let record = |path| Recorder::start(path, &listener, &config.classes, payload);
     let recorder = args.record.as_deref().map(record).transpose()?;
-    reload::announce(&config.classes, &[], payload);
-    let place = args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
-    crate::print(&format!("listening on {place}\n"))?;
+    reload::log_classes(&config.classes, &[], payload);
+    let endpoint =
+        args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
+    crate::output::print(&format!("listening on {endpoint}\n"))?;
 
-    let (front, is_recording) = (routes.front.as_ref(), recorder.is_some());
-    let reloader = Reloader { files, listener: &listener, front, config, payload, is_recording };
+    let (http, is_recording) = (proxy.http(), recorder.is_some());
+    let reloader = Reloader { files, listener: &listener, http, config, payload, is_recording };
     let mut reloading = pin!(reloader.run(hangups, reloads));
+    let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
     loop {
         tokio::select! {
             () = &mut reloading => return Ok(()),
-            accepted = listener.accept() => {
-                let (flow, tunnel) = accepted?;
-                flow.set_abort_on_drop(true);
-                tokio::spawn(Arc::clone(&routes).forward(flow, tunnel));
-            }
+            Err(error) = &mut relaying => return Err(error.into()),
             Some(request) = status.request() => {
                 let mut state = listener.status()?;
-                state.ledger.add(Leak::Misprediction, routes.hold.as_ref().map(Hold::leaked).unwrap_or_default());
-                let mut report = Report::new(Role::Serve, &place, &state);
-                let (pid, shaper) = uplink.as_ref().map(Uplink::child).unzip();
+                state.ledger.add(Leak::Misprediction, proxy.hold().map(Hold::leaked).unwrap_or_default());
+                let mut report = Report::new(Role::Serve, &endpoint, &state);
+                let (pid, shaper) = uplink.as_ref().map(Uplink::child_status).unzip();
                 report.shaper_pid = pid.flatten();
                 request.answer(async {
-                    match shaper {
-                        Some(shaper) => report.with_shaper(shaper.await),
-                        None => report,
+                    if let Some(shaper) = shaper {
+                        report.shaper = shaper.await;
                     }
+                    report
                 });
             }
             Some(attachment) = async { Some(uplink.as_mut()?.changed().await) } => listener.reattach(attachment?)?,
-        }
-    }
-}
-
-/// Where flows go.
-struct Routes {
-    to: Option<Vec<SocketAddr>>,
-    front: Option<Front>,
-    hold: Option<Hold>,
-    allowed: List,
-}
-
-impl Routes {
-    async fn forward(self: Arc<Self>, flow: Stream, tunnel: TunnelInfo) {
-        let peer = tunnel.peer;
-        let ending = if keys::names_destinations(&tunnel) {
-            browse::server::relay(flow, peer, &self.allowed).await
-        } else if let Some(to) = &self.to {
-            self.relay(flow, peer, to).await
-        } else {
-            return warn!(
-                "reset a flow from {peer}: it names no destination; give `pacer connect` --socks, or this \
-                 server --to"
-            );
-        };
-        match ending {
-            Ok(()) => debug!("a flow from {peer} ended cleanly"),
-            Err(error) => debug!("a flow from {peer} was reset: {error}"),
-        }
-    }
-
-    async fn relay(&self, flow: Stream, peer: SocketAddr, to: &[SocketAddr]) -> io::Result<()> {
-        let tcp = async {
-            connect(to).await.inspect_err(|error| {
-                warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", to[0]);
-            })
-        };
-        match (&self.front, &self.hold) {
-            (Some(front), hold) => front.relay(tcp, flow, hold.as_ref()).await,
-            (None, Some(hold)) => hold.relay(tcp, &flow, &flow, &flow, Raw).await,
-            (None, None) => relay(tcp.await?, flow).await,
         }
     }
 }

@@ -4,10 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use pacer_config::units;
 use pacer_control::admin::{self, MAX_DRAIN, Reply, Request};
 use pacer_control::config::{DEFAULT_PATH, Directories};
 use pacer_control::{Report, supervise};
 use tracing::warn;
+
+use crate::output::print;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -57,10 +60,10 @@ impl Target {
         Report::fetch(&self.run_dir()?).await
     }
 
-    /// Asks for a change, and prints what was done.
-    pub(crate) async fn tell(&self, request: &Request) -> Result<()> {
+    /// Sends a request for a change, and prints the supervisor's reply.
+    pub(crate) async fn send(&self, request: &Request) -> Result<()> {
         match admin::ask(&self.run_dir()?, request).await? {
-            Reply::Done(done) => crate::print(&format!("{done}\n")),
+            Reply::Done(done) => print(&format!("{done}\n")),
             Reply::Status(_) => bail!("the supervisor answered another request"),
         }
     }
@@ -71,7 +74,7 @@ impl Target {
 }
 
 fn drain_timeout(text: &str) -> Result<Duration, &'static str> {
-    (humantime::parse_duration(text).ok().filter(|&timeout| timeout <= MAX_DRAIN))
+    (units::duration(text).map(Duration::from_nanos).filter(|&timeout| timeout <= MAX_DRAIN))
         .ok_or("give a time with its unit, from 0s to 24h")
 }
 
@@ -79,27 +82,22 @@ pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Calibrate(args) => crate::calibrate::run(&args),
         Command::Libvirt(args) => crate::libvirt::run(args).await,
-        Command::Run { config } => supervise(&config, announce, crate::told_to_stop()?).await,
-        Command::Reload(target) => target.tell(&Request::Reload).await,
+        Command::Run { config } => supervise(&config, report_ready, crate::runtime::stop_signal()?).await,
+        Command::Reload(target) => target.send(&Request::Reload).await,
         Command::Drain { target, timeout } => {
-            target.tell(&Request::Drain { timeout_ms: timeout.as_millis().try_into()? }).await
+            target.send(&Request::Drain { timeout_ms: timeout.as_millis().try_into()? }).await
         }
-        Command::Status { target, json } => {
-            let report = target.report().await?;
-            crate::print(&if json {
-                serde_json::to_string_pretty(&report)? + "\n"
-            } else {
-                report.to_string()
-            })
+        Command::Status { target, json: false } => print(&target.report().await?.to_string()),
+        Command::Status { target, json: true } => {
+            print(&(serde_json::to_string_pretty(&target.report().await?)? + "\n"))
         }
     }
 }
 
-fn announce(report: &Report) {
+fn report_ready(report: &Report) {
     crate::systemd::notify_ready();
     let (kind, pid) = (report.kind.as_deref().unwrap_or_default(), report.pid.unwrap_or_default());
-    if let Err(error) = crate::print(&format!("ready: {kind}, pid {pid}, tenants {}\n", report.tenants.len()))
-    {
+    if let Err(error) = print(&format!("ready: {kind}, pid {pid}, tenants {}\n", report.tenants.len())) {
         warn!("cannot write to standard output: {error}");
     }
 }

@@ -9,6 +9,7 @@ use pacer_control::{TenantReport, Terms};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::output::print;
 use crate::shaper::Target;
 
 #[derive(clap::Subcommand)]
@@ -93,13 +94,13 @@ pub(crate) struct Settings {
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Add { name, settings, target } => {
-            target.tell(&Request::Add { name, settings: toml::Table::try_from(settings)? }).await
+            target.send(&Request::Add { name, settings: toml::Table::try_from(settings)? }).await
         }
-        Command::Remove { name, target } => target.tell(&Request::Remove { name }).await,
-        Command::List { target, json: false } => crate::print(&table(&target.report().await?.tenants)),
+        Command::Remove { name, target } => target.send(&Request::Remove { name }).await,
+        Command::List { target, json: false } => print(&table(&target.report().await?.tenants)),
         Command::List { target, json: true } => {
             let report = target.report().await?;
-            crate::print(&format!("{:#}\n", json!({ "version": report.version, "tenants": report.tenants })))
+            print(&format!("{:#}\n", json!({ "version": report.version, "tenants": report.tenants })))
         }
     }
 }

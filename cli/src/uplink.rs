@@ -13,7 +13,7 @@ use pacer_user::ShaperConfig;
 use tokio::time::sleep;
 use tracing::{error, info};
 
-const STATUS_PATIENCE: Duration = Duration::from_secs(1);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Where to get a shaper.
 #[derive(Clone)]
@@ -22,7 +22,7 @@ pub(crate) enum Source {
     Provider(PathBuf),
 }
 
-/// A shaper, and the search for the next when it is lost.
+/// The attachment to a shaper, which is made again whenever the shaper is lost.
 pub(crate) struct Uplink {
     source: Source,
     address: SocketAddr,
@@ -32,7 +32,7 @@ pub(crate) struct Uplink {
 enum State {
     Child(ShaperProcess),
     Provider(Tenancy),
-    Searching(Pin<Box<dyn Future<Output = (State, Attachment)>>>),
+    Reattaching(Pin<Box<dyn Future<Output = (State, Attachment)>>>),
 }
 
 impl Uplink {
@@ -45,7 +45,7 @@ impl Uplink {
         Ok((Self { source, address: attachment.address, state }, attachment))
     }
 
-    /// Waits until the guest must move: to a vacant region when its shaper is lost, and then to the next
+    /// Waits until the guest must change regions: to a vacant one when its shaper is lost, and then to the next
     /// shaper's, however long that takes. This is safe to cancel.
     pub(crate) async fn changed(&mut self) -> Result<Attachment> {
         match &mut self.state {
@@ -57,21 +57,21 @@ impl Uplink {
                 tenancy.ended().await;
                 error!("the provider's shaper has gone; open flows are reset until it is back");
             }
-            State::Searching(search) => {
-                let (state, attachment) = search.await;
+            State::Reattaching(attempts) => {
+                let (state, attachment) = attempts.await;
                 (self.state, self.address) = (state, attachment.address);
                 info!("joined a new shaper on UDP {}", self.address);
                 return Ok(attachment);
             }
         }
-        self.state = State::Searching(Box::pin(self.source.clone().search()));
+        self.state = State::Reattaching(Box::pin(self.source.clone().reattach()));
         Ok(Attachment::vacant(self.address)?)
     }
 
     /// The child's process id and status. A provider's shaper tells its tenants neither.
-    pub(crate) fn child(&self) -> (Option<u32>, impl Future<Output = Option<Status>> + use<>) {
+    pub(crate) fn child_status(&self) -> (Option<u32>, impl Future<Output = Option<Status>> + use<>) {
         let child = if let State::Child(child) = &self.state { Some(child) } else { None };
-        let status = child.map(|child| child.status(STATUS_PATIENCE));
+        let status = child.map(|child| child.status(STATUS_TIMEOUT));
         (child.and_then(ShaperProcess::pid), async { Some(status?.await.ok()?.0) })
     }
 }
@@ -91,7 +91,7 @@ impl Source {
         }
     }
 
-    async fn search(self) -> (State, Attachment) {
+    async fn reattach(self) -> (State, Attachment) {
         let (mut backoff, mut last_error) = (Backoff::default(), String::new());
         loop {
             sleep(backoff.pause()).await;

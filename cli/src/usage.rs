@@ -51,7 +51,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
             eprintln!("warning: {flaw}");
         }
     })?;
-    crate::print(&match args {
+    crate::output::print(&match args {
         Args { json: true, .. } => json(&totals, period, damaged)?,
         Args { csv: true, .. } => csv(&totals)?,
         _ => table(&totals),

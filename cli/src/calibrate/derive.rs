@@ -7,8 +7,8 @@ use pacer_abi::{MICROS, MILLIS, Nanos};
 use pacer_hosted::Rehearsal;
 
 /// Less would not cover the random delay before a release.
-const LEAST_MARGIN: Nanos = 10 * MICROS;
-const MOST_MARGIN: Nanos = 100 * MILLIS;
+const MIN_MARGIN: Nanos = 10 * MICROS;
+const MAX_MARGIN: Nanos = 100 * MILLIS;
 
 /// One epoch of the transmitter.
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +44,7 @@ impl Summary {
         let at = |percentile: f64, time: fn(&Sample) -> Nanos| {
             let mut times: Vec<_> = samples.iter().map(time).collect();
             times.sort_unstable();
-            // The nearest rank, with a little taken off for 99.9 not being a binary fraction.
+            // The nearest rank, less a little for the rounding error of a percentile such as 99.9.
             let rank = percentile / 100.0 * times.len() as f64 - 1e-6;
             (1..).zip(times).find(|&(count, _)| f64::from(count) >= rank).map_or(0, |(_, time)| time)
         };
@@ -58,16 +58,16 @@ impl Summary {
     }
 
     /// The largest batch that fits an epoch after a late start, and the least margin that has it ready in time.
-    /// Every measured time counts for a quarter more, and a batch's is taken to grow with its cells.
-    pub(super) fn tune(&self, epoch: Nanos, most_cells: u64) -> Result<Tuned> {
+    /// Each measured time gets 25% of headroom, and a batch's time is assumed proportional to its cells.
+    pub(super) fn tune(&self, epoch: Nanos, max_batch: u64) -> Result<Tuned> {
         let [wake, worst_wake, prepare, busy] =
             [self.wake, self.worst_wake, self.prepare, self.busy].map(|time| time + time / 4);
-        let least = wake.max(LEAST_MARGIN).next_multiple_of(MICROS);
+        let least = wake.max(MIN_MARGIN).next_multiple_of(MICROS);
         // A longer margin would leave a busy shaper no time to sleep.
-        let most = (epoch / 2).min(MOST_MARGIN) / MICROS * MICROS;
+        let most = (epoch / 2).min(MAX_MARGIN) / MICROS * MICROS;
         let fit_epoch = epoch.saturating_sub(wake) * self.size / busy;
         let fit_lead = (most + Rehearsal::HEAD_START).saturating_sub(wake) * self.size / prepare.max(1);
-        let cells = fit_epoch.min(fit_lead).min(most_cells);
+        let cells = fit_epoch.min(fit_lead).min(max_batch);
         if least > most || cells == 0 {
             let needed = (2 * least).max(wake + busy.div_ceil(self.size)).next_multiple_of(MICROS);
             let [epoch, wake, needed] = [epoch, self.wake, needed].map(Duration::from_nanos);
@@ -132,10 +132,10 @@ mod tests {
         for seed in 0..100 {
             let mut rng = Rng::with_seed(seed);
             let epoch = (250 * MICROS) << rng.u32(..12);
-            let (wake, cell) = (rng.u64(100..epoch.min(MOST_MARGIN) / 8), rng.u64(500..50_000));
+            let (wake, cell) = (rng.u64(100..epoch.min(MAX_MARGIN) / 8), rng.u64(500..50_000));
             let samples = host(&mut rng, 32, wake, cell, wake);
             let tuned = Summary::new(&samples, 32, 99.9).tune(epoch, 4096).unwrap();
-            assert!(tuned.margin <= tuned.max_margin && tuned.max_margin <= MOST_MARGIN, "{tuned:?}");
+            assert!(tuned.margin <= tuned.max_margin && tuned.max_margin <= MAX_MARGIN, "{tuned:?}");
             for Sample { wake, prepare, finish } in host(&mut rng, tuned.batch_limit as u64, wake, cell, wake)
             {
                 assert!(wake <= tuned.margin && wake + prepare <= tuned.margin + Rehearsal::HEAD_START);

@@ -11,23 +11,23 @@ use super::derive::Sample;
 use super::pair::{Pair, TUNNELS};
 
 /// A longer sleep would only make the calibration slower.
-const LONGEST_WAIT: Nanos = MILLIS;
+const MAX_SLEEP: Nanos = MILLIS;
 /// Batches that may come out short in a row, while the tunnels start and their windows open.
-const MOST_SHORT: usize = 5000;
+const MAX_SHORT_BATCHES: usize = 5000;
 
 pub(super) struct Trial {
     pub(super) settings: Settings,
     /// Whether the transmitter spins between epochs, where another would sleep.
     pub(super) spins: bool,
     /// The largest batch limit that this shaper accepts.
-    pub(super) most_cells: u64,
+    pub(super) max_batch: u64,
     pub(super) batches: usize,
 }
 
 impl Trial {
     /// Returns the samples, and where they were taken.
     pub(super) fn measure(&self, size: usize) -> Result<(Vec<Sample>, String)> {
-        // The core and the priority end with this thread.
+        // A thread of its own, so that the caller's affinity and priority do not change.
         thread::scope(|scope| scope.spawn(|| self.transmit(size)).join())
             .map_err(|_| anyhow!("the measuring thread panicked"))?
     }
@@ -37,17 +37,17 @@ impl Trial {
         settings.engine.batch_limit = size;
         let mut pair = Pair::new(settings.engine.cell_size, size)?;
         let mut rehearsal = Rehearsal::new(&settings, TUNNELS)?;
-        let place = place(&settings, &rehearsal)?;
+        let placement = placement(&settings, &rehearsal)?;
 
         let (mut samples, mut short) = (Vec::with_capacity(self.batches), 0);
-        let mut rested = Rehearsal::now();
+        let mut last_sleep = Rehearsal::now();
         while samples.len() < self.batches {
             pair.run_guests()?;
-            // The guests' work is not the transmitter's. With no rest after it, Linux would throttle this thread.
-            thread::sleep(Duration::from_nanos((Rehearsal::now() - rested) / 4));
-            rested = Rehearsal::now();
+            // The guests' work is not timed. Without a sleep after it, Linux would throttle this real-time thread.
+            thread::sleep(Duration::from_nanos((Rehearsal::now() - last_sleep) / 4));
+            last_sleep = Rehearsal::now();
 
-            let wake = Rehearsal::wait((settings.engine.epoch / 2).min(LONGEST_WAIT), self.spins);
+            let wake = Rehearsal::wait((settings.engine.epoch / 2).min(MAX_SLEEP), self.spins);
             let start = Rehearsal::now();
             let batch = pair.prepare();
             let (full, staged) = (batch.packets().len() == size, rehearsal.send(batch)?);
@@ -59,13 +59,13 @@ impl Trial {
                 short = 0;
             }
             short += 1;
-            ensure!(short < MOST_SHORT, "the trial's tunnels cannot fill a batch of {size} cells");
+            ensure!(short < MAX_SHORT_BATCHES, "the trial's tunnels cannot fill a batch of {size} cells");
         }
-        Ok((samples, place))
+        Ok((samples, placement))
     }
 }
 
-fn place(settings: &Settings, rehearsal: &Rehearsal) -> Result<String> {
+fn placement(settings: &Settings, rehearsal: &Rehearsal) -> Result<String> {
     let priority = if rehearsal.is_realtime() { "real-time" } else { "normal" };
     let Some(core) = settings.core else { return Ok(format!("on any processor at {priority} priority")) };
     ensure!(

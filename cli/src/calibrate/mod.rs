@@ -18,19 +18,18 @@ use tracing::info;
 
 use self::derive::{Summary, Tuned};
 use self::measure::Trial;
-use self::neighbour::Neighbours;
 
 /// The first round's batches. Each later round tries the limit that the one before gave.
-const FIRST_SIZE: usize = 32;
-const MOST_ROUNDS: usize = 3;
+const INITIAL_BATCH: usize = 32;
+const MAX_ROUNDS: usize = 3;
 /// Fewer samples than this beyond a percentile say nothing about it.
-const LEAST_TAIL: f64 = 3.0;
+const MIN_TAIL_SAMPLES: f64 = 3.0;
 /// With a shorter epoch, and a vCPU to itself, the VM's transmitter never halts.
 const HALTING_EPOCH: Nanos = MILLIS;
 /// The engine's own limit on a batch.
-const MOST_CELLS: u64 = 4096;
+const MAX_BATCH: u64 = 4096;
 /// The VM refuses to start with a batch that its NIC's ring cannot hold. This fits the smallest, virtio-net's.
-const MOST_VM_CELLS: u64 = 248;
+const MAX_VM_BATCH: u64 = 248;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -57,20 +56,21 @@ fn percentile(text: &str) -> Result<f64, &'static str> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (percentile, least) = (args.percentile, (LEAST_TAIL * 100.0 / (100.0 - args.percentile)).round());
+    let (percentile, least) =
+        (args.percentile, (MIN_TAIL_SAMPLES * 100.0 / (100.0 - args.percentile)).round());
     ensure!(f64::from(args.batches) >= least, "percentile {percentile} needs --batches {least} or more");
     let trial = trial(&Config::load(&args.config)?, args)?;
     let epoch = trial.settings.engine.epoch;
 
-    let neighbours = Neighbours::start()?;
-    let (mut size, mut round) = (FIRST_SIZE, 1);
-    let (tuned, summary, place) = loop {
+    let neighbours = neighbour::start()?;
+    let (mut size, mut round) = (INITIAL_BATCH, 1);
+    let (tuned, summary, placement) = loop {
         info!("measuring {} batches of {size} cells", args.batches);
-        let (samples, place) = trial.measure(size)?;
+        let (samples, placement) = trial.measure(size)?;
         let summary = Summary::new(&samples, size, percentile);
-        let tuned = summary.tune(epoch, trial.most_cells)?;
-        if round == MOST_ROUNDS || tuned.batch_limit.abs_diff(size) <= size / 4 {
-            break (tuned, summary, place);
+        let tuned = summary.tune(epoch, trial.max_batch)?;
+        if round == MAX_ROUNDS || tuned.batch_limit.abs_diff(size) <= size / 4 {
+            break (tuned, summary, placement);
         }
         (size, round) = (tuned.batch_limit, round + 1);
     };
@@ -79,8 +79,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let Summary { wake, worst_wake, prepare, busy, .. } = summary;
     let [epoch, wake, worst, prepare, busy] =
         [epoch, wake, worst_wake, prepare, busy].map(Duration::from_nanos);
-    crate::print(&format!(
-        "# For an epoch of {epoch:?}, {place}, at percentile {percentile} of {} batches:\n\
+    crate::output::print(&format!(
+        "# For an epoch of {epoch:?}, {placement}, at percentile {percentile} of {} batches:\n\
          # the transmitter wakes {wake:.1?} late ({worst:.1?} at worst), and {size} cells take {prepare:.1?} to \
          prepare and {busy:.1?} in all.\n{}",
         args.batches,
@@ -93,7 +93,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// How the configured transmitter runs. The VM's is stood in for by a thread on its vCPU's processor.
+/// How the configured transmitter runs. For the VM, a host thread on its vCPU's processor stands in.
 fn trial(config: &Config, args: &Args) -> Result<Trial> {
     let (mut settings, mut spins) = (config.shaper.settings.clone(), false);
     let mut core = settings.core;
@@ -109,8 +109,8 @@ fn trial(config: &Config, args: &Args) -> Result<Trial> {
         (settings.realtime, spins) = (false, vm.cpus > 1 && settings.engine.epoch < HALTING_EPOCH);
     }
     let settings = Settings { core: args.core.map(usize::from).or(core), ..settings };
-    let most_cells = if config.vm.is_some() { MOST_VM_CELLS } else { MOST_CELLS };
-    Ok(Trial { settings, spins, most_cells, batches: args.batches as usize })
+    let max_batch = if config.vm.is_some() { MAX_VM_BATCH } else { MAX_BATCH };
+    Ok(Trial { settings, spins, max_batch, batches: args.batches as usize })
 }
 
 fn table(tuned: Tuned) -> String {
@@ -126,7 +126,7 @@ mod tests {
     fn only_the_vm_is_held_to_the_size_of_its_ring() {
         let args =
             Args { config: "shaper.toml".into(), write: false, percentile: 50.0, batches: 7, core: Some(0) };
-        let most_cells = |text| trial(&Config::parse(text, &args.config).unwrap(), &args).unwrap().most_cells;
-        assert_eq!(["", "[vm]\nimage = '.'"].map(most_cells), [4096, 248]);
+        let max_batch = |text| trial(&Config::parse(text, &args.config).unwrap(), &args).unwrap().max_batch;
+        assert_eq!(["", "[vm]\nimage = '.'"].map(max_batch), [4096, 248]);
     }
 }

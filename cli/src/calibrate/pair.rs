@@ -12,11 +12,11 @@ use pacer_engine::{Batch, Config, Engine, TenantConfig, TenantId, payload_size};
 
 pub(super) const TUNNELS: usize = 16;
 const STEP: Nanos = MILLIS;
-/// What each end calls the other. Nothing is sent there.
+/// The address that each end has for the other. Nothing is sent there.
 const PEER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7443);
 /// Nothing that these keys protect is secret.
 const KEY: Key = Key([1; 32]);
-const GREEDY: Class =
+const SATURATING: Class =
     Class { name: Name::DEFAULT, schedule: Schedule::Steady(Steady::new(MICROS, 10 * STEP)) };
 
 type Region = Arc<[AtomicU64]>;
@@ -46,7 +46,7 @@ pub(super) struct Pair {
     buffer: Vec<u8>,
     /// Bytes that the client read of the last batch, and the least that count as a batch of payload.
     delivered: usize,
-    enough: usize,
+    min_delivered: usize,
 }
 
 impl Pair {
@@ -57,12 +57,12 @@ impl Pair {
         let event_words = u32::try_from(size * cell_size / 4)?.next_power_of_two().max(hosted.event_words);
         let cells = hosted.cells.max(u32::try_from(8 * size)?);
         let geometry = Geometry { tunnels: 64, lanes: 64, event_words, cells, ..hosted };
-        // Enough for the steps that credit takes to come back, within what a guest may buffer for all flows.
+        // Covers the steps that flow-control credit takes to return, within what a guest may buffer for all flows.
         let window = u32::try_from(32 * size.div_ceil(TUNNELS) * cell_size)?.min(1 << 24);
         let mut server = End::new(config, TenantConfig::new(geometry), window)?;
         let outward = TenantConfig { outward: true, ..TenantConfig::new(geometry) };
         let mut client = End::new(Config { batch_limit: 8 * TUNNELS, ..config }, outward, window)?;
-        server.guest.configure(&[GREEDY], &[KEY])?;
+        server.guest.configure(&[SATURATING], &[KEY])?;
         for _ in 0..TUNNELS {
             let dial = client.guest.dial(PEER, KEY, Name::DEFAULT)?;
             let flow = client.guest.connect(dial, 0)?;
@@ -75,14 +75,14 @@ impl Pair {
             now: 0,
             buffer: vec![0x55; 1 << 16],
             delivered: 0,
-            enough: size * cell_size / 2,
+            min_delivered: size * cell_size / 2,
         })
     }
 
-    /// All that is not the server's transmitter: the client takes the last batch, and the server's guest writes.
+    /// Runs all but the server's transmitter: the client receives the last batch, and the server's guest writes.
     pub(super) fn run_guests(&mut self) -> Result<()> {
         let Self { server, client, buffer, .. } = self;
-        client.take(&server.batch, self.now, buffer);
+        client.receive(&server.batch, self.now, buffer);
         self.now += STEP;
         for end in [&mut *server, &mut *client] {
             while let Some(job) = end.engine.poll_job() {
@@ -90,9 +90,9 @@ impl Pair {
             }
             end.guest.poll(self.now);
         }
-        self.delivered = client.exhaust(|guest, flow| guest.read(flow, buffer))?;
+        self.delivered = client.until_blocked(|guest, flow| guest.read(flow, buffer))?;
         server.flows.extend(std::iter::from_fn(|| server.guest.accept()));
-        server.exhaust(|guest, flow| guest.write(flow, buffer, self.now))?;
+        server.until_blocked(|guest, flow| guest.write(flow, buffer, self.now))?;
         for end in [server, &mut *client] {
             // One poll's work is bounded.
             while end.guest.poll(self.now) <= self.now {}
@@ -109,12 +109,12 @@ impl Pair {
 
     /// The server takes in the client's acknowledgements.
     pub(super) fn receive(&mut self) {
-        self.server.take(&self.client.batch, self.now, &mut self.buffer);
+        self.server.receive(&self.client.batch, self.now, &mut self.buffer);
     }
 
     /// Whether the batches are mostly payload by now, which takes longer to fill than dummies do.
     pub(super) fn carried_payload(&self) -> bool {
-        self.delivered >= self.enough
+        self.delivered >= self.min_delivered
     }
 }
 
@@ -133,7 +133,7 @@ impl End {
         })
     }
 
-    fn take(&mut self, batch: &Batch, now: Nanos, buffer: &mut [u8]) {
+    fn receive(&mut self, batch: &Batch, now: Nanos, buffer: &mut [u8]) {
         for packet in batch.packets() {
             let datagram = &mut buffer[..packet.len];
             datagram.copy_from_slice(batch.datagram(packet));
@@ -142,7 +142,7 @@ impl End {
     }
 
     /// Repeats a read or a write on each flow until it would block, and returns the bytes moved.
-    fn exhaust(
+    fn until_blocked(
         &mut self,
         mut call: impl FnMut(&mut Guest<Region, Heap>, FlowId) -> Result<usize, Error>,
     ) -> Result<usize> {

@@ -1,26 +1,28 @@
 //! Whether a back end answers, and whether it also answers those who do not come through Pacer.
 
-use std::net::{IpAddr, SocketAddr};
+use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
-use std::{fs, io};
 
+use procfs::net::TcpState;
+use procfs::{ProcError, ProcResult};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::report::Finding;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const BIND_LOOPBACK: &str = "make the service listen on 127.0.0.1 or [::1] alone";
 
-async fn knock(address: SocketAddr) -> io::Result<()> {
-    timeout(PATIENCE, TcpStream::connect(address)).await?.map(drop)
+async fn try_connect(address: SocketAddr) -> io::Result<()> {
+    timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await?.map(drop)
 }
 
 /// Like `serve`, this takes the first address that accepts.
-pub(super) async fn answers(addresses: &[SocketAddr]) -> Finding {
+pub(super) async fn reachability(addresses: &[SocketAddr]) -> Finding {
     let mut errors = Vec::new();
     for &address in addresses {
-        match knock(address).await {
+        match try_connect(address).await {
             Ok(()) => return Finding::ok(format!("{address} accepts connections")),
             Err(error) => errors.push(format!("cannot connect to {address}: {error}")),
         }
@@ -31,7 +33,7 @@ pub(super) async fn answers(addresses: &[SocketAddr]) -> Finding {
 /// Looks, from the server, for a way to the back end that is not loopback. This sends nothing.
 pub(super) fn exposure(addresses: &[SocketAddr]) -> Finding {
     match listeners() {
-        Ok(listeners) => judge(addresses, &listeners),
+        Ok(listeners) => check_loopback_only(addresses, &listeners),
         Err(error) => Finding::skipped(
             format!("cannot list this host's TCP sockets: {error}"),
             "run `pacer doctor connect --unshaped-port PORT` on a client",
@@ -41,7 +43,7 @@ pub(super) fn exposure(addresses: &[SocketAddr]) -> Finding {
 
 /// Tries, from a client, one TCP port of the server.
 pub(super) async fn exposure_at(address: SocketAddr) -> Finding {
-    match knock(address).await {
+    match try_connect(address).await {
         Ok(()) => Finding::failure(
             format!("TCP {address} accepts connections, which are not shaped"),
             format!("{BIND_LOOPBACK}, or close the port in the server's firewall"),
@@ -50,12 +52,13 @@ pub(super) async fn exposure_at(address: SocketAddr) -> Finding {
     }
 }
 
-fn judge(backend: &[SocketAddr], listeners: &[SocketAddr]) -> Finding {
-    let is_open = |address: &&SocketAddr| !address.ip().to_canonical().is_loopback();
+fn check_loopback_only(backend: &[SocketAddr], listeners: &[SocketAddr]) -> Finding {
+    let is_exposed = |address: &&SocketAddr| !address.ip().to_canonical().is_loopback();
     let is_backend = |address: &&SocketAddr| backend.iter().any(|other| other.port() == address.port());
-    if let Some(open) = listeners.iter().filter(is_backend).find(is_open) {
+    if let Some(open) = listeners.iter().filter(is_backend).find(is_exposed) {
         Finding::failure(format!("the service listens on {open}, where it answers unshaped"), BIND_LOOPBACK)
-    } else if let Some(remote) = backend.iter().filter(is_open).find(|address| !address.ip().is_unspecified())
+    } else if let Some(remote) =
+        backend.iter().filter(is_exposed).find(|address| !address.ip().is_unspecified())
     {
         Finding::failure(
             format!("{remote} is not a loopback address, and the way there is not shaped"),
@@ -67,29 +70,13 @@ fn judge(backend: &[SocketAddr], listeners: &[SocketAddr]) -> Finding {
 }
 
 /// The listening TCP sockets of this network namespace.
-fn listeners() -> io::Result<Vec<SocketAddr>> {
-    let v4 = fs::read_to_string("/proc/net/tcp")?;
-    let v6 = match fs::read_to_string("/proc/net/tcp6") {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+fn listeners() -> ProcResult<Vec<SocketAddr>> {
+    let v6 = match procfs::net::tcp6() {
+        Err(ProcError::NotFound(_)) => Vec::new(),
         other => other?,
     };
-    Ok(v4.lines().chain(v6.lines()).filter_map(listener).collect())
-}
-
-/// A row is `N: LOCAL REMOTE STATE ...`, where an address is 32-bit words in the host's byte order.
-fn listener(row: &str) -> Option<SocketAddr> {
-    const LISTEN: &str = "0A";
-    let [_, local, _, LISTEN, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { return None };
-    let (ip, port) = local.split_once(':')?;
-    let mut bytes = Vec::new();
-    for word in ip.as_bytes().chunks(8) {
-        bytes.extend(u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok()?.to_ne_bytes());
-    }
-    let ip = match <[u8; 4]>::try_from(bytes) {
-        Ok(v4) => IpAddr::from(v4),
-        Err(bytes) => <[u8; 16]>::try_from(bytes).ok()?.into(),
-    };
-    Some((ip, u16::from_str_radix(port, 16).ok()?).into())
+    let sockets = procfs::net::tcp()?.into_iter().chain(v6);
+    Ok(sockets.filter(|socket| socket.state == TcpState::Listen).map(|socket| socket.local_address).collect())
 }
 
 #[cfg(test)]
@@ -118,7 +105,7 @@ mod tests {
             ("[::1]:80", "192.0.2.1:80", Verdict::Failure),
             ("192.0.2.7:80", "127.0.0.1:22", Verdict::Failure),
         ] {
-            let finding = judge(&[backend.parse().unwrap()], &[listener.parse().unwrap()]);
+            let finding = check_loopback_only(&[backend.parse().unwrap()], &[listener.parse().unwrap()]);
             assert_eq!(finding.verdict, verdict, "{backend} with {listener}");
         }
     }

@@ -8,8 +8,9 @@ use clap::builder::Resettable;
 use pacer_engine::HANDSHAKE_SIZE;
 use pacer_user::{Client, Key, Name, ShaperConfig};
 
+use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report, Verdict};
-use super::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, backend, check_key_is_private, handshake, mtu};
+use super::{backend, handshake, mtu};
 use crate::{connect, describe};
 
 // With no `--listen`, there is merely no address to check.
@@ -34,7 +35,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     if let Some(listen) = &args.listen
         && let Some(addresses) = report.require(CONFIGURATION, listen.resolve().await, "correct --listen")
     {
-        report.add(CONFIGURATION, entrance(addresses[0]));
+        report.add(CONFIGURATION, check_listen_address(addresses[0]));
     }
 
     let Some(servers) = report.require(REACHABILITY, args.server.resolve().await, "correct the name") else {
@@ -49,7 +50,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     } else if let (Some(key), Some(config)) = (key, config) {
         check_tunnel(&servers, key, args.class, &config, report).await?;
     } else {
-        report.add(REACHABILITY, Finding::skipped("no handshake was tried", "mend the configuration first"));
+        report.add(REACHABILITY, handshake::skipped());
     }
 
     if unshaped_ports.is_empty() {
@@ -66,7 +67,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     Ok(())
 }
 
-fn entrance(listen: SocketAddr) -> Finding {
+fn check_listen_address(listen: SocketAddr) -> Finding {
     if !listen.ip().to_canonical().is_loopback() {
         let text = format!("whoever reaches {listen} can use the tunnel, unshaped up to here");
         return Finding::warning(text, "give --listen a loopback address");

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use super::report::Finding;
 
 /// Time for several attempts.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Waits for the end of a client's first attempt.
 pub(super) async fn outcome(client: &Client) -> Result<Result<TunnelInfo, DialError>> {
@@ -23,7 +23,11 @@ pub(super) async fn outcome(client: &Client) -> Result<Result<TunnelInfo, DialEr
             }
         }
     };
-    timeout(PATIENCE, settled).await.unwrap_or(Ok(Err(DialError::Silence)))
+    timeout(TIMEOUT, settled).await.unwrap_or(Ok(Err(DialError::Silence)))
+}
+
+pub(super) fn skipped() -> Finding {
+    Finding::skipped("no handshake was tried", "mend the configuration first")
 }
 
 pub(super) fn failure(server: SocketAddr, class: Name, error: DialError) -> Finding {

@@ -2,6 +2,7 @@
 //! says how to fix it.
 
 mod backend;
+mod checks;
 mod connect;
 mod handshake;
 mod mtu;
@@ -9,20 +10,14 @@ mod provider;
 mod report;
 mod serve;
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use tracing::subscriber::{NoSubscriber, set_default};
 use tracing::{Level, enabled};
 
-use self::report::{Finding, Report};
-
-const CONFIGURATION: &str = "configuration";
-const REACHABILITY: &str = "reachability";
-const MTU: &str = "path MTU";
-const EXPOSURE: &str = "exposure";
+use self::report::Report;
 
 #[derive(clap::Args)]
 #[command(
@@ -58,13 +53,6 @@ pub(crate) async fn run(args: Args) -> Result<ExitCode> {
         None => provider::check(args.config.as_deref(), &mut report),
         Some(Command::Connect(args)) => connect::check(&args, &mut report).await?,
     }
-    crate::print(&report.to_string())?;
+    crate::output::print(&report.to_string())?;
     Ok(report.exit_code())
-}
-
-fn check_key_is_private(path: &Path, report: &mut Report) {
-    if path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o044 != 0) {
-        let text = format!("other users can read the key in {}", path.display());
-        report.add(CONFIGURATION, Finding::warning(text, "give it mode 600, or replace it if they may have"));
-    }
 }

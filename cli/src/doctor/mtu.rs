@@ -18,13 +18,13 @@ use crate::describe::cell_size;
 
 /// How long after its slot a cell may arrive.
 const SLACK: Duration = Duration::from_secs(3);
-const LONGEST_WAIT: Duration = Duration::from_secs(20);
+const MAX_WAIT: Duration = Duration::from_secs(20);
 
 /// The MTU of each interface that a server at `listen` would use.
 pub(super) fn interfaces(listen: IpAddr, cell: usize) -> Vec<Finding> {
     let findings = interface_addresses(listen).and_then(|found| {
-        let judged = found.iter().map(|(name, ip)| Ok(judge(name, interface_mtu(name)?, *ip, cell)));
-        judged.collect::<Result<Vec<_>>>()
+        let findings = found.iter().map(|(name, ip)| Ok(check_fit(name, interface_mtu(name)?, *ip, cell)));
+        findings.collect::<Result<Vec<_>>>()
     });
     let fix = "run `pacer doctor connect` on a client";
     match findings {
@@ -48,7 +48,7 @@ pub(super) fn route(server: SocketAddr, cell: usize) -> Finding {
     };
     let place = format!("the route to {}", server.ip());
     match mtu() {
-        Ok(mtu) => judge(&place, mtu as usize, server.ip(), cell),
+        Ok(mtu) => check_fit(&place, mtu as usize, server.ip(), cell),
         Err(error) => {
             Finding::failure(format!("cannot find {place}: {error}"), "check the address and `ip route`")
         }
@@ -69,7 +69,7 @@ pub(super) async fn path(client: &Client, tunnel: &TunnelInfo) -> Result<Finding
             e.greeting_delay + e.request_delay + u64::from(e.request_cells) * e.request_spacing + e.delay
         }
     });
-    if first_cell > LONGEST_WAIT {
+    if first_cell > MAX_WAIT {
         let text = format!("the first cell of class `{}` would take {first_cell:.0?}", tunnel.class.name);
         return Ok(Finding::skipped(text, "name a quicker class with --class"));
     }
@@ -87,7 +87,7 @@ pub(super) async fn path(client: &Client, tunnel: &TunnelInfo) -> Result<Finding
     ))
 }
 
-fn judge(place: &str, mtu: usize, ip: IpAddr, cell: usize) -> Finding {
+fn check_fit(place: &str, mtu: usize, ip: IpAddr, cell: usize) -> Finding {
     let (version, headers) = if ip.is_ipv4() { (4, 20 + 8) } else { (6, 40 + 8) };
     let (needed, room) = (cell + headers, mtu.saturating_sub(headers));
     let text =
@@ -95,10 +95,8 @@ fn judge(place: &str, mtu: usize, ip: IpAddr, cell: usize) -> Finding {
     if needed <= mtu {
         Finding::ok(text)
     } else if room >= MIN_CELL_SIZE {
-        Finding::failure(
-            text,
-            format!("set `cell_size = {room}` in the server's [shaper] table, or raise the MTU"),
-        )
+        let fix = format!("set `cell_size = {room}` in the server's [shaper] table, or raise the MTU");
+        Finding::failure(text, fix)
     } else {
         Finding::failure(text, format!("raise the MTU: no cell is smaller than {MIN_CELL_SIZE} bytes"))
     }
@@ -159,8 +157,8 @@ mod tests {
     fn a_cell_must_fit_with_its_headers() {
         let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
         for (ip, cell, least) in [(v4, 1232, 1260), (v6, 1232, 1280), (v4, 8972, 9000)] {
-            assert_eq!(judge("eth0", least, ip, cell).verdict, Verdict::Ok);
-            assert_eq!(judge("eth0", least - 1, ip, cell).verdict, Verdict::Failure);
+            assert_eq!(check_fit("eth0", least, ip, cell).verdict, Verdict::Ok);
+            assert_eq!(check_fit("eth0", least - 1, ip, cell).verdict, Verdict::Failure);
         }
     }
 }

@@ -13,7 +13,7 @@ pub(crate) enum Verdict {
     Skipped,
 }
 
-/// One fact. All but good news comes with what to do about it.
+/// The result of one check. Every verdict but `Ok` comes with a fix.
 #[derive(Debug)]
 pub(crate) struct Finding {
     pub(crate) verdict: Verdict,

@@ -6,14 +6,12 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use anyhow::Result;
 use pacer_abi::{Class, Schedule};
 use pacer_engine::payload_size;
+use pacer_proxy::{Address, AllowList, AllowRule, Hold};
 use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
 
+use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
-use super::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, backend, check_key_is_private, handshake, mtu};
-use crate::browse::allow::{List, Rule};
-use crate::hold::Hold;
-use crate::http::Front;
-use crate::net::Address;
+use super::{backend, handshake, mtu};
 use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
@@ -21,13 +19,13 @@ use crate::{describe, keys};
 pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
     let config = check_classes(args, report);
     let keys = check_keys(args, report);
-    report.require(CONFIGURATION, List::new(&args.allow).await, "correct --allow");
+    report.require(CONFIGURATION, AllowList::new(&args.allow).await, "correct --allow");
     if let Some(log) = args.record.as_ref().filter(|log| log.symlink_metadata().is_ok()) {
         let fix = "unless a running server writes it, give --record a new file";
         report.add(CONFIGURATION, Finding::warning(format!("{} exists", log.display()), fix));
     }
 
-    let mut backends: Vec<_> = args.allow.iter().map(Rule::target).collect();
+    let mut backends: Vec<_> = args.allow.iter().map(AllowRule::target).collect();
     backends.extend(args.to.as_ref().map(Address::to_string));
     backends.sort();
     backends.dedup();
@@ -37,12 +35,7 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
 
     match (&args.listen, config, keys) {
         (Some(listen), Some(config), Some(keys)) => check_listener(listen, &config, &keys, report).await?,
-        (Some(_), ..) => {
-            report.add(
-                REACHABILITY,
-                Finding::skipped("no handshake was tried", "mend the configuration first"),
-            );
-        }
+        (Some(_), ..) => report.add(REACHABILITY, handshake::skipped()),
         (None, ..) => {
             let text = "the address and the MTU are the provider's";
             report.add(REACHABILITY, Finding::skipped(text, "run `pacer doctor connect` on a client"));
@@ -60,22 +53,20 @@ fn check_classes(args: &Args, report: &mut Report) -> Option<Config> {
         let limit = engine.batch_limit as u64;
         if args.listen.is_some() && cells_in(class, engine.epoch) > limit {
             let text = format!("class `{}` is faster than the shaper's {limit} cells an epoch", class.name);
-            report.add(
-                CONFIGURATION,
-                Finding::warning(text, "raise its `spacing`, or `batch_limit` in [shaper]"),
-            );
+            let fix = "raise its `spacing`, or `batch_limit` in [shaper]";
+            report.add(CONFIGURATION, Finding::warning(text, fix));
         }
     }
     if config.classes.iter().all(|class| class.name != Name::DEFAULT) {
         let fix = "rename one, or give each client --class";
         report.add(CONFIGURATION, Finding::warning("no class is named `default`", fix));
     }
-    let front = Front::new(&args.http, &config.classes, &args.classes);
-    report.require(CONFIGURATION, front, "correct the map, or the certificate and its key");
-    let hold = Hold::new(&args.hold, &config.classes, args.http.is_http());
+    let http = args.http.load(&config.classes, &args.classes);
+    report.require(CONFIGURATION, http, "correct the map, or the certificate and its key");
+    let hold = args.hold.build(&config.classes, args.http.is_http());
     let hold = report.require(CONFIGURATION, hold, "correct --hold, or the classes").flatten();
-    for doubt in hold.into_iter().flat_map(|hold| hold.doubts) {
-        report.add(CONFIGURATION, Finding::warning(doubt.text, doubt.fix));
+    for warning in hold.iter().flat_map(Hold::warnings) {
+        report.add(CONFIGURATION, Finding::warning(&warning.text, &warning.fix));
     }
     Some(config)
 }
@@ -108,7 +99,7 @@ async fn check_backend(backend: &str, report: &mut Report) {
         return report.add(EXPOSURE, Finding::warning(text, "add =127.0.0.1:PORT if they are on this host"));
     };
     if let Some(addresses) = report.require(REACHABILITY, address.resolve().await, "correct the name") {
-        report.add(REACHABILITY, backend::answers(&addresses).await);
+        report.add(REACHABILITY, backend::reachability(&addresses).await);
         report.add(EXPOSURE, backend::exposure(&addresses));
     }
 }

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use pacer_user::key;
 
 use self::preset::{KEY, Plan, Preset};
-use crate::net::Address;
+use pacer_proxy::Address;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -41,7 +41,7 @@ fn address(text: &str) -> Result<Address, &'static str> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    crate::print(&init(args)?)
+    crate::output::print(&init(args)?)
 }
 
 /// Writes the files, and returns what to tell the user.

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use shlex::try_quote;
 
-use crate::net::Address;
+use pacer_proxy::Address;
 
 pub(super) const KEY: &str = "keys/client.key";
 
@@ -21,7 +21,7 @@ pub(super) enum Preset {
     Ssh,
 }
 
-/// A preset, made out for one server.
+/// A preset's files and commands, filled in for one server.
 pub(super) struct Plan {
     /// Names and contents of all but the key.
     pub(super) files: Vec<(&'static str, String)>,
@@ -59,7 +59,7 @@ impl Preset {
         let serve = format!("serve --listen {server} {destination} --key keys --classes classes.toml");
         let on_server = vec![format!("pacer doctor {serve}"), format!("pacer {serve} &")];
 
-        let (entrance, usage) = match self {
+        let (local_end, usage) = match self {
             Self::Web => (
                 "--listen 127.0.0.1:1080 --socks",
                 "curl --proxy socks5h://127.0.0.1:1080 http://site.internal/",
@@ -69,7 +69,7 @@ impl Preset {
             Self::Video => ("--listen 127.0.0.1:9000", "ffplay http://127.0.0.1:9000/video.m3u8"),
             Self::Ssh => ("--stdio", "ssh -F ssh_config pacer"),
         };
-        let connect = format!("connect {server} {entrance} --key {KEY}");
+        let connect = format!("connect {server} {local_end} --key {KEY}");
         let mut on_client = vec![format!("pacer doctor {connect}")];
         if let Self::Ssh = self {
             // ssh expands `%` in a ProxyCommand, and an IPv6 address may have one.

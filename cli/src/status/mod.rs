@@ -9,8 +9,8 @@ use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
 pub(crate) use self::report::{Report, Role};
-use self::socket::Reloaded;
-pub(crate) use self::socket::{Reload, StatusSocket};
+use self::socket::ReloadReply;
+pub(crate) use self::socket::{ReloadRequest, StatusSocket};
 
 /// Rises when a field of the JSON changes its meaning or goes away.
 const VERSION: u32 = 1;
@@ -39,18 +39,16 @@ struct Document<'a> {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let mut processes = Vec::new();
-    let mut silent = 0;
-    match &args.socket {
-        Some(path) => processes.push(socket::query(path)?),
-        None => {
-            for path in socket::all()? {
-                match socket::query(&path) {
-                    Ok(report) => processes.push(report),
-                    Err(error) => {
-                        eprintln!("error: {error:#}");
-                        silent += 1;
-                    }
+    let (mut processes, mut unanswered) = (Vec::new(), 0);
+    if let Some(path) = &args.socket {
+        processes.push(socket::query(path)?);
+    } else {
+        for path in socket::all()? {
+            match socket::query(&path) {
+                Ok(report) => processes.push(report),
+                Err(error) => {
+                    eprintln!("error: {error:#}");
+                    unanswered += 1;
                 }
             }
         }
@@ -58,14 +56,14 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
     let text = if args.json {
         serde_json::to_string_pretty(&Document { version: VERSION, processes: &processes })? + "\n"
-    } else if processes.is_empty() && silent == 0 {
+    } else if processes.is_empty() && unanswered == 0 {
         "no `pacer serve` or `pacer connect` is running; for one started with --status, give --socket\n"
             .into()
     } else {
         processes.iter().map(Report::to_string).collect::<Vec<_>>().join("\n")
     };
-    crate::print(&text)?;
-    ensure!(silent == 0, "{silent} of {} processes did not answer", silent + processes.len());
+    crate::output::print(&text)?;
+    ensure!(unanswered == 0, "{unanswered} of {} processes did not answer", unanswered + processes.len());
     Ok(())
 }
 
@@ -73,14 +71,14 @@ pub(crate) fn reload(args: ReloadArgs) -> Result<()> {
     let (mut servers, mut failed) = (0, 0);
     for path in args.socket.map_or_else(socket::all, |path| Ok(vec![path]))? {
         let outcome = match socket::reload(&path) {
-            Ok(Reloaded::Never) => continue,
-            Ok(Reloaded::Done(summary)) => Ok(summary),
-            Ok(Reloaded::Failed(why)) => Err(anyhow!(why)),
+            Ok(ReloadReply::Never) => continue,
+            Ok(ReloadReply::Done(summary)) => Ok(summary),
+            Ok(ReloadReply::Failed(why)) => Err(anyhow!(why)),
             Err(error) => Err(error),
         };
         servers += 1;
         match outcome {
-            Ok(summary) => crate::print(&format!("{}: {summary}\n", path.display()))?,
+            Ok(summary) => crate::output::print(&format!("{}: {summary}\n", path.display()))?,
             Err(error) => {
                 eprintln!("error: {}: {error:#}", path.display());
                 failed += 1;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::describe;
 
-/// Counters go by name, so that one version of `pacer status` can show another's.
+/// Counters are keyed by name, so that one version of `pacer status` can show another's.
 type Numbers = BTreeMap<String, u64>;
 
 /// Lists every field of a struct of counters: leaving one out does not compile.
@@ -28,7 +28,7 @@ pub(crate) struct Report {
     listen: String,
     attached: bool,
     pub tunnel: Option<Tunnel>,
-    shaper: Option<pacer_hosted::Status>,
+    pub shaper: Option<pacer_hosted::Status>,
     traffic: Numbers,
     counters: Numbers,
     ledger: BTreeMap<String, Charge>,
@@ -100,10 +100,6 @@ impl Report {
             ),
             ledger: Leak::ALL.map(charge).into(),
         }
-    }
-
-    pub(crate) fn with_shaper(self, shaper: Option<pacer_hosted::Status>) -> Self {
-        Self { shaper, ..self }
     }
 
     fn write_shaper(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

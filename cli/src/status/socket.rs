@@ -18,24 +18,26 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::Report;
+use super::report::Report;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Thousands of keys take a while to read and to install.
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// The wait after a failed `accept`, which would otherwise spin when descriptors have run out.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const MAX_LINE: u64 = 64;
 const MAX_REPORT: u64 = 1 << 20;
 
 /// This process's status socket, which is removed on drop.
 pub(crate) struct StatusSocket {
     acceptor: JoinHandle<()>,
-    requests: Receiver<Request>,
+    requests: Receiver<StatusRequest>,
     path: PathBuf,
 }
 
 impl StatusSocket {
-    /// A process that can reload says where to send such requests.
-    pub(crate) fn bind(path: Option<PathBuf>, reloads: Option<Sender<Reload>>) -> Result<Self> {
+    /// Requests to reload go to `reloads`, if this process takes them.
+    pub(crate) fn bind(path: Option<PathBuf>, reloads: Option<Sender<ReloadRequest>>) -> Result<Self> {
         let path = match path {
             Some(path) => path,
             None => directory()
@@ -53,13 +55,17 @@ impl StatusSocket {
     }
 
     /// Waits until somebody asks for a report. This is safe to cancel.
-    pub(crate) async fn request(&mut self) -> Option<Request> {
+    pub(crate) async fn request(&mut self) -> Option<StatusRequest> {
         self.requests.recv().await
     }
 }
 
-/// Hears only this user and root: the counters depend on secrets.
-async fn accept(listener: UnixListener, requests: Sender<Request>, reloads: Option<Sender<Reload>>) {
+/// Accepts only this user and root: the counters depend on secrets.
+async fn accept(
+    listener: UnixListener,
+    requests: Sender<StatusRequest>,
+    reloads: Option<Sender<ReloadRequest>>,
+) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => {
@@ -67,22 +73,22 @@ async fn accept(listener: UnixListener, requests: Sender<Request>, reloads: Opti
                     tokio::spawn(dispatch(stream, requests.clone(), reloads.clone()));
                 }
             }
-            Err(_) => tokio::time::sleep(crate::net::ACCEPT_PAUSE).await,
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
 async fn dispatch(
     mut stream: tokio::net::UnixStream,
-    requests: Sender<Request>,
-    reloads: Option<Sender<Reload>>,
+    requests: Sender<StatusRequest>,
+    reloads: Option<Sender<ReloadRequest>>,
 ) -> Option<()> {
     let mut line = String::new();
     timeout(TIMEOUT, BufReader::new((&mut stream).take(MAX_LINE)).read_line(&mut line)).await.ok()?.ok()?;
     match (line.trim_end(), reloads) {
-        ("status", _) => requests.send(Request(stream)).await.ok(),
-        ("reload", Some(reloads)) => reloads.send(Reload(stream)).await.ok(),
-        ("reload", None) => send(stream, Reloaded::Never).await.ok(),
+        ("status", _) => requests.send(StatusRequest(stream)).await.ok(),
+        ("reload", Some(reloads)) => reloads.send(ReloadRequest(stream)).await.ok(),
+        ("reload", None) => send(stream, ReloadReply::Never).await.ok(),
         _ => None,
     }
 }
@@ -99,30 +105,30 @@ impl Drop for StatusSocket {
     }
 }
 
-/// Somebody who is waiting for a report.
-pub(crate) struct Request(tokio::net::UnixStream);
+/// A connection that waits for a report.
+pub(crate) struct StatusRequest(tokio::net::UnixStream);
 
-impl Request {
+impl StatusRequest {
     pub(crate) fn answer(self, report: impl Future<Output = Report> + Send + 'static) {
         tokio::spawn(async move { send(self.0, report.await).await });
     }
 }
 
-/// Somebody who is waiting for a reload.
-pub(crate) struct Reload(tokio::net::UnixStream);
+/// A connection that waits for the outcome of a reload.
+pub(crate) struct ReloadRequest(tokio::net::UnixStream);
 
-impl Reload {
+impl ReloadRequest {
     pub(crate) fn answer(self, outcome: &Result<String, String>) {
-        tokio::spawn(send(self.0, outcome.clone().map_or_else(Reloaded::Failed, Reloaded::Done)));
+        tokio::spawn(send(self.0, outcome.clone().map_or_else(ReloadReply::Failed, ReloadReply::Done)));
     }
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Reloaded {
+pub(super) enum ReloadReply {
     Done(String),
     Failed(String),
-    /// The process is a `connect`.
+    /// The process is a `connect`, which has nothing to reload.
     Never,
 }
 
@@ -130,13 +136,13 @@ pub(super) fn query(path: &Path) -> Result<Report> {
     ask(path, "status\n", TIMEOUT).with_context(|| format!("cannot read the status at {}", path.display()))
 }
 
-pub(super) fn reload(path: &Path) -> Result<Reloaded> {
+pub(super) fn reload(path: &Path) -> Result<ReloadReply> {
     ask(path, "reload\n", RELOAD_TIMEOUT)
 }
 
-fn ask<T: DeserializeOwned>(path: &Path, line: &str, patience: Duration) -> Result<T> {
+fn ask<T: DeserializeOwned>(path: &Path, line: &str, time_limit: Duration) -> Result<T> {
     let mut stream = UnixStream::connect(path)?;
-    stream.set_read_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(time_limit))?;
     stream.write_all(line.as_bytes())?;
     let mut text = String::new();
     stream.take(MAX_REPORT).read_to_string(&mut text).context("no answer; is the process stopped?")?;

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use pacer_control::config::Config;
 
-use super::Host;
+use super::host::Host;
 use crate::doctor::report::Finding;
 
 const CPU: &str = "sys/devices/system/cpu";
 const CLOCK_SOURCE: &str = "sys/devices/system/clocksource/clocksource0/current_clocksource";
 /// Linux's own limit.
-const MOST_CORES: usize = 8192;
+const MAX_CORES: usize = 8192;
 
 type Cores = BTreeSet<usize>;
 
@@ -23,7 +23,7 @@ pub(super) fn chosen(host: &Host, config: &Config) -> Result<Cores, Finding> {
         }
         None => (config.shaper.settings.core.into_iter().collect(), "`core` in [shaper]"),
     };
-    let missing = &cores - &listed(host, "online");
+    let missing = &cores - &read_cpu_list(host, "online");
     if cores.is_empty() {
         let text = "the shaper is not pinned, so it shares every processor with the tenants";
         Err(Finding::failure(text, format!("set {setting}; SMT and frequency are checked then")))
@@ -35,7 +35,8 @@ pub(super) fn chosen(host: &Host, config: &Config) -> Result<Cores, Finding> {
 }
 
 pub(super) fn isolation(host: &Host, cores: &Cores) -> Finding {
-    let (all, isolated, tickless) = (list(cores), listed(host, "isolated"), listed(host, "nohz_full"));
+    let (all, isolated, tickless) =
+        (list(cores), read_cpu_list(host, "isolated"), read_cpu_list(host, "nohz_full"));
     if !cores.is_subset(&isolated) {
         Finding::failure(
             format!("other processes may run on CPU {}", list(&(cores - &isolated))),
@@ -52,7 +53,7 @@ pub(super) fn isolation(host: &Host, cores: &Cores) -> Finding {
 pub(super) fn siblings(host: &Host, cores: &Cores) -> Finding {
     let mut others = Cores::new();
     for core in cores {
-        let threads = listed(host, &format!("cpu{core}/topology/thread_siblings_list"));
+        let threads = read_cpu_list(host, &format!("cpu{core}/topology/thread_siblings_list"));
         if threads.is_empty() {
             let text = format!("the kernel shows no topology for CPU {core}");
             return Finding::skipped(text, "turn SMT off in the firmware");
@@ -60,20 +61,22 @@ pub(super) fn siblings(host: &Host, cores: &Cores) -> Finding {
         others.extend(threads.into_iter().filter(|thread| thread != core));
     }
     let offline = format!("boot with nosmt, or write 0 to /{CPU}/cpuN/online for each");
-    let strangers = &others - cores;
+    let foreign_siblings = &others - cores;
     if others.is_empty() {
         Finding::ok(format!("CPU {} shares its core with no other thread", list(cores)))
-    } else if strangers.is_empty() {
+    } else if foreign_siblings.is_empty() {
         Finding::warning("the VM's two vCPUs are threads of one core", "give them a core each")
-    } else if strangers.is_subset(&listed(host, "isolated")) {
+    } else if foreign_siblings.is_subset(&read_cpu_list(host, "isolated")) {
         let text = format!(
             "CPU {} shares the shaper's core, and is idle unless something is pinned to it",
-            list(&strangers)
+            list(&foreign_siblings)
         );
         Finding::warning(text, offline)
     } else {
-        let text =
-            format!("a tenant on CPU {} shares the shaper's core, and can time its work", list(&strangers));
+        let text = format!(
+            "a tenant on CPU {} shares the shaper's core, and can time its work",
+            list(&foreign_siblings)
+        );
         Finding::failure(text, offline)
     }
 }
@@ -94,7 +97,7 @@ pub(super) fn frequency(host: &Host, cores: &Cores) -> Finding {
         }
     }
     for (switch, on, off) in [("intel_pstate/no_turbo", "0", "1"), ("cpufreq/boost", "1", "0")] {
-        if host.says(&format!("{CPU}/{switch}"), on) {
+        if host.has_value(&format!("{CPU}/{switch}"), on) {
             let text = "turbo is on, so the shaper's speed follows the tenants' load";
             return Finding::warning(text, format!("write {off} to /{CPU}/{switch}"));
         }
@@ -102,7 +105,7 @@ pub(super) fn frequency(host: &Host, cores: &Cores) -> Finding {
     Finding::ok(format!("CPU {} keeps one speed", list(cores)))
 }
 
-pub(super) fn counter(host: &Host) -> Finding {
+pub(super) fn cycle_counter(host: &Host) -> Finding {
     let info = host.read("proc/cpuinfo").unwrap_or_default();
     let flags = info.lines().find_map(|line| line.strip_prefix("flags"));
     let lacks = |flag: &&str| flags.is_some_and(|flags| !flags.split_whitespace().any(|it| it == *flag));
@@ -125,10 +128,10 @@ pub(super) fn counter(host: &Host) -> Finding {
 }
 
 /// Reads a list such as `0-3,8`. A file that is missing, empty or `(null)` lists nothing.
-fn listed(host: &Host, file: &str) -> Cores {
+fn read_cpu_list(host: &Host, file: &str) -> Cores {
     let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        Some(first.parse().ok()?..=last.parse::<usize>().ok()?.min(MOST_CORES))
+        Some(first.parse().ok()?..=last.parse::<usize>().ok()?.min(MAX_CORES))
     };
     host.read(&format!("{CPU}/{file}")).unwrap_or_default().split(',').filter_map(range).flatten().collect()
 }

@@ -1,6 +1,6 @@
 //! The IOMMU, and the virtual function that the VM is to own.
 
-use super::Host;
+use super::host::Host;
 use crate::doctor::report::Finding;
 
 /// The vendor and device numbers that the VM has drivers for: the 82576's VF, and virtio-net.
@@ -10,7 +10,7 @@ const BRIDGES: [&str; 2] = ["pcieport", "shpchp"];
 
 pub(super) fn iommu(host: &Host) -> Finding {
     let groups = host.list("sys/kernel/iommu_groups").len();
-    if host.says("sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "Y") {
+    if host.has_value("sys/module/vfio/parameters/enable_unsafe_noiommu_mode", "Y") {
         Finding::failure(
             "VFIO may run without an IOMMU, and the VM could then read all of this host's memory",
             "remove vfio.enable_unsafe_noiommu_mode from the kernel's command line and /etc/modprobe.d",
@@ -20,7 +20,7 @@ pub(super) fn iommu(host: &Host) -> Finding {
             "no IOMMU is on",
             "turn on VT-d or AMD-Vi in the firmware, and boot an Intel host with intel_iommu=on",
         )
-    } else if host.says("sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "Y") {
+    } else if host.has_value("sys/module/vfio_iommu_type1/parameters/allow_unsafe_interrupts", "Y") {
         Finding::warning(
             "VFIO may run without interrupt remapping, and the VM could then forge interrupts",
             "remove vfio_iommu_type1.allow_unsafe_interrupts, and turn on remapping in the firmware",
@@ -30,7 +30,7 @@ pub(super) fn iommu(host: &Host) -> Finding {
     }
 }
 
-pub(super) fn function(host: &Host, address: &str, has_libvirt: bool) -> Vec<Finding> {
+pub(super) fn virtual_function(host: &Host, address: &str, has_libvirt: bool) -> Vec<Finding> {
     let number = |name| Some(host.read(&path(address, name))?.trim_start_matches("0x").to_owned());
     let Some((vendor, device)) = number("vendor").zip(number("device")) else {
         return vec![Finding::failure(

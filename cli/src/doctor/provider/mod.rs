@@ -4,15 +4,16 @@
 
 mod cores;
 mod device;
+mod host;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use pacer_control::config::{Config, DEFAULT_PATH, Network, Vm};
 
-use super::CONFIGURATION;
+use self::host::Host;
+use super::checks::CONFIGURATION;
 use super::report::{Finding, Report};
 
 pub(super) fn check(file: Option<&Path>, report: &mut Report) {
@@ -26,25 +27,24 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
             .inspect(|_| report.add(CONFIGURATION, Finding::ok(format!("{} loads", path.display()))))
     };
     if let Some(config) = report.require(CONFIGURATION, config, "correct the file, or --config") {
-        examine(&Host("/".into()), &config)
-            .into_iter()
-            .for_each(|(check, finding)| report.add(check, finding));
+        for (check, finding) in examine(&Host("/".into()), &config) {
+            report.add(check, finding);
+        }
     }
 }
 
 fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
     let mut findings = match &config.vm {
         Some(Vm { network: Network::Vfio(address), libvirt, .. }) => {
-            let function =
-                device::function(host, address, libvirt.is_some()).into_iter().map(|finding| ("VF", finding));
+            let function = device::virtual_function(host, address, libvirt.is_some())
+                .into_iter()
+                .map(|finding| ("VF", finding));
             [("IOMMU", device::iommu(host))].into_iter().chain(function).collect()
         }
         _ => {
             let text = "the shaper sends through this host's kernel, so it needs neither";
-            vec![(
-                "IOMMU, VF",
-                Finding::skipped(text, r#"to give it a NIC, set network = "vfio:ADDRESS" in [vm]"#),
-            )]
+            let fix = r#"to give it a NIC, set network = "vfio:ADDRESS" in [vm]"#;
+            vec![("IOMMU, VF", Finding::skipped(text, fix))]
         }
     };
     match cores::chosen(host, config) {
@@ -55,31 +55,6 @@ fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
         ]),
         Err(finding) => findings.push(("isolation", finding)),
     }
-    findings.push(("cycle counter", cores::counter(host)));
+    findings.push(("cycle counter", cores::cycle_counter(host)));
     findings
-}
-
-/// The directory that holds `sys` and `proc`.
-struct Host(PathBuf);
-
-impl Host {
-    fn read(&self, path: &str) -> Option<String> {
-        Some(fs::read_to_string(self.0.join(path)).ok()?.trim().to_owned())
-    }
-
-    fn says(&self, path: &str, word: &str) -> bool {
-        self.read(path).is_some_and(|text| text == word)
-    }
-
-    /// The last part of what a link points to.
-    fn link(&self, path: &str) -> Option<String> {
-        Some(fs::read_link(self.0.join(path)).ok()?.file_name()?.to_str()?.to_owned())
-    }
-
-    fn list(&self, path: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.0.join(path)).into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        names.sort();
-        names
-    }
 }

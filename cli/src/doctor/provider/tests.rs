@@ -1,5 +1,6 @@
 //! Each check both ways, on a made-up `/sys` and `/proc`.
 
+use std::fs;
 use std::os::unix::fs::symlink;
 
 use super::*;

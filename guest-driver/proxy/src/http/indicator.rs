@@ -6,24 +6,26 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, bail, ensure};
-use pacer_abi::{Class, Exchange, Name, Schedule};
-use pacer_profiler::Map;
+use pacer_abi::{Class, Name};
+use pacer_config::Map;
 use pacer_user::Stream;
 use tracing::warn;
 
-use super::conversation::Cue;
+use super::parser::Event;
+use crate::class::exchange;
 
-/// A back end may invent names without end.
+/// Bounds the set of warnings given, since a back end can send any number of unknown class names.
 const MAX_WARNINGS: usize = 64;
 
-pub(super) struct Indicator {
+pub(super) struct Classifier {
     map: Map,
     offered: BTreeSet<Name>,
     warned: Mutex<BTreeSet<String>>,
 }
 
-impl Indicator {
-    /// Fails unless a client of some class can be given each class of the map. `file` holds `classes`.
+impl Classifier {
+    /// Fails unless a client of some class can be given each class of the map. Errors name `file` as
+    /// the source of `classes`.
     pub(super) fn new(map_file: Option<&Path>, classes: &[Class], file: &Path) -> Result<Self> {
         let file = file.display();
         let mut map = Map::default();
@@ -56,12 +58,12 @@ impl Indicator {
         Ok(Self { map, offered: classes.iter().map(|class| class.name).collect(), warned: Mutex::default() })
     }
 
-    /// The class that `cue` calls for, if any.
-    pub(super) fn find(&self, cue: Cue<'_>) -> Option<Name> {
-        match cue {
-            Cue::Asked | Cue::Answered(_) => None,
-            Cue::Path(path) => self.map.get(path),
-            Cue::Header(value) => {
+    /// The class that `event` names, if any.
+    pub(super) fn classify(&self, event: Event<'_>) -> Option<Name> {
+        match event {
+            Event::RequestEnd | Event::ResponseEnd(_) => None,
+            Event::RequestPath(path) => self.map.get(path),
+            Event::ClassHeader(value) => {
                 let name = str::from_utf8(value).ok().and_then(Name::new);
                 let class = name.filter(|name| self.offered.contains(name));
                 if class.is_none() {
@@ -74,7 +76,7 @@ impl Indicator {
     }
 
     /// Gives an indicator. A refusal leaves the flow as it was.
-    pub(super) fn give(&self, flow: &Stream, class: Name) {
+    pub(super) fn indicate(&self, flow: &Stream, class: Name) {
         // The driver logs a late indicator, and the relay learns of a failed flow by itself.
         if flow.indicate(class).is_err_and(|error| error.kind() == ErrorKind::InvalidInput) {
             self.warn_once(format!(
@@ -90,13 +92,5 @@ impl Indicator {
             warn!("{message}");
             warned.insert(message);
         }
-    }
-}
-
-/// The schedule of a class that is not steady.
-pub(crate) fn exchange(class: &Class) -> Option<&Exchange> {
-    match &class.schedule {
-        Schedule::Exchange(exchange) => Some(exchange),
-        Schedule::Steady(_) => None,
     }
 }

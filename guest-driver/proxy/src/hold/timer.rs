@@ -1,4 +1,4 @@
-//! A timer that rings at the time asked for.
+//! A timer that expires at the exact time asked for, on a timerfd.
 //!
 //! Tokio's sleeps last whole milliseconds from the runtime's last wakeup. That is often the back end's
 //! answer, so a release would show when it came, modulo one millisecond.
@@ -13,9 +13,9 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::time::Instant;
 
-pub(super) struct Alarm(AsyncFd<OwnedFd>);
+pub(super) struct Timer(AsyncFd<OwnedFd>);
 
-impl Alarm {
+impl Timer {
     #[allow(unsafe_code)]
     pub(super) fn new() -> io::Result<Self> {
         let timer =
@@ -25,7 +25,7 @@ impl Alarm {
         Ok(Self(unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?))
     }
 
-    pub(super) async fn until(&self, at: Instant) -> io::Result<()> {
+    pub(super) async fn sleep_until(&self, at: Instant) -> io::Result<()> {
         while let Some(left) = at.checked_duration_since(Instant::now()).filter(|left| !left.is_zero()) {
             let it_value = Timespec::try_from(left).map_err(io::Error::other)?;
             let once = Itimerspec { it_interval: Timespec { tv_sec: 0, tv_nsec: 0 }, it_value };

@@ -7,19 +7,20 @@ use pacer_user::Stream;
 use tokio::io::AsyncWriteExt;
 use tracing::warn;
 
-use super::allow::List;
+use super::allow::AllowList;
 use super::destination::Destination;
-use super::{ACCEPTED, Refusal};
-use crate::relay::{Filter, connect, relay_through};
+use super::status::{ACCEPTED, Refusal};
+use crate::relay::{Filter, relay_through};
+use crate::tcp::connect;
 
-pub(crate) async fn relay(flow: Stream, peer: SocketAddr, allowed: &List) -> io::Result<()> {
+pub(crate) async fn relay(flow: Stream, peer: SocketAddr, allowed: &AllowList) -> io::Result<()> {
     let (refusal, detail) = match Destination::read(&flow).await? {
         Err(refusal) => (refusal, String::new()),
-        Ok(destination) => match allowed.locate(&destination).await {
+        Ok(destination) => match allowed.resolve(&destination).await {
             Err(refusal) => (refusal, format!(" to {destination}")),
             Ok(addresses) => match connect(&addresses).await {
                 Err(error) => (Refusal::UNREACHABLE, format!(" to {destination} ({error})")),
-                Ok(tcp) => return relay_through(tcp, &flow, &flow, &flow, Status::Owed).await,
+                Ok(tcp) => return relay_through(tcp, &flow, &flow, &flow, StatusPrefix::Unsent).await,
             },
         },
     };
@@ -34,21 +35,17 @@ pub(crate) async fn relay(flow: Stream, peer: SocketAddr, allowed: &List) -> io:
 }
 
 /// Puts the status ahead of the destination's first bytes. Alone, it would take a slot of its own.
-enum Status {
-    Owed,
+enum StatusPrefix {
+    Unsent,
     Sending(Vec<u8>),
     Sent,
 }
 
-impl Filter for Status {
-    fn pass<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
-        if let Self::Owed = mem::replace(self, Self::Sent) {
+impl Filter for StatusPrefix {
+    fn apply<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
+        if let Self::Unsent = mem::replace(self, Self::Sent) {
             *self = Self::Sending([&[ACCEPTED], bytes].concat());
         }
         Ok(if let Self::Sending(first) = self { first } else { bytes })
-    }
-
-    fn end(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

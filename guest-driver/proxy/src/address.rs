@@ -3,25 +3,19 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokio::net::lookup_host;
 
-/// The wait after a failed `accept`, which for want of descriptors would fail again at once.
-pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
 /// `HOST:PORT`, where the host is a name, an IPv4 address, or an IPv6 address in brackets.
 #[derive(Clone, Debug)]
-pub(crate) struct Address(String);
+pub struct Address(String);
 
 impl Address {
     /// Every address that the host has now, best first. There is at least one.
-    pub(crate) async fn resolve(&self) -> Result<Vec<SocketAddr>> {
-        let addresses: Vec<_> = match self.0.parse() {
-            Ok(literal) => vec![literal],
-            Err(_) => lookup_host(&self.0).await.with_context(|| format!("cannot resolve {self}"))?.collect(),
-        };
+    pub async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let addresses: Vec<_> =
+            lookup_host(&self.0).await.with_context(|| format!("cannot resolve {self}"))?.collect();
         ensure!(!addresses.is_empty(), "{self} has no address");
         Ok(addresses)
     }

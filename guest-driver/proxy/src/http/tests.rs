@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 
-use super::conversation::{Conversation, Cue, MAX_PIPELINED};
-use super::framing::{Fault, MAX_HEAD};
+use super::framing::{MAX_HEAD, ParseError};
+use super::parser::{Event, MAX_PIPELINED, Parser};
 
 const GET: &str = "GET / HTTP/1.1\r\n\r\n";
 const UPGRADE: &str = "GET /ws HTTP/1.1\r\nUpgrade: websocket\r\n\r\n";
@@ -18,7 +18,7 @@ const DECOYS: [&str; 7] = [
     "\u{16}\0\u{ff}",
 ];
 
-/// What came out of a conversation.
+/// What came out of the parser.
 #[derive(Debug, Default, PartialEq)]
 struct Seen {
     output: Vec<u8>,
@@ -30,38 +30,38 @@ struct Seen {
 }
 
 struct Player {
-    conversation: Conversation,
+    parser: Parser,
     seen: Seen,
 }
 
 impl Player {
     fn new() -> Self {
-        Self { conversation: Conversation::new(), seen: Seen::default() }
+        Self { parser: Parser::new(), seen: Seen::default() }
     }
 
-    fn feed(&mut self, is_request: bool, bytes: &[u8]) -> Result<(), Fault> {
+    fn feed(&mut self, is_request: bool, bytes: &[u8]) -> Result<(), ParseError> {
         let Seen { output, paths, classes, asked, answered } = &mut self.seen;
-        let mut cue = |cue: Cue<'_>| match cue {
-            Cue::Path(path) => paths.push(path.into()),
-            Cue::Header(class) => classes.push(class.into()),
-            Cue::Asked => *asked += 1,
-            Cue::Answered(end) => answered.push(end),
+        let mut emit = |event: Event<'_>| match event {
+            Event::RequestPath(path) => paths.push(path.into()),
+            Event::ClassHeader(class) => classes.push(class.into()),
+            Event::RequestEnd => *asked += 1,
+            Event::ResponseEnd(end) => answered.push(end),
         };
         match is_request {
-            true => self.conversation.handle_request(bytes, &mut cue),
-            false => self.conversation.handle_response(bytes, output, &mut cue),
+            true => self.parser.handle_request(bytes, &mut emit),
+            false => self.parser.handle_response(bytes, output, &mut emit),
         }
     }
 
     /// All of `up` and then all of `down`, in pieces whose sizes `step` gives.
-    fn play(up: &[u8], down: &[u8], mut step: impl FnMut() -> usize) -> Result<Seen, Fault> {
+    fn play(up: &[u8], down: &[u8], mut step: impl FnMut() -> usize) -> Result<Seen, ParseError> {
         let mut player = Self::new();
         for (is_request, mut bytes) in [(true, up), (false, down)] {
             while !bytes.is_empty() {
                 player.feed(is_request, bytes.split_off(..step().min(bytes.len())).unwrap())?;
             }
         }
-        player.conversation.handle_response_end().map(|()| player.seen)
+        player.parser.handle_response_end().map(|()| player.seen)
     }
 }
 
@@ -197,7 +197,7 @@ fn only_the_header_goes_however_the_streams_are_split_and_interleaved() {
             *at += piece.len();
             assert_eq!(player.feed(is_request, piece), Ok(()), "seed {seed}");
         }
-        assert_eq!(player.conversation.handle_response_end(), Ok(()), "seed {seed}");
+        assert_eq!(player.parser.handle_response_end(), Ok(()), "seed {seed}");
         assert_eq!(player.seen, expected, "seed {seed}");
     }
 }
@@ -220,7 +220,7 @@ fn a_damaged_stream_has_one_outcome_for_every_split() {
 }
 
 #[test]
-fn a_path_is_cued_by_the_last_byte_of_its_head_and_yields_to_a_header() {
+fn a_path_is_reported_at_the_last_byte_of_its_head_and_yields_to_a_header() {
     let mut player = Player::new();
     player.feed(true, b"POST http://site?x HTTP/1.1\r\nContent-Length: 2\r\n\r").unwrap();
     assert!(player.seen.paths.is_empty());
@@ -239,33 +239,33 @@ fn what_cannot_be_followed_is_refused() {
     let ok = |rest: &str| format!("HTTP/1.1 200 OK\r\n{rest}");
     let chunked = |rest: &str| ok(&format!("Transfer-Encoding: chunked\r\n\r\n{rest}"));
     let requests = [
-        ("\u{16}\u{3}".into(), Fault::Tls),
-        ("\0".into(), Fault::Syntax(Token)),
-        ("PRI * HTTP/2.0\r\n".into(), Fault::Syntax(Version)),
-        ("A".repeat(MAX_HEAD + 1), Fault::TooLong),
-        (post("Content-Length: +1"), Fault::Length),
-        (post("Content-Length: 1\r\nContent-Length: 2"), Fault::Length),
-        (post("Content-Length: 18446744073709551616"), Fault::Length),
-        (post("Content-Length: 1\r\nTransfer-Encoding: chunked"), Fault::Length),
-        (post("Transfer-Encoding: gzip"), Fault::Length),
-        (GET.repeat(MAX_PIPELINED + 1), Fault::Backlog),
-        (UPGRADE.to_owned() + &"x".repeat(MAX_HEAD + 1), Fault::Backlog),
+        ("\u{16}\u{3}".into(), ParseError::Tls),
+        ("\0".into(), ParseError::Syntax(Token)),
+        ("PRI * HTTP/2.0\r\n".into(), ParseError::Syntax(Version)),
+        ("A".repeat(MAX_HEAD + 1), ParseError::TooLong),
+        (post("Content-Length: +1"), ParseError::Length),
+        (post("Content-Length: 1\r\nContent-Length: 2"), ParseError::Length),
+        (post("Content-Length: 18446744073709551616"), ParseError::Length),
+        (post("Content-Length: 1\r\nTransfer-Encoding: chunked"), ParseError::Length),
+        (post("Transfer-Encoding: gzip"), ParseError::Length),
+        (GET.repeat(MAX_PIPELINED + 1), ParseError::Backlog),
+        (UPGRADE.to_owned() + &"x".repeat(MAX_HEAD + 1), ParseError::Backlog),
     ];
     let responses = [
-        ("SSH-2.0".into(), Fault::Syntax(Version)),
-        (ok("Pacer-Class : a\r\n\r\n"), Fault::Syntax(HeaderName)),
-        (ok("Pacer-Class:\r\n a\r\n\r\n"), Fault::Syntax(HeaderName)),
-        (ok(&"A: b\r\n".repeat(MAX_HEAD / 6)), Fault::TooLong),
-        (ok("Pacer-Class: a"), Fault::CutShort),
-        (chunked("\r\n"), Fault::Chunk),
-        (chunked("1\r\nab\r\n"), Fault::Chunk),
-        (chunked("10000000000000000\r\n"), Fault::Chunk),
-        ("HTTP/1.1 101 Go\r\n\r\n".into(), Fault::Unasked),
+        ("SSH-2.0".into(), ParseError::Syntax(Version)),
+        (ok("Pacer-Class : a\r\n\r\n"), ParseError::Syntax(HeaderName)),
+        (ok("Pacer-Class:\r\n a\r\n\r\n"), ParseError::Syntax(HeaderName)),
+        (ok(&"A: b\r\n".repeat(MAX_HEAD / 6)), ParseError::TooLong),
+        (ok("Pacer-Class: a"), ParseError::Truncated),
+        (chunked("\r\n"), ParseError::Chunk),
+        (chunked("1\r\nab\r\n"), ParseError::Chunk),
+        (chunked("10000000000000000\r\n"), ParseError::Chunk),
+        ("HTTP/1.1 101 Go\r\n\r\n".into(), ParseError::UnrequestedUpgrade),
     ];
-    for (index, (up, fault)) in requests.into_iter().enumerate() {
-        assert_eq!(Player::play(up.as_bytes(), b"", || 7), Err(fault), "request {index}");
+    for (index, (up, error)) in requests.into_iter().enumerate() {
+        assert_eq!(Player::play(up.as_bytes(), b"", || 7), Err(error), "request {index}");
     }
-    for (index, (down, fault)) in responses.into_iter().enumerate() {
-        assert_eq!(Player::play(GET.as_bytes(), down.as_bytes(), || 7), Err(fault), "response {index}");
+    for (index, (down, error)) in responses.into_iter().enumerate() {
+        assert_eq!(Player::play(GET.as_bytes(), down.as_bytes(), || 7), Err(error), "response {index}");
     }
 }

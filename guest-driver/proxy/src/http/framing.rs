@@ -1,46 +1,44 @@
 //! Cuts one direction of an HTTP/1.x connection into heads, bodies and trailers (RFC 9112 §6 and §7.1).
 
 use std::borrow::Cow;
-use std::{fmt, mem};
+use std::{io, mem};
 
 use httparse::{Header, Status};
+use tracing::warn;
 
 /// The most bytes in a head, in a chunk's size line, or in a message's trailers.
 pub(super) const MAX_HEAD: usize = 64 << 10;
+/// The first byte of a TLS ClientHello record.
+const TLS_HANDSHAKE: u8 = 22;
 
-/// Why a stream cannot be followed. It quotes none of the stream, which is secret.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fault {
-    Syntax(httparse::Error),
+/// Why a stream cannot be parsed. The message quotes none of the stream, which is secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum ParseError {
+    #[error("is not HTTP/1.x ({0}), which --http and --map need")]
+    Syntax(#[from] httparse::Error),
+    #[error("is TLS, not HTTP; end TLS here with --tls-cert, and give --to a plain port")]
     Tls,
+    #[error("has a head, chunk line or trailers over {} KiB", MAX_HEAD >> 10)]
     TooLong,
+    #[error("has an invalid or ambiguous Content-Length or Transfer-Encoding")]
     Length,
+    #[error("has a malformed chunk")]
     Chunk,
-    CutShort,
-    Unasked,
+    #[error("ends inside a head, chunk line or trailers")]
+    Truncated,
+    #[error("switches protocols, which the request did not ask for")]
+    UnrequestedUpgrade,
+    #[error("runs too far ahead of the responses")]
     Backlog,
 }
 
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Syntax(error) => write!(f, "is not HTTP/1.x ({error}), which --http and --map need"),
-            Self::Tls => {
-                f.write_str("is TLS, not HTTP; end TLS here with --tls-cert, and give --to a plain port")
-            }
-            Self::TooLong => write!(f, "has a head, chunk line or trailers over {} KiB", MAX_HEAD >> 10),
-            Self::Length => f.write_str("has an invalid or ambiguous Content-Length or Transfer-Encoding"),
-            Self::Chunk => f.write_str("has a malformed chunk"),
-            Self::CutShort => f.write_str("ends inside a head, chunk line or trailers"),
-            Self::Unasked => f.write_str("switches protocols, which the request did not ask for"),
-            Self::Backlog => f.write_str("runs too far ahead of the responses"),
-        }
-    }
-}
-
-impl From<httparse::Error> for Fault {
-    fn from(error: httparse::Error) -> Self {
-        Self::Syntax(error)
+impl ParseError {
+    /// Logs the error of a `message`, "request" or "response", and returns one that resets the flow. Forwarding what
+    /// cannot be parsed might forward a `Pacer-Class`, or put a response in the wrong class.
+    pub(super) fn reject(self, message: &str) -> io::Error {
+        let reason = format!("a {message} {self}");
+        warn!("reset a flow: {reason}");
+        io::Error::new(io::ErrorKind::InvalidData, reason)
     }
 }
 
@@ -50,12 +48,12 @@ pub(super) enum Body {
     Length(u64),
     Chunked,
     /// All the rest of the stream.
-    Rest,
+    UntilClose,
 }
 
 impl Body {
     /// The body that a head's fields declare, if they declare one.
-    pub(super) fn declared(version: Option<u8>, fields: &[Header<'_>]) -> Result<Option<Self>, Fault> {
+    pub(super) fn declared(version: Option<u8>, fields: &[Header<'_>]) -> Result<Option<Self>, ParseError> {
         let list = |name: &'static str| {
             let named = fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name));
             named.flat_map(|field| field.value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
@@ -70,15 +68,19 @@ impl Body {
                 Ok(Some(Self::Length(length)))
             }
             (Some(coding), None) if version == Some(1) => {
-                Ok(Some(if coding.eq_ignore_ascii_case(b"chunked") { Self::Chunked } else { Self::Rest }))
+                Ok(Some(if coding.eq_ignore_ascii_case(b"chunked") {
+                    Self::Chunked
+                } else {
+                    Self::UntilClose
+                }))
             }
             // The two ends might frame this differently from each other, and from us.
-            _ => Err(Fault::Length),
+            _ => Err(ParseError::Length),
         }
     }
 }
 
-/// The pieces of a stream, joined, are the stream.
+/// A part of a stream. Every byte of the stream is in exactly one piece, in order.
 pub(super) enum Piece<'a> {
     /// Up to and including the empty line. The caller parses it and calls [`Framer::expect`].
     Head(Vec<u8>),
@@ -96,13 +98,13 @@ enum State {
     Chunk(u64),
     ChunkEnd,
     Trailers,
-    Rest,
+    UntilClose,
 }
 
 pub(super) struct Framer {
     state: State,
-    /// The part of a piece that has come so far.
-    held: Vec<u8>,
+    /// The bytes so far of an incomplete piece.
+    partial: Vec<u8>,
     /// Refuses the beginning of a head early, since another protocol may never send an empty line.
     check_start: fn(&[u8]) -> Result<(), httparse::Error>,
 }
@@ -117,7 +119,7 @@ impl Framer {
     }
 
     fn new(check_start: fn(&[u8]) -> Result<(), httparse::Error>) -> Self {
-        Self { state: State::StartLine, held: Vec::new(), check_start }
+        Self { state: State::StartLine, partial: Vec::new(), check_start }
     }
 
     pub(super) fn expect(&mut self, body: Body) {
@@ -125,7 +127,7 @@ impl Framer {
             Body::Length(0) => State::StartLine,
             Body::Length(length) => State::Body(length),
             Body::Chunked => State::ChunkSize,
-            Body::Rest => State::Rest,
+            Body::UntilClose => State::UntilClose,
         };
     }
 
@@ -133,15 +135,15 @@ impl Framer {
         self.state == State::StartLine
     }
 
-    pub(super) fn holds_bytes(&self) -> bool {
-        !self.held.is_empty()
+    pub(super) fn has_partial_piece(&self) -> bool {
+        !self.partial.is_empty()
     }
 
     /// Takes the next piece off `input`. With `None`, all of `input` has been taken.
-    pub(super) fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Piece<'a>>, Fault> {
+    pub(super) fn next<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Piece<'a>>, ParseError> {
         while !input.is_empty() {
             let (count, state) = match self.state {
-                State::Rest => (input.len(), State::Rest),
+                State::UntilClose => (input.len(), State::UntilClose),
                 State::Body(left) => count_down(left, input.len(), State::Body, State::StartLine),
                 State::Chunk(left) => count_down(left, input.len(), State::Chunk, State::ChunkEnd),
                 _ => match self.line(input)? {
@@ -156,53 +158,53 @@ impl Framer {
     }
 
     /// Takes at most one line, and returns the piece that it completes.
-    fn line(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'static>>, Fault> {
-        if self.state == State::StartLine && self.held.is_empty() {
+    fn line(&mut self, input: &mut &[u8]) -> Result<Option<Piece<'static>>, ParseError> {
+        if self.state == State::StartLine && self.partial.is_empty() {
             match input.first() {
-                Some(22) => return Err(Fault::Tls),
+                Some(&TLS_HANDSHAKE) => return Err(ParseError::Tls),
                 Some(&first) => (self.check_start)(&[first])?,
                 None => {}
             }
         }
         let end = input.iter().position(|&byte| byte == b'\n');
         let (line, rest) = input.split_at(end.map_or(input.len(), |end| end + 1));
-        if self.held.len() + line.len() > MAX_HEAD {
-            return Err(Fault::TooLong);
+        if self.partial.len() + line.len() > MAX_HEAD {
+            return Err(ParseError::TooLong);
         }
-        self.held.extend_from_slice(line);
+        self.partial.extend_from_slice(line);
         *input = rest;
         if end.is_none() {
             return Ok(None);
         }
 
-        let is_empty = matches!(self.held[..], [b'\n'] | [b'\r', b'\n']);
-        let ends_fields = is_empty || self.held.ends_with(b"\n\n") || self.held.ends_with(b"\n\r\n");
+        let is_empty = matches!(self.partial[..], [b'\n'] | [b'\r', b'\n']);
+        let ends_fields = is_empty || self.partial.ends_with(b"\n\n") || self.partial.ends_with(b"\n\r\n");
         self.state = match self.state {
             // RFC 9112 §2.2 allows empty lines between messages.
             State::StartLine if is_empty => State::StartLine,
             State::StartLine => {
-                (self.check_start)(&self.held)?;
+                (self.check_start)(&self.partial)?;
                 self.state = State::Fields;
                 return Ok(None);
             }
             State::Fields | State::Trailers if !ends_fields => return Ok(None),
-            State::Fields => return Ok(Some(Piece::Head(mem::take(&mut self.held)))),
+            State::Fields => return Ok(Some(Piece::Head(mem::take(&mut self.partial)))),
             State::Trailers => {
-                httparse::parse_headers(&self.held, &mut room_for_fields(&self.held))?;
+                httparse::parse_headers(&self.partial, &mut header_slots(&self.partial))?;
                 self.state = State::StartLine;
-                return Ok(Some(Piece::Trailers(mem::take(&mut self.held))));
+                return Ok(Some(Piece::Trailers(mem::take(&mut self.partial))));
             }
-            State::ChunkSize if self.held.first().is_some_and(u8::is_ascii_hexdigit) => {
-                match httparse::parse_chunk_size(&self.held) {
+            State::ChunkSize if self.partial.first().is_some_and(u8::is_ascii_hexdigit) => {
+                match httparse::parse_chunk_size(&self.partial) {
                     Ok(Status::Complete((_, 0))) => State::Trailers,
                     Ok(Status::Complete((_, size))) => State::Chunk(size),
-                    _ => return Err(Fault::Chunk),
+                    _ => return Err(ParseError::Chunk),
                 }
             }
-            State::ChunkEnd if self.held == b"\r\n" => State::ChunkSize,
-            _ => return Err(Fault::Chunk),
+            State::ChunkEnd if self.partial == b"\r\n" => State::ChunkSize,
+            _ => return Err(ParseError::Chunk),
         };
-        Ok(Some(Piece::Other(mem::take(&mut self.held).into())))
+        Ok(Some(Piece::Other(mem::take(&mut self.partial).into())))
     }
 }
 
@@ -218,6 +220,6 @@ pub(super) fn lines(block: &[u8]) -> impl Iterator<Item = &[u8]> {
     block.split_inclusive(|&byte| byte == b'\n')
 }
 
-pub(super) fn room_for_fields(block: &[u8]) -> Vec<Header<'_>> {
+pub(super) fn header_slots(block: &[u8]) -> Vec<Header<'_>> {
     vec![httparse::EMPTY_HEADER; lines(block).count()]
 }

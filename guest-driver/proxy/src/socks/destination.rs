@@ -1,14 +1,14 @@
-//! A host and a port, in one spelling, and the preamble that carries them.
+//! A host and a port, in canonical form, and the preamble that carries them.
 
 use std::net::{IpAddr, SocketAddr};
 use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::Refusal;
+use super::status::Refusal;
 
 const VERSION: u8 = 1;
-const LONGEST_NAME: usize = 253;
+const MAX_NAME_LEN: usize = 253;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Host {
@@ -18,7 +18,7 @@ pub(super) enum Host {
 }
 
 impl Host {
-    /// Takes only what is safe to compare, to log and to give to the resolver.
+    /// Accepts only what is safe to compare, to log and to give to the resolver.
     pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
         let text = str::from_utf8(bytes).ok()?;
         let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
@@ -30,7 +30,7 @@ impl Host {
             !label.is_empty()
                 && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
-        (name.len() <= LONGEST_NAME && name.split('.').all(is_label)).then(|| Self::Name(name.to_lowercase()))
+        (name.len() <= MAX_NAME_LEN && name.split('.').all(is_label)).then(|| Self::Name(name.to_lowercase()))
     }
 }
 
@@ -52,7 +52,7 @@ impl Destination {
             Host::Ip(ip) => &ip.to_string(),
             Host::Name(name) => name,
         };
-        let length = u8::try_from(host.len()).expect("no host is longer than LONGEST_NAME");
+        let length = u8::try_from(host.len()).expect("no host is longer than MAX_NAME_LEN");
         [&[VERSION][..], &self.port.to_be_bytes(), &[length], host.as_bytes()].concat()
     }
 
@@ -62,7 +62,7 @@ impl Destination {
             return Ok(Err(Refusal::VERSION));
         }
         let port = flow.read_u16().await?;
-        let host = Host::parse(&read_counted(flow).await?);
+        let host = Host::parse(&read_length_prefixed(flow).await?);
         Ok(host.map(|host| Self { host, port }).ok_or(Refusal::MALFORMED))
     }
 }
@@ -76,8 +76,8 @@ impl fmt::Display for Destination {
     }
 }
 
-/// Reads a byte, and then that many.
-pub(super) async fn read_counted(mut source: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
+/// Reads a length of one byte, and then that many bytes.
+pub(super) async fn read_length_prefixed(mut source: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; source.read_u8().await?.into()];
     source.read_exact(&mut bytes).await?;
     Ok(bytes)
@@ -89,7 +89,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_preamble_is_read_exactly_or_refused() {
-        for host in ["example.com", "192.0.2.1", "2001:db8::1", &"a".repeat(LONGEST_NAME)] {
+        for host in ["example.com", "192.0.2.1", "2001:db8::1", &"a".repeat(MAX_NAME_LEN)] {
             let destination = Destination { host: Host::parse(host.as_bytes()).unwrap(), port: 443 };
             let preamble = destination.preamble();
             let mut flow = &[&preamble, &b"rest"[..]].concat()[..];

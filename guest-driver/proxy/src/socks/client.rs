@@ -17,49 +17,57 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::destination::{Destination, Host, read_counted};
-use super::{ACCEPTED, Refusal};
-use crate::relay::{Unchanged, relay_through};
+use super::destination::{Destination, Host, read_length_prefixed};
+use super::status::{ACCEPTED, Refusal};
+use crate::relay::{Unchanged, open_flow, relay_through};
 
 const VERSION: u8 = 5;
 const NO_AUTHENTICATION: u8 = 0;
-const NO_METHOD: u8 = 0xff;
+const NO_ACCEPTABLE_METHOD: u8 = 0xff;
 const CONNECT: u8 = 1;
 const IPV4: u8 = 1;
-const NAME: u8 = 3;
+const DOMAIN_NAME: u8 = 3;
 const IPV6: u8 = 4;
 
-const GRANTED: u8 = 0;
+const SUCCEEDED: u8 = 0;
 const HOST_UNREACHABLE: u8 = 4;
 const UNKNOWN_COMMAND: u8 = 7;
 const UNKNOWN_ADDRESS_TYPE: u8 = 8;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Stands in for the class's `greeting_delay` until a tunnel has told it.
+/// Used in place of the class's `greeting_delay` while no tunnel is up.
 const GREETING_DELAY: Duration = Duration::from_millis(100);
-/// Less than any flow takes in one write.
+/// The most application bytes sent with the preamble. Any flow accepts more than this in one write.
 const FIRST_WRITE: usize = 16 << 10;
 
-/// Relays one SOCKS connection through `client`, which must have dialled with [`super::key`].
+/// Relays one SOCKS connection through `client`, which must have dialled with [`super::socks_key`].
 pub(crate) async fn relay(mut tcp: TcpStream, from: SocketAddr, client: &Client) -> io::Result<()> {
-    let late = || io::Error::new(ErrorKind::TimedOut, "it sent no SOCKS request");
-    let destination = (timeout(HANDSHAKE_TIMEOUT, handshake(&mut tcp)).await.unwrap_or_else(|_| Err(late())))
-        .inspect_err(|error| {
-            if error.kind() == ErrorKind::InvalidData {
-                warn!("refused a connection from {from}: {error}");
-            }
-        })?;
+    let timed_out = || io::Error::new(ErrorKind::TimedOut, "it sent no SOCKS request");
+    let destination =
+        (timeout(HANDSHAKE_TIMEOUT, handshake(&mut tcp)).await.unwrap_or_else(|_| Err(timed_out())))
+            .inspect_err(|error| {
+                if error.kind() == ErrorKind::InvalidData {
+                    warn!("refused a connection from {from}: {error}");
+                }
+            })?;
 
     let mut first = destination.preamble();
     first.reserve(FIRST_WRITE);
-    // As on a plain flow, a close does not bring the exchange forward.
-    let speaks =
+    // As on a plain flow, an early close does not start the exchange any sooner.
+    let first_bytes =
         async { if tcp.read_buf(&mut first).await? == 0 { pending().await } else { io::Result::Ok(()) } };
-    timeout(greeting_delay(client), speaks).await.unwrap_or(Ok(()))?;
-    let flow = crate::connect::open(client, from)?;
+    timeout(greeting_delay(client), first_bytes).await.unwrap_or(Ok(()))?;
+    let flow = open_flow(client, from)?;
     (&flow).write_all(&first).await?;
     drop(first);
-    relay_through(tcp, &flow, Answer { flow: &flow, awaited: Some(&destination) }, &flow, Unchanged).await
+    relay_through(
+        tcp,
+        &flow,
+        StatusReader { flow: &flow, pending_status: Some(&destination) },
+        &flow,
+        Unchanged,
+    )
+    .await
 }
 
 /// How long a destination waits for the application's first bytes, in case its server speaks first.
@@ -78,9 +86,13 @@ async fn handshake(tcp: &mut TcpStream) -> io::Result<Destination> {
     if tcp.read_u8().await? != VERSION {
         return Err(io::Error::new(ErrorKind::InvalidData, NOT_SOCKS));
     }
-    if !read_counted(&mut *tcp).await?.contains(&NO_AUTHENTICATION) {
-        return refuse(tcp, &[VERSION, NO_METHOD], "it insists on authenticating; give it no user name")
-            .await;
+    if !read_length_prefixed(&mut *tcp).await?.contains(&NO_AUTHENTICATION) {
+        return refuse(
+            tcp,
+            &[VERSION, NO_ACCEPTABLE_METHOD],
+            "it insists on authenticating; give it no user name",
+        )
+        .await;
     }
     tcp.write_all(&[VERSION, NO_AUTHENTICATION]).await?;
 
@@ -90,12 +102,12 @@ async fn handshake(tcp: &mut TcpStream) -> io::Result<Destination> {
     let host = match kind {
         IPV4 => Some(IpAddr::from(read_array::<4>(tcp).await?).into()),
         IPV6 => Some(IpAddr::from(read_array::<16>(tcp).await?).into()),
-        NAME => Host::parse(&read_counted(&mut *tcp).await?),
+        DOMAIN_NAME => Host::parse(&read_length_prefixed(&mut *tcp).await?),
         _ => return refuse(tcp, &reply(UNKNOWN_ADDRESS_TYPE), "its address is of no known type").await,
     };
     let port = tcp.read_u16().await?;
     match (command, host) {
-        (CONNECT, Some(host)) => tcp.write_all(&reply(GRANTED)).await.map(|()| Destination { host, port }),
+        (CONNECT, Some(host)) => tcp.write_all(&reply(SUCCEEDED)).await.map(|()| Destination { host, port }),
         (CONNECT, None) => {
             refuse(tcp, &reply(HOST_UNREACHABLE), "it asks for something that is no host name").await
         }
@@ -120,20 +132,20 @@ async fn refuse(tcp: &mut TcpStream, reply: &[u8], why: &'static str) -> io::Res
     Err(io::Error::new(ErrorKind::InvalidData, why))
 }
 
-/// The server's stream, less its status. A destination that closes without a word leaves even that out.
-struct Answer<'a> {
+/// Reads the server's stream, and removes its status byte. There is none if the destination closed without sending.
+struct StatusReader<'a> {
     flow: &'a Stream,
-    /// What the status will be about, until it has come.
-    awaited: Option<&'a Destination>,
+    /// The destination that was asked for, until its status has been read.
+    pending_status: Option<&'a Destination>,
 }
 
-impl AsyncRead for Answer<'_> {
+impl AsyncRead for StatusReader<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if let Some(destination) = self.awaited {
+        if let Some(destination) = self.pending_status {
             let mut byte = [0];
             let mut status = ReadBuf::new(&mut byte);
             ready!(Pin::new(&mut self.flow).poll_read(cx, &mut status))?;
@@ -143,7 +155,7 @@ impl AsyncRead for Answer<'_> {
                 warn!("the server refused {destination}: {}", Refusal(code));
                 return Poll::Ready(Err(io::Error::new(ErrorKind::ConnectionRefused, Refusal(code))));
             }
-            self.awaited = None;
+            self.pending_status = None;
         }
         Pin::new(&mut self.flow).poll_read(cx, buffer)
     }

@@ -1,10 +1,10 @@
-//! Ends TLS in the guest, so that an HTTPS site's paths and headers can be read.
+//! Terminates TLS in the guest, so that an HTTPS site's paths and headers can be read.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pacer_user::table::read_text;
+use pacer_config::text::read_text;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::ring;

@@ -1,17 +1,19 @@
-//! Scripted clients and back ends on a paused clock. A test compares all that a client sees, and when.
+//! Holding, of raw TCP and of HTTP: scripted clients and back ends on a paused clock.
+//! A test compares all that a client sees, and when.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use clap::Parser;
 use pacer_abi::{Class, Entry, Name};
 use pacer_user::Config;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex, split};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Args, BUFFER, Gate, Hold, Protocol, Raw, pump};
-use crate::http::{Classes, Cue, Held};
+use crate::hold::predictor::MAX_BUFFERED;
+use crate::hold::{Hold, HoldQueue, HoldRule, Protocol, RawTcp, pump};
+use crate::http::held::{HeldHttp, Indicators};
+use crate::http::parser::Event;
 
 const GET: &str = "GET / HTTP/1.1\r\n\r\n";
 const HEAD: &str = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n";
@@ -27,33 +29,34 @@ fn hold(line: &str) -> Hold {
     hold_in(line, &[], true).unwrap()
 }
 
+/// `line` holds flags as `pacer serve` takes them.
 fn hold_in(line: &str, classes: &[Class], is_http: bool) -> anyhow::Result<Hold> {
-    #[derive(Parser)]
-    struct Line {
-        #[command(flatten)]
-        args: Args,
-        #[arg(long)]
-        allow: bool,
+    let (mut rules, mut limit) = (Vec::new(), None);
+    for flag in line.split(' ').collect::<Vec<_>>().chunks(2) {
+        match flag {
+            ["--hold", rule] => rules.push(rule.parse().unwrap()),
+            ["--hold-limit", time] => limit = Some(HoldRule::parse_time(time).unwrap()),
+            _ => panic!("unknown flag {flag:?}"),
+        }
     }
-    let line = Line::parse_from(["serve"].into_iter().chain(line.split(' ')));
-    Hold::new(&line.args, classes, is_http).map(Option::unwrap)
+    Hold::new(&rules, None, limit, classes, is_http)
 }
 
 /// The indicators given, and when.
 #[derive(Default)]
 struct Given(RefCell<Vec<Instant>>);
 
-impl Classes for &Given {
-    fn find(&self, cue: Cue<'_>) -> Option<Name> {
-        matches!(cue, Cue::Header(_)).then_some(Name::DEFAULT)
+impl Indicators for &Given {
+    fn classify(&self, event: Event<'_>) -> Option<Name> {
+        matches!(event, Event::ClassHeader(_)).then_some(Name::DEFAULT)
     }
 
-    fn give(&self, _: Name) {
+    fn indicate(&self, _: Name) {
         self.0.borrow_mut().push(Instant::now());
     }
 }
 
-async fn alarm(at: Instant) -> io::Result<()> {
+async fn timer(at: Instant) -> io::Result<()> {
     sleep_until(at).await;
     Ok(())
 }
@@ -98,7 +101,7 @@ async fn play(
     };
     let relay = async {
         let (reader, mut writer) = split(flow);
-        if pump::run(Gate::new(hold, 0), protocol, connect, reader, &mut writer, alarm).await.is_err() {
+        if pump::run(HoldQueue::new(hold, 0), protocol, connect, reader, &mut writer, timer).await.is_err() {
             let _ = writer.write_all(RESET.as_bytes()).await;
         }
     };
@@ -106,11 +109,11 @@ async fn play(
 }
 
 async fn raw(hold: &Hold, client: Script<'_>, server: Script<'_>) -> Vec<(u64, String)> {
-    play(hold, Raw, client, (0, Some(server))).await
+    play(hold, RawTcp, client, (0, Some(server))).await
 }
 
 async fn http(hold: &Hold, client: Script<'_>, server: Script<'_>) -> Vec<(u64, String)> {
-    play(hold, Held::new(&Given::default(), None), client, (0, Some(server))).await
+    play(hold, HeldHttp::new(&Given::default(), None), client, (0, Some(server))).await
 }
 
 #[track_caller]
@@ -124,8 +127,8 @@ async fn nothing_shows_how_long_connecting_writing_or_closing_took() {
     for [connect, head, body, close] in [[0, 1, 1, 1], [30, 31, 40, 49], [2, 3, 48, 49]] {
         let server = [(head, HEAD), (body, "ok"), (close, CLOSE)];
         let server = (connect, Some(&server[..]));
-        assert_sees(&play(&hold, Raw, &client, server).await, &[(50, OK), (50, CLOSE)]);
-        let seen = play(&hold, Held::new(&Given::default(), None), &client, server).await;
+        assert_sees(&play(&hold, RawTcp, &client, server).await, &[(50, OK), (50, CLOSE)]);
+        let seen = play(&hold, HeldHttp::new(&Given::default(), None), &client, server).await;
         assert_sees(&seen, &[(50, OK), (50, CLOSE)]);
     }
     assert_eq!(hold.leaked(), Entry::default());
@@ -135,7 +138,7 @@ async fn nothing_shows_how_long_connecting_writing_or_closing_took() {
 async fn failures_wait_too() {
     let hold = hold("--hold 50ms");
     for at in [1, 49] {
-        assert_sees(&play(&hold, Raw, &[(0, GET)], (at, None)).await, &[(50, RESET), (50, CLOSE)]);
+        assert_sees(&play(&hold, RawTcp, &[(0, GET)], (at, None)).await, &[(50, RESET), (50, CLOSE)]);
         assert_sees(&http(&hold, &[(0, GET)], &[(at, "\0")]).await, &[(50, RESET), (50, CLOSE)]);
     }
 }
@@ -147,9 +150,9 @@ async fn a_back_end_that_leaves_during_an_upload_is_heard_and_the_loss_reported(
     far.write_all(OK.repeat(9).as_bytes()).await.unwrap();
     drop(far);
     let (reader, writer) = split(flow);
-    let relay = pump::run(Gate::new(&hold, 0), Raw, async { Ok(tcp) }, reader, writer, alarm);
+    let relay = pump::run(HoldQueue::new(&hold, 0), RawTcp, async { Ok(tcp) }, reader, writer, timer);
     let client = async {
-        near.write_all(&vec![0; 2 * BUFFER]).await.unwrap();
+        near.write_all(&vec![0; 2 * MAX_BUFFERED]).await.unwrap();
         let mut response = String::new();
         near.read_to_string(&mut response).await.map(|_| response)
     };
@@ -209,7 +212,7 @@ async fn pipelined_requests_take_turns_each_with_its_own_type() {
 async fn a_header_names_its_class_only_when_its_response_leaves() {
     let (hold, given, start) = (hold("--hold 50ms"), Given::default(), Instant::now());
     let server = [(7, "HTTP/1.1 204 No\r\nPacer-Class: default\r\n\r\n"), (8, CLOSE)];
-    play(&hold, Held::new(&given, None), &[(0, GET), (1, CLOSE)], (0, Some(&server))).await;
+    play(&hold, HeldHttp::new(&given, None), &[(0, GET), (1, CLOSE)], (0, Some(&server))).await;
     assert_eq!(given.0.take(), [start + Duration::from_millis(50)]);
 }
 
@@ -231,19 +234,22 @@ async fn an_endless_response_leaves_in_parts_at_the_limit() {
 
 #[tokio::test(start_paused = true)]
 async fn a_large_response_leaves_whole_by_a_bufferful_each_prediction() {
-    let body: String = (0..BUFFER * 5 / 16).map(|number| format!("{number:08}")).collect();
+    let body: String = (0..MAX_BUFFERED * 5 / 16).map(|number| format!("{number:08}")).collect();
     let response = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{body}", body.len());
     let (hold, client, server) = (hold("--hold 50ms"), [(0, GET), (0, CLOSE)], [(9, &*response), (9, CLOSE)]);
     for seen in [raw(&hold, &client, &server).await, http(&hold, &client, &server).await] {
         let sizes: Vec<_> = seen.iter().map(|(at, text)| (*at, text.len())).collect();
-        assert_eq!(sizes, [(50, BUFFER), (100, BUFFER), (150, response.len() - 2 * BUFFER), (150, 0)]);
+        assert_eq!(
+            sizes,
+            [(50, MAX_BUFFERED), (100, MAX_BUFFERED), (150, response.len() - 2 * MAX_BUFFERED), (150, 0)]
+        );
         assert!(seen.into_iter().map(|(_, text)| text).collect::<String>() == response);
     }
     assert_eq!(hold.leaked(), Entry::default());
 }
 
 #[test]
-fn a_prediction_that_can_outgrow_a_class_is_refused_or_doubted() {
+fn a_prediction_that_can_outgrow_a_class_is_refused_or_warned_of() {
     const OWN: &str = "class.own = { delay = '300ms', spacing = '1ms', cells = 8, indicator_at = '150ms' }\n";
     let beside_steady = format!("{OWN}class.steady = {{ steady = true, spacing = '1ms' }}");
     let extending = OWN.replace("indicator_at = '150ms'", "overrun = 'extend', leak_budget = 9");
@@ -270,7 +276,7 @@ fn a_prediction_that_can_outgrow_a_class_is_refused_or_doubted() {
         (&extending, true, "--hold 100ms", ""),
     ] {
         let said = match hold_in(line, &Config::parse(classes, "classes").unwrap().classes, is_http) {
-            Ok(hold) => hold.doubts.into_iter().map(|doubt| doubt.fix).collect(),
+            Ok(hold) => hold.warnings().iter().map(|warning| warning.fix.as_str()).collect(),
             Err(error) => format!("error: {}", error.to_string().rsplit("; ").next().unwrap()),
         };
         assert_eq!(said, outcome, "{line}");

@@ -6,26 +6,27 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use tokio::net::lookup_host;
 
-use super::Refusal;
 use super::destination::{Destination, Host};
-use crate::net::Address;
+use super::status::Refusal;
+use crate::address::Address;
 
-/// One `--allow`.
+/// A destination that SOCKS clients may name, parsed from `HOST:PORT` or `*.DOMAIN:PORT`. After an `=` may follow
+/// the `HOST:PORT` to connect to in its place.
 #[derive(Clone, Debug)]
-pub(crate) struct Rule {
+pub struct AllowRule {
     pattern: Destination,
-    /// Whether it stands for the names below the pattern's, and not for that one.
+    /// Whether it matches the pattern's subdomains, and not the pattern's own name.
     wildcard: bool,
     to: Option<Address>,
 }
 
-impl Rule {
+impl AllowRule {
     /// Where its flows go, as `HOST:PORT`. With a wildcard, that may be no single server.
-    pub(crate) fn target(&self) -> String {
-        self.to.as_ref().map_or_else(|| self.covered(), Address::to_string)
+    pub fn target(&self) -> String {
+        self.to.as_ref().map_or_else(|| self.pattern_text(), Address::to_string)
     }
 
-    fn covered(&self) -> String {
+    fn pattern_text(&self) -> String {
         format!("{}{}", if self.wildcard { "*." } else { "" }, self.pattern)
     }
 
@@ -33,14 +34,14 @@ impl Rule {
         self.pattern.port == destination.port
             && match (&self.pattern.host, &destination.host) {
                 (Host::Name(parent), Host::Name(name)) if self.wildcard => {
-                    name.strip_suffix(parent).is_some_and(|front| front.ends_with('.'))
+                    name.strip_suffix(parent).is_some_and(|labels| labels.ends_with('.'))
                 }
                 (own, host) => own == host,
             }
     }
 
-    /// Of the rules that cover a name, the one with the longest pattern is the most exact.
-    fn exactness(&self) -> usize {
+    /// Of the rules that cover a name, the one with the longest pattern is the most specific, and wins.
+    fn specificity(&self) -> usize {
         match &self.pattern.host {
             Host::Name(name) => name.len(),
             Host::Ip(_) => 0,
@@ -48,7 +49,7 @@ impl Rule {
     }
 }
 
-impl FromStr for Rule {
+impl FromStr for AllowRule {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -71,33 +72,32 @@ impl FromStr for Rule {
     }
 }
 
-/// Every rule, with the addresses of its right side if it has one.
-pub(crate) struct List(Vec<(Rule, Option<Vec<SocketAddr>>)>);
+/// All the destinations that a server allows. It refuses any other.
+pub struct AllowList(Vec<(AllowRule, Option<Vec<SocketAddr>>)>);
 
-impl List {
-    pub(crate) async fn new(rules: &[Rule]) -> Result<Self> {
-        let mut list: Vec<(Rule, _)> = Vec::new();
+impl AllowList {
+    /// Resolves the address after each `=`, once. Fails if two rules have the same pattern.
+    pub async fn new(rules: &[AllowRule]) -> Result<Self> {
+        let mut list: Vec<(AllowRule, _)> = Vec::new();
         for rule in rules {
-            let is_same = |other: &Rule| (&other.pattern, other.wildcard) == (&rule.pattern, rule.wildcard);
+            let is_same =
+                |other: &AllowRule| (&other.pattern, other.wildcard) == (&rule.pattern, rule.wildcard);
             ensure!(
                 !list.iter().any(|(other, _)| is_same(other)),
                 "--allow names {} twice; give it once",
-                rule.covered()
+                rule.pattern_text()
             );
-            let addresses = match &rule.to {
-                Some(to) => Some(to.resolve().await?),
-                None => None,
-            };
+            let addresses = if let Some(to) = &rule.to { Some(to.resolve().await?) } else { None };
             list.push((rule.clone(), addresses));
         }
         Ok(Self(list))
     }
 
-    /// Where a destination is. Its name is looked up only if a rule covers it and does not say.
-    pub(super) async fn locate(&self, destination: &Destination) -> Result<Vec<SocketAddr>, Refusal> {
+    /// A destination's addresses. DNS is asked only if a rule covers the name and gives no address for it.
+    pub(super) async fn resolve(&self, destination: &Destination) -> Result<Vec<SocketAddr>, Refusal> {
         let covering = self.0.iter().filter(|(rule, _)| rule.covers(destination));
         let refusal = if self.0.is_empty() { Refusal::NO_LIST } else { Refusal::NOT_ALLOWED };
-        let (_, addresses) = covering.max_by_key(|(rule, _)| rule.exactness()).ok_or(refusal)?;
+        let (_, addresses) = covering.max_by_key(|(rule, _)| rule.specificity()).ok_or(refusal)?;
         match (addresses, &destination.host) {
             (Some(addresses), _) => Ok(addresses.clone()),
             (None, Host::Ip(ip)) => Ok(vec![SocketAddr::new(*ip, destination.port)]),
@@ -122,7 +122,7 @@ mod tests {
             "127.0.0.1:4",
             "[::1]:5",
         ];
-        let list = List::new(&rules.map(|rule| rule.parse().unwrap())).await.unwrap();
+        let list = AllowList::new(&rules.map(|rule| rule.parse().unwrap())).await.unwrap();
         for (host, port, goes_to) in [
             ("x.y.a.site.test", 443, Some(1)),
             ("a.site.test", 443, Some(2)),
@@ -137,7 +137,7 @@ mod tests {
             ("127.1", 4, None),
         ] {
             let destination = Destination { host: Host::parse(host.as_bytes()).unwrap(), port };
-            let found = list.locate(&destination).await.map(|addresses| addresses[0].port());
+            let found = list.resolve(&destination).await.map(|addresses| addresses[0].port());
             assert_eq!(found, goes_to.ok_or(Refusal::NOT_ALLOWED), "{destination}");
         }
     }
@@ -161,7 +161,7 @@ mod tests {
             "a.test:443=",
             "a.test:443=8443",
         ] {
-            assert!(rule.parse::<Rule>().is_err(), "{rule}");
+            assert!(rule.parse::<AllowRule>().is_err(), "{rule}");
         }
     }
 }

@@ -1,0 +1,73 @@
+//! The client's end: accepts local TCP connections, and relays each through a flow of its own.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use pacer_core::Reason;
+use pacer_user::Client;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
+use tracing::{debug, warn};
+
+use crate::address::Address;
+use crate::relay::{is_reset, open_flow, relay};
+use crate::{socks, tcp};
+
+/// The wait after a failed `accept`. If descriptors have run out, an immediate retry would fail too.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A local TCP port whose connections go through a tunnel.
+pub struct ClientProxy {
+    listener: TcpListener,
+    is_socks: bool,
+}
+
+impl ClientProxy {
+    /// Listens on the first address of `address`. With `is_socks`, each connection starts with a SOCKS5 request.
+    pub async fn bind(address: &Address, is_socks: bool) -> Result<Self> {
+        Ok(Self { listener: tcp::listen(address.resolve().await?[0])?, is_socks })
+    }
+
+    /// The address that it listens on.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Spawns a task for each connection, for ever. For SOCKS, `client` must have dialled with a
+    /// [`socks_key`](crate::socks_key).
+    pub async fn run(&self, client: Arc<Client>) -> Infallible {
+        loop {
+            match self.listener.accept().await {
+                Ok((tcp, from)) => _ = tokio::spawn(forward(tcp, from, Arc::clone(&client), self.is_socks)),
+                Err(error) => {
+                    warn!("cannot accept a connection: {error}");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+    }
+}
+
+async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, is_socks: bool) {
+    let result = if is_socks {
+        socks::client::relay(tcp, from, &client).await
+    } else {
+        async { relay(tcp, open_flow(&client, from)?).await }.await
+    };
+    let never_answered = || client.status().is_ok_and(|status| status.counters.bytes_read == 0);
+    match result {
+        Ok(()) => debug!("the connection from {from} ended cleanly"),
+        Err(error) if !is_socks && is_reset(&error, Reason::Aborted) && never_answered() => warn!(
+            "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
+             its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
+        ),
+        Err(error) if is_reset(&error, Reason::Uncalled) || is_reset(&error, Reason::Unsent) => {
+            warn!("the connection from {from} failed: {error}")
+        }
+        Err(error) => debug!("the connection from {from} was reset: {error}"),
+    }
+}

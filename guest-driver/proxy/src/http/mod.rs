@@ -1,0 +1,182 @@
+//! Traffic indicators for an unmodified HTTP/1.x server: by a request's path, or by a response's header.
+
+mod framing;
+pub(crate) mod held;
+mod indicator;
+pub(crate) mod parser;
+#[cfg(test)]
+mod tests;
+mod tls;
+
+use std::future::pending;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, ready};
+
+use anyhow::Result;
+use pacer_abi::{Class, Name};
+use pacer_user::Stream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+use tracing::warn;
+
+use self::framing::MAX_HEAD;
+use self::held::{HeldHttp, Indicators};
+use self::indicator::Classifier;
+use self::parser::{Event, Parser};
+use crate::hold::{self, Hold};
+use crate::relay::{Filter, relay_through};
+
+/// Parses flows as HTTP/1.x, and gives each response the class that its request's path or its `Pacer-Class` header
+/// names. The header is stripped. A flow that is not valid HTTP is reset.
+pub struct Http(Mutex<Arc<Settings>>);
+
+struct Settings {
+    classifier: Classifier,
+    tls: Option<TlsAcceptor>,
+}
+
+impl Http {
+    /// Reads a `map` of paths to classes, and checks it against `classes`, which errors say are from `classes_file`.
+    /// With `tls`, the PEM files of a certificate chain and its key, it terminates TLS.
+    pub fn load(
+        map: Option<&Path>,
+        tls: Option<(&Path, &Path)>,
+        classes: &[Class],
+        classes_file: &Path,
+    ) -> Result<Self> {
+        let classifier = Classifier::new(map, classes, classes_file)?;
+        let tls = tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?;
+        Ok(Self(Mutex::new(Arc::new(Settings { classifier, tls }))))
+    }
+
+    /// Takes the map and certificate of `next`. An open flow uses the new map from its next request.
+    pub fn replace(&self, next: Self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = next.settings();
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        Arc::clone(&self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Like [`crate::relay::relay`], to the server that `connect` reaches.
+    pub(crate) async fn relay(
+        &self,
+        connect: impl Future<Output = io::Result<TcpStream>>,
+        flow: Stream,
+        hold: Option<&Hold>,
+    ) -> io::Result<()> {
+        let shared = HttpFlow { http: self, flow: &flow, hold, parser: Mutex::new(Parser::new()) };
+        let Some(tls) = self.settings().tls.clone() else { return shared.relay(connect, &flow, &flow).await };
+        let stream = tls.accept(&flow).await.inspect_err(|error| {
+            if error.kind() == ErrorKind::InvalidData {
+                warn!("reset a flow: its TLS handshake failed: {error}");
+            }
+        })?;
+        let (reader, writer) = tokio::io::split(stream);
+        shared.relay(connect, reader, writer).await
+    }
+}
+
+/// What the two directions of one flow share.
+struct HttpFlow<'a> {
+    http: &'a Http,
+    flow: &'a Stream,
+    hold: Option<&'a Hold>,
+    parser: Mutex<Parser>,
+}
+
+impl HttpFlow<'_> {
+    async fn relay(
+        &self,
+        connect: impl Future<Output = io::Result<TcpStream>>,
+        reader: impl AsyncRead + Unpin,
+        writer: impl AsyncWrite + Unpin,
+    ) -> io::Result<()> {
+        if let Some(hold) = self.hold {
+            let held = HeldHttp::new(self, self.flow.tunnel().map(|tunnel| tunnel.class.name));
+            return hold::relay(hold, connect, self.flow, reader, writer, held).await;
+        }
+        let (mut requests, mut read_early) = (RequestReader { shared: self, reader }, Vec::new());
+        // Parse requests while connecting, so that a back end that is slow to accept cannot make the
+        // map's indicator late.
+        let read_ahead = async {
+            (&mut requests).take(MAX_HEAD as u64).read_to_end(&mut read_early).await?;
+            pending().await
+        };
+        let tcp = tokio::select! {
+            tcp = connect => tcp?,
+            failure = read_ahead => return failure,
+        };
+        let responses = ResponseFilter { shared: self, output: Vec::new() };
+        relay_through(tcp, self.flow, io::Cursor::new(read_early).chain(requests), writer, responses).await
+    }
+
+    fn on_event(&self, event: Event<'_>) {
+        if let Some(class) = self.classify(event) {
+            self.indicate(class);
+        }
+    }
+
+    fn parser(&self) -> MutexGuard<'_, Parser> {
+        self.parser.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Indicators for &HttpFlow<'_> {
+    fn classify(&self, event: Event<'_>) -> Option<Name> {
+        self.http.settings().classifier.classify(event)
+    }
+
+    fn indicate(&self, class: Name) {
+        self.http.settings().classifier.indicate(self.flow, class);
+    }
+}
+
+/// Parses the client's bytes as they are read, and leaves them unchanged.
+struct RequestReader<'a, R> {
+    shared: &'a HttpFlow<'a>,
+    reader: R,
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for RequestReader<'_, R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let (shared, start) = (self.shared, buffer.filled().len());
+        ready!(Pin::new(&mut self.reader).poll_read(cx, buffer))?;
+        let result =
+            (shared.parser()).handle_request(&buffer.filled()[start..], &mut |event| shared.on_event(event));
+        Poll::Ready(result.map_err(|error| {
+            // A read that fails must not have filled anything.
+            buffer.set_filled(start);
+            error.reject("request")
+        }))
+    }
+}
+
+/// Parses the server's bytes, and strips `Pacer-Class`.
+struct ResponseFilter<'a> {
+    shared: &'a HttpFlow<'a>,
+    output: Vec<u8>,
+}
+
+impl Filter for ResponseFilter<'_> {
+    fn apply<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
+        let shared = self.shared;
+        self.output.clear();
+        (shared.parser())
+            .handle_response(bytes, &mut self.output, &mut |event| shared.on_event(event))
+            .map_err(|error| error.reject("response"))?;
+        Ok(&self.output)
+    }
+
+    fn end(&mut self) -> io::Result<()> {
+        self.shared.parser().handle_response_end().map_err(|error| error.reject("response"))
+    }
+}

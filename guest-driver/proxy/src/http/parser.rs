@@ -1,0 +1,222 @@
+//! Parses both directions of an HTTP/1.x connection, finds its indicators and strips `Pacer-Class`.
+//!
+//! There is no I/O here. Requests pass unchanged. A response's head is held until it is whole.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::framing::{Body, Framer, MAX_HEAD, ParseError, Piece, header_slots, lines};
+
+const CLASS_FIELD: &[u8] = b"pacer-class:";
+/// The most requests that may await their responses.
+pub(super) const MAX_PIPELINED: usize = 1 << 16;
+
+/// What the parser found. A path or a header may name the class of the current response; the latest one wins.
+#[derive(Clone, Copy)]
+pub(crate) enum Event<'a> {
+    /// A request's path and query.
+    RequestPath(&'a [u8]),
+    /// The value of a response's `Pacer-Class`.
+    ClassHeader(&'a [u8]),
+    /// A request is complete.
+    RequestEnd,
+    /// A request's response ends at this length of the output. One that switches protocols ends with its head.
+    ResponseEnd(usize),
+}
+
+/// What a request means for the framing of its response.
+#[derive(Clone, Copy, Default)]
+struct PendingRequest {
+    head: bool,
+    connect: bool,
+    upgrade: bool,
+}
+
+impl PendingRequest {
+    fn may_switch(&self) -> bool {
+        self.connect || self.upgrade
+    }
+}
+
+pub(super) struct Parser {
+    requests: Framer,
+    responses: Framer,
+    unanswered: VecDeque<PendingRequest>,
+    /// The path of a request whose body is still coming, unless a header has overruled it.
+    upload_path: Option<Vec<u8>>,
+    /// What followed a request to switch protocols. Only the response tells whether it is HTTP.
+    after_upgrade: Vec<u8>,
+    /// A request's head has been parsed, and its [`Event::RequestEnd`] is still to come.
+    in_request: bool,
+    /// Likewise for the final response to a request.
+    in_response: bool,
+    has_switched: bool,
+}
+
+impl Parser {
+    pub(super) fn new() -> Self {
+        Self {
+            requests: Framer::requests(),
+            responses: Framer::responses(),
+            unanswered: VecDeque::new(),
+            upload_path: None,
+            after_upgrade: Vec::new(),
+            in_request: false,
+            in_response: false,
+            has_switched: false,
+        }
+    }
+
+    /// Parses bytes from the client, before the server gets them.
+    pub(super) fn handle_request(
+        &mut self,
+        mut input: &[u8],
+        emit: &mut impl FnMut(Event<'_>),
+    ) -> Result<(), ParseError> {
+        loop {
+            if self.requests.is_between_messages() {
+                // A long body takes several exchanges, and the response travels in the last.
+                if let Some(path) = self.upload_path.take() {
+                    emit(Event::RequestPath(&path));
+                }
+                if mem::take(&mut self.in_request) {
+                    emit(Event::RequestEnd);
+                }
+                if self.unanswered.back().is_some_and(PendingRequest::may_switch) {
+                    if self.after_upgrade.len() + input.len() > MAX_HEAD {
+                        return Err(ParseError::Backlog);
+                    }
+                    self.after_upgrade.extend_from_slice(input);
+                    return Ok(());
+                }
+            }
+            match self.requests.next(&mut input)? {
+                Some(Piece::Head(head)) => self.request_head(&head, emit)?,
+                Some(Piece::Trailers(_) | Piece::Other(_)) => {}
+                None => return Ok(()),
+            }
+        }
+    }
+
+    /// Appends to `output` what the client is to get of these bytes from the server.
+    pub(super) fn handle_response(
+        &mut self,
+        mut input: &[u8],
+        output: &mut Vec<u8>,
+        emit: &mut impl FnMut(Event<'_>),
+    ) -> Result<(), ParseError> {
+        while let Some(piece) = self.responses.next(&mut input)? {
+            match piece {
+                Piece::Head(head) => {
+                    if let Some(class) = strip_class(&head, output) {
+                        // If several requests are unanswered, this response is to an earlier one than the upload.
+                        if self.unanswered.len() == 1 {
+                            self.upload_path = None;
+                        }
+                        emit(Event::ClassHeader(class));
+                    }
+                    self.response_head(&head, emit)?;
+                }
+                // The body has been written, so it is too late to name a class.
+                Piece::Trailers(trailers) => _ = strip_class(&trailers, output),
+                Piece::Other(bytes) => output.extend_from_slice(&bytes),
+            }
+            if (self.has_switched || self.responses.is_between_messages()) && mem::take(&mut self.in_response)
+            {
+                emit(Event::ResponseEnd(output.len()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the client has sent anything since its last whole request.
+    pub(super) fn is_inside_request(&self) -> bool {
+        !self.requests.is_between_messages()
+            || self.requests.has_partial_piece()
+            || !self.after_upgrade.is_empty()
+    }
+
+    /// Fails if the server's stream ended inside a head, a chunk's size line or trailers.
+    pub(super) fn handle_response_end(&self) -> Result<(), ParseError> {
+        if self.responses.has_partial_piece() { Err(ParseError::Truncated) } else { Ok(()) }
+    }
+
+    fn request_head(&mut self, head: &[u8], emit: &mut impl FnMut(Event<'_>)) -> Result<(), ParseError> {
+        let mut fields = header_slots(head);
+        let mut request = httparse::Request::new(&mut fields);
+        request.parse(head)?;
+        let body = Body::declared(request.version, request.headers)?.unwrap_or(Body::Length(0));
+        if body == Body::UntilClose {
+            return Err(ParseError::Length);
+        }
+        if self.unanswered.len() == MAX_PIPELINED {
+            return Err(ParseError::Backlog);
+        }
+        self.unanswered.push_back(PendingRequest {
+            head: request.method == Some("HEAD"),
+            connect: request.method == Some("CONNECT"),
+            upgrade: request.headers.iter().any(|field| field.name.eq_ignore_ascii_case("upgrade")),
+        });
+        self.requests.expect(body);
+        self.in_request = true;
+        if let Some(path) = request.path.and_then(path_of) {
+            emit(Event::RequestPath(&path));
+            self.upload_path = (body != Body::Length(0)).then_some(path);
+        }
+        Ok(())
+    }
+
+    fn response_head(&mut self, head: &[u8], emit: &mut impl FnMut(Event<'_>)) -> Result<(), ParseError> {
+        let mut fields = header_slots(head);
+        let mut response = httparse::Response::new(&mut fields);
+        response.parse(head)?;
+        let status = response.code.unwrap_or_default();
+        if matches!(status, 100 | 102..200) {
+            self.responses.expect(Body::Length(0));
+            return Ok(());
+        }
+        // A server may send a response without a request, such as 408.
+        self.in_response = !self.unanswered.is_empty();
+        let request = self.unanswered.pop_front().unwrap_or_default();
+        let body = match status {
+            101 if !request.upgrade => return Err(ParseError::UnrequestedUpgrade),
+            101 | 200..300 if status == 101 || request.connect => {
+                self.requests.expect(Body::UntilClose);
+                self.has_switched = true;
+                Body::UntilClose
+            }
+            _ if request.head || matches!(status, 204 | 304) => Body::Length(0),
+            _ => Body::declared(response.version, response.headers)?.unwrap_or(Body::UntilClose),
+        };
+        self.responses.expect(body);
+        if request.may_switch() {
+            let after_upgrade = mem::take(&mut self.after_upgrade);
+            self.handle_request(&after_upgrade, emit)?;
+        }
+        Ok(())
+    }
+}
+
+/// The path and query of a target in origin or absolute form (RFC 9112 §3.2).
+fn path_of(target: &str) -> Option<Vec<u8>> {
+    if target.starts_with('/') {
+        return Some(target.into());
+    }
+    let (_, rest) = target.split_once("://")?;
+    let path = rest.trim_start_matches(|letter| letter != '/' && letter != '?');
+    Some(format!("/{}", path.strip_prefix('/').unwrap_or(path)).into())
+}
+
+/// Appends all lines of `block` but its `Pacer-Class` fields, and returns the value of the last of those.
+///
+/// A field is one line: the parser refuses folded ones, and white space before the colon.
+fn strip_class<'a>(block: &'a [u8], output: &mut Vec<u8>) -> Option<&'a [u8]> {
+    let mut class = None;
+    for line in lines(block) {
+        match line.split_at_checked(CLASS_FIELD.len()) {
+            Some((name, value)) if name.eq_ignore_ascii_case(CLASS_FIELD) => class = Some(value.trim_ascii()),
+            _ => output.extend_from_slice(line),
+        }
+    }
+    class
+}

@@ -1,0 +1,28 @@
+//! The data path of `pacer serve` and `pacer connect`: relays TCP connections through a tunnel.
+//!
+//! A [`ClientProxy`] opens a flow for each local TCP connection, and a [`ServerProxy`] connects each flow to a back
+//! end. The caller owns the tunnel's two ends, a [`pacer_user::Client`] and a [`pacer_user::Listener`]. A clean end
+//! of stream is passed on only after every byte; any other ending is a reset.
+//!
+//! Events are logged through `tracing`. Messages name a setting by its flag in the `pacer` command.
+
+mod address;
+mod class;
+mod client;
+mod hold;
+mod http;
+mod relay;
+mod server;
+mod socks;
+mod stdio;
+mod tcp;
+#[cfg(test)]
+mod tests;
+
+pub use crate::address::Address;
+pub use crate::client::ClientProxy;
+pub use crate::hold::{Hold, HoldRule, HoldWarning};
+pub use crate::http::Http;
+pub use crate::server::ServerProxy;
+pub use crate::socks::{AllowList, AllowRule, listener_keys, socks_key};
+pub use crate::stdio::relay_stdio;

@@ -1,0 +1,90 @@
+//! The server's end: accepts flows, and relays each to a back end.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use pacer_user::{Listener, Stream, TunnelInfo};
+use tracing::{debug, warn};
+
+use crate::address::Address;
+use crate::hold::{self, Hold, RawTcp};
+use crate::http::Http;
+use crate::relay::relay;
+use crate::socks::{self, AllowList};
+use crate::tcp::connect;
+
+/// Where a server's flows go, and what is done to them on the way.
+pub struct ServerProxy {
+    backend: Option<Vec<SocketAddr>>,
+    allowed: AllowList,
+    http: Option<Http>,
+    hold: Option<Hold>,
+}
+
+impl ServerProxy {
+    /// A SOCKS client's flows go to the destinations that they name, if `allowed`. All others go to `backend`,
+    /// which is resolved once, here; `http` and `hold` apply only to those.
+    pub async fn new(
+        backend: Option<&Address>,
+        allowed: AllowList,
+        http: Option<Http>,
+        hold: Option<Hold>,
+    ) -> Result<Self> {
+        let backend = if let Some(backend) = backend { Some(backend.resolve().await?) } else { None };
+        Ok(Self { backend, allowed, http, hold })
+    }
+
+    /// The HTTP settings, to [`replace`](Http::replace) on a reload.
+    pub fn http(&self) -> Option<&Http> {
+        self.http.as_ref()
+    }
+
+    /// The predictions, to ask what they have [`leaked`](Hold::leaked).
+    pub fn hold(&self) -> Option<&Hold> {
+        self.hold.as_ref()
+    }
+
+    /// Spawns a task for each flow, until `listener` fails. Its keys must be the
+    /// [`listener_keys`](crate::listener_keys) of each client, one pair after another.
+    pub async fn run(self: Arc<Self>, listener: &Listener) -> io::Result<Infallible> {
+        loop {
+            let (flow, tunnel) = listener.accept().await?;
+            flow.set_abort_on_drop(true);
+            tokio::spawn(Arc::clone(&self).forward(flow, tunnel));
+        }
+    }
+
+    async fn forward(self: Arc<Self>, flow: Stream, tunnel: TunnelInfo) {
+        let peer = tunnel.peer;
+        let result = if socks::is_socks_tunnel(&tunnel) {
+            socks::server::relay(flow, peer, &self.allowed).await
+        } else if let Some(to) = &self.backend {
+            self.relay(flow, peer, to).await
+        } else {
+            return warn!(
+                "reset a flow from {peer}: it names no destination; give `pacer connect` --socks, or this \
+                 server --to"
+            );
+        };
+        match result {
+            Ok(()) => debug!("a flow from {peer} ended cleanly"),
+            Err(error) => debug!("a flow from {peer} was reset: {error}"),
+        }
+    }
+
+    async fn relay(&self, flow: Stream, peer: SocketAddr, to: &[SocketAddr]) -> io::Result<()> {
+        let tcp = async {
+            connect(to).await.inspect_err(|error| {
+                warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", to[0]);
+            })
+        };
+        match (&self.http, &self.hold) {
+            (Some(http), hold) => http.relay(tcp, flow, hold.as_ref()).await,
+            (None, Some(hold)) => hold::relay(hold, tcp, &flow, &flow, &flow, RawTcp).await,
+            (None, None) => relay(tcp.await?, flow).await,
+        }
+    }
+}

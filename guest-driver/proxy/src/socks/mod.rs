@@ -1,0 +1,43 @@
+//! Flows that name their destination: `connect --socks` at one end, and `serve --allow` at the other.
+//!
+//! Whether a flow starts with a destination is never guessed from its bytes. A SOCKS client dials with a key
+//! derived from its own, so the handshake settles it for the whole tunnel, and nothing that an application
+//! writes into a plain tunnel can pass for a destination.
+//!
+//! ```text
+//! up:    version (1)  port (2 bytes, big-endian)  length (1 byte)  host  the application's bytes
+//! down:  status (1 byte: 0, or a refusal)  the destination's bytes
+//! ```
+//!
+//! Each header is sent together with the bytes after it, and the client does not wait for the status: in an exchange
+//! class, a header on its own would cost a whole exchange.
+
+mod allow;
+pub(crate) mod client;
+mod destination;
+pub(crate) mod server;
+mod status;
+
+use pacer_user::{Key, TunnelInfo};
+use ring::hmac;
+
+pub use self::allow::{AllowList, AllowRule};
+
+/// The key that the holder of `key` dials with to use SOCKS.
+pub fn socks_key(key: &Key) -> Key {
+    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key.0), b"pacer destinations");
+    let mut derived = Key::default();
+    derived.0.copy_from_slice(tag.as_ref());
+    derived
+}
+
+/// The two keys that a server installs for one client: `key`, and then its [`socks_key`]. A server that allows no
+/// destination needs both too, to tell a SOCKS client why it is refused.
+pub fn listener_keys(key: &Key) -> [Key; 2] {
+    [*key, socks_key(key)]
+}
+
+/// Whether a tunnel was dialled with the second of its client's [`listener_keys`].
+pub(crate) fn is_socks_tunnel(tunnel: &TunnelInfo) -> bool {
+    tunnel.key % 2 == 1
+}

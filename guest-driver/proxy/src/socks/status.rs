@@ -1,0 +1,35 @@
+//! The byte with which a server accepts or refuses a destination.
+
+use std::fmt;
+
+/// The status ahead of a destination's bytes.
+pub(super) const ACCEPTED: u8 = 0;
+
+/// Any other status. No bytes follow it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Refusal(pub(super) u8);
+
+impl Refusal {
+    pub(super) const VERSION: Self = Self(1);
+    pub(super) const MALFORMED: Self = Self(2);
+    pub(super) const NO_LIST: Self = Self(3);
+    pub(super) const NOT_ALLOWED: Self = Self(4);
+    pub(super) const UNRESOLVED: Self = Self(5);
+    pub(super) const UNREACHABLE: Self = Self(6);
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match *self {
+            Self::VERSION => "the two ends name destinations differently; run the same Pacer at both",
+            Self::MALFORMED => "the destination is not a host and a port",
+            Self::NO_LIST => "`pacer serve` has no --allow; give it one, or connect without --socks",
+            Self::NOT_ALLOWED => "no --allow of `pacer serve` covers it",
+            Self::UNRESOLVED => "the server cannot resolve the name",
+            Self::UNREACHABLE => "the server cannot connect to it",
+            Self(code) => return write!(f, "reason {code}, which takes a newer Pacer to explain"),
+        })
+    }
+}
+
+impl std::error::Error for Refusal {}
