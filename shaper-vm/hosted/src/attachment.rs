@@ -19,7 +19,7 @@ const TAG: &str = "pacer-attach-1";
 const MESSAGE_SIZE: usize = 80;
 const DESCRIPTOR_SPACE: usize = rustix::cmsg_space!(ScmRights(3));
 
-/// A guest's ends of one tenancy.
+/// The descriptors that a guest holds.
 #[derive(Debug)]
 pub struct Attachment {
     /// The region, for [`Mapping::new`](crate::Mapping::new).
@@ -37,7 +37,7 @@ pub struct Attachment {
 impl Attachment {
     /// A region that no shaper serves, for a guest to hold while it has none.
     pub fn vacant(address: SocketAddr) -> io::Result<Self> {
-        let region = crate::sealed_region(size_of::<pacer_abi::layout::Header>() / size_of::<u64>())?;
+        let region = crate::region::sealed_region(size_of::<pacer_abi::layout::Header>() / size_of::<u64>())?;
         Ok(Self { region, wake: None, doorbell: None, address })
     }
 
@@ -116,7 +116,7 @@ mod tests {
     use std::io::Write;
 
     use super::*;
-    use crate::signal::Signal;
+    use crate::notifier::Notifier;
     use crate::{Mapping, sealed_region};
 
     #[test]
@@ -124,7 +124,7 @@ mod tests {
         let (near, far) = UnixStream::pair().unwrap();
         let longest = "[ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff%4294967295]:65535";
         for (address, outward) in [("127.0.0.1:1", false), (longest, true)] {
-            let (wake, bell) = (Signal::new().unwrap(), Signal::new().unwrap());
+            let (wake, bell) = (Notifier::new().unwrap(), Notifier::new().unwrap());
             let sent = Attachment {
                 region: sealed_region(16).unwrap(),
                 wake: Some(wake.watcher().unwrap()),
@@ -136,7 +136,7 @@ mod tests {
             assert_eq!(got.address, sent.address);
             assert_eq!(Mapping::new(&got.region).unwrap().len(), 16);
 
-            wake.raise();
+            wake.notify();
             assert!(got.wait(Duration::ZERO).unwrap());
             assert!(!got.wait(Duration::ZERO).unwrap());
             got.ring().unwrap();

@@ -44,12 +44,12 @@ pub(crate) fn timespec(time: Nanos) -> Timespec {
 
 /// One moment on both clocks.
 #[derive(Clone, Copy)]
-pub(crate) struct Moment {
+pub(crate) struct ClockPair {
     monotonic: Nanos,
     wall: Nanos,
 }
 
-impl Moment {
+impl ClockPair {
     pub(crate) fn now() -> Self {
         // An interrupt between the readings looks like a step, which is safe but costs precision.
         let attempt = || {
@@ -72,18 +72,18 @@ impl Moment {
 /// Whatever the wall clock does, the results are in order and never in the future. After a step,
 /// datagrams count as arriving when they are read, until those queued across it are gone.
 pub(crate) struct Stamps {
-    read_at: Moment,
+    read_at: ClockPair,
     latest: Nanos,
     stepped: bool,
 }
 
 impl Stamps {
-    pub(crate) fn new(now: Moment) -> Self {
+    pub(crate) fn new(now: ClockPair) -> Self {
         Self { read_at: now, latest: now.monotonic, stepped: false }
     }
 
     /// The socket has just been read.
-    pub(crate) fn read_at(&mut self, now: Moment) {
+    pub(crate) fn read_at(&mut self, now: ClockPair) {
         let drift = now.offset().wrapping_sub(self.read_at.offset()).cast_signed();
         self.stepped |= drift.unsigned_abs() > STEP;
         self.read_at = now;
@@ -109,8 +109,8 @@ mod tests {
     const WALL: Nanos = 1_800_000_000 * SECOND;
     const MS: Nanos = 1_000_000;
 
-    fn moment(monotonic: Nanos, step: i64) -> Moment {
-        Moment { monotonic, wall: (WALL + monotonic).wrapping_add_signed(step) }
+    fn moment(monotonic: Nanos, step: i64) -> ClockPair {
+        ClockPair { monotonic, wall: (WALL + monotonic).wrapping_add_signed(step) }
     }
 
     #[test]

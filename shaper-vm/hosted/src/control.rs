@@ -9,12 +9,12 @@ use pacer_abi::Ledger;
 use pacer_engine::{TenantConfig, TenantId};
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use crate::signal::Signal;
+use crate::notifier::Notifier;
 use crate::status::Standing;
 use crate::tenant::Resources;
 
 /// How often a caller checks that there is still a thread to answer it.
-const PATIENCE: Duration = Duration::from_millis(100);
+const LIVENESS_CHECK: Duration = Duration::from_millis(100);
 
 pub(crate) enum Request {
     Add {
@@ -23,7 +23,7 @@ pub(crate) enum Request {
         generation: u64,
     },
     Remove(TenantId),
-    /// The caller brings the room for the answer.
+    /// The caller allocates the vector, so that the epoch thread need not.
     Census(Vec<Standing>),
     Ledger,
     Drain,
@@ -40,47 +40,47 @@ pub(crate) enum Reply {
     Draining(usize),
 }
 
-/// A channel for one request at a time. Sending one raises `attention`.
-pub(crate) fn channel(attention: Arc<Signal>) -> (Caller, Desk) {
-    let ((ask, asked), (answer, answered)) = (RingBuffer::new(1), RingBuffer::new(1));
+/// A channel for one request at a time. Sending one notifies `wakeup`.
+pub(crate) fn channel(wakeup: Arc<Notifier>) -> (ControlClient, ControlQueue) {
+    let ((request_tx, request_rx), (reply_tx, reply_rx)) = (RingBuffer::new(1), RingBuffer::new(1));
     (
-        Caller { requests: ask, replies: answered, attention },
-        Desk { requests: asked, replies: answer, caller: None },
+        ControlClient { requests: request_tx, replies: reply_rx, wakeup },
+        ControlQueue { requests: request_rx, replies: reply_tx, caller: None },
     )
 }
 
-pub(crate) struct Caller {
+pub(crate) struct ControlClient {
     requests: Producer<(Request, Thread)>,
     replies: Consumer<Reply>,
-    attention: Arc<Signal>,
+    wakeup: Arc<Notifier>,
 }
 
-impl Caller {
+impl ControlClient {
     /// Sends a request without waiting. Returns `None` if the last one was never taken.
-    pub(crate) fn tell(&mut self, request: Request) -> Option<()> {
+    pub(crate) fn send(&mut self, request: Request) -> Option<()> {
         self.requests.push((request, thread::current())).ok()?;
-        self.attention.raise();
+        self.wakeup.notify();
         Some(())
     }
 
-    /// Returns `None` if `server` has ended.
-    pub(crate) fn ask(&mut self, request: Request, server: &JoinHandle<()>) -> Option<Reply> {
-        self.tell(request)?;
+    /// Sends a request and waits for its reply. Returns `None` if `server` has ended.
+    pub(crate) fn call(&mut self, request: Request, server: &JoinHandle<()>) -> Option<Reply> {
+        self.send(request)?;
         while self.replies.is_empty() && !server.is_finished() {
-            thread::park_timeout(PATIENCE);
+            thread::park_timeout(LIVENESS_CHECK);
         }
         self.replies.pop().ok()
     }
 }
 
 /// The epoch thread's end.
-pub(crate) struct Desk {
+pub(crate) struct ControlQueue {
     requests: Consumer<(Request, Thread)>,
     replies: Producer<Reply>,
     caller: Option<Thread>,
 }
 
-impl Desk {
+impl ControlQueue {
     pub(crate) fn next(&mut self) -> Option<Request> {
         let (request, caller) = self.requests.pop().ok()?;
         self.caller = Some(caller);
@@ -88,7 +88,7 @@ impl Desk {
     }
 
     /// Answers the last request, if it is still unanswered.
-    pub(crate) fn answer(&mut self, reply: Reply) {
+    pub(crate) fn reply(&mut self, reply: Reply) {
         if let Some(caller) = self.caller.take()
             && self.replies.push(reply).is_ok()
         {

@@ -1,7 +1,7 @@
 //! The Pacer shaper as a Linux process.
 //!
-//! A [`Shaper`] is two threads. The *epoch thread* owns the engine and the sockets: it prepares a
-//! batch, holds it until a boundary, sends it, reads what has arrived and wakes the guests. It takes
+//! A [`Shaper`] is two threads. The *epoch thread* owns the engine and the sockets, and runs the loop of
+//! [`pacer_epoch`] over them. It takes
 //! no lock and allocates nothing per packet. The *worker* does key agreement and logging. Whoever
 //! calls [`Shaper::add_tenant`] does the slow part of that, and gets an [`Attachment`] to hand to the
 //! guest, in this process or another.
@@ -9,14 +9,14 @@
 mod attachment;
 mod clock;
 mod control;
-mod epoch;
 mod net;
+mod notifier;
+mod platform;
 mod poller;
 mod region;
 mod rehearsal;
 mod settings;
 mod shaper;
-mod signal;
 mod status;
 mod tenant;
 mod tuning;

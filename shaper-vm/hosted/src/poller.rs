@@ -9,27 +9,27 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::clock::{Monotonic, timespec};
-use crate::signal::Signal;
+use crate::notifier::Notifier;
 use crate::tenant::Resources;
 
 /// The most sources served at once. The kernel rotates those that stay ready, so none starves.
 const EVENTS: usize = 32;
 
 /// The token of whatever is not a socket.
-const SIGNAL: u64 = u64::MAX;
+const NOTIFIER: u64 = u64::MAX;
 
 /// An epoll set, so that the work follows the tenants with traffic and not all those attached.
 pub(crate) struct Poller(OwnedFd);
 
 impl Poller {
-    pub(crate) fn new(attention: &Signal) -> io::Result<Self> {
+    pub(crate) fn new(wakeup: &Notifier) -> io::Result<Self> {
         let poller = Self(epoll::create(CreateFlags::CLOEXEC)?);
-        poller.watch(attention)?;
+        poller.watch(wakeup)?;
         Ok(poller)
     }
 
-    fn watch(&self, signal: &Signal) -> io::Result<()> {
-        Ok(epoll::add(&self.0, signal, EventData::new_u64(SIGNAL), EventFlags::IN | EventFlags::ET)?)
+    fn watch(&self, notifier: &Notifier) -> io::Result<()> {
+        Ok(epoll::add(&self.0, notifier, EventData::new_u64(NOTIFIER), EventFlags::IN | EventFlags::ET)?)
     }
 
     /// Watches a tenant, whose socket will be reported as `index`.
@@ -53,30 +53,26 @@ impl Poller {
         }
     }
 
-    /// Sleeps until `deadline` and returns `false`, or returns `true` as soon as it has cause to look.
-    pub(crate) fn wait(&self, deadline: Nanos) -> bool {
+    /// Sleeps until `deadline`, or until a source is ready.
+    pub(crate) fn wait(&self, deadline: Nanos) {
         // `ppoll`, because `epoll_wait` counts in milliseconds. A thread that is not real-time may
         // oversleep by a thousandth of its timeout, so a long sleep is taken in shrinking parts.
-        loop {
-            let left = deadline.saturating_sub(Monotonic.now());
-            if left == 0 {
-                return false;
-            }
+        while let left @ 1.. = deadline.saturating_sub(Monotonic.now()) {
             let part = if left > 5_000_000 { left - left / 128 } else { left };
             if poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&timespec(part))) != Ok(0) {
-                return true;
+                return;
             }
         }
     }
 
     /// Calls `readable` with the index of each socket that has datagrams and with the number of
-    /// sources that are ready. Says whether there were any, signals included.
+    /// sources that are ready. Says whether there were any, notifiers included.
     pub(crate) fn ready(&self, mut readable: impl FnMut(usize, usize)) -> bool {
         let mut events = [MaybeUninit::uninit(); EVENTS];
         let Ok((events, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) else {
             return false;
         };
-        for event in events.iter().filter(|event| event.data.u64() != SIGNAL) {
+        for event in events.iter().filter(|event| event.data.u64() != NOTIFIER) {
             readable(usize::try_from(event.data.u64()).unwrap_or(usize::MAX), events.len());
         }
         !events.is_empty()

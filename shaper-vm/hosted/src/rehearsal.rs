@@ -5,24 +5,17 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
 use pacer_abi::Nanos;
 use pacer_engine::Batch;
-use pacer_timing::{Clock, Departure, Gate, Noise};
+use pacer_epoch::Staged;
+use pacer_timing::{Clock, Departure, Noise, ReleaseBarrier};
 
-use crate::Settings;
 use crate::clock::Monotonic;
 use crate::net::{Datagram, Outbox, Socket};
+use crate::settings::Settings;
 use crate::tuning::Tuning;
-
-struct Sender(Socket);
-
-impl AsMut<Socket> for Sender {
-    fn as_mut(&mut self) -> &mut Socket {
-        &mut self.0
-    }
-}
 
 /// A thread that is tuned as an epoch thread is, and sockets on loopback for it to send to.
 pub struct Rehearsal {
-    sender: [Sender; 1],
+    sender: [Socket; 1],
     outbox: Outbox,
     sinks: Vec<(UdpSocket, SocketAddr)>,
     tuning: Tuning,
@@ -30,18 +23,18 @@ pub struct Rehearsal {
 
 impl Rehearsal {
     /// How long before its margin a shaper starts to prepare a batch.
-    pub const HEAD_START: Nanos = crate::epoch::HEAD_START;
+    pub const HEAD_START: Nanos = pacer_epoch::HEAD_START;
 
-    /// Gives the calling thread the core and the priority in `settings`, for good. It primes the kernel's send
+    /// Gives the calling thread the core and the priority in `settings`, permanently. It primes the kernel's send
     /// path only if they say to spin.
     pub fn new(settings: &Settings, peers: usize) -> io::Result<Self> {
         let bind = || UdpSocket::bind((Ipv4Addr::LOCALHOST, 0));
         let sink = |_| bind().and_then(|socket| socket.local_addr().map(|address| (socket, address)));
         Ok(Self {
-            sender: [Sender(Socket::new(bind()?, settings.offload, false, peers)?)],
+            sender: [Socket::new(bind()?, settings.offload, false, peers)?],
             outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
             sinks: (0..peers).map(sink).collect::<io::Result<_>>()?,
-            tuning: Tuning::apply(settings),
+            tuning: Tuning::apply(settings.core, settings.realtime),
         })
     }
 
@@ -75,27 +68,28 @@ impl Rehearsal {
         self.sinks.iter().map(|(socket, _)| socket)
     }
 
-    /// Deals a batch out among the sockets, whatever its addresses say, and returns when it was ready to leave.
+    /// Sends a batch to the sockets in turn, whatever its addresses say, and returns when it was ready to leave.
     pub fn send(&mut self, batch: &Batch) -> io::Result<Nanos> {
         self.load(batch);
-        let ready = self.outbox.stage(&mut self.sender, batch.bytes(), Monotonic.now());
-        let staged = Monotonic.now();
-        ready.send(&mut self.sender).last.map_or(Ok(staged), |(_, error)| Err(error))
+        let staged = self.outbox.stage(&mut self.sender, batch.bytes(), Monotonic.now());
+        let ready = Monotonic.now();
+        staged.send();
+        self.outbox.refused.take().map_or(Ok(ready), |refused| Err(refused.error))
     }
 
-    /// As [`Self::send`], through a gate on the shaper's clock.
+    /// As [`Self::send`], through a barrier on the shaper's clock.
     pub fn release(
         &mut self,
         batch: &Batch,
-        gate: &mut Gate,
+        barrier: &mut ReleaseBarrier,
         started: Nanos,
         boundary: Nanos,
         noise: Noise,
     ) -> io::Result<Departure> {
         self.load(batch);
-        let ready = self.outbox.stage(&mut self.sender, batch.bytes(), boundary);
-        let (departure, refused) = ready.release(&mut self.sender, gate, started, boundary, noise);
-        refused.last.map_or(Ok(departure), |(_, error)| Err(error))
+        let staged = self.outbox.stage(&mut self.sender, batch.bytes(), boundary);
+        let departure = pacer_epoch::release(staged, barrier, &Monotonic, started, boundary, noise);
+        self.outbox.refused.take().map_or(Ok(departure), |refused| Err(refused.error))
     }
 
     fn load(&mut self, batch: &Batch) {

@@ -4,16 +4,11 @@ use std::io;
 
 use pacer_abi::Nanos;
 use pacer_engine::{Config, MAX_CELL_SIZE};
-use pacer_timing::{Gate, Grid, Margin, Wait};
+use pacer_timing::{ReleaseBarrier, Wait};
 use serde::{Deserialize, Serialize};
 
+use crate::tenant::invalid;
 use crate::tuning;
-
-/// A spin that ends later than this was preempted, and not merely interrupted.
-const SPIN_TOLERANCE: Nanos = 10_000;
-
-/// The largest margin accepted.
-const LONGEST_MARGIN: Nanos = 100_000_000;
 
 /// How a shaper is to run. All of it is public.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,28 +55,14 @@ impl Settings {
 
     /// Checks each setting against its limits.
     pub fn validate(&self) -> io::Result<()> {
-        self.engine.validate().map_err(crate::tenant::invalid)?;
-        self.gate(0).map(drop)
+        self.engine.validate().map_err(invalid)?;
+        self.barrier(0).map(drop)
     }
 
-    /// The gate that these settings describe, with a boundary at `origin`.
-    pub(crate) fn gate(&self, origin: Nanos) -> io::Result<Gate> {
-        let invalid = |message: String| io::Error::new(io::ErrorKind::InvalidInput, message);
-        let grid = Grid::new(self.engine.epoch, origin)
-            .ok_or_else(|| invalid("epoch is zero: try \"250us\"".into()))?;
-        let margin = Margin::new(self.margin, self.max_margin)
-            .filter(|_| self.max_margin <= LONGEST_MARGIN)
-            .ok_or_else(|| {
-                invalid(format!(
-                    "margin is {} ns and max_margin is {} ns: choose 0 < margin <= max_margin <= 100ms",
-                    self.margin, self.max_margin
-                ))
-            })?;
-        Ok(if self.spin {
-            Gate::new(grid, margin, Wait::Spin, SPIN_TOLERANCE)
-        } else {
-            Gate::new(grid, margin, Wait::Timer, grid.epoch() / 2)
-        })
+    /// The barrier that these settings describe, with a boundary at `origin`.
+    pub(crate) fn barrier(&self, origin: Nanos) -> io::Result<ReleaseBarrier> {
+        let wait = if self.spin { Wait::Spin } else { Wait::Timer };
+        pacer_epoch::barrier(self.engine.epoch, origin, (self.margin, self.max_margin), wait).map_err(invalid)
     }
 }
 
@@ -100,7 +81,7 @@ mod tests {
     #[test]
     fn a_margin_out_of_range_is_refused_with_the_fix() {
         for (margin, max_margin) in [(0, 10), (20, 10), (10, Nanos::MAX)] {
-            let error = Settings { margin, max_margin, ..Settings::server() }.gate(0).unwrap_err();
+            let error = Settings { margin, max_margin, ..Settings::server() }.barrier(0).unwrap_err();
             assert!(error.to_string().contains("0 < margin <= max_margin"), "{error}");
         }
     }

@@ -7,20 +7,22 @@ use std::thread::{self, JoinHandle};
 
 use pacer_abi::{Ledger, Traffic};
 use pacer_engine::{Engine, TenantConfig, TenantId};
+use pacer_epoch::EpochLoop;
 
-use crate::control::{self, Caller, Reply, Request};
-use crate::epoch::{EpochLoop, Parts};
+use crate::attachment::Attachment;
+use crate::control::{self, ControlClient, Reply, Request};
+use crate::notifier::Notifier;
+use crate::platform::Linux;
 use crate::poller::Poller;
-use crate::signal::Signal;
-use crate::status::Gauges;
+use crate::settings::Settings;
+use crate::status::{Gauges, Standing, Status};
 use crate::tenant::{Resources, invalid};
 use crate::tuning::Tuning;
 use crate::worker::Worker;
-use crate::{Attachment, Settings, Standing, Status};
 
 /// A running shaper. Dropping it tells each peer that its tunnel is closed, and ends its threads.
 pub struct Shaper {
-    caller: Mutex<Caller>,
+    caller: Mutex<ControlClient>,
     gauges: Arc<Gauges>,
     tuning: Tuning,
     offload: bool,
@@ -35,20 +37,20 @@ impl Shaper {
     pub fn start(settings: Settings) -> io::Result<Self> {
         let engine = Engine::new(settings.engine).map_err(invalid)?;
         // A random origin keeps shapers on one machine from all wanting the same instant.
-        let gate = settings.gate(getrandom::u64()?)?;
-        let attention = Arc::new(Signal::new()?);
-        let poller = Poller::new(&attention)?;
-        let (caller, desk) = control::channel(attention.clone());
+        let barrier = settings.barrier(getrandom::u64()?)?;
+        let wakeup = Arc::new(Notifier::new()?);
+        let poller = Poller::new(&wakeup)?;
+        let (caller, requests) = control::channel(wakeup.clone());
         // Started from here, so that it inherits neither the epoch thread's core nor its priority.
-        let (worker, worker_thread) = Worker::spawn(attention)?;
-        let gauges = Arc::new(Gauges { margin: gate.margin().into(), ..Gauges::default() });
+        let (worker, worker_thread) = Worker::spawn(wakeup)?;
+        let gauges = Arc::new(Gauges { margin: barrier.margin().into(), ..Gauges::default() });
 
-        let parts = Parts { engine, gate, poller, desk, worker, gauges: gauges.clone() };
-        let (offload, (tuned, tuning)) = (settings.offload, mpsc::channel());
+        let (offload, (tuned, tuning), shared) = (settings.offload, mpsc::channel(), gauges.clone());
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
-            let epochs = EpochLoop::new(parts, &settings);
-            if tuned.send(Tuning::apply(&settings)).is_ok() {
-                epochs.run();
+            let epochs = EpochLoop::new(&settings.engine, barrier, 0);
+            let platform = Linux::new(&settings, poller, requests, worker, shared);
+            if tuned.send(Tuning::apply(settings.core, settings.realtime)).is_ok() {
+                platform.run(epochs, engine);
             }
         })?;
         let tuning = tuning.recv().map_err(|_| stopped())?;
@@ -66,8 +68,11 @@ impl Shaper {
     /// keep a copy. The guest joins through the attachment.
     pub fn add_tenant(&self, socket: UdpSocket, config: TenantConfig) -> io::Result<(TenantId, Attachment)> {
         let (resources, attachment) = Resources::new(socket, &config, self.offload)?;
-        match self.ask(Request::Add { resources: Box::new(resources), config, generation: getrandom::u64()? })
-        {
+        match self.call(Request::Add {
+            resources: Box::new(resources),
+            config,
+            generation: getrandom::u64()?,
+        }) {
             Some(Reply::Added(id)) => Ok((id, attachment)),
             Some(Reply::Refused(error, resources)) => {
                 drop(resources);
@@ -79,15 +84,15 @@ impl Shaper {
 
     /// Closes a tenant's tunnels, and returns once its socket is closed too. Others carry on.
     pub fn remove_tenant(&self, tenant: TenantId) {
-        if let Some(Reply::Removed(resources)) = self.ask(Request::Remove(tenant)) {
+        if let Some(Reply::Removed(resources)) = self.call(Request::Remove(tenant)) {
             drop(resources);
         }
     }
 
-    /// How every tenant stands at one moment. It takes one epoch, however many there are.
+    /// Every tenant's counters and fault, read at one moment. It takes one epoch, however many there are.
     pub fn census(&self) -> Vec<Standing> {
-        let room = Vec::with_capacity(usize::try_from(self.gauges.read().tenants).unwrap_or(0));
-        match self.ask(Request::Census(room)) {
+        let census = Vec::with_capacity(usize::try_from(self.gauges.read().tenants).unwrap_or(0));
+        match self.call(Request::Census(census)) {
             Some(Reply::Census(census)) => census,
             _ => Vec::new(),
         }
@@ -100,7 +105,7 @@ impl Shaper {
 
     /// The shaper's own leak ledger, or `None` if it has stopped.
     pub fn ledger(&self) -> Option<Ledger> {
-        match self.ask(Request::Ledger)? {
+        match self.call(Request::Ledger)? {
             Reply::Ledger(ledger) => Some(*ledger),
             _ => None,
         }
@@ -108,7 +113,7 @@ impl Shaper {
 
     /// Winds the tenants down as [`Engine::drain`] does, and returns how many tunnels are left.
     pub fn drain(&self) -> io::Result<usize> {
-        match self.ask(Request::Drain) {
+        match self.call(Request::Drain) {
             Some(Reply::Draining(tunnels)) => Ok(tunnels),
             _ => Err(stopped()),
         }
@@ -125,14 +130,14 @@ impl Shaper {
         }
     }
 
-    fn ask(&self, request: Request) -> Option<Reply> {
-        self.caller.lock().unwrap_or_else(PoisonError::into_inner).ask(request, self.threads.first()?)
+    fn call(&self, request: Request) -> Option<Reply> {
+        self.caller.lock().unwrap_or_else(PoisonError::into_inner).call(request, self.threads.first()?)
     }
 }
 
 impl Drop for Shaper {
     fn drop(&mut self) {
-        self.caller.get_mut().unwrap_or_else(PoisonError::into_inner).tell(Request::Stop);
+        self.caller.get_mut().unwrap_or_else(PoisonError::into_inner).send(Request::Stop);
         for thread in self.threads.drain(..) {
             // A panic has been reported already, by the thread that had it.
             let _ = thread.join();
@@ -141,5 +146,5 @@ impl Drop for Shaper {
 }
 
 fn stopped() -> io::Error {
-    io::Error::other("the shaper's epoch thread has stopped: see the log for its last words")
+    io::Error::other("the shaper's epoch thread has stopped: the log says why")
 }

@@ -24,9 +24,9 @@ pub struct Status {
     pub gro: bool,
     /// Tenants attached.
     pub tenants: u64,
-    /// Epochs in which a batch left.
+    /// Epochs run. An idle shaper skips most.
     pub epochs: u64,
-    /// Batches that left at a later boundary than their own.
+    /// Those whose batch was late.
     pub missed: u64,
     /// The margin now.
     pub margin: Nanos,
@@ -36,10 +36,10 @@ pub struct Status {
     pub received: u64,
 }
 
-/// How one tenant stands.
+/// One tenant's state.
 #[derive(Clone, Copy, Debug)]
 pub struct Standing {
-    /// Which.
+    /// The tenant.
     pub tenant: TenantId,
     /// Its public counters.
     pub traffic: Traffic,

@@ -7,22 +7,22 @@ use std::sync::Arc;
 
 use pacer_engine::TenantConfig;
 
+use crate::attachment::Attachment;
 use crate::net::Socket;
-use crate::region::{Region, sealed_region};
-use crate::signal::Signal;
-use crate::{Attachment, Mapping};
+use crate::notifier::Notifier;
+use crate::region::{Mapping, Region, sealed_region};
 
 /// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
 pub(crate) struct Resources {
     pub(crate) socket: Socket,
     pub(crate) region: Region,
-    pub(crate) wake: Signal,
+    pub(crate) wake: Notifier,
     /// Only ever watched for edges: the guest shares it, and could make a read block.
-    pub(crate) doorbell: Option<Signal>,
+    pub(crate) doorbell: Option<Notifier>,
 }
 
 impl Resources {
-    /// Makes both ends of a tenancy.
+    /// Makes the shaper's objects, and the guest's handles on them.
     pub(crate) fn new(
         socket: UdpSocket,
         config: &TenantConfig,
@@ -38,7 +38,7 @@ impl Resources {
             tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
         }
         let socket = Socket::new(socket, offload, config.outward, config.geometry.tunnels as usize)?;
-        let (wake, doorbell) = (Signal::new()?, config.outward.then(Signal::new).transpose()?);
+        let (wake, doorbell) = (Notifier::new()?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {
             region: memory,
             wake: Some(wake.watcher()?),
@@ -49,7 +49,7 @@ impl Resources {
     }
 }
 
-/// A refusal that the caller's arguments brought about.
+/// An error in the caller's arguments.
 pub(crate) fn invalid(error: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, error.to_string())
 }

@@ -7,8 +7,6 @@ use std::num::NonZeroU64;
 
 use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity, set_current_timer_slack};
 
-use crate::Settings;
-
 /// Above every ordinary thread, and below the threaded interrupts (50) that bring the packets.
 const PRIORITY: libc::c_int = 10;
 
@@ -22,13 +20,13 @@ pub(crate) struct Tuning {
 
 impl Tuning {
     /// Tunes the calling thread. A refusal costs missed deadlines, and so is no reason to stop.
-    pub(crate) fn apply(settings: &Settings) -> Self {
+    pub(crate) fn apply(core: Option<usize>, realtime: bool) -> Self {
         Self {
             thread: gettid().as_raw_pid(),
             // By default the kernel may add 50 µs to any sleep.
             slack: set_current_timer_slack(Some(NonZeroU64::MIN)).map_err(Into::into),
-            pinned: settings.core.map(pin),
-            realtime: settings.realtime.then(go_realtime),
+            pinned: core.map(pin),
+            realtime: realtime.then(go_realtime),
         }
     }
 

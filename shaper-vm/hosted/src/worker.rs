@@ -9,19 +9,19 @@ use pacer_abi::Fault;
 use pacer_engine::{Job, Outcome};
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use crate::signal::Signal;
+use crate::notifier::Notifier;
 
 /// At least the engine's limit on outstanding jobs, so that an outcome always has room.
 const QUEUE: usize = 128;
 
-/// Something for the log. A tenant goes by the address that it listens on.
-pub(crate) enum Note {
+/// Something for the log. A tenant is named by the address that it listens on.
+pub(crate) enum LogEvent {
     SendFailed { to: SocketAddr, error: io::Error },
     SegmentationOff { tenant: SocketAddr },
     CutOff { tenant: SocketAddr, fault: Fault },
 }
 
-impl Note {
+impl LogEvent {
     fn log(self) {
         match self {
             Self::SendFailed { to, error } if error.raw_os_error() == Some(libc::EMSGSIZE) => {
@@ -41,7 +41,7 @@ impl Note {
 /// The epoch thread's end. Nothing here waits. Dropping it ends the worker.
 pub(crate) struct Worker {
     jobs: Producer<Job>,
-    notes: Producer<Note>,
+    events: Producer<LogEvent>,
     outcomes: Consumer<Outcome>,
     /// Last, so that the worker wakes to find the queues already abandoned.
     thread: WakeOnDrop,
@@ -56,15 +56,15 @@ impl Drop for WakeOnDrop {
 }
 
 impl Worker {
-    /// Starts the thread, which raises `attention` after each outcome.
-    pub(crate) fn spawn(attention: Arc<Signal>) -> io::Result<(Self, JoinHandle<()>)> {
+    /// Starts the thread, which notifies `wakeup` after each outcome.
+    pub(crate) fn spawn(wakeup: Arc<Notifier>) -> io::Result<(Self, JoinHandle<()>)> {
         let (jobs, waiting) = RingBuffer::new(QUEUE);
-        let (notes, noted) = RingBuffer::new(QUEUE);
+        let (events, to_log) = RingBuffer::new(QUEUE);
         let (done, outcomes) = RingBuffer::new(QUEUE);
         let handle = thread::Builder::new()
             .name("pacer-worker".into())
-            .spawn(move || run(waiting, noted, done, &attention))?;
-        Ok((Self { jobs, notes, outcomes, thread: WakeOnDrop(handle.thread().clone()) }, handle))
+            .spawn(move || run(waiting, to_log, done, &wakeup))?;
+        Ok((Self { jobs, events, outcomes, thread: WakeOnDrop(handle.thread().clone()) }, handle))
     }
 
     /// Takes as many jobs from `next` as there is room for.
@@ -84,9 +84,9 @@ impl Worker {
         self.outcomes.pop().ok()
     }
 
-    /// Drops the note if the log is that far behind.
-    pub(crate) fn note(&mut self, note: Note) {
-        if self.notes.push(note).is_ok() {
+    /// Drops the event if the log is that far behind.
+    pub(crate) fn log(&mut self, event: LogEvent) {
+        if self.events.push(event).is_ok() {
             self.thread.0.unpark();
         }
     }
@@ -94,9 +94,9 @@ impl Worker {
 
 fn run(
     mut jobs: Consumer<Job>,
-    mut notes: Consumer<Note>,
+    mut events: Consumer<LogEvent>,
     mut outcomes: Producer<Outcome>,
-    attention: &Signal,
+    wakeup: &Notifier,
 ) {
     loop {
         let last_round = jobs.is_abandoned();
@@ -104,10 +104,10 @@ fn run(
             let mut entropy = [0; 32];
             getrandom::fill(&mut entropy).expect("the kernel's generator worked at start-up");
             assert!(outcomes.push(job.run(entropy)).is_ok(), "the engine bounds its outstanding jobs");
-            attention.raise();
+            wakeup.notify();
         }
-        while let Ok(note) = notes.pop() {
-            note.log();
+        while let Ok(event) = events.pop() {
+            event.log();
         }
         if last_round {
             return;

@@ -2,7 +2,7 @@
 
 use core::num::NonZeroU64;
 
-use crate::gate::SETTLE;
+use crate::barrier::SETTLE;
 use crate::{Clock, Nanos, Noise};
 
 /// Work may run this far into the reserve. A profile of very short work is soon out of date, and overtimes
@@ -60,7 +60,7 @@ impl Section {
         Self { budget, noise, preemptions: clock.preemptions(), start: clock.now() }
     }
 
-    /// Waits until the budget is spent, as a [`Gate`](crate::Gate) waits for its boundary.
+    /// Waits until the budget is spent, as a [`ReleaseBarrier`](crate::ReleaseBarrier) waits for its boundary.
     #[inline]
     pub fn end(self, clock: &impl Preemptible) -> Padded {
         let Budget { worst_case, preemption, overtime } = self.budget;

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
-use pacer_timing::{Clock, Departure, Gate, Grid, Margin, Nanos, Noise, Wait};
+use pacer_timing::{Clock, Departure, Grid, Margin, Nanos, Noise, ReleaseBarrier, Wait};
 
 const US: Nanos = 1000;
 const EPOCH: Nanos = 250 * US;
@@ -64,14 +64,19 @@ fn tolerance(wait: Wait) -> Nanos {
     }
 }
 
-fn gate(wait: Wait) -> Gate {
-    Gate::new(Grid::new(EPOCH, 0).unwrap(), Margin::new(MARGIN, 3 * MARGIN).unwrap(), wait, tolerance(wait))
+fn barrier(wait: Wait) -> ReleaseBarrier {
+    ReleaseBarrier::new(
+        Grid::new(EPOCH, 0).unwrap(),
+        Margin::new(MARGIN, 3 * MARGIN).unwrap(),
+        wait,
+        tolerance(wait),
+    )
 }
 
 /// Releases a batch meant for `BOUNDARY`. Also returns how long after its boundary it really left.
-fn release(gate: &mut Gate, clock: &FakeClock, noise: u64) -> (Departure, Nanos) {
+fn release(barrier: &mut ReleaseBarrier, clock: &FakeClock, noise: u64) -> (Departure, Nanos) {
     let mut opened = None;
-    let departure = gate.release(clock, BOUNDARY, noise.into(), || opened = Some(clock.time.get()));
+    let departure = barrier.release(clock, BOUNDARY, noise.into(), || opened = Some(clock.time.get()));
     (departure, opened.unwrap().checked_sub(departure.boundary).expect("the batch left early"))
 }
 
@@ -87,33 +92,33 @@ fn seeded(mut state: u64) -> impl FnMut() -> u64 {
 
 #[test]
 fn a_punctual_batch_leaves_on_its_boundary_and_spins_only_for_the_margin() {
-    let (mut gate, clock) = (gate(Wait::Spin), FakeClock::at(0));
-    let (departure, offset) = release(&mut gate, &clock, 7);
+    let (mut barrier, clock) = (barrier(Wait::Spin), FakeClock::at(0));
+    let (departure, offset) = release(&mut barrier, &clock, 7);
     assert_eq!(departure, Departure { boundary: BOUNDARY, epochs_late: 0 });
     assert!(offset < READ);
     assert!(clock.busy.get() <= MARGIN + 2 * READ);
-    assert_eq!(gate.margin(), MARGIN);
+    assert_eq!(barrier.margin(), MARGIN);
 }
 
 #[test]
 fn a_late_batch_waits_for_a_later_boundary_and_widens_the_margin() {
     for wait in [Wait::Spin, Wait::Timer] {
         for (ready, epochs_late) in [(BOUNDARY - 500, 1), (BOUNDARY + 1, 1), (BOUNDARY + 2 * EPOCH + US, 3)] {
-            let mut gate = gate(wait);
-            let (departure, offset) = release(&mut gate, &FakeClock::at(ready), 0);
+            let mut barrier = barrier(wait);
+            let (departure, offset) = release(&mut barrier, &FakeClock::at(ready), 0);
             assert_eq!(departure, Departure { boundary: BOUNDARY + epochs_late * EPOCH, epochs_late });
             assert!(offset <= READ);
-            assert_eq!(gate.margin(), MARGIN * 3 / 2);
+            assert_eq!(barrier.margin(), MARGIN * 3 / 2);
         }
     }
 }
 
 #[test]
 fn the_margin_grows_until_it_covers_a_slow_wake_up() {
-    let mut gate = gate(Wait::Spin);
+    let mut barrier = barrier(Wait::Spin);
     let late = [(); 4].map(|()| {
         let clock = FakeClock { oversleep: 70 * US, ..FakeClock::at(0) };
-        release(&mut gate, &clock, 0).0.epochs_late
+        release(&mut barrier, &clock, 0).0.epochs_late
     });
     assert_eq!(late, [1, 1, 0, 0]);
 }
@@ -121,17 +126,17 @@ fn the_margin_grows_until_it_covers_a_slow_wake_up() {
 #[test]
 fn a_spin_preempted_past_the_boundary_tries_again() {
     let stalls = [(BOUNDARY - US, 30 * US), (BOUNDARY + EPOCH - US, EPOCH + 30 * US)];
-    let mut gate = gate(Wait::Spin);
-    let (departure, offset) = release(&mut gate, &FakeClock::at(0).stalling(&stalls), 0);
+    let mut barrier = barrier(Wait::Spin);
+    let (departure, offset) = release(&mut barrier, &FakeClock::at(0).stalling(&stalls), 0);
     assert_eq!(departure.epochs_late, 3);
     assert!(offset < READ);
-    assert_eq!(gate.margin(), MARGIN);
+    assert_eq!(barrier.margin(), MARGIN);
 }
 
 #[test]
 fn the_timer_does_not_spin() {
     let clock = FakeClock { oversleep: 60 * US, ..FakeClock::at(0) }.stalling(&[(BOUNDARY, 90 * US)]);
-    let (departure, offset) = release(&mut gate(Wait::Timer), &clock, 0);
+    let (departure, offset) = release(&mut barrier(Wait::Timer), &clock, 0);
     assert_eq!((departure.epochs_late, offset), (1, 60 * US + READ));
     assert_eq!(clock.busy.get(), 3 * READ);
 }
@@ -139,7 +144,7 @@ fn the_timer_does_not_spin() {
 #[test]
 fn a_timer_that_is_always_too_slow_cannot_hold_a_batch_for_ever() {
     let clock = FakeClock { oversleep: 150 * US, ..FakeClock::at(0) };
-    let (departure, offset) = release(&mut gate(Wait::Timer), &clock, 0);
+    let (departure, offset) = release(&mut barrier(Wait::Timer), &clock, 0);
     assert_eq!(departure.epochs_late, 3);
     assert!(offset < READ);
 }
@@ -148,12 +153,12 @@ fn a_timer_that_is_always_too_slow_cannot_hold_a_batch_for_ever() {
 fn whatever_the_machine_does_a_batch_leaves_on_a_boundary_and_lateness_is_reported() {
     let mut random = seeded(1);
     for wait in [Wait::Spin, Wait::Timer] {
-        let mut gate = gate(wait);
+        let mut barrier = barrier(wait);
         for _ in 0..2000 {
             let stalls =
                 [0, 1, 2].map(|n| (BOUNDARY + n * EPOCH - random() % MARGIN, random() % (2 * EPOCH)));
             let clock = FakeClock { oversleep: random() % EPOCH, ..FakeClock::at(random() % (2 * BOUNDARY)) };
-            let (departure, offset) = release(&mut gate, &clock.stalling(&stalls), random());
+            let (departure, offset) = release(&mut barrier, &clock.stalling(&stalls), random());
             assert_eq!(departure.boundary, BOUNDARY + departure.epochs_late * EPOCH);
             assert!(offset <= tolerance(wait));
         }
@@ -168,7 +173,7 @@ fn the_random_delay_hides_when_the_spin_began() {
         let mut difference = [0_i32; 24];
         for (ready, sign) in [(BOUNDARY - 5 * US, 1), (BOUNDARY - 5 * US + 7, -1)] {
             for _ in 0..SAMPLES {
-                let (_, offset) = release(&mut gate(Wait::Spin), &FakeClock::at(ready), noise());
+                let (_, offset) = release(&mut barrier(Wait::Spin), &FakeClock::at(ready), noise());
                 difference[usize::try_from(offset).unwrap()] += sign;
             }
         }
@@ -183,9 +188,9 @@ fn after_levelling_the_sleep_does_not_show_how_long_the_work_took() {
     let started = BOUNDARY - EPOCH;
     let slept = |work: Nanos, bytes| {
         let (clock, grid) = (FakeClock::at(started + work), Grid::new(EPOCH, 0).unwrap());
-        let mut gate = Gate::new(grid, Margin::new(MARGIN, MARGIN).unwrap(), Wait::Spin, US);
-        gate.level(&clock, started, bytes, BOUNDARY);
-        assert_eq!(gate.release(&clock, BOUNDARY, 0.into(), || {}).epochs_late, 0);
+        let mut barrier = ReleaseBarrier::new(grid, Margin::new(MARGIN, MARGIN).unwrap(), Wait::Spin, US);
+        barrier.level(&clock, started, bytes, BOUNDARY);
+        assert_eq!(barrier.release(&clock, BOUNDARY, 0.into(), || {}).epochs_late, 0);
         (EPOCH - work).saturating_sub(clock.busy.get()) / US
     };
     let long = [10 * US, 20 * US, 60 * US].map(|work| slept(work, 50_000));
@@ -197,18 +202,18 @@ fn after_levelling_the_sleep_does_not_show_how_long_the_work_took() {
 fn a_warm_up_starts_at_a_public_time_and_no_sleep_follows_it() {
     for (pause, allowance) in [(EPOCH, EPOCH / 16), (8 * EPOCH, EPOCH / 2), (1000 * EPOCH, 200 * US)] {
         for (work, warming) in [(US, US), (10 * US, US), (US, allowance + 30 * US)] {
-            let (mut gate, boundary) = (gate(Wait::Spin), BOUNDARY + pause);
-            assert_eq!(release(&mut gate, &FakeClock::at(0), 0).0.epochs_late, 0);
+            let (mut barrier, boundary) = (barrier(Wait::Spin), BOUNDARY + pause);
+            assert_eq!(release(&mut barrier, &FakeClock::at(0), 0).0.epochs_late, 0);
             let started = boundary - pause.min(2 * EPOCH);
             let (clock, mut began) = (FakeClock::at(started + work), (0, 0));
-            gate.warm_up(&clock, started, 1000, boundary, || {
+            barrier.warm_up(&clock, started, 1000, boundary, || {
                 began = (clock.time.get(), clock.busy.get());
                 clock.advance(warming);
             });
-            assert_eq!(gate.release(&clock, boundary, 0.into(), || {}).epochs_late, 0);
+            assert_eq!(barrier.release(&clock, boundary, 0.into(), || {}).epochs_late, 0);
             assert_eq!(began.0, boundary - MARGIN - allowance);
             assert_eq!(clock.time.get() - began.0 - warming, clock.busy.get() - began.1);
         }
     }
-    gate(Wait::Timer).warm_up(&FakeClock::at(0), 0, 0, BOUNDARY, || panic!("a sleep would undo it"));
+    barrier(Wait::Timer).warm_up(&FakeClock::at(0), 0, 0, BOUNDARY, || panic!("a sleep would undo it"));
 }

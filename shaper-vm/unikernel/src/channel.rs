@@ -10,8 +10,8 @@ use crate::machine::{Uart, hermit};
 /// Bytes moved in one call, so that a busy line cannot hold up key agreement.
 const BURST: usize = 256;
 
-/// How long last words wait for a supervisor that is not reading.
-const PATIENCE: Nanos = 500 * MILLIS;
+/// How long a fatal error waits for a supervisor that is not reading.
+const DRAIN_TIMEOUT: Nanos = 500 * MILLIS;
 
 pub(crate) struct Channel {
     uart: Uart,
@@ -54,7 +54,7 @@ impl Channel {
 
     /// Sends what is left, before the VM exits.
     pub(crate) fn drain(&mut self) {
-        for _ in 0..PATIENCE / MILLIS {
+        for _ in 0..DRAIN_TIMEOUT / MILLIS {
             self.write();
             if self.unsent.is_empty() && self.uart.is_idle() {
                 return;

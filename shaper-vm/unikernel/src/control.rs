@@ -5,7 +5,7 @@ use pacer_admin::{Message, Ready, Reply, Request};
 
 use crate::channel::Channel;
 use crate::machine::{entropy, hermit};
-use crate::queues::{Note, Order, Queues, put, take};
+use crate::queues::{ControlRequest, LogEvent, Queues, put, take};
 
 /// The sleep while a message is on its way through the serial port, which holds only 16 bytes.
 const SHORT_SLEEP: Nanos = 100 * MICROS;
@@ -19,7 +19,7 @@ const LONGEST_SLEEP: Nanos = 5 * MILLIS;
 pub(crate) fn run(mut channel: Channel, queues: &Queues, ready: &Ready) -> ! {
     let (mut sleep, mut quiet_rounds) = (LONGEST_SLEEP, 0_u32);
     // The id of the request that the transmitter has.
-    let mut ordered = None;
+    let mut pending = None;
     loop {
         // Only those waiting now, or a flood of handshakes would keep the supervisor from being heard.
         for job in (0..queues.jobs.len()).map_while(|_| take(&queues.jobs)) {
@@ -27,21 +27,21 @@ pub(crate) fn run(mut channel: Channel, queues: &Queues, ready: &Ready) -> ! {
             entropy::fill(&mut fresh);
             put(&queues.outcomes, job.run(fresh));
         }
-        while let Some(note) = take(&queues.notes) {
-            log(&note);
+        while let Some(event) = take(&queues.log_events) {
+            log(&event);
         }
 
-        if let Some(id) = ordered {
+        if let Some(id) = pending {
             if let Some(reply) = take(&queues.replies) {
                 channel.send(id, &reply);
-                ordered = None;
+                pending = None;
             }
-        } else if let Some((id, order)) = next_order(&mut channel, ready) {
-            if let Order::Configure(settings) = &order {
+        } else if let Some((id, request)) = next_request(&mut channel, ready) {
+            if let ControlRequest::Configure(settings) = &request {
                 sleep = (settings.engine.handshake_delay / 4).clamp(LEAST_SLEEP, LONGEST_SLEEP);
             }
-            put(&queues.orders, order);
-            ordered = Some(id);
+            put(&queues.requests, request);
+            pending = Some(id);
         }
 
         quiet_rounds = if channel.was_active() { 0 } else { quiet_rounds.saturating_add(1) };
@@ -50,15 +50,15 @@ pub(crate) fn run(mut channel: Channel, queues: &Queues, ready: &Ready) -> ! {
 }
 
 /// Answers what can be answered here, and returns a request that is for the transmitter.
-fn next_order(channel: &mut Channel, ready: &Ready) -> Option<(u64, Order)> {
+fn next_request(channel: &mut Channel, ready: &Ready) -> Option<(u64, ControlRequest)> {
     let (id, reply) = match channel.poll()? {
         Ok(Message { id, body }) => match body {
             Request::Hello => (id, Reply::Ready(ready.clone())),
-            Request::Configure(settings) => return Some((id, Order::Configure(settings))),
-            Request::AddTenant(tenant) => return Some((id, Order::Add(tenant))),
-            Request::RemoveTenant { region } => return Some((id, Order::Remove { region })),
-            Request::Status => return Some((id, Order::Status)),
-            Request::Drain => return Some((id, Order::Drain)),
+            Request::Configure(settings) => return Some((id, ControlRequest::Configure(settings))),
+            Request::AddTenant(tenant) => return Some((id, ControlRequest::Add(tenant))),
+            Request::RemoveTenant { region } => return Some((id, ControlRequest::Remove { region })),
+            Request::Status => return Some((id, ControlRequest::Status)),
+            Request::Drain => return Some((id, ControlRequest::Drain)),
         },
         Err(error) => (error.id()?, Reply::Refused(error.to_string())),
     };
@@ -66,17 +66,17 @@ fn next_order(channel: &mut Channel, ready: &Ready) -> Option<(u64, Order)> {
     None
 }
 
-fn log(note: &Note) {
-    match note {
-        Note::Configured { halts: true } => println!("configured: the transmitter halts between epochs"),
-        Note::Configured { halts: false } => println!("configured: the transmitter never halts"),
-        Note::Added { region } => println!("region {region}: serving"),
-        Note::Removed { region } => println!("region {region}: vacant"),
-        Note::CutOff { region, fault } => {
+fn log(event: &LogEvent) {
+    match event {
+        LogEvent::Configured { halts: true } => println!("configured: the transmitter halts between epochs"),
+        LogEvent::Configured { halts: false } => println!("configured: the transmitter never halts"),
+        LogEvent::Added { region } => println!("region {region}: serving"),
+        LogEvent::Removed { region } => println!("region {region}: vacant"),
+        LogEvent::CutOff { region, fault } => {
             println!("warning: region {region}: the guest broke the interface and is cut off: {fault}");
         }
-        Note::SendFailed(error) => println!("warning: cannot send, which counts as loss: {error}"),
-        Note::Link { up: true } => println!("the link is up"),
-        Note::Link { up: false } => println!("warning: the link is down"),
+        LogEvent::SendFailed(error) => println!("warning: cannot send, which counts as loss: {error}"),
+        LogEvent::Link { up: true } => println!("the link is up"),
+        LogEvent::Link { up: false } => println!("warning: the link is down"),
     }
 }

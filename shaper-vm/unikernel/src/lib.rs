@@ -3,7 +3,7 @@
 //! ```text
 //!   core 0: control                        core 1: transmitter, interrupts off
 //!   COM2 ── requests ──────── queues ────► engine ◄──► one ivshmem region per guest
-//!   COM1 ◄─ log, key agreement ◄────────── gate ─────► NIC
+//!   COM1 ◄─ log, key agreement ◄────────── barrier ──► NIC
 //! ```
 //!
 //! The queues between the cores have no locks, and neither core wakes the other. All memory is mapped before

@@ -12,10 +12,10 @@ use x86_64::instructions::interrupts::without_interrupts;
 
 /// At least the engine's limit on outstanding jobs, so that an outcome always has room.
 const JOBS: usize = 128;
-const NOTES: usize = 64;
+const LOG_EVENTS: usize = 64;
 
 /// A request that only the transmitter can carry out.
-pub(crate) enum Order {
+pub(crate) enum ControlRequest {
     Configure(Settings),
     Add(Tenant),
     Remove { region: usize },
@@ -24,7 +24,7 @@ pub(crate) enum Order {
 }
 
 /// Something for the log. No variant can hold a key or a guest's data.
-pub(crate) enum Note {
+pub(crate) enum LogEvent {
     Configured { halts: bool },
     Added { region: usize },
     Removed { region: usize },
@@ -35,22 +35,22 @@ pub(crate) enum Note {
 
 /// Each queue has one writer and one reader.
 pub(crate) struct Queues {
-    /// One order is out at a time, and each gets one reply.
-    pub(crate) orders: ArrayQueue<Order>,
+    /// One request is out at a time, and each gets one reply.
+    pub(crate) requests: ArrayQueue<ControlRequest>,
     pub(crate) replies: ArrayQueue<Reply>,
     pub(crate) jobs: ArrayQueue<Job>,
     pub(crate) outcomes: ArrayQueue<Outcome>,
-    pub(crate) notes: ArrayQueue<Note>,
+    pub(crate) log_events: ArrayQueue<LogEvent>,
 }
 
 impl Queues {
     pub(crate) fn new() -> Self {
         Self {
-            orders: ArrayQueue::new(1),
+            requests: ArrayQueue::new(1),
             replies: ArrayQueue::new(1),
             jobs: ArrayQueue::new(JOBS),
             outcomes: ArrayQueue::new(JOBS),
-            notes: ArrayQueue::new(NOTES),
+            log_events: ArrayQueue::new(LOG_EVENTS),
         }
     }
 
@@ -58,9 +58,9 @@ impl Queues {
         put(&self.replies, reply);
     }
 
-    /// Drops the note if the log is that far behind.
-    pub(crate) fn note(&self, note: Note) {
-        let _ = self.notes.push(note);
+    /// Drops the event if the log is that far behind.
+    pub(crate) fn log(&self, event: LogEvent) {
+        let _ = self.log_events.push(event);
     }
 }
 

@@ -1,13 +1,15 @@
 //! Both ends of Pacer and a faulty network on a virtual clock.
 //!
-//! A [`World`] runs the real engine and the real guest core, joined by real regions. Only the shells and the
+//! A [`World`] runs the real epoch loop, engine and guest core, joined by real regions. Only the machines and the
 //! applications are made up. A run is a pure function of its inputs and its seed.
 
 mod apps;
 mod network;
 mod node;
+mod platform;
 mod rival;
 mod shaper;
+mod stall;
 mod world;
 
 pub use apps::{Flow, Outcome, Reading, Round, Start};
@@ -15,4 +17,5 @@ pub use network::{Bottleneck, Datagram, Link, Sighting};
 pub use node::{Heap, Node, Region, SimGuest};
 pub use rival::Tcp;
 pub use shaper::Shaper;
+pub use stall::{Stall, Step};
 pub use world::{KEY, Setup, World};

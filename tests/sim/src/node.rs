@@ -13,6 +13,7 @@ use pacer_core::{Guest, Limits, Notice, Storage};
 use pacer_engine::{TenantConfig, TenantId};
 
 use crate::Shaper;
+use crate::platform::Transit;
 
 /// Shared memory.
 pub type Region = Arc<[AtomicU64]>;
@@ -116,17 +117,16 @@ impl Node {
         }
     }
 
-    /// Hands the shaper a datagram, and runs any key agreement that it starts.
+    /// Queues a datagram for the shaper to read.
     pub fn receive(&mut self, from: SocketAddr, datagram: &mut [u8], now: Nanos) {
-        let mut shaper = self.shaper.borrow_mut();
-        shaper.engine.receive(self.tenant, from, datagram, now);
-        shaper.run_jobs();
+        let datagram = Transit { tenant: self.tenant, peer: from, bytes: datagram.to_vec(), time: now };
+        self.shaper.borrow_mut().machine.inbox.push_back(datagram);
     }
 
     /// Runs the guest core once.
     pub fn poll_guest(&mut self, now: Nanos) {
         self.guest_due = self.guest.poll(now);
-        self.shaper.borrow_mut().rung |= self.guest.take_doorbell() && self.config.outward;
+        self.shaper.borrow_mut().machine.notified |= self.guest.take_doorbell() && self.config.outward;
         self.notices.extend(std::iter::from_fn(|| self.guest.poll_notice()));
     }
 }

@@ -1,12 +1,17 @@
-//! The engine in a made-up shell, which sleeps when nothing is due.
-
-use std::collections::VecDeque;
+//! The engine and the epoch loop that ship, on a simulated machine.
 
 use fastrand::Rng;
-use pacer_abi::Nanos;
-use pacer_engine::{Batch, Config, Engine, Job, TenantConfig, TenantId};
+use pacer_abi::{MICROS, Nanos};
+use pacer_engine::{Config, Engine, TenantConfig, TenantId};
+use pacer_epoch::{Control, EpochLoop, Pause};
+use pacer_timing::{Clock, Wait};
 
-use crate::Region;
+use crate::node::Region;
+use crate::platform::Machine;
+use crate::stall::{Stall, Step, VirtualClock};
+
+/// A hosted shaper's defaults.
+const MARGINS: (Nanos, Nanos) = (40 * MICROS, 120 * MICROS);
 
 /// A shaper, which several nodes may share.
 pub struct Shaper {
@@ -14,62 +19,71 @@ pub struct Shaper {
     pub engine: Engine<Region>,
     /// If set, key agreement takes time: this many steps finish in each epoch, in the order of their coming.
     pub jobs_per_epoch: Option<usize>,
-    jobs: VecDeque<Job>,
-    pub(crate) batch: Batch,
-    /// Whether a guest has rung its doorbell.
-    pub(crate) rung: bool,
-    entropy: Rng,
-    last_boundary: Nanos,
+    pub(crate) machine: Machine,
+    epochs: EpochLoop,
+    pause: Pause,
+    /// What the engine had due after the last step. It differs if a test has called the engine since.
+    due: Nanos,
 }
 
 impl Shaper {
     pub(crate) fn new(config: Config, seed: u64) -> Self {
-        Self {
-            engine: Engine::new(config).expect("a valid configuration"),
-            jobs_per_epoch: None,
-            jobs: VecDeque::new(),
-            batch: Batch::new(&config),
-            rung: false,
-            entropy: Rng::with_seed(seed),
-            last_boundary: 0,
-        }
+        Self::start(config, Machine::new(VirtualClock::default(), Rng::with_seed(seed)))
+    }
+
+    fn start(config: Config, machine: Machine) -> Self {
+        let engine = Engine::new(config).expect("a valid configuration");
+        let barrier = pacer_epoch::barrier(config.epoch, 0, MARGINS, Wait::Spin).expect("a valid epoch");
+        let epochs = EpochLoop::new(&config, barrier, 0);
+        Self { engine, jobs_per_epoch: None, machine, epochs, pause: Pause::Sleep(0), due: 0 }
+    }
+
+    /// Has it lose its processor.
+    pub fn stall(&mut self, stall: Stall) {
+        self.machine.clock.add_stall(stall);
+    }
+
+    /// The loop's counters.
+    pub fn control(&self) -> &Control {
+        self.epochs.control()
     }
 
     pub(crate) fn add_tenant(&mut self, region: &Region, config: TenantConfig) -> TenantId {
-        self.engine.add_tenant(region.clone(), config, self.entropy.u64(..)).expect("a valid tenant")
+        self.machine.notified = true;
+        self.engine.add_tenant(region.clone(), config, self.machine.rng.u64(..)).expect("a valid tenant")
     }
 
-    /// Forgets every tenant.
+    /// Forgets every tenant, and all that it had not read or sent.
     pub(crate) fn restart(&mut self) {
-        self.engine = Engine::new(*self.engine.config()).expect("a valid configuration");
+        let machine = Machine::new(self.machine.clock.clone(), self.machine.rng.clone());
+        *self = Self { jobs_per_epoch: self.jobs_per_epoch, ..Self::start(*self.engine.config(), machine) };
     }
 
-    /// The boundary at which it next runs.
-    pub(crate) fn next_boundary(&self, now: Nanos) -> Nanos {
-        let due = if self.rung || !self.jobs.is_empty() { now } else { self.engine.next_due().max(now) };
-        due.max(self.last_boundary + 1).next_multiple_of(self.engine.config().epoch)
+    /// When its pause ends, which may be in the past.
+    pub(crate) fn next_step(&self) -> Nanos {
+        let end = match self.pause {
+            Pause::Listen(_) if self.machine.has_input() || self.was_called() => 0,
+            Pause::Listen(until) | Pause::Sleep(until) => until,
+        };
+        end.max(self.machine.clock.now())
     }
 
-    /// Runs one epoch.
-    pub(crate) fn prepare(&mut self, boundary: Nanos) {
-        (self.last_boundary, self.rung) = (boundary, false);
-        self.engine.prepare(boundary, &mut self.batch, || self.entropy.u64(..));
-        (0..self.jobs_per_epoch.unwrap_or(0)).for_each(|_| self.finish_job());
-        self.run_jobs();
-    }
-
-    pub(crate) fn run_jobs(&mut self) {
-        while let Some(job) = self.engine.poll_job() {
-            self.jobs.push_back(job);
-            if self.jobs_per_epoch.is_none() {
-                self.finish_job();
-            }
+    /// Runs one step of the loop, unless it is slow to wake.
+    pub(crate) fn step(&mut self, now: Nanos) {
+        self.machine.clock.sleep_until(now);
+        if self.machine.clock.enter(Step::Wake) > now {
+            return;
+        }
+        self.machine.notified |= self.was_called();
+        let batches = self.control().epochs;
+        self.pause = self.epochs.step(&mut self.engine, &mut self.machine);
+        self.due = self.engine.next_due();
+        if self.control().epochs > batches {
+            self.machine.job_budget = self.jobs_per_epoch.unwrap_or(usize::MAX);
         }
     }
 
-    fn finish_job(&mut self) {
-        if let Some(job) = self.jobs.pop_front() {
-            self.engine.finish(job.run(std::array::from_fn(|_| self.entropy.u8(..))));
-        }
+    fn was_called(&self) -> bool {
+        self.engine.next_due() != self.due
     }
 }

@@ -159,7 +159,7 @@ impl World {
         }
         while condition(self) {
             let guests = self.nodes.iter().map(|node| node.guest_due.max(node.paused_until));
-            let shapers = self.shapers.iter().map(|shaper| shaper.borrow().next_boundary(self.now));
+            let shapers = self.shapers.iter().map(|shaper| shaper.borrow().next_step());
             let next =
                 guests.chain(shapers).chain(self.network.next_arrival()).min().unwrap_or(end).max(self.now);
             self.now = next.min(end);
@@ -210,7 +210,7 @@ impl World {
             self.deliver(datagram);
         }
         for index in 0..self.shapers.len() {
-            if self.shapers[index].borrow().next_boundary(self.now) <= self.now {
+            while self.shapers[index].borrow().next_step() <= self.now {
                 self.run_shaper(index);
             }
         }
@@ -229,35 +229,30 @@ impl World {
             let is_it = |node: &Node| Rc::ptr_eq(&node.shaper, &shared) && node.tenant == tenant;
             nodes.iter().position(is_it).expect("a tenant has a node")
         };
-        shaper.prepare(self.now);
-        while let Some(tenant) = shaper.engine.poll_wakeup() {
-            let woken = find(&self.nodes, tenant);
-            let node = &mut self.nodes[woken];
-            node.guest_due = node.guest_due.min(self.now + node.guest_latency);
-        }
-        let mut time = self.now;
-        for packets in shaper.batch.packets().chunk_by(|a, b| a.tenant == b.tenant) {
+        // The barrier held these until now, on the shaper's own clock.
+        let (sent, mut delay) = (std::mem::take(&mut shaper.machine.outbox), 0);
+        for packets in sent.chunk_by(|a, b| a.tenant == b.tenant) {
             let sender = find(&self.nodes, packets[0].tenant);
             let (node, upward) = (&mut self.nodes[sender], self.apps[sender].dial().is_some());
             if self.unmasked_cost > 0 {
                 let before = node.guest.counters().payload_cells;
                 node.guest.poll(self.now);
-                time += (node.guest.counters().payload_cells - before) * self.unmasked_cost;
+                delay += (node.guest.counters().payload_cells - before) * self.unmasked_cost;
             }
             for packet in packets {
-                let bytes = shaper.batch.datagram(packet).to_vec();
-                let header = *bytes.first_chunk().expect("a packet has a header");
-                let datagram = Datagram { from: node.address, to: packet.to, bytes };
-                self.trace.push(Sighting {
-                    time,
-                    from: datagram.from,
-                    to: datagram.to,
-                    len: packet.len,
-                    header,
-                });
+                let (time, from, to) = (packet.time + delay, node.address, packet.peer);
+                let header = *packet.bytes.first_chunk().expect("a packet has a header");
+                self.trace.push(Sighting { time, from, to, len: packet.bytes.len(), header });
+                let datagram = Datagram { from, to, bytes: packet.bytes.clone() };
                 self.recording.iter_mut().for_each(|recording| recording.push(datagram.clone()));
                 self.network.send(&self.link, upward, datagram, time);
             }
+        }
+        shaper.step(self.now);
+        for (tenant, time) in shaper.machine.woken.drain(..) {
+            let woken = find(&self.nodes, tenant);
+            let node = &mut self.nodes[woken];
+            node.guest_due = node.guest_due.min(time + node.guest_latency);
         }
     }
 

@@ -7,7 +7,7 @@ use pacer_abi::Nanos;
 
 use super::socket::{Socket, canonical};
 use super::sys::Receiver;
-use crate::clock::Moment;
+use crate::clock::ClockPair;
 
 /// Messages in one call.
 const MESSAGES: usize = 32;
@@ -40,7 +40,7 @@ impl Inbox {
                 socket.stamps.drained();
                 break;
             };
-            socket.stamps.read_at(Moment::now());
+            socket.stamps.read_at(ClockPair::now());
             for message in messages {
                 let (from, arrival) = (canonical(message.from), socket.stamps.convert(message.stamp));
                 let size = message.segment.unwrap_or(message.data.len()).max(1);

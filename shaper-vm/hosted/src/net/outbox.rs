@@ -6,17 +6,16 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 
 use pacer_abi::Nanos;
-use pacer_timing::{Departure, Gate, Noise};
+use pacer_epoch::Staged;
 
 use super::primer::Primer;
 use super::socket::{Socket, canonical};
-use super::sys::{Route, Sender, Staged};
-use crate::clock::Monotonic;
+use super::sys::{Messages, Route, Sender};
 
 /// The most segments that every kernel with the offload accepts (`UDP_MAX_SEGMENTS`).
 const MOST_SEGMENTS: usize = 64;
 
-/// The largest UDP payload over IPv4, which also bounds a run before it is cut up.
+/// The largest UDP payload over IPv4, which also bounds a run before it is segmented.
 const MOST_BYTES: usize = 65_507;
 
 /// One datagram of a batch. The order of the fields is the order of sending: it brings each peer's
@@ -37,18 +36,11 @@ struct Run {
     datagrams: Range<usize>,
 }
 
-/// The datagrams that the kernel refused, and the last reason.
-#[derive(Default)]
+/// How many datagrams the kernel has refused, with the last one's destination and error.
 pub(crate) struct Refused {
     pub(crate) count: usize,
-    pub(crate) last: Option<(SocketAddr, io::Error)>,
-}
-
-impl Refused {
-    fn add(&mut self, count: usize, run: &Run, error: io::Error) {
-        self.count += count;
-        self.last = Some((canonical(run.route.to), error));
-    }
+    pub(crate) to: SocketAddr,
+    pub(crate) error: io::Error,
 }
 
 pub(crate) struct Outbox {
@@ -56,6 +48,8 @@ pub(crate) struct Outbox {
     runs: Vec<Run>,
     sender: Sender,
     primer: Option<Primer>,
+    /// Since this was last taken.
+    pub(crate) refused: Option<Refused>,
 }
 
 impl Outbox {
@@ -74,6 +68,7 @@ impl Outbox {
             runs: Vec::with_capacity(limit),
             sender: Sender::new(limit),
             primer,
+            refused: None,
         }
     }
 
@@ -87,17 +82,17 @@ impl Outbox {
     /// Gets ready to send that batch, which lies in `bytes`. The kernel sees nothing yet.
     pub(crate) fn stage<'a, S: AsMut<Socket>>(
         &'a mut self,
-        sockets: &mut [S],
+        sockets: &'a mut [S],
         bytes: &'a [u8],
         now: Nanos,
-    ) -> Ready<'a> {
+    ) -> impl Staged + 'a {
         self.runs.clear();
         let mut start = 0;
         for alike in self.datagrams.chunk_by(|a, b| (a.socket, a.to, a.len) == (b.socket, b.to, b.len)) {
             let Datagram { socket: index, to, len, .. } = alike[0];
             let (socket, to) = (sockets[index].as_mut(), canonical(to));
             let source = socket.sources.as_mut().and_then(|sources| sources.choose(to, socket.dials, now));
-            let route = Route { to: socket.spell(to), source };
+            let route = Route { to: socket.in_own_family(to), source };
             let longest = if socket.gso { (MOST_BYTES / len.max(1)).clamp(1, MOST_SEGMENTS) } else { 1 };
             for run in alike.chunks(longest) {
                 self.runs.push(Run { socket: index, route, datagrams: start..start + run.len() });
@@ -108,75 +103,76 @@ impl Outbox {
         let data = |datagram: &Datagram| &bytes[datagram.offset..][..datagram.len];
         let messages =
             self.runs.iter().map(|run| (run.route, self.datagrams[run.datagrams.clone()].iter().map(data)));
-        Ready {
-            staged: self.sender.stage(messages),
+        let (messages, primer) = (self.sender.stage(messages), self.primer.as_mut());
+        StagedBatch {
+            messages,
+            sockets,
             runs: &self.runs,
             bytes: bytes.len(),
-            primer: self.primer.as_mut(),
+            primer,
+            refused: &mut self.refused,
         }
     }
 }
 
-/// A staged batch.
-pub(crate) struct Ready<'a> {
-    staged: Staged<'a>,
+struct StagedBatch<'a, S> {
+    messages: Messages<'a>,
+    sockets: &'a mut [S],
     runs: &'a [Run],
     bytes: usize,
     primer: Option<&'a mut Primer>,
+    refused: &'a mut Option<Refused>,
 }
 
-impl Ready<'_> {
-    /// Sends the batch, whose preparing began at `started`, through the gate.
-    pub(crate) fn release<S: AsMut<Socket>>(
-        mut self,
-        sockets: &mut [S],
-        gate: &mut Gate,
-        started: Nanos,
-        boundary: Nanos,
-        noise: Noise,
-    ) -> (Departure, Refused) {
-        match (self.primer.take(), self.runs.first()) {
-            (Some(primer), Some(run)) => gate.warm_up(&Monotonic, started, self.bytes, boundary, || {
-                primer.prime(sockets[run.socket].as_mut().as_fd(), run.route, run.datagrams.len());
-            }),
-            _ => gate.level(&Monotonic, started, self.bytes, boundary),
-        }
-        let mut refused = Refused::default();
-        let departure = gate.release(&Monotonic, boundary, noise, || refused = self.send(sockets));
-        (departure, refused)
+impl<S: AsMut<Socket>> Staged for StagedBatch<'_, S> {
+    fn bytes(&self) -> usize {
+        self.bytes
     }
 
-    /// Sends the batch without waiting. What the kernel refuses is lost, as it might have been on the
-    /// way, and does not hold up the rest.
-    pub(crate) fn send<S: AsMut<Socket>>(mut self, sockets: &mut [S]) -> Refused {
-        let mut refused = Refused::default();
+    fn needs_priming(&self) -> bool {
+        self.primer.is_some()
+    }
+
+    fn prime(&mut self) {
+        if let (Some(primer), Some(run)) = (&mut self.primer, self.runs.first()) {
+            primer.prime(self.sockets[run.socket].as_mut().as_fd(), run.route, run.datagrams.len());
+        }
+    }
+
+    /// A refused message does not hold up the rest.
+    fn send(mut self) {
         let mut next = 0;
         for group in self.runs.chunk_by(|a, b| a.socket == b.socket) {
-            let (socket, end) = (sockets[group[0].socket].as_mut(), next + group.len());
+            let end = next + group.len();
             while next < end {
-                match self.staged.send(socket.as_fd(), next..end) {
+                match self.messages.send(self.sockets[group[0].socket].as_mut().as_fd(), next..end) {
                     Ok(sent) => next += sent.max(1),
                     Err(error) => {
-                        self.recover(socket, next, error, &mut refused);
+                        self.retry_singly(next, error);
                         next += 1;
                     }
                 }
             }
         }
-        refused
     }
+}
 
+impl<S: AsMut<Socket>> StagedBatch<'_, S> {
     /// Some devices and IPsec routes refuse segmentation, and say so only when it is tried. The same
     /// codes have other causes, so the offload is given up only if doing without it helps.
-    fn recover(&mut self, socket: &mut Socket, message: usize, error: io::Error, refused: &mut Refused) {
+    fn retry_singly(&mut self, message: usize, error: io::Error) {
         let run = &self.runs[message];
-        let count = run.datagrams.len();
+        let (socket, count) = (self.sockets[run.socket].as_mut(), run.datagrams.len());
+        let mut refuse = |more, error| {
+            let count = more + self.refused.as_ref().map_or(0, |refused| refused.count);
+            *self.refused = Some(Refused { count, to: canonical(run.route.to), error });
+        };
         if count == 1 || !matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) {
-            return refused.add(count, run, error);
+            return refuse(count, error);
         }
         for datagram in 0..count {
-            if let Err(error) = self.staged.send_one(socket.as_fd(), message, datagram) {
-                return refused.add(count - datagram, run, error);
+            if let Err(error) = self.messages.send_one(socket.as_fd(), message, datagram) {
+                return refuse(count - datagram, error);
             }
             socket.gso = false;
         }

@@ -1,6 +1,6 @@
 //! Bringing the kernel's send path into the caches just before a release.
 //!
-//! That path runs after the gate, so no wait can hide how long it takes. From cold caches it takes some 20 µs, and half
+//! That path runs after the barrier, so no wait can hide how long it takes. From cold caches it takes some 20 µs, and half
 //! of that if a guest on the same core has just used the network. So the shaper runs it first itself, in two halves that
 //! put nothing on the wire: a decoy to itself over loopback for the code, and a probe of the real route for the data.
 
@@ -16,7 +16,7 @@ use super::sys::{Route, Sender};
 const ZEROS: &[u8] = &[0; 64];
 
 /// How long loopback may take to show that it works.
-const PATIENCE: Duration = Duration::from_secs(1);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A socket on loopback that hears only itself.
 struct Decoy {
@@ -29,7 +29,7 @@ impl Decoy {
         let socket = UdpSocket::bind((host, 0))?;
         let to = socket.local_addr()?;
         socket.connect(to)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(PROBE_TIMEOUT))?;
         let decoy = Self { socket, route: Route { to, source: None } };
 
         // A kernel that did not know probes would send them, ahead of the boundary.
@@ -59,7 +59,7 @@ impl Primer {
         Ok(Self { v4, v6: Decoy::new(Ipv6Addr::LOCALHOST.into(), &mut sender).ok(), sender })
     }
 
-    /// Goes through the motions of sending one message of this many datagrams. An error only leaves the path cold.
+    /// Runs the path that one message of this many datagrams would take. An error only leaves the path cold.
     pub(super) fn prime(&mut self, socket: BorrowedFd<'_>, route: Route, datagrams: usize) {
         let decoy = match (canonical(route.to), &self.v6) {
             (SocketAddr::V6(_), Some(v6)) => v6,

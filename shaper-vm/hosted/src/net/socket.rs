@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 
-use super::sources::Sources;
+use super::sources::SourceAddresses;
 use super::sys::set_option;
-use crate::clock::{Moment, Stamps};
+use crate::clock::{ClockPair, Stamps};
 
 /// Enough for a gigabit a second through a stall of 50 ms.
 const BUFFER: libc::c_int = 8 << 20;
@@ -18,11 +18,11 @@ pub(crate) struct Socket {
     pub(crate) address: SocketAddr,
     pub(crate) gso: bool,
     pub(crate) gro: bool,
-    /// Its tenant may speak first.
+    /// Whether its tenant may open tunnels.
     pub(super) dials: bool,
     pub(super) stamps: Stamps,
     /// Only for a wildcard address.
-    pub(super) sources: Option<Sources>,
+    pub(super) sources: Option<SourceAddresses>,
 }
 
 impl Socket {
@@ -56,16 +56,22 @@ impl Socket {
         // A segment size of zero changes nothing, but only a kernel with the offload accepts it.
         let gso = offload && set(SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         let gro = offload && set(SOL_UDP, libc::UDP_GRO, 1).is_ok();
-        let sources = wildcard.then(|| Sources::new(peers));
-        Ok(Self { socket, address, gso, gro, dials, stamps: Stamps::new(Moment::now()), sources })
+        let sources = wildcard.then(|| SourceAddresses::new(peers));
+        Ok(Self { socket, address, gso, gro, dials, stamps: Stamps::new(ClockPair::now()), sources })
     }
 
-    /// `peer` as this socket's family spells it.
-    pub(super) fn spell(&self, peer: SocketAddr) -> SocketAddr {
+    /// `peer` as an address of this socket's family.
+    pub(super) fn in_own_family(&self, peer: SocketAddr) -> SocketAddr {
         match (self.address, peer) {
             (SocketAddr::V6(_), SocketAddr::V4(peer)) => (peer.ip().to_ipv6_mapped(), peer.port()).into(),
             _ => peer,
         }
+    }
+}
+
+impl AsMut<Self> for Socket {
+    fn as_mut(&mut self) -> &mut Self {
+        self
     }
 }
 

@@ -27,12 +27,12 @@ struct Entry {
 
 type Set = [Option<Entry>; WAYS];
 
-pub(super) struct Sources {
+pub(super) struct SourceAddresses {
     sets: Box<[Set]>,
     hasher: RandomState,
 }
 
-impl Sources {
+impl SourceAddresses {
     /// A table that `peers` peers fill to an eighth, so that a full set is a one-in-a-million event.
     pub(super) fn new(peers: usize) -> Self {
         Self {
@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn strangers_displace_one_another_but_not_a_live_peer() {
-        let mut sources = Sources::new(1);
+        let mut sources = SourceAddresses::new(1);
         sources.heard(peer(0), local(1), true, 0);
         assert_eq!(sources.choose(peer(0), false, 0), Some(local(1)));
         for port in 1..=u16::MAX {
@@ -107,7 +107,7 @@ mod tests {
 
     #[test]
     fn a_forged_datagram_does_not_change_how_a_live_peer_is_answered() {
-        let mut sources = Sources::new(1);
+        let mut sources = SourceAddresses::new(1);
         sources.heard(peer(0), local(1), false, 0);
         assert_eq!(sources.choose(peer(0), false, 0), Some(local(1)));
         sources.heard(peer(0), local(2), false, 1);
@@ -118,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_peer_that_was_dialled_is_not_tied_to_one_address() {
-        let mut sources = Sources::new(1);
+        let mut sources = SourceAddresses::new(1);
         assert_eq!(sources.choose(peer(1), true, 0), None);
         sources.heard(peer(1), local(1), true, 1);
         assert_eq!(sources.choose(peer(1), true, 2), None);

@@ -20,28 +20,28 @@ const RECEIVE_BUFFER: usize = 1 << 16;
 /// `MSG_PROBE`, which the C libraries call `MSG_PROXY` or leave out: do all but build and send the packet.
 const MSG_PROBE: c_int = 0x10;
 
-/// A C type made of integers and raw pointers.
+/// Plain old data: a C type made of integers and raw pointers.
 ///
 /// # Safety
 /// Every bit pattern must be a valid value.
-unsafe trait Plain: Copy {
+unsafe trait Pod: Copy {
     fn zero() -> Self {
         // SAFETY: the trait's contract.
         unsafe { mem::zeroed() }
     }
 }
 
-macro_rules! plain {
+macro_rules! pod {
     ($($type:ty),*) => {$(
         // SAFETY: each type listed holds only integers and raw pointers.
-        unsafe impl Plain for $type {}
+        unsafe impl Pod for $type {}
     )*};
 }
-plain!(u16, c_int, libc::timespec, in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6, mmsghdr, Slot);
+pod!(u16, c_int, libc::timespec, in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6, mmsghdr, Metadata);
 
 /// What a message header points to, apart from the data.
 #[derive(Clone, Copy)]
-struct Slot {
+struct Metadata {
     /// Large enough, and aligned, for either family.
     name: sockaddr_in6,
     /// Aligned for `cmsghdr`, with room for a stamp, a segment size and an address of each family.
@@ -73,7 +73,7 @@ pub(super) struct Received<'a> {
 /// Buffers for one `recvmmsg`.
 pub(super) struct Receiver {
     headers: Box<[mmsghdr]>,
-    slots: Box<[Slot]>,
+    metadata: Box<[Metadata]>,
     vectors: Vec<iovec>,
     data: Box<[u8]>,
 }
@@ -81,8 +81,8 @@ pub(super) struct Receiver {
 impl Receiver {
     pub(super) fn new(messages: usize) -> Self {
         Self {
-            headers: vec![Plain::zero(); messages].into(),
-            slots: vec![Plain::zero(); messages].into(),
+            headers: vec![Pod::zero(); messages].into(),
+            metadata: vec![Pod::zero(); messages].into(),
             vectors: Vec::with_capacity(messages),
             // Not zeros, which the allocator would leave to be faulted in during an epoch.
             data: vec![1; messages * RECEIVE_BUFFER].into(),
@@ -100,12 +100,13 @@ impl Receiver {
         self.vectors
             .extend(buffers.map(|data| iovec { iov_base: data.as_mut_ptr().cast(), iov_len: data.len() }));
         let wanted = self.vectors.len();
-        for ((header, slot), vector) in self.headers.iter_mut().zip(&mut self.slots).zip(&mut self.vectors) {
+        for ((header, meta), vector) in self.headers.iter_mut().zip(&mut self.metadata).zip(&mut self.vectors)
+        {
             let header = &mut header.msg_hdr;
-            header.msg_name = (&raw mut slot.name).cast();
-            header.msg_namelen = size_of_val(&slot.name) as _;
-            header.msg_control = (&raw mut slot.control).cast();
-            header.msg_controllen = size_of_val(&slot.control) as _;
+            header.msg_name = (&raw mut meta.name).cast();
+            header.msg_namelen = size_of_val(&meta.name) as _;
+            header.msg_control = (&raw mut meta.control).cast();
+            header.msg_controllen = size_of_val(&meta.control) as _;
             header.msg_iov = vector;
             header.msg_iovlen = 1;
         }
@@ -115,10 +116,10 @@ impl Receiver {
             count(unsafe { libc::recvmmsg(fd.as_raw_fd(), headers, wanted as _, flags, ptr::null_mut()) })?;
 
         let filled =
-            self.headers[..got].iter().zip(&self.slots).zip(self.data.chunks_exact_mut(RECEIVE_BUFFER));
-        let messages = filled.filter_map(|((header, slot), data)| {
+            self.headers[..got].iter().zip(&self.metadata).zip(self.data.chunks_exact_mut(RECEIVE_BUFFER));
+        let messages = filled.filter_map(|((header, meta), data)| {
             let data = data.get_mut(..header.msg_len as usize)?;
-            let from = read_name(&slot.name);
+            let from = read_name(&meta.name);
             let mut message = Received { data, from, local: None, stamp: None, segment: None };
             // SAFETY: the kernel has just filled this header's control buffer, which is still borrowed.
             unsafe { read_controls(&header.msg_hdr, &mut message) };
@@ -160,7 +161,7 @@ unsafe fn read_controls(header: &msghdr, message: &mut Received<'_>) {
 
 /// # Safety
 /// `control` must point to a control message of the length that it states.
-unsafe fn value<T: Plain>(control: *const cmsghdr) -> Option<T> {
+unsafe fn value<T: Pod>(control: *const cmsghdr) -> Option<T> {
     // SAFETY: the data is read only if the stated length covers it, and any bits are a valid `T`.
     unsafe {
         let whole = (*control).cmsg_len >= libc::CMSG_LEN(size_of::<T>() as _) as _;
@@ -171,7 +172,7 @@ unsafe fn value<T: Plain>(control: *const cmsghdr) -> Option<T> {
 fn read_name(name: &sockaddr_in6) -> SocketAddr {
     let port = u16::from_be(name.sin6_port);
     if c_int::from(name.sin6_family) == libc::AF_INET {
-        // SAFETY: `sockaddr_in` is no larger and no more aligned than `sockaddr_in6`, and is `Plain`.
+        // SAFETY: `sockaddr_in` is no larger and no more aligned than `sockaddr_in6`, and is `Pod`.
         let name = unsafe { ptr::from_ref(name).cast::<sockaddr_in>().read() };
         (Ipv4Addr::from(name.sin_addr.s_addr.to_ne_bytes()), port).into()
     } else {
@@ -192,7 +193,7 @@ fn write_name(name: &mut sockaddr_in6, address: SocketAddr) -> libc::socklen_t {
             size_of::<sockaddr_in>() as _
         }
         SocketAddr::V6(address) => {
-            *name = Plain::zero();
+            *name = Pod::zero();
             name.sin6_family = libc::AF_INET6 as _;
             name.sin6_port = address.port().to_be();
             name.sin6_addr.s6_addr = address.ip().octets();
@@ -203,7 +204,7 @@ fn write_name(name: &mut sockaddr_in6, address: SocketAddr) -> libc::socklen_t {
 }
 
 /// Appends a control message to the `used` bytes of `control`, and returns the bytes now used.
-fn write_control<T: Plain>(control: &mut [u64], used: usize, level: c_int, kind: c_int, value: T) -> usize {
+fn write_control<T: Pod>(control: &mut [u64], used: usize, level: c_int, kind: c_int, value: T) -> usize {
     // SAFETY: these two only do arithmetic.
     let (length, space) =
         unsafe { (libc::CMSG_LEN(size_of::<T>() as _), libc::CMSG_SPACE(size_of::<T>() as _)) };
@@ -223,7 +224,7 @@ fn write_control<T: Plain>(control: &mut [u64], used: usize, level: c_int, kind:
 /// Headers for one epoch's `sendmmsg` calls.
 pub(super) struct Sender {
     headers: Vec<mmsghdr>,
-    slots: Vec<Slot>,
+    metadata: Vec<Metadata>,
     vectors: Vec<iovec>,
 }
 
@@ -231,7 +232,7 @@ impl Sender {
     pub(super) fn new(datagrams: usize) -> Self {
         Self {
             headers: Vec::with_capacity(datagrams),
-            slots: Vec::with_capacity(datagrams),
+            metadata: Vec::with_capacity(datagrams),
             vectors: Vec::with_capacity(datagrams),
         }
     }
@@ -240,23 +241,23 @@ impl Sender {
     pub(super) fn stage<'a>(
         &'a mut self,
         messages: impl Iterator<Item = (Route, impl Iterator<Item = &'a [u8]>)>,
-    ) -> Staged<'a> {
+    ) -> Messages<'a> {
         self.headers.clear();
-        self.slots.clear();
+        self.metadata.clear();
         self.vectors.clear();
         for (route, datagrams) in messages {
             self.push(route, datagrams);
         }
         // Only now can the vectors no longer move.
         let mut vector = self.vectors.as_mut_ptr();
-        for (header, slot) in self.headers.iter_mut().zip(&mut self.slots) {
+        for (header, meta) in self.headers.iter_mut().zip(&mut self.metadata) {
             let header = &mut header.msg_hdr;
-            header.msg_name = (&raw mut slot.name).cast();
-            header.msg_control = (&raw mut slot.control).cast();
+            header.msg_name = (&raw mut meta.name).cast();
+            header.msg_control = (&raw mut meta.control).cast();
             header.msg_iov = vector;
             vector = vector.wrapping_add(header.msg_iovlen as _);
         }
-        Staged { headers: &mut self.headers }
+        Messages { headers: &mut self.headers }
     }
 
     /// Has the kernel look up `route` for the socket `fd`, and send nothing.
@@ -269,8 +270,8 @@ impl Sender {
         self.vectors.extend(
             datagrams.map(|data| iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() }),
         );
-        let (mut header, mut slot) = (mmsghdr::zero(), Slot::zero());
-        header.msg_hdr.msg_namelen = write_name(&mut slot.name, route.to);
+        let (mut header, mut meta) = (mmsghdr::zero(), Metadata::zero());
+        header.msg_hdr.msg_namelen = write_name(&mut meta.name, route.to);
         header.msg_hdr.msg_iovlen = (self.vectors.len() - first) as _;
 
         let mut used = match route.source {
@@ -278,18 +279,18 @@ impl Sender {
             Some(IpAddr::V4(source)) => {
                 let mut info = in_pktinfo::zero();
                 info.ipi_spec_dst.s_addr = u32::from_ne_bytes(source.octets());
-                write_control(&mut slot.control, 0, libc::IPPROTO_IP, libc::IP_PKTINFO, info)
+                write_control(&mut meta.control, 0, libc::IPPROTO_IP, libc::IP_PKTINFO, info)
             }
             Some(IpAddr::V6(source)) => {
                 let mut info = in6_pktinfo::zero();
                 info.ipi6_addr.s6_addr = source.octets();
-                write_control(&mut slot.control, 0, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
+                write_control(&mut meta.control, 0, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
             }
         };
         // `send_one` relies on the segment size coming last.
         if let [segment, _, ..] = &self.vectors[first..] {
             used = write_control(
-                &mut slot.control,
+                &mut meta.control,
                 used,
                 libc::SOL_UDP,
                 libc::UDP_SEGMENT,
@@ -298,7 +299,7 @@ impl Sender {
         }
         header.msg_hdr.msg_controllen = used as _;
         self.headers.push(header);
-        self.slots.push(slot);
+        self.metadata.push(meta);
     }
 }
 
@@ -309,12 +310,12 @@ pub(super) struct Route {
     pub(super) source: Option<IpAddr>,
 }
 
-/// Messages ready to send. One of several datagrams is left for the kernel to cut up.
-pub(super) struct Staged<'a> {
+/// Messages ready to send. One of several datagrams is left for the kernel to segment.
+pub(super) struct Messages<'a> {
     headers: &'a mut [mmsghdr],
 }
 
-impl Staged<'_> {
+impl Messages<'_> {
     /// Sends some of `messages`, from the start. An error belongs to the first of them.
     pub(super) fn send(&mut self, fd: BorrowedFd<'_>, messages: Range<usize>) -> io::Result<usize> {
         self.call(fd, messages, 0)
@@ -337,6 +338,6 @@ impl Staged<'_> {
         // SAFETY: this only does arithmetic.
         let segment_size = unsafe { libc::CMSG_SPACE(size_of::<u16>() as _) };
         inner.msg_controllen = (inner.msg_controllen as libc::c_uint - segment_size) as _;
-        Staged { headers: std::slice::from_mut(&mut header) }.send(fd, 0..1).map(drop)
+        Messages { headers: std::slice::from_mut(&mut header) }.send(fd, 0..1).map(drop)
     }
 }

@@ -3,18 +3,13 @@
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 
+use pacer_epoch::Staged;
 use pacer_timing::{Clock, Nanos};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::sys::set_option;
 use super::{Datagram, Inbox, Outbox, Socket};
 use crate::clock::{Monotonic, timespec};
-
-impl AsMut<Socket> for Socket {
-    fn as_mut(&mut self) -> &mut Socket {
-        self
-    }
-}
 
 fn bind(address: &str, offload: bool) -> Socket {
     Socket::new(UdpSocket::bind(address).unwrap(), offload, false, 4).unwrap()
@@ -34,7 +29,8 @@ fn send(socket: &mut Socket, batch: &[(SocketAddr, usize)]) -> usize {
     let sockets = std::slice::from_mut(socket);
     let mut outbox = Outbox::new(batch.len(), false);
     outbox.load(datagrams.into_iter());
-    outbox.stage(sockets, &bytes, Monotonic.now()).send(sockets).count
+    outbox.stage(sockets, &bytes, Monotonic.now()).send();
+    outbox.refused.map_or(0, |refused| refused.count)
 }
 
 fn wait(socket: &Socket) {

@@ -4,7 +4,7 @@ use pacer_abi::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, Nanos, Rele
 use pacer_core::{Error, Notice, Overrun, Reason};
 use pacer_sim::{Flow, Link, Reading, Setup, World};
 
-use crate::{CELL, UP, cell_times, exchange, name, succeed, timetable};
+use crate::{CELL, EPOCH, UP, cell_times, exchange, name, succeed, timetable};
 
 const OVERRUN: Option<Result<(), Error>> = Some(Err(Error::Reset(Reason::Overrun)));
 
@@ -39,7 +39,7 @@ fn slots_leave_when_the_class_says() {
     assert_eq!(cell_times(&world, 0), slots(anchor + 10 * MILLIS, 500 * MICROS, 40));
     assert_eq!(
         world.outcomes[0].answered,
-        Some(anchor + 30 * MILLIS),
+        Some(anchor + 30 * MILLIS + EPOCH),
         "the answer is held until the last slot"
     );
     assert!(world.nodes.iter().all(|node| node.guest.ledger() == Ledger::default()));
@@ -68,7 +68,7 @@ fn a_late_response_resets_its_flow_and_says_how_late() {
         let world = run(&near(exchange(timetable())), flow);
         assert_eq!(world.outcomes[0].result, OVERRUN);
         // The request is whole in its first cell, 1.5 ms before the anchor; the last slot is 29.5 ms after it.
-        assert_eq!(overruns(&world), [(Name::DEFAULT, Overrun::Late { by: 69 * MILLIS })]);
+        assert_eq!(overruns(&world), [(Name::DEFAULT, Overrun::Late { by: 69 * MILLIS + EPOCH })]);
     }
 }
 
@@ -77,7 +77,7 @@ fn a_response_that_starts_after_its_first_slots_is_late_by_those() {
     let mut flow = Flow::new(UP, 4 * CELL, 40 * CELL);
     flow.rounds[0].think = 11 * MILLIS + 100 * MICROS;
     let world = run(&near(exchange(timetable())), flow);
-    assert_eq!(overruns(&world), [(Name::DEFAULT, Overrun::Late { by: 1500 * MICROS })]);
+    assert_eq!(overruns(&world), [(Name::DEFAULT, Overrun::Late { by: 2 * MILLIS })]);
 }
 
 #[test]

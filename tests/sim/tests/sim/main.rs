@@ -7,6 +7,7 @@ mod exchanges;
 mod floods;
 mod interval;
 mod noninterference;
+mod stalls;
 mod steady;
 mod tenants;
 mod tiers;
@@ -20,6 +21,9 @@ use proptest::test_runner::{Config, RngSeed};
 
 /// The bytes of a stream in one cell.
 const CELL: u64 = pacer_core::cell_capacity(pacer_engine::payload_size(DEFAULT_CELL_SIZE)) as u64;
+
+/// The default epoch. What arrives on a boundary is too late for that batch, and waits this long for the next.
+const EPOCH: Nanos = 250 * MICROS;
 
 /// A time by which a tunnel on a clean network is up.
 const UP: Nanos = SECONDS;

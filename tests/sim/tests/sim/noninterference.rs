@@ -6,6 +6,7 @@ use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, Sighting, Start, 
 use proptest::prelude::*;
 use proptest::test_runner::{TestError, TestRunner};
 
+use crate::stalls::stall;
 use crate::{CELL, exchange, name, seeded, steady, timetable};
 
 const FLOWS: usize = 4;
@@ -110,9 +111,10 @@ fn eager_client() -> impl Strategy<Value = Secrets> {
     })
 }
 
-fn observe(setup: &Setup, secrets: &Secrets, unmasked_cost: Nanos) -> Vec<Sighting> {
+/// `machines` sets up what the two runs have in common besides `setup`.
+fn observe(setup: &Setup, secrets: &Secrets, machines: impl Fn(&mut World)) -> Vec<Sighting> {
     let mut world = World::new(setup, secrets.flows.clone());
-    world.unmasked_cost = unmasked_cost;
+    machines(&mut world);
     world.run_until(secrets.at);
     let server = &mut world.nodes[0];
     match secrets.mishap {
@@ -132,8 +134,13 @@ fn observe(setup: &Setup, secrets: &Secrets, unmasked_cost: Nanos) -> Vec<Sighti
     world.trace
 }
 
-fn compare(setup: &Setup, a: &Secrets, b: &Secrets, unmasked_cost: Nanos) -> Result<(), TestCaseError> {
-    let (first, second) = (observe(setup, a, unmasked_cost), observe(setup, b, unmasked_cost));
+fn compare(
+    setup: &Setup,
+    a: &Secrets,
+    b: &Secrets,
+    machines: impl Fn(&mut World),
+) -> Result<(), TestCaseError> {
+    let (first, second) = (observe(setup, a, &machines), observe(setup, b, &machines));
     let cells = first.iter().filter(|seen| seen.header[0] == 3).count();
     let difference = (0..first.len().max(second.len())).find(|&at| first.get(at) != second.get(at));
     prop_assert!(
@@ -175,12 +182,12 @@ proptest! {
         a in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
         b in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
     ) {
-        compare(&setup(exchange(timetable()), link), &starting(a, &starts), &starting(b, &starts), 0)?;
+        compare(&setup(exchange(timetable()), link), &starting(a, &starts), &starting(b, &starts), |_| ())?;
     }
 
     #[test]
     fn an_eager_client_does_not_show_when_its_answers_ended(link in link(), a in eager_client(), b in eager_client()) {
-        compare(&setup(exchange(timetable()), link), &a, &b, 0)?;
+        compare(&setup(exchange(timetable()), link), &a, &b, |_| ())?;
     }
 
     #[test]
@@ -202,12 +209,25 @@ proptest! {
             }
         }
         let [a, b] = pair.map(|secrets| starting(secrets, &starts));
-        compare(&setup, &a, &b, 0)?;
+        compare(&setup, &a, &b, |_| ())?;
     }
 }
 
 proptest! {
     #![proptest_config(seeded(32))]
+
+    #[test]
+    fn a_server_s_shaper_that_stalls_at_any_step_still_hides_it(
+        link in link(),
+        starts in starts(),
+        stalls in prop::collection::vec(stall(FIRST, FIRST + 400 * MILLIS), 10),
+        a in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
+        b in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
+    ) {
+        compare(&setup(exchange(timetable()), link), &starting(a, &starts), &starting(b, &starts), |world| {
+            stalls.iter().for_each(|&stall| world.nodes[0].shaper.borrow_mut().stall(stall));
+        })?;
+    }
 
     #[test]
     fn a_steady_class_also_hides_how_many_flows_there_are_and_when(
@@ -217,7 +237,7 @@ proptest! {
         flows in 0..=FLOWS,
     ) {
         a.flows.truncate(flows);
-        compare(&setup(steady(2 * MILLIS, 5 * MILLIS, None), link), &a, &b, 0)?;
+        compare(&setup(steady(2 * MILLIS, 5 * MILLIS, None), link), &a, &b, |_| ())?;
     }
 }
 
@@ -225,7 +245,7 @@ proptest! {
 fn assert_caught(class: Class, unmasked_cost: Nanos) {
     let config = proptest::test_runner::Config { max_shrink_iters: 0, ..seeded(8) };
     let result = TestRunner::new(config).run(&(link(), eager_client(), eager_client()), |(link, a, b)| {
-        compare(&setup(class, link), &a, &b, unmasked_cost)
+        compare(&setup(class, link), &a, &b, |world| world.unmasked_cost = unmasked_cost)
     });
     assert!(
         matches!(&result, Err(TestError::Fail(why, _)) if why.message().contains("the traces differ")),

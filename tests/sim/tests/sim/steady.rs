@@ -3,7 +3,7 @@
 use pacer_abi::{Class, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
 use pacer_sim::{Flow, Link, Reading, Round, Setup, World};
 
-use crate::{CELL, UP, cell_times, steady, succeed};
+use crate::{CELL, EPOCH, UP, cell_times, steady, succeed};
 
 fn leased(script: Vec<Flow>) -> World {
     let link = Link { rtt: MILLIS, ..Link::default() };
@@ -51,7 +51,7 @@ fn a_lease_renews_without_a_gap_while_data_waits_and_goes_in_the_ledger() {
     succeed(&mut world);
     world.run_until(10 * SECONDS);
     let times = cell_times(&world, 0);
-    assert_eq!((times.len(), times[299] - times[0]), (300, 299 * MILLIS));
+    assert_eq!((times.len(), times[299] - times[0]), (300, 299 * MILLIS - EPOCH));
     assert_eq!(world.nodes[0].guest.ledger().entry(Leak::LeaseRenewal).count, 2);
 }
 
@@ -92,7 +92,7 @@ fn a_server_begins_a_lease_only_on_the_grid_of_leases() {
         times[100] - times[0]
     });
     assert_eq!(starts, [starts[0]; 3]);
-    assert!((300 * MILLIS..301 * MILLIS).contains(&starts[0]));
+    assert!((300 * MILLIS..301 * MILLIS).contains(&(starts[0] + EPOCH)));
 }
 
 #[test]
@@ -124,7 +124,8 @@ fn a_lease_that_lingers_outlasts_pauses_and_shows_only_how_many_leases_passed() 
         (cell_times(&world, 0), renewals, world.trace)
     };
     let (times, renewals, trace) = run(&[50, 50, 50]);
-    assert_eq!((times.len(), times[299] - times[0], renewals), (300, 299 * MILLIS, 2));
+    // Data has passed both ends, so each renews twice before it hears that the other has.
+    assert_eq!((times.len(), times[299] - times[0], renewals), (300, 299 * MILLIS - EPOCH, 4));
     assert!(run(&[10, 45, 20, 55, 55, 40]).2 == trace);
     assert_eq!(run(&[20]).0.len(), 100);
 }
@@ -156,5 +157,5 @@ fn a_trickle_waits_one_slow_slot_and_the_guest_s_delay() {
     }
     assert!(waits.iter().all(|&wait| wait <= 40 * MILLIS), "{waits:?}");
     // The reader looks once a millisecond.
-    assert_eq!(waits[5..].iter().max(), Some(&(26 * MILLIS)));
+    assert_eq!(waits[5..].iter().max(), Some(&(25 * MILLIS)));
 }

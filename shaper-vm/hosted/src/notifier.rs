@@ -12,19 +12,19 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 
 /// The writing end of a wake-up.
-pub(crate) struct Signal(OwnedFd);
+pub(crate) struct Notifier(OwnedFd);
 
-impl Signal {
+impl Notifier {
     pub(crate) fn new() -> io::Result<Self> {
         Ok(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
-    pub(crate) fn raise(&self) {
+    pub(crate) fn notify(&self) {
         // It fails only when the counter is full.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
-    /// A descriptor that becomes readable at each [`Self::raise`], and gives no hold on the eventfd.
+    /// A descriptor that becomes readable at each [`Self::notify`], and gives no hold on the eventfd.
     pub(crate) fn watcher(&self) -> io::Result<OwnedFd> {
         let watcher = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&watcher, &self.0, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
@@ -32,7 +32,7 @@ impl Signal {
     }
 }
 
-impl AsFd for Signal {
+impl AsFd for Notifier {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -52,26 +52,26 @@ mod tests {
     }
 
     #[test]
-    fn each_signal_is_an_edge_in_the_guests_own_event_loop() {
-        let signal = Signal::new().unwrap();
-        let watcher = signal.watcher().unwrap();
+    fn each_notification_is_an_edge_in_the_guests_own_event_loop() {
+        let notifier = Notifier::new().unwrap();
+        let watcher = notifier.watcher().unwrap();
         let event_loop = epoll::create(CreateFlags::CLOEXEC).unwrap();
         epoll::add(&event_loop, &watcher, EventData::new_u64(0), EventFlags::IN | EventFlags::ET).unwrap();
         for _ in 0..3 {
             assert_eq!(edges(&event_loop), 0);
-            signal.raise();
+            notifier.notify();
             assert_eq!(edges(&event_loop), 1);
         }
     }
 
     #[test]
-    fn a_guest_cannot_make_the_signal_block() {
-        let signal = Signal::new().unwrap();
-        let watcher = signal.watcher().unwrap();
+    fn a_guest_cannot_make_the_notifier_block() {
+        let notifier = Notifier::new().unwrap();
+        let watcher = notifier.watcher().unwrap();
         fcntl_setfl(&watcher, OFlags::empty()).unwrap();
         assert!(rustix::io::write(&watcher, &(u64::MAX - 1).to_ne_bytes()).is_err());
-        assert!(fcntl_getfl(&signal).unwrap().contains(OFlags::NONBLOCK));
-        signal.raise();
+        assert!(fcntl_getfl(&notifier).unwrap().contains(OFlags::NONBLOCK));
+        notifier.notify();
         assert_eq!(edges(&watcher), 1);
     }
 }

@@ -44,7 +44,7 @@ pub struct Departure {
 
 /// Lets batches out at boundaries and at no other time.
 #[derive(Clone, Debug)]
-pub struct Gate {
+pub struct ReleaseBarrier {
     grid: Grid,
     margin: Margin,
     wait: Wait,
@@ -53,8 +53,8 @@ pub struct Gate {
     last: Nanos,
 }
 
-impl Gate {
-    /// A gate that takes a wait ending up to `tolerance` after a boundary as ending on it.
+impl ReleaseBarrier {
+    /// A barrier that takes a wait ending up to `tolerance` after a boundary as ending on it.
     ///
     /// For a spin, the tolerance must exceed the time that one reading of the clock takes. For a
     /// timer, it should exceed the timer's usual latency.
@@ -97,7 +97,7 @@ impl Gate {
             let allowance = (boundary.saturating_sub(self.last) / WARM_UP_SHARE).min(LONGEST_WARM_UP);
             let early = boundary.saturating_sub(allowance);
             self.level(clock, started, bytes, early);
-            self.doze(clock, early);
+            self.sleep_until_margin(clock, early);
             warm();
             clock.spin_until(boundary.saturating_sub(self.margin()));
         }
@@ -118,7 +118,7 @@ impl Gate {
     ) -> Departure {
         let (aimed, reached) = match self.wait {
             Wait::Spin => {
-                self.doze(clock, boundary);
+                self.sleep_until_margin(clock, boundary);
                 self.spin(clock, boundary, noise)
             }
             Wait::Timer => self.sleep(clock, boundary, noise),
@@ -137,7 +137,7 @@ impl Gate {
 
     /// Sleeps until the margin before `deadline`, if that is worth it.
     #[inline]
-    fn doze(&self, clock: &impl Clock, deadline: Nanos) {
+    fn sleep_until_margin(&self, clock: &impl Clock, deadline: Nanos) {
         let wake = deadline.saturating_sub(self.margin());
         if wake > clock.now().saturating_add(SHORTEST_SLEEP) {
             clock.sleep_until(wake);

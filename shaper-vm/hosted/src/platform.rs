@@ -1,0 +1,247 @@
+//! The epoch thread: the epoch loop over UDP sockets, the monotonic clock and eventfds.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pacer_abi::{MILLIS, SECONDS};
+use pacer_engine::{Batch, Engine, TenantConfig, TenantId};
+use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
+use pacer_timing::{Clock, Nanos};
+
+use crate::clock::Monotonic;
+use crate::control::{ControlQueue, Reply, Request};
+use crate::net::{Datagram, Inbox, Outbox, Socket};
+use crate::poller::Poller;
+use crate::region::Region;
+use crate::settings::Settings;
+use crate::status::{Gauges, Standing};
+use crate::tenant::{Resources, invalid};
+use crate::worker::{LogEvent, Worker};
+
+struct Tenant {
+    id: TenantId,
+    resources: Box<Resources>,
+    logged_gso: bool,
+    logged_fault: bool,
+}
+
+impl AsMut<Socket> for Tenant {
+    fn as_mut(&mut self) -> &mut Socket {
+        &mut self.resources.socket
+    }
+}
+
+pub(crate) struct Linux {
+    poller: Poller,
+    requests: ControlQueue,
+    worker: Worker,
+    gauges: Arc<Gauges>,
+    inbox: Inbox,
+    outbox: Outbox,
+    /// In the order of their ids. A tenant's place here is its token in the poller.
+    tenants: Vec<Tenant>,
+    stopping: bool,
+    fault_checks: RateLimit<{ 100 * MILLIS }>,
+    send_warnings: RateLimit<{ 10 * SECONDS }>,
+}
+
+impl Linux {
+    pub(crate) fn new(
+        settings: &Settings,
+        poller: Poller,
+        requests: ControlQueue,
+        worker: Worker,
+        gauges: Arc<Gauges>,
+    ) -> Self {
+        Self {
+            poller,
+            requests,
+            worker,
+            gauges,
+            inbox: Inbox::new(),
+            outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
+            tenants: Vec::new(),
+            stopping: false,
+            fault_checks: RateLimit::default(),
+            send_warnings: RateLimit::default(),
+        }
+    }
+
+    /// Runs epochs until it has been told to stop and every tenant is gone.
+    pub(crate) fn run(mut self, mut epochs: EpochLoop, mut engine: Engine<Region>) {
+        while !(self.stopping && self.tenants.is_empty()) {
+            match epochs.step(&mut engine, &mut self) {
+                Pause::Sleep(until) if until > Monotonic.now() => Monotonic.sleep_until(until),
+                Pause::Listen(until) if !self.stopping => self.poller.wait(until),
+                Pause::Sleep(_) | Pause::Listen(_) => {}
+            }
+        }
+    }
+
+    /// Returns `None` if the reply has to wait for [`Platform::tenant_removed`], or nobody waits for one.
+    fn handle(
+        &mut self,
+        request: Request,
+        engine: &mut Engine<Region>,
+        control: &mut Control,
+    ) -> Option<Reply> {
+        Some(match request {
+            Request::Add { resources, config, generation } => self.add(engine, resources, config, generation),
+            Request::Remove(id) if find(&self.tenants, id).is_none() => Reply::Removed(None),
+            Request::Remove(id) => {
+                control.remove_tenant(engine, id, Monotonic.now());
+                return None;
+            }
+            Request::Census(mut census) => {
+                census.extend(self.tenants.iter().filter_map(|&Tenant { id, .. }| {
+                    Some(Standing { tenant: id, traffic: engine.traffic(id)?, fault: engine.fault(id) })
+                }));
+                Reply::Census(census)
+            }
+            Request::Ledger => Reply::Ledger(Box::new(engine.ledger())),
+            Request::Drain => Reply::Draining(engine.drain()),
+            Request::Stop => {
+                self.stopping = true;
+                self.tenants
+                    .iter()
+                    .for_each(|tenant| control.remove_tenant(engine, tenant.id, Monotonic.now()));
+                return None;
+            }
+        })
+    }
+
+    fn add(
+        &mut self,
+        engine: &mut Engine<Region>,
+        resources: Box<Resources>,
+        config: TenantConfig,
+        generation: u64,
+    ) -> Reply {
+        let added = (self.poller.add(&resources, self.tenants.len()))
+            .and_then(|()| engine.add_tenant(resources.region.clone(), config, generation).map_err(invalid));
+        let id = match added {
+            Ok(id) => id,
+            Err(error) => {
+                self.poller.remove(&resources);
+                return Reply::Refused(error, resources);
+            }
+        };
+        let index = self.tenants.partition_point(|tenant| tenant.id < id);
+        let logged_gso = resources.socket.gso;
+        self.tenants.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
+        self.renumber(index);
+        Reply::Added(id)
+    }
+
+    /// Updates the poller's tokens, after the tenants from `first` on have moved.
+    fn renumber(&mut self, first: usize) {
+        for (index, tenant) in self.tenants.iter().enumerate().skip(first) {
+            self.poller.moved(&tenant.resources, index);
+        }
+        self.publish_tenants();
+    }
+
+    fn publish_tenants(&self) {
+        let all = |has: fn(&Socket) -> bool| {
+            !self.tenants.is_empty() && self.tenants.iter().all(|tenant| has(&tenant.resources.socket))
+        };
+        self.gauges.tenants.store(self.tenants.len() as u64, Relaxed);
+        self.gauges.gso.store(all(|socket| socket.gso), Relaxed);
+        self.gauges.gro.store(all(|socket| socket.gro), Relaxed);
+    }
+
+    /// Updates the gauges, and logs refused sends, lost offloads and guests that have been cut off.
+    fn report(&mut self, engine: &Engine<Region>, control: &Control, now: Nanos) {
+        self.gauges.epochs.store(control.epochs, Relaxed);
+        self.gauges.missed.store(control.missed, Relaxed);
+        self.gauges.margin.store(control.margin, Relaxed);
+        if let Some(refused) = self.outbox.refused.take() {
+            self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed);
+            if self.send_warnings.allows(now) {
+                self.worker.log(LogEvent::SendFailed { to: refused.to, error: refused.error });
+            }
+        }
+        if !self.fault_checks.allows(now) {
+            return;
+        }
+        for tenant in &mut self.tenants {
+            let socket = &tenant.resources.socket;
+            if std::mem::replace(&mut tenant.logged_gso, socket.gso) != socket.gso {
+                self.worker.log(LogEvent::SegmentationOff { tenant: socket.address });
+            }
+            let fault = engine.fault(tenant.id);
+            if !std::mem::replace(&mut tenant.logged_fault, fault.is_some())
+                && let Some(fault) = fault
+            {
+                self.worker.log(LogEvent::CutOff { tenant: socket.address, fault });
+            }
+        }
+        self.publish_tenants();
+    }
+}
+
+impl Platform for Linux {
+    type Region = Region;
+    type Clock = Monotonic;
+
+    fn clock(&self) -> Monotonic {
+        Monotonic
+    }
+
+    /// Never from a generator of our own, whose state a snapshot would restore.
+    fn entropy(&mut self) -> u64 {
+        pacer_cpu::random()
+            .unwrap_or_else(|| getrandom::u64().expect("the kernel's generator worked at start-up"))
+    }
+
+    fn receive(&mut self, engine: &mut Engine<Region>, limit: usize) -> bool {
+        self.poller.ready(|index, sources| {
+            let Tenant { id, resources, .. } = &mut self.tenants[index];
+            let count = self.inbox.drain(&mut resources.socket, limit / sources, |from, datagram, stamp| {
+                engine.receive(*id, from, datagram, stamp)
+            });
+            self.gauges.received.fetch_add(count as u64, Relaxed);
+        })
+    }
+
+    fn control(&mut self, engine: &mut Engine<Region>, control: &mut Control) -> bool {
+        let mut input_pending = false;
+        while let Some(outcome) = self.worker.outcome() {
+            engine.finish(outcome);
+            input_pending = true;
+        }
+        self.worker.submit(|| engine.poll_job());
+        self.report(engine, control, Monotonic.now());
+        let Some(request) = self.requests.next() else { return input_pending };
+        if let Some(reply) = self.handle(request, engine, control) {
+            self.requests.reply(reply);
+        }
+        true
+    }
+
+    fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
+        self.outbox.load(batch.packets().iter().filter_map(|packet| {
+            let socket = find(&self.tenants, packet.tenant)?;
+            Some(Datagram { socket, to: packet.to, offset: packet.offset, len: packet.len })
+        }));
+        (!batch.is_empty()).then(|| self.outbox.stage(&mut self.tenants, batch.bytes(), boundary))
+    }
+
+    fn wake_guest(&mut self, tenant: TenantId) {
+        if let Some(index) = find(&self.tenants, tenant) {
+            self.tenants[index].resources.wake.notify();
+        }
+    }
+
+    fn tenant_removed(&mut self, tenant: TenantId) {
+        let Some(index) = find(&self.tenants, tenant) else { return };
+        let resources = self.tenants.remove(index).resources;
+        self.poller.remove(&resources);
+        self.renumber(index);
+        self.requests.reply(Reply::Removed(Some(resources)));
+    }
+}
+
+fn find(tenants: &[Tenant], id: TenantId) -> Option<usize> {
+    tenants.binary_search_by_key(&id, |tenant| tenant.id).ok()
+}

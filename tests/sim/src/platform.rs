@@ -1,0 +1,114 @@
+//! The machine under a simulated shaper: queues to and from the world, and key agreement.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+
+use fastrand::Rng;
+use pacer_abi::Nanos;
+use pacer_engine::{Batch, Engine, Job, TenantId};
+use pacer_epoch::{Control, Platform, Staged};
+use pacer_timing::Clock;
+
+use crate::node::Region;
+use crate::stall::{Step, VirtualClock};
+
+/// A datagram between one of a shaper's tenants and a peer.
+pub(crate) struct Transit {
+    pub(crate) tenant: TenantId,
+    pub(crate) peer: SocketAddr,
+    pub(crate) bytes: Vec<u8>,
+    /// When it arrived or left.
+    pub(crate) time: Nanos,
+}
+
+pub(crate) struct Machine {
+    pub(crate) clock: VirtualClock,
+    pub(crate) rng: Rng,
+    pub(crate) inbox: VecDeque<Transit>,
+    pub(crate) outbox: Vec<Transit>,
+    pub(crate) woken: Vec<(TenantId, Nanos)>,
+    /// Whether a doorbell has rung, or a test has changed the engine.
+    pub(crate) notified: bool,
+    pub(crate) jobs: VecDeque<Job>,
+    /// How many jobs may still finish before the next batch.
+    pub(crate) job_budget: usize,
+}
+
+impl Machine {
+    pub(crate) fn new(clock: VirtualClock, rng: Rng) -> Self {
+        let (inbox, outbox, woken, jobs) = Default::default();
+        Self { clock, rng, inbox, outbox, woken, notified: false, jobs, job_budget: usize::MAX }
+    }
+
+    pub(crate) fn has_input(&self) -> bool {
+        self.notified || !self.inbox.is_empty()
+    }
+}
+
+impl Platform for Machine {
+    type Region = Region;
+    type Clock = VirtualClock;
+
+    fn clock(&self) -> VirtualClock {
+        self.clock.clone()
+    }
+
+    fn entropy(&mut self) -> u64 {
+        self.rng.u64(..)
+    }
+
+    fn receive(&mut self, engine: &mut Engine<Region>, limit: usize) -> bool {
+        let any = self.has_input();
+        self.notified = false;
+        for mut datagram in self.inbox.drain(..limit.min(self.inbox.len())) {
+            engine.receive(datagram.tenant, datagram.peer, &mut datagram.bytes, datagram.time);
+        }
+        self.clock.enter(Step::Receive);
+        any
+    }
+
+    fn control(&mut self, engine: &mut Engine<Region>, _: &mut Control) -> bool {
+        let mut any = false;
+        loop {
+            self.jobs.extend(std::iter::from_fn(|| engine.poll_job()));
+            let Some(job) = self.jobs.pop_front_if(|_| self.job_budget > 0) else {
+                return any || !self.jobs.is_empty();
+            };
+            engine.finish(job.run(std::array::from_fn(|_| self.rng.u8(..))));
+            (self.job_budget, any) = (self.job_budget - 1, true);
+        }
+    }
+
+    fn stage<'a>(&'a mut self, batch: &'a Batch, _: Nanos) -> Option<impl Staged + 'a> {
+        self.clock.enter(Step::Prepare);
+        (!batch.is_empty()).then_some(StagedBatch { machine: self, batch })
+    }
+
+    fn wake_guest(&mut self, tenant: TenantId) {
+        self.woken.push((tenant, self.clock.enter(Step::WakeGuest)));
+    }
+
+    /// A node's memory is its own.
+    fn tenant_removed(&mut self, _: TenantId) {}
+}
+
+struct StagedBatch<'a> {
+    machine: &'a mut Machine,
+    batch: &'a Batch,
+}
+
+impl Staged for StagedBatch<'_> {
+    fn bytes(&self) -> usize {
+        self.batch.bytes().len()
+    }
+
+    fn send(self) {
+        self.machine.clock.enter(Step::Send);
+        self.machine.outbox.extend(self.batch.packets().iter().map(|packet| Transit {
+            tenant: packet.tenant,
+            peer: packet.to,
+            bytes: self.batch.datagram(packet).to_vec(),
+            time: self.machine.clock.now(),
+        }));
+    }
+}
