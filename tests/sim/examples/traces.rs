@@ -37,7 +37,9 @@ fn run(seed: u64) -> World {
     let mut setup = Setup { seed, link: link(rng), ..Setup::new(class(rng)) };
     setup.clients.push(Name::DEFAULT);
     setup.config.batch_limit = [4, 128][rng.usize(..2)];
-    let mut world = World::new(&setup, (0..rng.usize(1..10)).map(|_| flow(rng)).collect());
+    let indicates =
+        matches!(setup.classes[0].schedule, Schedule::Exchange(class) if class.indicator_at.is_some());
+    let mut world = World::new(&setup, (0..rng.usize(1..10)).map(|_| flow(rng, indicates)).collect());
     world.recording = Some(Vec::new());
     world.nodes.iter_mut().for_each(|node| node.guest_latency = rng.u64(..2) * rng.u64(..6 * MILLIS));
     world.run_until(rng.u64(..3 * SECONDS));
@@ -75,6 +77,7 @@ fn class(rng: &mut Rng) -> Class {
         _ => Schedule::Exchange(Exchange {
             release: if rng.bool() { Release::Immediate } else { Release::End },
             indicator_at: rng.bool().then_some(delay / 2),
+            nameable: true,
             extend: rng.bool().then_some(100),
             ..Exchange::new(delay, spacing, rng.u32(20..120))
         }),
@@ -82,12 +85,12 @@ fn class(rng: &mut Rng) -> Class {
     Class { name: Name::DEFAULT, schedule }
 }
 
-fn flow(rng: &mut Rng) -> Flow {
+fn flow(rng: &mut Rng, indicates: bool) -> Flow {
     let round = |rng: &mut Rng| Round {
         request: rng.u64(4..6000),
         think: rng.u64(..10 * MILLIS),
         response: rng.u64(1..60_000),
-        indicator: rng.bool().then_some((Name::DEFAULT, 0)),
+        indicator: (indicates && rng.bool()).then_some((Name::DEFAULT, 0)),
     };
     Flow {
         client: rng.usize(..2),

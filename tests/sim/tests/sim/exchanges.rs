@@ -163,7 +163,7 @@ fn a_slow_reader_cannot_cause_an_overrun() {
 fn immediate_release_shows_bytes_early_and_goes_in_the_ledger() {
     let world =
         run(&near(exchange(Exchange { release: Release::Immediate, ..timetable() })), Flow::new(UP, 4, 9));
-    assert_eq!(world.outcomes[0].answered, Some(cell_times(&world, 0)[0] + 500 * MICROS));
+    assert_eq!(world.outcomes[0].answered, Some(cell_times(&world, 0)[0] + 500 * MICROS + EPOCH));
     let mut world = world;
     world.run_until(2 * UP);
     assert_eq!(world.nodes[1].guest.ledger().entry(Leak::ImmediateRelease).count, 1);
@@ -177,7 +177,9 @@ fn a_closed_window_pauses_the_schedule_without_a_burst() {
     let gaps: Vec<Nanos> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
     assert_eq!(times.len(), 40);
     assert!(gaps[9] > 90 * MILLIS, "the first window is ten cells");
-    assert!(gaps.iter().all(|&gap| gap >= 500 * MICROS), "{gaps:?}");
+    // The slot that an acknowledgement frees is due at its arrival, and leaves an epoch later.
+    let least = |before: Nanos| if before > MILLIS { 500 * MICROS - EPOCH } else { 500 * MICROS };
+    assert!(gaps.windows(2).all(|pair| pair[1] >= least(pair[0])), "{gaps:?}");
 }
 
 #[test]
