@@ -2,7 +2,7 @@
 //! at the same times, in both directions.
 
 use pacer_abi::{Class, Exchange, MICROS, MILLIS, Nanos, Release, SECONDS, Schedule};
-use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, Sighting, Start, World};
+use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, Sighting, Start, Step, World};
 use proptest::prelude::*;
 use proptest::test_runner::{TestError, TestRunner};
 
@@ -217,7 +217,7 @@ proptest! {
     #![proptest_config(seeded(32))]
 
     #[test]
-    fn a_server_s_shaper_that_stalls_at_any_step_still_hides_it(
+    fn a_server_s_shaper_that_stalls_still_hides_it(
         link in link(),
         starts in starts(),
         stalls in prop::collection::vec(stall(FIRST, FIRST + 400 * MILLIS), 10),
@@ -225,7 +225,9 @@ proptest! {
         b in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
     ) {
         compare(&setup(exchange(timetable()), link), &starting(a, &starts), &starting(b, &starts), |world| {
-            stalls.iter().for_each(|&stall| world.nodes[0].shaper.borrow_mut().stall(stall));
+            // A guest is also woken for its own commands, so whether that step runs is no public input.
+            let public = stalls.iter().filter(|stall| stall.step != Step::WakeGuest);
+            public.for_each(|&stall| world.nodes[0].shaper.borrow_mut().stall(stall));
         })?;
     }
 
