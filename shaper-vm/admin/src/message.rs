@@ -102,9 +102,9 @@ pub struct Tenant {
 /// A shaper's counters. None depends on what a guest sends through it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Epochs in which a batch left.
+    /// Epochs run, with or without packets to send.
     pub epochs: u64,
-    /// Batches that left at a later boundary than their own.
+    /// Epochs whose batch was late.
     pub missed: u64,
     /// The margin now.
     pub margin: Nanos,

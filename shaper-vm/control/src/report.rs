@@ -28,9 +28,9 @@ pub struct Report {
     pub restarts: u64,
     /// Whether it is letting its last exchanges finish.
     pub draining: bool,
-    /// Epochs in which a batch left.
+    /// Epochs run, with or without packets to send.
     pub epochs: u64,
-    /// Batches that left at a later boundary than their own.
+    /// Epochs whose batch was late.
     pub missed: u64,
     /// The margin now, in nanoseconds.
     pub margin: Nanos,

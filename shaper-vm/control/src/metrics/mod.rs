@@ -39,8 +39,8 @@ pub fn render(meter: &Meter, interval: Duration, unsaved: Duration) -> String {
     page.single("pacer_shaper_restarts_total", "Shapers that became ready after the first.", meter.restarts);
     page.single("pacer_shaper_draining", "Whether a drain has begun.", u8::from(meter.draining));
     page.single("pacer_link_up", "Whether the shaper's link is up.", u8::from(meter.link));
-    page.single("pacer_epochs_total", "Epochs in which a batch left.", meter.epochs.total);
-    page.single("pacer_missed_deadlines_total", "Batches that left at a later boundary.", meter.missed.total);
+    page.single("pacer_epochs_total", "Epochs run, with or without packets to send.", meter.epochs.total);
+    page.single("pacer_missed_deadlines_total", "Epochs whose batch was late.", meter.missed.total);
     if kind.is_some() {
         let margin = Duration::from_nanos(meter.margin).as_secs_f64();
         page.single("pacer_margin_seconds", "How long before its boundary a batch is to be ready.", margin);
