@@ -5,7 +5,7 @@ use std::hint::black_box;
 use anyhow::{Context, Result};
 use pacer_abi::{MICROS, Nanos};
 use pacer_rig::stats::Spread;
-use pacer_timing::{Clock, CycleClock, Gate, Grid, Margin, Wait};
+use pacer_timing::{Clock, CycleClock, Grid, Margin, ReleaseBarrier, Wait};
 
 use crate::feeder::Feeder;
 use crate::machine::{Core, bare_seal, cycle_clock, entropy};
@@ -26,10 +26,10 @@ struct Run {
     on_time: f64,
 }
 
-/// A gate whose margin does not grow.
-pub(crate) fn gate(epoch: Nanos, margin: Nanos) -> Result<Gate> {
-    let (grid, margin) = Grid::new(epoch, 0).zip(Margin::new(margin, margin)).context("a gate")?;
-    Ok(Gate::new(grid, margin, Wait::Spin, TOLERANCE))
+/// A barrier whose margin does not grow.
+pub(crate) fn fixed_barrier(epoch: Nanos, margin: Nanos) -> Result<ReleaseBarrier> {
+    let (grid, margin) = Grid::new(epoch, 0).zip(Margin::new(margin, margin)).context("a barrier")?;
+    Ok(ReleaseBarrier::new(grid, margin, Wait::Spin, TOLERANCE))
 }
 
 pub(crate) fn run() -> Result<()> {
@@ -62,11 +62,11 @@ pub(crate) fn run() -> Result<()> {
 }
 
 fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
-    let ((mut replay, guest), mut gate) = (script.replay()?, gate(EPOCH, MARGIN)?);
+    let ((mut replay, guest), mut barrier) = (script.replay()?, fixed_barrier(EPOCH, MARGIN)?);
     let feeder = Feeder::start(guest);
     replay.warm_up();
     let (taken, mut ready, mut on_time) = (feeder.taken(), 0, 0);
-    let start = gate.grid().after(clock.now());
+    let start = barrier.grid().after(clock.now());
     let mut boundary = start;
     clock.spin_until(start);
     while replay.receive() {
@@ -75,7 +75,7 @@ fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
         boundary += EPOCH;
         ready += u32::from(clock.now() + MARGIN <= boundary);
         let release = || _ = black_box(replay.node.batch.bytes());
-        let departure = gate.release(clock, boundary, noise, release);
+        let departure = barrier.release(clock, boundary, noise, release);
         on_time += u32::from(departure.epochs_late == 0);
         boundary = departure.boundary;
     }

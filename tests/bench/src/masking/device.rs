@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use pacer_abi::{MICROS, Nanos};
 use pacer_engine::Batch;
 use pacer_hosted::{Rehearsal, Settings};
-use pacer_timing::{Clock, CycleClock, Gate, Noise};
+use pacer_timing::{Clock, CycleClock, Noise, ReleaseBarrier};
 
 use super::stamps::Stamps;
 use crate::script::EPOCH;
-use crate::transmitter::{MARGIN, gate};
+use crate::transmitter::{MARGIN, fixed_barrier};
 
 pub(super) trait Device {
     const EPOCH: Nanos;
@@ -20,7 +20,7 @@ pub(super) trait Device {
     /// Returns the first reading of the clock at or after `deadline`.
     fn spin_until(&self, deadline: Nanos) -> Nanos;
 
-    /// Sends a batch through the gate, and returns the boundary at which it left.
+    /// Sends a batch through the barrier, and returns the boundary at which it left.
     fn release(&mut self, batch: &Batch, started: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos>;
 
     /// Sends a batch at once.
@@ -33,13 +33,13 @@ pub(super) trait Device {
 /// Reads the cycle counter where the shaping VM rings its doorbell.
 pub(super) struct Null {
     clock: CycleClock,
-    gate: Gate,
+    barrier: ReleaseBarrier,
     doorbell_at: Nanos,
 }
 
 impl Null {
     pub(super) fn new(clock: CycleClock) -> Result<Self> {
-        Ok(Self { clock, gate: gate(Self::EPOCH, MARGIN)?, doorbell_at: 0 })
+        Ok(Self { clock, barrier: fixed_barrier(Self::EPOCH, MARGIN)?, doorbell_at: 0 })
     }
 }
 
@@ -47,7 +47,7 @@ impl Device for Null {
     const EPOCH: Nanos = EPOCH;
 
     fn next_boundary(&self) -> Nanos {
-        self.gate.grid().after(self.clock.now())
+        self.barrier.grid().after(self.clock.now())
     }
 
     fn spin_until(&self, deadline: Nanos) -> Nanos {
@@ -56,7 +56,10 @@ impl Device for Null {
 
     fn release(&mut self, batch: &Batch, _: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos> {
         black_box(batch.bytes());
-        Ok(self.gate.release(&self.clock, boundary, noise, || self.doorbell_at = self.clock.now()).boundary)
+        Ok(self
+            .barrier
+            .release(&self.clock, boundary, noise, || self.doorbell_at = self.clock.now())
+            .boundary)
     }
 
     fn send(&mut self, batch: &Batch) -> Result<()> {
@@ -73,7 +76,7 @@ impl Device for Null {
 /// The hosted shaper's clock, sleep and system calls, and the kernel's stamps at the sockets that it sends to.
 pub(super) struct Loopback {
     rehearsal: Rehearsal,
-    gate: Gate,
+    barrier: ReleaseBarrier,
     stamps: Stamps,
 }
 
@@ -95,7 +98,7 @@ impl Loopback {
         let settings = Settings { core: None, realtime: false, spin, ..Settings::server() };
         let rehearsal = Rehearsal::new(&settings, Self::PEERS)?;
         let stamps = Stamps::new(rehearsal.sinks())?;
-        Ok(Self { rehearsal, gate: gate(Self::EPOCH, margin)?, stamps })
+        Ok(Self { rehearsal, barrier: fixed_barrier(Self::EPOCH, margin)?, stamps })
     }
 }
 
@@ -104,7 +107,7 @@ impl Device for Loopback {
     const EPOCH: Nanos = 250 * MICROS;
 
     fn next_boundary(&self) -> Nanos {
-        self.gate.grid().after(Rehearsal::now())
+        self.barrier.grid().after(Rehearsal::now())
     }
 
     fn spin_until(&self, deadline: Nanos) -> Nanos {
@@ -117,7 +120,7 @@ impl Device for Loopback {
     }
 
     fn release(&mut self, batch: &Batch, started: Nanos, boundary: Nanos, noise: Noise) -> Result<Nanos> {
-        Ok(self.rehearsal.release(batch, &mut self.gate, started, boundary, noise)?.boundary)
+        Ok(self.rehearsal.release(batch, &mut self.barrier, started, boundary, noise)?.boundary)
     }
 
     fn send(&mut self, batch: &Batch) -> Result<()> {

@@ -28,7 +28,7 @@ pub(super) enum Arm {
     Payload,
     Idle,
     Thrashing,
-    /// A spin loop with no engine and no gate.
+    /// A spin loop with no engine and no barrier.
     Empty,
 }
 
@@ -163,7 +163,7 @@ impl Record {
         Ok(())
     }
 
-    /// Counts the boundaries that the machine itself would have made a gate miss.
+    /// Counts the boundaries that the machine itself would have made a barrier miss.
     fn spin_block<D: Device>(&mut self, device: &D) {
         let (mut boundary, mut misses) = (device.next_boundary(), 0);
         for epoch in 0..SETTLING + BLOCK {
