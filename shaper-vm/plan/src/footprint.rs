@@ -2,9 +2,10 @@
 
 use pacer_vocabulary::Nanos;
 
+use crate::congestion::MAXIMUM_WINDOW;
 use crate::exchange::Exchange;
 use crate::planner::MOST_WAITING;
-use crate::recovery::{Fate, MAXIMUM_WINDOW, Recovery};
+use crate::recovery::{Delivery, SentCell};
 use crate::sets::{Received, Window};
 use crate::wheel::Wheel;
 use crate::{Limits, Notice, Planner, Tunnel};
@@ -29,11 +30,11 @@ impl Planner {
         let lane = Window::footprint(Window::SPAN)
             + Window::footprint(span as u64)
             + vector::<(Nanos, u64)>(span)
-            + 2 * span * Recovery::RECORD
+            + 2 * span * size_of::<SentCell>()
             + BOOKKEEPING;
         let tunnel = Window::footprint(Window::SPAN)
             + Received::footprint()
-            + 2 * SPARE_RECORDS * Recovery::RECORD
+            + 2 * SPARE_RECORDS * size_of::<SentCell>()
             + vector::<u32>(tunnel_lanes)
             + tree::<(u32, u32)>(0)
             + BOOKKEEPING;
@@ -41,7 +42,8 @@ impl Planner {
             + vector::<(Exchange, usize)>(lanes)
             + tree::<(u32, u32)>(lanes);
         // One acknowledgement can settle a whole window, with two notices for each cell.
-        let news = vector::<Fate>(window) + vector::<Notice>((2 * window).max(NOTICES * (tunnels + lanes)));
+        let news =
+            vector::<Delivery>(window) + vector::<Notice>((2 * window).max(NOTICES * (tunnels + lanes)));
         let requests = (4 * MOST_WAITING + tunnels * SPARE_RECORDS) * size_of::<u64>()
             + vector::<(Nanos, u32)>(MOST_WAITING)
             + tree::<(u32, pacer_vocabulary::Calls)>(tunnels);

@@ -6,7 +6,7 @@ use pacer_vocabulary::{Ending, Nanos, Schedule};
 
 use crate::exchange::{Exchange, Phase, Turn};
 use crate::planner::live;
-use crate::recovery::{Fate, Slot};
+use crate::recovery::{Delivery, Slot};
 use crate::{Ack, ControlFrame, Label, Notice, Planner};
 
 /// What a cell is to its tunnel.
@@ -102,8 +102,8 @@ impl Planner {
     ) {
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
         tunnel.hear_note(number, frame, from, stamp, &self.settings);
-        tunnel.recovery.on_ack(ack, stamp, |fate| self.fates.push(fate));
-        self.apply_fates(index, stamp);
+        tunnel.recovery.on_ack(ack, stamp, |delivery| self.deliveries.push(delivery));
+        self.apply_deliveries(index, stamp);
         if frame == ControlFrame::Close {
             self.close_tunnel(index, Ending::PeerClosed, stamp);
         }
@@ -118,17 +118,18 @@ impl Planner {
         }
     }
 
-    /// Settles or replaces the slots whose fate a tunnel has just learnt, and resumes what its window held up.
-    pub(crate) fn apply_fates(&mut self, index: u32, now: Nanos) {
-        let mut fates = core::mem::take(&mut self.fates);
-        for run in fates.chunk_by(|a, b| a.slot().lane == b.slot().lane) {
-            let lane = run[0].slot().lane;
+    /// Settles or replaces the slots whose cells a tunnel has just found acknowledged or lost, and resumes the
+    /// exchanges that waited for its congestion window.
+    pub(crate) fn apply_deliveries(&mut self, index: u32, now: Nanos) {
+        let mut deliveries = core::mem::take(&mut self.deliveries);
+        for run in deliveries.chunk_by(|a, b| a.lane() == b.lane()) {
+            let lane = run[0].lane();
             // An exchange outlives its cells in flight.
             let exchange = &mut self.exchanges[lane as usize];
-            for fate in run {
-                match *fate {
-                    Fate::Arrived(Slot { slot, .. }) => exchange.settle(slot, now),
-                    Fate::Lost(Slot { slot, .. }) => {
+            for delivery in run {
+                match *delivery {
+                    Delivery::Acked(Slot { slot, .. }) => exchange.settle(slot, now),
+                    Delivery::Lost(Slot { slot, .. }) => {
                         let repair = exchange.replace(slot, now + self.settings.guest_delay);
                         self.traffic.cells_lost += 1;
                         self.notices.push_back(Notice::Lost { lane, repair, slot });
@@ -138,8 +139,8 @@ impl Planner {
             self.notices.push_back(Notice::Settled { lane, slot: exchange.settled() });
             self.review_exchange(lane, now);
         }
-        fates.clear();
-        self.fates = fates;
+        deliveries.clear();
+        self.deliveries = deliveries;
 
         let Some(tunnel) = live(&mut self.tunnels, index) else { return };
         let resumed = tunnel.blocked.len().min(tunnel.recovery.room() as usize);

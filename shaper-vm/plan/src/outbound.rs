@@ -77,8 +77,8 @@ impl Planner {
             tunnel.queued = true;
             self.notes.push_back(index);
         }
-        tunnel.recovery.on_timeout(now, |fate| self.fates.push(fate));
-        self.apply_fates(index, now);
+        tunnel.recovery.on_timeout(now, |delivery| self.deliveries.push(delivery));
+        self.apply_deliveries(index, now);
         self.arm_tunnel(index);
     }
 

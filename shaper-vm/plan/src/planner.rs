@@ -47,7 +47,7 @@ pub struct Planner {
     pub(crate) drain: Option<drain::Drain>,
     /// When requests became complete, since the last batch.
     pub anchors: Vec<Nanos>,
-    pub(crate) fates: Vec<recovery::Fate>,
+    pub(crate) deliveries: Vec<recovery::Delivery>,
     pub(crate) notices: VecDeque<Notice>,
     /// The public counters. The engine adds its handshakes and key renewals.
     pub traffic: Traffic,
@@ -73,7 +73,7 @@ impl Planner {
             calls: Calls::default(),
             drain: None,
             anchors: Vec::new(),
-            fates: Vec::new(),
+            deliveries: Vec::new(),
             notices: VecDeque::new(),
             traffic: Traffic::default(),
         }

@@ -5,8 +5,10 @@ use core::net::SocketAddr;
 
 use pacer_vocabulary::{Class, Ending, MILLIS, Nanos};
 
+use crate::congestion::Cubic;
 use crate::packet::NUMBER_SPACE;
 use crate::recovery::Recovery;
+use crate::rtt::RttEstimator;
 use crate::sets::{Received, Window};
 use crate::{ControlFrame, Form, Settings};
 
@@ -105,14 +107,12 @@ pub struct Tunnel {
 impl Tunnel {
     /// `rtt` is what the handshake took.
     pub fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Nanos) -> Self {
+        let initial_rtt = if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT };
         Self {
             role,
             peer,
             terms,
-            recovery: Recovery::new(
-                if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT },
-                terms.peer_ack_delay,
-            ),
+            recovery: Recovery::new(RttEstimator::new(initial_rtt, terms.peer_ack_delay), Cubic::INITIAL),
             received: Received::default(),
             lanes: BTreeMap::new(),
             opened: Window::default(),
@@ -162,7 +162,7 @@ impl Tunnel {
             }
             ControlFrame::Response(token) => {
                 if self.candidate.take_if(|c| c.address == from && c.token == token).is_some() {
-                    self.recovery.on_moved(from.ip() == self.peer.ip());
+                    self.recovery.on_migration(from.ip() == self.peer.ip());
                     self.peer = from;
                 }
             }
@@ -182,7 +182,7 @@ impl Tunnel {
         if address == self.peer || self.is_client() {
             return;
         }
-        let period = self.recovery.smoothed_rtt().max(CHALLENGE_PERIOD);
+        let period = self.recovery.rtt.smoothed().max(CHALLENGE_PERIOD);
         let token = match &self.candidate {
             Some(candidate) if stamp < candidate.asked + period => return,
             Some(candidate) if candidate.address == address => candidate.token,
@@ -220,7 +220,7 @@ impl Tunnel {
         let numbers = self.recovery.next_number().max(self.notes_sent);
         if now >= self.silence_deadline() {
             Some(Ending::Silence)
-        } else if self.recovery.timeouts() >= STALLED_TIMEOUTS {
+        } else if self.recovery.pto_count() >= STALLED_TIMEOUTS {
             Some(Ending::Stalled)
         } else if numbers >= NUMBER_SPACE / 2 || self.opened.floor() >= u64::from(u32::MAX / 2) {
             Some(Ending::Exhausted)

@@ -1,0 +1,60 @@
+//! The estimate of the round-trip time (RFC 9002, section 5).
+
+use pacer_vocabulary::{MILLIS, Nanos};
+
+/// Section 6.1.2.
+const GRANULARITY: Nanos = MILLIS;
+/// Added to the peer's delay, as QUIC's default `max_ack_delay` is, for a peer that its host has descheduled.
+const ACK_SLACK: Nanos = 25 * MILLIS;
+
+#[derive(Debug)]
+pub(crate) struct RttEstimator {
+    latest: Nanos,
+    smoothed: Nanos,
+    rttvar: Nanos,
+    /// `None` until the first sample of a path.
+    min: Option<Nanos>,
+    max_ack_delay: Nanos,
+}
+
+impl RttEstimator {
+    pub(crate) fn new(initial: Nanos, peer_ack_delay: Nanos) -> Self {
+        let max_ack_delay = peer_ack_delay + ACK_SLACK;
+        Self { latest: initial, smoothed: initial, rttvar: initial / 2, min: None, max_ack_delay }
+    }
+
+    pub(crate) fn smoothed(&self) -> Nanos {
+        self.smoothed
+    }
+
+    /// Takes a sample (section 5.3).
+    pub(crate) fn update(&mut self, rtt: Nanos, ack_delay: Nanos) {
+        let Some(min) = self.min.map(|min| min.min(rtt)) else {
+            // The RFC takes a first sample whole. But if a note was lost, this acknowledgement came with the next
+            // heartbeat, and the wait for that would set the whole estimate.
+            let rtt = rtt.saturating_sub(ack_delay.saturating_sub(self.max_ack_delay));
+            (self.latest, self.smoothed, self.rttvar, self.min) = (rtt, rtt, rtt / 2, Some(rtt));
+            return;
+        };
+        let ack_delay = ack_delay.min(self.max_ack_delay);
+        let adjusted = if rtt >= min + ack_delay { rtt - ack_delay } else { rtt };
+        self.rttvar = (3 * self.rttvar + self.smoothed.abs_diff(adjusted)) / 4;
+        self.smoothed = (7 * self.smoothed + adjusted) / 8;
+        (self.latest, self.min) = (rtt, Some(min));
+    }
+
+    /// Lets the next sample replace the estimate.
+    pub(crate) fn on_path_change(&mut self) {
+        self.min = None;
+    }
+
+    /// The time threshold of loss detection (section 6.1.2).
+    pub(crate) fn loss_delay(&self) -> Nanos {
+        (self.smoothed.max(self.latest) * 9 / 8).max(GRANULARITY)
+    }
+
+    /// The probe timeout, before any backoff (section 6.2.1).
+    pub(crate) fn pto(&self) -> Nanos {
+        self.smoothed + (4 * self.rttvar).max(GRANULARITY) + self.max_ack_delay
+    }
+}
