@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::net::SocketAddr;
 
-use pacer_plan::{Form, Planned};
+use pacer_plan::{Form, LaneId, Planned};
 
 use crate::{Config, TenantId};
 
@@ -96,7 +96,7 @@ impl Batch {
         self.planned.len()
     }
 
-    /// One of them, with its tenant and its bytes.
+    /// A cell or a note, with its tenant and its bytes.
     #[inline]
     pub(crate) fn planned(&mut self, at: usize) -> (TenantId, &Planned, &mut [u8]) {
         let (place, planned) = &self.planned[at];
@@ -104,9 +104,9 @@ impl Batch {
         (packet.tenant, planned, &mut self.bytes[packet.offset..][..packet.len])
     }
 
-    /// Its tenant and its lane, if it is a cell.
+    /// A planned packet's tenant and lane, if it is a cell.
     #[inline]
-    pub(crate) fn lane(&self, at: usize) -> Option<(TenantId, u32)> {
+    pub(crate) fn lane(&self, at: usize) -> Option<(TenantId, LaneId)> {
         let (place, Planned { form: Form::Cell { lane, .. }, .. }) = self.planned.get(at)? else {
             return None;
         };

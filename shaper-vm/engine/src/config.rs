@@ -20,7 +20,7 @@ pub struct Config {
     pub ack_delay: Nanos,
     /// From the detection of a loss to its replacement slot: the time that the guest has to answer.
     pub guest_delay: Nanos,
-    /// From a client's first message to the reply.
+    /// From a client's hello to the server's welcome.
     pub handshake_delay: Nanos,
     /// The age at which a sending key is renewed.
     pub renew_after: Nanos,

@@ -6,14 +6,15 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Fault, Leak, Ledger, Nanos, ShaperEnd, Traffic, code_bits};
+use pacer_plan::Instant;
 use slab::Slab;
 
-use crate::tenant::{BEAT, Tenant};
+use crate::tenant::{HEARTBEAT_PERIOD, Tenant};
 use crate::wire::payload_size;
 use crate::{Batch, Config, ConfigError, Job, Outcome, TenantConfig, pipeline};
 
-/// Jobs that the shell may have at once.
-const MOST_JOBS: usize = 64;
+/// Jobs that the caller may have at once.
+const MAX_JOBS: usize = 64;
 
 /// Names a tenant. A removed tenant's name is never given to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -38,19 +39,19 @@ pub struct Engine<M> {
     tenants: Slab<Tenant<M>>,
     tenants_added: u64,
     /// Indices of tenants, in the order of their turns. It rotates.
-    turns: Vec<usize>,
+    round_robin: Vec<usize>,
     /// Scratch: the tenants that may have more to send.
-    hungry: Vec<usize>,
+    backlogged: Vec<usize>,
     wakeups: Vec<TenantId>,
     jobs: usize,
     /// The index of the tenant that had the last job.
     last_served: usize,
-    /// The latest time that the shell has given.
-    now: Nanos,
+    /// The latest time that the caller has given.
+    now: Instant,
     /// Whether an input has come since the last batch.
-    touched: bool,
+    input_pending: bool,
     /// Batches since the last missed deadline. Empty ones count, since preparing one can overrun too.
-    punctual: u64,
+    batches_on_time: u64,
     ledger: Ledger,
 }
 
@@ -62,14 +63,14 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             config,
             tenants: Slab::new(),
             tenants_added: 0,
-            turns: Vec::new(),
-            hungry: Vec::new(),
+            round_robin: Vec::new(),
+            backlogged: Vec::new(),
             wakeups: Vec::new(),
             jobs: 0,
             last_served: 0,
-            now: 0,
-            touched: false,
-            punctual: 0,
+            now: Instant(0),
+            input_pending: false,
+            batches_on_time: 0,
             ledger: Ledger::default(),
         })
     }
@@ -93,7 +94,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         let end = ShaperEnd::format(region, limits.geometry, generation)?;
         self.tenants_added += 1;
         let id = TenantId { index: self.tenants.vacant_key(), serial: self.tenants_added };
-        self.turns.push(self.tenants.insert(Tenant::new(id, self.config, limits, end)));
+        self.round_robin.push(self.tenants.insert(Tenant::new(id, self.config, limits, end)));
         Ok(id)
     }
 
@@ -102,7 +103,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     pub fn remove_tenant(&mut self, id: TenantId) {
         if self.tenant(id).is_some() {
             self.tenants.remove(id.index);
-            self.turns.retain(|&index| index != id.index);
+            self.round_robin.retain(|&index| index != id.index);
             self.wakeups.retain(|&woken| woken != id);
         }
     }
@@ -110,25 +111,26 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     /// Closes a tenant's tunnels. The next batches carry a closing note to each peer.
     pub fn close_tunnels(&mut self, id: TenantId) {
         let now = self.now;
-        if let Some(tenant) = self.touch(id) {
+        if let Some(tenant) = self.on_input(id) {
             tenant.close_tunnels(now);
         }
     }
 
-    /// Has the tenants take no new tunnel or exchange from their clients, and close each tunnel once its
+    /// Makes the tenants accept no new tunnel or exchange from their clients, and close each tunnel once its
     /// exchanges have ended. Returns how many tunnels are left, so call it until that is 0.
     pub fn drain(&mut self) -> usize {
-        self.touched = true;
+        self.input_pending = true;
         self.tenants.iter_mut().map(|(_, tenant)| tenant.planner.drain()).sum()
     }
 
-    /// Step 1: takes in a datagram that arrived at a tenant's address at `stamp`, and may overwrite it.
+    /// Step 1: processes a datagram that arrived at a tenant's address at `stamp`, and may overwrite it.
     ///
-    /// Returns whether it was an authentic cell or note, and no replay. A shell should let no other datagram
+    /// Returns whether it was an authentic cell or note, and no replay. A caller should let no other datagram
     /// change how it reaches a peer that it already knows.
     pub fn receive(&mut self, id: TenantId, from: SocketAddr, datagram: &mut [u8], stamp: Nanos) -> bool {
+        let stamp = Instant(stamp);
         self.now = self.now.max(stamp);
-        self.touch(id).is_some_and(|tenant| tenant.receive(from, datagram, stamp))
+        self.on_input(id).is_some_and(|tenant| tenant.receive(from, datagram, stamp))
     }
 
     /// Steps 2 to 4: makes the batch that leaves at `boundary`.
@@ -140,7 +142,8 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     ///
     /// If the batch was made for another configuration, and is too small.
     pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, entropy: impl FnMut() -> u64) {
-        (self.now, self.touched) = (self.now.max(boundary), false);
+        let boundary = Instant(boundary);
+        (self.now, self.input_pending) = (self.now.max(boundary), false);
         batch.clear();
         self.share_anchors();
         for (_, tenant) in &mut self.tenants {
@@ -149,28 +152,29 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         self.plan(boundary, batch);
         pipeline::fill_and_seal(&mut self.tenants, batch, boundary, entropy);
 
-        self.punctual += 1;
+        self.batches_on_time += 1;
         self.wakeups.clear();
         for (_, tenant) in &mut self.tenants {
             tenant.publish(boundary, &self.ledger);
-            if tenant.port.is_open() && core::mem::take(&mut tenant.stirred) {
+            if tenant.port.is_crossing() && core::mem::take(&mut tenant.wake_guest) {
                 self.wakeups.push(tenant.id);
             }
         }
     }
 
-    /// Has each request that became complete start the anchored exchanges of its tenant's family.
+    /// For each request that became complete, starts the anchored exchanges of its tenant's family.
     fn share_anchors(&mut self) {
-        for &index in &self.turns {
+        for &index in &self.round_robin {
             let source = &mut self.tenants[index];
             if source.planner.anchors.is_empty() {
                 continue;
             }
             let (family, mut anchors) = (source.limits.family, core::mem::take(&mut source.planner.anchors));
-            for (other, tenant) in self.tenants.iter_mut().filter(|(_, tenant)| tenant.planner.makes_calls())
+            for (other, tenant) in
+                self.tenants.iter_mut().filter(|(_, tenant)| tenant.planner.has_anchored_tunnels())
             {
                 if other == index || family.is_some() && tenant.limits.family == family {
-                    tenant.planner.book_calls(&anchors);
+                    tenant.planner.schedule_anchored(&anchors);
                 }
             }
             anchors.clear();
@@ -179,33 +183,33 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     }
 
     /// Shares the batch limit among the tenants, in rounds of equal quotas.
-    fn plan(&mut self, boundary: Nanos, batch: &mut Batch) {
-        self.hungry.clone_from(&self.turns);
-        while batch.room() > 0 && !self.hungry.is_empty() {
-            let share = (batch.room() / self.hungry.len()).max(1);
-            self.hungry.retain(|&index| {
+    fn plan(&mut self, boundary: Instant, batch: &mut Batch) {
+        self.backlogged.clone_from(&self.round_robin);
+        while batch.room() > 0 && !self.backlogged.is_empty() {
+            let share = (batch.room() / self.backlogged.len()).max(1);
+            self.backlogged.retain(|&index| {
                 let quota = share.min(batch.room());
                 self.tenants[index].plan(boundary, quota, batch) == quota
             });
         }
-        // Only a full batch can have favoured anyone. Empty epochs must not turn the order, because a sleeping
-        // shell skips them.
+        // Only a full batch can have favoured the first tenant. Empty epochs must not rotate the order, because a
+        // sleeping caller skips them.
         if batch.room() == 0 {
-            self.turns.rotate_left(1);
+            self.round_robin.rotate_left(1);
         }
     }
 
     /// Records that the last batch was not ready in time, and left `epochs_late` boundaries later.
     pub fn missed(&mut self, epochs_late: u64) {
-        let bits = code_bits(core::mem::take(&mut self.punctual)) + code_bits(epochs_late);
+        let bits = code_bits(core::mem::take(&mut self.batches_on_time)) + code_bits(epochs_late);
         self.ledger.charge(Leak::MissedDeadline, bits);
     }
 
     /// When [`prepare`](Self::prepare) next has work, which may be in the past. It depends on public state
     /// alone, and is at most 50 ms ahead.
     pub fn next_due(&self) -> Nanos {
-        let idle = if self.touched { self.now } else { self.now + BEAT };
-        self.tenants.iter().map(|(_, tenant)| tenant.next_due()).fold(idle, Nanos::min)
+        let idle = if self.input_pending { self.now } else { self.now + HEARTBEAT_PERIOD };
+        self.tenants.iter().map(|(_, tenant)| tenant.next_due()).fold(idle, Instant::min).0
     }
 
     /// A guest to wake after the release of the last batch, because of a public event.
@@ -217,11 +221,11 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     /// [`finish`](Self::finish), and at most 64 are out at once.
     pub fn poll_job(&mut self) -> Option<Job> {
         // Each tenant keeps a share, so that a flood at one address delays no other's handshakes for long.
-        let share = (MOST_JOBS / self.tenants.len().max(1)).max(1);
-        if self.jobs >= MOST_JOBS {
+        let share = (MAX_JOBS / self.tenants.len().max(1)).max(1);
+        if self.jobs >= MAX_JOBS {
             return None;
         }
-        // They take turns, for when they outnumber the jobs.
+        // Start after the last tenant served, so that each gets a turn when there are more tenants than jobs.
         let last = self.last_served;
         let job = [true, false].into_iter().find_map(|later| {
             let mut tenants = self.tenants.iter_mut().filter(|&(index, _)| (index > last) == later);
@@ -235,8 +239,8 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     pub fn finish(&mut self, outcome: Outcome) {
         self.jobs = self.jobs.saturating_sub(1);
         let now = self.now;
-        if let Some(tenant) = self.touch(outcome.tenant) {
-            tenant.finish(outcome.ticket, outcome.done, now);
+        if let Some(tenant) = self.on_input(outcome.tenant) {
+            tenant.finish(outcome.entry, outcome.result, now);
         }
     }
 
@@ -259,9 +263,10 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         self.tenants.get(id.index).filter(|tenant| tenant.id == id)
     }
 
+    /// The tenant that an input is for.
     #[inline]
-    fn touch(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
-        self.touched = true;
+    fn on_input(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
+        self.input_pending = true;
         self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id)
     }
 }

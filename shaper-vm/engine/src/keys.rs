@@ -1,6 +1,6 @@
 //! A tunnel's packet keys: sealing, opening and renewal.
 
-use pacer_abi::Nanos;
+use pacer_plan::Instant;
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::hmac;
 
@@ -60,10 +60,11 @@ pub(crate) struct Keys {
     sending: PacketKey,
     sending_chain: Secret,
     sending_generation: u8,
-    /// Whether the peer has seen the sending key in use. It only ever looks one generation ahead.
+    /// Whether the peer has seen the sending key in use. It can open packets at most one generation ahead.
     confirmed: bool,
     sealed: u64,
-    born: Option<Nanos>,
+    /// When the sending key was first used.
+    first_used: Option<Instant>,
     previous: Option<PacketKey>,
     current: PacketKey,
     next: PacketKey,
@@ -79,7 +80,7 @@ impl Keys {
             sending_generation: 0,
             confirmed: true,
             sealed: 0,
-            born: None,
+            first_used: None,
             previous: None,
             current: PacketKey::next(&mut receiving_chain),
             next: PacketKey::next(&mut receiving_chain),
@@ -90,18 +91,19 @@ impl Keys {
 
     /// Renews the sending key if its age or its count, both public, call for that.
     #[inline]
-    pub(crate) fn renew(&mut self, now: Nanos, config: &Config) -> bool {
-        let age = now.saturating_sub(*self.born.get_or_insert(now));
+    pub(crate) fn renew(&mut self, now: Instant, config: &Config) -> bool {
+        let age = now.since(*self.first_used.get_or_insert(now));
         let due = self.confirmed && (self.sealed >= config.renew_packets || age >= config.renew_after);
         if due {
             self.sending = PacketKey::next(&mut self.sending_chain);
             self.sending_generation = self.sending_generation.wrapping_add(1);
-            (self.confirmed, self.sealed, self.born) = (false, 0, Some(now));
+            (self.confirmed, self.sealed, self.first_used) = (false, 0, Some(now));
         }
         due
     }
 
-    /// Whether the peer has let the key come near its limit. What is left covers a batch and a closing note.
+    /// Whether the key is near its limit, because the peer has confirmed no renewal.
+    /// What is left covers a batch and a closing note.
     #[inline]
     pub(crate) fn is_exhausted(&self) -> bool {
         self.sealed >= CONFIDENTIALITY_LIMIT - (1 << 13)
@@ -115,14 +117,14 @@ impl Keys {
         self.receiving_generation
     }
 
-    /// Notes which of our keys the peer has seen.
+    /// Records which of our keys the peer has seen.
     pub(crate) fn confirm(&mut self, generation: u8) {
         self.confirmed |= generation == self.sending_generation;
     }
 
-    /// Starts to fetch what a seal needs.
+    /// Prefetches what a seal needs.
     #[inline]
-    pub(crate) fn fetch(&self) {
+    pub(crate) fn prefetch(&self) {
         pacer_cpu::prefetch(&self.sending);
         pacer_cpu::prefetch(&self.sealed);
     }
@@ -201,10 +203,10 @@ mod tests {
     fn renewal_waits_for_the_peer_and_keeps_one_old_key() {
         let config = Config { renew_after: 10, ..Config::default() };
         let (mut ours, mut theirs) = pair();
-        assert!(!ours.renew(0, &config));
+        assert!(!ours.renew(Instant(0), &config));
         let (old_header, old) = sealed(&mut ours, 0, 0);
         for generation in 1..=2u8 {
-            let now = u64::from(generation) * 100;
+            let now = Instant(u64::from(generation) * 100);
             assert!(ours.renew(now, &config));
             assert!(!ours.renew(now + 50, &config), "the peer has not seen this key yet");
             let (header, mut packet) = sealed(&mut ours, generation.into(), 0);

@@ -1,12 +1,12 @@
 //! The Pacer shaper's logic: tenants, handshakes, the port to each guest's region, and sealing.
 //!
-//! The engine does no I/O and reads no clock. A shell (the hosted shaper, the unikernel or the simulator)
-//! feeds it datagrams and asks it for one batch per epoch:
+//! The engine does no I/O and reads no clock. Its caller, the epoch loop of the hosted shaper, the unikernel or the
+//! simulator, feeds it datagrams and asks it for one batch per epoch:
 //!
 //! 1. [`Engine::receive`] authenticates each datagram and updates the windows.
 //! 2. [`Engine::prepare`] *plans* the slots that are due, *fills* each with the guest's next cell or a dummy,
 //!    and *seals* them.
-//! 3. The shell releases the [`Batch`] at the epoch's boundary, however long step 2 took.
+//! 3. The caller releases the [`Batch`] at the epoch's boundary, however long step 2 took.
 //!
 //! The security argument rests on one split. The crate `pacer-plan` decides the time, size and destination of every
 //! cell and note, and cannot name a region. The `port` module reads the regions, and decides only what goes inside
@@ -25,9 +25,7 @@ mod config;
 mod directory;
 mod engine;
 mod footprint;
-mod gate;
 mod handshake;
-mod interval;
 mod keys;
 #[cfg(test)]
 mod model;

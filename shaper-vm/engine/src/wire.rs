@@ -88,7 +88,7 @@ pub struct Header {
     pub generation: u8,
     /// The packet's number, of 48 bits.
     pub number: u64,
-    /// The receiver's name for the tunnel.
+    /// The receiver's wire ID for the tunnel.
     pub tunnel: u32,
     /// Fresh randomness for the nonce, drawn once for every 16 packets of a batch.
     pub salt: u64,

@@ -2,35 +2,37 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_vocabulary::{Exchange as Timetable, MILLIS, Nanos, Steady};
+use pacer_vocabulary::{Exchange as ExchangeClass, MILLIS, Nanos, Steady};
 
-use crate::sets::Window;
-use crate::{Label, Source};
+use crate::number_set::NumberSet;
+use crate::{Instant, Label, Source, TunnelId};
 
-/// Bounds what a guest that hangs while it wants more slots can cost.
-const MOST_DOUBLINGS: u32 = 10;
+/// Limits the extensions of a guest that hangs while it says that data waits.
+const MAX_DOUBLINGS: u32 = 10;
 /// Slots that the batch limit or a missed deadline held back catch up, but only by this much.
-const LONGEST_DEBT: Nanos = 100 * MILLIS;
+const MAX_CATCH_UP: Nanos = 100 * MILLIS;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
     /// A server waits for the rest of the request.
-    Listening,
+    #[default]
+    AwaitingRequest,
     /// A server waits for the moment to read the indicator.
-    Anchored,
+    AwaitingIndicator,
     /// Slots are due at their spacing.
     Running,
-    /// A lease has run out. A server asks its guest again each time that another would have.
-    Dozing,
+    /// A lease has run out. A server asks its guest for data again once every lease length.
+    Lapsed,
     /// Only replacement slots are left.
     Spent,
 }
 
-/// Which of the planner's lists holds an exchange.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
+/// Which of the planner's queues holds an exchange.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Queue {
     /// The timers, if it has a deadline.
-    Waiting,
+    #[default]
+    Timers,
     /// The queue of those that are due.
     Ready,
     /// Its tunnel's queue for the congestion window.
@@ -44,8 +46,8 @@ pub(crate) struct Lease {
     slots: u64,
     /// Leases begun. Cells carry it, so that a lease that either end begins runs in both directions.
     term: u8,
-    /// One more than the newest of the peer's slots, whose term alone counts.
-    heard: u64,
+    /// One more than the peer's newest slot. The term in an older slot is out of date, and is ignored.
+    peer_end: u64,
 }
 
 /// Predictive mitigation of a response's length (Zhang, Askarov and Myers): each time that the prediction falls
@@ -58,17 +60,18 @@ struct Extension {
     doublings: u32,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Exchange {
-    pub(crate) tunnel: u32,
+    pub(crate) tunnel: TunnelId,
+    /// Its number in the tunnel, which its cells carry.
     pub(crate) id: u32,
     pub(crate) phase: Phase,
-    pub(crate) turn: Turn,
+    pub(crate) queue: Queue,
     /// When the next slot, or the next question to the guest, is due.
-    pub(crate) next: Nanos,
+    pub(crate) next: Instant,
     pub(crate) lease: Option<Lease>,
     /// The boundary at which its last slot left.
-    last_sent: Option<Nanos>,
+    last_sent: Option<Instant>,
     /// Set while the response may still get more slots.
     extension: Option<Extension>,
     spacing: Nanos,
@@ -76,78 +79,65 @@ pub(crate) struct Exchange {
     /// The slot at which the schedule or the lease ends.
     end: u64,
     /// Replacement slots, in the order of their losses: when each is due, and which slot it replaces.
-    repairs: VecDeque<(Nanos, u64)>,
+    repairs: VecDeque<(Instant, u64)>,
     repairs_sent: u32,
-    /// Our slots that the peer has.
-    settled: Window,
-    /// How far the schedule may run ahead of the oldest slot that has not.
-    pub(crate) span: u64,
+    /// Our slots that are settled: the peer has acknowledged them or their replacements.
+    settled: NumberSet,
+    /// How far the schedule may run ahead of the oldest slot that is not settled.
+    pub(crate) max_unsettled: u64,
     /// The peer's slots that we have.
-    arrived: Window,
+    arrived: NumberSet,
     /// How many slots the peer has, once that is known.
     expected: Option<u64>,
 }
 
 impl Exchange {
-    fn new(tunnel: u32, id: u32, phase: Phase) -> Self {
-        Self {
-            tunnel,
-            id,
-            phase,
-            turn: Turn::Waiting,
-            next: 0,
-            lease: None,
-            last_sent: None,
-            extension: None,
-            spacing: 0,
-            slot: 0,
-            end: u64::MAX,
-            repairs: VecDeque::new(),
-            repairs_sent: 0,
-            settled: Window::default(),
-            span: 0,
-            arrived: Window::default(),
-            expected: None,
-        }
-    }
-
     /// A client's half of an exchange that its application asked for at `now`.
-    pub(crate) fn request(tunnel: u32, id: u32, class: &Timetable, now: Nanos) -> Self {
-        let mut exchange = Self::new(tunnel, id, Phase::Running);
+    pub(crate) fn request(tunnel: TunnelId, id: u32, class: &ExchangeClass, now: Instant) -> Self {
+        let mut exchange = Self { tunnel, id, ..Self::default() };
         exchange.run(now + class.request_delay, class.request_spacing, class.request_cells);
         exchange
     }
 
     /// A server's half, which a request cell opened.
-    pub(crate) fn response(tunnel: u32, id: u32, class: &Timetable) -> Self {
-        Self { expected: Some(class.request_cells.into()), ..Self::new(tunnel, id, Phase::Listening) }
+    pub(crate) fn response(tunnel: TunnelId, id: u32, class: &ExchangeClass) -> Self {
+        Self { tunnel, id, end: u64::MAX, expected: Some(class.request_cells.into()), ..Self::default() }
     }
 
     /// Either half of the one exchange that a steady tunnel has.
-    pub(crate) fn steady(tunnel: u32, class: &Steady, is_client: bool, now: Nanos) -> Self {
+    pub(crate) fn steady(tunnel: TunnelId, class: &Steady, is_client: bool, now: Instant) -> Self {
         let spacing = if is_client { class.up_spacing } else { class.spacing };
         let lease = class.lease.map(|length| Lease {
             length,
             linger: class.linger,
             slots: length.div_ceil(spacing),
             term: 0,
-            heard: 0,
+            peer_end: 0,
         });
-        let phase = if lease.is_some() { Phase::Dozing } else { Phase::Running };
+        let phase = if lease.is_some() { Phase::Lapsed } else { Phase::Running };
         let next = match class.lease {
-            Some(_) if is_client => Nanos::MAX,
+            Some(_) if is_client => Instant::NEVER,
             lease => now + lease.unwrap_or(0),
         };
-        Self { lease, spacing, next, expected: Some(u64::MAX), ..Self::new(tunnel, 0, phase) }
+        Self {
+            tunnel,
+            phase,
+            lease,
+            spacing,
+            next,
+            end: u64::MAX,
+            expected: Some(u64::MAX),
+            ..Self::default()
+        }
     }
 
     /// Starts `cells` slots at `start`.
-    pub(crate) fn run(&mut self, start: Nanos, spacing: Nanos, cells: u32) {
+    pub(crate) fn run(&mut self, start: Instant, spacing: Nanos, cells: u32) {
         (self.phase, self.next, self.spacing, self.end) = (Phase::Running, start, spacing, cells.into());
     }
 
     /// Starts a response, whose request was complete at `anchor`.
-    pub(crate) fn respond(&mut self, anchor: Nanos, class: &Timetable) {
+    pub(crate) fn respond(&mut self, anchor: Instant, class: &ExchangeClass) {
         self.extension = class.extend.map(|budget| Extension { budget, cells: class.cells, doublings: 0 });
         self.run(anchor + class.delay, class.spacing, class.cells + u32::from(self.extension.is_some()));
     }
@@ -155,84 +145,87 @@ impl Exchange {
     /// If the next slot will be the last unless the schedule is extended: the budget, and whether it would be
     /// the first extension.
     #[inline]
-    pub(crate) fn extension_due(&self, now: Nanos) -> Option<(u32, bool)> {
+    pub(crate) fn extension_due(&self, now: Instant) -> Option<(u32, bool)> {
         let due = self.extension.filter(|_| self.slot + 1 == self.end && self.next <= now);
         due.map(|extension| (extension.budget, extension.doublings == 0))
     }
 
-    /// Doubles the prediction, or lets it stand for good.
+    /// Doubles the prediction if an extension was granted. Otherwise none is offered again.
     pub(crate) fn extend(&mut self, granted: bool) {
         let doubled =
             self.extension.take().filter(|_| granted).map(|e| Extension { doublings: e.doublings + 1, ..e });
         if let Some(Extension { cells, doublings, .. }) = doubled {
             self.end = (u64::from(cells) << doublings) + 1;
         }
-        self.extension = doubled.filter(|extension| extension.doublings < MOST_DOUBLINGS);
+        self.extension = doubled.filter(|extension| extension.doublings < MAX_DOUBLINGS);
     }
 
     /// The next time that anything is due.
-    pub(crate) fn deadline(&self) -> Option<Nanos> {
+    #[inline]
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let next = match self.phase {
-            Phase::Running if !self.is_within_span() => None,
-            Phase::Anchored | Phase::Running | Phase::Dozing => Some(self.next).filter(|&t| t != Nanos::MAX),
-            Phase::Listening | Phase::Spent => None,
+            Phase::Running if !self.is_within_lane() => None,
+            Phase::AwaitingIndicator | Phase::Running | Phase::Lapsed => {
+                Some(self.next).filter(|&t| t != Instant::NEVER)
+            }
+            Phase::AwaitingRequest | Phase::Spent => None,
         };
         next.into_iter().chain(self.repairs.front().map(|&(due, _)| due)).min()
     }
 
     /// Whether it is time to ask the guest if data waits for another lease.
     #[inline]
-    pub(crate) fn lease_is_up(&self, now: Nanos) -> bool {
+    pub(crate) fn lease_is_up(&self, now: Instant) -> bool {
         let has_run_out =
-            self.phase == Phase::Dozing || self.phase == Phase::Running && self.slot == self.end;
+            self.phase == Phase::Lapsed || self.phase == Phase::Running && self.slot == self.end;
         self.lease.is_some() && has_run_out && self.next <= now && self.may_ask(now)
     }
 
-    /// Whether the guest may be asked if data waits. Cells that are planned for this batch are not taken yet,
-    /// and would pass for such data.
-    pub(crate) fn may_ask(&self, now: Nanos) -> bool {
+    /// Whether the guest may be asked if data waits. It may not once a slot is planned for this batch: that
+    /// cell is still in the lane, and would be mistaken for waiting data.
+    pub(crate) fn may_ask(&self, now: Instant) -> bool {
         self.last_sent != Some(now)
     }
 
     /// Begins a lease of our own.
-    pub(crate) fn begin_lease(&mut self, now: Nanos) {
+    pub(crate) fn begin_lease(&mut self, now: Instant) {
         if let Some(term) = self.lease.as_ref().map(|lease| lease.term.wrapping_add(1)) {
             self.join_lease(term, now);
         }
     }
 
-    fn join_lease(&mut self, term: u8, now: Nanos) {
+    fn join_lease(&mut self, term: u8, now: Instant) {
         let Some(lease) = &mut self.lease else { return };
         lease.term = term;
         self.end = self.slot + lease.slots;
-        if self.phase == Phase::Dozing {
+        if self.phase == Phase::Lapsed {
             (self.phase, self.next) = (Phase::Running, now);
         }
     }
 
     /// Whether a slot is due.
     #[inline]
-    pub(crate) fn is_due(&self, now: Nanos) -> bool {
+    pub(crate) fn is_due(&self, now: Instant) -> bool {
         self.repair_is_due(now)
             || self.phase == Phase::Running
                 && self.next <= now
                 && self.slot < self.end
-                && self.is_within_span()
+                && self.is_within_lane()
     }
 
     /// A guest keeps a cell in its lane until the slot settles. Were the schedule to outrun the lane, even a
     /// punctual guest would have nothing for its slots, so it pauses as it does for a closed window.
-    fn is_within_span(&self) -> bool {
-        self.slot - self.settled.floor() < self.span
+    fn is_within_lane(&self) -> bool {
+        self.slot - self.settled.floor() < self.max_unsettled
     }
 
-    fn repair_is_due(&self, now: Nanos) -> bool {
+    fn repair_is_due(&self, now: Instant) -> bool {
         self.repairs.front().is_some_and(|&(due, _)| due <= now)
     }
 
     /// Uses up the slot that [`is_due`](Self::is_due).
     #[inline]
-    pub(crate) fn take_slot(&mut self, now: Nanos) -> (Label, Source) {
+    pub(crate) fn take_slot(&mut self, now: Instant) -> (Label, Source) {
         let (slot, source) = match self.repairs.pop_front_if(|(due, _)| *due <= now) {
             Some((_, slot)) => {
                 let number = self.repairs_sent;
@@ -240,7 +233,7 @@ impl Exchange {
                 (slot, Source::Repair(number))
             }
             None => {
-                self.next = (self.next + self.spacing).max(now.saturating_sub(LONGEST_DEBT));
+                self.next = (self.next + self.spacing).max(now.saturating_sub(MAX_CATCH_UP));
                 self.slot += 1;
                 (self.slot - 1, Source::Fresh)
             }
@@ -255,27 +248,27 @@ impl Exchange {
     }
 
     /// Goes on after a closed window: at its own spacing, without catching up.
-    pub(crate) fn resume(&mut self, now: Nanos) {
+    pub(crate) fn resume(&mut self, now: Instant) {
         if self.phase == Phase::Running {
             self.next = self.next.max(now);
         }
     }
 
-    /// Notes that one of our slots has arrived.
-    pub(crate) fn settle(&mut self, slot: u64, now: Nanos) {
-        if !self.is_within_span() {
+    /// Records that the peer has acknowledged one of our slots.
+    pub(crate) fn settle(&mut self, slot: u64, now: Instant) {
+        if !self.is_within_lane() {
             self.resume(now);
         }
         self.settled.insert(slot);
     }
 
-    /// Every slot of ours below this one has arrived.
+    /// Every slot of ours below this one is settled.
     pub(crate) fn settled(&self) -> u64 {
         self.settled.floor()
     }
 
     /// Adds a replacement slot, and returns the number of its loss.
-    pub(crate) fn replace(&mut self, slot: u64, due: Nanos) -> u32 {
+    pub(crate) fn replace(&mut self, slot: u64, due: Instant) -> u32 {
         #[expect(clippy::cast_possible_truncation, reason = "the numbers wrap")]
         let number = self.repairs_sent.wrapping_add(self.repairs.len() as u32);
         self.repairs.push_back((due, slot));
@@ -284,7 +277,7 @@ impl Exchange {
 
     /// Whether a cell with this label can belong to the exchange.
     pub(crate) fn accepts(&self, label: &Label) -> bool {
-        self.arrived.reaches(label.slot) && self.expected.is_none_or(|expected| label.slot < expected)
+        self.arrived.is_in_window(label.slot) && self.expected.is_none_or(|expected| label.slot < expected)
     }
 
     /// Whether the slot, or its replacement, is already here.
@@ -292,14 +285,14 @@ impl Exchange {
         self.arrived.contains(slot)
     }
 
-    /// Takes in a slot of the peer that it [`accepts`](Self::accepts).
-    pub(crate) fn arrive(&mut self, label: &Label, stamp: Nanos) {
+    /// Records a slot of the peer that it [`accepts`](Self::accepts).
+    pub(crate) fn arrive(&mut self, label: &Label, stamp: Instant) {
         self.arrived.insert(label.slot);
         if label.last {
             self.expected.get_or_insert(label.slot + 1);
         }
-        if let Some(lease) = self.lease.as_mut().filter(|lease| label.slot >= lease.heard) {
-            lease.heard = label.slot + 1;
+        if let Some(lease) = self.lease.as_mut().filter(|lease| label.slot >= lease.peer_end) {
+            lease.peer_end = label.slot + 1;
             if label.term.wrapping_sub(lease.term).cast_signed() > 0 {
                 self.join_lease(label.term, stamp);
             }
@@ -307,12 +300,12 @@ impl Exchange {
     }
 
     /// Whether every slot of the peer is here.
-    pub(crate) fn is_heard(&self) -> bool {
+    pub(crate) fn is_received(&self) -> bool {
         self.expected.is_some_and(|expected| self.arrived.floor() >= expected)
     }
 
     /// Whether every slot has arrived, in both directions.
     pub(crate) fn is_over(&self) -> bool {
-        self.phase == Phase::Spent && self.settled.floor() == self.end && self.is_heard()
+        self.phase == Phase::Spent && self.settled.floor() == self.end && self.is_received()
     }
 }

@@ -4,16 +4,16 @@ use core::mem::take;
 
 use pacer_vocabulary::{Class, Ending, Leak, Ledger, Nanos, code_bits};
 
-use crate::{KeyId, Role};
+use crate::{KeyId, LaneId, Role, TunnelId};
 
 /// A guest's command. That it was given, and when, is public: it may change the wire at no charge.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "a variant's comment covers its fields")]
 pub enum PublicCommand {
     /// Starts an exchange in an outward tunnel, or a lease if none is running. [`Notice::Opened`] returns `token`.
-    Open { tunnel: u32, token: u64 },
+    Open { tunnel: TunnelId, token: u64 },
     /// Closes an outward tunnel.
-    HangUp { tunnel: u32 },
+    HangUp { tunnel: TunnelId },
 }
 
 /// The public part of the configuration that a guest's commands have installed.
@@ -28,7 +28,7 @@ pub trait PublicDirectory {
 /// All that the planner may ask of a guest. It asks at public times only.
 pub trait Declassified {
     /// The number of the class that the guest names for a response. Allowing indicators declares that public.
-    fn indicator(&self, lane: u32) -> Option<u32>;
+    fn indicator(&self, lane: LaneId) -> Option<u32>;
 
     /// Whether data waits for another lease or for an extension. This is the planner's one secret input.
     fn more(&self, query: &MoreQuery) -> bool;
@@ -38,7 +38,7 @@ pub trait Declassified {
 #[expect(clippy::manual_non_exhaustive, reason = "the rest of this crate must not make one either")]
 pub struct MoreQuery {
     /// The exchange.
-    pub lane: u32,
+    pub lane: LaneId,
     /// Data that passed within this long counts as waiting.
     pub linger: Nanos,
     _private: (),
@@ -63,7 +63,7 @@ impl LeakMeter {
     }
 
     /// Whether to begin another lease.
-    pub(crate) fn ask_renewal(&mut self, guest: &impl Declassified, lane: u32, linger: Nanos) -> bool {
+    pub(crate) fn ask_renewal(&mut self, guest: &impl Declassified, lane: LaneId, linger: Nanos) -> bool {
         self.renewals_offered += 1;
         let granted = guest.more(&MoreQuery { lane, linger, _private: () });
         if granted {
@@ -76,7 +76,7 @@ impl LeakMeter {
     pub(crate) fn ask_extension(
         &mut self,
         guest: &impl Declassified,
-        lane: u32,
+        lane: LaneId,
         budget: u32,
         is_first: bool,
     ) -> bool {
@@ -99,15 +99,15 @@ impl LeakMeter {
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the ABI describes each, as an `Event` or a word of the lane")]
 pub enum Notice {
-    TunnelUp { tunnel: u32 },
-    TunnelDown { tunnel: u32, role: Role, ending: Ending },
-    Opened { lane: u32, tunnel: u32, token: u64 },
-    Anchored { lane: u32 },
-    Scheduled { lane: u32, class: Class },
-    Lost { lane: u32, repair: u32, slot: u64 },
-    Settled { lane: u32, slot: u64 },
-    Spent { lane: u32 },
-    Arrived { lane: u32 },
-    Ended { lane: u32 },
-    Lease { lane: u32, running: bool },
+    TunnelUp { tunnel: TunnelId },
+    TunnelDown { tunnel: TunnelId, role: Role, ending: Ending },
+    Opened { lane: LaneId, tunnel: TunnelId, token: u64 },
+    Anchored { lane: LaneId },
+    Scheduled { lane: LaneId, class: Class },
+    Lost { lane: LaneId, repair: u32, slot: u64 },
+    Settled { lane: LaneId, slot: u64 },
+    Spent { lane: LaneId },
+    Arrived { lane: LaneId },
+    Ended { lane: LaneId },
+    Lease { lane: LaneId, running: bool },
 }

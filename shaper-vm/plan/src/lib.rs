@@ -30,29 +30,27 @@
 
 extern crate alloc;
 
-mod allowance;
-mod calendar;
-mod calls;
 mod congestion;
-mod drain;
 mod exchange;
 pub mod footprint;
 mod guest;
-mod inbound;
-mod outbound;
+mod newtypes;
+mod number_set;
 mod packet;
 mod planner;
+mod rate_limit;
+mod received;
 mod recovery;
 mod rtt;
-mod sets;
 mod settings;
+mod timer_heap;
+mod timer_wheel;
 mod tunnel;
-mod wheel;
 
 pub use guest::{Declassified, MoreQuery, Notice, PublicCommand, PublicDirectory};
-pub use inbound::Admission;
+pub use newtypes::{DialId, Instant, LaneId, TunnelId};
 pub use packet::{Ack, ControlFrame, Form, Label, NOTE_SIZE, Planned, Source};
-pub use planner::{Planner, TooManyRequests};
+pub use planner::{Admission, Planner, TooManyRequests};
 pub use settings::{Limits, Settings};
 pub use tunnel::{KeyId, REPEAT_PERIOD, Role, Terms, Tunnel};
 

@@ -3,6 +3,8 @@
 use core::net::SocketAddr;
 use core::ops::Range;
 
+use crate::{LaneId, TunnelId};
+
 /// A note's UDP payload.
 pub const NOTE_SIZE: usize = 200;
 /// Packet and slot numbers have 48 bits.
@@ -12,7 +14,7 @@ pub(crate) const NUMBER_SPACE: u64 = 1 << 48;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Planned {
     /// Whose keys seal it.
-    pub tunnel: u32,
+    pub tunnel: TunnelId,
     /// Its destination.
     pub to: SocketAddr,
     /// The length of its UDP payload.
@@ -27,7 +29,7 @@ pub struct Planned {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "the fields' types describe them")]
 pub enum Form {
-    Cell { lane: u32, label: Label, source: Source },
+    Cell { lane: LaneId, label: Label, source: Source },
     Note { ack: Ack, frame: ControlFrame },
 }
 
@@ -40,7 +42,7 @@ pub enum Source {
     Repair(u32),
 }
 
-/// The public part of a cell's sealed body: where it stands in its schedule.
+/// The public part of a cell's sealed body: its position in its schedule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label {
     /// The exchange, counted by the client from 0.
@@ -80,13 +82,13 @@ impl Ack {
     }
 }
 
-/// What a note says of the path or the tunnel.
+/// A note's control frame, like QUIC's PATH_CHALLENGE, PATH_RESPONSE and CONNECTION_CLOSE.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ControlFrame {
     /// Nothing.
     #[default]
     None,
-    /// Asks the peer to prove that it hears this address.
+    /// Asks the peer to prove that it receives at this address.
     Challenge(u64),
     /// That proof.
     Response(u64),

@@ -11,9 +11,9 @@ use alloc::collections::VecDeque;
 
 use pacer_vocabulary::{MICROS, Nanos, SECONDS};
 
-use crate::Ack;
 use crate::congestion::{Controller, Cubic};
 use crate::rtt::RttEstimator;
+use crate::{Ack, Instant, LaneId};
 
 /// Section 6.1.1.
 const PACKET_THRESHOLD: u64 = 3;
@@ -24,7 +24,7 @@ const MAX_BACKOFF: Nanos = 2 * SECONDS;
 /// Which slot a cell was sent in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Slot {
-    pub(crate) lane: u32,
+    pub(crate) lane: LaneId,
     pub(crate) slot: u64,
 }
 
@@ -36,7 +36,7 @@ pub(crate) enum Delivery {
 }
 
 impl Delivery {
-    pub(crate) fn lane(self) -> u32 {
+    pub(crate) fn lane(self) -> LaneId {
         let (Self::Acked(slot) | Self::Lost(slot)) = self;
         slot.lane
     }
@@ -44,7 +44,7 @@ impl Delivery {
 
 #[derive(Debug)]
 pub(crate) struct SentCell {
-    time: Nanos,
+    time: Instant,
     /// `None` once it is acknowledged or lost.
     slot: Option<Slot>,
 }
@@ -60,7 +60,7 @@ pub(crate) struct Recovery<C = Cubic> {
     in_flight: u32,
     pub(crate) rtt: RttEstimator,
     /// The last time that a cell left or a probe timeout expired. The next probe timeout counts from it.
-    pto_start: Nanos,
+    pto_start: Instant,
     /// Probe timeouts since a cell was last acknowledged.
     pto_count: u32,
     /// Whether one cell may leave although the window is closed.
@@ -99,7 +99,7 @@ impl<C: Controller> Recovery<C> {
 
     /// Records a cell that leaves at `now`, and returns its number.
     #[inline]
-    pub(crate) fn on_sent(&mut self, slot: Slot, now: Nanos) -> u64 {
+    pub(crate) fn on_sent(&mut self, slot: Slot, now: Instant) -> u64 {
         let number = self.next_number();
         self.controller.on_sent(number, self.in_flight, now);
         self.sent.push_back(SentCell { time: now, slot: Some(slot) });
@@ -108,7 +108,7 @@ impl<C: Controller> Recovery<C> {
         number
     }
 
-    pub(crate) fn on_ack(&mut self, ack: &Ack, now: Nanos, mut report: impl FnMut(Delivery)) {
+    pub(crate) fn on_ack(&mut self, ack: &Ack, now: Instant, mut report: impl FnMut(Delivery)) {
         if ack.end > self.next_number() {
             return;
         }
@@ -119,7 +119,7 @@ impl<C: Controller> Recovery<C> {
                 let Some(sent) = offset.and_then(|at| self.sent.get_mut(at)) else { break };
                 let Some(slot) = sent.slot.take() else { continue };
                 if number + 1 == ack.end {
-                    self.rtt.update(now.saturating_sub(sent.time), Nanos::from(ack.delay) * MICROS);
+                    self.rtt.update(now.since(sent.time), Nanos::from(ack.delay) * MICROS);
                 }
                 self.in_flight -= 1;
                 self.pto_count = 0;
@@ -133,7 +133,7 @@ impl<C: Controller> Recovery<C> {
     }
 
     /// When [`on_timeout`](Self::on_timeout) has work: the loss time, or else the probe timeout.
-    pub(crate) fn deadline(&self) -> Option<Nanos> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let oldest = self.sent.front()?;
         if self.first < self.acked_end {
             return Some(oldest.time + self.rtt.loss_delay());
@@ -142,7 +142,7 @@ impl<C: Controller> Recovery<C> {
         Some(self.pto_start + pto.saturating_mul(1 << self.pto_count.min(16)).min(MAX_BACKOFF).max(pto))
     }
 
-    pub(crate) fn on_timeout(&mut self, now: Nanos, mut report: impl FnMut(Delivery)) {
+    pub(crate) fn on_timeout(&mut self, now: Instant, mut report: impl FnMut(Delivery)) {
         if self.deadline().is_none_or(|deadline| deadline > now) {
             return;
         }
@@ -171,7 +171,7 @@ impl<C: Controller> Recovery<C> {
     }
 
     /// Section 6.1. Afterwards the first cell in `sent`, if there is one, is still in flight.
-    fn detect_losses(&mut self, now: Nanos, report: &mut impl FnMut(Delivery)) {
+    fn detect_losses(&mut self, now: Instant, report: &mut impl FnMut(Delivery)) {
         while let Some(oldest) = self.sent.front() {
             if let Some(slot) = oldest.slot {
                 let overtaken = self.acked_end.saturating_sub(self.first + 1);
@@ -198,13 +198,13 @@ mod tests {
     use super::*;
 
     fn slot(slot: u64) -> Slot {
-        Slot { lane: 0, slot }
+        Slot { lane: LaneId(0), slot }
     }
 
     fn full_window() -> Recovery {
         let mut recovery = Recovery::new(RttEstimator::new(100 * MILLIS, MILLIS), Cubic::INITIAL);
         for number in 0..10 {
-            assert_eq!(recovery.on_sent(slot(number), 0), number);
+            assert_eq!(recovery.on_sent(slot(number), Instant(0)), number);
         }
         assert_eq!(recovery.room(), 0);
         recovery
@@ -214,7 +214,7 @@ mod tests {
         let mut ack = Ack { end, ..Ack::default() };
         ack.runs[0].0 = arrived;
         let mut deliveries = Vec::new();
-        recovery.on_ack(&ack, 100 * MILLIS, |delivery| deliveries.push(delivery));
+        recovery.on_ack(&ack, Instant(100 * MILLIS), |delivery| deliveries.push(delivery));
         deliveries
     }
 
@@ -237,25 +237,25 @@ mod tests {
     fn a_cell_overtaken_by_one_is_lost_after_nine_eighths_of_a_round_trip() {
         let mut recovery = full_window();
         assert_eq!(acknowledge(&mut recovery, 2, 1), [Delivery::Acked(slot(1))]);
-        assert_eq!(recovery.deadline(), Some(112_500 * MICROS));
+        assert_eq!(recovery.deadline(), Some(Instant(112_500 * MICROS)));
     }
 
     #[test]
     fn a_probe_timeout_replaces_the_oldest_cell_and_backs_off() {
         let mut recovery = full_window();
         let timeout = (100 + 4 * 50 + 1 + 25) * MILLIS;
-        assert_eq!(recovery.deadline(), Some(timeout));
+        assert_eq!(recovery.deadline(), Some(Instant(timeout)));
         let mut deliveries = Vec::new();
-        recovery.on_timeout(timeout, |delivery| deliveries.push(delivery));
+        recovery.on_timeout(Instant(timeout), |delivery| deliveries.push(delivery));
         assert_eq!(deliveries, [Delivery::Lost(slot(0))]);
-        assert_eq!((recovery.room(), recovery.deadline()), (1, Some(3 * timeout)));
+        assert_eq!((recovery.room(), recovery.deadline()), (1, Some(Instant(3 * timeout))));
     }
 
     #[test]
     fn a_first_sample_from_a_heartbeat_leaves_out_the_wait_for_it() {
         let (mut recovery, mut ack) = (full_window(), Ack { end: 10, delay: 990_000, ..Ack::default() });
         ack.runs[0].0 = 10;
-        recovery.on_ack(&ack, SECONDS, |_| {});
+        recovery.on_ack(&ack, Instant(SECONDS), |_| {});
         assert_eq!(recovery.rtt.smoothed(), (10 + 1 + 25) * MILLIS);
     }
 

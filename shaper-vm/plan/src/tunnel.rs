@@ -6,11 +6,12 @@ use core::net::SocketAddr;
 use pacer_vocabulary::{Class, Ending, MILLIS, Nanos};
 
 use crate::congestion::Cubic;
+use crate::number_set::NumberSet;
 use crate::packet::NUMBER_SPACE;
+use crate::received::ReceivedCells;
 use crate::recovery::Recovery;
 use crate::rtt::RttEstimator;
-use crate::sets::{Received, Window};
-use crate::{ControlFrame, Form, Settings};
+use crate::{ControlFrame, DialId, Form, Instant, LaneId, Settings};
 
 /// A client repeats its hello, and then its first note, this often until the server answers.
 pub const REPEAT_PERIOD: Nanos = 400 * MILLIS;
@@ -18,10 +19,10 @@ pub const REPEAT_PERIOD: Nanos = 400 * MILLIS;
 const SILENT_PERIODS: u64 = 6;
 /// Probe timeouts in a row that end a tunnel whose notes still arrive.
 const STALLED_TIMEOUTS: u32 = 12;
-/// Notes that each exchange leaves behind. They carry the closes and confirmations that follow a response, so
+/// The extra notes that follow each exchange. They carry the closes and confirmations that follow a response, so
 /// that room for those grows with the number of exchanges.
-const AFTERWORDS: u32 = 3;
-const MOST_AFTERWORDS: u32 = 2048;
+const TRAILING_NOTES: u32 = 3;
+const MAX_TRAILING_NOTES: u32 = 2048;
 /// The guess at a round trip after a handshake that took so long that a message may have been repeated.
 const UNKNOWN_RTT: Nanos = 100 * MILLIS;
 /// The least time between two challenges.
@@ -51,19 +52,20 @@ pub struct Terms {
 #[expect(missing_docs, reason = "a variant's comment covers its field")]
 pub enum Role {
     /// It was dialled, under the guest's number.
-    Client { dial: u32 },
+    Client { dial: DialId },
     /// It was accepted, under this key.
     Server { key: KeyId },
 }
 
-/// An address that the peer seems to have moved to.
+/// A new address of the peer that is being validated (RFC 9000, section 8.2).
 #[derive(Debug)]
 struct Candidate {
     address: SocketAddr,
     token: u64,
     /// When its challenge is due, if one is.
-    due: Option<Nanos>,
-    asked: Nanos,
+    due: Option<Instant>,
+    /// When the packet that caused its last challenge arrived.
+    asked: Instant,
 }
 
 /// A tunnel's public state.
@@ -76,29 +78,29 @@ pub struct Tunnel {
     /// What the handshake negotiated.
     pub terms: Terms,
     pub(crate) recovery: Recovery,
-    pub(crate) received: Received,
+    pub(crate) received: ReceivedCells,
     /// The lanes of its running exchanges, by their numbers.
-    pub(crate) lanes: BTreeMap<u32, u32>,
+    pub(crate) lanes: BTreeMap<u32, LaneId>,
     /// The numbers of all exchanges that ever opened, so that none opens twice.
-    pub(crate) opened: Window,
+    pub(crate) opened: NumberSet,
     /// Lanes that wait for the congestion window.
-    pub(crate) blocked: VecDeque<u32>,
+    pub(crate) blocked: VecDeque<LaneId>,
     /// The tokens of a client's requests that wait for a lane.
     pub(crate) requests: VecDeque<u64>,
     /// Whether it is in the planner's queue for lanes.
-    pub(crate) starved: bool,
+    pub(crate) awaits_lane: bool,
     /// Set when only its closing note is left to send.
     pub(crate) ending: Option<Ending>,
     /// Whether it is in the planner's queue of notes.
-    pub(crate) queued: bool,
+    pub(crate) note_queued: bool,
     notes_sent: u64,
     /// One more than the number of the newest note received.
-    pub(crate) notes_heard: u64,
-    last_note: Nanos,
-    last_heard: Nanos,
-    /// When a note that something received has caused is due.
-    answer_due: Option<Nanos>,
-    afterwords: u32,
+    pub(crate) next_peer_note: u64,
+    last_note: Instant,
+    last_received: Instant,
+    /// When a note is due that acknowledges a cell or answers a challenge.
+    reply_due: Option<Instant>,
+    trailing_notes: u32,
     candidate: Option<Candidate>,
     /// A challenge to answer.
     response: Option<u64>,
@@ -106,28 +108,28 @@ pub struct Tunnel {
 
 impl Tunnel {
     /// `rtt` is what the handshake took.
-    pub fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Nanos) -> Self {
+    pub fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Instant) -> Self {
         let initial_rtt = if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT };
         Self {
             role,
             peer,
             terms,
             recovery: Recovery::new(RttEstimator::new(initial_rtt, terms.peer_ack_delay), Cubic::INITIAL),
-            received: Received::default(),
+            received: ReceivedCells::default(),
             lanes: BTreeMap::new(),
-            opened: Window::default(),
+            opened: NumberSet::default(),
             blocked: VecDeque::new(),
             requests: VecDeque::new(),
-            starved: false,
+            awaits_lane: false,
             ending: None,
-            queued: false,
+            note_queued: false,
             notes_sent: 0,
-            notes_heard: 0,
+            next_peer_note: 0,
             last_note: now,
-            last_heard: now,
-            // The first note leaves at once. A client's is its proof that it is live.
-            answer_due: Some(now),
-            afterwords: 0,
+            last_received: now,
+            // The first note leaves at once. A client's proves to the server that its hello was no replay.
+            reply_due: Some(now),
+            trailing_notes: 0,
             candidate: None,
             response: None,
         }
@@ -137,28 +139,28 @@ impl Tunnel {
         matches!(self.role, Role::Client { .. })
     }
 
-    /// Takes in a new cell.
-    pub(crate) fn hear_cell(&mut self, number: u64, stamp: Nanos, settings: &Settings) {
+    /// Records a new cell.
+    pub(crate) fn on_cell(&mut self, number: u64, stamp: Instant, settings: &Settings) {
         self.received.insert(number, stamp);
-        self.last_heard = self.last_heard.max(stamp);
-        self.answer_due.get_or_insert(stamp + settings.ack_delay);
+        self.last_received = self.last_received.max(stamp);
+        self.reply_due.get_or_insert(stamp + settings.ack_delay);
     }
 
-    /// Takes in a new note's number and frame.
-    pub(crate) fn hear_note(
+    /// Records a new note's number, and acts on its control frame.
+    pub(crate) fn on_note(
         &mut self,
         number: u64,
         frame: ControlFrame,
         from: SocketAddr,
-        stamp: Nanos,
+        stamp: Instant,
         settings: &Settings,
     ) {
-        self.notes_heard = number + 1;
-        self.last_heard = self.last_heard.max(stamp);
+        self.next_peer_note = number + 1;
+        self.last_received = self.last_received.max(stamp);
         match frame {
             ControlFrame::Challenge(token) => {
                 self.response = Some(token);
-                self.answer_due.get_or_insert(stamp + settings.ack_delay);
+                self.reply_due.get_or_insert(stamp + settings.ack_delay);
             }
             ControlFrame::Response(token) => {
                 if self.candidate.take_if(|c| c.address == from && c.token == token).is_some() {
@@ -170,12 +172,12 @@ impl Tunnel {
         }
     }
 
-    /// Notes where a new, authentic packet came from. A server challenges any address but its peer's, at most
-    /// once a round trip; a client never follows a server.
-    pub(crate) fn hear_from(
+    /// Records where a new, authentic packet came from. A server challenges any address but its peer's, at most
+    /// once a round trip; a client ignores a change of address.
+    pub(crate) fn on_packet(
         &mut self,
         address: SocketAddr,
-        stamp: Nanos,
+        stamp: Instant,
         settings: &Settings,
         token: impl FnOnce() -> u64,
     ) {
@@ -192,31 +194,33 @@ impl Tunnel {
             Some(Candidate { address, token, due: Some(stamp + settings.ack_delay), asked: stamp });
     }
 
-    pub(crate) fn add_afterwords(&mut self) {
-        self.afterwords = (self.afterwords + AFTERWORDS).min(MOST_AFTERWORDS);
+    pub(crate) fn add_trailing_notes(&mut self) {
+        self.trailing_notes = (self.trailing_notes + TRAILING_NOTES).min(MAX_TRAILING_NOTES);
     }
 
     /// When the next note is due.
-    pub(crate) fn note_due(&self, settings: &Settings) -> Nanos {
-        let unheard = self.is_client() && self.notes_heard == 0;
-        let heartbeat = if unheard { self.terms.heartbeat.min(REPEAT_PERIOD) } else { self.terms.heartbeat };
-        let period = if self.afterwords > 0 { heartbeat.min(2 * settings.guest_delay) } else { heartbeat };
+    pub(crate) fn note_due(&self, settings: &Settings) -> Instant {
+        let unconfirmed = self.is_client() && self.next_peer_note == 0;
+        let heartbeat =
+            if unconfirmed { self.terms.heartbeat.min(REPEAT_PERIOD) } else { self.terms.heartbeat };
+        let period =
+            if self.trailing_notes > 0 { heartbeat.min(2 * settings.guest_delay) } else { heartbeat };
         let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
-        self.answer_due.into_iter().chain(challenge).fold(self.last_note + period, Nanos::min)
+        self.reply_due.into_iter().chain(challenge).fold(self.last_note + period, Instant::min)
     }
 
     /// The next time that the planner must look at the tunnel.
-    pub(crate) fn deadline(&self, settings: &Settings) -> Nanos {
-        let note = (!self.queued).then(|| self.note_due(settings));
-        note.into_iter().chain(self.recovery.deadline()).fold(self.silence_deadline(), Nanos::min)
+    pub(crate) fn deadline(&self, settings: &Settings) -> Instant {
+        let note = (!self.note_queued).then(|| self.note_due(settings));
+        note.into_iter().chain(self.recovery.deadline()).fold(self.silence_deadline(), Instant::min)
     }
 
-    fn silence_deadline(&self) -> Nanos {
-        self.last_heard + SILENT_PERIODS * self.terms.heartbeat
+    fn silence_deadline(&self) -> Instant {
+        self.last_received + SILENT_PERIODS * self.terms.heartbeat
     }
 
     /// Why the tunnel cannot go on, if it cannot.
-    pub(crate) fn failure(&self, now: Nanos) -> Option<Ending> {
+    pub(crate) fn failure(&self, now: Instant) -> Option<Ending> {
         let numbers = self.recovery.next_number().max(self.notes_sent);
         if now >= self.silence_deadline() {
             Some(Ending::Silence)
@@ -229,8 +233,8 @@ impl Tunnel {
         }
     }
 
-    /// The note that leaves at `now`: where to, its number, and what it says.
-    pub(crate) fn take_note(&mut self, now: Nanos) -> (SocketAddr, u64, Form) {
+    /// The note that leaves at `now`: its destination, its number and its body.
+    pub(crate) fn take_note(&mut self, now: Instant) -> (SocketAddr, u64, Form) {
         let challenge =
             self.candidate.as_mut().filter(|candidate| candidate.due.is_some_and(|due| due <= now));
         let (to, frame) = match challenge {
@@ -240,8 +244,8 @@ impl Tunnel {
                 (candidate.address, ControlFrame::Challenge(candidate.token))
             }
             None => {
-                (self.last_note, self.answer_due) = (now, None);
-                self.afterwords = self.afterwords.saturating_sub(1);
+                (self.last_note, self.reply_due) = (now, None);
+                self.trailing_notes = self.trailing_notes.saturating_sub(1);
                 (self.peer, self.response.take().map_or(ControlFrame::None, ControlFrame::Response))
             }
         };

@@ -3,7 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use pacer_plan::{
-    Declassified, KeyId, Label, Limits, MoreQuery, Planner, PublicDirectory, Role, Settings, Terms, Tunnel,
+    Declassified, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory, Role, Settings,
+    Terms, Tunnel, TunnelId,
 };
 use pacer_vocabulary::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
 
@@ -11,12 +12,12 @@ use pacer_vocabulary::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECO
 struct Sparse;
 
 impl Declassified for Sparse {
-    fn indicator(&self, _: u32) -> Option<u32> {
+    fn indicator(&self, _: LaneId) -> Option<u32> {
         None
     }
 
     fn more(&self, query: &MoreQuery) -> bool {
-        query.lane % 8 == 7
+        query.lane.0 % 8 == 7
     }
 }
 
@@ -38,14 +39,14 @@ fn ledger(schedule: Schedule) -> Ledger {
     let mut planner = Planner::new(settings, limits);
     let (class, peer) = (Class { name: Name::DEFAULT, schedule }, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
     let terms = Terms { class, cell_size: 1232, heartbeat: SECONDS, exchanges: 1, peer_ack_delay: 0 };
-    for id in 0..64 {
+    for id in (0..64).map(TunnelId) {
         let role = Role::Server { key: KeyId(7) };
-        planner.open_tunnel(id, Tunnel::new(role, peer, terms, MILLIS, 0), 0);
+        planner.open_tunnel(id, Tunnel::new(role, peer, terms, MILLIS, Instant(0)), Instant(0));
         let request = Label { exchange: 0, slot: 0, last: false, term: 0 };
         let admission = planner.admit(id, 0, &request);
-        planner.on_cell(id, 0, &request, admission, 0);
+        planner.on_cell(id, 0, &request, admission, Instant(0));
     }
-    for now in [MILLIS, 2 * MILLIS] {
+    for now in [MILLIS, 2 * MILLIS].map(Instant) {
         planner.advance(now, &Sparse, &Sparse);
         planner.plan(now, 256, &Sparse, |_| {});
     }

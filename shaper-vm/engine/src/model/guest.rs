@@ -34,7 +34,7 @@ impl fmt::Debug for Region {
 pub(super) enum Act {
     /// Queues a cell.
     Queue,
-    /// Answers the losses that it has heard of.
+    /// Answers the losses that it has been told of.
     Answer,
     /// Names the class with this number.
     Name(u32),
@@ -43,11 +43,11 @@ pub(super) enum Act {
     /// Posts a memo.
     Post,
     /// The client's next cell holds a payload.
-    Hear,
+    ReceivePayload,
     /// Publishes an impossible count of cells.
-    Lie,
+    CorruptIndex,
     /// Overwrites the whole region.
-    Ruin,
+    CorruptRegion,
     /// Dies, and attaches again.
     Restart,
 }
@@ -56,13 +56,13 @@ pub(super) enum Act {
 pub(super) struct Guest {
     pub(super) end: GuestEnd<Region>,
     pub(super) region: Region,
-    pub(super) mind: Mind,
-    pub(super) hears: bool,
+    pub(super) memory: Memory,
+    pub(super) receives_payload: bool,
 }
 
-/// What a restart or a ruined region takes from a guest.
+/// What a restart or a corrupted region takes from a guest.
 #[derive(Debug, Default)]
-pub(super) struct Mind {
+pub(super) struct Memory {
     tunnel: Option<Handle>,
     lane: Option<Handle>,
     queued: u32,
@@ -76,41 +76,41 @@ impl Guest {
     pub(super) fn new(region: Region) -> Self {
         let mut end = GuestEnd::new(region.clone());
         end.greet().unwrap();
-        Self { end, region, mind: Mind::default(), hears: false }
+        Self { end, region, memory: Memory::default(), receives_payload: false }
     }
 
     pub(super) fn act(&mut self, act: Act) {
         self.catch_up();
-        let Self { end, mind, .. } = self;
-        match (act, mind.lane) {
+        let Self { end, memory, .. } = self;
+        match (act, memory.lane) {
             (Act::Queue, Some(lane)) => {
-                end.queue(lane, mind.queued, 0, b"a secret");
-                mind.queued += 1;
+                end.queue(lane, memory.queued, 0, b"a secret");
+                memory.queued += 1;
             }
             (Act::Answer, Some(lane)) => {
-                mind.losses.by_ref().for_each(|loss| end.repair(lane, loss, Some(0)))
+                memory.losses.by_ref().for_each(|loss| end.repair(lane, loss, Some(0)))
             }
             (Act::Name(class), Some(lane)) => {
                 end.indicate(lane, class);
-                mind.named = Some(class);
+                memory.named = Some(class);
             }
             (Act::More, Some(lane)) => {
-                mind.more = !mind.more;
-                end.set_more(lane, mind.more);
+                memory.more = !memory.more;
+                end.set_more(lane, memory.more);
             }
-            (Act::Lie, Some(lane)) => end.queue(lane, 1 << 20, 0, &[]),
+            (Act::CorruptIndex, Some(lane)) => end.queue(lane, 1 << 20, 0, &[]),
             (Act::Post, _) => {
-                mind.tunnel.into_iter().for_each(|tunnel| end.post(tunnel, 1, &[1; MEMO_BYTES]))
+                memory.tunnel.into_iter().for_each(|tunnel| end.post(tunnel, 1, &[1; MEMO_BYTES]))
             }
-            (Act::Hear, _) => self.hears = true,
-            (Act::Ruin, _) => {
+            (Act::ReceivePayload, _) => self.receives_payload = true,
+            (Act::CorruptRegion, _) => {
                 self.region.iter().for_each(|word| word.store(u64::MAX, Relaxed));
-                *mind = Mind::default();
+                *memory = Memory::default();
             }
             (Act::Restart, _) => {
-                // In a ruined region this fails, and the guest stays away.
+                // In a corrupted region this fails, and the guest stays away.
                 let _ = end.greet();
-                *mind = Mind::default();
+                *memory = Memory::default();
             }
             (_, None) => {}
         }
@@ -122,9 +122,9 @@ impl Guest {
         }
         while let Some(incoming) = self.end.receive(&mut [0; 2048]).unwrap() {
             match incoming {
-                Incoming::Event(Event::TunnelUp(up)) => self.mind.tunnel = Some(up.tunnel),
-                Incoming::Event(Event::Opened { lane, .. }) => self.mind.lane = Some(lane),
-                Incoming::Event(Event::Lost { repair, .. }) => self.mind.losses.end = repair + 1,
+                Incoming::Event(Event::TunnelUp(up)) => self.memory.tunnel = Some(up.tunnel),
+                Incoming::Event(Event::Opened { lane, .. }) => self.memory.lane = Some(lane),
+                Incoming::Event(Event::Lost { repair, .. }) => self.memory.losses.end = repair + 1,
                 _ => {}
             }
         }

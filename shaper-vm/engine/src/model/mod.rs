@@ -12,7 +12,7 @@ use std::{println, vec};
 use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, Schedule, Steady};
 
 use self::guest::Act;
-use self::run::{Flaw, Sight};
+use self::run::{Coverage, Flaw};
 use self::search::{Counterexample, explore};
 
 const EPOCH: Nanos = MILLIS;
@@ -24,13 +24,13 @@ const FORBIDDEN: u32 = 2;
 struct Scenario {
     classes: Vec<Class>,
     /// What the guest can do.
-    repertoire: Vec<Act>,
+    possible_acts: Vec<Act>,
     /// The most boundaries in a run.
     boundaries: usize,
     /// The most acts of the guest in a run.
     acts: usize,
-    /// The most mishaps of the network in a run.
-    mishaps: usize,
+    /// The most disturbances of the network in a run.
+    disturbances: usize,
     flaw: Option<Flaw>,
 }
 
@@ -43,10 +43,14 @@ impl Scenario {
         let class = |(name, schedule)| Class { name: Name::new(name).unwrap(), schedule };
         Self {
             classes: ["own", "nameable", "forbidden"].into_iter().zip(schedules).map(class).collect(),
-            repertoire: [&[Act::Queue, Act::Answer, Act::Lie, Act::Ruin, Act::Restart], acts].concat(),
+            possible_acts: [
+                &[Act::Queue, Act::Answer, Act::CorruptIndex, Act::CorruptRegion, Act::Restart],
+                acts,
+            ]
+            .concat(),
             boundaries,
             acts: 3,
-            mishaps: 2,
+            disturbances: 2,
             flaw: None,
         }
     }
@@ -67,28 +71,28 @@ impl Scenario {
 
     fn leased() -> Self {
         let own = Steady { lease: Some(2 * EPOCH), linger: 2 * EPOCH, ..Steady::new(EPOCH, EPOCH) };
-        Self { acts: 2, ..Self::new(Schedule::Steady(own), &[Act::More, Act::Hear], 7) }
+        Self { acts: 2, ..Self::new(Schedule::Steady(own), &[Act::More, Act::ReceivePayload], 7) }
     }
 
-    /// Requires that no two runs differ, and that the search came by all that it is meant to.
-    fn holds(&self, sights: &[Sight]) {
+    /// Requires that no two runs differ, and that the search reached all that it is meant to.
+    fn holds(&self, coverage: &[Coverage]) {
         let summary = explore(self).unwrap_or_else(|counterexample| panic!("{counterexample:#?}"));
         println!(
             "{} states in {} groups, {} transitions",
             summary.states, summary.groups, summary.transitions
         );
         let always = [
-            Sight::Payload,
-            Sight::Dummy,
-            Sight::ReplacedByPayload,
-            Sight::ReplacedByDummy,
-            Sight::FullBatch,
-            Sight::CutOff,
-            Sight::Reattached,
-            Sight::SecretsDiffer,
+            Coverage::Payload,
+            Coverage::Dummy,
+            Coverage::ReplacedByPayload,
+            Coverage::ReplacedByDummy,
+            Coverage::FullBatch,
+            Coverage::CutOff,
+            Coverage::Reattached,
+            Coverage::SecretsDiffer,
         ];
-        for sight in always.iter().chain(sights) {
-            assert!(summary.sights.contains(sight), "no run reached {sight:?}");
+        for case in always.iter().chain(coverage) {
+            assert!(summary.coverage.contains(case), "no run reached {case:?}");
         }
     }
 
@@ -100,23 +104,23 @@ impl Scenario {
 #[test]
 fn an_exchange_shows_only_the_class_named_in_time() {
     Scenario::indicated().holds(&[
-        Sight::Named,
-        Sight::NamedLate,
-        Sight::NamedForbidden,
-        Sight::ClosedWindow,
-        Sight::Memo,
-        Sight::Ended,
+        Coverage::Named,
+        Coverage::NamedLate,
+        Coverage::NamedForbidden,
+        Coverage::ClosedWindow,
+        Coverage::Memo,
+        Coverage::Ended,
     ]);
 }
 
 #[test]
 fn an_extended_exchange_shows_only_what_the_ledger_is_charged() {
-    Scenario::extended().holds(&[Sight::Extended, Sight::NamedForbidden, Sight::Ended]);
+    Scenario::extended().holds(&[Coverage::Extended, Coverage::NamedForbidden, Coverage::Ended]);
 }
 
 #[test]
 fn a_leased_class_shows_only_what_the_ledger_is_charged() {
-    Scenario::leased().holds(&[Sight::Renewed, Sight::Lapsed]);
+    Scenario::leased().holds(&[Coverage::Renewed, Coverage::Lapsed]);
 }
 
 #[test]
@@ -128,7 +132,7 @@ fn it_finds_a_slot_skipped_for_want_of_a_payload() {
 #[test]
 fn it_finds_that_only_a_lost_payload_is_replaced() {
     let leak = Scenario::extended().leak(Flaw::ForgivesLostDummies);
-    assert!(leak.has(Act::Queue) && leak.moves.iter().any(|m| m.mishap.is_some()), "{leak:#?}");
+    assert!(leak.has(Act::Queue) && leak.moves.iter().any(|m| m.disturbance.is_some()), "{leak:#?}");
 }
 
 #[test]
@@ -139,6 +143,6 @@ fn it_finds_an_indicator_read_when_it_arrives() {
 
 #[test]
 fn it_finds_a_renewal_that_is_not_charged() {
-    let leak = Scenario { repertoire: vec![Act::More], ..Scenario::leased() }.leak(Flaw::ForgetsCharges);
+    let leak = Scenario { possible_acts: vec![Act::More], ..Scenario::leased() }.leak(Flaw::ForgetsCharges);
     assert!(leak.has(Act::More), "{leak:#?}");
 }

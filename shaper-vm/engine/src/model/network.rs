@@ -10,10 +10,10 @@ use super::{EPOCH, Scenario};
 use crate::wire::{Ack, Label};
 
 /// With nothing due for longer than this, the shaper sleeps until something is.
-const NAP: Nanos = 4 * EPOCH;
+const MAX_IDLE: Nanos = 4 * EPOCH;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Mishap {
+pub(super) enum Disturbance {
     /// The first cell of the last batch is lost.
     LoseFirst,
     /// Its last cell is.
@@ -30,7 +30,7 @@ pub(super) enum Mishap {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Move {
     pub(super) now: Nanos,
-    pub(super) mishap: Option<Mishap>,
+    pub(super) disturbance: Option<Disturbance>,
     /// A cell from the client, whose number is its slot.
     pub(super) cell: Option<Label>,
     /// A note from the client, with a bit for each cell that it has.
@@ -49,28 +49,30 @@ pub(super) struct Network {
 
 impl Network {
     /// Every way to go on from a boundary at which `wire` left.
-    pub(super) fn futures(&self, scenario: &Scenario, wire: &Wire) -> Vec<Self> {
+    pub(super) fn next_steps(&self, scenario: &Scenario, wire: &Wire) -> Vec<Self> {
         let cells: Vec<_> = wire.cells().collect();
         let is_steady = matches!(scenario.classes[0].schedule, Schedule::Steady(_));
         let next = self.moves.last().map_or(0, |last| last.now) + EPOCH;
         let owes_ack = !cells.is_empty() || self.received != self.acknowledged;
-        let sleeps = !self.moves.is_empty() && !owes_ack && wire.next_due > next + NAP;
+        let sleeps = !self.moves.is_empty() && !owes_ack && wire.next_due > next + MAX_IDLE;
         let now = if sleeps { wire.next_due.next_multiple_of(EPOCH) } else { next };
-        let may_fail = self.moves.iter().filter(|m| m.mishap.is_some()).count() < scenario.mishaps;
+        let may_fail = self.moves.iter().filter(|m| m.disturbance.is_some()).count() < scenario.disturbances;
         let possible = [
-            (Mishap::LoseFirst, !cells.is_empty()),
-            (Mishap::LoseLast, cells.len() > 1),
-            (Mishap::DelayAck, owes_ack),
-            (Mishap::FullBatch, wire.next_due <= now),
-            (Mishap::Lease, is_steady && self.cells_sent == 0),
+            (Disturbance::LoseFirst, !cells.is_empty()),
+            (Disturbance::LoseLast, cells.len() > 1),
+            (Disturbance::DelayAck, owes_ack),
+            (Disturbance::FullBatch, wire.next_due <= now),
+            (Disturbance::Lease, is_steady && self.cells_sent == 0),
         ];
-        let mishaps =
-            possible.into_iter().filter(|&(_, can)| can && may_fail).map(|(mishap, _)| Some(mishap));
-        let future = |mishap| {
+        let disturbances = possible
+            .into_iter()
+            .filter(|&(_, can)| can && may_fail)
+            .map(|(disturbance, _)| Some(disturbance));
+        let next_step = |disturbance| {
             let mut network = self.clone();
-            let arrivals = match mishap {
-                Some(Mishap::LoseFirst) => &cells[1..],
-                Some(Mishap::LoseLast) => &cells[..cells.len() - 1],
+            let arrivals = match disturbance {
+                Some(Disturbance::LoseFirst) => &cells[1..],
+                Some(Disturbance::LoseLast) => &cells[..cells.len() - 1],
                 _ => &cells[..],
             };
             for packet in arrivals {
@@ -79,18 +81,20 @@ impl Network {
                     network.term = label.term;
                 }
             }
-            let acks = network.received != network.acknowledged && mishap != Some(Mishap::DelayAck);
+            let acks = network.received != network.acknowledged && disturbance != Some(Disturbance::DelayAck);
             if acks {
                 network.acknowledged = network.received;
             }
-            let calls = if is_steady { mishap == Some(Mishap::Lease) } else { self.moves.is_empty() };
+            let sends_cell =
+                if is_steady { disturbance == Some(Disturbance::Lease) } else { self.moves.is_empty() };
             let term = network.term + u8::from(is_steady);
-            let cell = calls.then_some(Label { exchange: 0, slot: self.cells_sent, last: !is_steady, term });
-            network.cells_sent += u64::from(calls);
-            network.moves.push(Move { now, mishap, cell, received: acks.then_some(network.received) });
+            let cell =
+                sends_cell.then_some(Label { exchange: 0, slot: self.cells_sent, last: !is_steady, term });
+            network.cells_sent += u64::from(sends_cell);
+            network.moves.push(Move { now, disturbance, cell, received: acks.then_some(network.received) });
             network
         };
-        [None].into_iter().chain(mishaps).map(future).collect()
+        [None].into_iter().chain(disturbances).map(next_step).collect()
     }
 }
 

@@ -9,10 +9,12 @@ use std::hash::DefaultHasher;
 use std::vec::Vec;
 
 use pacer_abi::{Command, Geometry, Key, Leak, Ledger, Nanos, Schedule, ShaperEnd, Traffic};
-use pacer_plan::{ControlFrame, Declassified, Form, Planned, Role, Source, Terms, Tunnel};
+use pacer_plan::{
+    ControlFrame, Declassified, Form, Instant, LaneId, Planned, Role, Source, Terms, Tunnel, TunnelId,
+};
 
 use super::guest::{Guest, PAYLOAD, Region};
-use super::network::{Mishap, Move, ack};
+use super::network::{Disturbance, Move, ack};
 use super::{EPOCH, NAMEABLE, Scenario};
 use crate::directory::key_id;
 use crate::tenant::Tenant;
@@ -20,6 +22,8 @@ use crate::wire::{Content, HEADER, Label, TAG};
 use crate::{Batch, Config, DEFAULT_CELL_SIZE, TenantConfig, TenantId};
 
 const CLIENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7443));
+const TUNNEL: TunnelId = TunnelId(0);
+const LANE: LaneId = LaneId(0);
 const KEY: Key = Key([7; 32]);
 const GEOMETRY: Geometry = Geometry {
     payload: PAYLOAD,
@@ -43,13 +47,13 @@ pub(super) enum Flaw {
     ForgivesLostDummies,
     /// An indicator that is not there at its offset gets one more epoch to arrive.
     AwaitsIndicator,
-    /// The planner acts on the `more` bit, and the ledger does not hear of it.
+    /// The planner acts on the `more` bit, and the ledger is not charged.
     ForgetsCharges,
 }
 
-/// Something that a search must come by, or it has shown nothing about it.
+/// Something that a search must reach, or it has shown nothing about it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Sight {
+pub(super) enum Coverage {
     Payload,
     Dummy,
     Memo,
@@ -74,7 +78,7 @@ pub(super) enum Sight {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Wire {
     pub(super) packets: Vec<Planned>,
-    /// When the shell must wake.
+    /// When the caller must wake.
     pub(super) next_due: Nanos,
     /// What the provider's metrics show.
     traffic: Traffic,
@@ -101,7 +105,7 @@ pub(super) struct Outcome {
     pub(super) released: Released,
     /// What the cells held.
     pub(super) contents: Vec<Content>,
-    pub(super) sights: Vec<Sight>,
+    pub(super) coverage: Vec<Coverage>,
     pub(super) is_over: bool,
 }
 
@@ -111,7 +115,7 @@ pub(super) struct Run {
     batch: Batch,
     flaw: Option<Flaw>,
     /// When the indicator is due to be read. The request arrives at the first boundary.
-    read_at: Option<Nanos>,
+    read_at: Option<Instant>,
     /// A bit for each cell that left without a payload.
     dummies: u64,
 }
@@ -127,16 +131,16 @@ impl Run {
         let mut guest = Guest::new(region);
         let classes = scenario.classes.iter().copied().map(Command::Class);
         assert!(classes.chain([Command::Key(KEY), Command::Commit]).all(|command| guest.end.send(&command)));
-        tenant.advance(0);
+        tenant.advance(Instant(0));
 
         let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
         let terms =
             Terms { class, cell_size: config.cell_size, heartbeat, exchanges: 1, peer_ack_delay: EPOCH };
         let role = Role::Server { key: key_id(&KEY) };
-        tenant.planner.open_tunnel(0, Tunnel::new(role, CLIENT, terms, EPOCH, 0), 0);
-        tenant.publish(0, &Ledger::default());
+        tenant.planner.open_tunnel(TUNNEL, Tunnel::new(role, CLIENT, terms, EPOCH, Instant(0)), Instant(0));
+        tenant.publish(Instant(0), &Ledger::default());
         let read_at = match class.schedule {
-            Schedule::Exchange(timetable) => timetable.indicator_at.map(|offset| EPOCH + offset),
+            Schedule::Exchange(timetable) => timetable.indicator_at.map(|offset| Instant(EPOCH + offset)),
             Schedule::Steady(_) => None,
         };
         Self { tenant, guest, batch: Batch::new(&config), flaw: scenario.flaw, read_at, dummies: 0 }
@@ -144,19 +148,19 @@ impl Run {
 
     /// The epoch with this number: receives, plans, fills and publishes.
     pub(super) fn epoch(&mut self, number: usize, input: &Move) -> Outcome {
-        let now = input.now;
+        let now = Instant(input.now);
         self.receive(number, input);
         let (tenant, flaw) = (&mut self.tenant, self.flaw);
         let is_read = self.read_at == Some(now);
-        let was_leased = tenant.planner.steady_lane(0).is_some_and(|(_, running)| running);
-        if !(flaw == Some(Flaw::AwaitsIndicator) && is_read && tenant.port.indicator(0).is_none()) {
+        let was_leased = tenant.planner.steady_lane(TUNNEL).is_some_and(|(_, running)| running);
+        if !(flaw == Some(Flaw::AwaitsIndicator) && is_read && tenant.port.indicator(LANE).is_none()) {
             tenant.advance(now);
         }
         self.batch.clear();
-        let quota = if input.mishap == Some(Mishap::FullBatch) { 0 } else { BATCH_LIMIT };
+        let quota = if input.disturbance == Some(Disturbance::FullBatch) { 0 } else { BATCH_LIMIT };
         tenant.plan(now, quota, &mut self.batch);
 
-        let (mut packets, mut contents, mut sights) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut packets, mut contents, mut coverage) = (Vec::new(), Vec::new(), Vec::new());
         for at in 0..self.batch.planned_count() {
             let (_, planned, bytes) = self.batch.planned(at);
             tenant.fill(planned, bytes);
@@ -164,12 +168,12 @@ impl Run {
                 let (_, content) = Label::parse(&bytes[HEADER..]).unwrap();
                 self.dummies |= u64::from(content != Content::Payload) << planned.number;
                 contents.push(content);
-                sights.push(match (source, content) {
-                    (_, Content::Memo) => Sight::Memo,
-                    (Source::Fresh, Content::Payload) => Sight::Payload,
-                    (Source::Fresh, Content::Empty) => Sight::Dummy,
-                    (Source::Repair(_), Content::Payload) => Sight::ReplacedByPayload,
-                    (Source::Repair(_), Content::Empty) => Sight::ReplacedByDummy,
+                coverage.push(match (source, content) {
+                    (_, Content::Memo) => Coverage::Memo,
+                    (Source::Fresh, Content::Payload) => Coverage::Payload,
+                    (Source::Fresh, Content::Empty) => Coverage::Dummy,
+                    (Source::Repair(_), Content::Payload) => Coverage::ReplacedByPayload,
+                    (Source::Repair(_), Content::Empty) => Coverage::ReplacedByDummy,
                 });
                 if flaw == Some(Flaw::SkipsDummies) && content == Content::Empty {
                     continue;
@@ -179,47 +183,47 @@ impl Run {
         }
         tenant.publish(now, &Ledger::default());
 
-        let (planner, named) = (&tenant.planner, self.guest.mind.named);
-        let wire = Wire { packets, next_due: tenant.next_due(), traffic: planner.traffic };
+        let (planner, named) = (&tenant.planner, self.guest.memory.named);
+        let wire = Wire { packets, next_due: tenant.next_due().0, traffic: planner.traffic };
         let ledger = if flaw == Some(Flaw::ForgetsCharges) { Ledger::default() } else { planner.ledger() };
         let released = Released { named: is_read && named == Some(NAMEABLE), ledger };
         let is_over = planner.has_free_lane();
         let is_allowed = named == Some(NAMEABLE) && self.read_at.is_some();
         let seen = [
             // Only the nameable class sends so many, and by then its last slot is due as well.
-            (Sight::ClosedWindow, contents.len() == WINDOW),
-            (Sight::FullBatch, quota == 0 && wire.next_due <= now),
-            (Sight::Named, released.named),
-            (Sight::NamedLate, is_allowed && is_over && planner.traffic.cells_sent < WINDOW as u64),
+            (Coverage::ClosedWindow, contents.len() == WINDOW),
+            (Coverage::FullBatch, quota == 0 && wire.next_due <= now.0),
+            (Coverage::Named, released.named),
+            (Coverage::NamedLate, is_allowed && is_over && planner.traffic.cells_sent < WINDOW as u64),
             (
-                Sight::NamedForbidden,
+                Coverage::NamedForbidden,
                 named.is_some() && !is_allowed && self.read_at.is_none_or(|at| at == now),
             ),
-            (Sight::Extended, ledger.entry(Leak::Extension).count > 0),
-            (Sight::Renewed, ledger.entry(Leak::LeaseRenewal).count > 0),
-            (Sight::Lapsed, was_leased && planner.steady_lane(0) == Some((0, false))),
-            (Sight::Ended, is_over),
-            (Sight::CutOff, tenant.port.end.fault().is_some()),
-            (Sight::Reattached, tenant.port.end.incarnation() > Some(1)),
+            (Coverage::Extended, ledger.entry(Leak::Extension).count > 0),
+            (Coverage::Renewed, ledger.entry(Leak::LeaseRenewal).count > 0),
+            (Coverage::Lapsed, was_leased && planner.steady_lane(TUNNEL) == Some((LANE, false))),
+            (Coverage::Ended, is_over),
+            (Coverage::CutOff, tenant.port.end.fault().is_some()),
+            (Coverage::Reattached, tenant.port.end.incarnation() > Some(1)),
         ];
-        sights.extend(seen.into_iter().filter_map(|(sight, seen)| seen.then_some(sight)));
-        Outcome { wire, released, contents, sights, is_over }
+        coverage.extend(seen.into_iter().filter_map(|(case, seen)| seen.then_some(case)));
+        Outcome { wire, released, contents, coverage, is_over }
     }
 
     /// Takes in the client's packets, as they are once opened.
     fn receive(&mut self, number: usize, &Move { now, cell, received, .. }: &Move) {
-        let tenant = &mut self.tenant;
+        let (tenant, now) = (&mut self.tenant, Instant(now));
         tenant.port.now = now;
         if let Some(label) = cell {
-            let content = if self.guest.hears { Content::Payload } else { Content::Empty };
+            let content = if self.guest.receives_payload { Content::Payload } else { Content::Empty };
             let mut body = [0; DEFAULT_CELL_SIZE - HEADER - TAG];
             body[..Label::SIZE].copy_from_slice(&label.emit(content));
-            tenant.receive_cell(0, label.slot, &body, DEFAULT_CELL_SIZE, now).unwrap();
+            assert!(tenant.receive_cell(TUNNEL, label.slot, &body, DEFAULT_CELL_SIZE, now));
         }
         if let Some(received) = received {
             let forgiven = if self.flaw == Some(Flaw::ForgivesLostDummies) { self.dummies } else { 0 };
             tenant.planner.on_note(
-                0,
+                TUNNEL,
                 number as u64,
                 &ack(received | forgiven),
                 ControlFrame::None,
@@ -228,7 +232,7 @@ impl Run {
             );
         }
         if cell.is_some() || received.is_some() {
-            tenant.planner.on_heard(0, CLIENT, now, || 0);
+            tenant.planner.on_packet(TUNNEL, CLIENT, now, || 0);
         }
     }
 

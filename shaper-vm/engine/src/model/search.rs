@@ -11,7 +11,7 @@ use std::vec::Vec;
 use super::Scenario;
 use super::guest::Act;
 use super::network::{Move, Network};
-use super::run::{Outcome, Run, Sight, Wire};
+use super::run::{Coverage, Outcome, Run, Wire};
 
 /// What a guest did, each act with the number of the epoch that it came before.
 type History = Vec<(usize, Act)>;
@@ -21,7 +21,7 @@ pub(super) struct Summary {
     pub(super) states: usize,
     pub(super) groups: usize,
     pub(super) transitions: usize,
-    pub(super) sights: BTreeSet<Sight>,
+    pub(super) coverage: BTreeSet<Coverage>,
 }
 
 /// Two runs with the same public inputs that released the same, and sent something different at the last boundary.
@@ -74,34 +74,36 @@ impl Search<'_> {
         self.let_guests_act(&network.moves, &mut group);
         self.summary.groups += 1;
         self.summary.states += group.fingerprints.len();
-        for future in network.futures(self.scenario, wire) {
-            let is_last = future.moves.len() == self.scenario.boundaries;
-            let mut heirs: Vec<(&History, Outcome, Group)> = Vec::new();
+        for next_step in network.next_steps(self.scenario, wire) {
+            let is_last = next_step.moves.len() == self.scenario.boundaries;
+            let mut successors: Vec<(&History, Outcome, Group)> = Vec::new();
             for (_, history) in group.histories.iter().flatten() {
                 let mut run = self.replay(&network.moves, history);
-                let outcome = run.epoch(network.moves.len(), &future.moves[network.moves.len()]);
-                self.summary.sights.extend(&outcome.sights);
-                let at = heirs.iter().position(|(_, first, _)| first.released == outcome.released);
-                if let Some((other, first, _)) = at.map(|at| &heirs[at]) {
+                let outcome = run.epoch(network.moves.len(), &next_step.moves[network.moves.len()]);
+                self.summary.coverage.extend(&outcome.coverage);
+                let at = successors.iter().position(|(_, first, _)| first.released == outcome.released);
+                if let Some((other, first, _)) = at.map(|at| &successors[at]) {
                     if first.wire != outcome.wire {
                         let runs = [((*other).clone(), first.wire.clone()), (history.clone(), outcome.wire)];
-                        return Err(Counterexample { moves: future.moves, runs: Box::new(runs) });
+                        return Err(Counterexample { moves: next_step.moves, runs: Box::new(runs) });
                     }
                     self.summary
-                        .sights
-                        .extend((first.contents != outcome.contents).then_some(Sight::SecretsDiffer));
+                        .coverage
+                        .extend((first.contents != outcome.contents).then_some(Coverage::SecretsDiffer));
                 }
                 let goes_on = !is_last && !outcome.is_over;
                 let at = at.unwrap_or_else(|| {
-                    heirs.push((history, outcome, Group::default()));
-                    heirs.len() - 1
+                    successors.push((history, outcome, Group::default()));
+                    successors.len() - 1
                 });
                 if goes_on {
-                    heirs[at].2.insert(run.fingerprint(), history);
+                    successors[at].2.insert(run.fingerprint(), history);
                 }
             }
-            for (_, outcome, heir) in heirs.into_iter().filter(|(.., heir)| !heir.histories.is_empty()) {
-                self.visit(&future, &outcome.wire, heir)?;
+            for (_, outcome, successor) in
+                successors.into_iter().filter(|(.., successor)| !successor.histories.is_empty())
+            {
+                self.visit(&next_step, &outcome.wire, successor)?;
             }
         }
         Ok(())
@@ -116,7 +118,7 @@ impl Search<'_> {
             }
             let shorter = length.checked_sub(1).and_then(|length| group.histories.get(length).cloned());
             for (_, history) in shorter.into_iter().flatten() {
-                for &act in &self.scenario.repertoire {
+                for &act in &self.scenario.possible_acts {
                     let history = [&history[..], &[(moves.len(), act)]].concat();
                     group.insert(self.replay(moves, &history).fingerprint(), &history);
                 }

@@ -12,6 +12,7 @@
 use pacer_vocabulary::{MILLIS, Nanos};
 
 use super::{Controller, MAXIMUM_WINDOW};
+use crate::Instant;
 use crate::rtt::RttEstimator;
 
 /// RFC 9002, section 7.2.
@@ -32,7 +33,7 @@ pub(crate) struct Cubic {
     /// K - t: the milliseconds until the curve is back at `w_max`, or since then if negative.
     until_k: i32,
     /// When `until_k` was last brought up to date.
-    updated: Nanos,
+    updated: Instant,
     /// In congestion avoidance, this many acknowledged cells widen the window by one. 0 stops all growth.
     acks_per_increase: u32,
     /// Cells acknowledged since the last increase.
@@ -47,7 +48,7 @@ impl Cubic {
         ssthresh: MAXIMUM_WINDOW,
         w_max: 0,
         until_k: 0,
-        updated: 0,
+        updated: Instant(0),
         acks_per_increase: 0,
         acked: 0,
         recovery_end: 0,
@@ -55,8 +56,8 @@ impl Cubic {
 
     /// Moves along the curve (section 4.2), and returns `cwnd / (target - cwnd)`. A pause counts as one round trip
     /// at most, since the curve must not grow while the sender is idle.
-    fn follow_curve(&mut self, rtt: Nanos, now: Nanos) -> u32 {
-        let passed = (now / MILLIS).saturating_sub(self.updated / MILLIS).min(rtt.div_ceil(MILLIS));
+    fn follow_curve(&mut self, rtt: Nanos, now: Instant) -> u32 {
+        let passed = (now.0 / MILLIS).saturating_sub(self.updated.0 / MILLIS).min(rtt.div_ceil(MILLIS));
         self.until_k =
             self.until_k.saturating_sub_unsigned(passed.try_into().unwrap_or(u32::MAX)).max(-MAX_PAST_K);
         self.updated = self.updated.max(now);
@@ -74,7 +75,7 @@ impl Controller for Cubic {
         self.cwnd
     }
 
-    fn begin_ack(&mut self, in_flight: u32, rtt: &RttEstimator, now: Nanos) {
+    fn begin_ack(&mut self, in_flight: u32, rtt: &RttEstimator, now: Instant) {
         // RFC 9002, section 7.8: a window that the schedule does not use does not grow.
         let app_limited = 2 * in_flight < self.cwnd;
         self.acks_per_increase = if app_limited { 0 } else { self.follow_curve(rtt.smoothed(), now) };
@@ -90,7 +91,7 @@ impl Controller for Cubic {
         }
     }
 
-    fn on_congestion_event(&mut self, number: u64, next_number: u64, now: Nanos) {
+    fn on_congestion_event(&mut self, number: u64, next_number: u64, now: Instant) {
         if number >= self.recovery_end {
             self.recovery_end = next_number;
             (self.w_max, self.updated) = (self.cwnd, now);
@@ -125,17 +126,17 @@ mod tests {
 
     fn after_loss(w_max: u32, cwnd: u32) -> Cubic {
         let mut cubic = Cubic { cwnd: w_max, ..Cubic::INITIAL };
-        cubic.on_congestion_event(0, 1, 0);
+        cubic.on_congestion_event(0, 1, Instant(0));
         Cubic { cwnd, ..cubic }
     }
 
     #[test]
     fn a_halved_window_regrows_at_the_faster_pace_and_not_while_idle() {
         let rtt = 100 * MILLIS;
-        assert_eq!(after_loss(20, 16).follow_curve(rtt, rtt), 24);
+        assert_eq!(after_loss(20, 16).follow_curve(rtt, Instant(rtt)), 24);
         let mut cubic = after_loss(800, 400);
         assert_eq!(cubic.until_k, 10_000);
-        assert_eq!(cubic.follow_curve(rtt, 3600 * SECONDS), 400 / 12);
-        assert_eq!(after_loss(MAXIMUM_WINDOW, MAXIMUM_WINDOW).follow_curve(Nanos::MAX, Nanos::MAX), 2);
+        assert_eq!(cubic.follow_curve(rtt, Instant(3600 * SECONDS)), 400 / 12);
+        assert_eq!(after_loss(MAXIMUM_WINDOW, MAXIMUM_WINDOW).follow_curve(Nanos::MAX, Instant::NEVER), 2);
     }
 }

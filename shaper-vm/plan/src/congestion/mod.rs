@@ -2,9 +2,8 @@
 
 mod cubic;
 
-use pacer_vocabulary::Nanos;
-
 pub(crate) use self::cubic::Cubic;
+use crate::Instant;
 use crate::rtt::RttEstimator;
 
 /// No controller's window is larger. It keeps the cells in flight within one run of an acknowledgement, and bounds
@@ -20,19 +19,19 @@ pub(crate) trait Controller {
     fn window(&self) -> u32;
 
     /// A cell leaves, after the `in_flight` that already have.
-    fn on_sent(&mut self, _number: u64, _in_flight: u32, _now: Nanos) {}
+    fn on_sent(&mut self, _number: u64, _in_flight: u32, _now: Instant) {}
 
     /// An acknowledgement arrives. `in_flight` and `rtt` do not reflect it yet.
-    fn begin_ack(&mut self, in_flight: u32, rtt: &RttEstimator, now: Nanos);
+    fn begin_ack(&mut self, in_flight: u32, rtt: &RttEstimator, now: Instant);
 
     /// It is the first to acknowledge this cell.
     fn on_acked(&mut self, number: u64);
 
     /// All the arrivals and losses that it shows have been reported.
-    fn end_ack(&mut self, _in_flight: u32, _rtt: &RttEstimator, _now: Nanos) {}
+    fn end_ack(&mut self, _in_flight: u32, _rtt: &RttEstimator, _now: Instant) {}
 
     /// A cell is lost. `next_number` is that of the next cell to leave.
-    fn on_congestion_event(&mut self, number: u64, next_number: u64, now: Nanos);
+    fn on_congestion_event(&mut self, number: u64, next_number: u64, now: Instant);
 
     /// The last congestion event was persistent congestion (RFC 9002, section 7.6).
     fn on_persistent_congestion(&mut self);

@@ -1,15 +1,15 @@
-//! What authentic packets change: step 1 of an epoch.
+//! Step 1 of an epoch: the effects of the authentic packets that arrived.
 
 use core::net::SocketAddr;
 
-use pacer_vocabulary::{Ending, Nanos, Schedule};
+use pacer_vocabulary::{Ending, Schedule};
 
-use crate::exchange::{Exchange, Phase, Turn};
-use crate::planner::live;
+use super::active;
+use crate::exchange::{Exchange, Phase, Queue};
 use crate::recovery::{Delivery, Slot};
-use crate::{Ack, ControlFrame, Label, Notice, Planner};
+use crate::{Ack, ControlFrame, Instant, Label, LaneId, Notice, Planner, TunnelId};
 
-/// What a cell is to its tunnel.
+/// What the planner makes of a cell that arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
     /// A replay, a cell that fits no schedule, or the start of an exchange for which there is no room. It is
@@ -19,62 +19,73 @@ pub enum Admission {
     /// tunnel's other exchanges, and dropped. Its flow fails when the tunnel closes.
     Declined,
     /// Another copy of a slot that is already here.
-    Surplus,
+    Duplicate,
     /// A new slot of the exchange in this lane.
-    Slot(u32),
+    Slot(LaneId),
 }
 
 impl Planner {
     /// Finds a cell's exchange, or opens it. Unless the cell is refused, [`on_cell`](Self::on_cell) follows,
     /// once the guest has its payload.
-    pub fn admit(&mut self, index: u32, number: u64, label: &Label) -> Admission {
-        let Some(tunnel) = self.tunnel(index).filter(|tunnel| tunnel.received.is_new(number)) else {
+    #[inline]
+    pub fn admit(&mut self, id: TunnelId, number: u64, label: &Label) -> Admission {
+        let Some(tunnel) = self.tunnel(id).filter(|tunnel| tunnel.received.is_new(number)) else {
             return Admission::Refused;
         };
         if let Some(&lane) = tunnel.lanes.get(&label.exchange) {
-            return match &self.exchanges[lane as usize] {
-                exchange if exchange.has(label.slot) => Admission::Surplus,
+            return match &self.exchanges[lane.index()] {
+                exchange if exchange.has(label.slot) => Admission::Duplicate,
                 exchange if exchange.accepts(label) => Admission::Slot(lane),
                 _ => Admission::Refused,
             };
         }
         if tunnel.opened.contains(label.exchange.into()) {
-            return Admission::Surplus;
+            return Admission::Duplicate;
         }
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return Admission::Refused };
         if self.is_draining() {
             return Admission::Declined;
         }
-        let exchange = Exchange::response(index, label.exchange, &class);
+        let exchange = Exchange::response(id, label.exchange, &class);
         // Twice the client's limit, because an exchange ends later here than there.
         let admissible = !tunnel.is_client()
             && tunnel.lanes.len() < 2 * tunnel.terms.exchanges as usize
-            && tunnel.opened.reaches(label.exchange.into())
+            && tunnel.opened.is_in_window(label.exchange.into())
             && exchange.accepts(label);
         let Some(lane) = admissible.then(|| self.open_exchange(exchange)).flatten() else {
             return Admission::Refused;
         };
-        self.notices.push_back(Notice::Opened { lane, tunnel: index, token: 0 });
+        self.notices.push_back(Notice::Opened { lane, tunnel: id, token: 0 });
         Admission::Slot(lane)
     }
 
-    /// Takes in a cell that was not refused.
-    pub fn on_cell(&mut self, index: u32, number: u64, label: &Label, admission: Admission, stamp: Nanos) {
-        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
-        tunnel.hear_cell(number, stamp, &self.settings);
+    /// Processes a cell that was not refused.
+    #[inline]
+    pub fn on_cell(
+        &mut self,
+        id: TunnelId,
+        number: u64,
+        label: &Label,
+        admission: Admission,
+        stamp: Instant,
+    ) {
+        let Some(tunnel) = active(&mut self.tunnels, id) else { return };
+        tunnel.on_cell(number, stamp, &self.settings);
         self.traffic.cells_received += 1;
         let Admission::Slot(lane) = admission else { return };
 
-        let exchange = &mut self.exchanges[lane as usize];
-        let (phase, was_heard) = (exchange.phase, exchange.is_heard());
+        let exchange = &mut self.exchanges[lane.index()];
+        let (phase, was_received) = (exchange.phase, exchange.is_received());
         exchange.arrive(label, stamp);
-        if phase == Phase::Dozing && exchange.phase == Phase::Running {
+        if phase == Phase::Lapsed && exchange.phase == Phase::Running {
             self.notices.push_back(Notice::Lease { lane, running: true });
-        } else if was_heard || !exchange.is_heard() {
+        } else if was_received || !exchange.is_received() {
             return;
-        } else if let (Phase::Listening, Schedule::Exchange(class)) = (phase, tunnel.terms.class.schedule) {
+        } else if let (Phase::AwaitingRequest, Schedule::Exchange(class)) =
+            (phase, tunnel.terms.class.schedule)
+        {
             match class.indicator_at {
-                Some(offset) => (exchange.phase, exchange.next) = (Phase::Anchored, stamp + offset),
+                Some(offset) => (exchange.phase, exchange.next) = (Phase::AwaitingIndicator, stamp + offset),
                 None => exchange.respond(stamp, &class),
             }
             self.anchors.push(stamp);
@@ -82,50 +93,51 @@ impl Planner {
         } else {
             self.notices.push_back(Notice::Arrived { lane });
         }
-        self.review_exchange(lane, stamp);
+        self.end_or_arm_exchange(lane, stamp);
     }
 
     /// Whether a note is newer than all before it. Notes are cumulative, so any other is dropped.
-    pub fn is_new_note(&self, index: u32, number: u64) -> bool {
-        self.tunnel(index).is_some_and(|tunnel| number >= tunnel.notes_heard)
+    #[inline]
+    pub fn is_new_note(&self, id: TunnelId, number: u64) -> bool {
+        self.tunnel(id).is_some_and(|tunnel| number >= tunnel.next_peer_note)
     }
 
-    /// Takes in a new note.
+    /// Processes a new note.
     pub fn on_note(
         &mut self,
-        index: u32,
+        id: TunnelId,
         number: u64,
         ack: &Ack,
         frame: ControlFrame,
         from: SocketAddr,
-        stamp: Nanos,
+        stamp: Instant,
     ) {
-        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
-        tunnel.hear_note(number, frame, from, stamp, &self.settings);
+        let Some(tunnel) = active(&mut self.tunnels, id) else { return };
+        tunnel.on_note(number, frame, from, stamp, &self.settings);
         tunnel.recovery.on_ack(ack, stamp, |delivery| self.deliveries.push(delivery));
-        self.apply_deliveries(index, stamp);
+        self.apply_deliveries(id, stamp);
         if frame == ControlFrame::Close {
-            self.close_tunnel(index, Ending::PeerClosed, stamp);
+            self.close_tunnel(id, Ending::PeerClosed, stamp);
         }
     }
 
     /// Follows each new cell or note, with the address that it came from. `token` makes a challenge that the
     /// peer cannot guess.
-    pub fn on_heard(&mut self, index: u32, from: SocketAddr, stamp: Nanos, token: impl FnOnce() -> u64) {
-        if let Some(tunnel) = live(&mut self.tunnels, index) {
-            tunnel.hear_from(from, stamp, &self.settings, token);
-            self.arm_tunnel(index);
+    pub fn on_packet(&mut self, id: TunnelId, from: SocketAddr, stamp: Instant, token: impl FnOnce() -> u64) {
+        if let Some(tunnel) = active(&mut self.tunnels, id) {
+            tunnel.on_packet(from, stamp, &self.settings, token);
+            self.arm_tunnel(id);
         }
     }
 
     /// Settles or replaces the slots whose cells a tunnel has just found acknowledged or lost, and resumes the
     /// exchanges that waited for its congestion window.
-    pub(crate) fn apply_deliveries(&mut self, index: u32, now: Nanos) {
+    pub(super) fn apply_deliveries(&mut self, id: TunnelId, now: Instant) {
         let mut deliveries = core::mem::take(&mut self.deliveries);
         for run in deliveries.chunk_by(|a, b| a.lane() == b.lane()) {
             let lane = run[0].lane();
             // An exchange outlives its cells in flight.
-            let exchange = &mut self.exchanges[lane as usize];
+            let exchange = &mut self.exchanges[lane.index()];
             for delivery in run {
                 match *delivery {
                     Delivery::Acked(Slot { slot, .. }) => exchange.settle(slot, now),
@@ -137,18 +149,18 @@ impl Planner {
                 }
             }
             self.notices.push_back(Notice::Settled { lane, slot: exchange.settled() });
-            self.review_exchange(lane, now);
+            self.end_or_arm_exchange(lane, now);
         }
         deliveries.clear();
         self.deliveries = deliveries;
 
-        let Some(tunnel) = live(&mut self.tunnels, index) else { return };
+        let Some(tunnel) = active(&mut self.tunnels, id) else { return };
         let resumed = tunnel.blocked.len().min(tunnel.recovery.room() as usize);
         for lane in tunnel.blocked.drain(..resumed) {
             // An exchange with a slot due cannot have ended.
-            let exchange = &mut self.exchanges[lane as usize];
+            let exchange = &mut self.exchanges[lane.index()];
             exchange.resume(now);
-            exchange.turn = Turn::Waiting;
+            exchange.queue = Queue::Timers;
             self.exchange_timers.set(lane, exchange.deadline());
         }
     }

@@ -1,20 +1,20 @@
-//! Winding down. Like all else here, it looks at schedules and never at what they carry.
+//! Graceful shutdown. A tunnel counts as idle by its schedules, never by what they carry.
 
 use alloc::vec::Vec;
 
 use pacer_vocabulary::{Ending, MILLIS, Nanos};
 
 use crate::exchange::Phase;
-use crate::{Planner, Tunnel};
+use crate::{Instant, Planner, Tunnel, TunnelId};
 
 /// An idle tunnel stays at least this long, for the closes and confirmations that follow its last response.
-const LEAST_GRACE: Nanos = 100 * MILLIS;
+const MIN_GRACE: Nanos = 100 * MILLIS;
 
 #[derive(Debug, Default)]
-pub(crate) struct Drain {
-    next_sweep: Nanos,
+pub(super) struct Drain {
+    next_sweep: Instant,
     /// The inward tunnels that were idle at the last sweep, in order.
-    idle: Vec<u32>,
+    idle: Vec<TunnelId>,
 }
 
 impl Planner {
@@ -32,17 +32,18 @@ impl Planner {
     }
 
     /// While draining, closes the inward tunnels that two sweeps in a row find idle.
-    pub fn sweep(&mut self, now: Nanos) {
+    pub fn sweep(&mut self, now: Instant) {
         let Some(last) = self.drain.take_if(|drain| drain.next_sweep <= now) else { return };
         let is_done = |tunnel: &Tunnel| !tunnel.is_client() && self.is_idle(tunnel);
-        let idle: Vec<_> = self.tunnel_indices().filter(|&i| self.tunnel(i).is_some_and(is_done)).collect();
-        for &index in idle.iter().filter(|index| last.idle.binary_search(index).is_ok()) {
-            self.close_tunnel(index, Ending::Closed, now);
+        let idle: Vec<_> =
+            self.tunnel_indices().map(TunnelId).filter(|&i| self.tunnel(i).is_some_and(is_done)).collect();
+        for &id in idle.iter().filter(|id| last.idle.binary_search(id).is_ok()) {
+            self.close_tunnel(id, Ending::Closed, now);
         }
-        self.drain = Some(Drain { next_sweep: now + LEAST_GRACE.max(8 * self.settings.guest_delay), idle });
+        self.drain = Some(Drain { next_sweep: now + MIN_GRACE.max(8 * self.settings.guest_delay), idle });
     }
 
     fn is_idle(&self, tunnel: &Tunnel) -> bool {
-        tunnel.lanes.values().all(|&lane| self.exchanges[lane as usize].phase == Phase::Dozing)
+        tunnel.lanes.values().all(|&lane| self.exchanges[lane.index()].phase == Phase::Lapsed)
     }
 }

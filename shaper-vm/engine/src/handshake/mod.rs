@@ -1,0 +1,134 @@
+//! A tenant's handshakes, in both directions, and the keys of the tunnels that they lead to.
+//!
+//! Each attempt holds an entry of the table, whose index becomes the tunnel's. This module, and not the planner,
+//! decides when handshake packets leave. It has no region: all that it does follows from the network and from the
+//! guest's commands, which are public.
+
+mod client;
+mod noise;
+mod server;
+mod table;
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use core::net::SocketAddr;
+
+use pacer_abi::DialError;
+use pacer_plan::footprint::vector;
+use pacer_plan::{DialId, Instant, Role, Tunnel, TunnelId};
+
+pub(crate) use self::client::Destination;
+pub use self::noise::{Job, Outcome};
+use self::noise::{Parameters, Task};
+pub(crate) use self::noise::{Session, TaskResult};
+pub(crate) use self::table::EntryId;
+use self::table::{Stage, Table};
+use crate::wire::{Header, NOTE_SIZE};
+use crate::{Config, TenantConfig};
+
+/// A Noise state with the primitives that it boxes, rounded up.
+const NOISE_STATE: usize = size_of::<snow::HandshakeState>() + 2048;
+
+/// How a handshake ended.
+pub(crate) enum HandshakeEvent {
+    /// Start this tunnel.
+    TunnelUp(TunnelId, Box<Tunnel>),
+    /// Tell the guest of this dial.
+    DialFailed(DialId, DialError),
+}
+
+pub(crate) struct Handshakes {
+    config: Config,
+    tenant: TenantConfig,
+    table: Table,
+    tasks: VecDeque<(EntryId, Task)>,
+    events: VecDeque<HandshakeEvent>,
+    server: server::Server,
+    client: client::Client,
+}
+
+impl Handshakes {
+    pub(crate) fn new(config: Config, tenant: TenantConfig) -> Self {
+        let (table, tasks, events, server, client) = Default::default();
+        Self { config, tenant, table, tasks, events, server, client }
+    }
+
+    /// The handshakes' part of [`TenantConfig::heap`].
+    pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
+        // An attempt beyond the limit on tunnels holds an entry only until its hello has been read and refused.
+        let tunnels = tenant.geometry.tunnels as usize;
+        let entries = tunnels + server::MAX_UNREAD;
+        let outward = if tenant.outward { tunnels * NOISE_STATE + client::footprint(tunnels) } else { 0 };
+        entries * size_of::<Session>()
+            + Table::footprint(entries)
+            + vector::<(EntryId, Task)>(if tenant.outward { entries } else { server::MAX_UNREAD })
+            + server::footprint(entries)
+            + outward
+    }
+
+    /// Authenticates and decrypts a cell or a note. Returns its tunnel, which may be half-open, and its body.
+    #[inline]
+    pub(crate) fn open<'a>(&mut self, packet: &'a mut [u8]) -> Option<(TunnelId, Header, &'a [u8])> {
+        let header = Header::parse(packet)?;
+        let (id, entry) = self.table.by_wire_id(header.tunnel)?;
+        let session = entry.session.as_mut()?;
+        let size = if header.is_cell { session.terms.cell_size } else { NOTE_SIZE };
+        let body = (packet.len() == size).then(|| session.keys.open(&header, packet))??;
+        Some((id.tunnel, header, body))
+    }
+
+    #[inline]
+    pub(crate) fn session(&mut self, tunnel: TunnelId) -> Option<&mut Session> {
+        self.table.at(tunnel)?.session.as_deref_mut()
+    }
+
+    pub(crate) fn poll_task(&mut self) -> Option<(EntryId, Task)> {
+        self.tasks.pop_front()
+    }
+
+    pub(crate) fn poll_event(&mut self) -> Option<HandshakeEvent> {
+        self.events.pop_front()
+    }
+
+    /// Takes back a job's result.
+    pub(crate) fn finish(&mut self, id: EntryId, result: TaskResult, now: Instant) {
+        match self.table.get(id).map(|entry| &entry.stage) {
+            Some(Stage::Answering(_)) => self.finish_answer(id, result),
+            Some(Stage::Dialling(_)) => self.finish_dial(id, result, now),
+            Some(Stage::Up) | None => {}
+        }
+    }
+
+    /// Frees the entry of a tunnel that has ended, and dials again if the guest still wants it.
+    pub(crate) fn on_tunnel_down(&mut self, tunnel: TunnelId, role: Role, now: Instant) {
+        self.table.remove(tunnel);
+        if let Role::Client { dial } = role {
+            self.redial(dial, tunnel, now);
+        }
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Instant> {
+        self.server.next_due().into_iter().chain(self.client.next_due()).min()
+    }
+
+    /// Runs the timers, and passes up to `quota` messages that are due, without their padding, to `emit`.
+    pub(crate) fn plan(
+        &mut self,
+        now: Instant,
+        quota: usize,
+        mut emit: impl FnMut(SocketAddr, &[u8]),
+    ) -> usize {
+        let replies = self.plan_replies(now, quota, &mut emit);
+        replies + self.plan_dials(now, quota - replies, &mut emit)
+    }
+
+    fn parameters(&self, id: EntryId) -> Parameters {
+        Parameters {
+            wire_id: id.wire_id(),
+            cell_size: self.config.cell_size,
+            ack_delay: self.config.ack_delay + self.config.epoch,
+            heartbeat: self.config.heartbeat,
+            exchanges: self.tenant.planner_limits().exchanges_per_tunnel(),
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! One tenant: its handshakes, its planner and its port, and the steps that join them.
+
+mod commands;
+
+use alloc::sync::{Arc, Weak};
+use core::net::SocketAddr;
+use core::ops::Deref;
+use core::sync::atomic::AtomicU64;
+
+use pacer_abi::{Ending, Event, Ledger, MILLIS, Nanos, ShaperEnd};
+use pacer_plan::{Admission, DialId, Form, Instant, LaneId, Notice, Planned, Planner, Settings, TunnelId};
+
+use crate::directory::Directory;
+use crate::handshake::{EntryId, HandshakeEvent, Handshakes, TaskResult};
+use crate::port::{Port, PublicState};
+use crate::wire::{Content, HANDSHAKE_SIZE, HEADER, Header, Label, Note, TAG, kind, payload_size};
+use crate::{Batch, Config, Job, TenantConfig, TenantId};
+
+/// The period of the region's heartbeat, and so the longest that an idle shaper leaves commands unread.
+pub(crate) const HEARTBEAT_PERIOD: Nanos = 50 * MILLIS;
+const HAS_SESSION: &str = "a tunnel keeps its keys until its last packet is sealed";
+
+pub(crate) struct Tenant<M> {
+    pub(crate) id: TenantId,
+    config: Config,
+    pub(crate) limits: TenantConfig,
+    directory: Arc<Directory>,
+    /// The configuration that the guest is installing.
+    draft: Directory,
+    /// The previous directory, for as long as a handshake's job holds it.
+    retired: Weak<Directory>,
+    handshakes: Handshakes,
+    /// Its jobs whose outcome has not come back.
+    jobs: usize,
+    pub(crate) planner: Planner,
+    pub(crate) port: Port<M>,
+    next_heartbeat: Instant,
+    /// Whether a public event has happened since the guest was last woken.
+    pub(crate) wake_guest: bool,
+}
+
+impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
+    pub(crate) fn new(id: TenantId, config: Config, limits: TenantConfig, end: ShaperEnd<M>) -> Self {
+        // With an interval, the notice of a loss waits for one boundary, and the guest's answer for another.
+        let config = Config { guest_delay: config.guest_delay + 2 * limits.interval.unwrap_or(0), ..config };
+        let Config { epoch, batch_limit, ack_delay, guest_delay, .. } = config;
+        let settings = Settings { epoch, batch_limit, ack_delay, guest_delay };
+        Self {
+            id,
+            config,
+            limits,
+            directory: Arc::default(),
+            draft: Directory::default(),
+            retired: Weak::new(),
+            handshakes: Handshakes::new(config, limits),
+            jobs: 0,
+            planner: Planner::new(settings, limits.planner_limits()),
+            port: Port::new(end, config.guest_delay, limits.interval),
+            next_heartbeat: Instant(0),
+            wake_guest: false,
+        }
+    }
+
+    pub(crate) fn next_due(&self) -> Instant {
+        let poll = self.port.next_due().unwrap_or(self.next_heartbeat);
+        self.planner.next_due().into_iter().chain(self.handshakes.next_due()).fold(poll, Instant::min)
+    }
+
+    /// Step 1, for one datagram. Returns whether it was an authentic, new cell or note.
+    pub(crate) fn receive(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Instant) -> bool {
+        self.port.now = stamp;
+        match packet.first() {
+            // Send no refusal, so that the client keeps repeating its hello and finds the next shaper at once.
+            Some(&kind::HELLO) if self.planner.is_draining() => {}
+            Some(&kind::HELLO) => {
+                self.handshakes.on_hello(packet, from, stamp, &self.directory, self.planner.has_free_lane());
+            }
+            Some(&kind::WELCOME) => self.handshakes.on_welcome(packet),
+            _ => {
+                let authentic = self.receive_sealed(from, packet, stamp);
+                self.wake_guest |= authentic;
+                return authentic;
+            }
+        }
+        false
+    }
+
+    /// Returns whether the packet is authentic, new and accepted.
+    #[inline]
+    fn receive_sealed(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Instant) -> bool {
+        let size = packet.len();
+        let Some((tunnel, header, body)) = self.handshakes.open(packet) else { return false };
+        if self.planner.tunnel(tunnel).is_none() {
+            self.handshakes.confirm(header.tunnel, from, stamp);
+            self.dispatch_events(stamp);
+        }
+
+        if header.is_cell {
+            if !self.receive_cell(tunnel, header.number, body, size, stamp) {
+                return false;
+            }
+        } else {
+            let Some((note, content)) = Note::parse(body) else { return false };
+            if !self.planner.is_new_note(tunnel, header.number) {
+                return false;
+            }
+            self.handshakes.session(tunnel).expect(HAS_SESSION).keys.confirm(note.generation);
+            self.deliver(tunnel, None, content, &body[Note::SIZE..]);
+            self.planner.on_note(tunnel, header.number, &note.ack, note.remark, from, stamp);
+        }
+        let challenge = || self.handshakes.session(tunnel).expect(HAS_SESSION).next_challenge();
+        self.planner.on_packet(tunnel, from, stamp, challenge);
+        self.dispatch_events(stamp);
+        true
+    }
+
+    /// Processes the decrypted body of a cell of `size` bytes, and returns false if it is malformed or refused.
+    #[inline]
+    pub(crate) fn receive_cell(
+        &mut self,
+        tunnel: TunnelId,
+        number: u64,
+        body: &[u8],
+        size: usize,
+        stamp: Instant,
+    ) -> bool {
+        let Some((Label { exchange, slot, last, term }, content)) = Label::parse(body) else { return false };
+        let label = pacer_plan::Label { exchange, slot, last, term };
+        let admission = self.planner.admit(tunnel, number, &label);
+        let lane = match admission {
+            Admission::Refused => return false,
+            Admission::Slot(lane) => Some(lane),
+            // A late guest's replacement can be a dummy, so a second copy of a slot may still bring its payload.
+            Admission::Duplicate | Admission::Declined => None,
+        };
+        self.dispatch_events(stamp);
+        if admission != Admission::Declined {
+            self.deliver(tunnel, lane, content, &body[Label::SIZE..][..payload_size(size)]);
+        }
+        self.planner.on_cell(tunnel, number, &label, admission, stamp);
+        true
+    }
+
+    #[inline]
+    fn deliver(&mut self, tunnel: TunnelId, lane: Option<LaneId>, content: Content, space: &[u8]) {
+        let public = PublicState { planner: &self.planner, directory: &self.directory };
+        self.port.deliver(tunnel, lane, content, space, public);
+    }
+
+    /// Reads the guest's commands and runs the timers, ahead of planning.
+    pub(crate) fn advance(&mut self, now: Instant) {
+        self.port.advance(now);
+        if self.port.is_crossing() {
+            self.poll_commands(now);
+        }
+        self.planner.sweep(now);
+        self.planner.advance(now, &*self.directory, &self.port);
+        self.dispatch_events(now);
+    }
+
+    /// Closes every tunnel, in both directions.
+    pub(crate) fn close_tunnels(&mut self, now: Instant) {
+        self.hang_up_all(now);
+        for tunnel in self.planner.tunnel_indices().map(TunnelId) {
+            self.planner.close_tunnel(tunnel, Ending::Closed, now);
+        }
+        self.dispatch_events(now);
+    }
+
+    /// A step of key agreement, unless `share` of them are out already.
+    pub(crate) fn poll_job(&mut self, share: usize) -> Option<Job> {
+        let (entry, task) = (self.jobs < share).then(|| self.handshakes.poll_task())??;
+        self.jobs += 1;
+        Some(Job { tenant: self.id, entry, task })
+    }
+
+    /// Takes back a job's result.
+    pub(crate) fn finish(&mut self, entry: EntryId, result: TaskResult, now: Instant) {
+        self.jobs = self.jobs.saturating_sub(1);
+        self.handshakes.finish(entry, result, now);
+        self.dispatch_events(now);
+    }
+
+    /// Step 2: adds up to `quota` packets to the batch, and returns how many.
+    pub(crate) fn plan(&mut self, now: Instant, quota: usize, batch: &mut Batch) -> usize {
+        let id = self.id;
+        // Handshakes can be provoked from outside, so they leave half of the quota to the tunnels.
+        let handshakes = self.handshakes.plan(now, quota.div_ceil(2), |to, message| {
+            let (front, padding) = batch.push(id, to, HANDSHAKE_SIZE).split_at_mut(message.len());
+            front.copy_from_slice(message);
+            padding.fill(0);
+        });
+        self.planner.traffic.bytes_sent += (handshakes * HANDSHAKE_SIZE) as u64;
+        let planned = self.planner.plan(now, quota - handshakes, &self.port, |p| batch.push_planned(id, p));
+        self.wake_guest |= planned > 0;
+        handshakes + planned
+    }
+
+    /// Step 3, for one packet.
+    #[inline]
+    pub(crate) fn fill(&mut self, planned: &Planned, packet: &mut [u8]) {
+        let body = &mut packet[HEADER..planned.size - TAG];
+        match planned.form {
+            Form::Cell { lane, label, source } => {
+                let (front, rest) = body.split_at_mut(Label::SIZE);
+                let (payload, padding) = rest.split_at_mut(payload_size(planned.size));
+                let content = self.port.fill_cell(planned.tunnel, lane, label.slot, source, payload);
+                front.copy_from_slice(&Label::from(label).emit(content));
+                padding.fill(0);
+            }
+            Form::Note { ack, frame } => {
+                let (front, memo) = body.split_at_mut(Note::SIZE);
+                let content = self.port.fill_memo(planned.tunnel, None, memo);
+                let generation =
+                    self.handshakes.session(planned.tunnel).map_or(0, |s| s.keys.receiving_generation());
+                front.copy_from_slice(&Note { ack, generation, remark: frame }.emit(content));
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn prefetch_key(&mut self, tunnel: TunnelId) {
+        if let Some(session) = self.handshakes.session(tunnel) {
+            session.keys.prefetch();
+        }
+    }
+
+    /// Step 4, for one packet.
+    #[inline]
+    pub(crate) fn seal(&mut self, planned: &Planned, packet: &mut [u8], salt: u64, now: Instant) {
+        let session = self.handshakes.session(planned.tunnel).expect(HAS_SESSION);
+        let keys = &mut session.keys;
+        self.planner.traffic.key_renewals += u64::from(keys.renew(now, &self.config));
+        let header = Header {
+            is_cell: matches!(planned.form, Form::Cell { .. }),
+            generation: keys.sending_generation(),
+            number: planned.number,
+            tunnel: session.peer_wire_id,
+            salt,
+        };
+        keys.seal(&header, packet);
+        if keys.is_exhausted() {
+            self.planner.close_tunnel(planned.tunnel, Ending::Exhausted, now);
+        }
+    }
+
+    /// Ends an epoch: shows the guest what happened in it. `shared` is the ledger of the whole shaper.
+    pub(crate) fn publish(&mut self, now: Instant, shared: &Ledger) {
+        self.dispatch_events(now);
+        if !self.port.is_crossing() {
+            return;
+        }
+        self.port.end.publish();
+        if now >= self.next_heartbeat {
+            self.next_heartbeat = now + HEARTBEAT_PERIOD;
+            let mut ledger = self.planner.ledger();
+            ledger.merge(&self.port.ledger());
+            ledger.merge(shared);
+            self.port.end.beat(self.planner.traffic, &ledger);
+        }
+    }
+
+    /// Passes the handshakes' events to the planner, and the planner's notices to the guest.
+    #[inline]
+    fn dispatch_events(&mut self, now: Instant) {
+        while let Some(event) = self.handshakes.poll_event() {
+            match event {
+                HandshakeEvent::TunnelUp(id, tunnel) => self.planner.open_tunnel(id, *tunnel, now),
+                HandshakeEvent::DialFailed(DialId(dial), error) => {
+                    self.port.end.send(&Event::DialFailed { dial, error })
+                }
+            }
+            self.wake_guest = true;
+        }
+        while let Some(notice) = self.planner.poll_notice() {
+            if let Notice::TunnelDown { tunnel, role, .. } = notice {
+                self.handshakes.on_tunnel_down(tunnel, role, now);
+            }
+            self.port.notify(notice, PublicState { planner: &self.planner, directory: &self.directory });
+            self.wake_guest = true;
+        }
+    }
+}
