@@ -34,7 +34,11 @@ pub trait Declassified {
     fn more(&self, query: &MoreQuery) -> bool;
 }
 
-/// The argument of [`Declassified::more`]. Only code that charges the ledger for the answer can make one.
+/// The argument of [`Declassified::more`]. Only code that charges the ledger for the answer can make one:
+///
+/// ```compile_fail
+/// pacer_plan::MoreQuery { lane: pacer_plan::LaneId(0), linger: 0 };
+/// ```
 #[expect(clippy::manual_non_exhaustive, reason = "the rest of this crate must not make one either")]
 pub struct MoreQuery {
     /// The exchange.

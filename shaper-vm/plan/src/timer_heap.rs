@@ -84,7 +84,9 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn agrees_with_a_sorted_list(steps in prop::collection::vec((0..20u32, prop::option::of((0..50u64).prop_map(Instant))), 0..200)) {
+        fn agrees_with_a_sorted_list(
+            steps in prop::collection::vec((0..20u32, prop::option::of((0..50u64).prop_map(Instant))), 0..200),
+        ) {
             let (mut timers, mut model) = (TimerHeap::default(), BTreeMap::new());
             for (index, time) in steps {
                 timers.set(index, time);

@@ -189,17 +189,18 @@ mod tests {
         /// Times are past, near and beyond the wheel's 4,096 ns, and steps are both small and longer than a whole lap.
         #[test]
         fn agrees_with_a_plain_table(steps in prop::collection::vec(
-            ((0..20u32).prop_map(LaneId), prop::option::of(prop_oneof![0..200u64, 0..9000u64]), prop_oneof![8 => 0..30u64, 1 => 0..9000u64]),
+            (0..20u32, prop::option::of(prop_oneof![0..200u64, 0..9000u64]), prop_oneof![8 => 0..30u64, 1 => 0..9000u64]),
             0..300,
         )) {
             let (mut wheel, mut model, mut now) = (TimerWheel::new(20, 20), BTreeMap::new(), 100);
             for (lane, offset, step) in steps {
-                let time = offset.map(|offset| Instant(now - 100 + offset));
+                let (lane, time) = (LaneId(lane), offset.map(|offset| Instant(now - 100 + offset)));
                 wheel.set(lane, time);
                 model.insert(lane, time);
                 let earliest = model.values().flatten().min().copied();
                 prop_assert_eq!(wheel.next().is_some(), earliest.is_some());
-                prop_assert!(wheel.next() <= earliest && wheel.next().map(|next| next.max(Instant(now)) + 16) >= earliest);
+                prop_assert!(wheel.next() <= earliest);
+                prop_assert!(wheel.next().map(|next| next.max(Instant(now)) + 16) >= earliest);
                 now += step;
                 let mut due = Vec::new();
                 wheel.expire(Instant(now), &mut due);

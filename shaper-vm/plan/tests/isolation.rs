@@ -19,7 +19,7 @@ fn dependencies(package: &str) -> Vec<String> {
 
 #[test]
 fn the_planner_depends_on_no_crate_that_can_name_a_region() {
-    let advice = "take ABI types through pacer-vocabulary, and allow another crate only if it reaches no secret or clock";
+    let advice = "take ABI types through pacer-vocabulary, and add no crate that reaches a secret or a clock";
     assert_eq!(dependencies("pacer-plan"), ["pacer-cpu", "pacer-vocabulary", "slab"], "{advice}");
     assert_eq!(dependencies("pacer-cpu"), [""; 0], "{advice}");
 }
