@@ -1,6 +1,8 @@
-//! The caller's storage, and byte rings that grow out of it within a budget.
+//! The caller's storage, and the ring buffers that are allocated from it.
 
 use core::ops::DerefMut;
+
+use crate::Reason;
 
 /// Where a guest gets its memory. It asks when it is made, when it attaches, when it is configured, and when
 /// a flow's buffer grows; it gives memory back by dropping it.
@@ -19,10 +21,9 @@ pub(crate) struct Budget<S> {
     pub(crate) used: u64,
 }
 
-/// The smallest ring.
-const LEAST: u64 = 512;
+const MIN_CAPACITY: u64 = 512;
 
-/// A window onto an endless stream: the byte at `offset` lies at `offset` modulo the capacity.
+/// A ring buffer of a stream that grows on demand. The byte at `offset` lies at `offset` modulo the capacity.
 pub(crate) struct Buffer<S: Storage>(Option<S::Table<u8>>);
 
 impl<S: Storage> Default for Buffer<S> {
@@ -37,20 +38,20 @@ impl<S: Storage> Buffer<S> {
     }
 
     /// Makes room for the offsets from `base` to `end`, keeping the bytes from `base` on. New room is zero.
-    pub(crate) fn reserve(&mut self, base: u64, end: u64, budget: &mut Budget<S>) -> Option<()> {
+    pub(crate) fn reserve(&mut self, base: u64, end: u64, budget: &mut Budget<S>) -> Result<(), Reason> {
         let (needed, old) = (end.saturating_sub(base), self.capacity());
         if needed <= old {
-            return Some(());
+            return Ok(());
         }
-        let capacity = needed.checked_next_power_of_two()?.max(LEAST);
-        let used =
-            budget.used.saturating_sub(old).checked_add(capacity).filter(|&used| used <= budget.limit)?;
-        let mut grown = Self(Some(budget.storage.table(capacity.try_into().ok()?)?));
-        let (first, second) = self.rotated(base);
+        let capacity = needed.checked_next_power_of_two().ok_or(Reason::NoMemory)?.max(MIN_CAPACITY);
+        let used = budget.used.saturating_sub(old).saturating_add(capacity);
+        let len = usize::try_from(capacity).ok().filter(|_| used <= budget.limit);
+        let mut grown = Self(Some(len.and_then(|len| budget.storage.table(len)).ok_or(Reason::NoMemory)?));
+        let (first, second) = self.slices_mut(base);
         grown.write(base, first);
         grown.write(base.wrapping_add(first.len() as u64), second);
         (*self, budget.used) = (grown, used);
-        Some(())
+        Ok(())
     }
 
     /// Gives the memory back.
@@ -60,28 +61,59 @@ impl<S: Storage> Buffer<S> {
     }
 
     pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) {
-        let (first, second) = self.rotated(offset);
+        let (first, second) = self.slices_mut(offset);
         let done = copy(first, bytes);
         copy(second, bytes.get(done..).unwrap_or_default());
     }
 
-    pub(crate) fn read(&mut self, offset: u64, bytes: &mut [u8]) {
-        let (first, second) = self.rotated(offset);
+    pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) {
+        let ring = self.0.as_deref().unwrap_or_default();
+        let (second, first) = ring.split_at_checked(wrap(offset, ring.len())).unwrap_or_default();
         let done = copy(bytes, first);
         copy(bytes.get_mut(done..).unwrap_or_default(), second);
     }
 
     pub(crate) fn byte(&mut self, offset: u64) -> Option<&mut u8> {
-        self.rotated(offset).0.first_mut()
+        self.slices_mut(offset).0.first_mut()
     }
 
     /// The bytes from `offset` on, and then those from the start.
-    #[expect(clippy::cast_possible_truncation, reason = "only the low bits count")]
-    fn rotated(&mut self, offset: u64) -> (&mut [u8], &mut [u8]) {
-        let bytes = self.0.as_deref_mut().unwrap_or_default();
-        let at = offset as usize & bytes.len().wrapping_sub(1);
-        let (before, after) = bytes.split_at_mut_checked(at).unwrap_or_default();
-        (after, before)
+    fn slices_mut(&mut self, offset: u64) -> (&mut [u8], &mut [u8]) {
+        let ring = self.0.as_deref_mut().unwrap_or_default();
+        let (second, first) = ring.split_at_mut_checked(wrap(offset, ring.len())).unwrap_or_default();
+        (first, second)
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "only the low bits count")]
+fn wrap(offset: u64, capacity: usize) -> usize {
+    offset as usize & capacity.wrapping_sub(1)
+}
+
+/// A first-in, first-out queue of fixed capacity.
+pub(crate) struct Fifo<T, S: Storage> {
+    slots: S::Table<Option<T>>,
+    head: usize,
+    tail: usize,
+}
+
+impl<T, S: Storage> Fifo<T, S> {
+    pub(crate) fn new(storage: &S, capacity: usize) -> Option<Self> {
+        Some(Self { slots: storage.table(capacity)?, head: 0, tail: 0 })
+    }
+
+    /// Returns whether there was room.
+    pub(crate) fn push(&mut self, item: T) -> bool {
+        let Some(slot @ None) = self.slots.get_mut(self.tail) else { return false };
+        *slot = Some(item);
+        self.tail = self.tail.wrapping_add(1).checked_rem(self.slots.len()).unwrap_or(0);
+        true
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<T> {
+        let item = self.slots.get_mut(self.head)?.take()?;
+        self.head = self.head.wrapping_add(1).checked_rem(self.slots.len()).unwrap_or(0);
+        Some(item)
     }
 }
 
@@ -94,7 +126,7 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) -> usize {
     len
 }
 
-/// A count of bytes that is also at most `len`.
+/// The smaller of `count` and `len`.
 pub(crate) fn at_most(count: u64, len: usize) -> usize {
     usize::try_from(count).map_or(len, |count| count.min(len))
 }

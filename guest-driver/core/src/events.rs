@@ -1,279 +1,189 @@
-//! What the shaper's events mean for tunnels, lanes and flows.
-
-use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
+//! Applies the shaper's events to tunnels, lanes and flows.
 
 use pacer_abi::word::split;
-use pacer_abi::{Class, Event, Handle, Leak, MICROS, Name, Nanos, Release, Schedule, TunnelUp, code_bits};
+use pacer_abi::{Class, Event, Handle, Leak, MICROS, Release, Schedule, code_bits};
 
-use crate::api::named;
-use crate::buffer::Storage;
-use crate::flow::{Check, Turn};
-use crate::state::{Lane, Lease, Mode, Tunnel};
-use crate::{Error, FlowId, Guest, Notice, Overrun, Reason, Step};
+use crate::dial::Dials;
+use crate::flow::{ExchangeState, Flow, FlowMut, Flows};
+use crate::tunnel::Mode;
+use crate::{
+    ALL, Context, DialIndex, Error, FlowId, FlowIndex, LaneIndex, Notice, Outcome, Region, ShaperLink, Skip,
+    Step, Storage, TunnelIndex, count,
+};
 
-/// The smallest payload that has room for a state and some data.
-const LEAST_PAYLOAD: u32 = 256;
-/// Exchanges in a row that a request may miss. A guest that is always that slow would otherwise try for ever.
-const MOST_MISSES: u8 = 8;
+/// The parts that an event can change, borrowed while it is applied.
+pub(crate) struct EventHandler<'a, M, S: Storage> {
+    pub(crate) shaper: &'a mut ShaperLink<M>,
+    pub(crate) dials: &'a mut Dials<S>,
+    pub(crate) flows: &'a mut Flows<S>,
+    pub(crate) cx: &'a mut Context<S>,
+}
 
-impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
-    /// Acts on an event. `None` means that no sane shaper could have sent it.
-    pub(crate) fn on_event(&mut self, event: &Event) -> Option<()> {
+impl<M: Region, S: Storage> EventHandler<'_, M, S> {
+    /// [`Skip::Malformed`] means that no correct shaper could have sent the event.
+    pub(crate) fn handle(&mut self, event: &Event) -> Outcome {
+        let cx = &mut *self.cx;
         match *event {
-            Event::TunnelUp(ref up) => self.on_tunnel_up(up)?,
+            Event::TunnelUp(ref up) => {
+                let tunnel = cx.tunnels.insert(up)?;
+                cx.memos.mark_dirty(tunnel.index());
+                cx.monitor.notify(Notice::TunnelUp(tunnel.info(cx.config.keys())));
+                // A steady tunnel can carry flows only once its lane has opened.
+                if !matches!(tunnel.mode(), Mode::Steady) {
+                    self.complete_dial(TunnelIndex(up.tunnel.index))?;
+                }
+            }
             Event::TunnelDown { tunnel, ending } => {
-                let peer = self.tables.tunnel(tunnel)?.up.as_ref()?.peer;
-                self.drop_tunnel(tunnel, Error::TunnelEnded(ending));
-                self.notify(Notice::TunnelDown { peer, reason: ending });
+                let peer = cx.tunnels.get(TunnelIndex(tunnel)).ok_or(Skip::Malformed)?.up.peer;
+                self.drop_tunnel(TunnelIndex(tunnel), Error::TunnelEnded(ending))?;
+                self.cx.monitor.notify(Notice::TunnelDown { peer, reason: ending });
             }
             Event::DialFailed { dial, error } => {
-                if let Some((id, state)) = self.control.sent(dial) {
-                    state.error = Some(error);
-                    self.fail_unbound(Some(dial), Error::Unreachable(error));
-                    self.notify(Notice::DialFailed { dial: id, reason: error });
-                }
+                let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
+                dial.error = Some(error);
+                self.flows.fail_waiting(Some(id.index), Error::Unreachable(error), cx)?;
+                cx.monitor.notify(Notice::DialFailed { dial: id, reason: error });
             }
-            Event::Opened { lane, tunnel, token } => self.on_opened(lane, tunnel, token)?,
-            Event::Anchored { lane: index } => {
-                let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-                let Mode::Server(class) = tunnel.mode()? else { return None };
-                lane.hold_for(class.indicator_at.unwrap_or(class.delay), tunnel.guest_delay(), self.now);
-                if let Some(id) = lane.flow.filter(|&id| named(&mut self.flows, id).is_some()) {
-                    self.trace(id.index, Step::Anchor, 0);
-                }
-                self.tables.stir_lane(index);
+            Event::Opened { lane, tunnel, token } => self.on_opened(lane, TunnelIndex(tunnel), token)?,
+            Event::Anchored { lane } => self.on_anchored(LaneIndex(lane))?,
+            Event::Scheduled { lane, ref class } => self.on_scheduled(LaneIndex(lane), class)?,
+            Event::Lost { lane, repair, slot } => self.on_lost(LaneIndex(lane), repair, slot)?,
+            Event::Spent { lane, taken } => self.on_spent(LaneIndex(lane), taken)?,
+            Event::Arrived { lane } => self.on_arrived(LaneIndex(lane))?,
+            Event::Ended { lane } => self.on_ended(LaneIndex(lane))?,
+            Event::Lease { lane, running } => {
+                cx.lanes.get_mut(LaneIndex(lane)).ok_or(Skip::Malformed)?.on_lease(running, cx.clock.now);
+                cx.lanes.busy.push(ALL, LaneIndex(lane));
             }
-            Event::Scheduled { lane, ref class } => self.on_scheduled(lane, class)?,
-            Event::Lost { lane, repair, slot } => self.on_lost(lane, repair, slot)?,
-            Event::Spent { lane, taken } => self.on_spent(lane, taken)?,
-            Event::Arrived { lane } => {
-                self.tables.lane(lane)?;
-                self.on_arrived(lane);
-            }
-            Event::Ended { lane } => self.on_ended(lane)?,
-            Event::Lease { lane: index, running } => {
-                let lane = self.tables.lane(index)?;
-                (lane.lease, lane.since) = (if running { Lease::Running } else { Lease::Lapsed }, self.now);
-                lane.rhythm = lane.rhythm.map(|(spacing, _)| (spacing, running.then_some(self.now)));
-                self.tables.stir_lane(index);
-            }
-            Event::Rejected(rejection) => self.notify(Notice::Rejected(rejection)),
+            Event::Rejected(rejection) => cx.monitor.notify(Notice::Rejected(rejection)),
         }
-        Some(())
+        Ok(())
     }
 
-    fn on_tunnel_up(&mut self, up: &TunnelUp) -> Option<()> {
-        let index = up.tunnel.index;
-        let fits =
-            (LEAST_PAYLOAD..=self.tables.payload).contains(&up.payload) && up.payload.is_multiple_of(8);
-        let tunnel =
-            self.tables.tunnels.get_mut(index as usize).filter(|tunnel| fits && tunnel.up.is_none())?;
-        tunnel.up = Some(*up);
-        let (info, is_steady) = (tunnel.info(self.control.keys())?, matches!(tunnel.mode()?, Mode::Steady));
-        self.tables.stir_memo(index);
-        self.notify(Notice::TunnelUp(info));
-        if !is_steady {
-            self.adopt_flows(index);
+    /// Gives an outward tunnel to its dial and to the flows that waited for it.
+    fn complete_dial(&mut self, index: TunnelIndex) -> Outcome {
+        let Some(dial) = self.cx.tunnels.get(index).ok_or(Skip::Bug)?.up.dial else { return Ok(()) };
+        let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
+        (dial.tunnel, dial.error) = (Some(index), None);
+        self.flows.edit_waiting(Some(id.index), self.cx, |flow| flow.bind_outward(index))
+    }
+
+    /// Forgets a tunnel if it is up, and fails its flows.
+    pub(crate) fn drop_tunnel(&mut self, index: TunnelIndex, error: Error) -> Outcome {
+        let Some(dial) = self.cx.tunnels.get(index).map(|tunnel| tunnel.up.dial) else { return Ok(()) };
+        self.flows.fail_all(index, error, self.cx)?;
+        self.cx.tunnels.table.get_mut(index).map(Option::take);
+        self.cx.memos.clear(index);
+        while self.cx.lanes.unclaimed.pop(index).is_some() {}
+        if let Some((_, dial)) = dial.and_then(|dial| self.dials.sent(DialIndex(dial))) {
+            dial.tunnel.take_if(|tunnel| *tunnel == index);
         }
-        Some(())
+        Ok(())
     }
 
-    /// Gives a tunnel to its dial and to the flows that waited for it.
-    fn adopt_flows(&mut self, tunnel: u32) -> Option<()> {
-        let dial = self.tables.tunnel(tunnel)?.up?.dial?;
-        let (_, state) = self.control.sent(dial)?;
-        (state.tunnel, state.error) = (Some(tunnel), None);
-        self.each_unbound(Some(dial), |guest, flow| {
-            guest.bind_outward(flow, tunnel);
-            guest.review(flow)
-        });
-        Some(())
+    /// The flow that a lane was given, if it has one and that still exists.
+    fn flow(&self, id: Option<FlowId>) -> Outcome<&Flow<S>> {
+        self.flows.lookup(id).ok_or(Skip::Stale)
     }
 
-    /// Forgets a tunnel, and fails its flows.
-    pub(crate) fn drop_tunnel(&mut self, index: u32, error: Error) -> Option<()> {
-        self.fail_flows(index, error)?;
-        let dial = self.tables.tunnel(index)?.up?.dial;
-        self.tables.chatty.remove(&mut self.tables.tunnels, index);
-        *self.tables.tunnel(index)? = Tunnel::default();
-        self.control.sent(dial?)?.1.tunnel.take_if(|tunnel| *tunnel == index);
-        Some(())
+    fn edit_flow(&mut self, id: Option<FlowId>) -> Outcome<FlowMut<'_, S>> {
+        self.flows.edit(self.flow(id)?.id.index, self.cx)
     }
 
-    fn on_opened(&mut self, handle: Handle, tunnel_index: u32, token: u64) -> Option<()> {
-        let place =
-            self.tables.lanes.get_mut(handle.index as usize).filter(|lane| lane.handle.serial == 0)?;
-        *place = Lane::new(handle, tunnel_index, self.now);
-        self.occasions = self.occasions.wrapping_add(1);
-        let (lane, tunnel) = self.tables.lane_and_tunnel(handle.index)?;
-        let guest_delay = tunnel.guest_delay();
-        match (tunnel.up?.class.schedule, tunnel.is_client()) {
-            (Schedule::Steady(class), is_client) => {
-                let spacing = if is_client { class.up_spacing } else { class.spacing };
-                lane.pace(spacing, guest_delay);
-                lane.rhythm = (spacing >> 1 >= guest_delay).then_some((spacing, None));
-                lane.lease = if class.lease.is_some() { Lease::Lapsed } else { Lease::Running };
-                tunnel.lane = Some(handle.index);
-                self.adopt_flows(tunnel_index);
+    fn on_opened(&mut self, handle: Handle, tunnel_index: TunnelIndex, token: u64) -> Outcome {
+        let tunnel = self.cx.tunnels.get_mut(tunnel_index).ok_or(Skip::Malformed)?;
+        let lane = self.cx.lanes.open(handle, tunnel, self.cx.clock.now)?;
+        count(&mut self.cx.monitor.opportunities, 1);
+        match tunnel.mode() {
+            Mode::Steady => {
+                tunnel.steady_lane = Some(lane);
+                self.complete_dial(tunnel_index)?;
             }
-            (Schedule::Exchange(class), false) => {
-                lane.pace(class.spacing, guest_delay);
-                (lane.slots, lane.hold) = (class.indicator_at.is_none().then_some(class.cells), Nanos::MAX);
-                lane.extends = class.extend.is_some();
+            Mode::Server(_) => {}
+            Mode::Client(class) if class.anchored.is_some() => {
+                self.cx.lanes.unclaimed.push(tunnel_index, lane)
             }
-            (Schedule::Exchange(class), true) => {
-                lane.pace(class.request_spacing, guest_delay);
-                lane.hold_for(class.request_delay, guest_delay, self.now);
-                lane.slots = Some(class.request_cells);
+            Mode::Client(class) => {
                 let (serial, index) = split(token);
-                if class.anchored.is_some() {
-                    self.offer(handle.index);
-                } else if let Some(flow) = named(&mut self.flows, FlowId { index, serial })
-                    && (flow.turn, flow.tunnel) == (Turn::Asked, tunnel_index)
-                {
-                    flow.holding = class.release == Release::End && flow.failure.is_none();
-                    self.give_lane(index, handle.index);
+                let flow = self.flow(Some(FlowId { index: FlowIndex(index), serial }))?;
+                if flow.is_in(ExchangeState::Requested, tunnel_index) {
+                    self.flows.edit(flow.id.index, self.cx)?.start_request(lane, &class)?;
                 }
             }
         }
-        Some(())
+        Ok(())
     }
 
-    /// Makes a lane carry a flow.
-    pub(crate) fn give_lane(&mut self, index: u32, lane_index: u32) -> Option<()> {
-        let (flow, lane) = (self.flows.get_mut(index as usize)?, self.tables.lane(lane_index)?);
-        (lane.flow, lane.start) = (Some(FlowId { index, serial: flow.serial }), flow.tx.sent);
-        (flow.turn, flow.introduced, flow.named) = (Turn::Running(lane_index), true, None);
-        self.review(index)
+    fn on_anchored(&mut self, index: LaneIndex) -> Outcome {
+        let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Malformed)?;
+        let tunnel = self.cx.tunnels.get(lane.tunnel).ok_or(Skip::Malformed)?;
+        let Mode::Server(class) = tunnel.mode() else { return Err(Skip::Malformed) };
+        lane.cork(class.indicator_at.unwrap_or(class.delay), self.cx.clock.now);
+        let flow = lane.flow;
+        self.cx.lanes.busy.push(ALL, index);
+        self.cx.trace(self.flow(flow)?.trace_id, Step::Anchor, 0);
+        Ok(())
     }
 
-    fn on_scheduled(&mut self, index: u32, class: &Class) -> Option<()> {
-        let Schedule::Exchange(timetable) = class.schedule else { return None };
-        let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-        (lane.slots, lane.extends) = (Some(timetable.cells), timetable.extend.is_some());
-        lane.pace(timetable.spacing, tunnel.guest_delay());
-        let (named_class, id) = (lane.named, lane.flow);
-        if let Some((_, name)) = named_class.filter(|(_, name)| *name != class.name) {
-            self.late_indicator(name);
+    fn on_scheduled(&mut self, index: LaneIndex, class: &Class) -> Outcome {
+        let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Malformed)?;
+        let Schedule::Exchange(schedule) = class.schedule else { return Err(Skip::Malformed) };
+        (lane.slots, lane.extensible) = (Some(schedule.cells), schedule.extend.is_some());
+        lane.set_lookahead(schedule.spacing);
+        let (flow, in_force) = (lane.flow, lane.indicator.filter(|(_, name)| *name == class.name));
+        if let (Some((_, name)), None) = (lane.indicator, in_force) {
+            self.cx.monitor.late_indicator(name);
         }
-        if let Some(id) = id
-            && let Some(flow) = named(&mut self.flows, id)
-        {
-            flow.named = named_class.filter(|(_, name)| *name == class.name).map(|(number, _)| number);
-            self.review(id.index);
+        self.edit_flow(flow)?.on_scheduled(in_force.map(|(number, _)| number));
+        Ok(())
+    }
+
+    /// Answers a loss with the cell that left in that slot.
+    fn on_lost(&mut self, index: LaneIndex, repair: u32, slot: u64) -> Outcome {
+        let (end, Context { lanes, clock, monitor, .. }) = (&mut self.shaper.end, &mut *self.cx);
+        let handle = lanes.get(index).ok_or(Skip::Malformed)?.handle;
+        lanes.reclaim(index, end, clock.now, monitor)?;
+        let cell = lanes.get(index).ok_or(Skip::Bug)?.cell_in_slot(slot, end)?;
+        end.repair(handle, repair, cell);
+        count(&mut monitor.counters.retransmissions, cell.is_some().into());
+        Ok(())
+    }
+
+    fn on_spent(&mut self, index: LaneIndex, taken: u32) -> Outcome {
+        self.cx.lanes.unclaimed.remove(index);
+        let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Malformed)?;
+        lane.on_taken(taken, self.cx.clock.now, &mut self.cx.monitor);
+        lane.end_offset = Some(0);
+        let is_client = self.cx.tunnels.get(lane.tunnel).is_some_and(|tunnel| tunnel.is_client());
+        let flow = lane.flow;
+        self.edit_flow(flow)?.on_last_slot(index, taken, is_client)
+    }
+
+    fn on_arrived(&mut self, index: LaneIndex) -> Outcome {
+        let lane = self.cx.lanes.get(index).ok_or(Skip::Malformed)?;
+        let (id, tunnel) = lane.flow.zip(self.cx.tunnels.get(lane.tunnel)).ok_or(Skip::Stale)?;
+        if matches!(tunnel.mode(), Mode::Client(class) if class.release == Release::Immediate) {
+            let duration = self.cx.clock.now.since(lane.since);
+            self.cx.monitor.charge(Leak::ImmediateRelease, code_bits(duration / MICROS));
         }
-        Some(())
-    }
-
-    pub(crate) fn late_indicator(&mut self, class: Name) {
-        self.charge(Leak::LateIndicator, 0);
-        self.notify(Notice::LateIndicator { class });
-    }
-
-    /// Answers a loss with the cell that left in that slot. Receipts rise, so a binary search finds it.
-    fn on_lost(&mut self, index: u32, repair: u32, slot: u64) -> Option<()> {
-        self.reclaim(index);
-        let lane = self.tables.lane(index)?;
-        let (mut low, mut high) = (0, lane.taken.wrapping_sub(lane.freed));
-        let mut cell = None;
-        while low < high && cell.is_none() {
-            let middle = low.midpoint(high);
-            let position = lane.freed.wrapping_add(middle);
-            match self.end.receipt(index, position)?.cmp(&slot) {
-                core::cmp::Ordering::Less => low = middle.wrapping_add(1),
-                core::cmp::Ordering::Greater => high = middle,
-                core::cmp::Ordering::Equal => cell = Some(self.end.queued(index, position)?),
+        let request_missed = lane.taken == 0;
+        if self.flow(Some(id))?.exchange == ExchangeState::Active(index) {
+            self.flows.edit(id.index, self.cx)?.on_response(request_missed);
+            // The review has run, and has decided whether the request needs another exchange.
+            if self.flow(Some(id))?.exchange == ExchangeState::Needed {
+                self.cx.monitor.charge(Leak::RequestSpill, 0);
             }
         }
-        self.end.repair(lane.handle, repair, cell);
-        self.counters.retransmissions = self.counters.retransmissions.wrapping_add(cell.is_some().into());
-        Some(())
+        Ok(())
     }
 
-    /// The last slot has left: what it did not take is unsent again.
-    fn on_spent(&mut self, index: u32, taken: u32) -> Option<()> {
-        self.count_taken(index, taken);
-        self.withdraw(index);
-        let is_client = self.tables.lane_and_tunnel(index)?.1.is_client();
-        let lane = self.tables.lanes.get_mut(index as usize)?;
-        let cells = &mut *self.tables.pool.cells;
-        let first = lane.cells.first();
-        let left =
-            (0..lane.taken.wrapping_sub(lane.freed)).fold(first, |cell, _| lane.cells.after(cells, cell?));
-        lane.end = Some(0);
-        let Some((id, flow)) = lane.flow.and_then(|id| Some((id, named(&mut self.flows, id)?))) else {
-            return Some(());
-        };
-        if let Some(cell) = left.and_then(|cell| cells.get(cell as usize)) {
-            flow.tx.rewind(cell.offset);
+    /// Every cell has been acknowledged, or the tunnel is ending.
+    fn on_ended(&mut self, index: LaneIndex) -> Outcome {
+        let lane = self.cx.lanes.close(index)?;
+        if let Some(tunnel) = self.cx.tunnels.get_mut(lane.tunnel) {
+            tunnel.steady_lane.take_if(|steady| *steady == index);
         }
-        (lane.end, flow.idle_since) = (Some(flow.tx.sent_end()), self.now);
-        if !is_client && flow.turn == Turn::Running(index) {
-            flow.turn = Turn::Idle;
-            // Its budget is spent. If every slot was full, the response was not late but large.
-            let (at_least, capacity) =
-                (flow.tx.written.saturating_sub(lane.start), flow.tx.sent.saturating_sub(lane.start));
-            if lane.extends && lane.slots < Some(taken) && flow.tx.unsent() > 0 && flow.failure.is_none() {
-                self.overrun(id.index, Overrun::TooLarge { at_least, capacity });
-            }
-        }
-        self.review(id.index);
-        Some(())
-    }
-
-    /// A client's response is complete: the application may see it, and the flow may have another exchange.
-    fn on_arrived(&mut self, index: u32) -> Option<()> {
-        let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-        let (id, unheard, duration) = (lane.flow?, lane.taken == 0, self.now.saturating_sub(lane.since));
-        if matches!(tunnel.mode()?, Mode::Client(class) if class.release == Release::Immediate) {
-            self.charge(Leak::ImmediateRelease, code_bits(duration / MICROS));
-        }
-        let flow = named(&mut self.flows, id).filter(|flow| flow.turn == Turn::Running(index))?;
-        flow.holding = false;
-        // If even the first cell missed its slots, the server does not know that it was asked.
-        flow.misses = if unheard && flow.failure.is_none() { flow.misses.saturating_add(1) } else { 0 };
-        flow.turn = if (1..MOST_MISSES).contains(&flow.misses) { Turn::Wanted } else { Turn::Idle };
-        if flow.misses == MOST_MISSES {
-            return self.reset(id.index, Reason::Unsent);
-        }
-        self.review(id.index);
-        if named(&mut self.flows, id).is_some_and(|flow| flow.turn == Turn::Wanted) {
-            self.charge(Leak::RequestSpill, 0);
-        }
-        Some(())
-    }
-
-    /// Every cell has settled, or the tunnel is ending: free them, and ask the peer's guest if it has them.
-    fn on_ended(&mut self, index: u32) -> Option<()> {
-        self.withdraw(index);
-        let (lane, tunnel) = self.tables.lane_and_tunnel(index)?;
-        let (id, end) = (lane.flow, lane.end.unwrap_or(0));
-        tunnel.lane.take_if(|steady| *steady == index);
-        self.tables.busy.remove(&mut self.tables.lanes, index);
-        let lane = self.tables.lanes.get_mut(index as usize)?;
-        while self.tables.pool.reclaim(lane).is_some() {}
-        *lane = Lane::default();
-
-        if let Some((id, flow)) = id.and_then(|id| Some((id, named(&mut self.flows, id)?))) {
-            if flow.turn == Turn::Running(index) {
-                // Only the end of its tunnel cuts an exchange short, and that event is next.
-                (flow.turn, flow.holding) = (Turn::Asked, false);
-            } else if flow.tx.acked < end && flow.failure.is_none() {
-                flow.check = Check::Asking { offset: end, change: flow.talk.announce() };
-            }
-            self.review(id.index);
-        }
-        Some(())
-    }
-
-    /// A peer has answered a check with less than was sent.
-    pub(crate) fn on_gap(&mut self, index: u32, mode: Mode) -> Option<()> {
-        let Mode::Steady = mode else { return self.reset(index, Reason::Gap) };
-        let flow = self.flows.get_mut(index as usize)?;
-        flow.tx.rewind(0);
-        flow.check = Check::None;
-        self.counters.repairs = self.counters.repairs.wrapping_add(1);
-        self.review(index)
+        self.edit_flow(lane.flow)?.on_lane_closed(index, lane.end_offset.unwrap_or(0));
+        Ok(())
     }
 }

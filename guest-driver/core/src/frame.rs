@@ -15,8 +15,8 @@ pub(crate) const STATE: usize = 22;
 const DATA_KIND: u8 = 1;
 const STATE_KIND: u8 = 2;
 const GONE_KIND: u8 = 3;
-/// Keeps sums of offsets far from overflow.
-const OFFSETS: u64 = 1 << 62;
+/// Stream offsets are below this, which keeps their sums far from overflow.
+const OFFSET_LIMIT: u64 = 1 << 62;
 
 /// The bytes of a stream that one cell with this payload size carries.
 pub const fn cell_capacity(payload: usize) -> usize {
@@ -30,14 +30,14 @@ pub struct Preamble {
     pub from: u16,
     /// The reader's incarnation as the writer knows it, or 0.
     pub to: u16,
-    /// Changes while the writer lives.
+    /// A counter that advances while the writer is alive.
     pub pulse: u32,
 }
 
 /// Part of a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Data<'a> {
-    /// The flow, counted by the client.
+    /// The flow's number, which the client assigns.
     pub flow: u32,
     /// Where the bytes lie in the stream.
     pub offset: u64,
@@ -47,7 +47,7 @@ pub struct Data<'a> {
     pub bytes: &'a [u8],
 }
 
-/// How a flow stands at the writer. Every field only moves forward, so a stale copy does no harm.
+/// A flow's state at the writer. Every field only moves forward, so a stale copy does no harm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct State {
     /// The flow.
@@ -56,11 +56,11 @@ pub struct State {
     pub received: u64,
     /// How far beyond that the reader may send.
     pub room: u32,
-    /// The number of the last change that the writer needs confirmed.
+    /// The sequence number of the writer's last change of state that needs confirming.
     pub change: u16,
-    /// The last of the reader's changes that the writer has seen.
+    /// The highest `change` that the writer has received from the reader.
     pub echo: u16,
-    /// Whether the writer wants a state in return.
+    /// Whether the writer wants a state frame in reply.
     pub ask: bool,
     /// Set if the writer has reset the flow.
     pub reset: Option<Reason>,
@@ -71,9 +71,9 @@ pub struct State {
 pub enum Frame<'a> {
     /// Part of a stream.
     Data(Data<'a>),
-    /// How a flow stands.
+    /// A flow's state.
     State(State),
-    /// The writer holds nothing of this flow, and never will again.
+    /// The writer has no state for this flow, and will never open it.
     Gone(u32),
 }
 
@@ -104,7 +104,7 @@ impl<'a> Frames<'a> {
     }
 
     fn offset(&mut self) -> Option<u64> {
-        self.take().map(u64::from_le_bytes).filter(|&offset| offset < OFFSETS)
+        self.take().map(u64::from_le_bytes).filter(|&offset| offset < OFFSET_LIMIT)
     }
 
     fn frame(&mut self) -> Option<Frame<'a>> {
@@ -166,10 +166,10 @@ impl<'a> Builder<'a> {
 
     /// Adds a [`Data`] frame, and returns the space for its `len` bytes.
     pub fn data(&mut self, flow: u32, offset: u64, len: usize, fin: bool) -> Option<&'a mut [u8]> {
-        let short = u16::try_from(len).ok()?;
+        let len_field = u16::try_from(len).ok()?;
         self.begin(DATA_KIND, fin.into(), flow, DATA_HEADER.saturating_add(len))?;
         self.put(&offset.to_le_bytes());
-        self.put(&short.to_le_bytes());
+        self.put(&len_field.to_le_bytes());
         Some(self.advance(len))
     }
 

@@ -30,21 +30,29 @@ extern crate std;
 
 mod api;
 mod buffer;
-mod calls;
-mod control;
-mod cut;
+mod clock;
+mod config;
+mod context;
+mod dial;
 mod events;
 mod flow;
 pub mod frame;
 mod guest;
-mod inbound;
+mod lane;
 mod list;
+mod memo;
+mod monitor;
+mod receive;
 pub mod report;
-mod review;
-mod state;
+mod requests;
+mod shaper;
 mod stream;
-mod talk;
+mod table;
+#[cfg(test)]
+mod tests;
 mod trace;
+mod transmit;
+mod tunnel;
 mod types;
 
 pub use buffer::Storage;
@@ -52,3 +60,10 @@ pub use frame::cell_capacity;
 pub use guest::Guest;
 pub use trace::{MAX_TRACE, Record, Step};
 pub use types::{Counters, DialId, Error, FlowId, Limits, Notice, Overrun, Readiness, Reason, TunnelInfo};
+
+use clock::{Clock, Instant};
+use context::Context;
+use list::{ALL, Lists, Queue};
+use monitor::{Monitor, Outcome, Skip, count};
+use shaper::{Region, ShaperLink};
+use table::{DialIndex, FlowIndex, LaneIndex, Table, TunnelIndex};

@@ -1,80 +1,84 @@
-//! Doubly linked lists whose nodes live in a table and name each other by index.
+//! Doubly linked lists of indices, which need no allocation once they are made.
 
-/// No index.
-pub(crate) const NONE: u32 = u32::MAX;
+use crate::table::{Index, QueueIndex};
+use crate::{Storage, Table};
 
-/// A node's place in one list.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Link(Option<(u32, u32)>);
-
-/// Something that can be in several lists, one of each kind.
-pub(crate) trait Node {
-    fn links(&mut self) -> &mut [Link];
+#[derive(Clone, Copy)]
+struct Link<K, I> {
+    key: K,
+    previous: Option<I>,
+    next: Option<I>,
 }
 
-/// A queue of nodes through their link number `KIND`. Each operation takes constant time.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct List<const KIND: usize> {
-    head: u32,
-    tail: u32,
+/// One first-in, first-out list for each key `K`. An item `I` is in at most one of them. Each operation takes
+/// constant time.
+pub(crate) struct Lists<K, I, S: Storage> {
+    /// The first and the last item of each list.
+    ends: Table<K, (Option<I>, Option<I>), S>,
+    links: Table<I, Option<Link<K, I>>, S>,
 }
 
-impl<const KIND: usize> Default for List<KIND> {
-    fn default() -> Self {
-        Self { head: NONE, tail: NONE }
-    }
-}
+/// A single list, whose key is [`ALL`].
+pub(crate) type Queue<I, S> = Lists<QueueIndex, I, S>;
+pub(crate) const ALL: QueueIndex = QueueIndex(0);
 
-impl<const KIND: usize> List<KIND> {
-    pub(crate) fn first(&self) -> Option<u32> {
-        Some(self.head).filter(|&head| head != NONE)
+impl<K: Index, I: Index, S: Storage> Lists<K, I, S> {
+    pub(crate) fn new(storage: &S, keys: u32, items: u32) -> Option<Self> {
+        Some(Self { ends: Table::new(storage, keys)?, links: Table::new(storage, items)? })
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.head == NONE
+    pub(crate) fn first(&self, key: K) -> Option<I> {
+        self.ends.get(key)?.0
     }
 
-    /// The node after `index`.
-    pub(crate) fn after<T: Node>(&self, nodes: &mut [T], index: u32) -> Option<u32> {
-        Self::link(nodes, index)?.map(|(_, next)| next).filter(|&next| next != NONE)
+    pub(crate) fn after(&self, item: I) -> Option<I> {
+        self.links.get(item)?.as_ref()?.next
     }
 
-    /// Adds a node at the back, unless it is in the list.
-    pub(crate) fn push<T: Node>(&mut self, nodes: &mut [T], index: u32) {
-        let Some(link @ None) = Self::link(nodes, index) else { return };
-        *link = Some((self.tail, NONE));
-        match Self::link(nodes, self.tail) {
-            Some(Some((_, next))) => *next = index,
-            _ => self.head = index,
-        }
-        self.tail = index;
+    pub(crate) fn iter(&self, key: K) -> impl Iterator<Item = I> {
+        core::iter::successors(self.first(key), |&item| self.after(item))
     }
 
-    /// Takes a node out, if it is in.
-    pub(crate) fn remove<T: Node>(&mut self, nodes: &mut [T], index: u32) {
-        let Some((before, after)) = Self::link(nodes, index).and_then(Option::take) else { return };
-        match Self::link(nodes, before) {
-            Some(Some((_, next))) => *next = after,
-            _ => self.head = after,
-        }
-        match Self::link(nodes, after) {
-            Some(Some((previous, _))) => *previous = before,
-            _ => self.tail = before,
+    /// The list that an item is in.
+    pub(crate) fn key_of(&self, item: I) -> Option<K> {
+        Some(self.links.get(item)?.as_ref()?.key)
+    }
+
+    /// Adds an item at the back, unless it is in a list.
+    pub(crate) fn push(&mut self, key: K, item: I) {
+        let (Some(link @ None), Some(ends)) = (self.links.get_mut(item), self.ends.get_mut(key)) else {
+            return;
+        };
+        let previous = ends.1.replace(item);
+        *link = Some(Link { key, previous, next: None });
+        match previous.and_then(|previous| self.links.get_mut(previous)?.as_mut()) {
+            Some(link) => link.next = Some(item),
+            None => ends.0 = Some(item),
         }
     }
 
-    /// Adds or removes a node.
-    pub(crate) fn set<T: Node>(&mut self, nodes: &mut [T], index: u32, member: bool) {
-        if member { self.push(nodes, index) } else { self.remove(nodes, index) }
+    /// Takes an item out of its list, if it is in one.
+    pub(crate) fn remove(&mut self, item: I) {
+        let Some(Link { key, previous, next }) = self.links.get_mut(item).and_then(Option::take) else {
+            return;
+        };
+        let Some(ends) = self.ends.get_mut(key) else { return };
+        match previous.and_then(|previous| self.links.get_mut(previous)?.as_mut()) {
+            Some(link) => link.next = next,
+            None => ends.0 = next,
+        }
+        match next.and_then(|next| self.links.get_mut(next)?.as_mut()) {
+            Some(link) => link.previous = previous,
+            None => ends.1 = previous,
+        }
     }
 
-    pub(crate) fn pop<T: Node>(&mut self, nodes: &mut [T]) -> Option<u32> {
-        let first = self.first()?;
-        self.remove(nodes, first);
-        Some(first)
+    /// Adds or removes an item.
+    pub(crate) fn set(&mut self, key: K, item: I, member: bool) {
+        if member { self.push(key, item) } else { self.remove(item) }
     }
 
-    fn link<T: Node>(nodes: &mut [T], index: u32) -> Option<&mut Option<(u32, u32)>> {
-        Some(&mut nodes.get_mut(index as usize)?.links().get_mut(KIND)?.0)
+    pub(crate) fn pop(&mut self, key: K) -> Option<I> {
+        self.first(key).inspect(|&first| self.remove(first))
     }
 }

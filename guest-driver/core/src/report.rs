@@ -3,9 +3,9 @@
 use pacer_abi::word::{concat, join, split};
 use pacer_abi::{DialError, Ending, Fault, Ledger, Name, Rejection, Traffic, Trouble};
 
-use crate::{Counters, DialId, Error, Notice, Overrun, Reason, TunnelInfo};
+use crate::{Counters, DialId, DialIndex, Error, Notice, Overrun, Reason, TunnelInfo};
 
-fn trouble_words(trouble: Trouble) -> [u64; 2] {
+fn encode_trouble(trouble: Trouble) -> [u64; 2] {
     match trouble {
         Trouble::NoShaper => [1, 0],
         Trouble::Version { oldest, newest } => [2, join(newest, oldest)],
@@ -16,7 +16,7 @@ fn trouble_words(trouble: Trouble) -> [u64; 2] {
     }
 }
 
-fn trouble(code: u64, detail: u64) -> Option<Trouble> {
+fn decode_trouble(code: u64, detail: u64) -> Option<Trouble> {
     let (newest, oldest) = split(detail);
     Some(match code {
         1 => Trouble::NoShaper,
@@ -34,7 +34,7 @@ pub fn encode_failure(failure: Option<Error>) -> [u64; 3] {
     match failure {
         Some(Error::Reset(reason)) => [1, reason as u64, 0],
         Some(Error::TunnelEnded(ending)) => [2, ending as u64, 0],
-        Some(Error::Detached(trouble)) => concat([3].into_iter().chain(trouble_words(trouble))),
+        Some(Error::Detached(trouble)) => concat([3].into_iter().chain(encode_trouble(trouble))),
         Some(Error::Unreachable(error)) => [4, error as u64, 0],
         _ => [0; 3],
     }
@@ -45,17 +45,17 @@ pub fn decode_failure([kind, code, detail]: [u64; 3]) -> Option<Error> {
     Some(match kind {
         1 => Error::Reset(Reason::from_code(code)?),
         2 => Error::TunnelEnded(Ending::from_code(code)?),
-        3 => Error::Detached(trouble(code, detail)?),
+        3 => Error::Detached(decode_trouble(code, detail)?),
         4 => Error::Unreachable(DialError::from_code(code)?),
         _ => return None,
     })
 }
 
-/// A notice as its kind, its code, two numbers, a class's name and a tunnel. What it lacks is 0.
+/// A notice as its kind, its code, two numbers, a class's name and a tunnel. Unused fields are 0.
 pub fn encode_notice(notice: &Notice) -> [u64; 29] {
     let (head, class, tunnel): ([u64; 4], _, _) = match *notice {
         Notice::Attached => ([1, 0, 0, 0], None, None),
-        Notice::Detached(trouble) => (concat([2].into_iter().chain(trouble_words(trouble))), None, None),
+        Notice::Detached(trouble) => (concat([2].into_iter().chain(encode_trouble(trouble))), None, None),
         Notice::TunnelUp(info) => ([3, 0, 0, 0], None, Some(info)),
         Notice::TunnelDown { peer, reason } => (
             [4, reason as u64, 0, 0],
@@ -63,7 +63,7 @@ pub fn encode_notice(notice: &Notice) -> [u64; 29] {
             Some(TunnelInfo { peer, class: Default::default(), payload: 0, key: 0 }),
         ),
         Notice::DialFailed { dial, reason } => {
-            ([5, reason as u64, join(dial.serial, dial.index), 0], None, None)
+            ([5, reason as u64, join(dial.serial, dial.index.0), 0], None, None)
         }
         Notice::Overrun { class, kind: Overrun::TooLarge { at_least, capacity } } => {
             ([6, 0, at_least, capacity], Some(class), None)
@@ -83,10 +83,13 @@ pub fn decode_notice(words: [u64; 29]) -> Option<Notice> {
     let (serial, index) = split(first);
     Some(match kind {
         1 => Notice::Attached,
-        2 => Notice::Detached(trouble(code, first)?),
+        2 => Notice::Detached(decode_trouble(code, first)?),
         3 => Notice::TunnelUp(tunnel?),
         4 => Notice::TunnelDown { peer: tunnel?.peer, reason: Ending::from_code(code)? },
-        5 => Notice::DialFailed { dial: DialId { index, serial }, reason: DialError::from_code(code)? },
+        5 => Notice::DialFailed {
+            dial: DialId { index: DialIndex(index), serial },
+            reason: DialError::from_code(code)?,
+        },
         6 => Notice::Overrun { class: class?, kind: Overrun::TooLarge { at_least: first, capacity: second } },
         7 => Notice::Overrun { class: class?, kind: Overrun::Late { by: first } },
         8 => Notice::LateIndicator { class: class? },

@@ -1,27 +1,28 @@
 //! The two halves of a flow's byte stream. Offsets stay below 2^62, so their sums cannot overflow.
 
-use crate::Reason;
-use crate::buffer::{Budget, Buffer, Storage, at_most};
+use crate::buffer::{Budget, Buffer, at_most};
 use crate::frame::{Builder, DATA_HEADER, Data};
+use crate::{Outcome, Reason, Skip, Storage};
 
-/// The most bytes that may travel with a close in memos: enough for HTTP/2's GOAWAY and TLS's `close_notify`.
-pub(crate) const TAIL: u64 = 96;
+/// The longest *tail*: the last bytes of a stream, which travel with its close in memos instead of in cells. It is
+/// enough for HTTP/2's GOAWAY and TLS's `close_notify`.
+pub(crate) const MAX_TAIL: u64 = 96;
 
 /// The sending half.
 pub(crate) struct Sender<S: Storage> {
     pub(crate) buffer: Buffer<S>,
     /// The buffer holds the bytes from here to `written`.
-    pub(crate) kept: u64,
+    pub(crate) buffered_from: u64,
     /// What the peer's guest has confirmed. The end of the stream counts as one byte.
     pub(crate) acked: u64,
-    /// What has been cut into cells.
+    /// What has been put in cells.
     pub(crate) sent: u64,
     pub(crate) written: u64,
     /// The offset up to which the peer has room.
     pub(crate) credit: u64,
     /// Whether the application has ended the stream.
     pub(crate) closed: bool,
-    /// Whether a cell has that end.
+    /// Whether the end of the stream has been put in a cell.
     pub(crate) fin_sent: bool,
     /// Whether the rest of the stream travels in memos.
     pub(crate) tail: bool,
@@ -29,14 +30,15 @@ pub(crate) struct Sender<S: Storage> {
 
 impl<S: Storage> Default for Sender<S> {
     fn default() -> Self {
-        let (buffer, [kept, acked, sent, written, credit], [closed, fin_sent, tail]) = Default::default();
-        Self { buffer, kept, acked, sent, written, credit, closed, fin_sent, tail }
+        let (buffer, [buffered_from, acked, sent, written, credit], [closed, fin_sent, tail]) =
+            Default::default();
+        Self { buffer, buffered_from, acked, sent, written, credit, closed, fin_sent, tail }
     }
 }
 
 impl<S: Storage> Sender<S> {
     pub(crate) fn buffered(&self) -> u64 {
-        self.written.saturating_sub(self.kept)
+        self.written.saturating_sub(self.buffered_from)
     }
 
     pub(crate) fn unsent(&self) -> u64 {
@@ -53,7 +55,7 @@ impl<S: Storage> Sender<S> {
         self.closed && !self.fin_sent && !self.tail && self.written <= self.credit
     }
 
-    /// What the peer will confirm once it has every cell cut so far.
+    /// What the peer will confirm once it has every cell built so far.
     pub(crate) fn sent_end(&self) -> u64 {
         self.sent.wrapping_add(self.fin_sent.into())
     }
@@ -66,55 +68,56 @@ impl<S: Storage> Sender<S> {
     /// Takes as many of `bytes` as `window` and the budget allow.
     pub(crate) fn write(&mut self, bytes: &[u8], window: u64, budget: &mut Budget<S>) -> usize {
         let wanted = at_most(window.saturating_sub(self.buffered()), bytes.len());
-        // If the buffer cannot grow, what it has will do.
-        let _ = self.buffer.reserve(self.kept, self.written.wrapping_add(wanted as u64), budget);
+        // If the buffer cannot grow, the write is limited to its present capacity.
+        let _ = self.buffer.reserve(self.buffered_from, self.written.wrapping_add(wanted as u64), budget);
         let len = at_most(self.buffer.capacity().saturating_sub(self.buffered()), wanted);
         self.buffer.write(self.written, bytes.get(..len).unwrap_or_default());
         self.written = self.written.wrapping_add(len as u64);
         len
     }
 
-    /// Cuts the next frame, as large as fits.
-    pub(crate) fn cut(&mut self, flow: u32, cell: &mut Builder<'_>) -> Option<()> {
-        let len = at_most(self.sendable(), cell.room().checked_sub(DATA_HEADER)?);
+    /// Writes the next data frame, as large as fits.
+    pub(crate) fn write_frame(&mut self, flow: u32, cell: &mut Builder<'_>) -> Outcome {
+        let len = at_most(self.sendable(), cell.room().saturating_sub(DATA_HEADER));
         let fin = self.fin_is_sendable() && len as u64 == self.unsent();
-        self.buffer.read(self.sent, cell.data(flow, self.sent, len, fin)?);
+        self.buffer.read(self.sent, cell.data(flow, self.sent, len, fin).ok_or(Skip::Full)?);
         self.sent = self.sent.wrapping_add(len as u64);
         self.fin_sent |= fin;
-        Some(())
+        Ok(())
     }
 
     /// Writes as much of the unconfirmed tail as fits.
-    pub(crate) fn cut_tail(&mut self, flow: u32, memo: &mut Builder<'_>) -> Option<()> {
-        let len = at_most(self.unsent(), memo.room().checked_sub(DATA_HEADER)?);
-        self.buffer.read(self.sent, memo.data(flow, self.sent, len, len as u64 == self.unsent())?);
-        Some(())
+    pub(crate) fn write_tail(&self, flow: u32, memo: &mut Builder<'_>) -> Outcome {
+        let len = at_most(self.unsent(), memo.room().saturating_sub(DATA_HEADER));
+        let fin = len as u64 == self.unsent();
+        self.buffer.read(self.sent, memo.data(flow, self.sent, len, fin).ok_or(Skip::Full)?);
+        Ok(())
     }
 
-    /// Goes back, so that everything from `offset` is cut again.
+    /// Goes back, so that everything from `offset` is sent again.
     pub(crate) fn rewind(&mut self, offset: u64) {
         self.sent = offset.max(self.acked).min(self.sent);
         (self.fin_sent, self.tail) = (self.acked > self.written, false);
     }
 
-    /// Takes in the peer's state.
+    /// Applies the peer's acknowledgement and credit.
     pub(crate) fn confirm(&mut self, received: u64, room: u32) -> Result<(), Reason> {
         if received > self.written.wrapping_add(self.closed.into()) {
             return Err(Reason::Protocol);
         }
         self.acked = self.acked.max(received);
         self.sent = self.sent.max(self.acked.min(self.written));
-        self.kept = self.kept.max(self.acked.min(self.written));
+        self.buffered_from = self.buffered_from.max(self.acked.min(self.written));
         self.fin_sent |= self.acked > self.written;
         self.credit = self.credit.max(received.wrapping_add(room.into()));
         Ok(())
     }
 
     /// Whether the unsent bytes are one TLS record of the size and kind of an alert.
-    pub(crate) fn ends_in_tls_alert(&mut self) -> bool {
+    pub(crate) fn ends_in_tls_alert(&self) -> bool {
         let mut header = [0; 5];
         self.buffer.read(self.sent, &mut header);
-        let whole = |len: u8| self.unsent() == u64::from(len).wrapping_add(5) && self.unsent() <= TAIL;
+        let whole = |len: u8| self.unsent() == u64::from(len).wrapping_add(5) && self.unsent() <= MAX_TAIL;
         // TLS 1.3 sends alerts as application data: two bytes, the real type and a tag.
         matches!(header, [21, 3, 3, 0, len] | [23, 3, 3, 0, len @ 19] if whole(len))
     }
@@ -123,12 +126,12 @@ impl<S: Storage> Sender<S> {
 /// The receiving half.
 pub(crate) struct Receiver<S: Storage> {
     pub(crate) buffer: Buffer<S>,
-    /// A bit for each byte beyond `received` that is here.
-    marks: Buffer<S>,
+    /// A bit for each byte beyond `received`, set if it has arrived.
+    bitmap: Buffer<S>,
     pub(crate) read: u64,
-    /// The bytes here without a gap.
+    /// The bytes received without a gap.
     pub(crate) received: u64,
-    /// The end of the furthest bytes here.
+    /// The end of the highest range received.
     furthest: u64,
     /// The offset up to which the peer may send.
     pub(crate) granted: u64,
@@ -141,13 +144,13 @@ pub(crate) struct Receiver<S: Storage> {
 
 impl<S: Storage> Default for Receiver<S> {
     fn default() -> Self {
-        let (buffer, marks, [read, received, furthest, granted, released]) = Default::default();
-        Self { buffer, marks, read, received, furthest, granted, end: None, released, end_released: false }
+        let (buffer, bitmap, [read, received, furthest, granted, released]) = Default::default();
+        Self { buffer, bitmap, read, received, furthest, granted, end: None, released, end_released: false }
     }
 }
 
 impl<S: Storage> Receiver<S> {
-    /// Whether the whole stream is here.
+    /// Whether the whole stream has arrived.
     pub(crate) fn is_complete(&self) -> bool {
         self.end == Some(self.received)
     }
@@ -161,13 +164,13 @@ impl<S: Storage> Receiver<S> {
         self.read == self.furthest
     }
 
-    /// Lets the application see all that is here.
+    /// Lets the application see all that has arrived in order.
     pub(crate) fn release(&mut self) {
         (self.released, self.end_released) = (self.received, self.is_complete());
     }
 
     /// Copies released bytes out, and keeps them.
-    pub(crate) fn peek(&mut self, bytes: &mut [u8]) -> usize {
+    pub(crate) fn peek(&self, bytes: &mut [u8]) -> usize {
         let len = at_most(self.released.saturating_sub(self.read), bytes.len());
         self.buffer.read(self.read, bytes.get_mut(..len).unwrap_or_default());
         len
@@ -182,10 +185,10 @@ impl<S: Storage> Receiver<S> {
 
     pub(crate) fn free(&mut self, budget: &mut Budget<S>) {
         self.buffer.free(budget);
-        self.marks.free(budget);
+        self.bitmap.free(budget);
     }
 
-    /// Takes in a frame, which may repeat or overlap others.
+    /// Stores a frame, which may repeat or overlap others.
     pub(crate) fn insert(&mut self, data: &Data<'_>, budget: &mut Budget<S>) -> Result<(), Reason> {
         let stop = data.offset.wrapping_add(data.bytes.len() as u64);
         let end = self.end.or(data.fin.then_some(stop));
@@ -195,33 +198,33 @@ impl<S: Storage> Receiver<S> {
         }
         let start = data.offset.max(self.received);
         if start < stop {
-            self.buffer.reserve(self.read, stop, budget).ok_or(Reason::NoMemory)?;
+            self.buffer.reserve(self.read, stop, budget)?;
             if start == self.furthest && start == self.received {
                 self.received = stop;
             } else {
-                self.mark(start, stop, budget).ok_or(Reason::NoMemory)?;
+                self.mark(start, stop, budget)?;
             }
-            let stale = at_most(start.wrapping_sub(data.offset), data.bytes.len());
-            self.buffer.write(start, data.bytes.get(stale..).unwrap_or_default());
+            let duplicate = at_most(start.wrapping_sub(data.offset), data.bytes.len());
+            self.buffer.write(start, data.bytes.get(duplicate..).unwrap_or_default());
             self.furthest = furthest;
         }
         self.end = end;
         Ok(())
     }
 
-    /// Marks bytes as here, then moves `received` over all marks in a row and clears them.
-    fn mark(&mut self, mut start: u64, stop: u64, budget: &mut Budget<S>) -> Option<()> {
-        self.marks.reserve(self.received >> 3, (stop.max(self.furthest) >> 3).wrapping_add(1), budget)?;
+    /// Marks a range as arrived, then advances `received` over the run of set bits that follows it, clearing them.
+    fn mark(&mut self, mut start: u64, stop: u64, budget: &mut Budget<S>) -> Result<(), Reason> {
+        self.bitmap.reserve(self.received >> 3, (stop.max(self.furthest) >> 3).wrapping_add(1), budget)?;
         while start < stop {
             let count = stop.wrapping_sub(start).min(8u64.wrapping_sub(start & 7));
-            *self.marks.byte(start >> 3)? |= bits(start, count);
+            *self.bitmap.byte(start >> 3).ok_or(Reason::NoMemory)? |= bits(start, count);
             start = start.wrapping_add(count);
         }
         loop {
-            let byte = self.marks.byte(self.received >> 3)?;
+            let byte = self.bitmap.byte(self.received >> 3).ok_or(Reason::NoMemory)?;
             let count = (*byte >> (self.received & 7)).trailing_ones().into();
             if count == 0 {
-                return Some(());
+                return Ok(());
             }
             *byte &= !bits(self.received, count);
             self.received = self.received.wrapping_add(count);
@@ -229,30 +232,20 @@ impl<S: Storage> Receiver<S> {
     }
 }
 
-/// The bits, within one byte of marks, of `count` bytes from `offset`. `count` is from 1 to 8.
+/// The bits, within one byte of the bitmap, of `count` bytes from `offset`. `count` is from 1 to 8.
 fn bits(offset: u64, count: u64) -> u8 {
     u8::MAX >> (8u64.wrapping_sub(count) & 7) << (offset & 7)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::boxed::Box;
     use std::vec::Vec;
 
     use proptest::prelude::*;
     use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
-
-    struct Heap;
-
-    impl Storage for Heap {
-        type Table<T> = Box<[T]>;
-
-        fn table<T: Default>(&self, len: usize) -> Option<Box<[T]>> {
-            Some(core::iter::repeat_with(T::default).take(len).collect())
-        }
-    }
+    use crate::tests::Heap;
 
     fn receiver(limit: u64) -> (Receiver<Heap>, Budget<Heap>) {
         (Receiver { granted: 1 << 20, ..Receiver::default() }, Budget { storage: Heap, limit, used: 0 })

@@ -2,13 +2,10 @@
 //!
 //! It holds exactly what Pacer hides, so it is off until the tenant starts it.
 
-use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
+use pacer_abi::Nanos;
 
-use pacer_abi::{Nanos, Schedule};
-
-use crate::buffer::Storage;
-use crate::{Error, Guest};
+use crate::buffer::Fifo;
+use crate::{Instant, Storage};
 
 /// The most records that a trace holds.
 pub const MAX_TRACE: usize = 1 << 20;
@@ -37,92 +34,44 @@ pub struct Record {
     pub flow: u64,
     /// What happened.
     pub step: Step,
-    /// The number that `step` speaks of, or 0.
+    /// The number that the description of `step` refers to, or 0.
     pub value: u64,
 }
 
 impl Record {
-    /// Its words.
+    /// The record as words.
     pub fn encode(&self) -> [u64; 4] {
         [self.time, self.flow, self.step as u64, self.value]
     }
 
-    /// The value of some words, if they are valid.
+    /// The inverse of [`encode`](Self::encode), if the words are valid.
     pub fn decode([time, flow, step, value]: [u64; 4]) -> Option<Self> {
         Some(Self { time, flow, step: Step::from_code(step)?, value })
     }
 }
 
 pub(crate) struct Trace<S: Storage> {
-    records: S::Table<Option<Record>>,
-    read: usize,
-    written: usize,
+    records: Fifo<Record, S>,
     dropped: u64,
 }
 
 impl<S: Storage> Trace<S> {
-    fn place(&mut self, count: usize) -> Option<&mut Option<Record>> {
-        let at = count.checked_rem(self.records.len())?;
-        self.records.get_mut(at)
+    pub(crate) fn new(storage: &S, capacity: usize) -> Option<Self> {
+        Some(Self { records: Fifo::new(storage, capacity)?, dropped: 0 })
     }
 
-    /// Once one record is dropped, all are until the reader has caught up and been told. The gap is then in
-    /// one place, and marked.
-    fn push(&mut self, record: Record) {
-        let has_gap = self.dropped > 0;
-        match self.place(self.written) {
-            Some(place @ None) if !has_gap => {
-                *place = Some(record);
-                self.written = self.written.wrapping_add(1);
-            }
-            _ => self.dropped = self.dropped.saturating_add(1),
+    /// After one record is dropped, all are until the reader has caught up. There is then a single gap, which
+    /// [`pop`](Self::pop) marks.
+    pub(crate) fn push(&mut self, record: Record) {
+        if self.dropped > 0 || !self.records.push(record) {
+            self.dropped = self.dropped.saturating_add(1);
         }
     }
-}
 
-impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
-    /// Starts a new trace with room for this many unread records, or stops tracing with 0.
-    pub fn start_trace(&mut self, records: usize) -> Result<(), Error> {
-        self.trace = match records {
-            0 => None,
-            1..=MAX_TRACE => {
-                let records = self.budget.storage.table(records).ok_or(Error::OutOfMemory)?;
-                Some(Trace { records, read: 0, written: 0, dropped: 0 })
-            }
-            _ => return Err(Error::Invalid),
-        };
-        Ok(())
-    }
-
-    /// Takes the oldest record of the trace.
-    pub fn poll_trace(&mut self) -> Option<Record> {
-        let trace = self.trace.as_mut()?;
-        if let Some(record) = trace.place(trace.read)?.take() {
-            trace.read = trace.read.wrapping_add(1);
-            return Some(record);
-        }
-        let value = core::mem::take(&mut trace.dropped);
-        (value > 0).then_some(Record { time: self.now, flow: 0, step: Step::Dropped, value })
-    }
-
-    /// Notes that a flow has opened in a tunnel.
-    pub(crate) fn trace_open(&mut self, index: u32, tunnel: u32) -> Option<()> {
-        self.trace.as_ref()?;
-        let class = self.tables.tunnel(tunnel)?.up?.class;
-        let number = (0..).zip(self.control.classes()).find(|(_, known)| known.name == class.name);
-        self.trace(index, Step::Open, number.map_or(u64::MAX, |(number, _)| number));
-        if matches!(class.schedule, Schedule::Steady(_)) {
-            self.trace(index, Step::Tunnel, tunnel.into());
-        }
-        Some(())
-    }
-
-    pub(crate) fn trace(&mut self, index: u32, step: Step, value: u64) {
-        if let Some(trace) = &mut self.trace
-            && let Some(flow) = self.flows.get(index as usize)
-            && (value > 0 || !matches!(step, Step::Arrival | Step::Write))
-        {
-            trace.push(Record { time: self.now, flow: flow.ordinal, step, value });
-        }
+    pub(crate) fn pop(&mut self, now: Instant) -> Option<Record> {
+        self.records.pop().or_else(|| {
+            let value = core::mem::take(&mut self.dropped);
+            (value > 0).then_some(Record { time: now.0, flow: 0, step: Step::Dropped, value })
+        })
     }
 }

@@ -6,7 +6,9 @@ use core::net::SocketAddr;
 pub use pacer_abi::ioctl::TunnelInfo;
 use pacer_abi::{DialError, Ending, Name, Nanos, Rejection, Trouble};
 
-/// Bounds on what a guest holds.
+use crate::{DialIndex, FlowIndex};
+
+/// Bounds on a guest's tables and buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     /// Flows at once, from 1 to 65,536.
@@ -26,24 +28,24 @@ impl Default for Limits {
     }
 }
 
-/// Names a flow until it is closed.
+/// A handle to a flow, valid until it is closed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FlowId {
-    pub(crate) index: u32,
+    pub(crate) index: FlowIndex,
     pub(crate) serial: u32,
 }
 
 impl FlowId {
     /// A number below [`Limits::flows`] that no other open flow has, for tables.
     pub fn index(self) -> usize {
-        self.index as usize
+        self.index.0 as usize
     }
 }
 
-/// Names an outward tunnel until it is hung up.
+/// A handle to an outward tunnel, valid until it is hung up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DialId {
-    pub(crate) index: u32,
+    pub(crate) index: DialIndex,
     pub(crate) serial: u32,
 }
 
@@ -121,7 +123,7 @@ pub struct Readiness {
     pub writable: bool,
     /// `delivered` has an answer.
     pub delivered: bool,
-    /// Nothing follows what there is to read.
+    /// No bytes will arrive beyond those that can be read now.
     pub ended: bool,
     /// The flow has failed.
     pub failed: bool,
@@ -188,7 +190,7 @@ pub enum Notice {
 pub struct Counters {
     /// Flows opened.
     pub flows: u64,
-    /// Flows that hold a place in the table now.
+    /// Flows that have an entry in the table now.
     pub open_flows: u64,
     /// Bytes that applications wrote.
     pub bytes_written: u64,
@@ -198,7 +200,7 @@ pub struct Counters {
     pub payload_cells: u64,
     /// Lost cells that the guest offered again.
     pub retransmissions: u64,
-    /// Gaps that were repaired from guest to guest.
+    /// Times that a flow sent bytes again because the peer's guest lacked them.
     pub repairs: u64,
     /// Responses that missed their class.
     pub overruns: u64,

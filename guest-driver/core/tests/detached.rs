@@ -40,13 +40,14 @@ impl<T> DerefMut for Counted<T> {
 #[test]
 fn waiting_for_a_shaper_costs_the_same_however_many_flows_there_is_room_for() {
     let [few, many] = [4, 4096].map(|flows| {
-        let vacant: Box<[AtomicU64]> = (0..512).map(|_| AtomicU64::new(0)).collect();
-        let mut guest = Guest::new(vacant, Counting, Limits { flows, ..Limits::default() }).unwrap();
+        let unformatted: Box<[AtomicU64]> = (0..512).map(|_| AtomicU64::new(0)).collect();
+        let mut guest = Guest::new(unformatted, Counting, Limits { flows, ..Limits::default() }).unwrap();
         VISITS.set(0);
         for step in 0..1000 {
             guest.poll(step * 10 * MILLIS);
         }
         assert!(!guest.is_attached());
+        assert_eq!(guest.broken_invariants(), 0);
         VISITS.get()
     });
     assert_eq!(few, many);

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 
 use pacer_abi::{
-    Class, Command, Ending, Event, Exchange, Geometry, Handle, Key, Ledger, MEMO_BYTES, MILLIS, Name, Nanos,
-    SECONDS, Schedule, ShaperEnd, Steady, Traffic, TunnelUp,
+    Calls, Class, Command, DialError, Ending, Event, Exchange, Geometry, Handle, Key, Ledger, MEMO_BYTES,
+    MILLIS, Name, Nanos, Release, SECONDS, Schedule, ShaperEnd, Steady, Traffic, TunnelUp,
 };
 use pacer_core::frame::{self, Builder, Frame, Preamble, State};
 use pacer_core::{DialId, FlowId, Guest, Limits, Reason, Storage};
@@ -92,7 +92,7 @@ struct Lane {
     taken: u32,
 }
 
-struct Stage<'a> {
+struct Harness<'a> {
     shaper: ShaperEnd<&'a [AtomicU64]>,
     guest: Guest<&'a [AtomicU64], Metered>,
     dial: DialId,
@@ -104,7 +104,7 @@ struct Stage<'a> {
     flows: Vec<FlowId>,
 }
 
-impl Stage<'_> {
+impl Harness<'_> {
     /// Lets the guest act, and answers it as a shaper would.
     fn poll(&mut self) {
         self.shaper.publish();
@@ -130,10 +130,15 @@ impl Stage<'_> {
         let steady =
             |lease| Schedule::Steady(Steady { spacing: MILLIS, up_spacing: MILLIS, lease, linger: 0 });
         let exchange = Exchange::new(MILLIS, MILLIS, 6);
-        let schedule = match kind % 4 {
+        let schedule = match kind % 7 {
             0 => Schedule::Exchange(exchange),
             1 => Schedule::Exchange(Exchange { indicator_at: Some(0), ..exchange }),
-            2 => steady(None),
+            2 => Schedule::Exchange(Exchange { extend: Some(64), release: Release::Immediate, ..exchange }),
+            3 => Schedule::Exchange(Exchange {
+                anchored: Some(Calls { count: 2, spacing: SECONDS }),
+                ..exchange
+            }),
+            4 | 5 => steady(None),
             _ => steady(Some(SECONDS)),
         };
         let tunnel = self.handle(index);
@@ -199,6 +204,25 @@ impl Stage<'_> {
         Some(())
     }
 
+    /// Does something that a correct shaper never would, or only rarely.
+    fn misbehave(&mut self, tunnel: u32, lane: u32, [kind, n]: [u8; 2]) {
+        match kind % 16 {
+            0 => {
+                // Its lanes stay open.
+                self.tunnels[tunnel as usize] = None;
+                self.shaper.send(&Event::TunnelDown { tunnel, ending: Ending::Silence });
+            }
+            1 if n < 32 => self.shaper.send(&Event::Arrived { lane: n.into() }),
+            2..=4 if self.lanes[lane as usize].is_some() => {
+                self.shaper.send(&Event::Spent { lane, taken: 1 << 20 })
+            }
+            5..=7 => self.open(tunnel, u64::from(n % 3) << 32 | u64::from(n % 10)),
+            8 | 9 => self.shaper.settle(lane, u64::MAX),
+            10 | 11 => self.shaper.send(&Event::DialFailed { dial: (n % 2).into(), error: DialError::Full }),
+            _ => self.peer_step((n % 3).into(), Some((n % 7).into()), [n; 6]),
+        }
+    }
+
     /// Delivers a well-formed frame. Most values are small, so that frames meet flows and each other.
     fn peer_step(&mut self, tunnel: u32, lane: Option<u32>, [kind, flow, a, b, c, d]: [u8; 6]) {
         let flow = u32::from(if flow < 200 { flow % 4 } else { flow });
@@ -237,57 +261,67 @@ impl Stage<'_> {
             3 | 4 => assert!(self.guest.read(flow, &mut bytes).ok()? <= bytes.len()),
             5 => self.guest.shutdown(flow).ok()?,
             6 if n < 64 => self.guest.abort(flow),
+            6 if n < 128 => self.guest.indicate(flow, Name::DEFAULT).ok()?,
+            6 if n == 255 => self.guest.retire(self.dial),
             _ => self.guest.close(self.flows.swap_remove(at)),
         }
         Some(())
     }
 }
 
-/// Runs a script of 8-byte steps. The guest must not panic, loop, break the interface or pass its budget, and
-/// must hold nothing once its tunnels have ended and its flows are closed.
+/// Runs a script of 8-byte steps. The guest must not panic, loop, break the interface or one of its own
+/// invariants, or pass its budget, and must hold nothing once its tunnels have ended and its flows are closed.
 pub(crate) fn run(script: &[u8]) {
     let region: Vec<_> = (0..GEOMETRY.words().unwrap()).map(|_| AtomicU64::new(0)).collect();
     let (shaper, storage) = (ShaperEnd::format(&region[..], GEOMETRY, 1).unwrap(), Metered::default());
     let mut guest = Guest::new(&region[..], storage.clone(), LIMITS).unwrap();
     let dial = guest.dial(([192, 0, 2, 1], 7443).into(), Key::default(), Name::DEFAULT).unwrap();
+    guest.configure(&[Class::default()], &[]).unwrap();
     let (tunnels, lanes, flows) = Default::default();
-    let mut stage = Stage { shaper, guest, dial, now: 0, serial: 0, tunnels, lanes, flows };
-    stage.poll();
-    stage.poll();
-    assert!(stage.guest.is_attached());
+    let mut harness = Harness { shaper, guest, dial, now: 0, serial: 0, tunnels, lanes, flows };
+    harness.poll();
+    harness.poll();
+    assert!(harness.guest.is_attached());
     let tables = storage.0.get();
 
     for (step, &[op, place, ref rest @ ..]) in script.as_chunks::<8>().0.iter().enumerate() {
         let (tunnel, lane, &[a, b, c, ..]) = (u32::from(place % 2), u32::from(place / 2 % 4), rest);
         let in_lane = Some(lane).filter(|_| place < 200);
-        if stage.tunnels[tunnel as usize].is_none() && stage.guest.is_attached() {
-            stage.start(tunnel, a);
+        if harness.tunnels[tunnel as usize].is_none() && harness.guest.is_attached() {
+            harness.start(tunnel, a);
         }
         match op % 32 {
-            0..=10 => stage.peer_step(tunnel, in_lane, *rest),
-            11..=18 => _ = stage.application_step([a, b, c]),
-            19..=26 => _ = stage.shaper_step(lane, [a, b]),
-            27 => stage.open(tunnel, 0),
-            28 if a < 32 => stage.stop(tunnel),
+            0..=10 => harness.peer_step(tunnel, in_lane, *rest),
+            11..=18 => _ = harness.application_step([a, b, c]),
+            19..=26 => _ = harness.shaper_step(lane, [a, b]),
+            27 => harness.open(tunnel, 0),
+            28 if a < 32 => harness.stop(tunnel),
+            28 if a < 160 => harness.misbehave(tunnel, lane, [b, c]),
             29 => {
-                _ = stage.shaper.deliver(tunnel, in_lane, script[step * 8..].chunks(PAYLOAD).next().unwrap())
+                _ = harness.shaper.deliver(
+                    tunnel,
+                    in_lane,
+                    script[step * 8..].chunks(PAYLOAD).next().unwrap(),
+                )
             }
             _ => {
-                stage.now += u64::from(a) * MILLIS;
-                stage.shaper.beat(Traffic::default(), &Ledger::default());
+                harness.now += u64::from(a) * MILLIS;
+                harness.shaper.beat(Traffic::default(), &Ledger::default());
             }
         }
         if op < 192 {
-            stage.poll();
+            harness.poll();
         }
-        let counters = stage.guest.counters();
+        let counters = harness.guest.counters();
         assert_eq!((storage.0.get() - tables) as u64, counters.memory);
         assert!(counters.memory <= LIMITS.memory && counters.open_flows <= LIMITS.flows.into());
+        assert_eq!(harness.guest.broken_invariants(), 0);
     }
 
-    stage.guest.hang_up(dial);
-    (0..2).for_each(|tunnel| stage.stop(tunnel));
-    stage.poll();
-    stage.flows.into_iter().for_each(|flow| stage.guest.close(flow));
-    assert_eq!((stage.guest.counters().open_flows, storage.0.get()), (0, tables));
+    harness.guest.hang_up(dial);
+    (0..2).for_each(|tunnel| harness.stop(tunnel));
+    harness.poll();
+    harness.flows.into_iter().for_each(|flow| harness.guest.close(flow));
+    assert_eq!((harness.guest.counters().open_flows, storage.0.get()), (0, tables));
+    assert_eq!(harness.guest.broken_invariants(), 0);
 }

@@ -1,0 +1,86 @@
+//! The tenant's classes and keys. The guest keeps them, so that it can install them again when the shaper restarts.
+
+use pacer_abi::{Class, Command, Key, MAX_CLASSES, MAX_KEYS, Name};
+
+use crate::{Clock, Error, Outcome, Region, ShaperLink, Storage};
+
+struct Version<S: Storage> {
+    classes: S::Table<Class>,
+    keys: S::Table<Key>,
+}
+
+pub(crate) struct Config<S: Storage> {
+    current: Option<Version<S>>,
+    /// How many of the commands that install `current` have been sent.
+    commands_sent: usize,
+    /// Replaces `current`, unless that is partly sent.
+    next: Option<Version<S>>,
+}
+
+impl<S: Storage> Config<S> {
+    pub(crate) const EMPTY: Self = Self { current: None, commands_sent: 0, next: None };
+
+    pub(crate) fn replace(&mut self, classes: &[Class], keys: &[Key], storage: &S) -> Result<(), Error> {
+        if classes.len() > MAX_CLASSES || keys.len() > MAX_KEYS {
+            return Err(Error::TooMany);
+        }
+        classes.iter().try_for_each(Class::validate).map_err(|_| Error::Invalid)?;
+        self.next = Some(Version { classes: copy_of(classes, storage)?, keys: copy_of(keys, storage)? });
+        Ok(())
+    }
+
+    /// Starts over with a shaper that knows nothing.
+    pub(crate) fn restart(&mut self) {
+        self.commands_sent = 0;
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.current.is_none() && self.next.is_none()
+    }
+
+    pub(crate) fn is_sent(&self) -> bool {
+        self.current.is_some() && self.next.is_none() && self.next_command().is_none()
+    }
+
+    pub(crate) fn classes(&self) -> &[Class] {
+        self.current.as_ref().map_or(&[], |current| &current.classes)
+    }
+
+    /// The class with this name, and its number.
+    pub(crate) fn find_class(&self, name: Name) -> Option<(u32, &Class)> {
+        (0..).zip(self.classes()).find(|(_, class)| class.name == name)
+    }
+
+    /// The keys that were configured last, whether or not the shaper has them yet.
+    pub(crate) fn keys(&self) -> &[Key] {
+        self.next.as_ref().or(self.current.as_ref()).map_or(&[], |latest| &latest.keys)
+    }
+
+    /// Sends the commands that remain, as far as the ring has room.
+    pub(crate) fn send(&mut self, shaper: &mut ShaperLink<impl Region>, clock: &mut Clock) -> Outcome {
+        loop {
+            if self.next.is_some() && (self.commands_sent == 0 || self.next_command().is_none()) {
+                (self.current, self.commands_sent) = (self.next.take(), 0);
+            }
+            let Some(command) = self.next_command() else { return Ok(()) };
+            shaper.send(&command, clock)?;
+            self.commands_sent = self.commands_sent.wrapping_add(1);
+        }
+    }
+
+    /// The classes go first, then the keys, then the commit.
+    fn next_command(&self) -> Option<Command> {
+        let Version { classes, keys } = self.current.as_ref()?;
+        match self.commands_sent.checked_sub(classes.len()) {
+            None => classes.get(self.commands_sent).copied().map(Command::Class),
+            Some(key) if key == keys.len() => Some(Command::Commit),
+            Some(key) => keys.get(key).copied().map(Command::Key),
+        }
+    }
+}
+
+fn copy_of<T: Copy + Default, S: Storage>(items: &[T], storage: &S) -> Result<S::Table<T>, Error> {
+    let mut table = storage.table(items.len()).ok_or(Error::OutOfMemory)?;
+    table.iter_mut().zip(items).for_each(|(to, from)| *to = *from);
+    Ok(table)
+}

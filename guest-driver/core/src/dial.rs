@@ -1,0 +1,129 @@
+//! Dials: the outward tunnels that the caller wants. The guest keeps them, so that it can ask for them again when
+//! the shaper restarts.
+
+use core::net::SocketAddr;
+
+use pacer_abi::{Command, DialError, Key, Name};
+
+use crate::{Clock, DialId, DialIndex, Error, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Free,
+    /// The `Dial` command has yet to be sent.
+    Pending,
+    Sent,
+    /// The `HangUp` command has yet to be sent.
+    HangingUp,
+    /// Hung up. The index is not reused while an event about it could still come: until one sweep after the
+    /// shaper has read the command.
+    TimeWait {
+        command_read: bool,
+    },
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Dial {
+    serial: u32,
+    state: State,
+    /// `None` once the caller has hung up.
+    target: Option<(SocketAddr, Key, Name)>,
+    pub(crate) tunnel: Option<TunnelIndex>,
+    /// Why its last attempt failed.
+    pub(crate) error: Option<DialError>,
+    /// Whether to hang up once it has no flow.
+    pub(crate) retired: bool,
+}
+
+pub(crate) struct Dials<S: Storage> {
+    pub(crate) table: Table<DialIndex, Dial, S>,
+    /// Whether any dial may have a command to send.
+    dirty: bool,
+}
+
+impl<S: Storage> Dials<S> {
+    pub(crate) fn new(storage: &S, count: u32) -> Option<Self> {
+        Some(Self { table: Table::new(storage, count)?, dirty: false })
+    }
+
+    pub(crate) fn add(&mut self, server: SocketAddr, key: Key, class: Name) -> Result<DialId, Error> {
+        let mut dials = self.table.indices().zip(self.table.iter_mut());
+        let (index, dial) = dials.find(|(_, dial)| dial.state == State::Free).ok_or(Error::TooMany)?;
+        let serial = dial.serial.wrapping_add(1);
+        *dial = Dial { serial, state: State::Pending, target: Some((server, key, class)), ..Dial::default() };
+        self.dirty = true;
+        Ok(DialId { index, serial })
+    }
+
+    pub(crate) fn get(&self, id: DialId) -> Option<&Dial> {
+        self.table.get(id.index).filter(|dial| dial.serial == id.serial && dial.target.is_some())
+    }
+
+    /// The dial that the shaper knows by this index, if the caller still wants it.
+    pub(crate) fn sent(&mut self, index: DialIndex) -> Option<(DialId, &mut Dial)> {
+        let dial = self.table.get_mut(index).filter(|dial| dial.state == State::Sent)?;
+        Some((DialId { index, serial: dial.serial }, dial))
+    }
+
+    pub(crate) fn get_mut(&mut self, id: DialId) -> Option<&mut Dial> {
+        self.table.get_mut(id.index).filter(|dial| dial.serial == id.serial && dial.target.is_some())
+    }
+
+    /// Hangs up, and returns the dial as it was.
+    pub(crate) fn hang_up(&mut self, id: DialId) -> Option<Dial> {
+        let dial = self.get_mut(id)?;
+        let state = if dial.state == State::Sent { State::HangingUp } else { State::Free };
+        let old = core::mem::replace(dial, Dial { serial: id.serial, state, ..Dial::default() });
+        self.dirty = true;
+        Some(old)
+    }
+
+    /// The dial at this index and its tunnel, if it is retired.
+    pub(crate) fn retired(&self, index: DialIndex) -> Option<(DialId, Option<TunnelIndex>)> {
+        let dial = self.table.get(index).filter(|dial| dial.retired)?;
+        Some((DialId { index, serial: dial.serial }, dial.tunnel))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.table.iter().all(|dial| dial.state == State::Free)
+    }
+
+    /// Starts over with a shaper that knows nothing.
+    pub(crate) fn restart(&mut self) {
+        self.dirty = true;
+        for dial in self.table.iter_mut() {
+            dial.state = if dial.target.is_some() { State::Pending } else { State::Free };
+        }
+    }
+
+    /// Frees the dials whose wait is over. `drained` says that the shaper has read every command.
+    pub(crate) fn sweep(&mut self, drained: bool) {
+        for dial in self.table.iter_mut() {
+            if let State::TimeWait { command_read } = dial.state {
+                dial.state =
+                    if command_read { State::Free } else { State::TimeWait { command_read: drained } };
+            }
+        }
+    }
+
+    /// Sends the commands that wait, as far as the ring has room.
+    pub(crate) fn send(&mut self, shaper: &mut ShaperLink<impl Region>, clock: &mut Clock) -> Outcome {
+        if !self.dirty {
+            return Ok(());
+        }
+        for (DialIndex(dial), entry) in self.table.indices().zip(self.table.iter_mut()) {
+            let (command, state) = match (entry.state, entry.target) {
+                (State::Pending, Some((server, key, class))) => {
+                    (Command::Dial { dial, server, key, class }, State::Sent)
+                }
+                (State::HangingUp, _) => (Command::HangUp { dial }, State::TimeWait { command_read: false }),
+                _ => continue,
+            };
+            shaper.send(&command, clock)?;
+            entry.state = state;
+        }
+        self.dirty = false;
+        Ok(())
+    }
+}

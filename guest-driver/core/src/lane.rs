@@ -1,0 +1,276 @@
+//! The lanes that are open, and the region's cell buffers that are queued in them.
+
+use core::cmp::Ordering;
+
+use pacer_abi::{Geometry, GuestEnd, Handle, Name, Nanos, Schedule};
+
+use crate::table::CellIndex;
+use crate::tunnel::Tunnel;
+use crate::{
+    ALL, FlowId, Instant, LaneIndex, Lists, Monitor, Outcome, Queue, Region, Skip, Storage, Table,
+    TunnelIndex, count,
+};
+
+/// The state of a steady lane's lease. A lane without a lease is always `Running`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Lease {
+    #[default]
+    Running,
+    Lapsed,
+    /// A client's application has opened a flow or written, so a lease must be requested.
+    Needed,
+    Requested,
+}
+
+/// The outgoing half of an exchange.
+#[derive(Debug, Default)]
+pub(crate) struct Lane {
+    pub(crate) handle: Handle,
+    pub(crate) tunnel: TunnelIndex,
+    guest_delay: Nanos,
+    /// When it opened, or its lease last changed.
+    pub(crate) since: Instant,
+    /// The one flow of an exchange that is not steady.
+    pub(crate) flow: Option<FlowId>,
+    /// That flow's send offset when the exchange began.
+    pub(crate) start_offset: u64,
+    /// The offset that the peer must confirm, known once the last slot has left.
+    pub(crate) end_offset: Option<u64>,
+    /// How many slots it has, once its class is fixed.
+    pub(crate) slots: Option<u32>,
+    /// Whether it may get more slots than that.
+    pub(crate) extensible: bool,
+    /// The bytes of request that have arrived in this exchange.
+    pub(crate) request_bytes: u64,
+    /// The number and the name of the class that the application indicated.
+    pub(crate) indicator: Option<(u32, Name)>,
+    pub(crate) lease: Lease,
+    /// What the shaper was last told about whether data waits.
+    pub(crate) more: bool,
+    /// How many cells to keep queued when buffers are scarce, or in a steady lane.
+    pub(crate) lookahead: u32,
+    /// A partial cell is not built before this time, in case more bytes come.
+    cork_until: Instant,
+    /// The spacing of a steady lane whose slots are far enough apart to time each partial cell to its own slot.
+    sparse_spacing: Option<Nanos>,
+    /// When a slot was last seen to leave.
+    last_slot: Option<Instant>,
+    /// The value of `queued` after the partial cell that waits in the queue, if one does.
+    pub(crate) partial: Option<u32>,
+    /// Counts of cells, which wrap: queued, taken by the shaper, and freed.
+    pub(crate) queued: u32,
+    pub(crate) taken: u32,
+    pub(crate) freed: u32,
+}
+
+impl Lane {
+    fn new(handle: Handle, tunnel: &Tunnel, now: Instant) -> Self {
+        let guest_delay = tunnel.up.guest_delay;
+        let mut lane = Self { handle, tunnel: tunnel.index(), guest_delay, since: now, ..Self::default() };
+        match (tunnel.up.class.schedule, tunnel.is_client()) {
+            (Schedule::Steady(class), is_client) => {
+                let spacing = if is_client { class.up_spacing } else { class.spacing };
+                lane.set_lookahead(spacing);
+                lane.sparse_spacing = Some(spacing).filter(|spacing| spacing >> 1 >= guest_delay);
+                lane.lease = if class.lease.is_some() { Lease::Lapsed } else { Lease::Running };
+            }
+            (Schedule::Exchange(class), false) => {
+                lane.set_lookahead(class.spacing);
+                lane.slots = class.indicator_at.is_none().then_some(class.cells);
+                (lane.extensible, lane.cork_until) = (class.extend.is_some(), Instant::NEVER);
+            }
+            (Schedule::Exchange(class), true) => {
+                lane.set_lookahead(class.request_spacing);
+                lane.cork(class.request_delay, now);
+                lane.slots = Some(class.request_cells);
+            }
+        }
+        lane
+    }
+
+    /// Keeps enough cells queued to last for twice the guest's delay.
+    pub(crate) fn set_lookahead(&mut self, spacing: Nanos) {
+        let cells = self.guest_delay.saturating_mul(2).checked_div(spacing).unwrap_or(0);
+        self.lookahead = u32::try_from(cells).unwrap_or(u32::MAX).saturating_add(2);
+    }
+
+    /// Holds back partial cells until shortly before the first slot, which is `delay` from `now`.
+    pub(crate) fn cork(&mut self, delay: Nanos, now: Instant) {
+        self.cork_until = now.plus(delay.saturating_sub(self.guest_delay.min(delay >> 1)));
+    }
+
+    /// When a partial cell may be built. In a sparse lane, that is shortly before the next slot.
+    pub(crate) fn uncork_time(&self, now: Instant) -> Instant {
+        let (Some(spacing), Some(last_slot)) = (self.sparse_spacing, self.last_slot) else {
+            return self.cork_until;
+        };
+        let phase = now.since(last_slot).checked_rem(spacing).unwrap_or(0);
+        now.plus(spacing.saturating_sub(phase).saturating_sub(self.guest_delay))
+    }
+
+    pub(crate) fn on_lease(&mut self, running: bool, now: Instant) {
+        self.lease = if running { Lease::Running } else { Lease::Lapsed };
+        (self.since, self.last_slot) = (now, running.then_some(now));
+    }
+
+    /// Records that the shaper has taken this many cells in all. An impossible count is ignored.
+    pub(crate) fn on_taken(&mut self, taken: u32, now: Instant, monitor: &mut Monitor<impl Storage>) {
+        let newly_taken = taken.wrapping_sub(self.taken);
+        if (1..=self.backlog()).contains(&newly_taken) {
+            (self.taken, self.last_slot) = (taken, Some(now));
+            self.partial.take_if(|partial| taken.wrapping_sub(*partial).cast_signed() >= 0);
+            count(&mut monitor.counters.payload_cells, newly_taken.into());
+        }
+    }
+
+    /// Cells that are queued and not taken.
+    pub(crate) fn backlog(&self) -> u32 {
+        self.queued.wrapping_sub(self.taken)
+    }
+
+    /// Whether another cell would have a slot.
+    pub(crate) fn has_slot(&self) -> bool {
+        self.end_offset.is_none() && (self.extensible || self.slots.is_none_or(|slots| self.queued < slots))
+    }
+
+    /// The buffer that left in a slot, or `None` if a dummy did. Receipts are in slot order, so a binary search
+    /// finds it.
+    pub(crate) fn cell_in_slot(&self, slot: u64, end: &GuestEnd<impl Region>) -> Outcome<Option<u32>> {
+        let (mut low, mut high) = (0, self.taken.wrapping_sub(self.freed));
+        while low < high {
+            let middle = low.midpoint(high);
+            let position = self.freed.wrapping_add(middle);
+            match end.receipt(self.handle.index, position).ok_or(Skip::Bug)?.cmp(&slot) {
+                Ordering::Less => low = middle.wrapping_add(1),
+                Ordering::Greater => high = middle,
+                Ordering::Equal => {
+                    return end.queued(self.handle.index, position).map(Some).ok_or(Skip::Malformed);
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// The cell buffers. The free ones are a stack, so that a buffer is reused while it is still in the cache.
+pub(crate) struct Pool<S: Storage> {
+    free: S::Table<CellIndex>,
+    available: usize,
+    /// The buffers that each lane has queued and not freed, in order.
+    in_use: Lists<LaneIndex, CellIndex, S>,
+    /// The stream offset at which each buffer's bytes start. It has no meaning in a steady lane.
+    offsets: Table<CellIndex, u64, S>,
+}
+
+impl<S: Storage> Pool<S> {
+    fn new(storage: &S, lanes: u32, cells: u32) -> Option<Self> {
+        let mut free = storage.table(cells as usize)?;
+        free.iter_mut().zip((0..cells).rev()).for_each(|(entry, cell)| *entry = CellIndex(cell));
+        let (in_use, offsets) = (Lists::new(storage, lanes, cells)?, Table::new(storage, cells)?);
+        Some(Self { free, available: cells as usize, in_use, offsets })
+    }
+
+    /// Takes a buffer, if one is free, for a lane's bytes from `offset` on.
+    pub(crate) fn allocate(&mut self, lane: LaneIndex, offset: u64) -> Option<CellIndex> {
+        self.available = self.available.checked_sub(1)?;
+        let cell = *self.free.get(self.available)?;
+        *self.offsets.get_mut(cell)? = offset;
+        self.in_use.push(lane, cell);
+        Some(cell)
+    }
+
+    fn free_oldest(&mut self, lane: LaneIndex) -> Outcome {
+        *self.free.get_mut(self.available).ok_or(Skip::Bug)? = self.in_use.pop(lane).ok_or(Skip::Bug)?;
+        self.available = self.available.wrapping_add(1);
+        Ok(())
+    }
+
+    /// Whether under half are free, so that no lane should take more than it needs soon.
+    pub(crate) fn is_scarce(&self) -> bool {
+        self.available < self.free.len() >> 1
+    }
+}
+
+pub(crate) struct Lanes<S: Storage> {
+    table: Table<LaneIndex, Option<Lane>, S>,
+    pub(crate) pool: Pool<S>,
+    /// The most cells that one lane may have queued or in flight.
+    pub(crate) depth: u32,
+    /// The lanes that the next poll must serve, because they may have cells to build or to free.
+    pub(crate) busy: Queue<LaneIndex, S>,
+    /// The lanes of each anchored tunnel that no flow has claimed, oldest first.
+    pub(crate) unclaimed: Lists<TunnelIndex, LaneIndex, S>,
+}
+
+impl<S: Storage> Lanes<S> {
+    pub(crate) fn new(storage: &S, geometry: &Geometry) -> Option<Self> {
+        Some(Self {
+            table: Table::new(storage, geometry.lanes)?,
+            pool: Pool::new(storage, geometry.lanes, geometry.cells)?,
+            depth: geometry.depth,
+            busy: Queue::new(storage, 1, geometry.lanes)?,
+            unclaimed: Lists::new(storage, geometry.tunnels, geometry.lanes)?,
+        })
+    }
+
+    pub(crate) fn get(&self, index: LaneIndex) -> Option<&Lane> {
+        self.table.get(index)?.as_ref()
+    }
+
+    pub(crate) fn get_mut(&mut self, index: LaneIndex) -> Option<&mut Lane> {
+        self.table.get_mut(index)?.as_mut()
+    }
+
+    /// Adds a lane that the shaper has announced.
+    pub(crate) fn open(&mut self, handle: Handle, tunnel: &Tunnel, now: Instant) -> Outcome<LaneIndex> {
+        let entry =
+            self.table.get_mut(LaneIndex(handle.index)).filter(|entry| entry.is_none() && handle.serial != 0);
+        *entry.ok_or(Skip::Malformed)? = Some(Lane::new(handle, tunnel, now));
+        Ok(LaneIndex(handle.index))
+    }
+
+    /// Removes a lane that the shaper has ended, and frees its cells.
+    pub(crate) fn close(&mut self, index: LaneIndex) -> Outcome<Lane> {
+        let lane = self.table.get_mut(index).and_then(Option::take).ok_or(Skip::Malformed)?;
+        self.busy.remove(index);
+        self.unclaimed.remove(index);
+        (0..lane.queued.wrapping_sub(lane.freed)).try_for_each(|_| self.pool.free_oldest(index))?;
+        Ok(lane)
+    }
+
+    /// Reads how far the shaper has come, and frees the cells that have been acknowledged.
+    pub(crate) fn reclaim(
+        &mut self,
+        index: LaneIndex,
+        end: &GuestEnd<impl Region>,
+        now: Instant,
+        monitor: &mut Monitor<impl Storage>,
+    ) -> Outcome {
+        let lane = self.table.get_mut(index).and_then(Option::as_mut).ok_or(Skip::Bug)?;
+        let Some(progress) = end.progress(lane.handle) else { return Ok(()) };
+        lane.on_taken(progress.taken, now, monitor);
+        while lane.freed != lane.taken
+            && end.receipt(index.0, lane.freed).ok_or(Skip::Bug)? < progress.settled
+        {
+            self.pool.free_oldest(index)?;
+            lane.freed = lane.freed.wrapping_add(1);
+        }
+        Ok(())
+    }
+
+    /// The stream offset of the first cell that is queued and not taken.
+    pub(crate) fn first_untaken_offset(&self, index: LaneIndex) -> Option<u64> {
+        let in_flight = self.get(index).map(|lane| lane.taken.wrapping_sub(lane.freed))?;
+        self.pool.offsets.get(self.pool.in_use.iter(index).nth(in_flight as usize)?).copied()
+    }
+
+    /// Has a client start a lease in its steady tunnel, if none is running.
+    pub(crate) fn need_lease(&mut self, tunnel: &Tunnel) {
+        if let Some(index) = tunnel.steady_lane.filter(|_| tunnel.is_client())
+            && let Some(lane) = self.get_mut(index).filter(|lane| lane.lease == Lease::Lapsed)
+        {
+            lane.lease = Lease::Needed;
+            self.busy.push(ALL, index);
+        }
+    }
+}

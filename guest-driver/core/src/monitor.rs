@@ -1,0 +1,76 @@
+//! What the guest reports: counters, the leak ledger, notices, the trace, and broken invariants.
+
+use pacer_abi::{Leak, Ledger, Name, code_bits};
+
+use crate::buffer::Fifo;
+use crate::trace::Trace;
+use crate::{Counters, Notice, Storage};
+
+const MAX_NOTICES: usize = 64;
+
+/// Why a piece of work stopped early. Having nothing to do is not an error: it is `Ok`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Skip {
+    /// It concerns a flow, lane, tunnel or peer that has ended since.
+    Stale,
+    /// A ring, a table or a payload has no room.
+    Full,
+    /// The shaper or the peer sent something that a correct one never does.
+    Malformed,
+    /// The guest's own state contradicts itself. No input can cause this.
+    Bug,
+}
+
+/// The result of a piece of work. Whoever does not pass it on gives it to [`Monitor::check`].
+pub(crate) type Outcome<T = ()> = Result<T, Skip>;
+
+pub(crate) struct Monitor<S: Storage> {
+    pub(crate) counters: Counters,
+    pub(crate) broken_invariants: u64,
+    pub(crate) ledger: Ledger,
+    /// Exchanges and flows begun: the opportunities for a leak.
+    pub(crate) opportunities: u64,
+    /// The opportunity at which each kind of leak last happened.
+    last_leak: [u64; Leak::ALL.len()],
+    pub(crate) notices: Fifo<Notice, S>,
+    pub(crate) trace: Option<Trace<S>>,
+}
+
+impl<S: Storage> Monitor<S> {
+    pub(crate) fn new(storage: &S) -> Option<Self> {
+        let (counters, broken_invariants, ledger, opportunities, last_leak) = Default::default();
+        let notices = Fifo::new(storage, MAX_NOTICES)?;
+        Some(Self { counters, broken_invariants, ledger, opportunities, last_leak, notices, trace: None })
+    }
+
+    /// Counts a broken invariant. The other errors are part of normal operation.
+    pub(crate) fn check<T>(&mut self, outcome: Outcome<T>) -> Option<T> {
+        outcome.inspect_err(|&skip| count(&mut self.broken_invariants, (skip == Skip::Bug).into())).ok()
+    }
+
+    /// Queues a notice, dropping the oldest if there is no room.
+    pub(crate) fn notify(&mut self, notice: Notice) {
+        if !self.notices.push(notice) {
+            self.notices.pop();
+            self.notices.push(notice);
+        }
+    }
+
+    /// Charges the ledger the bits that say at which opportunity a leak happened, and `extra_bits` for whatever
+    /// else it reveals.
+    pub(crate) fn charge(&mut self, leak: Leak, extra_bits: u64) {
+        let last = self.last_leak.get_mut(leak as usize);
+        let last = last.map_or(0, |last| core::mem::replace(last, self.opportunities));
+        self.ledger.charge(leak, code_bits(self.opportunities.wrapping_sub(last)).saturating_add(extra_bits));
+    }
+
+    pub(crate) fn late_indicator(&mut self, class: Name) {
+        self.charge(Leak::LateIndicator, 0);
+        self.notify(Notice::LateIndicator { class });
+    }
+}
+
+/// Adds to a counter, which wraps.
+pub(crate) fn count(counter: &mut u64, amount: u64) {
+    *counter = counter.wrapping_add(amount);
+}

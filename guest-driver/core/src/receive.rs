@@ -1,0 +1,100 @@
+//! Routes the frames of a peer's payloads and memos to their flows. The peer is authentic, but not trusted to be
+//! correct.
+
+use crate::flow::{FlowMut, Flows, at_or_after};
+use crate::frame::{self, Data, Frame, Preamble, State};
+use crate::tunnel::{Mode, ReplayWindow};
+use crate::{ALL, Context, LaneIndex, Outcome, Reason, Skip, Storage, TunnelIndex};
+
+/// Where a payload came from, and the parts that it can change, borrowed while it is applied.
+pub(crate) struct PayloadHandler<'a, S: Storage> {
+    pub(crate) tunnel: TunnelIndex,
+    /// Its exchange, if it came in a new slot of one.
+    pub(crate) lane: Option<LaneIndex>,
+    pub(crate) flows: &'a mut Flows<S>,
+    pub(crate) cx: &'a mut Context<S>,
+}
+
+impl<S: Storage> PayloadHandler<'_, S> {
+    /// `incarnation` is this guest's. A payload from or for an earlier one is stale.
+    pub(crate) fn handle(&mut self, payload: &[u8], incarnation: u16) -> Outcome {
+        let (preamble, frames) = frame::parse(payload).ok_or(Skip::Malformed)?;
+        self.on_preamble(preamble)?;
+        if preamble.to != 0 && preamble.to != incarnation {
+            return Err(Skip::Stale);
+        }
+        for frame in frames {
+            let outcome = self.on_frame(&frame);
+            self.cx.monitor.check(outcome);
+        }
+        Ok(())
+    }
+
+    /// Notes the peer's pulse, and resets the tunnel's flows if its guest has restarted.
+    fn on_preamble(&mut self, preamble: Preamble) -> Outcome {
+        let peer = &mut self.cx.tunnels.get_mut(self.tunnel).ok_or(Skip::Malformed)?.peer;
+        let restarted = peer.incarnation != 0 && peer.incarnation != preamble.from;
+        if restarted && !at_or_after(preamble.from, peer.incarnation) {
+            return Err(Skip::Stale);
+        }
+        if peer.incarnation != preamble.from || preamble.pulse.wrapping_sub(peer.pulse).cast_signed() > 0 {
+            (peer.incarnation, peer.pulse, peer.silent_sweeps) = (preamble.from, preamble.pulse, 0);
+        }
+        if restarted {
+            peer.opened = ReplayWindow::default();
+            self.flows.reset_all(self.tunnel, Reason::Unknown, self.cx)?;
+        }
+        Ok(())
+    }
+
+    fn on_frame(&mut self, frame: &Frame<'_>) -> Outcome {
+        let (Frame::Data(Data { flow, .. }) | Frame::State(State { flow, .. }) | Frame::Gone(flow)) = *frame;
+        let Some(found) = self.flows.find(self.tunnel, flow) else {
+            return self.on_unknown_flow(flow, frame);
+        };
+        let (index, healthy) = (found.id.index, found.failure.is_none());
+        match frame {
+            Frame::Data(data) if healthy => self.flows.edit(index, self.cx)?.on_data(data, self.lane),
+            Frame::State(state) if healthy || state.reset.is_some() => {
+                self.flows.edit(index, self.cx)?.on_state(state)
+            }
+            Frame::Gone(_) => self.flows.edit(index, self.cx).map(|mut flow| flow.on_gone()),
+            _ => Err(Skip::Stale),
+        }
+    }
+
+    fn on_unknown_flow(&mut self, number: u32, frame: &Frame<'_>) -> Outcome {
+        let tunnel = self.cx.tunnels.get_mut(self.tunnel).ok_or(Skip::Bug)?;
+        let (steady, lane) = (matches!(tunnel.mode(), Mode::Steady), self.lane);
+        match frame {
+            // A flow must not open without an exchange in which to answer.
+            Frame::Data(data) if steady || lane.is_some() => self.admit(number)?.on_data(data, lane),
+            Frame::State(state) if state.ask && steady && state.reset.is_none() => {
+                self.admit(number)?.on_state(state)
+            }
+            Frame::State(state) if state.ask => {
+                // A tail can overtake its flow's request, which may then still open the flow. A change of state
+                // cannot: it is a reset, or a delivery check that follows the request. That flow must never open.
+                if state.change != 0 {
+                    tunnel.peer.opened.insert(number);
+                }
+                if tunnel.is_client() || tunnel.peer.opened.contains(number) {
+                    self.cx.memos.declare_gone(self.tunnel, number);
+                }
+                Ok(())
+            }
+            _ => Err(Skip::Stale),
+        }
+    }
+
+    /// Opens a flow that a client names for the first time. If it cannot be opened, it is declared gone.
+    fn admit(&mut self, number: u32) -> Outcome<FlowMut<'_, S>> {
+        let tunnel = self.cx.tunnels.get_mut(self.tunnel).ok_or(Skip::Bug)?;
+        let is_new = !tunnel.is_client() && tunnel.peer.opened.insert(number);
+        if !is_new || self.flows.queues.free.first(ALL).is_none() {
+            self.cx.memos.declare_gone(self.tunnel, number);
+            return Err(if is_new { Skip::Full } else { Skip::Stale });
+        }
+        self.flows.create(self.cx)?.bind_inward(self.tunnel, number)
+    }
+}
