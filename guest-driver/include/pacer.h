@@ -46,7 +46,7 @@ struct pacer_class {
 		__u64 indicator_at;
 		__u64 lease;
 	};
-	/* The rest, but for linger, is zero in a steady class. */
+	/* The rest, except linger, is zero in a steady class. */
 	__u32 request_cells;
 	__u32 cells;
 	union {
@@ -89,7 +89,7 @@ struct pacer_tunnel {
 	struct pacer_address peer;
 	struct pacer_class traffic_class;
 	__u64 payload;
-	__u64 key;		/* inward: its place in the last array of keys, or 0xffffffff */
+	__u64 key;		/* inward: its index in the last array of keys, or 0xffffffff */
 };
 
 /* The codes of each kind are listed in docs/internals/driver.md. */
@@ -148,8 +148,8 @@ struct pacer_counters {
 #define PACER_NOTICE_TUNNEL_UP 3	/* tunnel */
 #define PACER_NOTICE_TUNNEL_DOWN 4	/* code, tunnel.peer */
 #define PACER_NOTICE_DIAL_FAILED 5	/* code */
-#define PACER_NOTICE_TOO_LARGE 6	/* class_name; at least first bytes, of second */
-#define PACER_NOTICE_LATE 7		/* class_name; late by first */
+#define PACER_NOTICE_TOO_LARGE 6	/* class_name; first: bytes written, second: capacity */
+#define PACER_NOTICE_LATE 7		/* class_name; first: how late */
 #define PACER_NOTICE_LATE_INDICATOR 8	/* class_name */
 #define PACER_NOTICE_REJECTED 9		/* code */
 
@@ -162,11 +162,11 @@ struct pacer_notice {
 	struct pacer_tunnel tunnel;
 };
 
-#define PACER_STEP_OPEN 1	/* value: the place of the client's class */
+#define PACER_STEP_OPEN 1	/* value: the index of the client's class */
 #define PACER_STEP_ARRIVAL 2	/* value: bytes */
 #define PACER_STEP_ANCHOR 3
 #define PACER_STEP_WRITE 4	/* value: bytes */
-#define PACER_STEP_INDICATOR 5	/* value: the place of the class named */
+#define PACER_STEP_INDICATOR 5	/* value: the index of the class named */
 #define PACER_STEP_CLOSE 6
 #define PACER_STEP_OVERRUN 7
 #define PACER_STEP_DROPPED 8	/* value: records that found no room */

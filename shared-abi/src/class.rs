@@ -81,7 +81,7 @@ impl fmt::Debug for Name {
 pub struct Class {
     /// What clients and indicators call it.
     pub name: Name,
-    /// When its cells leave.
+    /// When its cells are sent.
     pub schedule: Schedule,
 }
 
@@ -120,14 +120,14 @@ pub struct Exchange {
     /// If set, a response that would overrun gets more slots, which shows on the wire. It is a budget in bits:
     /// once the tenant's extensions would cost more than this, responses overrun again.
     pub extend: Option<u32>,
-    /// If set, exchanges start when the client's own clients call on it, and not when it writes.
+    /// If set, exchanges start when the client, itself a server, receives a request, and not when it writes.
     pub anchored: Option<Calls>,
 }
 
-/// The exchanges that a tunnel to a back end runs for each request that its guest serves, needed or not.
+/// The exchanges that a tunnel to a back end runs for each request that its guest serves, used or not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Calls {
-    /// How many. The first one's request leaves `request_delay` after the anchor of the request served.
+    /// How many there are. The first one's request leaves `request_delay` after the anchor of the request served.
     pub count: u32,
     /// From the start of one to the start of the next.
     pub spacing: Nanos,
@@ -161,7 +161,7 @@ impl Exchange {
 /// When a client's application sees a response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
-    /// When the exchange ends, so that its next move cannot show when the real bytes did.
+    /// When the exchange ends, so that its next request cannot show when the real bytes arrived.
     End,
     /// As it arrives. This opts out of the rule, and goes in the ledger.
     Immediate,
@@ -176,7 +176,7 @@ pub struct Steady {
     pub up_spacing: Nanos,
     /// If set, the slots run only for whole leases of this length.
     pub lease: Option<Nanos>,
-    /// A lease also renews if data passed this shortly before its end, so that a pause does not end the run.
+    /// A lease also renews if data was sent within this time before its end, so that a short pause does not end it.
     pub linger: Nanos,
 }
 
@@ -207,8 +207,8 @@ const LEASED: u64 = 1 << 4;
 const EXTEND: u64 = 1 << 5;
 const ANCHORED: u64 = 1 << 6;
 
-const LONGEST: Nanos = 3600 * SECONDS;
-const MOST_CELLS: u32 = 1 << 24;
+const MAX_DURATION: Nanos = 3600 * SECONDS;
+const MAX_CELLS: u32 = 1 << 24;
 
 impl Class {
     /// The length of an encoded class.
@@ -216,17 +216,17 @@ impl Class {
 
     /// Checks the limits, which keep every time that a schedule computes far from overflow.
     pub fn validate(&self) -> Result<(), ClassError> {
-        let spaced = |spacing| (100..=const { 60 * SECONDS }).contains(&spacing);
+        let is_spacing = |spacing| (100..=const { 60 * SECONDS }).contains(&spacing);
         let require = |holds: bool, rule| if holds { Ok(()) } else { Err(ClassError(rule)) };
         match self.schedule {
             Schedule::Exchange(e) => {
-                require(e.delay <= LONGEST, "delay must be at most 1 hour")?;
-                require(spaced(e.spacing), "spacing must be from 100 ns to 60 s")?;
-                require((1..=MOST_CELLS).contains(&e.cells), "cells must be from 1 to 16777216")?;
-                require(e.request_delay <= LONGEST, "request_delay must be at most 1 hour")?;
-                require(spaced(e.request_spacing), "request_spacing must be from 100 ns to 60 s")?;
+                require(e.delay <= MAX_DURATION, "delay must be at most 1 hour")?;
+                require(is_spacing(e.spacing), "spacing must be from 100 ns to 60 s")?;
+                require((1..=MAX_CELLS).contains(&e.cells), "cells must be from 1 to 16777216")?;
+                require(e.request_delay <= MAX_DURATION, "request_delay must be at most 1 hour")?;
+                require(is_spacing(e.request_spacing), "request_spacing must be from 100 ns to 60 s")?;
                 require((1..=1 << 16).contains(&e.request_cells), "request_cells must be from 1 to 65536")?;
-                require(e.greeting_delay <= LONGEST, "greeting_delay must be at most 1 hour")?;
+                require(e.greeting_delay <= MAX_DURATION, "greeting_delay must be at most 1 hour")?;
                 if let Some(calls) = e.anchored {
                     require((1..=64).contains(&calls.count), "calls must be from 1 to 64")?;
                     require(calls.spacing <= const { 60 * SECONDS }, "call_spacing must be at most 60 s")?;
@@ -237,13 +237,13 @@ impl Class {
                 )
             }
             Schedule::Steady(s) => {
-                require(spaced(s.spacing), "spacing must be from 100 ns to 60 s")?;
-                require(spaced(s.up_spacing), "up_spacing must be from 100 ns to 60 s")?;
+                require(is_spacing(s.spacing), "spacing must be from 100 ns to 60 s")?;
+                require(is_spacing(s.up_spacing), "up_spacing must be from 100 ns to 60 s")?;
                 require(s.linger == 0 || s.lease.is_some(), "linger needs a lease")?;
-                require(s.linger <= LONGEST, "linger must be at most 1 hour")?;
+                require(s.linger <= MAX_DURATION, "linger must be at most 1 hour")?;
                 let shortest = s.spacing.max(s.up_spacing).max(MILLIS);
                 require(
-                    s.lease.is_none_or(|lease| (shortest..=LONGEST).contains(&lease)),
+                    s.lease.is_none_or(|lease| (shortest..=MAX_DURATION).contains(&lease)),
                     "lease must be from 1 ms to 1 hour, and no shorter than spacing and up_spacing",
                 )
             }

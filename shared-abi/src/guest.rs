@@ -1,7 +1,7 @@
 //! The guest's end of a region.
 //!
-//! The guest trusts the shaper with its secrets, but not with its own integrity: whatever the region holds,
-//! no call here goes out of bounds or runs long.
+//! The guest trusts the shaper with its secrets, but not with its own memory safety: whatever the region
+//! holds, no call here goes out of bounds or takes unbounded time.
 
 use core::fmt;
 use core::ops::Deref;
@@ -9,7 +9,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{Body, NONE, PAYLOAD};
+use crate::message::{Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer};
 use crate::word::{copy_in, join, split};
 use crate::{Command, Event, Fault, Geometry, Handle, Ledger, Traffic, VERSION};
@@ -57,12 +57,12 @@ impl From<Corrupt> for Trouble {
     }
 }
 
-/// How a request to attach stands.
+/// The state of a request to attach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Attachment {
     /// The shaper has not answered yet. It may still read the last session's cells: write none.
     Pending,
-    /// The session is in force, with this incarnation.
+    /// The session is established, with this incarnation.
     Attached(u32),
 }
 
@@ -86,9 +86,9 @@ pub enum Incoming {
 /// How far the shaper has come with a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
-    /// Cells taken, each with a receipt. It wraps.
+    /// Cells taken, each with a receipt that gives its slot. The count wraps.
     pub taken: u32,
-    /// Every slot below this one has arrived.
+    /// Every slot below this one has been acknowledged by the peer's shaper.
     pub settled: u64,
 }
 
@@ -138,7 +138,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         for tunnel in 0..geometry.tunnels {
             layout.mailbox(&self.region, tunnel).ok_or(Trouble::Corrupt)?.0.clear();
         }
-        // Neither the last session asked for, nor the last one answered.
+        // The new number must differ from the last one requested and from the last one answered.
         let answered = self.load(at!(Header, status.session));
         let mut number = self.load(at!(Header, greeting.session)).max(answered).wrapping_add(1);
         while number == 0 || number == answered {
@@ -154,7 +154,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         Ok(geometry)
     }
 
-    /// How the session stands. After an error the guest must greet again.
+    /// The state of the session. After an error the guest must greet again.
     pub fn attachment(&self) -> Result<Attachment, Trouble> {
         let session = self.session.as_ref().ok_or(Trouble::NoShaper)?;
         if self.load(at!(Header, identity.generation)) != session.generation {
@@ -169,7 +169,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         }
     }
 
-    /// A word that keeps changing while the shaper lives.
+    /// A counter that advances while the shaper is alive.
     pub fn heartbeat(&self) -> u64 {
         self.load(at!(Header, status.heartbeat))
     }
@@ -212,7 +212,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         }
         let (tunnel, lane) = split(record.next().ok_or(Corrupt)?);
         let len = record.rest(buffer).ok_or(Corrupt)?;
-        Ok(Some(Incoming::Payload { tunnel, lane: (lane != NONE).then_some(lane), len }))
+        Ok(Some(Incoming::Payload { tunnel, lane: (lane != NO_INDEX).then_some(lane), len }))
     }
 
     /// Gives the space of everything received so far back to the shaper.
@@ -225,7 +225,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
     }
 
     /// Writes `payload` into the buffer `cell`, and queues that at `position` of a lane. The buffer must stay
-    /// as it is until its slot has settled or the exchange has ended.
+    /// unchanged until its slot is below [`Progress::settled`] or the exchange has ended.
     pub fn queue(&mut self, lane: Handle, position: u32, cell: u32, payload: &[u8]) {
         if let Some(layout) = self.layout()
             && let Some(words) = layout.cell(&self.region, cell.into())
@@ -248,7 +248,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         }
     }
 
-    /// How far the shaper has come with a lane, unless the lane has passed to another exchange.
+    /// How far the shaper has come with a lane, unless the lane has been reused for another exchange.
     pub fn progress(&self, lane: Handle) -> Option<Progress> {
         let layout = self.layout()?;
         let taken = layout.receipts(&self.region, lane.index)?.count(lane.serial)?;
@@ -263,12 +263,12 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
 
     /// Names the class, by number, of a lane's response.
     pub fn indicate(&mut self, lane: Handle, class: u32) {
-        self.signal(lane, at!(Lane, indicator), class);
+        self.store_tagged(lane, at!(Lane, indicator), class);
     }
 
     /// Says whether data waits for a lane's next lease or extension.
     pub fn set_more(&mut self, lane: Handle, more: bool) {
-        self.signal(lane, at!(Lane, more), more.into());
+        self.store_tagged(lane, at!(Lane, more), more.into());
     }
 
     /// Replaces a tunnel's memo.
@@ -286,7 +286,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         mailbox.is_some_and(|(_, sent)| sent.load(Relaxed) == join(tunnel.serial, edition))
     }
 
-    fn signal(&self, lane: Handle, at: usize, value: u32) {
+    fn store_tagged(&self, lane: Handle, at: usize, value: u32) {
         if let Some(word) = self.layout().and_then(|layout| layout.lane_word(&self.region, lane.index, at)) {
             word.store(join(lane.serial, value), Relaxed);
         }

@@ -72,24 +72,24 @@ pub mod flag {
 /// The argument of [`DIAL`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Dial {
-    /// Where to.
+    /// The server's address.
     pub server: SocketAddr,
-    /// With which key.
+    /// The client's key.
     pub key: Key,
-    /// In which class.
+    /// The class of the tunnel.
     pub class: Name,
 }
 
 impl Dial {
-    /// Its length.
+    /// Its length in words.
     pub const WORDS: usize = 11;
 
-    /// Its words.
+    /// Its encoding as words.
     pub fn encode(&self) -> [u64; Self::WORDS] {
         concat(address_words(self.server).into_iter().chain(pack(self.key.0)).chain(self.class.encode()))
     }
 
-    /// The value of some words, if they are valid.
+    /// The inverse of [`encode`](Self::encode), if the words are valid.
     pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
         let words = &mut words.into_iter();
         Some(Self {
@@ -100,7 +100,7 @@ impl Dial {
     }
 }
 
-/// What a tunnel is.
+/// A description of a tunnel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TunnelInfo {
     /// The other end, when the tunnel started.
@@ -109,21 +109,21 @@ pub struct TunnelInfo {
     pub class: Class,
     /// The bytes of payload in a cell. All but 24 of them carry streams.
     pub payload: usize,
-    /// For an inward tunnel, the place of its key among those last configured, or `u32::MAX` if it is gone.
+    /// For an inward tunnel, the index of its key among those last configured, or `u32::MAX` if it is gone.
     pub key: u32,
 }
 
 impl TunnelInfo {
-    /// Its length.
+    /// Its length in words.
     pub const WORDS: usize = 21;
 
-    /// Its words.
+    /// Its encoding as words.
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let rest = [self.payload as u64, self.key.into()];
         concat(address_words(self.peer).into_iter().chain(self.class.encode()).chain(rest))
     }
 
-    /// The value of some words, if they are valid.
+    /// The inverse of [`encode`](Self::encode), if the words are valid.
     pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
         let words = &mut words.into_iter();
         Some(Self {

@@ -38,7 +38,7 @@ pub struct Header {
     pub ledger: [u64; 32],
 }
 
-/// What the region is.
+/// Identifies the region and its layout.
 #[repr(C, align(64))]
 #[derive(Debug)]
 pub struct Identity {
@@ -52,11 +52,11 @@ pub struct Identity {
     pub geometry: [u64; 7],
 }
 
-/// How the shaper is, and what it makes of the guest.
+/// The shaper's heartbeat, and the state of the guest's session.
 #[repr(C, align(64))]
 #[derive(Debug)]
 pub struct Status {
-    /// Changes at least ten times a second while the shaper lives.
+    /// Changes at least ten times a second while the shaper is alive.
     pub heartbeat: u64,
     /// The last session that the shaper answered.
     pub session: u64,
@@ -100,12 +100,12 @@ pub struct Lane {
     pub indicator: u64,
     /// Written by the guest: the serial, and 1 if data waits for another lease, or for more slots.
     pub more: u64,
-    guest_spare: [u64; 4],
+    guest_reserved: [u64; 4],
     /// Written by the shaper: the head of the queue of receipts, one for each cell taken.
     pub taken: u64,
-    /// Written by the shaper: every slot below this one has arrived.
+    /// Written by the shaper: every slot below this one has been acknowledged.
     pub settled: u64,
-    shaper_spare: [u64; 6],
+    shaper_reserved: [u64; 6],
 }
 
 /// A tunnel's mailbox.
@@ -116,10 +116,10 @@ pub struct Memo {
     pub edition: u64,
     /// Written by the guest.
     pub text: [u8; MEMO_BYTES],
-    guest_spare: [u64; 3],
+    guest_reserved: [u64; 3],
     /// Written by the shaper: the serial, and the last edition that left.
     pub sent: u64,
-    shaper_spare: [u64; 7],
+    shaper_reserved: [u64; 7],
 }
 
 /// The word index of a field.
@@ -133,7 +133,7 @@ pub(crate) use at;
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 const LANE_WORDS: usize = size_of::<Lane>() / 8;
 const MEMO_WORDS: usize = size_of::<Memo>() / 8;
-const LINE_WORDS: usize = 8;
+const CACHE_LINE_WORDS: usize = 8;
 
 /// The sizes of a region's parts. The shaper chooses them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,7 +203,7 @@ impl Geometry {
     }
 
     fn check(&self) -> Result<(), GeometryError> {
-        let power = |n: u32, least: u32, most: u32| n.is_power_of_two() && (least..=most).contains(&n);
+        let power = |n: u32, min: u32, max: u32| n.is_power_of_two() && (min..=max).contains(&n);
         let rules = [
             (
                 self.payload.is_multiple_of(8) && (256..=16_384).contains(&self.payload),
@@ -249,7 +249,11 @@ impl Array {
     /// Places an array at `*next`, and moves that to the cache line after it.
     fn place(next: &mut usize, count: u32, stride: usize) -> Option<Self> {
         let array = Self { start: *next, count: count as usize, stride };
-        *next = array.count.checked_mul(stride)?.checked_add(*next)?.checked_next_multiple_of(LINE_WORDS)?;
+        *next = array
+            .count
+            .checked_mul(stride)?
+            .checked_add(*next)?
+            .checked_next_multiple_of(CACHE_LINE_WORDS)?;
         Some(array)
     }
 
@@ -362,7 +366,7 @@ impl Layout {
         tunnel: u32,
     ) -> Option<(Mailbox<'a, AtomicU64>, &'a AtomicU64)> {
         let words = self.memos.item(region, tunnel)?;
-        let text = words.get(at!(Memo, text)..at!(Memo, guest_spare))?;
+        let text = words.get(at!(Memo, text)..at!(Memo, guest_reserved))?;
         Some((Mailbox { edition: words.get(at!(Memo, edition))?, text }, words.get(at!(Memo, sent))?))
     }
 

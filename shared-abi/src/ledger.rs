@@ -2,7 +2,7 @@
 
 use crate::word::concat;
 
-/// A way in which the wire, or a client's next move, can come to depend on a secret.
+/// A way in which the wire, or what a client does next, can come to depend on a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Leak {
     /// A batch was not ready in time and left at a later boundary.
@@ -21,7 +21,7 @@ pub enum Leak {
     LateClose,
     /// A response got more slots than its class has.
     Extension,
-    /// A boundary of the tenant's interval passed, at which its guest had kept up or not.
+    /// One of the tenant's interval boundaries passed, which shows whether its guest had kept up.
     Interval,
     /// A held response outlasted its prediction, which its client can see.
     Misprediction,
@@ -76,7 +76,7 @@ pub struct Entry {
     pub bits: u64,
 }
 
-/// Every departure from the rule, by kind.
+/// Every event that may have leaked a secret, by kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ledger([Entry; Leak::ALL.len()]);
 
@@ -128,7 +128,7 @@ pub struct Traffic {
     pub cells_sent: u64,
     /// Authentic, new cells received.
     pub cells_received: u64,
-    /// Cells that earned a replacement slot.
+    /// Cells declared lost, each of which got a replacement slot.
     pub cells_lost: u64,
     /// Notes sent.
     pub notes_sent: u64,

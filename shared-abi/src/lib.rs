@@ -6,10 +6,10 @@
 //!   and no loop that waits for the other side.
 //! - Each side keeps its cursors in its own memory, loads a word of the other side once, and checks it
 //!   before use.
-//! - There is no unsafe code: a lie can yield a wrong value, never a wild access.
+//! - There is no unsafe code: a hostile value can give a wrong result, never an access out of bounds.
 //!
-//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in. `docs/internals/abi.md` lists each field with its writer and
-//! its memory ordering.
+//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in. `docs/internals/abi.md` lists each field with its writer
+//! and its memory ordering.
 //!
 //! The kernel module compiles this crate as it is, so it has no dependency, allocation, float or panic.
 
@@ -78,6 +78,6 @@ pub const MAX_DIALS: usize = 4096;
 pub struct Handle {
     /// Which lane or mailbox.
     pub index: u32,
-    /// Which use of it. Never 0.
+    /// Tells this use from earlier ones of the same index. Never 0.
     pub serial: u32,
 }

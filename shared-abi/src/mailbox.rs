@@ -1,6 +1,6 @@
 //! A tunnel's mailbox: the latest *memo*, a few words that the guest wants its peer to see.
 //!
-//! The shaper copies the memo into notes and dummies, which leave anyway. The mailbox is a sequence lock
+//! The shaper copies the memo into notes and dummies, which are sent anyway. The mailbox is a sequence lock
 //! whose reader never retries: a memo that is being rewritten is simply left out of that packet.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};

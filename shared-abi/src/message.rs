@@ -74,9 +74,9 @@ coded! {
 /// From the guest to the shaper. Commands are public inputs: they may change the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
-    /// Adds a class to the next configuration. Its number is its place among them.
+    /// Adds a class to the next configuration. Classes and keys are each numbered from 0, in order.
     Class(Class),
-    /// Adds a key to the next configuration. Its number is its place among them.
+    /// Adds a key to the next configuration. Classes and keys are each numbered from 0, in order.
     Key(Key),
     /// Puts the next configuration in force. Tunnels whose key is gone end by their next heartbeat.
     Commit,
@@ -84,11 +84,11 @@ pub enum Command {
     Dial {
         /// The guest's number for it, below [`MAX_DIALS`](crate::MAX_DIALS) and not in use.
         dial: u32,
-        /// Where to.
+        /// The server's address.
         server: SocketAddr,
-        /// With which key.
+        /// The client's key.
         key: Key,
-        /// In which class.
+        /// The class of the tunnel.
         class: Name,
     },
     /// Closes an outward tunnel.
@@ -98,7 +98,7 @@ pub enum Command {
     },
     /// Starts an exchange, or a lease, in an outward tunnel.
     Open {
-        /// Where.
+        /// The tunnel.
         tunnel: Handle,
         /// Comes back in [`Event::Opened`].
         token: u64,
@@ -113,7 +113,7 @@ pub struct TunnelUp {
     /// The guest's number for it, if it is outward.
     pub dial: Option<u32>,
     /// The client's key, if it is inward and the key is still in force. A tunnel may outlive the list that it
-    /// started under, and the guest that gave the list, so a place in a list would not do.
+    /// started under, and the guest that gave the list, so an index into that list would not do.
     pub key: Option<Key>,
     /// The other end.
     pub peer: SocketAddr,
@@ -132,7 +132,7 @@ pub struct TunnelUp {
 pub enum Event {
     /// A tunnel started, or was there when the guest attached.
     TunnelUp(TunnelUp),
-    /// A tunnel ended, after each of its exchanges.
+    /// A tunnel ended. The `Ended` events of its exchanges come first.
     TunnelDown {
         /// Its mailbox.
         tunnel: u32,
@@ -183,7 +183,7 @@ pub enum Event {
         /// How many of the queued cells were taken.
         taken: u32,
     },
-    /// Every slot of the peer has arrived.
+    /// Every one of the peer's slots in the exchange has arrived.
     Arrived {
         /// The exchange.
         lane: u32,
@@ -193,7 +193,7 @@ pub enum Event {
         /// The exchange.
         lane: u32,
     },
-    /// A leased class stopped or started. It opens stopped.
+    /// A lane's lease lapsed or started. A lane with a lease opens without one running.
     Lease {
         /// The exchange.
         lane: u32,
@@ -207,7 +207,7 @@ pub enum Event {
 /// The kind of the record that carries a received payload: its tunnel and lane in one word, then the bytes.
 pub(crate) const PAYLOAD: u32 = 0x100;
 /// An absent index.
-pub(crate) const NONE: u32 = u32::MAX;
+pub(crate) const NO_INDEX: u32 = u32::MAX;
 
 /// The body of a record under construction.
 #[derive(Debug, Default)]
@@ -321,7 +321,7 @@ impl Event {
     pub(crate) fn encode(&self, body: &mut Body) -> u32 {
         match *self {
             Self::TunnelUp(up) => {
-                body.put(&[up.tunnel.word(), join(up.dial.unwrap_or(NONE), up.key.is_some().into())]);
+                body.put(&[up.tunnel.word(), join(up.dial.unwrap_or(NO_INDEX), up.key.is_some().into())]);
                 body.put(&pack(up.key.unwrap_or_default().0)).address(up.peer);
                 (1, body.put(&[up.payload.into(), up.guest_delay, up.heartbeat]).put(&up.class.encode()))
             }
@@ -347,7 +347,7 @@ impl Event {
                 let (dial, has_key) = split(words.next()?);
                 Self::TunnelUp(TunnelUp {
                     tunnel,
-                    dial: (dial != NONE).then_some(dial),
+                    dial: (dial != NO_INDEX).then_some(dial),
                     key: (has_key != 0).then_some(Key(unpack(take(words)?))),
                     peer: address(words)?,
                     payload: index(words)?,

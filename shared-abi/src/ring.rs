@@ -25,12 +25,12 @@ impl<W> Ring<'_, W> {
 }
 
 /// The ring's words from `position` on, and then from its start.
-fn rotated<W>(data: &[W], position: u64) -> (&[W], &[W]) {
+fn split_at_position<W>(data: &[W], position: u64) -> (&[W], &[W]) {
     let (before, after) = data.split_at_checked(wrap(position, data.len())).unwrap_or((&[], &[]));
     (after, before)
 }
 
-/// The other side published an index or a length that cannot be true.
+/// The other side published an index or a length that is impossible.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Corrupt;
 
@@ -52,7 +52,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Writes a record of `head` followed by `tail`, if `spare` words stay free after it. The consumer sees
+    /// Writes a record of `head` followed by `tail`, if `reserve` more words stay free after it. The consumer sees
     /// nothing until [`publish`](Self::publish).
     pub fn push<W: Word>(
         &mut self,
@@ -60,10 +60,10 @@ impl Producer {
         kind: u32,
         head: &[u64],
         tail: &[[u8; 8]],
-        spare: u64,
+        reserve: u64,
     ) -> Result<(), PushError> {
         let len = u32::try_from(head.len().saturating_add(tail.len())).map_err(|_| PushError::Full)?;
-        let needed = spare.saturating_add(len.into()).saturating_add(1);
+        let needed = reserve.saturating_add(len.into()).saturating_add(1);
         if self.free(ring) < needed {
             self.refresh(ring).map_err(|Corrupt| PushError::Corrupt)?;
             if self.free(ring) < needed {
@@ -76,7 +76,7 @@ impl Producer {
             }
             self.produced = self.produced.wrapping_add(1);
         }
-        let (first, second) = rotated(ring.data, self.produced);
+        let (first, second) = split_at_position(ring.data, self.produced);
         copy_in(first, tail);
         copy_in(second, tail.get(first.len()..).unwrap_or_default());
         self.produced = self.produced.wrapping_add(tail.len() as u64);
@@ -165,7 +165,7 @@ impl<W: Word> Record<'_, W> {
     /// it does not fit.
     pub fn rest(self, buffer: &mut [u8]) -> Option<usize> {
         let chunks = buffer.as_chunks_mut().0.get_mut(..self.remaining)?;
-        let (first, second) = rotated(self.data, self.position);
+        let (first, second) = split_at_position(self.data, self.position);
         copy_out(first, chunks);
         copy_out(second, chunks.get_mut(first.len()..).unwrap_or_default());
         Some(chunks.as_flattened().len())

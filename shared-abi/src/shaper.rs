@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, fence};
 
 use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{Body, NONE, PAYLOAD};
+use crate::message::{Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{copy_out, join, split};
 use crate::{Command, Event, Geometry, GeometryError, Handle, Ledger, OLDEST_VERSION, Traffic, VERSION};
@@ -82,7 +82,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.layout.geometry
     }
 
-    /// The number of the session in force, or `None` if no guest is attached or it was cut off.
+    /// The number of the current session, or `None` if no guest is attached or it was cut off.
     #[inline]
     pub fn incarnation(&self) -> Option<u32> {
         (self.incarnation != 0 && self.fault.is_none()).then_some(self.incarnation)
@@ -93,8 +93,8 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.fault
     }
 
-    /// Shows that the shaper lives. It writes the whole header again, so that a guest can attach to a region
-    /// that its predecessor ruined.
+    /// Advances the heartbeat. It writes the whole header again, so that a guest can attach to a region that an
+    /// earlier guest has corrupted.
     pub fn beat(&mut self, traffic: Traffic, ledger: &Ledger) {
         self.heartbeat = self.heartbeat.wrapping_add(1);
         self.store(at!(Header, identity.magic), &[MAGIC, join(VERSION, OLDEST_VERSION)]);
@@ -108,7 +108,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     }
 
     /// Answers a guest that asks to attach, and returns whether one did. Every lane and mailbox of the
-    /// session before is then void: the caller must announce them anew before it reads them.
+    /// previous session is then invalid: the caller must announce them anew before it reads them.
     pub fn poll_attach(&mut self) -> bool {
         let session = self.load(at!(Header, greeting.session));
         if session == self.session || self.load(at!(Header, greeting.proof)) != session ^ self.generation {
@@ -152,7 +152,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         None
     }
 
-    /// Queues an event. The guest cannot do without one, so if there is no room it is cut off.
+    /// Queues an event. An event must not be lost, so if there is no room it is cut off.
     pub fn send(&mut self, event: &Event) {
         let mut body = Body::default();
         let kind = event.encode(&mut body);
@@ -165,8 +165,8 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// for events.
     #[inline]
     pub fn deliver(&mut self, tunnel: u32, lane: Option<u32>, payload: &[u8]) -> Result<(), Undelivered> {
-        let spare = self.layout.geometry.event_words >> 2;
-        self.push(PAYLOAD, &[join(tunnel, lane.unwrap_or(NONE))], payload.as_chunks().0, spare.into())
+        let reserve = self.layout.geometry.event_words >> 2;
+        self.push(PAYLOAD, &[join(tunnel, lane.unwrap_or(NO_INDEX))], payload.as_chunks().0, reserve.into())
     }
 
     /// Lets the guest see what was queued.
@@ -176,7 +176,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         }
     }
 
-    /// Clears the shaper's words of a lane, before the guest hears of its next use.
+    /// Clears the shaper's words of a lane, before the guest is told of its next use.
     pub fn reset(&mut self, lane: Handle) {
         self.settle(lane.index, 0);
         if let Some(taken) = self.layout.lane_word(&self.region, lane.index, at!(Lane, taken)) {
@@ -212,8 +212,8 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         Some([[queue.head, queue.entry(position)?], [receipts.head, receipts.entry(position)?]])
     }
 
-    /// The cell that it would copy, for the same caller. `take` loads and checks the queue's words anew, so
-    /// nothing but a cache depends on this.
+    /// The cell that [`take`](Self::take) would copy, for prefetching. `take` loads and checks the queue's words
+    /// again, so a wrong answer here only wastes the prefetch.
     #[inline]
     pub fn cell_ahead(&self, lane: Handle, position: u32) -> Option<&[AtomicU64]> {
         let cell = self.layout.queued(&self.region, lane.index)?.get(lane.serial, position).ok()??;
@@ -222,7 +222,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
 
     /// Copies the cell with which the guest answered a loss into `payload`, if it did and was in time.
     pub fn take_repair(&mut self, lane: Handle, repair: u32, payload: &mut [u8]) -> bool {
-        // A late guest's count is behind, which is no fault.
+        // The count of a guest that is late is behind `repair`, which is not a fault.
         let queue = self.layout.repairs(&self.region, lane.index);
         let cell = queue.and_then(|queue| queue.get(lane.serial, repair).ok().flatten());
         cell.is_some_and(|cell| cell != NO_CELL && self.copy_cell(cell, payload))
@@ -238,14 +238,15 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
 
     /// The number of the class that the guest names for a lane.
     pub fn indicator(&self, lane: Handle) -> Option<u32> {
-        self.signal(lane, at!(Lane, indicator))
+        self.load_tagged(lane, at!(Lane, indicator))
     }
 
-    /// Whether data waits for a lane's next lease or extension: a cell is queued at `position`, or the guest says so.
+    /// Whether data waits for a lane's next lease or extension: a cell is queued at `position`, or the guest says
+    /// so.
     pub fn more(&self, lane: Handle, position: u32) -> bool {
         let queued =
             self.layout.queued(&self.region, lane.index).map(|queue| queue.get(lane.serial, position));
-        matches!(queued, Some(Ok(Some(_)))) || self.signal(lane, at!(Lane, more)) == Some(1)
+        matches!(queued, Some(Ok(Some(_)))) || self.load_tagged(lane, at!(Lane, more)) == Some(1)
     }
 
     /// Copies a tunnel's memo into `text` and returns its edition, unless there is none or it is `except`.
@@ -263,17 +264,17 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         }
     }
 
-    /// What the guest has on offer in a lane now.
+    /// A snapshot of the guest's words of a lane.
     pub fn offer(&self, lane: Handle) -> Offer {
         Offer {
             queued: self.layout.queued(&self.region, lane.index).and_then(|queue| queue.count(lane.serial)),
             repairs: self.layout.repairs(&self.region, lane.index).and_then(|queue| queue.count(lane.serial)),
             indicator: self.indicator(lane),
-            more: self.signal(lane, at!(Lane, more)) == Some(1),
+            more: self.load_tagged(lane, at!(Lane, more)) == Some(1),
         }
     }
 
-    fn signal(&self, lane: Handle, at: usize) -> Option<u32> {
+    fn load_tagged(&self, lane: Handle, at: usize) -> Option<u32> {
         let (serial, value) = split(self.layout.lane_word(&self.region, lane.index, at)?.load(Relaxed));
         (serial == lane.serial).then_some(value)
     }
@@ -289,10 +290,10 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     }
 
     #[inline]
-    fn push(&mut self, kind: u32, head: &[u64], tail: &[[u8; 8]], spare: u64) -> Result<(), Undelivered> {
+    fn push(&mut self, kind: u32, head: &[u64], tail: &[[u8; 8]], reserve: u64) -> Result<(), Undelivered> {
         self.incarnation().ok_or(Undelivered)?;
         let ring = self.layout.events(&self.region).ok_or(Undelivered)?;
-        let pushed = self.events.push(&ring, kind, head, tail, spare);
+        let pushed = self.events.push(&ring, kind, head, tail, reserve);
         if pushed == Err(PushError::Corrupt) {
             self.cut_off(Fault::Index);
         }
