@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! An open file of the device: what it is, and how it reads, writes, polls and closes.
+//! An open file of the device: its role, and how it reads, writes, polls and closes.
 
 use kernel::{
     bindings::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM, POLLWRNORM},
@@ -14,13 +14,13 @@ use pacer_core::{DialId, FlowId, Readiness};
 
 use crate::{device::Device, errno::errno, glue};
 
-/// Bytes that cross between user memory and the core at a time.
-const BOUNCE: usize = 32 << 10;
+/// The size of the bounce buffer between user memory and the core.
+const BOUNCE_BYTES: usize = 32 << 10;
 
 const READABLE: u32 = POLLIN | POLLRDNORM;
 const WRITABLE: u32 = POLLOUT | POLLWRNORM;
 
-/// What a descriptor has become. A new one is none of these, and can still configure and inspect.
+/// What a descriptor is used for. A new one has no role, and can still configure and inspect.
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
     Listener,
@@ -58,20 +58,20 @@ impl Descriptor {
     /// Bytes leave the flow only once they are in user memory, so a fault loses none.
     pub(crate) fn read(&self, to: &mut IovIterDest<'_>, block: bool) -> Result<usize> {
         let flow = self.flow()?;
-        let mut bounce = KVVec::from_elem(0, to.len().min(BOUNCE), GFP_KERNEL)?;
+        let mut bounce = KVVec::from_elem(0, to.len().min(BOUNCE_BYTES), GFP_KERNEL)?;
         loop {
             let reader = self.reader.lock();
-            let seen = self
+            let peeked = self
                 .device
-                .peek(|state| state.guest.peek(flow, &mut bounce))?;
-            match seen.map_err(errno) {
+                .inspect(|state| state.guest.peek(flow, &mut bounce))?;
+            match peeked.map_err(errno) {
                 Err(error) if error == EAGAIN && block => drop(reader),
                 Err(error) => return Err(error),
                 Ok(0) => return Ok(0),
                 Ok(len) => {
                     let copied = to.copy_to_iter(&bounce[..len]);
                     self.device
-                        .peek(|state| state.guest.consume(flow, copied))?;
+                        .inspect(|state| state.guest.consume(flow, copied))?;
                     return if copied == 0 { Err(EFAULT) } else { Ok(copied) };
                 }
             }
@@ -89,7 +89,7 @@ impl Descriptor {
     /// Blocks, as a socket does, until all is written or something goes wrong.
     pub(crate) fn write(&self, from: &mut IovIterSource<'_>, block: bool) -> Result<usize> {
         let flow = self.flow()?;
-        let mut bounce = KVVec::from_elem(0, from.len().min(BOUNCE), GFP_KERNEL)?;
+        let mut bounce = KVVec::from_elem(0, from.len().min(BOUNCE_BYTES), GFP_KERNEL)?;
         let (mut pending, mut written) = (0..0, 0);
         let result = loop {
             if pending.is_empty() {
@@ -118,7 +118,7 @@ impl Descriptor {
 
     pub(crate) fn poll(&self, file: &File, table: &PollTable<'_>) -> u32 {
         table.register_wait(file, self.device.queue(self.flow().ok()));
-        let mask = self.device.peek(|state| {
+        let mask = self.device.inspect(|state| {
             let notices = bits(!state.notices.is_empty(), POLLPRI);
             match self.role() {
                 None => notices | bits(state.guest.is_configured(), WRITABLE),

@@ -21,12 +21,12 @@ use crate::{
 /// Flows share this many wait queues, so that none needs a queue of its own.
 const QUEUES: usize = 64;
 const DIALS: u32 = 64;
-/// Notices that wait for a reader. The oldest gives way.
+/// Notices that wait for a reader. The oldest is dropped first.
 const NOTICES: usize = 64;
 /// The time between polls while no key is installed and no tunnel is dialled.
 const DORMANT_POLL: Nanos = 50 * MILLIS;
 /// The least time that the thread sleeps, whatever the region or a parameter says.
-const LEAST_SLEEP: Nanos = 20 * MICROS;
+const MIN_SLEEP: Nanos = 20 * MICROS;
 
 pub(crate) type Guest = pacer_core::Guest<Region, Kvmalloc>;
 
@@ -56,6 +56,8 @@ pub(crate) struct State {
     pub(crate) polls: u64,
     pub(crate) write_back: bool,
     configured: bool,
+    /// The count of broken invariants at the last warning.
+    warned_at: u64,
 }
 
 #[pin_data]
@@ -85,6 +87,7 @@ impl Device {
             listening: false,
             polls: 0,
             configured: false,
+            warned_at: 0,
         };
 
         let mut queues = KVec::with_capacity(QUEUES + 1, GFP_KERNEL)?;
@@ -103,12 +106,12 @@ impl Device {
         &self.queues[flow.map_or(QUEUES, |flow| flow.index() % QUEUES)]
     }
 
-    /// Looks at the state without changing what the core has to do.
-    pub(crate) fn peek<T>(&self, look: impl FnOnce(&mut State) -> T) -> Result<T> {
+    /// Accesses the state without polling the core afterwards.
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&mut State) -> T) -> Result<T> {
         Ok(look(Option::as_mut(&mut self.state.lock()).ok_or(ENODEV)?))
     }
 
-    /// Changes the state, and lets the core act on that at once.
+    /// Changes the state, and polls the core at once.
     pub(crate) fn call<T>(&self, mut act: impl FnMut(&mut State) -> Result<T>) -> Result<T> {
         self.wait(None, false, &mut act)
     }
@@ -137,12 +140,12 @@ impl Device {
         }
     }
 
-    /// One turn of the thread. Returns how long it may sleep.
+    /// One iteration of the polling thread. Returns how long it may sleep.
     ///
     /// ivshmem has no interrupt here, by design: the shaper must not be able to tell, or care,
     /// whether its guest is awake.
     pub(crate) fn poll(&self) -> Nanos {
-        let sleep = self.peek(|state| {
+        let sleep = self.inspect(|state| {
             state.polls += 1;
             let due = self.run(state).saturating_sub(glue::now());
             due.min(match (state.guest.is_dormant(), state.guest.is_idle()) {
@@ -151,19 +154,25 @@ impl Device {
                 _ => Nanos::from(parameters::poll_us.value()) * MICROS,
             })
         });
-        sleep.unwrap_or(DORMANT_POLL).max(LEAST_SLEEP)
+        sleep.unwrap_or(DORMANT_POLL).max(MIN_SLEEP)
     }
 
     /// Frees the core and unmaps the region. Every call on a descriptor then fails with `ENODEV`.
-    pub(crate) fn unplug(&self) {
+    pub(crate) fn unbind(&self) {
         *self.state.lock() = None;
         self.queues.iter().for_each(|queue| queue.notify_all());
     }
 
-    /// Polls the core and wakes whoever it has news for. Returns when it is next due.
+    /// Polls the core and wakes the waiters whose state has changed. Returns when it is next due.
     fn run(&self, state: &mut State) -> Nanos {
         let guest = &mut state.guest;
         let due = guest.poll(glue::now());
+        // Only when the count has doubled, so that a bug in every poll cannot flood the log.
+        let broken = guest.broken_invariants();
+        if broken > state.warned_at.saturating_mul(2) {
+            state.warned_at = broken;
+            pr_warn!("bug in the guest core: {broken} broken invariants; please report it\n");
+        }
         while let Some(flow) = (!state.listening).then(|| guest.accept()).flatten() {
             guest.abort(flow);
             guest.close(flow);
@@ -173,16 +182,16 @@ impl Device {
         }
 
         let configured = guest.is_configured();
-        let mut news = guest.can_accept() || configured != state.configured;
+        let mut wake = guest.can_accept() || configured != state.configured;
         state.configured = configured;
         while let Some(notice) = guest.poll_notice() {
             if state.notices.len() == NOTICES {
                 let _ = state.notices.remove(0);
             }
             let _ = state.notices.push_within_capacity(notice);
-            news = true;
+            wake = true;
         }
-        if news {
+        if wake {
             self.queue(None).notify_all();
         }
         due
@@ -222,6 +231,7 @@ mod tests {
         assert!(shaper.poll_command() == Some(Command::Key(Key([7; 32]))));
         assert!(shaper.poll_command() == Some(Command::Commit));
         assert!(guest.is_configured());
+        assert_eq!(guest.broken_invariants(), 0);
         Ok(())
     }
 }

@@ -49,7 +49,7 @@ pub(crate) fn is_net_admin() -> bool {
 pub(crate) struct Region {
     words: NonNull<AtomicU64>,
     len: usize,
-    _claim: resource::Region,
+    _resource: resource::Region,
 }
 
 // SAFETY: The mapping belongs to no thread, and is only reached through atomics.
@@ -60,7 +60,7 @@ impl Region {
     const BAR: u32 = 2;
 
     /// The caller must drop the region before the device is unbound, or it would map addresses
-    /// that another device could be given. `Plug` does.
+    /// that another device could be given. `UnbindGuard` does.
     pub(crate) fn map(pdev: &pci::Device<Core<'_>>) -> Result<Self> {
         let (start, size) = (
             pdev.resource_start(Self::BAR)?,
@@ -74,15 +74,15 @@ impl Region {
         // `Resource` is a transparent wrapper of its type.
         let root = unsafe { &*(&raw const bindings::iomem_resource).cast::<resource::Resource>() };
         let name = c"pacer".to_cstring()?;
-        let claim = root.request_region(start, size, name, resource::Flags::IORESOURCE_MEM);
-        let claim = claim.ok_or(EBUSY)?;
+        let resource = root.request_region(start, size, name, resource::Flags::IORESOURCE_MEM);
+        let resource = resource.ok_or(EBUSY)?;
         // SAFETY: The range is a BAR of the device being probed, and we have just claimed it.
         let words = unsafe { bindings::memremap(start, bytes, bindings::MEMREMAP_WB as usize) };
         // INVARIANT: `memremap` keeps the page alignment of `start`, and mapped `bytes` bytes.
         Ok(Self {
             words: NonNull::new(words.cast()).ok_or(ENOMEM)?,
             len: bytes / size_of::<AtomicU64>(),
-            _claim: claim,
+            _resource: resource,
         })
     }
 
@@ -143,7 +143,7 @@ impl Thread {
         let task = from_err_ptr(unsafe {
             bindings::kthread_create_on_node(Some(Self::run), data, bindings::NUMA_NO_NODE, name)
         })?;
-        // A busy application must not delay retransmissions. The thread sleeps in every turn.
+        // A busy application must not delay retransmissions. The thread sleeps after every poll.
         // SAFETY: `task` is the thread just made, which has not started.
         unsafe { bindings::sched_set_fifo_low(task) };
         // SAFETY: As above.
@@ -181,12 +181,12 @@ impl Drop for Thread {
 }
 
 /// The N of a `/dev/pacerN`, held until it is dropped.
-struct Number(u32);
+struct DeviceNumber(u32);
 
 /// A bit for each number in use.
 static NUMBERS: AtomicU64 = AtomicU64::new(0);
 
-impl Number {
+impl DeviceNumber {
     fn take() -> Result<Self> {
         let lowest_free = |used: u64| Some(used | used.checked_add(1)?);
         let used = NUMBERS
@@ -196,7 +196,7 @@ impl Number {
     }
 }
 
-impl Drop for Number {
+impl Drop for DeviceNumber {
     fn drop(&mut self) {
         NUMBERS.fetch_and(!(1 << self.0), Relaxed);
     }
@@ -206,7 +206,7 @@ struct Entry {
     misc: Opaque<bindings::miscdevice>,
     device: Arc<Device>,
     name: CString,
-    number: Number,
+    number: DeviceNumber,
 }
 
 /// A device's file in `/dev`.
@@ -221,7 +221,7 @@ unsafe impl Send for Node {}
 
 impl Node {
     pub(crate) fn register(parent: &kernel::device::Device, device: Arc<Device>) -> Result<Self> {
-        let number = Number::take()?;
+        let number = DeviceNumber::take()?;
         let name = CString::try_from_fmt(fmt!("pacer{}", number.0))?;
         let entry = Entry {
             misc: Opaque::uninit(),
@@ -290,10 +290,12 @@ unsafe fn private<'a>(file: *mut bindings::file) -> &'a Descriptor {
     unsafe { Private::borrow((*file).private_data) }.get_ref()
 }
 
+/// The descriptor of a read or write, and whether the call may block.
+///
 /// # Safety
 ///
 /// `kiocb` is a request that the VFS has passed to one of [`OPERATIONS`], and is under way.
-unsafe fn transfer<'a>(kiocb: *mut bindings::kiocb) -> (&'a Descriptor, bool) {
+unsafe fn descriptor_of<'a>(kiocb: *mut bindings::kiocb) -> (&'a Descriptor, bool) {
     // SAFETY: By the contract the request is valid.
     let file = unsafe { (*kiocb).ki_filp };
     // SAFETY: The VFS keeps the file open during the request.
@@ -357,7 +359,7 @@ unsafe extern "C" fn release(_: *mut bindings::inode, file: *mut bindings::file)
 /// Only the VFS calls this, on an open file of ours.
 unsafe extern "C" fn read_iter(kiocb: *mut bindings::kiocb, to: *mut bindings::iov_iter) -> isize {
     // SAFETY: By the contract; for a read, the iterator is a destination that is ours alone.
-    let ((descriptor, block), to) = unsafe { (transfer(kiocb), IovIterDest::from_raw(to)) };
+    let ((descriptor, block), to) = unsafe { (descriptor_of(kiocb), IovIterDest::from_raw(to)) };
     from_result(|| Ok(descriptor.read(to, block)?.try_into()?))
 }
 
@@ -369,7 +371,8 @@ unsafe extern "C" fn write_iter(
     from: *mut bindings::iov_iter,
 ) -> isize {
     // SAFETY: By the contract; for a write, the iterator is a source that is ours alone.
-    let ((descriptor, block), from) = unsafe { (transfer(kiocb), IovIterSource::from_raw(from)) };
+    let ((descriptor, block), from) =
+        unsafe { (descriptor_of(kiocb), IovIterSource::from_raw(from)) };
     let before = from.len();
     let written = descriptor.write(from, block);
     let unused = before - from.len() - written.unwrap_or(0);
@@ -404,11 +407,11 @@ mod tests {
 
     #[test]
     fn numbers_are_distinct_and_the_lowest_free_is_reused() -> Result {
-        let (first, second) = (Number::take()?, Number::take()?);
+        let (first, second) = (DeviceNumber::take()?, DeviceNumber::take()?);
         let lowest = first.0;
         assert!(lowest < second.0);
         drop(first);
-        assert_eq!(Number::take()?.0, lowest);
+        assert_eq!(DeviceNumber::take()?.0, lowest);
         Ok(())
     }
 

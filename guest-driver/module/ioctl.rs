@@ -26,7 +26,7 @@ use crate::{
 /// Records of the trace that one request takes.
 const TRACE_BATCH: usize = 1024;
 
-fn user(address: u64, len: usize) -> Result<UserSlice> {
+fn user_slice(address: u64, len: usize) -> Result<UserSlice> {
     Ok(UserSlice::new(UserPtr::from_addr(address.try_into()?), len))
 }
 
@@ -35,25 +35,25 @@ struct Argument(usize);
 
 impl Argument {
     fn read<const N: usize>(&self, _: Request<N>) -> Result<[u64; N]> {
-        user(self.0 as u64, N * 8)?.reader().read()
+        user_slice(self.0 as u64, N * 8)?.reader().read()
     }
 
     fn write<const N: usize>(&self, _: Request<N>, words: &[u64; N]) -> Result {
-        user(self.0 as u64, N * 8)?.writer().write(words)
+        user_slice(self.0 as u64, N * 8)?.writer().write(words)
     }
 }
 
-/// Copies in and checks an array of at most `most` items.
+/// Copies in and checks an array of at most `max` items.
 fn read_array<R: kernel::transmute::FromBytes, T>(
     (address, count): (u64, u64),
-    most: usize,
+    max: usize,
     check: impl Fn(R) -> Option<T>,
 ) -> Result<KVVec<T>> {
     let count = usize::try_from(count)
         .ok()
-        .filter(|&count| count <= most)
+        .filter(|&count| count <= max)
         .ok_or(E2BIG)?;
-    let mut reader = user(address, count * size_of::<R>())?.reader();
+    let mut reader = user_slice(address, count * size_of::<R>())?.reader();
     let mut items = KVVec::with_capacity(count, GFP_KERNEL)?;
     for _ in 0..count {
         items.push(check(reader.read()?).ok_or(EINVAL)?, GFP_KERNEL)?;
@@ -79,7 +79,7 @@ impl Descriptor {
             c if c == abi::ACCEPT.0 => return self.accept(file, &argument, block),
             c if c == abi::CONNECT.0 => return self.connect(file, &argument),
             c if c == abi::READ_TRACE.0 => return self.read_trace(&argument),
-            c if c == abi::INFO.0 => argument.write(abi::INFO, &self.device.peek(info)?),
+            c if c == abi::INFO.0 => argument.write(abi::INFO, &self.device.inspect(info)?),
             c if c == abi::CONFIGURE.0 => self.configure(&argument),
             c if c == abi::LISTEN.0 => self.take_role(listen),
             c if c == abi::DIAL.0 => self.dial(&argument),
@@ -100,7 +100,7 @@ impl Descriptor {
             c if c == abi::TRACE.0 => {
                 let records = argument.read(abi::TRACE)?[0].try_into()?;
                 self.device
-                    .peek(|state| state.guest.start_trace(records))?
+                    .inspect(|state| state.guest.start_trace(records))?
                     .map_err(errno)
             }
             _ => Err(ENOTTY),
@@ -119,7 +119,7 @@ impl Descriptor {
         })
     }
 
-    /// Makes a new descriptor something.
+    /// Gives a role to a descriptor that has none.
     fn take_role(&self, make: impl Fn(&mut State) -> Result<Role>) -> Result {
         self.device.call(|state| {
             if self.role().is_some() {
@@ -199,7 +199,7 @@ impl Descriptor {
 
     #[inline(never)]
     fn tunnel(&self, argument: &Argument) -> Result {
-        let info = self.device.peek(|state| match self.role()? {
+        let info = self.device.inspect(|state| match self.role()? {
             Role::Flow(flow) => state.guest.flow_info(flow),
             Role::Tunnel(dial) => state.guest.tunnel(dial),
             Role::Listener => None,
@@ -208,7 +208,7 @@ impl Descriptor {
     }
 
     fn failure(&self, argument: &Argument) -> Result {
-        let failure = self.device.peek(|state| match self.role()? {
+        let failure = self.device.inspect(|state| match self.role()? {
             Role::Flow(flow) => state.guest.failure(flow),
             Role::Tunnel(dial) => state.guest.dial_error(dial).map(Failure::Unreachable),
             Role::Listener => None,
@@ -218,7 +218,7 @@ impl Descriptor {
 
     #[inline(never)]
     fn counters(&self, argument: &Argument) -> Result {
-        let words = self.device.peek(|State { guest, .. }| {
+        let words = self.device.inspect(|State { guest, .. }| {
             report::encode_counters(guest.traffic(), guest.counters(), &guest.ledger())
         })?;
         argument.write(abi::COUNTERS, &words)
@@ -228,7 +228,7 @@ impl Descriptor {
     fn notice(&self, argument: &Argument) -> Result {
         let notice = self
             .device
-            .peek(|state| state.notices.remove(0))?
+            .inspect(|state| state.notices.remove(0))?
             .map_err(|_| EAGAIN)?;
         argument.write(abi::NOTICE, &report::encode_notice(&notice))
     }
@@ -237,12 +237,12 @@ impl Descriptor {
         let [address, count] = argument.read(abi::READ_TRACE)?;
         let count = usize::try_from(count).map_or(TRACE_BATCH, |count| count.min(TRACE_BATCH));
         let mut records = KVVec::with_capacity(count, GFP_KERNEL)?;
-        self.device.peek(|state| {
+        self.device.inspect(|state| {
             for record in core::iter::from_fn(|| state.guest.poll_trace()).take(count) {
                 let _ = records.push_within_capacity(record.encode());
             }
         })?;
-        let mut writer = user(address, records.len() * size_of::<[u64; 4]>())?.writer();
+        let mut writer = user_slice(address, records.len() * size_of::<[u64; 4]>())?.writer();
         records.iter().try_for_each(|record| writer.write(record))?;
         Ok(records.len() as isize)
     }

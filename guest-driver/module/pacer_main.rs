@@ -67,7 +67,7 @@ kernel::module_pci_driver! {
     },
 }
 
-/// ivshmem's device number.
+/// ivshmem's PCI device ID.
 const IVSHMEM: u32 = 0x1110;
 
 struct Driver;
@@ -82,30 +82,30 @@ kernel::pci_device_table!(
 );
 
 /// A bound device. The fields drop in order: no new descriptor, then no more polls.
-struct Binding {
+struct BoundDevice {
     _node: Node,
     _thread: Thread,
-    _plug: Plug,
+    _unbind: UnbindGuard,
 }
 
-/// Takes the region away from the descriptors that outlive the binding.
-struct Plug(Arc<Device>);
+/// Unmaps the region when it is dropped, even if open descriptors still refer to the device.
+struct UnbindGuard(Arc<Device>);
 
-impl Drop for Plug {
+impl Drop for UnbindGuard {
     fn drop(&mut self) {
-        self.0.unplug();
+        self.0.unbind();
     }
 }
 
 impl pci::Driver for Driver {
     type IdInfo = ();
-    type Data<'bound> = Binding;
+    type Data<'bound> = BoundDevice;
     const ID_TABLE: pci::IdTable<()> = &PCI_TABLE;
 
     fn probe<'bound>(
         pdev: &'bound pci::Device<Core<'_>>,
         _: Option<&'bound ()>,
-    ) -> impl PinInit<Binding, Error> + 'bound {
+    ) -> impl PinInit<BoundDevice, Error> + 'bound {
         pdev.enable_device_mem()?;
         let region = Region::map(pdev)?;
         if !region.is_write_back() && module_parameters::allow_uncached.value() == 0 {
@@ -116,14 +116,14 @@ impl pci::Driver for Driver {
             );
             return Err(ENXIO);
         }
-        let plug = Plug(Device::new(region)?);
-        let thread = Thread::spawn(plug.0.clone())?;
-        let node = Node::register(pdev.as_ref(), plug.0.clone())?;
+        let guard = UnbindGuard(Device::new(region)?);
+        let thread = Thread::spawn(guard.0.clone())?;
+        let node = Node::register(pdev.as_ref(), guard.0.clone())?;
         dev_info!(pdev, "registered as /dev/pacer{}\n", node.number());
-        Ok(Binding {
+        Ok(BoundDevice {
             _node: node,
             _thread: thread,
-            _plug: plug,
+            _unbind: guard,
         })
     }
 }
