@@ -82,6 +82,8 @@ pub(crate) struct State {
     task: Option<Waker>,
     /// Whether the shaper had the configuration at the last poll.
     configured: bool,
+    /// The count of broken invariants at the last warning.
+    warned_at: u64,
     /// Every handle is gone: the task ends when the closed flows have been delivered.
     orphaned: bool,
     /// The task is gone, so nothing will ever move again.
@@ -121,6 +123,7 @@ impl Driver {
             waiters: HashMap::new(),
             task: None,
             configured: false,
+            warned_at: 0,
             orphaned: false,
             stopped: false,
         }));
@@ -263,6 +266,12 @@ impl State {
             && let Some(doorbell) = &mut self.link.doorbell
         {
             doorbell.write_all(&1u64.to_ne_bytes())?;
+        }
+        // Only when the count has doubled, so that a bug in every poll cannot flood the log.
+        let broken = self.guest.broken_invariants();
+        if broken > self.warned_at.saturating_mul(2) {
+            self.warned_at = broken;
+            tracing::warn!("bug in the guest core: {broken} broken invariants; please report it");
         }
         while let Some(flow) = self.guest.poll_ready() {
             self.wake(Topic::Flow(flow));
