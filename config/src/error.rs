@@ -1,10 +1,11 @@
 //! Says where a file is wrong.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fmt, io};
 
 /// A key file or a configuration file that cannot be used. The message says how to fix it.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{}{}: {message}", path.display(), line.map_or(String::new(), |line| format!(":{line}")))]
 pub struct FileError {
     /// The file at fault.
     pub path: PathBuf,
@@ -19,17 +20,6 @@ impl FileError {
         Self { path: path.to_owned(), line, message: message.into() }
     }
 }
-
-impl fmt::Display for FileError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.line {
-            Some(line) => write!(f, "{}:{line}: {}", self.path.display(), self.message),
-            None => write!(f, "{}: {}", self.path.display(), self.message),
-        }
-    }
-}
-
-impl std::error::Error for FileError {}
 
 impl From<FileError> for io::Error {
     fn from(error: FileError) -> Self {

@@ -8,19 +8,16 @@ use pcap_parser::{self as pcap, Block, nom};
 
 use crate::frame::{Frame, Packet, Wire};
 
-const LARGEST_FILE: u64 = 1 << 30;
+const MAX_FILE: u64 = 1 << 30;
 /// In one capture, and in all together.
-pub(crate) const MOST_PACKETS: usize = 40_000_000;
+pub(crate) const MAX_PACKETS: usize = 40_000_000;
 const SECOND: i64 = 1_000_000_000;
 const SECTION: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
 
 /// The TCP and UDP packets of a file, in order of time. There is at least one.
 pub(crate) fn read(path: &Path, wire: Wire) -> Result<Vec<Packet>> {
     let read = || {
-        ensure!(
-            path.metadata()?.len() <= LARGEST_FILE,
-            "it is over 1 GiB; capture headers alone, with `-s 160`"
-        );
+        ensure!(path.metadata()?.len() <= MAX_FILE, "it is over 1 GiB; capture headers alone, with `-s 160`");
         parse(&fs::read(path)?, wire)
     };
     read().with_context(|| path.display().to_string())
@@ -32,10 +29,10 @@ fn parse(bytes: &[u8], wire: Wire) -> Result<Vec<Packet>> {
     let (mut packets, mut frames) = (Vec::new(), 0u64);
     let mut take = |frame: Frame| {
         frames += 1;
-        ensure!(packets.len() < MOST_PACKETS, "it has over {MOST_PACKETS} packets");
+        ensure!(packets.len() < MAX_PACKETS, "it has over {MAX_PACKETS} packets");
         frame.unpack(wire, &mut packets).with_context(|| format!("frame {frames}"))
     };
-    if bytes.starts_with(&SECTION) { next_generation(bytes, &mut take) } else { classic(bytes, &mut take) }?;
+    if bytes.starts_with(&SECTION) { pcapng(bytes, &mut take) } else { pcap(bytes, &mut take) }?;
     ensure!(frames > 0, "it holds no packets; capture it again, or remove it");
     let port = wire.port.map(|port| format!(" on port {port}")).unwrap_or_default();
     ensure!(!packets.is_empty(), "none of its {frames} frames is TCP or UDP{port}");
@@ -43,9 +40,9 @@ fn parse(bytes: &[u8], wire: Wire) -> Result<Vec<Packet>> {
     Ok(packets)
 }
 
-fn classic(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()> {
+fn pcap(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()> {
     let (mut rest, header) = pcap::parse_pcap_header(file).map_err(|error| match error {
-        nom::Err::Incomplete(_) => broken(&error, 0),
+        nom::Err::Incomplete(_) => parse_error(&error, 0),
         _ => anyhow!("it is neither pcap nor pcapng; write it with `tcpdump -w`"),
     })?;
     let tick = if header.is_nanosecond_precision() { 1 } else { 1000 };
@@ -55,7 +52,7 @@ fn classic(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()
         _ => pcap::parse_pcap_frame,
     };
     while !rest.is_empty() {
-        let (tail, block) = record(rest).map_err(|error| broken(&error, file.len() - rest.len()))?;
+        let (tail, block) = record(rest).map_err(|error| parse_error(&error, file.len() - rest.len()))?;
         let at = i64::from(block.ts_sec) * SECOND + i64::from(block.ts_usec) * tick;
         take(Frame { link: header.network, at, length: block.origlen, bytes: block.data })?;
         rest = tail;
@@ -63,12 +60,12 @@ fn classic(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()
     Ok(())
 }
 
-fn next_generation(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()> {
+fn pcapng(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()> {
     let (mut rest, mut big_endian, mut interfaces) = (file, false, Vec::new());
     while !rest.is_empty() {
         let place = file.len() - rest.len();
         let block = if big_endian { pcap::parse_block_be(rest) } else { pcap::parse_block_le(rest) };
-        let (tail, block) = block.map_err(|error| broken(&error, place))?;
+        let (tail, block) = block.map_err(|error| parse_error(&error, place))?;
         match block {
             Block::SectionHeader(section) => (big_endian, interfaces) = (section.big_endian(), Vec::new()),
             Block::InterfaceDescription(interface) => interfaces.push(interface),
@@ -101,7 +98,7 @@ fn ticks_per_second(resolution: u8) -> Option<i128> {
     (if resolution < 0x80 { 10i128 } else { 2 }).checked_pow(u32::from(resolution & 0x7f))
 }
 
-fn broken<E>(error: &nom::Err<E>, place: usize) -> anyhow::Error {
+fn parse_error<E>(error: &nom::Err<E>, place: usize) -> anyhow::Error {
     match error {
         nom::Err::Incomplete(_) => anyhow!(
             "it is truncated in the record at byte {place}; capture it again, and stop tcpdump with SIGINT"
@@ -135,14 +132,14 @@ mod tests {
         ip
     }
 
-    fn classic(link: u32, frame: &[u8], snap: usize) -> Vec<u8> {
+    fn pcap(link: u32, frame: &[u8], snap: usize) -> Vec<u8> {
         let kept = &frame[..snap.min(frame.len())];
         let [length, captured] = [frame.len(), kept.len()].map(|length| u32::try_from(length).unwrap());
         let words = [0xa1b2_3c4d, 0x0002_0004, 0, 0, 160, link, 1_700_000_000, 123_456_789, captured, length];
         [words.map(u32::to_be_bytes).as_flattened(), kept].concat()
     }
 
-    fn next_generation(resolution: u32, ticks: u64, frame: &[u8]) -> Vec<u8> {
+    fn pcapng(resolution: u32, ticks: u64, frame: &[u8]) -> Vec<u8> {
         let length = u32::try_from(frame.len()).unwrap();
         let [high, low] = [ticks >> 32, ticks & 0xffff_ffff].map(|half| u32::try_from(half).unwrap());
         let section = [0x0a0d_0d0a, 28, 0x1a2b_3c4d, 1, !0, !0, 28];
@@ -175,45 +172,45 @@ mod tests {
         ];
         for (link, header) in links {
             for snap in [96, usize::MAX] {
-                let file = classic(link, &[&header[..], &udp(3, 1232)].concat(), snap);
+                let file = pcap(link, &[&header[..], &udp(3, 1232)].concat(), snap);
                 assert_eq!(parse(&file, WIRE).unwrap(), expected, "link type {link}");
             }
         }
-        assert_eq!(parse(&next_generation(9, AT, &udp(3, 1232)), WIRE).unwrap(), expected);
-        assert_eq!(parse(&next_generation(6, 1500, &udp(3, 1232)), WIRE).unwrap()[0].at, 1_500_000);
-        assert_eq!(parse(&next_generation(0x82, 6, &udp(3, 1232)), WIRE).unwrap()[0].at, 1_500_000_000);
+        assert_eq!(parse(&pcapng(9, AT, &udp(3, 1232)), WIRE).unwrap(), expected);
+        assert_eq!(parse(&pcapng(6, 1500, &udp(3, 1232)), WIRE).unwrap()[0].at, 1_500_000);
+        assert_eq!(parse(&pcapng(0x82, 6, &udp(3, 1232)), WIRE).unwrap()[0].at, 1_500_000_000);
     }
 
     #[test]
     fn super_packets_are_split_as_on_a_cable() {
         let (cell, note) = ((1232, Kind::Data), (200, Kind::Note));
-        assert_eq!(sizes(&classic(101, &udp(3, 2664), 96)), [cell, cell, note]);
-        assert_eq!(sizes(&classic(101, &udp(4, 400), 96)), [note, note]);
-        assert_eq!(sizes(&classic(101, &udp(3, 1240), 96)), [(1240, Kind::Data)]);
-        assert_eq!(sizes(&classic(101, &tcp(0), 96)), [(0, Kind::Bare)]);
+        assert_eq!(sizes(&pcap(101, &udp(3, 2664), 96)), [cell, cell, note]);
+        assert_eq!(sizes(&pcap(101, &udp(4, 400), 96)), [note, note]);
+        assert_eq!(sizes(&pcap(101, &udp(3, 1240), 96)), [(1240, Kind::Data)]);
+        assert_eq!(sizes(&pcap(101, &tcp(0), 96)), [(0, Kind::Bare)]);
         let mut segment = tcp(3000);
         let segments = [1440, 1440, 120].map(|size| (size, Kind::Data));
-        assert_eq!(sizes(&classic(101, &segment, 96)), segments);
+        assert_eq!(sizes(&pcap(101, &segment, 96)), segments);
         segment[4..6].fill(0);
-        assert_eq!(sizes(&classic(101, &segment, 96)), segments);
+        assert_eq!(sizes(&pcap(101, &segment, 96)), segments);
     }
 
     #[test]
     fn bad_files_say_what_is_wrong() {
-        let file = classic(101, &tcp(100), 160);
+        let file = pcap(101, &tcp(100), 160);
         assert!(complaint(&[]).contains("empty"));
         assert!(complaint(&file[..24]).contains("no packets"));
         assert!(complaint(&file[..60]).contains("truncated in the record at byte 24"));
-        assert!(complaint(&next_generation(9, AT, &tcp(100))[..99]).contains("truncated"));
+        assert!(complaint(&pcapng(9, AT, &tcp(100))[..99]).contains("truncated"));
         assert!(complaint(b"12:00:00.000 IP a > b: UDP, length 1232").contains("neither pcap"));
-        assert!(complaint(&classic(101, &tcp(100), 50)).contains("-s 160"));
-        assert!(complaint(&classic(105, &tcp(100), 160)).contains("link type 105"));
+        assert!(complaint(&pcap(101, &tcp(100), 50)).contains("-s 160"));
+        assert!(complaint(&pcap(105, &tcp(100), 160)).contains("link type 105"));
     }
 
     #[test]
     fn damage_gives_packets_or_an_error() {
         let mut random = fastrand::Rng::with_seed(1);
-        for file in [classic(101, &tcp(100), 160), next_generation(9, AT, &udp(4, 200))] {
+        for file in [pcap(101, &tcp(100), 160), pcapng(9, AT, &udp(4, 200))] {
             for _ in 0..20_000 {
                 let mut file = file.clone();
                 for _ in 0..3 {

@@ -40,12 +40,12 @@ pub(crate) fn confusion(examples: &[Example], labels: usize, seed: u64) -> Resul
         let folds: Vec<_> = (0..FOLDS)
             .map(|fold| {
                 let random = random.fork();
-                scope.spawn(move || guess(rows, fold, random).inspect(|_| bar.inc(1)))
+                scope.spawn(move || predict(rows, fold, random).inspect(|_| bar.inc(1)))
             })
             .collect();
         for fold in folds {
-            for (label, guess) in fold.join().map_err(|_| anyhow!("the classifier failed"))?? {
-                confusion[label][guess] += 1;
+            for (label, predict) in fold.join().map_err(|_| anyhow!("the classifier failed"))?? {
+                confusion[label][predict] += 1;
             }
         }
         Ok(confusion)
@@ -53,7 +53,7 @@ pub(crate) fn confusion(examples: &[Example], labels: usize, seed: u64) -> Resul
 }
 
 /// The true and the guessed label of each row in one fold. `rows` are grouped by label.
-fn guess(rows: &[Vec<Vec<f64>>], fold: usize, mut random: Rng) -> Result<Vec<(usize, usize)>> {
+fn predict(rows: &[Vec<Vec<f64>>], fold: usize, mut random: Rng) -> Result<Vec<(usize, usize)>> {
     // Training takes equally many of each label, or the forest would learn to name the commonest.
     let each = rows.iter().map(|rows| rows.len() - rows.len().div_ceil(FOLDS)).min().unwrap_or(0);
     let (mut known, mut unknown) = (Vec::new(), Vec::new());

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use pacer_profiler::{Output, Page, spare};
+use pacer_profiler::{Output, Page, refuse_overwrite};
 
 use crate::dataset::Dataset;
 use crate::frame::Wire;
@@ -54,7 +54,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 pub fn audit(args: &Args) -> Result<Audit> {
     let gap = Duration::from_millis(args.gap);
     let dataset = if let Some(list) = &args.fetch.urls {
-        spare(list, [&args.output.report])?;
+        refuse_overwrite(list, [&args.output.report])?;
         let (targets, scratch) = (urls::load(list)?, tempfile::tempdir()?);
         let dir = args.fetch.keep.as_deref().unwrap_or(scratch.path());
         let warning = args.fetch.capture(&targets, dir, args.wire, gap, args.seed)?;

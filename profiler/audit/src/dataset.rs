@@ -9,13 +9,13 @@ use anyhow::{Context, Result, ensure};
 use pacer_profiler::progress;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
-use crate::capture::{self, MOST_PACKETS};
+use crate::capture::{self, MAX_PACKETS};
 use crate::classify::FOLDS;
 use crate::features::{self, Feature};
 use crate::frame::{Packet, Wire};
 
-pub(crate) const MOST_LABELS: usize = 256;
-pub(crate) const MOST_CAPTURES: usize = 20_000;
+pub(crate) const MAX_LABELS: usize = 256;
+pub(crate) const MAX_CAPTURES: usize = 20_000;
 
 pub(crate) struct Dataset {
     pub(crate) labels: Vec<String>,
@@ -62,19 +62,19 @@ impl Dataset {
             labels.push(percent_decode_str(&name).decode_utf8_lossy().into_owned());
         }
         ensure!(
-            (2..=MOST_LABELS).contains(&labels.len()),
-            "{} has {} labels, and an audit takes 2 to {MOST_LABELS}: lay captures out as DIR/LABEL/*.pcap",
+            (2..=MAX_LABELS).contains(&labels.len()),
+            "{} has {} labels, and an audit takes 2 to {MAX_LABELS}: lay captures out as DIR/LABEL/*.pcap",
             dir.display(),
             labels.len()
         );
-        ensure!(files.len() <= MOST_CAPTURES, "{} has over {MOST_CAPTURES} captures", dir.display());
+        ensure!(files.len() <= MAX_CAPTURES, "{} has over {MAX_CAPTURES} captures", dir.display());
 
         let bar = progress("reading", files.len() as u64);
         let (mut captures, mut total) = (Vec::new(), 0);
         for (_, path) in bar.wrap_iter(files.iter()) {
             let packets = capture::read(path, wire)?;
             total += packets.len();
-            ensure!(total <= MOST_PACKETS, "{} has over {MOST_PACKETS} packets", dir.display());
+            ensure!(total <= MAX_PACKETS, "{} has over {MAX_PACKETS} packets", dir.display());
             captures.push(packets);
         }
         let ports = Ports::of(&captures, wire.port);

@@ -89,7 +89,7 @@ impl Features {
         self.add("size of the last packet", 0, sizes.last().copied());
         sizes.sort_unstable();
         for percent in [0, 50, 100] {
-            self.add("size, percentile #", percent, along(&sizes, percent));
+            self.add("size, percentile #", percent, percentile(&sizes, percent));
         }
     }
 
@@ -98,11 +98,11 @@ impl Features {
             self.add(
                 "ns from the start until #% had passed",
                 percent,
-                along(times, percent).map(|at| at - start),
+                percentile(times, percent).map(|at| at - start),
             );
         }
         for percent in [0, 10, 25, 50, 75, 90, 100] {
-            let time = along(times, percent).map(|at| at - anchor);
+            let time = percentile(times, percent).map(|at| at - anchor);
             self.add("ns from the request until #% had passed", percent, time);
         }
         let mut gaps: Vec<_> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
@@ -114,12 +114,12 @@ impl Features {
         self.add("packets before the longest gap", 0, longest.map(|(index, _)| index + 1));
         gaps.sort_unstable();
         for percent in [0, 10, 25, 50, 75, 90, 100] {
-            self.add("ns between packets, percentile #", percent, along(&gaps, percent));
+            self.add("ns between packets, percentile #", percent, percentile(&gaps, percent));
         }
     }
 }
 
-/// The value that lies `percent` of the way from the first to the last.
-pub(crate) fn along(values: &[i64], percent: usize) -> Option<i64> {
+/// The value at `percent` of the way through the list.
+pub(crate) fn percentile(values: &[i64], percent: usize) -> Option<i64> {
     values.get(values.len().checked_sub(1)? * percent / 100).copied()
 }

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use pacer_profiler::progress;
 
-use crate::dataset::{MOST_CAPTURES, directory_name};
+use crate::dataset::{MAX_CAPTURES, directory_name};
 use crate::frame::{Kind, Wire};
 use crate::tcpdump::Tcpdump;
 use crate::urls::Target;
 
 /// The longest that a fetch may take, and that data may flow after it.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// Unrecorded fetches, which open the congestion window. Each URL has at least one, to fill the server's caches.
 const WARM_UP: usize = 8;
 /// curl's statuses for a connection that broke: in the TLS handshake, while sending, and while receiving.
@@ -62,11 +62,11 @@ impl Options {
         let (interface, port) =
             self.interface.as_deref().zip(wire.port).context("--urls needs --interface and --port")?;
         let fetches = targets.len() * usize::from(self.rounds);
-        ensure!(fetches <= MOST_CAPTURES, "{fetches} fetches are over {MOST_CAPTURES}; lower --rounds");
+        ensure!(fetches <= MAX_CAPTURES, "{fetches} fetches are over {MAX_CAPTURES}; lower --rounds");
         let unused = fs::read_dir(dir).map_or(true, |mut entries| entries.next().is_none());
         ensure!(unused, "{} is not empty; give --keep a new directory", dir.display());
 
-        // One shuffle of all fetches, not one for each round: then what a fetch leaves behind says nothing about
+        // One shuffle of all fetches, not one for each round: then the state that a fetch leaves behind says nothing about
         // the next one's label.
         let mut order: Vec<_> = targets.iter().cycle().take(fetches).collect();
         fastrand::Rng::with_seed(seed).shuffle(&mut order);
@@ -103,7 +103,7 @@ impl Options {
     fn curl(&self, url: &str) -> Result<Output> {
         Command::new("curl")
             .args(["--disable", "--silent", "--show-error", "--fail", "--globoff", "--noproxy", "*"])
-            .args(["--proto", "=http,https", "--max-time", &PATIENCE.as_secs().to_string()])
+            .args(["--proto", "=http,https", "--max-time", &TIMEOUT.as_secs().to_string()])
             .args(&self.curl)
             .args(["--url", url])
             .stdout(Stdio::null())
@@ -173,7 +173,7 @@ impl Watch {
         let mut deadline = window.map_or(fetched, |window| began + window) + self.gap;
         // Silence at first may be tcpdump waiting for a processor.
         while let Some(record) =
-            self.tcpdump.next(if has_data { deadline } else { deadline + PATIENCE / 30 })?
+            self.tcpdump.next(if has_data { deadline } else { deadline + TIMEOUT / 30 })?
         {
             let frame = self.tcpdump.frame(&record);
             if frame.at > end {
@@ -191,7 +191,7 @@ impl Watch {
                 has_data = true;
                 if window.is_none() {
                     ensure!(
-                        fetched.elapsed() < PATIENCE,
+                        fetched.elapsed() < TIMEOUT,
                         "the link never goes quiet; for a steady class, give --window"
                     );
                     deadline = Instant::now() + self.gap;

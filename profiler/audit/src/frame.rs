@@ -9,7 +9,7 @@ const CELL: u8 = 3;
 const NOTE: u8 = 4;
 const NOTE_SIZE: u32 = 200;
 /// Linux's offloads stop at 512 KiB.
-const LARGEST_FRAME: u32 = 1 << 20;
+const MAX_FRAME: u32 = 1 << 20;
 
 /// What is known about the link.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -57,7 +57,7 @@ pub(crate) struct Frame<'a> {
 impl Frame<'_> {
     /// Appends the frame's packets: none if it is other traffic, and several if it is a super-packet.
     pub(crate) fn unpack(&self, wire: Wire, packets: &mut Vec<Packet>) -> Result<()> {
-        if self.length > LARGEST_FRAME {
+        if self.length > MAX_FRAME {
             bail!("a frame of {} bytes is impossible: the file is damaged", self.length);
         }
         let Some(sliced) = self.slice()? else { return self.unreadable() };

@@ -1,4 +1,4 @@
-//! `pacer audit`: plays the observer. It trains a classifier on the sizes, counts and times of labelled
+//! `pacer audit`: acts as the observer. It trains a classifier on the sizes, counts and times of labelled
 //! captures, and says whether that does better than chance.
 
 mod capture;

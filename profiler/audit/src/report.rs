@@ -8,13 +8,13 @@ use serde::Serialize;
 
 use crate::classify::{self, Example, FOLDS};
 use crate::dataset::Dataset;
-use crate::features::along;
+use crate::features::percentile;
 use crate::statistics::{self, Score};
 
 /// A pass needs this many captures of each label, and enough in all to notice this much over chance.
-const FEWEST_CAPTURES: usize = 20;
-const COARSEST: f64 = 0.2;
-const CLUES: usize = 5;
+const MIN_CAPTURES: usize = 20;
+const MAX_THRESHOLD_OVER_CHANCE: f64 = 0.2;
+const LISTED_FEATURES: usize = 5;
 
 /// What an audit concludes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -74,8 +74,8 @@ impl Audit {
             .collect();
         let confusion = classify::confusion(&examples, dataset.labels.len(), seed)?;
         let (score, captures) = (Score::of(&confusion, false_alarm_rate), dataset.counts());
-        let enough = captures.iter().all(|&count| count >= FEWEST_CAPTURES)
-            && score.threshold - score.chance <= COARSEST + 1e-9;
+        let enough = captures.iter().all(|&count| count >= MIN_CAPTURES)
+            && score.threshold - score.chance <= MAX_THRESHOLD_OVER_CHANCE + 1e-9;
         let verdict = match (score.beats_chance(), enough) {
             (true, _) => Verdict::Leak,
             (_, true) => Verdict::Pass,
@@ -139,9 +139,9 @@ impl Audit {
         ];
         if self.verdict == Verdict::Inconclusive {
             findings.push(format!(
-                "A pass needs {FEWEST_CAPTURES} captures of each label, and an alarm within {} points of chance. \
+                "A pass needs {MIN_CAPTURES} captures of each label, and an alarm within {} points of chance. \
                  Capture more: 50 of each will do at the default rate.",
-                COARSEST * 100.0
+                MAX_THRESHOLD_OVER_CHANCE * 100.0
             ));
         }
         findings
@@ -161,24 +161,24 @@ fn clues(dataset: &Dataset, examples: &[Example]) -> Vec<Clue> {
         (0..features.len()).map(|column| (statistics::explained(examples, labels, column), column)).collect();
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
     let clue = |(explained, column): (f64, usize)| {
-        let percentile = |label: Option<usize>, percent| {
+        let of_label = |label: Option<usize>, percent| {
             let chosen = examples.iter().filter(|example| label.is_none_or(|label| label == example.1));
             let mut values: Vec<_> = chosen.map(|example| example.0[column]).collect();
             values.sort_unstable();
-            along(&values, percent).unwrap_or_default()
+            percentile(&values, percent).unwrap_or_default()
         };
-        let [low, middle, high] = [5, 50, 95].map(|percent| percentile(None, percent));
+        let [low, middle, high] = [5, 50, 95].map(|percent| of_label(None, percent));
         let shown = examples.iter().filter(|example| (low..=high).contains(&example.0[column]));
         Clue {
             feature: features[column].name.to_string(),
             explained,
-            medians: (0..labels).map(|label| percentile(Some(label), 50)).collect(),
+            medians: (0..labels).map(|label| of_label(Some(label), 50)).collect(),
             values: shown
                 .map(|(values, label)| ((label + 1) as f64, values[column] as f64 - middle as f64))
                 .collect(),
         }
     };
-    ranked.into_iter().take(CLUES).filter(|&(explained, _)| explained > 0.0).map(clue).collect()
+    ranked.into_iter().take(LISTED_FEATURES).filter(|&(explained, _)| explained > 0.0).map(clue).collect()
 }
 
 fn percent(share: f64) -> String {

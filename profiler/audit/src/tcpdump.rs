@@ -15,21 +15,21 @@ use crate::frame::Frame;
 const FILE_HEADER: usize = 24;
 const RECORD_HEADER: usize = 16;
 /// Enough for the headers and the first byte of a payload.
-const SNAP: u32 = 160;
+const SNAPLEN: u32 = 160;
 /// Records that may wait during one fetch. Past it tcpdump drops packets, which fails the audit.
 const BACKLOG: usize = 1 << 18;
 
 pub(crate) struct Tcpdump {
-    child: Reaped,
+    child: KillOnDrop,
     log: BufReader<ChildStderr>,
     /// What a pcap file of its records starts with.
     pub(crate) header: [u8; FILE_HEADER],
     records: Receiver<Vec<u8>>,
 }
 
-struct Reaped(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Reaped {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
         // Both fail only if it has gone already.
         let _ = self.0.kill();
@@ -43,12 +43,12 @@ impl Tcpdump {
         let child = Command::new("tcpdump")
             .arg(format!("--interface={interface}"))
             .args(["-p", "-n", "-U", "--immediate-mode", "--time-stamp-precision=nano", "-B", "32768"])
-            .args(["-s", &SNAP.to_string(), "-w", "-", "port", &port.to_string()])
+            .args(["-s", &SNAPLEN.to_string(), "-w", "-", "port", &port.to_string()])
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .spawn();
-        let mut child = Reaped(child.context("cannot run tcpdump; install it, and put it on the PATH")?);
+        let mut child = KillOnDrop(child.context("cannot run tcpdump; install it, and put it on the PATH")?);
         let (output, log) =
             child.0.stdout.take().zip(child.0.stderr.take()).context("tcpdump has no pipes")?;
         let (mut output, mut log, mut said) = (BufReader::new(output), BufReader::new(log), String::new());
@@ -64,7 +64,7 @@ impl Tcpdump {
             while sender.send(record).is_ok() {
                 record = vec![0; RECORD_HEADER];
                 output.read_exact(&mut record)?;
-                record.resize(RECORD_HEADER + word(&record, 2).min(SNAP) as usize, 0);
+                record.resize(RECORD_HEADER + word(&record, 2).min(SNAPLEN) as usize, 0);
                 output.read_exact(&mut record[RECORD_HEADER..])?;
             }
             Ok(())

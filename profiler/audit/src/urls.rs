@@ -1,17 +1,16 @@
 //! The list of URLs. A line is a URL, or a label and a URL, or a row of a table that has a `url` column.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use pacer_config::text;
+use pacer_profiler::read::table::{self, DELIMITERS};
 
-use crate::dataset::{MOST_LABELS, directory_name};
+use crate::dataset::{MAX_LABELS, directory_name};
 
-const LARGEST_FILE: usize = 1 << 20;
 /// The longest name of a directory.
-const LONGEST_LABEL: usize = 255;
+const MAX_LABEL: usize = 255;
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub(crate) struct Target {
@@ -20,32 +19,18 @@ pub(crate) struct Target {
 }
 
 pub(crate) fn load(path: &Path) -> Result<Vec<Target>> {
-    let load = || {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(LARGEST_FILE as u64 + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() <= LARGEST_FILE, "it is over 1 MiB; list a sample of the site");
-        parse(&decode(bytes).context("it is not UTF-8 or UTF-16; save it as UTF-8")?)
-    };
-    load().with_context(|| path.display().to_string())
-}
-
-fn decode(bytes: Vec<u8>) -> Option<String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8(bytes).ok(),
-    };
-    char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+    let text = text::strict(path, text::read_file(path, 1, "list a sample of the site")?)?;
+    parse(&text).with_context(|| path.display().to_string())
 }
 
 fn parse(text: &str) -> Result<Vec<Target>> {
     let (mut targets, mut labels) = (Vec::new(), BTreeMap::new());
     let mut table = None;
-    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+    for (line, number) in text.lines().zip(1..) {
         let target = match &table {
             Some(table) => Table::row(table, line),
-            None if targets.is_empty() && Table::from_heads(line).is_some() => {
-                table = Table::from_heads(line);
+            None if targets.is_empty() && Table::from_header(line).is_some() => {
+                table = Table::from_header(line);
                 continue;
             }
             None => parse_line(line, targets.is_empty()),
@@ -61,27 +46,27 @@ fn parse(text: &str) -> Result<Vec<Target>> {
     }
     let count = labels.values().collect::<BTreeSet<_>>().len();
     ensure!(
-        (2..=MOST_LABELS).contains(&count),
-        "it has {count} URLs or labels, and an audit takes 2 to {MOST_LABELS}"
+        (2..=MAX_LABELS).contains(&count),
+        "it has {count} URLs or labels, and an audit takes 2 to {MAX_LABELS}"
     );
     Ok(targets)
 }
 
 /// Where a table has its URLs and labels.
 struct Table {
-    separator: char,
+    separator: u8,
     width: usize,
     url: usize,
     label: Option<usize>,
 }
 
 impl Table {
-    fn from_heads(line: &str) -> Option<Self> {
-        let separator = line.chars().find(|c| ",;|\t".contains(*c))?;
-        let heads = fields(line, separator);
-        let find = |name: &str| heads.iter().position(|head| head.eq_ignore_ascii_case(name));
+    fn from_header(line: &str) -> Option<Self> {
+        let separator = line.bytes().find(|byte| DELIMITERS.contains(byte))?;
+        let names = fields(line, separator);
+        let find = |name: &str| names.iter().position(|cell| cell.eq_ignore_ascii_case(name));
         let url = find("url")?;
-        Some(Self { separator, width: heads.len(), url, label: find("label").or((url > 0).then_some(0)) })
+        Some(Self { separator, width: names.len(), url, label: find("label").or((url > 0).then_some(0)) })
     }
 
     fn row(&self, line: &str) -> Result<Option<Target>> {
@@ -89,29 +74,27 @@ impl Table {
         if fields.iter().all(|field| field.is_empty()) || fields[0].starts_with('#') {
             return Ok(None);
         }
-        let field = |index: usize| fields.get(index).copied().unwrap_or_default();
+        let field = |index: usize| fields.get(index).map_or("", String::as_str);
         ensure!(
             !field(self.url).is_empty() && fields.iter().skip(self.width).all(|field| field.is_empty()),
             "expected {} columns, with a URL in column {}; quote a field that holds `{}`",
             self.width,
             self.url + 1,
-            self.separator
+            char::from(self.separator)
         );
         parse_line(&format!("{} {}", self.label.map_or("", field), field(self.url)), false)
     }
 }
 
-fn fields(line: &str, separator: char) -> Vec<&str> {
-    let mut quoted = false;
-    let ends_field = |c: char| {
-        quoted ^= c == '"';
-        c == separator && !quoted
-    };
-    line.split(ends_field).map(|field| field.trim_matches(is_padding)).collect()
+fn fields(line: &str, separator: u8) -> Vec<String> {
+    // People type a space after the separator, and CSV then takes the quote for text.
+    let unpadded = |(index, part)| if index % 2 == 0 { str::trim_end_matches(part, ' ') } else { part };
+    let line = line.split('"').enumerate().map(unpadded).collect::<Vec<_>>().join("\"");
+    table::cells(&line, separator).iter().map(|field| field.trim_matches(is_padding).into()).collect()
 }
 
 fn is_padding(c: char) -> bool {
-    c.is_whitespace() || ",;|\"\u{feff}\u{1a}".contains(c)
+    text::is_blank(c) || ",;|\"".contains(c)
 }
 
 /// Titles may come before the first URL.
@@ -134,8 +117,9 @@ fn parse_line(line: &str, may_be_title: bool) -> Result<Option<Target>> {
         !url.contains(|c: char| c.is_whitespace() || c.is_control() || c == '"'),
         "text follows the URL; put a label before it, and write a space in it as %20"
     );
+    text::check_decoded(url)?;
     let label = if label.is_empty() { url } else { label };
-    ensure!(directory_name(label).len() <= LONGEST_LABEL, "put a shorter label before this URL");
+    ensure!(directory_name(label).len() <= MAX_LABEL, "put a shorter label before this URL");
     Ok(Some(Target { label: label.into(), url: url.into() }))
 }
 
@@ -151,8 +135,9 @@ mod tests {
         assert_eq!(parse(saved).unwrap(), clean);
         let table = "url,label,seen\nhttp://site/,home,yes\n\"https://site/n?a=1,2\",my news,no";
         assert_eq!(parse(table).unwrap(), clean);
-        let wide = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(decode(wide).unwrap(), saved);
+        let wide = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&wide, saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+        assert_eq!(load(wide.path()).unwrap(), clean);
     }
 
     #[test]

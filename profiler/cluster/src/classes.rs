@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use pacer_abi::{Class, MAX_CLASSES};
+use pacer_profiler::read::{decode_path, without_origin};
 use pacer_profiler::{Map, Wire, class_name};
-use percent_encoding::percent_decode_str;
 
 use crate::corpus::Partition;
-use crate::read::without_origin;
 
 /// `default`, which fits every object, and a class for each number of cells that a cluster needs.
 pub(crate) fn classes(wire: &Wire, partition: &Partition<'_>) -> Result<Vec<Class>> {
@@ -31,9 +30,7 @@ pub(crate) fn map(wire: &Wire, partition: &Partition<'_>) -> Result<Map> {
     for cluster in partition.clusters() {
         let class = class_name(wire.cells(cluster.ceiling));
         for path in &paths[cluster.members] {
-            let decoded = percent_decode_str(without_origin(path))
-                .decode_utf8()
-                .with_context(|| format!("the path {path:?} is not UTF-8; leave it out of the input"))?;
+            let decoded = decode_path(without_origin(path))?;
             let relative = decoded.strip_prefix("./").or(decoded.strip_prefix('/')).unwrap_or(&decoded);
             map.insert(&format!("/{relative}"), class);
         }

@@ -4,12 +4,12 @@ use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use pacer_profiler::{Output, Wire, progress, spare, write_file};
+use anyhow::{Context, Result, bail, ensure};
+use pacer_profiler::{Output, Wire, ignore_broken_pipe, progress, read, refuse_overwrite, write_file};
 
 use crate::compare::Score;
 use crate::report::Summary;
-use crate::{Factor, Objective, Partition, classes, fewest_clusters, least_padding, read};
+use crate::{Corpus, Factor, Objective, Partition, classes, fewest_clusters, least_padding};
 
 /// The command's arguments.
 #[derive(Debug, clap::Args)]
@@ -49,7 +49,7 @@ pub struct Args {
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
     for input in args.reading.weights.iter().chain([&args.input]) {
-        spare(input, [&args.classes, &args.map, &args.output.report])?;
+        refuse_overwrite(input, [&args.classes, &args.map, &args.output.report])?;
     }
     if args.videos || !args.documents && pacer_video::recognises(&args.input) {
         videos(args)?;
@@ -75,7 +75,14 @@ fn videos(args: Args) -> Result<()> {
 
 /// Clusters documents, writes the files that `args` names, and prints the result to `out`.
 pub fn documents(args: &Args, out: impl Write) -> Result<()> {
-    let (corpus, notes) = read::corpus(&args.input, &args.reading)?;
+    let read::Objects { sizes, weights, paths, undecodable, notes } =
+        read::objects(&args.input, &args.reading)?;
+    if let (Some(problem), Some(_)) = (undecodable, &args.map) {
+        bail!(problem);
+    }
+    let corpus =
+        Corpus::new(sizes, (!weights.is_empty()).then_some(weights), (!paths.is_empty()).then_some(paths))
+            .with_context(|| args.input.display().to_string())?;
     notes.iter().for_each(|note| eprintln!("note: {note}"));
 
     let weighted = args.reading.weights.is_some() || args.reading.weight_column.is_some();
@@ -100,13 +107,7 @@ pub fn documents(args: &Args, out: impl Write) -> Result<()> {
     if let Some(path) = &args.output.report {
         write_file(path, summary.page(objective)?.html().as_bytes())?;
     }
-    match print(&summary, args.output.json, out) {
-        // A reader that has seen enough and left is no error.
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(error).context("cannot print the result")
-        }
-        _ => Ok(()),
-    }
+    ignore_broken_pipe(print(&summary, args.output.json, out)).context("cannot print the result")
 }
 
 /// Writes neither file unless both can be made. Returns the number of classes, if any were wanted.

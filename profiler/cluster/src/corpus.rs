@@ -3,10 +3,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use pacer_profiler::read::MAX_SIZE;
 use serde::Serialize;
-
-/// The largest size of an object: 256 TiB.
-pub const MAX_SIZE: u64 = 1 << 48;
 
 /// At least one object, smallest first.
 ///
@@ -44,7 +42,7 @@ impl Corpus {
         });
         Ok(Self {
             sizes: order.iter().map(|&(size, _)| size).collect(),
-            // Weights that are all nothing say nothing about popularity.
+            // Weights that are all zero say nothing about popularity.
             weights: weights.filter(|all| all.iter().any(|&w| w > 1e-30)).map(|all| arrange(all, &order)),
             paths: paths.map(|all| arrange(all, &order)),
         })

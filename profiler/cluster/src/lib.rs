@@ -8,9 +8,9 @@ mod compare;
 mod corpus;
 mod factor;
 mod optimum;
-mod read;
 mod report;
 
-pub use corpus::{Cluster, Corpus, MAX_SIZE, Partition};
+pub use corpus::{Cluster, Corpus, Partition};
 pub use factor::{Factor, fewest_clusters};
 pub use optimum::{Objective, least_padding};
+pub use pacer_profiler::read::MAX_SIZE;

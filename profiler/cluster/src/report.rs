@@ -106,7 +106,7 @@ impl Summary<'_> {
         (head, [&self.score].into_iter().chain(&self.comparison).map(row).collect())
     }
 
-    /// The optimum at each power of two, beside where each scheme stands.
+    /// The optimum at each power of two, and a dot for each scheme.
     fn frontier(&self, objective: Objective) -> Result<Plot> {
         let point = |min_size: usize, score: &Score| {
             score.padding(objective).filter(|&padding| padding > 0.0).map(|p| (min_size as f64, 100.0 * p))

@@ -6,7 +6,7 @@ use std::path::Path;
 use clap::Parser;
 use pacer_abi::{Name, Schedule};
 use pacer_cluster::command::{Args, documents};
-use pacer_profiler::Map;
+use pacer_profiler::{Map, read};
 use serde_json::{Value, json};
 
 #[derive(Parser)]
@@ -143,4 +143,26 @@ fn each_file_fits_a_class_that_a_server_may_name() {
         assert_eq!(class.cells, u32::div_ceil(ceiling + 1024, 1160));
         assert!(default.may_name(&class) && default.cells >= class.cells);
     }
+}
+
+#[test]
+fn stray_bytes_matter_only_in_a_path_that_goes_into_a_map() {
+    let in_a_title = b"path;bytes;title\r/caf\xc3\xa9;1\xa0500;caf\xe9\r/b;70;x\r";
+    assert_eq!(ceilings(&run(in_a_title, "--min-size 1 --map @map").unwrap()), [70, 1500]);
+    for input in [&b"path,bytes\r\n\r\n/caf\xe9,1\r\n/caf\xe8,2"[..], b"# sizes\n\n1 /caf\xe9\n2 /caf\xe8\n"]
+    {
+        assert_eq!(ceilings(&run(input, "--min-size 1").unwrap()), [1, 2]);
+        let error = run(input, "--min-size 1 --map @map").unwrap_err();
+        assert!(error.contains("input: line 3: cannot decode") && error.contains("as UTF-8"), "{error}");
+    }
+}
+
+#[test]
+fn a_log_keeps_its_paths_beside_stray_bytes_and_names_one_that_it_leaves_out() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = b"::1 - - [t] \"GET /caf\xc3\xa9 HTTP/1.1\" 200 5 \"\xff\"\n::1 - - [t] \"GET /\xe9 HTTP/1.1\" 200 6\n";
+    fs::write(dir.path().join("log"), log).unwrap();
+    let objects = read::objects(&dir.path().join("log"), &read::Options::default()).unwrap();
+    assert_eq!(objects.paths, ["/caf\u{e9}"]);
+    assert!(objects.notes[1].contains("log: line 2: cannot decode"), "{:?}", objects.notes);
 }

@@ -3,12 +3,15 @@
 mod output;
 mod page;
 mod plot;
+pub mod read;
 mod rounding;
 mod webroot;
 mod wire;
 
 pub use indicatif::ProgressBar;
-pub use output::{Output, progress, spare, write_file};
+pub use output::{
+    Output, ignore_broken_pipe, progress, refuse_overwrite, refuse_overwrite as spare, write_file,
+};
 pub use pacer_config::{Map, classes_toml};
 pub use page::Page;
 pub use plot::Plot;

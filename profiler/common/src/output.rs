@@ -34,12 +34,13 @@ impl Output {
             write_file(path, page().html().as_bytes())?;
         }
         let text = if self.json { serde_json::to_string_pretty(value)? } else { text() };
-        match writeln!(io::stdout(), "{}", text.trim_end()) {
-            // A reader that has seen enough and left is no error.
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            _ => Ok(()),
-        }
+        Ok(ignore_broken_pipe(writeln!(io::stdout(), "{}", text.trim_end()))?)
     }
+}
+
+/// A pipe that its reader has closed, as `head` does, is no error.
+pub fn ignore_broken_pipe(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }
 
 /// A bar on standard error, shown only on a terminal, that clears itself when it is dropped.
@@ -51,7 +52,10 @@ pub fn progress(what: &str, total: u64) -> ProgressBar {
 }
 
 /// Fails if any of `outputs` is the file `input`, by whatever name.
-pub fn spare<'a>(input: &Path, outputs: impl IntoIterator<Item = &'a Option<PathBuf>>) -> Result<()> {
+pub fn refuse_overwrite<'a>(
+    input: &Path,
+    outputs: impl IntoIterator<Item = &'a Option<PathBuf>>,
+) -> Result<()> {
     let identity = |path: &Path| {
         path.metadata().ok().filter(|found| found.is_file()).map(|found| (found.dev(), found.ino()))
     };
@@ -62,7 +66,7 @@ pub fn spare<'a>(input: &Path, outputs: impl IntoIterator<Item = &'a Option<Path
     Ok(())
 }
 
-/// Replaces a file whole, or not at all. Only its owner can read it: it tells of a site's secrets.
+/// Replaces a file whole, or not at all. Only its owner can read it: it reveals a site's paths and sizes.
 pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
         // A link, a device or a pipe, such as /dev/stdout, must stay what it is.
@@ -71,9 +75,9 @@ pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
             return Ok(file.write_all(contents)?);
         }
         let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-        draft.write_all(contents)?;
-        draft.persist(path)?;
+        let mut temporary = tempfile::NamedTempFile::new_in(dir)?;
+        temporary.write_all(contents)?;
+        temporary.persist(path)?;
         Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
@@ -94,7 +98,7 @@ mod tests {
         write_file(&link, b"new")?;
         assert!(link.is_symlink());
         assert_eq!(fs::read(&file)?, b"new");
-        assert!(spare(&file, [&None, &Some(link)]).is_err());
-        spare(&file, [&Some(other)])
+        assert!(refuse_overwrite(&file, [&None, &Some(link)]).is_err());
+        refuse_overwrite(&file, [&Some(other)])
     }
 }

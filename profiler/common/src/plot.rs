@@ -13,7 +13,7 @@ const BOTTOM: f64 = 330.0;
 /// Okabe and Ito's palette, which readers with any colour vision can tell apart.
 const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];
 /// A series with more points is thinned evenly.
-const MOST_POINTS: usize = 4000;
+const MAX_POINTS: usize = 4000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Style {
@@ -105,7 +105,7 @@ impl Plot {
             self.series.iter().zip(COLOURS.iter().cycle()).enumerate()
         {
             let thinned =
-                points.iter().step_by(points.len().div_ceil(MOST_POINTS).max(1)).chain(points.last());
+                points.iter().step_by(points.len().div_ceil(MAX_POINTS).max(1)).chain(points.last());
             let mut path = String::new();
             for (x, y) in thinned.filter_map(|point| Some((x.place(point.0)?, y.place(point.1)?))) {
                 let _ = match style {

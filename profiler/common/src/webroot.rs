@@ -16,7 +16,7 @@ pub struct WebRoot {
 }
 
 impl WebRoot {
-    /// Follows links, as web servers do. Hidden files, such as `.git`, are seldom served and so hide nobody.
+    /// Follows links, as web servers do. Hidden files, such as `.git`, are seldom served, so they must not count towards a cluster.
     pub fn read(root: &Path) -> Result<Self> {
         let (mut found, mut hidden, mut broken) = (Self::default(), 0, 0);
         let bar = ProgressBar::new_spinner();

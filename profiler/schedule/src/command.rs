@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::value_parser;
 use pacer_abi::{MICROS, MILLIS};
-use pacer_profiler::{Output, classes_toml, progress, spare, write_file};
+use pacer_profiler::{Output, classes_toml, progress, refuse_overwrite, write_file};
 
 use crate::{Goal, Model, Profile, Recipe, Recording, report};
 
@@ -32,7 +32,7 @@ pub struct Args {
     /// How many microseconds before its slot a cell must be written
     #[arg(long, value_name = "MICROS", default_value_t = 2000, value_parser = value_parser!(u64).range(..=10_000_000))]
     lead: u64,
-    /// In a steady class, the milliseconds of silence that part one page load from the next
+    /// In a steady class, the milliseconds of silence that separate one page load from the next
     #[arg(long, value_name = "MILLIS", default_value_t = 1000, value_parser = value_parser!(u64).range(1..=3_600_000))]
     idle: u64,
     /// In a steady class, how many times as long as in the log the mean page load may take
@@ -44,7 +44,7 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
-    spare(&args.log, [&args.out, &args.output.report])?;
+    refuse_overwrite(&args.log, [&args.out, &args.output.report])?;
     let place = || format!("cannot profile {}", args.log.display());
     let recording = read(&args.log).with_context(place)?;
     let model = Model { capacity: recording.header.capacity, lead: args.lead * MICROS };
@@ -80,7 +80,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 fn read(path: &Path) -> Result<Recording> {
     let file = File::open(path)?;
     let bar = progress("reading", file.metadata()?.len());
-    Recording::read(BufReader::with_capacity(1 << 16, bar.wrap_read(file)))
+    Recording::read(BufReader::new(bar.wrap_read(file)))
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {

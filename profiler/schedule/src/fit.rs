@@ -11,7 +11,7 @@ use crate::{Model, Sample};
 const DELAYS: u64 = 96;
 /// How many times the spacing is doubled, at most.
 const DOUBLINGS: u32 = 10;
-/// A schedule with fewer cells is preferred if it is longer than the shortest by at most one part in this many.
+/// A schedule with fewer cells is preferred if it is longer than the shortest by at most 1/SLACK.
 const SLACK: u64 = 100;
 
 /// How to choose a schedule.
@@ -75,7 +75,7 @@ pub fn fit(
         let (Some(before), Some(mut class)) = (exchange(recorded, number), exchange(&classes, number)) else {
             continue;
         };
-        // Whoever could name this class still can.
+        // Each client class that could name this class must still be able to.
         let earliest = (0..classes.len())
             .filter(|&other| {
                 other == number || exchange(recorded, other).is_some_and(|c| c.may_name(&before))
@@ -90,7 +90,7 @@ pub fn fit(
         };
         class.delay = class.delay.max(earliest);
         if let Some(Slots { delay, spacing, cells }) = fitted {
-            (class.delay, class.spacing, class.cells) = (delay, spacing, narrow(cells));
+            (class.delay, class.spacing, class.cells) = (delay, spacing, saturate(cells));
         }
         let fitted = &mut classes[number];
         fitted.schedule = Schedule::Exchange(class);
@@ -108,26 +108,26 @@ pub(crate) fn cases<'a>(classes: &[Class], samples: &[&'a Sample], number: usize
         .collect()
 }
 
-/// The shortest schedule on which no more of the cases overrun than on `rival`.
-pub(crate) fn as_reliable_as(rival: Exchange, cases: &[Case<'_>], goal: &Goal) -> Option<Exchange> {
+/// The shortest schedule on which no more of the cases overrun than on `baseline`.
+pub(crate) fn as_reliable_as(baseline: Exchange, cases: &[Case<'_>], goal: &Goal) -> Option<Exchange> {
     let allowance =
-        cases.iter().filter(|(sample, client)| !goal.model.carries(sample, client, &rival)).count();
+        cases.iter().filter(|(sample, client)| !goal.model.carries(sample, client, &baseline)).count();
     let earliest = cases.iter().filter_map(|(_, client)| client.indicator_at).max().unwrap_or(0);
     let Slots { delay, spacing, cells } = shortest(cases, earliest, allowance, goal)?;
-    let class = Exchange { delay, spacing, cells: narrow(cells), ..rival };
+    let class = Exchange { delay, spacing, cells: saturate(cells), ..baseline };
     Class { schedule: Schedule::Exchange(class), ..Class::default() }.validate().ok().map(|()| class)
 }
 
 /// Sizes a client's request slots, and reads its indicator as early as half of the overrun rate allows.
 fn fit_request(client: &mut Exchange, samples: &[&Sample], goal: &Goal) {
     let Some(largest) = samples.iter().map(|sample| sample.request).max() else { return };
-    client.request_cells = narrow((largest + largest / 10) / goal.model.capacity + 1);
+    client.request_cells = saturate((largest + largest / 10) / goal.model.capacity + 1);
     let due = |sample: &&Sample| {
         Some((sample.indicator? + goal.model.lead).saturating_sub(goal.model.anchor(sample, client)))
     };
     let mut times: Vec<_> = samples.iter().filter_map(due).collect();
     let late = goal.allowance(times.len()).unwrap_or(0) / 2;
-    if let Some(time) = all_but(&mut times, late) {
+    if let Some(time) = upper_quantile(&mut times, late) {
         client.indicator_at = Some(time.next_multiple_of(MICROS));
     }
 }
@@ -156,8 +156,8 @@ fn percentiles(cases: &[Case<'_>], earliest: Nanos, goal: &Goal) -> Option<Slots
         most = most.max(model.cells(sample.response()));
     }
     let late = delays.len() / 100;
-    let delay = all_but(&mut delays, late)?;
-    let spacing = all_but(&mut gaps, usize::try_from(all_gaps / 10).ok()?).unwrap_or(0);
+    let delay = upper_quantile(&mut delays, late)?;
+    let spacing = upper_quantile(&mut gaps, usize::try_from(all_gaps / 10).ok()?).unwrap_or(0);
     Some(Slots {
         delay: delay.max(earliest).next_multiple_of(MICROS),
         spacing: spacing.max(goal.least_spacing).next_multiple_of(MICROS),
@@ -167,7 +167,7 @@ fn percentiles(cases: &[Case<'_>], earliest: Nanos, goal: &Goal) -> Option<Slots
 
 /// Tries delays and spacings, each with the fewest cells that let no more than `allowance` overrun.
 ///
-/// There is always room for the largest response: else one page would fail every time, not every page rarely.
+/// There is always room for the largest response: otherwise the overruns would all fall on one page, which would fail every time.
 fn shortest(cases: &[Case<'_>], earliest: Nanos, allowance: usize, goal: &Goal) -> Option<Slots> {
     let model = &goal.model;
     let whole = cases.iter().filter(|(sample, _)| !sample.censored);
@@ -176,7 +176,7 @@ fn shortest(cases: &[Case<'_>], earliest: Nanos, allowance: usize, goal: &Goal) 
         let mut needs: Vec<_> =
             cases.iter().filter_map(|(sample, client)| model.slots(sample, client, delay, spacing)).collect();
         let left = allowance.saturating_sub(cases.len() - needs.len());
-        Some(Slots { delay, spacing, cells: all_but(&mut needs, left)?.max(largest) })
+        Some(Slots { delay, spacing, cells: upper_quantile(&mut needs, left)?.max(largest) })
     };
     let tolerable = |tried: &[Slots]| {
         tried.iter().map(Slots::duration).min().map(|least| least.saturating_add(least / SLACK))
@@ -195,18 +195,18 @@ fn shortest(cases: &[Case<'_>], earliest: Nanos, allowance: usize, goal: &Goal) 
     }
     let limit = tolerable(&tried)?;
     let best = tried.into_iter().filter(|s| s.duration() <= limit).min_by_key(|s| (s.cells, s.duration()))?;
-    // A schedule that only just carries the slowest response so far would not carry the next record.
+    // A schedule that only just carries the slowest response so far would not carry a slightly slower one.
     let headroom = if allowance == 0 { (best.duration() / 10).next_multiple_of(MICROS) } else { 0 };
     Some(Slots { delay: best.delay + headroom, ..best })
 }
 
 /// The least value that no more than `above` of them exceed, if there are more than that.
-fn all_but(values: &mut [u64], above: usize) -> Option<u64> {
+fn upper_quantile(values: &mut [u64], above: usize) -> Option<u64> {
     let rank = values.len().checked_sub(above + 1)?;
     Some(*values.select_nth_unstable(rank).1)
 }
 
-/// A count that is too large stays so, for the class's own check to refuse.
-fn narrow(count: u64) -> u32 {
+/// A count that is too large becomes `u32::MAX`, which the class's validation refuses.
+fn saturate(count: u64) -> u32 {
     count.try_into().unwrap_or(u32::MAX)
 }

@@ -126,7 +126,7 @@ impl Fitter<'_> {
         Some((Class { name, schedule: Schedule::Steady(fitted) }, profile))
     }
 
-    /// The class with the fewest cells in a lease, of those that keep to the slowdown. The fastest always counts.
+    /// The class with the fewest cells in a lease, of those that keep to the slowdown. The fastest is always a candidate.
     fn fit(&self, loads: &[&Load]) -> Option<Steady> {
         let spacings = |recorded: Nanos| {
             let longer = |spacing: &Nanos| Some((spacing + spacing / 5).next_multiple_of(MICROS));
@@ -158,7 +158,7 @@ impl Fitter<'_> {
     /// Gives `class` the shortest lease that keeps to the rate.
     ///
     /// A lease that lapses while the server works on a request holds the answer back for a whole lease. So it
-    /// lingers for the server's longest `answer`, as far as a tenth more pays for.
+    /// lingers for the server's longest `answer`, but for at most a tenth of the longest load.
     fn leased(&self, class: Steady, mut times: Vec<Nanos>, answer: Nanos) -> Steady {
         let allowed = self.goal.allowance(times.len()).unwrap_or(0);
         let longest = *times.select_nth_unstable_by(allowed, |a, b| b.cmp(a)).1;

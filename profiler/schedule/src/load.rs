@@ -1,4 +1,4 @@
-//! Cutting the traffic of steady classes into loads: bursts of one tunnel's flows, parted by idle time.
+//! Cutting the traffic of steady classes into loads: bursts of one tunnel's flows, separated by idle time.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -83,7 +83,7 @@ impl Traffic {
     }
 
     /// The loads of a class, and how many other bursts it had: those that dropped records may have cut, and
-    /// those with bytes in one direction alone, such as the goodbye on an idle connection.
+    /// those with bytes in one direction alone, such as the close of an idle connection.
     pub fn loads(&self, header: &Header, class: usize, idle: Nanos) -> (Vec<Load>, usize) {
         let (mut loads, mut others) = (Vec::new(), 0);
         let Some(Steady { spacing, .. }) = steady(&header.classes, class) else { return (loads, others) };

@@ -11,17 +11,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
-use std::io::{BufRead, Read};
+use std::io::BufRead;
 
 use anyhow::{Context, Result, bail, ensure};
 use pacer_abi::{Calls, Class, Exchange, MAX_CLASSES, Name, Release, Schedule, Steady};
+use pacer_config::text::{self, Line, LineEnd, Lines};
 use pacer_core::{Record, Step};
 
 const VERSION: u64 = 1;
-const LONGEST_LINE: u64 = 1024;
-const MOST_RECORDS: u64 = 20_000_000;
+const MAX_LINE: u64 = 1024;
+const MAX_RECORDS: u64 = 20_000_000;
 /// No call moves more bytes than the largest window.
-const MOST_BYTES: u64 = 1 << 30;
+const MAX_BYTES: u64 = 1 << 30;
 
 const STEPS: [(Step, &str); 9] = [
     (Step::Open, "open"),
@@ -70,28 +71,18 @@ pub fn lines(records: &[Record]) -> String {
 }
 
 /// Reads a log, and hands each record to `each`. A last line that a crash cut short is left out.
-pub fn read(mut input: impl BufRead, mut each: impl FnMut(&Header, Record)) -> Result<Header> {
+pub fn read(input: impl BufRead, mut each: impl FnMut(&Header, Record)) -> Result<Header> {
     let mut reader = Reader::default();
-    let mut bytes = Vec::new();
-    for number in 1u64.. {
-        bytes.clear();
-        let length = input.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut bytes)? as u64;
-        if length == 0 {
-            break;
-        }
-        let is_whole = bytes.ends_with(b"\n");
+    let mut lines = Lines::new(text::decode(input), MAX_LINE);
+    while let Some(Line { number, bytes, end }) = lines.next_line()? {
         ensure!(
-            is_whole || length < LONGEST_LINE,
-            "line {number} is over {LONGEST_LINE} bytes long, or ends in a lone CR; give a log from `pacer serve --record`"
+            end != LineEnd::TooLong,
+            "line {number} is over {MAX_LINE} bytes long; give a log from `pacer serve --record`"
         );
-        ensure!(
-            !bytes.starts_with(b"\xff\xfe") && !bytes.starts_with(b"\xfe\xff"),
-            "UTF-16; save it as UTF-8"
-        );
-        match reader.line(&String::from_utf8_lossy(&bytes)) {
+        match reader.line(&text::lossy(bytes)) {
             Ok(Some(record)) => each(&reader.header, record),
             Ok(None) => {}
-            Err(_) if !is_whole && reader.records > 0 => {}
+            Err(_) if end == LineEnd::EndOfFile && reader.records > 0 => {}
             Err(error) => return Err(error.context(format!("line {number}"))),
         }
     }
@@ -108,7 +99,7 @@ struct Reader {
 
 impl Reader {
     fn line(&mut self, line: &str) -> Result<Option<Record>> {
-        let line = line.trim_start_matches('\u{feff}').split('#').next().unwrap_or_default();
+        let line = line.trim_start_matches(text::is_blank).split('#').next().unwrap_or_default();
         let words: Vec<_> = line.split_whitespace().collect();
         let is = str::eq_ignore_ascii_case;
         match words[..] {
@@ -150,11 +141,11 @@ impl Reader {
             Step::Open | Step::Indicator if record.value != u64::MAX => {
                 ensure!(record.value < self.header.classes.len() as u64, "the header has no class {value}");
             }
-            Step::Arrival | Step::Write => ensure!(record.value <= MOST_BYTES, "{value} is over 1 GiB"),
+            Step::Arrival | Step::Write => ensure!(record.value <= MAX_BYTES, "{value} is over 1 GiB"),
             _ => {}
         }
         self.records += 1;
-        ensure!(self.records <= MOST_RECORDS, "over {MOST_RECORDS} records; cut the log short with `head`");
+        ensure!(self.records <= MAX_RECORDS, "over {MAX_RECORDS} records; cut the log short with `head`");
         Ok(record)
     }
 }

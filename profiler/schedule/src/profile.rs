@@ -125,15 +125,15 @@ impl Profile {
                 fitted: exchange(&fitted, number)?.into(),
                 replay,
                 paper: paper.as_ref().map(|(class, unseen)| judge(*class, unseen, goal)),
-                replay_at_papers_rate: paper.and_then(|(rival, unseen)| {
+                replay_at_papers_rate: paper.and_then(|(baseline, unseen)| {
                     let seen = cases(by_paper.as_ref()?, &training, number);
-                    Some(judge(as_reliable_as(rival, &seen, goal)?, &unseen, goal))
+                    Some(judge(as_reliable_as(baseline, &seen, goal)?, &unseen, goal))
                 }),
             })
         };
         let classes: Vec<_> = (0..recorded.len()).filter_map(describe).collect();
         if leases.is_empty() && classes.iter().all(|class| class.censored == class.responses) {
-            bail!("{}", why_nothing(recording));
+            bail!("{}", explain_no_samples(recording));
         }
         let mut profile = Self {
             recipe,
@@ -146,14 +146,14 @@ impl Profile {
             warnings: Vec::new(),
             fitted,
         };
-        profile.warnings = profile.doubts(goal);
+        profile.warnings = profile.fit_warnings(goal);
         Ok(profile)
     }
 
-    fn doubts(&self, goal: &Goal) -> Vec<String> {
-        let mut doubts = Vec::new();
+    fn fit_warnings(&self, goal: &Goal) -> Vec<String> {
+        let mut fit_warnings = Vec::new();
         if self.dropped_records > 0 || self.incomplete > 0 {
-            doubts.push(format!(
+            fit_warnings.push(format!(
                 "left out {} exchanges that the log shows only in part; the server dropped {} records",
                 self.incomplete, self.dropped_records
             ));
@@ -161,43 +161,42 @@ impl Profile {
         let enough = 1_000_000u64.div_ceil(goal.overruns_ppm.max(1)) - 1;
         for LeaseProfile { name, loads, recorded, .. } in &self.leases {
             if goal.allowance(*loads).is_none() {
-                doubts.push(format!(
+                fit_warnings.push(format!(
                     "class `{name}` had {loads} page loads; record {enough} or more, each after a pause longer than \
                      --idle, to vouch for the overrun rate"
                 ));
             }
             if recorded.lease_ns.is_none() {
-                doubts
+                fit_warnings
                     .push(format!("class `{name}` now has a lease, which shows when each page load starts"));
             }
         }
         for (number, class) in self.fitted.iter().enumerate() {
             let (Some(schedule), name) = (exchange(&self.fitted, number), class.name) else { continue };
             match self.classes.iter().find(|class| class.number == number) {
-                None => {
-                    doubts.push(format!("class `{name}` had no responses, so it keeps its response slots"))
-                }
+                None => fit_warnings
+                    .push(format!("class `{name}` had no responses, so it keeps its response slots")),
                 Some(class) if class.censored > goal.allowance(class.responses).unwrap_or(0) => {
-                    doubts.push(format!(
+                    fit_warnings.push(format!(
                         "class `{name}` will miss the overrun rate: {} of its {} responses overran while they \
                          were recorded, so their needs are unknown; {EXTEND}",
                         class.censored, class.responses
                     ));
                 }
-                Some(class) if goal.allowance(class.responses).is_none() => doubts.push(format!(
+                Some(class) if goal.allowance(class.responses).is_none() => fit_warnings.push(format!(
                     "class `{name}` had {} responses; record {enough} or more to vouch for the overrun rate",
                     class.responses
                 )),
                 Some(_) => {}
             }
             if schedule.extend.is_some() {
-                doubts.push(format!(
+                fit_warnings.push(format!(
                     "class `{name}` still has overrun = \"extend\", which shows each overrun on the wire; \
                      remove it and `leak_budget` when profiling is over"
                 ));
             }
         }
-        doubts
+        fit_warnings
     }
 }
 
@@ -221,7 +220,7 @@ fn fit_leases(recording: &Recording, goal: &Goal, classes: &mut [Class]) -> Resu
 
 const EXTEND: &str = "record again with more `cells` and a longer `delay`, or with overrun = \"extend\"";
 
-fn why_nothing(recording: &Recording) -> String {
+fn explain_no_samples(recording: &Recording) -> String {
     if recording.samples.iter().any(|sample| sample.censored) {
         format!("every response overran, so none shows what it needs; {EXTEND}")
     } else if !recording.steady.is_empty() {

@@ -9,8 +9,8 @@ use crate::fit::cases;
 use crate::{ClassProfile, Lease, LeaseProfile, Model, Profile, Recording, Shape, Trial};
 
 /// The most classes with plots, and the most responses in one plot.
-const MOST_PLOTS: usize = 24;
-const MOST_DOTS: usize = 1500;
+const MAX_PLOTS: usize = 24;
+const MAX_DOTS: usize = 1500;
 
 const HEAD: [&str; 6] =
     ["schedule", "delay, ms", "spacing, ms", "cells", "duration, ms", "held-out overruns"];
@@ -52,20 +52,20 @@ pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> P
     for warning in &profile.warnings {
         page = page.paragraph(format!("Warning: {warning}."));
     }
-    for (place, class) in profile.classes.iter().enumerate() {
+    for (index, class) in profile.classes.iter().enumerate() {
         page = (page.heading(format!("Class {}", class.name)).paragraph(counts(class) + "."))
             .table(&HEAD, rows(class).map(Vec::from).collect());
-        if place < MOST_PLOTS {
+        if index < MAX_PLOTS {
             page = page.plot(&plot(profile, class, recording, model)).paragraph(
                 "A dot is a response: when its last byte was written, and its size. A line is what a schedule \
                  can still carry from that time on, so a response above it overruns.",
             );
         }
     }
-    for (place, class) in profile.leases.iter().enumerate() {
+    for (index, class) in profile.leases.iter().enumerate() {
         page = (page.heading(format!("Class {}", class.name)).paragraph(lease_counts(class) + "."))
             .table(&LEASE_HEAD, lease_rows(class, profile.cell_capacity).map(Vec::from).collect());
-        if place < MOST_PLOTS {
+        if index < MAX_PLOTS {
             page = page.plot(&lease_plot(class)).paragraph(
                 "A dot is a page load: how long it takes in the fitted class, and its size. One to the right of \
                  the line renews its lease.",
@@ -76,7 +76,7 @@ pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> P
 }
 
 fn lease_plot(class: &LeaseProfile) -> Plot {
-    let points = class.points.iter().step_by(class.loads.div_ceil(MOST_DOTS));
+    let points = class.points.iter().step_by(class.loads.div_ceil(MAX_DOTS));
     let dots: Vec<_> = points.map(|&(time, bytes)| (millis(time), bytes as f64 / 1e3)).collect();
     let top = dots.iter().map(|&(_, size)| size).fold(0.0, f64::max);
     let end = millis(class.fitted.lease_ns.unwrap_or(0).saturating_sub(class.fitted.linger_ns));
@@ -116,7 +116,7 @@ fn plot(profile: &Profile, class: &ClassProfile, recording: &Recording, model: &
     let cases = cases(&profile.fitted, &samples, class.number);
     let kilobytes = |bytes: u64| bytes as f64 / 1e3;
     let whole = cases.iter().filter(|(sample, _)| !sample.censored);
-    let dots = whole.step_by(cases.len().div_ceil(MOST_DOTS).max(1)).filter_map(|(sample, client)| {
+    let dots = whole.step_by(cases.len().div_ceil(MAX_DOTS).max(1)).filter_map(|(sample, client)| {
         let end = sample.writes.last()?.0.saturating_sub(model.anchor(sample, client));
         Some((millis(end), kilobytes(sample.response())))
     });

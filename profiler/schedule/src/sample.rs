@@ -63,10 +63,10 @@ pub struct Recording {
 impl Recording {
     /// Reads a log.
     pub fn read(input: impl BufRead) -> Result<Self> {
-        let mut cutter = Cutter::default();
-        let header = log::read(input, |header, record| cutter.take(header, record))?;
-        cutter.interrupt(&header);
-        Ok(Self { header, ..cutter.recording })
+        let mut splitter = Splitter::default();
+        let header = log::read(input, |header, record| splitter.take(header, record))?;
+        splitter.interrupt(&header);
+        Ok(Self { header, ..splitter.recording })
     }
 }
 
@@ -79,7 +79,7 @@ pub(crate) fn exchange(classes: &[Class], number: usize) -> Option<Exchange> {
 }
 
 #[derive(Default)]
-struct Cutter {
+struct Splitter {
     recording: Recording,
     /// Closed flows stay, because an anchor or an overrun can follow a close.
     flows: BTreeMap<u64, Flow>,
@@ -95,7 +95,7 @@ struct Flow {
     closed: bool,
 }
 
-impl Cutter {
+impl Splitter {
     fn take(&mut self, header: &Header, record: Record) {
         let class = usize::try_from(record.value).unwrap_or(usize::MAX);
         self.recording.steady.take(header, record);

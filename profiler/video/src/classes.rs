@@ -27,7 +27,7 @@ impl Plan {
         }
         // A manifest's size could name its video, so all of them share a class.
         let extra = corpus.extras.iter().map(|file| wire.cells(file.bytes)).max();
-        let counts = thin(&cells.iter().flatten().copied().chain(extra).collect(), MAX_CLASSES - 1);
+        let counts = limit_counts(&cells.iter().flatten().copied().chain(extra).collect(), MAX_CLASSES - 1);
         let round = |cells: u32| counts[counts.partition_point(|&count| count < cells)];
         cells.iter_mut().flatten().for_each(|cells| *cells = round(*cells));
 
@@ -43,7 +43,7 @@ impl Plan {
 }
 
 /// At most `most` of the counts, rising, so that rounding up to one of them grows a count by the least factor.
-fn thin(counts: &BTreeSet<u32>, most: usize) -> Vec<u32> {
+fn limit_counts(counts: &BTreeSet<u32>, most: usize) -> Vec<u32> {
     let within = |factor: f64| {
         let mut kept: Vec<u32> = Vec::new();
         for &count in counts.iter().rev() {

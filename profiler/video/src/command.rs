@@ -16,7 +16,7 @@ use crate::{Options, paper, read, search};
 pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
     let Options { min_size, wire, .. } = *options;
     ensure!(min_size > 0, "--min-size must be at least 1");
-    let corpus = read::corpus(input)?;
+    let corpus = read::corpus(input, options.map.is_some())?;
     let videos = corpus.videos.len();
     ensure!(
         min_size <= videos,

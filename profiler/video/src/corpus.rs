@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-pub(crate) const MOST_VIDEOS: usize = 5_000;
+pub(crate) const MAX_VIDEOS: usize = 5_000;
 /// The limit on videos times positions.
-pub(crate) const MOST_ENTRIES: usize = 10_000_000;
+pub(crate) const MAX_ENTRIES: usize = 10_000_000;
 /// Far above any class, and low enough that sums of sizes do not overflow.
-pub(crate) const MOST_BYTES: u64 = 1 << 36;
+pub(crate) const MAX_BYTES: u64 = 1 << 36;
 
 /// One response: a segment or a manifest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,8 +73,8 @@ impl Corpus {
     pub(crate) fn new(mut videos: Vec<Video>, extras: Vec<File>) -> Result<Self> {
         ensure!(!videos.is_empty(), "there are no segments to cluster");
         ensure!(
-            videos.len() <= MOST_VIDEOS,
-            "{} videos are above the limit of {MOST_VIDEOS}; cluster them in parts",
+            videos.len() <= MAX_VIDEOS,
+            "{} videos are above the limit of {MAX_VIDEOS}; cluster them in parts",
             videos.len()
         );
         videos.sort_by(|a, b| a.name.cmp(&b.name));
@@ -93,8 +93,8 @@ impl Corpus {
             positions = rung.end;
         }
         ensure!(
-            videos.len().saturating_mul(positions) <= MOST_ENTRIES,
-            "{} videos of up to {positions} segments are above the limit of {MOST_ENTRIES} for the two \
+            videos.len().saturating_mul(positions) <= MAX_ENTRIES,
+            "{} videos of up to {positions} segments are above the limit of {MAX_ENTRIES} for the two \
              multiplied; cluster long and short videos apart",
             videos.len()
         );

@@ -60,7 +60,7 @@ impl Costs {
     }
 }
 
-/// Sums over a cluster that price it, or it with one video changed, in one pass over the positions.
+/// Sums over a cluster that give its cost, or its cost with one video changed, in one pass over the positions.
 pub(crate) struct Envelope {
     top: Vec<f64>,
     /// The ceiling once a largest member has left.
@@ -90,7 +90,7 @@ impl Envelope {
         self.top.iter().zip(&self.weights).map(|(top, weight)| top * weight).sum::<f64>() - self.own
     }
 
-    /// The cost if a member left and another video joined. Either may be [`Row::nobody`].
+    /// The cost if a member left and another video joined. Either may be [`Row::empty`].
     pub(crate) fn cost_after(&self, leaves: &Row, joins: &Row) -> f64 {
         let at = |k: usize| {
             let rest = if leaves.sizes[k] < self.top[k] { self.top[k] } else { self.second[k] };
@@ -101,8 +101,8 @@ impl Envelope {
 }
 
 impl Row {
-    /// A video that changes no cost.
-    pub(crate) fn nobody(positions: usize) -> Self {
+    /// An empty video, which changes no cost.
+    pub(crate) fn empty(positions: usize) -> Self {
         let zeros = vec![0.0; positions];
         Self { sizes: zeros.clone(), weights: zeros, own: 0.0, length: 0, largest: 0, bytes: 0 }
     }
@@ -130,12 +130,12 @@ mod tests {
     fn envelopes_agree_with_the_definition() {
         for seed in 0..200 {
             let costs = Costs::new(&Corpus::random(seed, 4));
-            let (envelope, nobody) = (Envelope::new(&costs, &[0, 1, 2]), Row::nobody(costs.positions));
+            let (envelope, empty) = (Envelope::new(&costs, &[0, 1, 2]), Row::empty(costs.positions));
             for (quick, cluster) in [
                 (envelope.cost(), &[0, 1, 2][..]),
                 (envelope.cost_after(&costs.rows[0], &costs.rows[3]), &[1, 2, 3]),
-                (envelope.cost_after(&costs.rows[0], &nobody), &[1, 2]),
-                (envelope.cost_after(&nobody, &costs.rows[3]), &[0, 1, 2, 3]),
+                (envelope.cost_after(&costs.rows[0], &empty), &[1, 2]),
+                (envelope.cost_after(&empty, &costs.rows[3]), &[0, 1, 2, 3]),
             ] {
                 assert!((quick - costs.of(cluster)).abs() < 1e-9, "seed {seed}, {cluster:?}");
             }

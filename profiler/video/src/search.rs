@@ -11,11 +11,11 @@ use crate::padding::{Costs, Envelope, Row, sorted};
 
 const STEPS_PER_PAIR: usize = 30;
 /// Small corpora are cheap to search well.
-const FEWEST_STEPS: usize = 4_000;
+const MIN_STEPS: usize = 4_000;
 /// The limit on steps times positions, for one start.
-const MOST_WORK: usize = 400_000_000;
+const MAX_WORK: usize = 400_000_000;
 /// The first thresholds, as shares of the mean cost of a video.
-const HEATS: [f64; 2] = [0.1, 0.6];
+const START_THRESHOLDS: [f64; 2] = [0.1, 0.6];
 /// How far, in order of length and size, a near partner may be.
 const NEAR: u32 = 32;
 
@@ -37,13 +37,14 @@ pub(crate) fn improve(costs: &Costs, min_size: usize, paper: &[Cluster]) -> Vec<
     ];
     starts.dedup();
 
-    let steps = (STEPS_PER_PAIR * count * count).max(FEWEST_STEPS).min(MOST_WORK / costs.positions);
-    let bar = progress("Improving on them", (starts.len() * HEATS.len() * steps) as u64);
+    let steps = (STEPS_PER_PAIR * count * count).max(MIN_STEPS).min(MAX_WORK / costs.positions);
+    let bar = progress("Improving on them", (starts.len() * START_THRESHOLDS.len() * steps) as u64);
     let mut random = Rng::with_seed(0);
     let mut best = paper.to_vec();
     for start in &starts {
-        for heat in HEATS {
-            let found = Search::new(costs, min_size, start).run(&order, heat, steps, &mut random, &bar);
+        for start_threshold in START_THRESHOLDS {
+            let found =
+                Search::new(costs, min_size, start).run(&order, start_threshold, steps, &mut random, &bar);
             if costs.mean(&found) < costs.mean(&best) {
                 best = found;
             }
@@ -66,7 +67,7 @@ struct Search<'a> {
     priced: Vec<(Envelope, f64)>,
     /// Each video's cluster.
     homes: Vec<usize>,
-    nobody: Row,
+    empty: Row,
 }
 
 impl<'a> Search<'a> {
@@ -75,22 +76,15 @@ impl<'a> Search<'a> {
         for (home, cluster) in start.iter().enumerate() {
             cluster.iter().for_each(|&video| homes[video] = home);
         }
-        let priced = start.iter().map(|cluster| price(costs, cluster)).collect();
-        Self {
-            costs,
-            min_size,
-            clusters: start.to_vec(),
-            priced,
-            homes,
-            nobody: Row::nobody(costs.positions),
-        }
+        let priced = start.iter().map(|cluster| envelope_and_cost(costs, cluster)).collect();
+        Self { costs, min_size, clusters: start.to_vec(), priced, homes, empty: Row::empty(costs.positions) }
     }
 
     /// The best clusters on the way.
     fn run(
         mut self,
         order: &[usize],
-        heat: f64,
+        start_threshold: f64,
         steps: usize,
         random: &mut Rng,
         bar: &ProgressBar,
@@ -105,7 +99,7 @@ impl<'a> Search<'a> {
             let a = random.u32(..count);
             let reach = if random.bool() { NEAR } else { count };
             let b = random.u32(a.saturating_sub(reach)..count.min(a + reach));
-            let threshold = heat * least / f64::from(count) * left as f64 / steps as f64;
+            let threshold = start_threshold * least / f64::from(count) * left as f64 / steps as f64;
             total += self.step(order[a as usize], order[b as usize], random.bool(), threshold);
             if total < least {
                 least = total;
@@ -122,7 +116,7 @@ impl<'a> Search<'a> {
             return 0.0;
         }
         let swap = swap || self.clusters[from].len() == self.min_size;
-        let (goes, returns) = (&self.costs.rows[a], if swap { &self.costs.rows[b] } else { &self.nobody });
+        let (goes, returns) = (&self.costs.rows[a], if swap { &self.costs.rows[b] } else { &self.empty });
         let [(source, source_cost), (target, target_cost)] = [&self.priced[from], &self.priced[to]];
         let change =
             source.cost_after(goes, returns) + target.cost_after(returns, goes) - source_cost - target_cost;
@@ -134,7 +128,7 @@ impl<'a> Search<'a> {
             self.transfer(b, from);
         }
         for home in [from, to] {
-            self.priced[home] = price(self.costs, &self.clusters[home]);
+            self.priced[home] = envelope_and_cost(self.costs, &self.clusters[home]);
         }
         change
     }
@@ -146,7 +140,7 @@ impl<'a> Search<'a> {
     }
 }
 
-fn price(costs: &Costs, cluster: &[usize]) -> (Envelope, f64) {
+fn envelope_and_cost(costs: &Costs, cluster: &[usize]) -> (Envelope, f64) {
     let envelope = Envelope::new(costs, cluster);
     let cost = envelope.cost();
     (envelope, cost)

@@ -137,3 +137,16 @@ fn odd_tables_get_an_answer_or_a_reason() {
     assert_eq!(table(zeros, 2).unwrap().get(b"/a.ts").unwrap().as_str(), "c1");
     assert!(!recognises(folder.path()));
 }
+
+#[test]
+fn a_name_that_cannot_be_decoded_is_refused_only_where_it_makes_the_path() {
+    let dir = tempfile::tempdir().unwrap();
+    let input = dir.path().join("table.csv");
+    fs::write(&input, b"video,segment,bytes,path\rcaf\xe9,1,5,/a\rcaf\xe8,1,6,/b").unwrap();
+    assert!(cluster(&input, 2).unwrap().get(b"/b").is_some());
+    for table in [&b"video,segment,bytes\r\rcaf\xe9,1,5"[..], b"video,segment,bytes,path\r\ra,1,5,/caf%E9"] {
+        fs::write(&input, table).unwrap();
+        let error = cluster(&input, 1).unwrap_err();
+        assert!(error.contains("table.csv: line 3: ") && error.contains("UTF-8"), "{error}");
+    }
+}

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use pacer_config::text;
 use pacer_profiler::WebRoot;
 use percent_encoding::percent_decode_str;
 
 use super::{dash, hls};
-use crate::corpus::{Corpus, File, MOST_BYTES, Track, Video};
+use crate::corpus::{Corpus, File, MAX_BYTES, Track, Video};
 
 const MANIFESTS: &[&str] = &["mpd", "m3u8"];
 const MEDIA: &[&str] = &["m4s", "m4v", "m4a", "mp4", "ts", "aac", "webm", "cmfv", "cmfa", "vtt"];
@@ -35,20 +36,27 @@ impl<'a> Site<'a> {
     }
 
     pub(super) fn file(&self, path: &str) -> Result<File> {
-        let &bytes = self.sizes.get(path).with_context(|| {
-            format!("it lists {path:?}, which is not in the folder; add it, or name the site's root folder")
-        })?;
-        ensure!(bytes <= MOST_BYTES, "{path:?} is above the limit of 64 GiB for a segment");
+        let Some(&bytes) = self.sizes.get(path) else {
+            text::check_decoded(path)?;
+            bail!("it lists {path:?}, which is not in the folder; add it, or name the site's root folder");
+        };
+        ensure!(bytes <= MAX_BYTES, "{path:?} is above the limit of 64 GiB for a segment");
         Ok(File { path: path.into(), bytes })
     }
 
     pub(super) fn text(&self, file: &File) -> Result<String> {
-        super::text(&self.root.join(file.path.trim_start_matches('/')))
+        read_text(&self.root.join(file.path.trim_start_matches('/')))
     }
 
     fn with(&self, extensions: &[&str]) -> impl Iterator<Item = &String> {
         self.sizes.keys().filter(|path| has_extension(path, extensions))
     }
+}
+
+/// Reads a manifest or a table, in whose titles a stray byte does no harm.
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    let bytes = text::read_file(path, 256, "split it").map_err(|error| anyhow!(error.message))?;
+    Ok(text::lossy(&bytes).into())
 }
 
 fn has_extension(path: &str, extensions: &[&str]) -> bool {

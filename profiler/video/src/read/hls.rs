@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use m3u8_rs::{AlternativeMediaType, MediaPlaylist, Playlist};
+use pacer_config::text::is_blank;
 
 use super::folder::{RANGES, Site, Stream, resolve};
 use crate::corpus::{File, Kind, Track};
@@ -45,7 +46,8 @@ pub(super) fn read(site: &Site<'_>, manifest: &File) -> Result<Stream> {
 }
 
 fn parse(site: &Site<'_>, file: &File) -> Result<Playlist> {
-    let playlist = m3u8_rs::parse_playlist_res(format!("{}\n", site.text(file)?.trim()).as_bytes()).ok();
+    let playlist =
+        m3u8_rs::parse_playlist_res(format!("{}\n", site.text(file)?.trim_matches(is_blank)).as_bytes()).ok();
     playlist.ok_or_else(|| anyhow!("this is no HLS playlist; one starts with #EXTM3U"))
 }
 

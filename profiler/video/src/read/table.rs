@@ -3,42 +3,39 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use csv::{ReaderBuilder, StringRecord, Trim};
+use pacer_config::{text, units};
+use pacer_profiler::read::decode_path;
+use pacer_profiler::read::table::{self, DELIMITERS, Row, column_name, is_total};
 
-use crate::corpus::{File, Kind, MOST_BYTES, Track, Video};
+use crate::corpus::{File, Kind, MAX_BYTES, Track, Video};
 
 /// How many lines of title may come before the header.
-const MOST_TITLE: usize = 30;
+const MAX_TITLE: usize = 30;
 const VIDEO: &[&str] = &["video", "videoid", "videoname"];
 const SEGMENT: &[&str] = &["segment", "segmentnumber", "segmentindex", "chunk"];
 const BYTES: &[&str] = &["bytes", "size", "sizebytes"];
 const BITRATE: &[&str] = &["kbps", "bitrate", "bitratekbps", "bandwidth"];
 const PATH: &[&str] = &["path"];
-const TOTALS: &[&str] = &["total", "totals", "grand total", "sum"];
 
 pub(super) fn recognises(text: &str) -> bool {
     Header::find(text).is_some()
 }
 
-pub(super) fn read(text: &str) -> Result<Vec<Video>> {
+/// The videos, and the place of the first path that could not be decoded.
+pub(super) fn read(text: &str) -> Result<(Vec<Video>, Option<String>)> {
     ensure!(!text.trim().is_empty(), "the file is empty");
     let header = Header::find(text).context("found no header; start with `video,kbps,segment,bytes`")?;
     let columns = Columns::new(&header.names).with_context(|| format!("line {}", header.line))?;
     let mut rows = Rows::default();
-    let body = &text[header.end..];
-    for record in records(body, header.delimiter) {
-        let record = record?;
-        if record.iter().all(str::is_empty) || names(&record) == header.names {
-            continue;
+    for row in table::rows(&text.as_bytes()[header.end..], header.delimiter) {
+        let Row { line, cells } = row?;
+        let line = header.line + line;
+        if names(&cells) != header.names {
+            rows.add(&columns, line, &cells).with_context(|| format!("line {line}"))?;
         }
-        rows.add(&columns, &record).with_context(|| {
-            // A record's position is before any empty lines that precede it.
-            let (byte, line) = record.position().map_or((0, 1), |at| (at.byte(), at.line()));
-            let rest = body.bytes().skip(byte.try_into().unwrap_or(0));
-            format!("line {}", header.line + line + rest.take_while(|&b| b == b'\n').count() as u64)
-        })?;
     }
-    rows.videos.into_iter().map(|(name, tracks)| video(name, tracks)).collect()
+    let videos = rows.videos.into_iter().map(|(name, tracks)| video(name, tracks));
+    Ok((videos.collect::<Result<_>>()?, rows.undecodable))
 }
 
 struct Header {
@@ -52,15 +49,12 @@ struct Header {
 impl Header {
     fn find(text: &str) -> Option<Self> {
         let mut end = 0;
-        for (content, line) in text.split_inclusive('\n').take(MOST_TITLE + 1).zip(1..) {
+        for (content, line) in text.split_inclusive('\n').take(MAX_TITLE + 1).zip(1..) {
             end += content.len();
-            for delimiter in *b",;\t|" {
-                let Some(Ok(record)) = records(content, delimiter).next() else { continue };
-                let names = names(&record);
-                if [VIDEO, SEGMENT]
-                    .iter()
-                    .all(|known| names.iter().any(|name| known.contains(&name.as_str())))
-                {
+            for delimiter in DELIMITERS {
+                let names = names(&table::cells(content, delimiter));
+                let has = |known: &[&str]| names.iter().any(|name| known.contains(&name.as_str()));
+                if has(VIDEO) && has(SEGMENT) {
                     return Some(Self { names, delimiter, line, end });
                 }
             }
@@ -69,15 +63,8 @@ impl Header {
     }
 }
 
-fn records(text: &str, delimiter: u8) -> impl Iterator<Item = csv::Result<StringRecord>> {
-    let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
-    builder.from_reader(text.as_bytes()).into_records()
-}
-
-/// In lower case, with letters and digits only.
-fn names(record: &StringRecord) -> Vec<String> {
-    record.iter().map(|name| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")).collect()
+fn names(cells: &[String]) -> Vec<String> {
+    cells.iter().map(|cell| column_name(cell)).collect()
 }
 
 struct Columns {
@@ -117,16 +104,17 @@ type Tracks = BTreeMap<u64, BTreeMap<u64, File>>;
 struct Rows {
     videos: BTreeMap<String, Tracks>,
     paths: HashSet<String>,
+    undecodable: Option<String>,
 }
 
 impl Rows {
-    fn add(&mut self, columns: &Columns, record: &StringRecord) -> Result<()> {
+    fn add(&mut self, columns: &Columns, line: u64, cells: &[String]) -> Result<()> {
         ensure!(
-            record.iter().skip(columns.width).all(str::is_empty),
+            cells.len() <= columns.width,
             "the row has more fields than the header; quote any value that holds the separator"
         );
         let field = |column: usize, what: &str| {
-            let value = record.get(column).filter(|value| !value.is_empty());
+            let value = cells.get(column).filter(|value| !value.is_empty());
             value.with_context(|| format!("`{what}` is missing; fill it in, or remove the row"))
         };
         let number = |column, what: &str| {
@@ -137,17 +125,21 @@ impl Rows {
         let name = field(columns.video, "video")?;
         let bitrate = columns.bitrate.map(|column| number(column, "kbps")).transpose()?;
         let (segment, bytes) = (number(columns.segment, "segment")?, number(columns.bytes, "bytes")?);
-        ensure!(bytes <= MOST_BYTES, "{bytes} bytes is above the limit of 64 GiB for a segment");
-        let path = match (columns.path, bitrate) {
+        ensure!(bytes <= MAX_BYTES, "{bytes} bytes is above the limit of 64 GiB for a segment");
+        let (path, decoded) = match (columns.path, bitrate) {
             (Some(column), _) => {
                 let path = field(column, "path")?;
                 ensure!(!path.contains("://"), "`path` is {path:?}; leave out the scheme and the host");
-                let path = percent_encoding::percent_decode_str(path).decode_utf8_lossy();
-                format!("/{}", path.trim_start_matches("./").trim_start_matches('/'))
+                let decoded = decode_path(path);
+                let path = decoded.as_deref().unwrap_or(path);
+                (format!("/{}", path.trim_start_matches("./").trim_start_matches('/')), decoded.map(drop))
             }
-            (None, Some(bitrate)) => format!("/{name}/{bitrate}/{segment}"),
-            (None, None) => format!("/{name}/{segment}"),
+            (None, Some(bitrate)) => (format!("/{name}/{bitrate}/{segment}"), text::check_decoded(name)),
+            (None, None) => (format!("/{name}/{segment}"), text::check_decoded(name)),
         };
+        if let Err(error) = decoded {
+            self.undecodable.get_or_insert_with(|| format!("line {line}: {error}"));
+        }
         let track = self.videos.entry(name.into()).or_default().entry(bitrate.unwrap_or(0)).or_default();
         ensure!(
             track.insert(segment, File { path: path.clone(), bytes }).is_none(),
@@ -161,7 +153,7 @@ impl Rows {
 fn video(name: String, tracks: Tracks) -> Result<Video> {
     let one_row = tracks.values().map(BTreeMap::len).sum::<usize>() == 1;
     ensure!(
-        !(one_row && TOTALS.contains(&name.to_lowercase().trim_end_matches(':'))),
+        !(one_row && (is_total(&name) || name.trim_end_matches(':').eq_ignore_ascii_case("totals"))),
         "the row of {name:?} looks like a total; remove it, or rename the video"
     );
     let track = |(bitrate, segments): (u64, BTreeMap<u64, File>)| {
@@ -174,35 +166,31 @@ fn video(name: String, tracks: Tracks) -> Result<Video> {
     Ok(Video { name, tracks })
 }
 
-/// A whole number, perhaps in groups of three or with zero decimals. `1.000` could be either, so it is refused.
+/// A whole number with no unit. `1.2E+05` is refused: the spreadsheet that wrote it may have rounded it down.
 fn whole(text: &str) -> Option<u64> {
     if let Some((mantissa, exponent)) = text.split_once(['e', 'E']) {
-        // A spreadsheet that shows fewer digits than the number has may have rounded it down.
-        let (units, decimals) = mantissa.split_once(['.', ','])?;
-        let (digits, rest) = decimals.split_at_checked(exponent.parse().ok()?)?;
-        return rest.bytes().all(|digit| digit == b'0').then(|| [units, digits].concat().parse().ok())?;
+        mantissa.split_once(['.', ','])?.1.get(..exponent.parse().ok()?)?;
     }
-    let text = [".0", ".00", ",0", ",00"].iter().find_map(|zeros| text.strip_suffix(zeros)).unwrap_or(text);
-    let groups: Vec<&str> = match text.matches('.').count() {
-        0 | 1 => text.split([',', ' ', '\'', '\u{2019}', '\u{a0}', '\u{202f}']).collect(),
-        _ => text.split('.').collect(),
-    };
-    let grouped = (1..=3).contains(&groups[0].len()) && groups[1..].iter().all(|group| group.len() == 3);
-    (groups.len() == 1 || grouped).then(|| groups.concat().parse().ok())?
+    units::size(text, &[("", 1)]).ok()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::read::decode;
+
+    fn read_bytes(bytes: impl AsRef<[u8]>) -> (Vec<Video>, Option<String>) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        read(&crate::read::folder::read_text(file.path()).unwrap()).unwrap()
+    }
 
     #[test]
     fn a_spreadsheet_reads_like_a_clean_file() {
         let clean = read("video,kbps,segment,bytes\na,500,1,1200\na,500,2,0\n").unwrap();
-        assert_eq!(clean[0].tracks[0].segments[0], File { path: "/a/500/1".into(), bytes: 1200 });
+        assert_eq!(clean.0[0].tracks[0].segments[0], File { path: "/a/500/1".into(), bytes: 1200 });
         let saved = "\u{feff}Sizes\r\n\r\nSegment;Size (bytes);VIDEO;Kbps;\r\n2;0,0; a ;5,00E+02;\r\n;;;;\r\n1;1 200;\"a\";500;";
-        assert_eq!(read(&decode(saved.into())).unwrap(), clean);
-        assert_eq!(read(&decode(saved.encode_utf16().flat_map(u16::to_le_bytes).collect())).unwrap(), clean);
+        assert_eq!(read_bytes(saved), clean);
+        assert_eq!(read_bytes(saved.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), clean);
     }
 
     #[test]

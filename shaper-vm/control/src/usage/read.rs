@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{self, BufReader};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use chrono::{NaiveDate, NaiveTime};
+use pacer_config::text::{self, Line, LineEnd, Lines};
 
 use super::store::TORN;
 use super::{EXTENSION, Record, Time, Usage};
@@ -53,11 +54,11 @@ impl fmt::Display for Flaw<'_> {
     }
 }
 
-/// What each tenant used in a period. A bad line goes to `complain`, and the rest are still read.
+/// What each tenant used in a period. A bad line goes to `report_flaw`, and the rest are still read.
 pub fn total(
     directory: &Path,
     period: Period,
-    mut complain: impl FnMut(Flaw<'_>),
+    mut report_flaw: impl FnMut(Flaw<'_>),
 ) -> Result<BTreeMap<String, Usage>> {
     let mut days = days(directory).with_context(|| {
         format!("cannot read {}; has `pacer shaper run` run with this file?", directory.display())
@@ -74,7 +75,7 @@ pub fn total(
                 *totals.entry(record.tenant).or_default() += added;
             }
         };
-        read(&path, count, &mut complain).with_context(|| format!("cannot read {}", path.display()))?;
+        read(&path, count, &mut report_flaw).with_context(|| format!("cannot read {}", path.display()))?;
     }
     Ok(totals)
 }
@@ -90,30 +91,26 @@ fn days(directory: &Path) -> io::Result<Vec<NaiveDate>> {
     Ok(days)
 }
 
-fn read(path: &Path, mut count: impl FnMut(Record), complain: &mut impl FnMut(Flaw<'_>)) -> io::Result<()> {
-    let mut file = BufReader::new(File::open(path)?);
-    let mut bytes = Vec::new();
-    for line in 1.. {
-        bytes.clear();
-        let length = file.by_ref().take(MAX_LINE).read_until(b'\n', &mut bytes)? as u64;
-        let ended = bytes.ends_with(b"\n");
-        if length == MAX_LINE && !ended {
-            file.skip_until(b'\n')?;
-            complain(Flaw { path, line, damage: Some("this line is too long for a usage record") });
+fn read(
+    path: &Path,
+    mut count: impl FnMut(Record),
+    report_flaw: &mut impl FnMut(Flaw<'_>),
+) -> io::Result<()> {
+    // Records are checksummed bytes, so they are not decoded first.
+    let mut lines = Lines::new(BufReader::new(File::open(path)?), MAX_LINE);
+    while let Some(Line { number: line, bytes, end }) = lines.next_line()? {
+        if end == LineEnd::TooLong {
+            report_flaw(Flaw { path, line, damage: Some("this line is too long for a usage record") });
             continue;
         }
-        let text = String::from_utf8_lossy(&bytes);
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = text::lossy(bytes);
+        let text = text.trim_matches(text::is_blank);
         // Lines that end in a bare CR run together, and must not pass for one unfinished write.
-        let torn = (!ended || text.ends_with(TORN)) && !text.contains('\r');
+        let torn = (end == LineEnd::EndOfFile || text.ends_with(TORN)) && !text.contains('\r');
         match Record::parse(text.trim_end_matches(TORN)) {
             Ok(record) => count(record),
             Err(_) if text.is_empty() => {}
-            Err(why) => complain(Flaw { path, line, damage: (!torn).then_some(why) }),
-        }
-        // The writer may be in the middle of this line, and the rest of it is not a line of its own.
-        if !ended {
-            break;
+            Err(why) => report_flaw(Flaw { path, line, damage: (!torn).then_some(why) }),
         }
     }
     Ok(())

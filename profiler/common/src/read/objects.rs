@@ -1,25 +1,18 @@
-//! Reads objects from a directory, a list, a table or an access log, and tells these apart by content.
+//! What every reader of objects takes and returns.
 
-mod list;
-mod log;
-mod number;
-mod table;
-mod text;
-
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_profiler::WebRoot;
-
-use crate::Corpus;
-use text::Text;
+use pacer_config::text;
+use percent_encoding::percent_decode_str;
 
 /// How to read the input.
 #[derive(Clone, Debug, Default, PartialEq, Eq, clap::Args)]
 #[group(id = "reading")]
 #[command(next_help_heading = "The input")]
-pub(crate) struct Options {
+pub struct Options {
     /// How often each object is fetched: a CSV of paths and weights, or a list in the order of the sizes
     #[arg(long, value_name = "FILE")]
     pub weights: Option<PathBuf>,
@@ -39,77 +32,37 @@ pub(crate) struct Options {
 
 /// What a file is read for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+pub(super) enum Role {
     Sizes,
     Weights,
 }
 
-/// A file's rows. A column that it lacks is empty.
+/// A site's objects, by column. A column that the input lacks is empty.
 #[derive(Default)]
-struct Rows {
-    sizes: Vec<u64>,
-    weights: Vec<f64>,
-    paths: Vec<String>,
-    unweighted: usize,
+pub struct Objects {
+    /// In bytes.
+    pub sizes: Vec<u64>,
+    /// How often each is fetched.
+    pub weights: Vec<f64>,
+    /// Percent-encoded paths, or URLs.
+    pub paths: Vec<String>,
+    /// The place of the first path that could not be decoded, and the fix. No map can be made then.
+    pub undecodable: Option<String>,
     /// What was left out or assumed.
-    notes: Vec<String>,
+    pub notes: Vec<String>,
 }
 
-/// Reads a corpus. The notes say what was left out or assumed.
-pub(crate) fn corpus(input: &Path, options: &Options) -> Result<(Corpus, Vec<String>)> {
-    let named = || input.display().to_string();
-    let mut rows = file(input, Role::Sizes, options).with_context(named)?;
-    rows.merge_repeats();
-    if let Some(path) = &options.weights {
-        file(path, Role::Weights, options)
-            .and_then(|weights| rows.weigh(weights))
-            .with_context(|| path.display().to_string())?;
-    }
-    let Rows { sizes, weights, paths, notes, .. } = rows;
-    let corpus =
-        Corpus::new(sizes, (!weights.is_empty()).then_some(weights), (!paths.is_empty()).then_some(paths));
-    Ok((corpus.with_context(named)?, notes))
-}
-
-fn file(path: &Path, role: Role, options: &Options) -> Result<Rows> {
-    let rows = if path.is_dir() {
-        let WebRoot { files, notes } = WebRoot::read(path)?;
-        let (paths, sizes) = files.into_iter().map(|(path, size)| (path.replace('%', "%25"), size)).unzip();
-        Rows { sizes, paths, notes, ..Rows::default() }
-    } else {
-        let text = Text::open(path)?;
-        let named = [&options.size_column, &options.path_column].iter().any(|column| column.is_some());
-        if text.head().lines().any(log::is_entry) {
-            log::read(text, options.keep_query)?
-        } else if let Some(delimiter) = table::delimiter(text.head()) {
-            table::read(text, delimiter, role, options)?
-        } else if role == Role::Sizes
-            && (named || options.weights.is_none() && options.weight_column.is_some())
-        {
-            table::read(text, b',', role, options)?
-        } else {
-            list::read(text, role)?
+impl Objects {
+    /// Adds the path of the object on `line`.
+    pub(super) fn push_path(&mut self, line: u64, path: &str) {
+        if let Err(error) = decode_path(path) {
+            self.undecodable.get_or_insert_with(|| format!("line {line}: {error}"));
         }
-    };
-    let (count, what) = match role {
-        Role::Sizes => (rows.sizes.len(), "sizes"),
-        Role::Weights => (rows.weights.len(), "weights"),
-    };
-    let notes: String = rows.notes.iter().map(|note| format!(" ({note})")).collect();
-    ensure!(
-        count > 0,
-        "found no {what}{notes}; expected files, a number on each line, a CSV or an access log"
-    );
-    ensure!(
-        rows.paths.is_empty() || rows.paths.len() == count,
-        "only some lines have a path; give all or none"
-    );
-    Ok(rows)
-}
+        self.paths.push(path.to_owned());
+    }
 
-impl Rows {
-    /// A path is one object however often it is listed, or it could make up a crowd by itself.
-    fn merge_repeats(&mut self) {
+    /// A path is one object however often it is listed, or it could fill a cluster by itself.
+    pub(super) fn merge_repeats(&mut self) {
         let mut seen = HashMap::with_capacity(self.paths.len());
         let mut keep = Vec::with_capacity(self.paths.len());
         for (i, path) in self.paths.iter().enumerate() {
@@ -133,7 +86,7 @@ impl Rows {
     }
 
     /// Takes weights by path or, where a file has no paths, by position.
-    fn weigh(&mut self, mut other: Self) -> Result<()> {
+    pub(super) fn weigh(&mut self, mut other: Self) -> Result<()> {
         self.notes.append(&mut other.notes);
         if other.paths.is_empty() || self.paths.is_empty() {
             let (weights, sizes) = (other.weights.len(), self.sizes.len());
@@ -169,19 +122,20 @@ fn retain<T>(column: &mut Vec<T>, keep: &[bool]) {
 /// What the spellings of one path have in common.
 fn key(path: &str) -> Vec<u8> {
     let path = without_origin(path);
-    percent_encoding::percent_decode_str(path.strip_prefix("./").unwrap_or(path).trim_start_matches('/'))
-        .collect()
+    percent_decode_str(path.strip_prefix("./").unwrap_or(path).trim_start_matches('/')).collect()
 }
 
 /// A URL's path and query. Anything else stays as it is.
-pub(crate) fn without_origin(url: &str) -> &str {
+pub fn without_origin(url: &str) -> &str {
     match url.strip_prefix("http://").or(url.strip_prefix("https://")) {
         Some(rest) => rest.find('/').map_or("/", |slash| &rest[slash..]),
         None => url,
     }
 }
 
-/// Whether a row with this label sums up the others, as in a spreadsheet or from `wc`.
-fn is_total(label: &str) -> bool {
-    ["total", "sum", "grand total"].iter().any(|word| label.trim_end_matches(':').eq_ignore_ascii_case(word))
+/// Undoes the percent-encoding of a path from a file, and fails unless the result is UTF-8.
+pub fn decode_path(path: &str) -> Result<Cow<'_, str>> {
+    text::check_decoded(path)?;
+    let decoded = percent_decode_str(path).decode_utf8().ok();
+    decoded.with_context(|| format!("the path {path:?} is not UTF-8; leave it out of the input"))
 }

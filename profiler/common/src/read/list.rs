@@ -1,46 +1,51 @@
 //! A number on each line, alone or beside a path, as from `wc -c` or `find -printf`.
 
 use anyhow::Result;
+use pacer_config::text::is_blank;
 
-use super::text::{Text, decode};
-use super::{Role, Rows, is_total, number};
+use super::input::Input;
+use super::number;
+use super::objects::{Objects, Role};
+use super::table::is_total;
 
 /// The most lines of title and header above the numbers.
 const PREAMBLE: usize = 5;
 
-pub(super) fn read(text: Text, role: Role) -> Result<Rows> {
-    let mut rows = Rows::default();
+pub(super) fn read(input: Input, role: Role) -> Result<Objects> {
+    let mut objects = Objects::default();
     // Among bare numbers, `12 kB` is a mistake and not a file named `kB`.
-    let lines = || text.head().lines().map(str::trim);
+    let lines = || input.head.lines().map(str::trim);
     let with_paths = lines().filter(|line| split(line).is_some()).count()
         > lines().filter(|line| number::is_numeric(line)).count();
-    text.each_line(|line| {
+    input.each_line(|line_number, line| {
         if let (Role::Sizes, Some(size)) = (role, number::plain(line)) {
-            rows.sizes.push(size);
+            objects.sizes.push(size);
             return Ok(());
         }
-        let line = decode(line);
-        let line = line.trim_matches(|c: char| c.is_whitespace() || "\",;\u{feff}\u{1a}".contains(c));
+        let line = line.trim_matches(|c| is_blank(c) || "\",;".contains(c));
         let (value, path) = match split(line) {
             Some((value, path)) if with_paths || is_total(path) => (value, Some(path)),
             _ => (line, None),
         };
-        let above = rows.sizes.is_empty() && rows.weights.is_empty() && rows.notes.len() < PREAMBLE;
+        let in_preamble =
+            objects.sizes.is_empty() && objects.weights.is_empty() && objects.notes.len() < PREAMBLE;
         if line.is_empty() {
             return Ok(());
         }
-        if above && value.starts_with(char::is_alphabetic) || path.is_some_and(is_total) {
-            rows.notes.push(format!("left out the line {}", number::quoted(line)));
+        if in_preamble && value.starts_with(char::is_alphabetic) || path.is_some_and(is_total) {
+            objects.notes.push(format!("left out the line {}", number::quoted(line)));
             return Ok(());
         }
         match role {
-            Role::Sizes => rows.sizes.push(number::size(value)?),
-            Role::Weights => rows.weights.push(number::weight(value)?),
+            Role::Sizes => objects.sizes.push(number::size(value)?),
+            Role::Weights => objects.weights.push(number::weight(value)?),
         }
-        rows.paths.extend(path.map(str::to_owned));
+        if let Some(path) = path {
+            objects.push_path(line_number, path);
+        }
         Ok(())
     })?;
-    Ok(rows)
+    Ok(objects)
 }
 
 /// The number and the path of a line that has both, in either order.

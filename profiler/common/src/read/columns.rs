@@ -1,13 +1,12 @@
-//! CSV and its relatives, with or without a header.
-
-use std::io::Read;
+//! A table of objects, with or without a header: finds its delimiter, and which column is which.
 
 use anyhow::{Context, Result, bail, ensure};
-use csv::{ByteRecord, Reader, ReaderBuilder};
+use pacer_config::text::is_blank;
 
+use super::input::Input;
 use super::number::{self, is_numeric, quoted};
-use super::text::{Text, decode};
-use super::{Options, Role, Rows, is_total};
+use super::objects::{Objects, Options, Role};
+use super::table::{self, DELIMITERS, column_name, is_total};
 
 /// Names of columns, the likeliest first, in lower case and without punctuation.
 const SIZES: &[&str] =
@@ -23,61 +22,60 @@ const SAMPLE: usize = 50;
 
 type Row = Vec<String>;
 
-/// The delimiter that parts the most of the first rows into cells with a number, if it does so for at
+/// The delimiter that splits the most of the first rows into cells with a number, if it does so for at
 /// least as many rows as are a number alone.
 pub(super) fn delimiter(head: &str) -> Option<u8> {
     let filled = |row: &Row| row.iter().filter(|cell| !cell.is_empty()).count();
-    let parted = |delimiter| {
+    let split_rows = |delimiter| {
         let rows = sample(head, delimiter);
         rows.iter().filter(|row| filled(row) > 1 && row.iter().any(|cell| is_numeric(cell))).count()
     };
     let lines = || head.lines().map(str::trim).filter(|line| !line.is_empty()).take(SAMPLE);
     // `1,234` could be either. It is a number if another line shows that there is only one column.
     let whole = lines().filter(|line| is_numeric(line)).count();
-    let one_column = lines().any(|line| number::plain(line.as_bytes()).is_some());
+    let one_column = lines().any(|line| number::plain(line).is_some());
     let (rows, delimiter) =
-        b",|;\t".iter().map(|&byte| (parted(byte), byte)).max_by_key(|&(rows, _)| rows)?;
+        DELIMITERS.into_iter().map(|byte| (split_rows(byte), byte)).max_by_key(|&(rows, _)| rows)?;
     (rows > 0 && 3 * rows >= lines().count().saturating_sub(3) && !(one_column && whole > rows))
         .then_some(delimiter)
 }
 
-pub(super) fn read(text: Text, delimiter: u8, role: Role, options: &Options) -> Result<Rows> {
-    let sample = sample(text.head(), delimiter);
+pub(super) fn read(input: Input, delimiter: u8, role: Role, options: &Options) -> Result<Objects> {
+    let sample = sample(&input.head, delimiter);
     let layout = Layout::find(&sample, role, options)?;
-    let mut rows = Rows::default();
+    let mut objects = Objects::default();
     let titles = sample.iter().take(layout.skip - usize::from(!layout.header.is_empty()));
-    rows.notes.extend(titles.map(|row| format!("left out the line {}", quoted(&row.join(" ")))));
+    objects.notes.extend(titles.map(|row| format!("left out the line {}", quoted(&row.join(" ")))));
 
-    let mut reader = reader(text.into_reader(), delimiter);
-    let (mut record, mut seen) = (ByteRecord::new(), 0);
-    while reader.read_byte_record(&mut record)? {
-        let Some(row) = cells(&record) else { continue };
+    let (mut seen, mut unweighted) = (0, 0);
+    for row in table::rows(input.stream, delimiter) {
+        let table::Row { line, cells } = row?;
+        let Some(row) = clean(cells) else { continue };
         seen += 1;
         if seen > layout.skip && row != layout.header {
             let place = || format!("row {seen}, which starts with {}", quoted(&row[0]));
-            layout.take(&row, &mut rows).with_context(place)?;
+            layout.take(line, &row, &mut objects, &mut unweighted).with_context(place)?;
         }
     }
-    if rows.unweighted > 0 {
-        rows.notes.push(format!("weights that are empty or -1, taken as never fetched: {}", rows.unweighted));
+    if unweighted > 0 {
+        objects.notes.push(format!("weights that are empty or -1, taken as never fetched: {unweighted}"));
     }
-    Ok(rows)
-}
-
-fn reader<R: Read>(stream: R, delimiter: u8) -> Reader<R> {
-    ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(stream)
+    Ok(objects)
 }
 
 fn sample(head: &str, delimiter: u8) -> Vec<Row> {
-    let records = reader(head.as_bytes(), delimiter).into_byte_records();
-    records.map_while(Result::ok).filter_map(|record| cells(&record)).take(SAMPLE).collect()
+    table::rows(head.as_bytes(), delimiter)
+        .flatten()
+        .filter_map(|row| clean(row.cells))
+        .take(SAMPLE)
+        .collect()
 }
 
-/// A record's cells, without empty ones at its end, unless it is blank or a comment.
-fn cells(record: &ByteRecord) -> Option<Row> {
-    let clean =
-        |cell| decode(cell).trim_matches(|c: char| c.is_whitespace() || c == '"' || c == '\u{1a}').into();
-    let mut row: Row = record.iter().map(clean).collect();
+/// Drops the quotes of cells that had a space before them. `None` for a comment or a Markdown fence.
+fn clean(mut row: Row) -> Option<Row> {
+    for cell in row.iter_mut().filter(|cell| cell.contains('"')) {
+        *cell = cell.trim_matches(|c| is_blank(c) || c == '"').into();
+    }
     while row.pop_if(|cell| cell.is_empty()).is_some() {}
     let first = row.first()?;
     let comment = first.starts_with('#') && (first.len() > 1 || row.len() == 1);
@@ -104,19 +102,19 @@ impl Layout {
         let header = above.filter(|row| row.len() > 1 || first.len() == 1).cloned().unwrap_or_default();
         let width = first.len().max(header.len());
         let column = |chosen: Option<&String>, names: &[&str]| -> Result<Option<usize>> {
-            let named = |name: &str| header.iter().position(|cell| simple(cell) == name);
+            let named = |name: &str| header.iter().position(|cell| column_name(cell) == name);
             let Some(chosen) = chosen else { return Ok(names.iter().find_map(|name| named(name))) };
             let numbered = chosen.parse::<usize>().ok().filter(|n| (1..=width).contains(n)).map(|n| n - 1);
-            let found = numbered.or_else(|| named(&simple(chosen)));
+            let found = numbered.or_else(|| named(&column_name(chosen)));
             found
                 .map(Some)
                 .with_context(|| format!("there is no column {chosen:?}; the header is {header:?}"))
         };
         let unnamed = |i: usize| header.get(i).is_none_or(|name| name.is_empty() || is_numeric(name));
 
-        let (sizes, here) = (role == Role::Sizes, role == Role::Weights || options.weights.is_none());
+        let (sizes, weights) = (role == Role::Sizes, role == Role::Weights || options.weights.is_none());
         let mut size = column(options.size_column.as_ref().filter(|_| sizes), SIZES)?;
-        let mut weight = column(options.weight_column.as_ref().filter(|_| here), WEIGHTS)?;
+        let mut weight = column(options.weight_column.as_ref().filter(|_| weights), WEIGHTS)?;
         let path = column(options.path_column.as_ref().filter(|_| sizes), PATHS)?.or_else(|| {
             (0..first.len()).find(|&i| {
                 let cell = &first[i];
@@ -146,31 +144,31 @@ impl Layout {
         }
         let size = size.filter(|_| sizes);
         if let Some(name) = size.and_then(|i| header.get(i)) {
-            let other = OTHER_UNITS.iter().any(|unit| simple(name).ends_with(unit));
+            let other = OTHER_UNITS.iter().any(|unit| column_name(name).ends_with(unit));
             ensure!(!other, "the column {name:?} is not in bytes; convert it, and name it `bytes`");
         }
-        Ok(Self { skip, header, width, size, weight: weight.filter(|_| here), path })
+        Ok(Self { skip, header, width, size, weight: weight.filter(|_| weights), path })
     }
 
-    fn take(&self, row: &Row, rows: &mut Rows) -> Result<()> {
+    fn take(&self, line: u64, row: &Row, objects: &mut Objects, unweighted: &mut usize) -> Result<()> {
         let cell = |i: usize| row.get(i).map_or("", String::as_str);
         if row.iter().find(|cell| !cell.is_empty()).is_some_and(|label| is_total(label)) {
-            rows.notes.push(format!("left out the line {}", quoted(&row.join(" "))));
+            objects.notes.push(format!("left out the line {}", quoted(&row.join(" "))));
             return Ok(());
         }
         ensure!(row.len() <= self.width, "it has too many cells; put quotes around any that holds a comma");
         if let Some(i) = self.size {
-            rows.sizes.push(number::size(cell(i))?);
+            objects.sizes.push(number::size(cell(i))?);
         }
         if let Some(i) = self.weight {
-            // Exports mark a count that they lack in either way.
+            // Exports write an unknown count as an empty cell or as -1.
             let unknown = matches!(cell(i), "" | "-1");
-            rows.unweighted += usize::from(unknown);
-            rows.weights.push(if unknown { 0.0 } else { number::weight(cell(i))? });
+            *unweighted += usize::from(unknown);
+            objects.weights.push(if unknown { 0.0 } else { number::weight(cell(i))? });
         }
         if let Some(i) = self.path {
             ensure!(!cell(i).is_empty(), "it has no path; add one, or remove the row");
-            rows.paths.push(cell(i).to_owned());
+            objects.push_path(line, cell(i));
         }
         Ok(())
     }
@@ -179,7 +177,8 @@ impl Layout {
 /// The first row of data: after a header that we know, or else the first with a number.
 fn data_start(sample: &[Row]) -> Option<usize> {
     let has_number = |row: &Row| row.iter().any(|cell| is_numeric(cell));
-    let known = |cell: &String| [SIZES, WEIGHTS, PATHS].iter().any(|names| names.contains(&&*simple(cell)));
+    let known =
+        |cell: &String| [SIZES, WEIGHTS, PATHS].iter().any(|names| names.contains(&&*column_name(cell)));
     // pandas numbers the columns that have no name: `,0` or `,0,1`.
     let numbered = |row: &Row| {
         let names = row.iter().skip_while(|cell| cell.is_empty());
@@ -191,8 +190,4 @@ fn data_start(sample: &[Row]) -> Option<usize> {
         None => sample.iter().position(has_number)?,
     };
     (start < sample.len()).then_some(start)
-}
-
-fn simple(name: &str) -> String {
-    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
