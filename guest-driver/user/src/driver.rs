@@ -1,6 +1,6 @@
 //! Runs the guest core in this process: one lock around it, and one task that polls it.
 //!
-//! Streams only copy bytes under the lock and nudge the task, so all the reads and writes of one
+//! Streams only copy bytes under the lock and wake the task, so all the reads and writes of one
 //! turn of the scheduler share a single poll, and a single ring of the doorbell.
 
 use std::collections::HashMap;
@@ -9,34 +9,21 @@ use std::future::poll_fn;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 
-use pacer_abi::{Entry, Leak, Ledger, Traffic};
-use pacer_core::{Counters, Error, FlowId, Limits, Storage};
+use pacer_abi::{Entry, Leak, Ledger};
+use pacer_core::{Error, FlowId, Limits, Storage};
 use pacer_hosted::{Attachment, Mapping, Shaper};
+use tokio::task::coop;
 
-use crate::cadence::Cadence;
-use crate::clock::{self, Alarm, Signal};
+use crate::clock::{self, Timer};
 use crate::error::io_error;
-use crate::journal::Journal;
+use crate::notices::NoticeLog;
+use crate::poll_interval::PollInterval;
+use crate::readiness::Signal;
+use crate::status::Status;
 
 pub(crate) type Guest = pacer_core::Guest<Mapping, Heap>;
-
-/// A snapshot of one listener or client.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Status {
-    /// Whether a live shaper is on the other side of the region.
-    pub attached: bool,
-    /// What the present shaper has sent and received, up to 50 ms ago. An observer knows as much.
-    pub traffic: Traffic,
-    /// What the guest has done. These depend on secrets, so keep them from the provider.
-    pub counters: Counters,
-    /// The events that may have told an observer something, the guest's and the shaper's together.
-    pub ledger: Ledger,
-    /// The state of the shaper, if it runs in this process.
-    pub shaper: Option<pacer_hosted::Status>,
-}
 
 /// Gives the core its tables from the heap.
 pub(crate) struct Heap;
@@ -57,7 +44,7 @@ impl Storage for Heap {
 pub(crate) enum Topic {
     /// Any change in this flow.
     Flow(FlowId),
-    /// A new flow, a notice, or the shaper taking the configuration.
+    /// A new flow, a notice, or the shaper installing the configuration.
     Endpoint,
 }
 
@@ -68,66 +55,66 @@ pub(crate) struct Driver {
 
 pub(crate) struct State {
     pub guest: Guest,
-    pub journal: Journal,
+    pub notices: NoticeLog,
     /// Whether a listener is there to take new flows. If not, they are reset.
     pub accepting: bool,
-    pub cadence: Cadence,
-    link: Link,
+    pub poll_interval: PollInterval,
+    fds: ShaperFds,
     shaper: Option<Shaper>,
     /// What earlier shapers had in their ledgers: a restart does not undo a leak.
     past_leaks: Ledger,
-    alarm: Alarm,
+    timer: Timer,
     waiters: HashMap<Topic, Vec<Waker>>,
-    /// Absent once the task has been nudged and has yet to run.
+    /// Absent once the task has been woken and has yet to run.
     task: Option<Waker>,
     /// Whether the shaper had the configuration at the last poll.
     configured: bool,
     /// The count of broken invariants at the last warning.
     warned_at: u64,
     /// Every handle is gone: the task ends when the closed flows have been delivered.
-    orphaned: bool,
-    /// The task is gone, so nothing will ever move again.
+    handles_dropped: bool,
+    /// The task has ended, so no flow can make progress.
     stopped: bool,
 }
 
 /// The descriptors that come with a region.
-struct Link {
-    /// Without one, the task polls at its [`Cadence`].
+struct ShaperFds {
+    /// Without one, the task polls at its [`PollInterval`].
     wake: Option<Signal>,
     doorbell: Option<File>,
     address: SocketAddr,
 }
 
-impl Link {
+impl ShaperFds {
     fn open(attachment: Attachment) -> io::Result<(Self, Mapping)> {
         let Attachment { region, wake, doorbell, address } = attachment;
-        let link =
+        let fds =
             Self { wake: wake.map(Signal::new).transpose()?, doorbell: doorbell.map(File::from), address };
-        Ok((link, Mapping::new(region)?))
+        Ok((fds, Mapping::new(region)?))
     }
 }
 
 impl Driver {
     /// Spawns the task on the current runtime. `shaper` is kept running for as long as the task.
     pub(crate) fn spawn(attachment: Attachment, shaper: Option<Shaper>) -> io::Result<Arc<Self>> {
-        let (link, region) = Link::open(attachment)?;
+        let (fds, region) = ShaperFds::open(attachment)?;
         let state = Arc::new(Mutex::new(State {
             guest: Guest::new(region, Heap, Limits::default()).ok_or(io::ErrorKind::OutOfMemory)?,
-            journal: Journal::default(),
+            notices: NoticeLog::default(),
             accepting: false,
-            cadence: Cadence::new(&[]),
-            link,
+            poll_interval: PollInterval::new(&[]),
+            fds,
             shaper,
             past_leaks: Ledger::default(),
-            alarm: Alarm::new()?,
+            timer: Timer::new()?,
             waiters: HashMap::new(),
             task: None,
             configured: false,
             warned_at: 0,
-            orphaned: false,
+            handles_dropped: false,
             stopped: false,
         }));
-        let task = Task(Arc::clone(&state));
+        let task = TaskGuard(Arc::clone(&state));
         tokio::spawn(async move {
             if let Err(error) = poll_fn(|cx| lock(&task.0).drive(cx)).await {
                 tracing::error!("the guest driver stopped: {error}");
@@ -138,15 +125,15 @@ impl Driver {
     }
 
     /// For calls that leave the core with nothing new to do.
-    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
-        look(&lock(&self.state))
+    pub(crate) fn inspect<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        read(&lock(&self.state))
     }
 
-    /// Makes a call that never waits, and has the task follow it up.
+    /// Makes a call that never waits, and wakes the task to poll the core.
     pub(crate) fn call<T>(&self, call: impl FnOnce(&mut State) -> Result<T, Error>) -> io::Result<T> {
         let mut state = lock(&self.state);
         state.check_running()?;
-        state.nudge();
+        state.wake_task();
         call(&mut state).map_err(io_error)
     }
 
@@ -168,7 +155,7 @@ impl Driver {
                 Poll::Pending
             }
             result => {
-                state.nudge();
+                state.wake_task();
                 Poll::Ready(result.map_err(io_error))
             }
         }
@@ -180,7 +167,7 @@ impl Driver {
     }
 
     pub(crate) fn reattach(&self, attachment: Attachment) -> io::Result<()> {
-        let (link, region) = Link::open(attachment)?;
+        let (fds, region) = ShaperFds::open(attachment)?;
         self.call(|state| {
             let before = state.guest.ledger();
             state.guest.replace_region(region);
@@ -190,13 +177,13 @@ impl Driver {
                 let count = before.count.saturating_sub(after.count);
                 state.past_leaks.add(leak, Entry { count, bits: before.bits.saturating_sub(after.bits) });
             }
-            state.link = link;
+            state.fds = fds;
             Ok(())
         })
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {
-        self.inspect(|state| state.link.address)
+        self.inspect(|state| state.fds.address)
     }
 
     pub(crate) fn status(&self) -> io::Result<Status> {
@@ -217,8 +204,41 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
-        state.orphaned = true;
-        state.nudge();
+        state.handles_dropped = true;
+        state.wake_task();
+    }
+}
+
+/// One flow of a driver.
+pub(crate) struct Flow {
+    pub driver: Arc<Driver>,
+    pub id: FlowId,
+}
+
+impl Flow {
+    /// Spends the task's budget as tokio's sockets do, so that a busy stream lets the driver run.
+    pub(crate) fn poll<T>(
+        &self,
+        cx: &mut Context<'_>,
+        call: impl FnOnce(&mut Guest, FlowId) -> Result<T, Error>,
+    ) -> Poll<io::Result<T>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let result =
+            ready!(self.driver.poll(cx, Topic::Flow(self.id), |state| call(&mut state.guest, self.id)));
+        budget.made_progress();
+        Poll::Ready(result)
+    }
+
+    pub(crate) fn close(&self, abort: bool) {
+        // This fails only if the driver has stopped, and the peer learns of that as a reset.
+        let _ = self.driver.call(|state| {
+            if abort {
+                state.guest.abort(self.id);
+            }
+            state.guest.close(self.id);
+            state.wake(Topic::Flow(self.id));
+            Ok(())
+        });
     }
 }
 
@@ -228,7 +248,7 @@ impl State {
         self.waiters.remove(&topic).into_iter().flatten().for_each(Waker::wake);
     }
 
-    fn nudge(&mut self) {
+    fn wake_task(&mut self) {
         if let Some(task) = self.task.take() {
             task.wake();
         }
@@ -241,14 +261,14 @@ impl State {
         Ok(())
     }
 
-    /// The task's body. Each signal is taken before the poll that answers it, so none is missed.
+    /// The task's body. Each signal is cleared before the poll that handles it, so none is missed.
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(wake) = &self.link.wake {
+        if let Some(wake) = &self.fds.wake {
             while wake.poll(cx)?.is_ready() {}
         }
-        while self.alarm.poll(cx)?.is_ready() {}
+        while self.timer.poll(cx)?.is_ready() {}
         self.advance()?;
-        if self.orphaned && self.guest.counters().open_flows == 0 {
+        if self.handles_dropped && self.guest.counters().open_flows == 0 {
             return Poll::Ready(Ok(()));
         }
         self.task = Some(cx.waker().clone());
@@ -258,12 +278,12 @@ impl State {
     fn advance(&mut self) -> io::Result<()> {
         let now = clock::now();
         let mut deadline = self.guest.poll(now);
-        if self.link.wake.is_none() && self.guest.is_attached() {
-            deadline = deadline.min(now + self.cadence.period(self.guest.is_idle()));
+        if self.fds.wake.is_none() && self.guest.is_attached() {
+            deadline = deadline.min(now + self.poll_interval.period(self.guest.is_idle()));
         }
-        self.alarm.ring_by(deadline)?;
+        self.timer.expire_by(deadline)?;
         if self.guest.take_doorbell()
-            && let Some(doorbell) = &mut self.link.doorbell
+            && let Some(doorbell) = &mut self.fds.doorbell
         {
             doorbell.write_all(&1u64.to_ne_bytes())?;
         }
@@ -276,10 +296,10 @@ impl State {
         while let Some(flow) = self.guest.poll_ready() {
             self.wake(Topic::Flow(flow));
         }
-        let mut noticed = false;
+        let mut had_notice = false;
         while let Some(notice) = self.guest.poll_notice() {
-            noticed = true;
-            self.journal.record(notice);
+            had_notice = true;
+            self.notices.record(notice);
         }
         while !self.accepting
             && let Some(flow) = self.guest.accept()
@@ -288,7 +308,7 @@ impl State {
             self.guest.close(flow);
         }
         let was_configured = std::mem::replace(&mut self.configured, self.guest.is_configured());
-        if noticed || self.guest.can_accept() || self.configured != was_configured {
+        if had_notice || self.guest.can_accept() || self.configured != was_configured {
             self.wake(Topic::Endpoint);
         }
         Ok(())
@@ -296,9 +316,9 @@ impl State {
 }
 
 /// Fails every handle when the task ends, as it does when its runtime shuts down.
-struct Task(Arc<Mutex<State>>);
+struct TaskGuard(Arc<Mutex<State>>);
 
-impl Drop for Task {
+impl Drop for TaskGuard {
     fn drop(&mut self) {
         let mut state = lock(&self.0);
         state.stopped = true;
@@ -310,7 +330,7 @@ impl Drop for Task {
     }
 }
 
-/// The core does not panic, so a poisoned lock means that a log subscriber did, between its calls.
+/// The core does not panic, so a poisoned lock means that a log subscriber did, between calls into the core.
 fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
     state.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -23,23 +23,32 @@
 //! Each listener and client spawns one task, which hands cells to the shaper before their slots.
 //! Blocking that task's thread never changes the wire, but it can make a response late, and a late
 //! response is reset. Tunnels, overruns and failures are logged through `tracing`.
+//!
+//! Without the default feature `hosted` no shaper is linked, and listeners and clients use `/dev/pacerN`.
 
-mod cadence;
+mod class_table;
 mod client;
+#[cfg(feature = "hosted")]
 mod clock;
+#[cfg(feature = "hosted")]
 mod driver;
 mod error;
-mod journal;
 mod kernel;
 mod listener;
-mod roster;
+mod notices;
+#[cfg(feature = "hosted")]
+mod poll_interval;
+mod readiness;
+mod status;
 mod stream;
 
 pub use pacer_abi::{Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
-pub use pacer_config::{Config, FileError, ShaperConfig, key, table};
+#[cfg(feature = "hosted")]
+pub use pacer_config::{Config, ShaperConfig};
+pub use pacer_config::{FileError, key, load_classes, table};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
-pub use crate::client::{Client, TunnelState};
-pub use crate::driver::Status;
+pub use crate::client::Client;
 pub use crate::listener::Listener;
+pub use crate::status::{Status, TunnelState};
 pub use crate::stream::Stream;

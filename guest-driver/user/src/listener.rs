@@ -1,39 +1,43 @@
 //! The server's end.
 
-use std::future::poll_fn;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pacer_abi::{Class, Key, MAX_KEYS};
-use pacer_config::Config;
 use pacer_core::{Error, Record, TunnelInfo};
-use pacer_hosted::Attachment;
 use tokio::sync::Mutex;
+#[cfg(feature = "hosted")]
+use {
+    crate::driver::{self, Driver, State, Topic},
+    crate::poll_interval::PollInterval,
+    pacer_config::Config,
+    pacer_hosted::Attachment,
+    std::{future::poll_fn, net::UdpSocket, sync::Arc},
+};
 
-use crate::cadence::Cadence;
-use crate::driver::{Driver, State, Status, Topic};
+use crate::class_table::ClassTable;
 use crate::error::io_error;
 use crate::kernel;
-use crate::roster::Roster;
-use crate::stream::Stream;
+use crate::status::Status;
+use crate::stream::{Flow, Stream};
 
 /// Accepts flows from every client that holds one of its keys.
 ///
 /// After a drop, new flows are reset and accepted ones carry on.
 pub struct Listener {
     core: Core,
-    /// Held throughout a change of either.
-    installed: Mutex<(Roster, Vec<Key>)>,
+    /// The installed classes and keys, locked throughout a reconfiguration.
+    installed: Mutex<(ClassTable, Vec<Key>)>,
 }
 
-/// How often a new configuration's progress is looked at.
-const GLANCE: Duration = Duration::from_millis(10);
+/// How often to check whether the shaper has installed a new configuration.
+const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 /// Where a listener's guest core runs.
 enum Core {
+    #[cfg(feature = "hosted")]
     Local(Arc<Driver>),
     Kernel(kernel::Listener),
 }
@@ -43,24 +47,26 @@ impl Core {
     async fn install(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
         self.take_refusal()?;
         match self {
+            #[cfg(feature = "hosted")]
             Self::Local(driver) => driver.call(|state| {
                 // Tunnels keep the classes that they started with.
-                state.cadence = state.cadence.min(Cadence::new(classes));
+                state.poll_interval = state.poll_interval.min(PollInterval::new(classes));
                 state.guest.configure(classes, keys)
             })?,
             Self::Kernel(listener) => listener.configure(classes, keys)?,
         }
         while self.is_installing()? {
-            tokio::time::sleep(GLANCE).await;
+            tokio::time::sleep(POLL_PERIOD).await;
         }
         // A refusal is an event, which the guest reads at its next poll.
-        tokio::time::sleep(GLANCE).await;
+        tokio::time::sleep(POLL_PERIOD).await;
         self.take_refusal()?
             .map_or(Ok(()), |refusal| Err(io::Error::new(io::ErrorKind::InvalidInput, refusal)))
     }
 
     fn is_installing(&self) -> io::Result<bool> {
         match self {
+            #[cfg(feature = "hosted")]
             Self::Local(driver) => {
                 driver.call(|state| Ok(state.guest.is_attached() && !state.guest.is_configured()))
             }
@@ -70,9 +76,10 @@ impl Core {
 
     fn take_refusal(&self) -> io::Result<Option<String>> {
         match self {
+            #[cfg(feature = "hosted")]
             Self::Local(driver) => {
                 driver.flush()?;
-                driver.call(|state| Ok(state.journal.refusal.take()))
+                driver.call(|state| Ok(state.notices.refusal.take()))
             }
             Self::Kernel(listener) => Ok(listener.take_refusal()),
         }
@@ -84,12 +91,14 @@ impl Listener {
     ///
     /// The shaper then shares the application's address space and allocator, and stops when it
     /// stops. To keep the two apart, run the shaper elsewhere and use [`Listener::attach`].
+    #[cfg(feature = "hosted")]
     pub async fn bind(address: SocketAddr, config: &Config, keys: &[Key]) -> io::Result<Self> {
         let (shaper, attachment) = config.shaper.start(UdpSocket::bind(address)?)?;
         Self::configure(Driver::spawn(attachment, Some(shaper))?, &config.classes, keys).await
     }
 
     /// Listens through a shaper that is already running. Returns once it has the classes and keys.
+    #[cfg(feature = "hosted")]
     pub async fn attach(attachment: Attachment, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
         Self::configure(Driver::spawn(attachment, None)?, classes, keys).await
     }
@@ -97,26 +106,24 @@ impl Listener {
     /// Listens through the kernel driver, such as `/dev/pacer0`. Returns once its shaper has the classes and
     /// keys, which takes `CAP_NET_ADMIN`. Flows then keep moving while this process is stopped.
     pub async fn device(path: impl AsRef<Path>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Ok(Self::new(
-            Core::Kernel(kernel::Listener::open(path.as_ref(), classes, keys).await?),
-            classes,
-            keys,
-        ))
+        let listener = kernel::Listener::open(path.as_ref(), classes, keys).await?;
+        Ok(Self::new(Core::Kernel(listener), classes, keys))
     }
 
     fn new(core: Core, classes: &[Class], keys: &[Key]) -> Self {
-        Self { core, installed: Mutex::new((Roster::new(classes), keys.to_vec())) }
+        Self { core, installed: Mutex::new((ClassTable::new(classes), keys.to_vec())) }
     }
 
+    #[cfg(feature = "hosted")]
     async fn configure(driver: Arc<Driver>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
         driver.call(|state| {
             state.accepting = true;
-            state.cadence = Cadence::new(classes);
+            state.poll_interval = PollInterval::new(classes);
             state.guest.configure(classes, keys)
         })?;
         let listener = Self::new(Core::Local(Arc::clone(&driver)), classes, keys);
         poll_fn(|cx| {
-            driver.poll(cx, Topic::Endpoint, |state| match state.journal.refusal.take() {
+            driver.poll(cx, Topic::Endpoint, |state| match state.notices.refusal.take() {
                 Some(refusal) => Ok(Err(io::Error::new(io::ErrorKind::InvalidInput, refusal))),
                 None if state.guest.is_configured() => Ok(Ok(())),
                 None => Err(Error::WouldBlock),
@@ -135,21 +142,22 @@ impl Listener {
         if keys.len() > MAX_KEYS {
             return Err(io_error(Error::TooMany));
         }
-        let (old_classes, old_keys) = &mut *self.installed.lock().await;
-        let classes = old_classes.next(classes, Instant::now())?;
+        let (old_table, old_keys) = &mut *self.installed.lock().await;
+        let table = old_table.next(classes, Instant::now())?;
         // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
-        if classes.places() != old_classes.places()
-            && let Err(error) = self.core.install(&classes.places(), old_keys).await
+        if table.classes() != old_table.classes()
+            && let Err(error) = self.core.install(&table.classes(), old_keys).await
         {
-            self.core.install(&old_classes.places(), old_keys).await?;
+            self.core.install(&old_table.classes(), old_keys).await?;
             return Err(error);
         }
-        (*old_classes, *old_keys) = (classes, keys.to_vec());
-        self.core.install(&old_classes.places(), keys).await
+        (*old_table, *old_keys) = (table, keys.to_vec());
+        self.core.install(&old_table.classes(), keys).await
     }
 
     /// Moves to a new shaper after the old one has died. Open flows are reset; classes, keys,
     /// counters and the ledger are kept.
+    #[cfg(feature = "hosted")]
     pub fn reattach(&self, attachment: Attachment) -> io::Result<()> {
         match &self.core {
             Core::Local(driver) => driver.reattach(attachment),
@@ -163,16 +171,15 @@ impl Listener {
     /// This is safe to cancel: no flow is lost.
     pub async fn accept(&self) -> io::Result<(Stream, TunnelInfo)> {
         loop {
-            let stream = match &self.core {
+            let stream = Stream::new(match &self.core {
+                #[cfg(feature = "hosted")]
                 Core::Local(driver) => {
                     let accept = |state: &mut State| state.guest.accept().ok_or(Error::WouldBlock);
-                    Stream::new(
-                        Arc::clone(driver),
-                        poll_fn(|cx| driver.poll(cx, Topic::Endpoint, accept)).await?,
-                    )
+                    let id = poll_fn(|cx| driver.poll(cx, Topic::Endpoint, accept)).await?;
+                    Flow::Local(driver::Flow { driver: Arc::clone(driver), id })
                 }
-                Core::Kernel(listener) => Stream::in_kernel(listener.accept().await?),
-            };
+                Core::Kernel(listener) => Flow::Kernel(listener.accept().await?),
+            });
             match stream.tunnel().filter(|tunnel| tunnel.key != u32::MAX) {
                 Some(tunnel) => return Ok((stream, tunnel)),
                 // Its tunnel ended while it waited in the queue, or is about to: its key has been revoked.
@@ -184,6 +191,7 @@ impl Listener {
     /// The UDP address that clients dial. A kernel driver is not told it, and gives `0.0.0.0:0`.
     pub fn local_addr(&self) -> SocketAddr {
         match &self.core {
+            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.local_addr(),
             Core::Kernel(_) => SocketAddr::from(([0; 4], 0)),
         }
@@ -192,6 +200,7 @@ impl Listener {
     /// The bytes of payload in each of the shaper's cells, or `None` while there is no shaper.
     pub fn payload_size(&self) -> Option<usize> {
         match &self.core {
+            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.inspect(|state| state.guest.payload_size()),
             Core::Kernel(listener) => listener.payload_size(),
         }
@@ -200,6 +209,7 @@ impl Listener {
     /// The traffic, the counters and the leak ledger so far.
     pub fn status(&self) -> io::Result<Status> {
         match &self.core {
+            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.status(),
             Core::Kernel(listener) => listener.status(),
         }
@@ -209,6 +219,7 @@ impl Listener {
     /// [`take_trace`](Self::take_trace), or stops it with 0. The trace holds exactly what Pacer hides.
     pub fn start_trace(&self, records: usize) -> io::Result<()> {
         match &self.core {
+            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.call(|state| state.guest.start_trace(records)),
             Core::Kernel(listener) => listener.start_trace(records),
         }
@@ -217,6 +228,7 @@ impl Listener {
     /// The records of the trace since the last call.
     pub fn take_trace(&self) -> io::Result<Vec<Record>> {
         match &self.core {
+            #[cfg(feature = "hosted")]
             Core::Local(driver) => {
                 driver.call(|state| Ok(std::iter::from_fn(|| state.guest.poll_trace()).collect()))
             }
@@ -225,6 +237,7 @@ impl Listener {
     }
 }
 
+#[cfg(feature = "hosted")]
 impl Drop for Listener {
     fn drop(&mut self) {
         let Core::Local(driver) = &self.core else { return };

@@ -1,21 +1,22 @@
 //! One flow, as an application sees it.
 
-use std::fmt;
-use std::future::poll_fn;
-use std::io;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
+use std::{fmt, io};
 
 use pacer_abi::Name;
-use pacer_core::{Error, FlowId, TunnelInfo};
+use pacer_core::TunnelInfo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::task::coop;
+#[cfg(feature = "hosted")]
+use {
+    crate::driver::{self, Guest},
+    crate::{clock, error::io_error},
+    pacer_core::Error,
+    std::future::poll_fn,
+};
 
-use crate::driver::{Driver, Guest, Topic};
-use crate::error::io_error;
-use crate::{clock, kernel};
+use crate::kernel;
 
 /// A reliable byte stream in each direction, like a TCP connection.
 ///
@@ -31,50 +32,15 @@ pub struct Stream {
 }
 
 /// Where a stream's guest core runs.
-enum Flow {
-    Local(Local),
+pub(crate) enum Flow {
+    #[cfg(feature = "hosted")]
+    Local(driver::Flow),
     Kernel(kernel::Flow),
 }
 
-struct Local {
-    driver: Arc<Driver>,
-    id: FlowId,
-}
-
-impl Local {
-    /// Spends the task's budget as tokio's sockets do, so that a busy stream lets the driver run.
-    fn poll<T>(
-        &self,
-        cx: &mut Context<'_>,
-        call: impl FnOnce(&mut Guest, FlowId) -> Result<T, Error>,
-    ) -> Poll<io::Result<T>> {
-        let budget = ready!(coop::poll_proceed(cx));
-        let result =
-            ready!(self.driver.poll(cx, Topic::Flow(self.id), |state| call(&mut state.guest, self.id)));
-        budget.made_progress();
-        Poll::Ready(result)
-    }
-
-    fn close(&self, abort: bool) {
-        // This fails only if the driver has stopped, and the peer learns of that as a reset.
-        let _ = self.driver.call(|state| {
-            if abort {
-                state.guest.abort(self.id);
-            }
-            state.guest.close(self.id);
-            state.wake(Topic::Flow(self.id));
-            Ok(())
-        });
-    }
-}
-
 impl Stream {
-    pub(crate) fn new(driver: Arc<Driver>, id: FlowId) -> Self {
-        Self { flow: Flow::Local(Local { driver, id }), abort_on_drop: AtomicBool::new(false) }
-    }
-
-    pub(crate) fn in_kernel(flow: kernel::Flow) -> Self {
-        Self { flow: Flow::Kernel(flow), abort_on_drop: AtomicBool::new(false) }
+    pub(crate) fn new(flow: Flow) -> Self {
+        Self { flow, abort_on_drop: AtomicBool::new(false) }
     }
 
     /// Gives a traffic indicator: the response to the current request is to use `class`.
@@ -88,6 +54,7 @@ impl Stream {
     /// late. Either way the stream goes on in the tunnel's class.
     pub fn indicate(&self, class: Name) -> io::Result<()> {
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => {
                 flow.driver.call(|state| state.guest.indicate(flow.id, class))?;
                 flow.driver.flush()
@@ -99,6 +66,7 @@ impl Stream {
     /// Waits until the peer's driver has confirmed every byte written so far.
     pub async fn delivered(&self) -> io::Result<()> {
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => poll_fn(|cx| flow.poll(cx, |guest, id| guest.delivered(id))).await,
             Flow::Kernel(flow) => flow.delivered().await,
         }
@@ -107,6 +75,7 @@ impl Stream {
     /// Waits until the flow fails, without reading or writing it, and returns the reason.
     pub async fn failed(&self) -> io::Error {
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => {
                 let failure = |guest: &mut Guest, id| guest.failure(id).ok_or(Error::WouldBlock);
                 poll_fn(|cx| flow.poll(cx, failure)).await.map_or_else(|error| error, io_error)
@@ -131,6 +100,7 @@ impl Stream {
     /// The tunnel that carries this flow, while there is one.
     pub fn tunnel(&self) -> Option<TunnelInfo> {
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.driver.inspect(|state| state.guest.flow_info(flow.id)),
             Flow::Kernel(flow) => flow.tunnel(),
         }
@@ -141,6 +111,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let abort = *self.abort_on_drop.get_mut() || std::thread::panicking();
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.close(abort),
             Flow::Kernel(flow) if abort => flow.abort(),
             Flow::Kernel(_) => {}
@@ -160,6 +131,7 @@ impl AsyncRead for &Stream {
             return Poll::Ready(Ok(()));
         }
         let read = ready!(match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.poll(cx, |guest, id| guest.read(id, buf.initialize_unfilled())),
             Flow::Kernel(flow) => flow.poll_read(cx, buf.initialize_unfilled()),
         })?;
@@ -171,19 +143,22 @@ impl AsyncRead for &Stream {
 impl AsyncWrite for &Stream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.poll(cx, |guest, id| guest.write(id, buf, clock::now())),
             Flow::Kernel(flow) => flow.poll_write(cx, buf),
         }
     }
 
-    /// Written bytes leave in their slots; nothing can hurry them.
+    /// Written bytes leave in their slots; a flush cannot send them sooner.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
     /// Ends this direction after the bytes already written. The other stays open.
+    #[cfg_attr(not(feature = "hosted"), expect(unused_variables, reason = "the ioctl never waits"))]
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.flow {
+            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.poll(cx, Guest::shutdown),
             Flow::Kernel(flow) => Poll::Ready(flow.shutdown()),
         }

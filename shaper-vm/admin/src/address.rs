@@ -71,13 +71,6 @@ impl fmt::Display for Cidr {
 }
 
 /// Text that is not a [`Cidr`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("expected an address and its prefix, such as 192.0.2.7/24 or 2001:db8::7/64")]
 pub struct CidrError;
-
-impl fmt::Display for CidrError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("expected an address and its prefix, such as 192.0.2.7/24 or 2001:db8::7/64")
-    }
-}
-
-impl std::error::Error for CidrError {}

@@ -3,8 +3,6 @@
 //! A serial line has no connections, so either side may start in the middle of the other's message.
 //! Each message therefore begins with a newline as well, which ends whatever came before it.
 
-use std::fmt;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -42,7 +40,7 @@ pub fn encode<T: Serialize>(id: u64, body: &T) -> Vec<u8> {
     line
 }
 
-/// Gathers bytes into messages, in bounded memory. A bad line costs only itself.
+/// Gathers bytes into messages, in bounded memory. A bad line does not affect the next.
 #[derive(Debug, Default)]
 pub struct Decoder {
     line: Vec<u8>,
@@ -82,11 +80,16 @@ fn decode<T: DeserializeOwned>(line: &[u8]) -> Result<Message<T>, DecodeError> {
 }
 
 /// A line that holds no usable message.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
     /// It is too long, or a fragment, or no message at all.
+    #[error("a line on the control channel is not a message")]
     Noise,
     /// It comes from another version of Pacer.
+    #[error(
+        "the other end speaks version {version} of the control channel and this one {VERSION}; \
+         use an image and a `pacer` of one release"
+    )]
     Version {
         /// The message's id.
         id: u64,
@@ -94,6 +97,7 @@ pub enum DecodeError {
         version: u32,
     },
     /// Its body is not understood.
+    #[error("a control message is not understood: {reason}")]
     Body {
         /// The message's id.
         id: u64,
@@ -111,19 +115,3 @@ impl DecodeError {
         }
     }
 }
-
-impl fmt::Display for DecodeError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Noise => f.write_str("a line on the control channel is not a message"),
-            Self::Version { version, .. } => write!(
-                f,
-                "the other end speaks version {version} of the control channel and this one {VERSION}; \
-                 use an image and a `pacer` of one release"
-            ),
-            Self::Body { reason, .. } => write!(f, "a control message is not understood: {reason}"),
-        }
-    }
-}
-
-impl std::error::Error for DecodeError {}

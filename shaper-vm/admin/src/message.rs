@@ -1,4 +1,4 @@
-//! What the two sides say.
+//! The requests and the replies.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -61,7 +61,7 @@ pub struct Ready {
     pub nic: String,
     /// The NIC's Ethernet address.
     pub mac: [u8; 6],
-    /// The size of each region in bytes, in PCI order. A region's number is its place here.
+    /// The size of each region in bytes, in PCI order. A region's number is its index here.
     pub regions: Vec<u64>,
     /// What weakens the shaper without stopping it.
     pub warnings: Vec<String>,
@@ -84,7 +84,7 @@ pub struct Settings {
     pub gateway6: Option<Ipv6Addr>,
 }
 
-/// One guest's place in the shaper.
+/// One tenant of the shaper.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tenant {

@@ -50,7 +50,7 @@ impl Access {
 
     /// Lets these and no others read and write a file of ours.
     ///
-    /// An access control list needs no privilege. Where the file system has none, the file is given away.
+    /// An access control list needs no privilege. Where the file system has none, the file's owner and group are changed.
     pub(crate) fn grant(self, path: &Path) -> io::Result<()> {
         let named = self != Self::default();
         let entries = [
@@ -86,9 +86,9 @@ impl Access {
 #[expect(unsafe_code, reason = "no crate that we use has SO_PEERGROUPS")]
 fn groups_of(peer: &UnixStream) -> Vec<u32> {
     use std::os::fd::AsRawFd;
-    const MOST: libc::socklen_t = 1024;
+    const MAX_GROUPS: libc::socklen_t = 1024;
     const SIZE: libc::socklen_t = u32::BITS / 8;
-    let (mut groups, mut length) = (vec![0_u32; MOST as usize], MOST * SIZE);
+    let (mut groups, mut length) = (vec![0_u32; MAX_GROUPS as usize], MAX_GROUPS * SIZE);
     let (socket, buffer) = (peer.as_raw_fd(), groups.as_mut_ptr().cast());
     // SAFETY: the kernel writes at most `length` bytes, which the buffer has, and any bytes make a `u32`.
     let failed =

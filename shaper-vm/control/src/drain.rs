@@ -9,9 +9,9 @@ use tokio::time::{Instant, sleep_until};
 pub(crate) struct Drain(watch::Sender<Option<Instant>>);
 
 impl Drain {
-    /// Begins the drain, or brings its end nearer. Nothing puts that off.
-    pub(crate) fn begin(&self, patience: Duration) {
-        let new = Instant::now() + patience;
+    /// Begins the drain, or moves its deadline earlier. The deadline never moves later.
+    pub(crate) fn begin(&self, time_limit: Duration) {
+        let new = Instant::now() + time_limit;
         self.0.send_modify(|deadline| *deadline = Some(deadline.map_or(new, |old| old.min(new))));
     }
 

@@ -2,7 +2,7 @@
 //!
 //! The child is this same program, run with [`SUBCOMMAND`], which must call [`child`]. Its standard
 //! input is a socket to the parent, over which go numbered requests and their replies. It exits when
-//! that socket closes, which the kernel sees to however the parent ends.
+//! that socket closes, which happens however the parent ends.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -29,10 +29,10 @@ use crate::Failure;
 pub const SUBCOMMAND: &str = "hosted-shaper";
 
 /// A shaper that was just killed holds its ports for a moment longer.
-const BIND_PATIENCE: Duration = Duration::from_secs(1);
+const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 /// For requests that make threads or regions.
-const PATIENCE: Duration = Duration::from_secs(20);
-const STOP_PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(20);
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
@@ -62,7 +62,7 @@ enum Reply {
 pub struct ShaperProcess {
     child: Child,
     socket: Arc<UnixStream>,
-    /// The number of the last request, by which late answers are told from its own.
+    /// The number of the last request, which tells its reply from late replies to earlier ones.
     requests: Arc<Mutex<u64>>,
 }
 
@@ -81,7 +81,7 @@ impl ShaperProcess {
             .spawn()
             .context("cannot start the shaper's process")?;
         let process = Self { child, socket: socket.into(), requests: Arc::default() };
-        process.ask(Request::Start(settings.clone()), PATIENCE).await?;
+        process.ask(Request::Start(settings.clone()), TIMEOUT).await?;
         Ok(process)
     }
 
@@ -92,21 +92,21 @@ impl ShaperProcess {
         address: SocketAddr,
         limits: TenantConfig,
     ) -> Result<Attachment, Failure> {
-        let (_, attachment) = self.ask(Request::Add { number, address, limits }, PATIENCE).await?;
+        let (_, attachment) = self.ask(Request::Add { number, address, limits }, TIMEOUT).await?;
         Ok(attachment.context("the shaper sent no attachment")?)
     }
 
     /// Closes a tenant's tunnels and its socket.
     pub async fn remove(&self, number: usize) -> Result<(), Failure> {
-        self.ask(Request::Remove(number), PATIENCE).await.map(drop)
+        self.ask(Request::Remove(number), TIMEOUT).await.map(drop)
     }
 
     /// Asks for the shaper's state and each tenant's.
     pub fn status(
         &self,
-        patience: Duration,
+        time_limit: Duration,
     ) -> impl Future<Output = Result<(Status, Vec<TenantStatus>), Failure>> + use<> {
-        let answer = self.ask(Request::Status, patience);
+        let answer = self.ask(Request::Status, time_limit);
         async {
             match answer.await? {
                 (Reply::Status(status, tenants), _) => Ok((status, tenants)),
@@ -117,7 +117,7 @@ impl ShaperProcess {
 
     /// Stops it taking tunnels and exchanges, and returns how many tunnels have yet to finish.
     pub async fn drain(&self) -> Result<usize, Failure> {
-        match self.ask(Request::Drain, PATIENCE).await? {
+        match self.ask(Request::Drain, TIMEOUT).await? {
             (Reply::Draining(tunnels), _) => Ok(tunnels),
             _ => Err(anyhow!("the shaper does not drain").into()),
         }
@@ -136,7 +136,7 @@ impl ShaperProcess {
     /// Gives the child a moment to close its tunnels, and then kills it.
     pub async fn stop(mut self) -> io::Result<()> {
         self.socket.shutdown(Shutdown::Both)?;
-        match timeout(STOP_PATIENCE, self.child.wait()).await {
+        match timeout(STOP_TIMEOUT, self.child.wait()).await {
             Ok(exit) => exit.map(drop),
             Err(_) => self.child.kill().await,
         }
@@ -145,13 +145,13 @@ impl ShaperProcess {
     fn ask(
         &self,
         request: Request,
-        patience: Duration,
+        time_limit: Duration,
     ) -> impl Future<Output = Result<(Reply, Option<Attachment>), Failure>> + use<> {
         let (socket, requests) = (Arc::clone(&self.socket), Arc::clone(&self.requests));
         let answer = spawn_blocking(move || -> Result<_> {
             let mut number = requests.lock().unwrap_or_else(PoisonError::into_inner);
             *number += 1;
-            socket.set_read_timeout(Some(patience))?;
+            socket.set_read_timeout(Some(time_limit))?;
             send(&socket, &(*number, request))?;
             loop {
                 let (answered, reply): (u64, Reply) = receive(&socket)?;
@@ -170,7 +170,7 @@ impl ShaperProcess {
     }
 }
 
-/// The child's whole life.
+/// The child's main function.
 pub fn child() -> Result<()> {
     rustix::thread::set_name(c"pacer-shaper")?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -214,11 +214,11 @@ fn serve(
         }
         Request::Drain => Ok((Reply::Draining(shaper.drain()?), None)),
         Request::Status => {
-            let census = shaper.census();
+            let tenant_states = shaper.census();
             let status = |(&region, &id)| {
-                let standing = census.iter().find(|standing| standing.tenant == id)?;
-                let fault = standing.fault.map(|fault| fault.to_string());
-                Some(TenantStatus { region, traffic: standing.traffic, fault })
+                let state = tenant_states.iter().find(|state| state.tenant == id)?;
+                let fault = state.fault.map(|fault| fault.to_string());
+                Some(TenantStatus { region, traffic: state.traffic, fault })
             };
             let tenants = tenants.iter().filter_map(status).collect();
             Ok((Reply::Status(shaper.status(), tenants), None))
@@ -227,11 +227,11 @@ fn serve(
 }
 
 fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
-    let deadline = Instant::now() + BIND_PATIENCE;
+    let deadline = Instant::now() + BIND_TIMEOUT;
     loop {
         match UdpSocket::bind(address) {
             Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
-                sleep(BIND_PATIENCE / 50);
+                sleep(BIND_TIMEOUT / 50);
             }
             result => return result,
         }

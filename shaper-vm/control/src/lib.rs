@@ -7,16 +7,16 @@
 
 mod access;
 pub mod admin;
+mod attach_socket;
 mod backoff;
 pub mod config;
-mod door;
 mod drain;
 pub mod hosted;
+mod live_tenants;
 mod meter;
 pub mod metrics;
 mod recorder;
 mod report;
-mod roster;
 mod run_dir;
 mod shaper;
 mod supervisor;
@@ -24,8 +24,8 @@ mod tenants;
 pub mod usage;
 mod vm;
 
+pub use attach_socket::{Tenancy, join};
 pub use backoff::Backoff;
-pub use door::{Tenancy, join};
 pub use meter::Meter;
 pub use report::{Report, TenantReport, Terms};
 pub use supervisor::supervise;

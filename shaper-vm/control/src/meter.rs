@@ -7,14 +7,14 @@ use std::mem;
 
 use pacer_abi::Nanos;
 
-use crate::usage::{Book, Time, Usage};
+use crate::usage::{Time, Totals, Usage};
 use crate::{Report, Terms};
 
 /// What has been counted since the supervisor started.
 #[derive(Default)]
 pub struct Meter {
     /// The usage that is to be billed.
-    pub book: Book,
+    pub book: Totals,
     /// The kind of the shaper that is running.
     pub(crate) kind: Option<String>,
     pub(crate) link: bool,
@@ -22,19 +22,19 @@ pub struct Meter {
     pub(crate) margin: Nanos,
     pub(crate) spare_regions: Option<usize>,
     pub(crate) restarts: u64,
-    pub(crate) epochs: Count,
-    pub(crate) missed: Count,
-    pub(crate) tenants: BTreeMap<String, Account>,
+    pub(crate) epochs: Counter,
+    pub(crate) missed: Counter,
+    pub(crate) tenants: BTreeMap<String, TenantMeter>,
 }
 
 /// One of the shaper's counters.
 #[derive(Default)]
-pub(crate) struct Count {
+pub(crate) struct Counter {
     pub(crate) total: u64,
     reading: u64,
 }
 
-impl Count {
+impl Counter {
     fn observe(&mut self, reading: u64) {
         self.total = self.total.saturating_add(reading.saturating_sub(self.reading));
         self.reading = self.reading.max(reading);
@@ -43,7 +43,7 @@ impl Count {
 
 /// A tenant that is in the configuration.
 #[derive(Default)]
-pub(crate) struct Account {
+pub(crate) struct TenantMeter {
     pub(crate) served: bool,
     pub(crate) terms: Terms,
     pub(crate) total: Usage,
@@ -69,18 +69,18 @@ impl Meter {
 
         let mut before = mem::take(&mut self.tenants);
         for tenant in &report.tenants {
-            let mut account = before.remove(&tenant.name).unwrap_or_default();
-            account.terms.clone_from(&tenant.terms);
-            account.served = tenant.admission.is_some();
-            if account.served {
-                if mem::replace(&mut account.admission, tenant.admission) != tenant.admission {
-                    account.reading = Usage::default();
+            let mut meter = before.remove(&tenant.name).unwrap_or_default();
+            meter.terms.clone_from(&tenant.terms);
+            meter.served = tenant.admission.is_some();
+            if meter.served {
+                if mem::replace(&mut meter.admission, tenant.admission) != tenant.admission {
+                    meter.reading = Usage::default();
                 }
-                let added = account.reading.advance_to(tenant.traffic.into());
-                account.total += added;
+                let added = meter.reading.advance_to(tenant.traffic.into());
+                meter.total += added;
                 self.book.add(&tenant.name, added, now);
             }
-            self.tenants.insert(tenant.name.clone(), account);
+            self.tenants.insert(tenant.name.clone(), meter);
         }
     }
 }

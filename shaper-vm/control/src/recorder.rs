@@ -16,7 +16,7 @@ use crate::{Meter, Report, metrics, usage};
 
 pub(crate) struct Recorder {
     shared: Arc<Shared>,
-    /// A thread of its own, so that a slow disk holds up nothing else.
+    /// A thread of its own, so that a slow disk blocks nothing else.
     writer: JoinHandle<Result<()>>,
     /// Dropping this has the writer save once more, and end.
     running: mpsc::Sender<()>,
@@ -50,9 +50,9 @@ impl Recorder {
             let shared = Arc::clone(&shared);
             listening.spawn(async { metrics::http::serve(listener, move || shared.page()).await });
         }
-        let ((running, stop), theirs) = (mpsc::channel(), Arc::clone(&shared));
+        let ((running, stop), for_writer) = (mpsc::channel(), Arc::clone(&shared));
         let writer =
-            thread::Builder::new().name("pacer-usage".into()).spawn(move || theirs.save_until(&stop))?;
+            thread::Builder::new().name("pacer-usage".into()).spawn(move || for_writer.save_until(&stop))?;
         Ok(Self { shared, writer, running, _listener: listening })
     }
 

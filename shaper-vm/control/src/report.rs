@@ -49,14 +49,14 @@ pub struct TenantReport {
     pub name: String,
     /// The UDP address that its clients dial.
     pub address: SocketAddr,
-    /// Names the time that `traffic` covers: it changes when that starts again. `None` if it is not served.
+    /// Changes whenever `traffic` restarts from zero. `None` if it is not served.
     pub admission: Option<u64>,
     /// What an observer of the wire could have counted.
     #[serde(with = "pacer_admin::mirror::Traffic")]
     pub traffic: Traffic,
     /// Why its guest is cut off, or why the shaper does not serve it.
     pub fault: Option<String>,
-    /// What it was given.
+    /// Its quotas and access.
     pub terms: Terms,
 }
 

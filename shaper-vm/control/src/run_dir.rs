@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use crate::access::Access;
 
 const BACKLOG: u32 = 16;
-/// The wait after a failed `accept`, which for want of descriptors would fail again at once.
+/// The wait after a failed `accept`, which would fail again at once if descriptors have run out.
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A run directory, locked against other supervisors.
@@ -39,13 +39,8 @@ impl RunDir {
             found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
             "{shown} must belong to this user, and be writable by no other; choose another `run_dir`"
         );
-        match lock.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), lock }),
-            Err(TryLockError::WouldBlock) => {
-                bail!("another `pacer shaper run` is using {shown}; stop it, or choose another `run_dir`")
-            }
-            Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {shown}")),
-        }
+        lock_directory(&lock, path, "run_dir")?;
+        Ok(Self { path: path.into(), lock })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -72,6 +67,17 @@ impl RunDir {
         };
         let listener = listen().with_context(|| format!("cannot make the socket {}", path.display()))?;
         Ok(Socket { listener, access, _entry: Entry(path) })
+    }
+}
+
+/// Takes the lock that keeps other supervisors out of the directory that `setting` names.
+pub(crate) fn lock_directory(lock: &File, directory: &Path, setting: &str) -> Result<()> {
+    let shown = directory.display();
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            bail!("another `pacer shaper run` is using {shown}; stop it, or choose another `{setting}`")
+        }
+        outcome => outcome.map_err(io::Error::from).with_context(|| format!("cannot lock {shown}")),
     }
 }
 

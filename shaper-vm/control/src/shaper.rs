@@ -14,8 +14,8 @@ use crate::config::{Accel, Tenant};
 use crate::hosted::ShaperProcess;
 use crate::vm::Machine;
 
-/// A hosted shaper that takes this long over its status has hung.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// A hosted shaper that takes this long to report its status has hung.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) enum Shaper {
     Hosted(ShaperProcess),
@@ -60,7 +60,7 @@ impl Shaper {
 
     pub(crate) async fn status(&mut self) -> Result<Status, Failure> {
         match self {
-            Self::Hosted(process) => match process.status(PATIENCE).await? {
+            Self::Hosted(process) => match process.status(TIMEOUT).await? {
                 (pacer_hosted::Status { running: true, epochs, missed, margin, .. }, tenants) => {
                     Ok(Status { epochs, missed, margin, link: true, tenants })
                 }

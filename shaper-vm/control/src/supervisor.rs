@@ -14,26 +14,26 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
-use crate::admin::{Desk, Order, Server};
+use crate::admin::{Change, ChangeQueue, Server};
 use crate::config::{Config, Origin};
 use crate::drain::Drain;
 use crate::hosted::ShaperProcess;
+use crate::live_tenants::LiveTenants;
 use crate::recorder::Recorder;
 use crate::report::{self, Report};
-use crate::roster::Roster;
 use crate::run_dir::RunDir;
 use crate::shaper::Shaper;
 use crate::tenants::Tenants;
 use crate::vm::{Machine, Pool};
 use crate::{Backoff, Failure};
 
-/// How often the shaper must show that it still answers.
+/// How often the shaper is checked for an answer.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 /// A shaper that lasted this long is restarted as promptly as the first.
 const STABLE: Duration = Duration::from_secs(30);
 /// How often a shaper that drains is asked whether it has finished.
 const DRAIN_PERIOD: Duration = Duration::from_millis(250);
-/// What running exchanges get when the supervisor is told to stop.
+/// How long running exchanges have when the supervisor is told to stop.
 const BRIEF_DRAIN: Duration = Duration::from_secs(2);
 /// How long after a drain's deadline a shaper that does not answer is stopped anyway.
 const DRAIN_GRACE: Duration = Duration::from_secs(2);
@@ -50,30 +50,31 @@ pub async fn supervise(
     ready: impl FnMut(&Report),
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let hangups = signal(SignalKind::hangup())?;
+    let sighup = signal(SignalKind::hangup())?;
     let config = Config::load(path)?;
     let run_dir = RunDir::claim(&config.run_dir)?;
-    let (roster, config) = Roster::open(config)?;
+    let (live_tenants, config) = LiveTenants::open(config)?;
     let (reports, readers) = watch::channel(Report::default());
-    let wanted = Arc::new(Notify::new());
+    let report_wanted = Arc::new(Notify::new());
     let drain = Drain::default();
     let group = config.admin_group.as_deref();
-    let (mut server, desk) = Server::open(&run_dir, group, readers, Arc::clone(&wanted), drain.clone())?;
+    let (mut server, change_queue) =
+        Server::open(&run_dir, group, readers, Arc::clone(&report_wanted), drain.clone())?;
     let mut supervisor = Supervisor {
-        roster,
+        live_tenants,
         recorder: Recorder::start(&config).await?,
-        desk,
+        change_queue,
         drain: drain.clone(),
-        unfinished: None,
+        tunnels_left: None,
         tenants: Tenants::new(&config, &run_dir)?,
         path: path.into(),
         config,
         run_dir: &run_dir,
         shaper: None,
         starts: 0,
-        hangups,
+        sighup,
         reports,
-        wanted: Arc::clone(&wanted),
+        report_wanted: Arc::clone(&report_wanted),
     };
     supervisor.publish(&Status::default());
     let outcome = tokio::select! {
@@ -83,7 +84,7 @@ pub async fn supervise(
         () = drain.overdue(DRAIN_GRACE) => Ok(()),
     };
     supervisor.stop_shaper().await;
-    let ending = match supervisor.unfinished {
+    let ending = match supervisor.tunnels_left {
         Some(0) => "drained: every exchange finished".into(),
         Some(tunnels) => format!("drained: the time ran out, and {tunnels} tunnels were closed early"),
         None => "stopped: there was no shaper to drain, or it did not answer".into(),
@@ -100,19 +101,19 @@ struct Supervisor<'a> {
     config: Config,
     run_dir: &'a RunDir,
     tenants: Tenants,
-    roster: Roster,
+    live_tenants: LiveTenants,
     recorder: Recorder,
-    desk: Desk,
+    change_queue: ChangeQueue,
     drain: Drain,
     /// The tunnels that a drain last found still running.
-    unfinished: Option<usize>,
+    tunnels_left: Option<usize>,
     shaper: Option<Shaper>,
     /// Shapers that have become ready.
     starts: u64,
-    hangups: Signal,
+    sighup: Signal,
     reports: watch::Sender<Report>,
-    /// Somebody is waiting for a report.
-    wanted: Arc<Notify>,
+    /// A caller is waiting for a report.
+    report_wanted: Arc<Notify>,
 }
 
 impl Supervisor<'_> {
@@ -139,7 +140,7 @@ impl Supervisor<'_> {
             };
             if drain.has_begun() {
                 error!("{failure}");
-                self.unfinished = None;
+                self.tunnels_left = None;
                 return Ok(());
             }
             let pause = backoff.pause();
@@ -154,7 +155,7 @@ impl Supervisor<'_> {
         let shaper = match (&self.config.vm, &mut self.tenants.pool) {
             (Some(vm), Some(pool)) => {
                 let machine = Machine::boot(&self.config, vm, &pool.prepare()?).await?;
-                // A passing failure under KVM must not turn into emulation.
+                // A transient failure under KVM must not turn into emulation.
                 self.config.vm.iter_mut().for_each(|vm| vm.accel = Some(machine.accel));
                 Shaper::Vm(Box::new(machine))
             }
@@ -183,43 +184,43 @@ impl Supervisor<'_> {
                 biased;
                 exit = shaper.exited() => return Err(anyhow!("the shaper ended ({})", exit?).into()),
                 () = self.drain.begun() => break,
-                _ = self.hangups.recv() => Some((Order::Reload, None)),
-                Some((order, receipt)) = self.desk.next() => Some((order, Some(receipt))),
-                () = self.wanted.notified() => None,
+                _ = self.sighup.recv() => Some((Change::Reload, None)),
+                Some((change, reply_to)) = self.change_queue.next() => Some((change, Some(reply_to))),
+                () = self.report_wanted.notified() => None,
                 () = sleep(CHECK_PERIOD) => None,
             };
-            // Before a change too, since a tenant that goes takes its counters with it.
+            // Read the counters before a change too, since a removed tenant's are lost.
             self.check().await?;
-            let Some((order, receipt)) = change else { continue };
-            let outcome = match self.obey(order).await.map_err(anyhow::Error::downcast::<Failure>) {
+            let Some((change, reply_to)) = change else { continue };
+            let outcome = match self.apply_change(change).await.map_err(anyhow::Error::downcast::<Failure>) {
                 Ok(done) => Ok(done),
                 Err(Err(refusal)) => Err(refusal),
                 Err(Ok(failure)) => {
                     let reason = anyhow!("{failure}; see `pacer tenant list` when a new shaper has started");
-                    if let Some(receipt) = receipt {
-                        let _ = receipt.send(Err(reason));
+                    if let Some(reply_to) = reply_to {
+                        let _ = reply_to.send(Err(reason));
                     }
                     return Err(failure);
                 }
             };
             let checked = self.check().await;
-            match (receipt, outcome) {
-                (Some(receipt), outcome) => drop(receipt.send(outcome)),
+            match (reply_to, outcome) {
+                (Some(reply_to), outcome) => drop(reply_to.send(outcome)),
                 (None, Ok(done)) => info!("{done}"),
                 (None, Err(refusal)) => error!("{refusal:#}"),
             }
             checked?;
         }
-        self.wind_down().await
+        self.run_drain().await
     }
 
-    async fn wind_down(&mut self) -> Result<(), Failure> {
+    async fn run_drain(&mut self) -> Result<(), Failure> {
         info!("draining: no new tunnel or exchange is taken");
         let mut is_late = false;
         while let Some(shaper) = &mut self.shaper {
-            self.unfinished = Some(shaper.drain().await?);
+            self.tunnels_left = Some(shaper.drain().await?);
             self.check().await?;
-            if is_late || self.unfinished == Some(0) {
+            if is_late || self.tunnels_left == Some(0) {
                 break;
             }
             is_late = timeout(DRAIN_PERIOD, self.drain.overdue(Duration::ZERO)).await.is_ok();
@@ -227,7 +228,7 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    /// Has the shaper show that it still answers, and publishes its counters.
+    /// Checks that the shaper still answers, and publishes its counters.
     async fn check(&mut self) -> Result<(), Failure> {
         if let Some(shaper) = &mut self.shaper {
             let status = shaper.status().await?;
@@ -244,7 +245,7 @@ impl Supervisor<'_> {
 
     async fn stop_shaper(&mut self) {
         let shaper = self.shaper.take();
-        self.tenants.orphan();
+        self.tenants.shaper_lost();
         self.publish(&Status::default());
         if let Some(shaper) = shaper
             && let Err(error) = shaper.stop().await

@@ -11,30 +11,30 @@ use tracing::info;
 
 use crate::Failure;
 use crate::access::Access;
+use crate::attach_socket::AttachSocket;
 use crate::config::{Config, Tenant};
-use crate::door::Door;
 use crate::report::TenantReport;
 use crate::run_dir::RunDir;
 use crate::shaper::Shaper;
 use crate::vm::Pool;
 
 pub(crate) struct Tenants {
-    present: Vec<Resident>,
+    registered: Vec<Registered>,
     /// Those for which there is no socket or no region, and why.
-    unplaced: Vec<(Tenant, String)>,
-    /// How often a shaper has taken a tenant on.
+    unregistered: Vec<(Tenant, String)>,
+    /// How many times a shaper has admitted a tenant.
     admissions: u64,
     /// The VM's regions. The hosted shaper makes its own.
     pub(crate) pool: Option<Pool>,
 }
 
-struct Resident {
+struct Registered {
     config: Tenant,
     /// What the shaper calls it: for the VM, its region.
     number: usize,
     /// What its clients dial. A port that a shaper picked is kept for the next.
     address: SocketAddr,
-    door: Door,
+    attach_socket: AttachSocket,
     access: Access,
     /// Whether its guest may have had its region from the VM's pool.
     has_region: bool,
@@ -57,21 +57,22 @@ impl State {
 impl Tenants {
     pub(crate) fn new(config: &Config, run_dir: &RunDir) -> Result<Self> {
         let pool = config.vm.as_ref().map(|vm| Pool::new(vm, run_dir.path(), &config.tenants)).transpose()?;
-        Ok(Self { present: Vec::new(), unplaced: Vec::new(), admissions: 0, pool })
+        Ok(Self { registered: Vec::new(), unregistered: Vec::new(), admissions: 0, pool })
     }
 
     /// Hands the shaper each tenant that it lacks. One that it refuses is no reason to fail the rest.
     pub(crate) async fn admit(&mut self, shaper: &mut Shaper) -> Result<(), Failure> {
-        for resident in self.present.iter_mut().filter(|resident| resident.state.admission().is_none()) {
-            let Resident { config: tenant, number, address, door, access, has_region, state } = resident;
+        for entry in self.registered.iter_mut().filter(|entry| entry.state.admission().is_none()) {
+            let Registered { config: tenant, number, address, attach_socket, access, has_region, state } =
+                entry;
             *state = match shaper.add(*number, tenant, *address).await {
                 Ok(attachment) => {
                     if let Some(attachment) = attachment {
                         *address = attachment.address;
-                        door.offer(Some(attachment));
+                        attach_socket.offer(Some(attachment));
                     } else if let Some(pool) = self.pool.as_mut().filter(|_| !*has_region) {
                         let region = pool.hand_over(*number, *access)?;
-                        door.offer(Some(Attachment {
+                        attach_socket.offer(Some(Attachment {
                             region,
                             wake: None,
                             doorbell: None,
@@ -92,66 +93,66 @@ impl Tenants {
 
     /// Each tenant that is not served, and what to say about it.
     pub(crate) fn refusals(&self) -> impl Iterator<Item = (&Tenant, String)> {
-        let refused = self.present.iter().filter_map(|resident| match &resident.state {
-            State::Refused(reason) => Some((&resident.config, reason)),
+        let refused = self.registered.iter().filter_map(|entry| match &entry.state {
+            State::Refused(reason) => Some((&entry.config, reason)),
             _ => None,
         });
-        (refused.chain(self.unplaced.iter().map(|(tenant, reason)| (tenant, reason))))
+        (refused.chain(self.unregistered.iter().map(|(tenant, reason)| (tenant, reason))))
             .map(|(tenant, reason)| (tenant, format!("cannot serve tenant {}: {reason}", tenant.name)))
     }
 
-    /// Removes the tenants that are not `wanted`, and enrols those that are new or changed.
+    /// Removes the tenants that are not `wanted`, and registers those that are new or changed.
     pub(crate) async fn reconcile(
         &mut self,
         wanted: &[Tenant],
         run_dir: &RunDir,
         mut shaper: Option<&mut Shaper>,
     ) -> Result<(), Failure> {
-        while let Some(index) = self.present.iter().position(|resident| !wanted.contains(&resident.config)) {
-            if let (Some(shaper), State::Served(_)) = (&mut shaper, &self.present[index].state) {
-                shaper.remove(self.present[index].number).await?;
+        while let Some(index) = self.registered.iter().position(|entry| !wanted.contains(&entry.config)) {
+            if let (Some(shaper), State::Served(_)) = (&mut shaper, &self.registered[index].state) {
+                shaper.remove(self.registered[index].number).await?;
             }
-            let Resident { config: tenant, door, .. } = self.present.remove(index);
-            door.close().await;
-            self.vacate(&tenant, wanted)?;
+            let Registered { config: tenant, attach_socket, .. } = self.registered.remove(index);
+            attach_socket.close().await;
+            self.release_region(&tenant, wanted)?;
             info!("tenant {} is removed", tenant.name);
         }
         // One of these may still have the region of an earlier run.
-        while let Some((tenant, _)) = self.unplaced.pop() {
-            self.vacate(&tenant, wanted)?;
+        while let Some((tenant, _)) = self.unregistered.pop() {
+            self.release_region(&tenant, wanted)?;
         }
         for tenant in wanted {
-            if self.present.iter().all(|resident| resident.config != *tenant)
-                && let Err(error) = self.enrol(tenant, run_dir)
+            if self.registered.iter().all(|entry| entry.config != *tenant)
+                && let Err(error) = self.register(tenant, run_dir)
             {
-                self.unplaced.push((tenant.clone(), format!("{error:#}")));
+                self.unregistered.push((tenant.clone(), format!("{error:#}")));
             }
         }
         Ok(())
     }
 
-    /// The shaper is gone. The hosted one takes its regions with it; the VM's guests keep theirs.
-    pub(crate) fn orphan(&mut self) {
-        for resident in &mut self.present {
-            resident.state = State::Waiting;
+    /// Marks every tenant as waiting for the next shaper. The hosted shaper's regions end with it; the VM's guests keep theirs.
+    pub(crate) fn shaper_lost(&mut self) {
+        for entry in &mut self.registered {
+            entry.state = State::Waiting;
             if self.pool.is_none() {
-                resident.door.offer(None);
+                entry.attach_socket.offer(None);
             }
         }
     }
 
     pub(crate) fn report(&self, counted: &[TenantStatus]) -> Vec<TenantReport> {
-        let report = |resident: &Resident| {
-            let status = counted.iter().find(|status| status.region == resident.number);
+        let report = |entry: &Registered| {
+            let status = counted.iter().find(|status| status.region == entry.number);
             let TenantStatus { traffic, mut fault, .. } = status.cloned().unwrap_or_default();
-            if let State::Refused(reason) = &resident.state {
+            if let State::Refused(reason) = &entry.state {
                 fault = Some(reason.clone());
             }
-            let (name, terms) = (resident.config.name.clone(), (&resident.config).into());
-            let admission = resident.state.admission();
-            TenantReport { name, address: resident.address, admission, traffic, fault, terms }
+            let (name, terms) = (entry.config.name.clone(), (&entry.config).into());
+            let admission = entry.state.admission();
+            TenantReport { name, address: entry.address, admission, traffic, fault, terms }
         };
-        let unplaced = self.unplaced.iter().map(|(tenant, reason)| TenantReport {
+        let unregistered = self.unregistered.iter().map(|(tenant, reason)| TenantReport {
             name: tenant.name.clone(),
             address: tenant.dialled(),
             admission: None,
@@ -159,17 +160,17 @@ impl Tenants {
             fault: Some(reason.clone()),
             terms: tenant.into(),
         });
-        self.present.iter().map(report).chain(unplaced).collect()
+        self.registered.iter().map(report).chain(unregistered).collect()
     }
 
     pub(crate) async fn close(self) {
-        for resident in self.present {
-            resident.door.close().await;
+        for entry in self.registered {
+            entry.attach_socket.close().await;
         }
     }
 
-    /// A tenant whose settings changed keeps its region, unless its owner is among them.
-    fn vacate(&mut self, old: &Tenant, wanted: &[Tenant]) -> io::Result<()> {
+    /// Releases a removed tenant's region. A changed tenant keeps it, unless its `user` or `group` changed.
+    fn release_region(&mut self, old: &Tenant, wanted: &[Tenant]) -> io::Result<()> {
         let stays = |new: &Tenant| (&new.name, &new.user, &new.group) == (&old.name, &old.user, &old.group);
         match &mut self.pool {
             Some(pool) if !wanted.iter().any(stays) => pool.release(&old.name),
@@ -177,19 +178,19 @@ impl Tenants {
         }
     }
 
-    fn enrol(&mut self, tenant: &Tenant, run_dir: &RunDir) -> Result<()> {
+    fn register(&mut self, tenant: &Tenant, run_dir: &RunDir) -> Result<()> {
         let access = Access::look_up(tenant.user.as_deref(), tenant.group.as_deref())?;
         let number = match &mut self.pool {
             Some(pool) => pool.assign(&tenant.name)?,
-            None => self.present.iter().map(|other| other.number + 1).max().unwrap_or(0),
+            None => self.registered.iter().map(|other| other.number + 1).max().unwrap_or(0),
         };
-        let door = Door::open(run_dir, &tenant.name, access)?;
+        let attach_socket = AttachSocket::open(run_dir, &tenant.name, access)?;
         let (config, address) = (tenant.clone(), tenant.dialled());
-        self.present.push(Resident {
+        self.registered.push(Registered {
             config,
             number,
             address,
-            door,
+            attach_socket,
             access,
             has_region: false,
             state: State::Waiting,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use pacer_control::usage::{self, Book, Period, Record, Time, Usage};
+use pacer_control::usage::{self, Period, Record, Time, Totals, Usage};
 use tempfile::TempDir;
 
 fn at(text: &str) -> Time {
@@ -15,11 +15,11 @@ fn first_day(directory: &TempDir) -> PathBuf {
 }
 
 /// Charges tenant `a`, and saves.
-fn charge(book: &mut Book, directory: &Path, amount: u64, time: &str) -> anyhow::Result<()> {
-    book.add("a", Usage([amount; 6]), at(time));
-    let records = book.unsaved();
+fn charge(totals: &mut Totals, directory: &Path, amount: u64, time: &str) -> anyhow::Result<()> {
+    totals.add("a", Usage([amount; 6]), at(time));
+    let records = totals.unsaved();
     usage::append(directory, &records)?;
-    book.saved(records, at(time));
+    totals.saved(records, at(time));
     Ok(())
 }
 
@@ -33,9 +33,9 @@ fn read(directory: &TempDir, period: Period) -> (u64, Vec<u64>) {
 
 /// A file of three lines, with running totals of 1, 11 and 111.
 fn sample() -> (TempDir, String) {
-    let (directory, mut book) = (TempDir::new().unwrap(), Book::default());
+    let (directory, mut totals) = (TempDir::new().unwrap(), Totals::default());
     for (amount, time) in [(1, "01T00:00:00"), (10, "01T00:00:10"), (100, "01T00:00:20")] {
-        charge(&mut book, directory.path(), amount, time).unwrap();
+        charge(&mut totals, directory.path(), amount, time).unwrap();
     }
     let text = fs::read_to_string(first_day(&directory)).unwrap();
     (directory, text)
@@ -57,7 +57,7 @@ fn a_crash_at_any_byte_costs_only_the_unfinished_record() {
         fs::write(first_day(&directory), &text[..cut]).unwrap();
         let kept = if cut < text.len() - 1 { 11 } else { 111 };
         assert_eq!(read(&directory, Period::default()), (kept, vec![]));
-        charge(&mut Book::default(), directory.path(), 1000, "01T00:01:00").unwrap();
+        charge(&mut Totals::default(), directory.path(), 1000, "01T00:01:00").unwrap();
         assert_eq!(read(&directory, Period::default()), (kept + 1000, vec![]));
     }
 }
@@ -89,16 +89,16 @@ fn repeats_and_an_editors_habits_change_nothing() {
 
 #[test]
 fn a_failed_write_across_midnight_is_made_up_for_once() {
-    let (directory, mut book) = (TempDir::new().unwrap(), Book::default());
+    let (directory, mut totals) = (TempDir::new().unwrap(), Totals::default());
     let obstacle = directory.path().join("2027-03-02.usage");
     fs::create_dir(&obstacle).unwrap();
-    book.add("a", Usage([1; 6]), at("01T23:59:59"));
-    charge(&mut book, directory.path(), 10, "02T00:00:00").unwrap_err();
+    totals.add("a", Usage([1; 6]), at("01T23:59:59"));
+    charge(&mut totals, directory.path(), 10, "02T00:00:00").unwrap_err();
     fs::remove_dir(obstacle).unwrap();
-    charge(&mut book, directory.path(), 100, "02T00:00:10").unwrap();
+    charge(&mut totals, directory.path(), 100, "02T00:00:10").unwrap();
     // The clock is set back to a day that was settled.
-    charge(&mut book, directory.path(), 1000, "01T23:59:50").unwrap();
-    assert_eq!(book.unsaved(), []);
+    charge(&mut totals, directory.path(), 1000, "01T23:59:50").unwrap();
+    assert_eq!(totals.unsaved(), []);
     let midnight = Some(at("02T00:00:00"));
     assert_eq!(read(&directory, Period { from: None, to: midnight }).0, 1001);
     assert_eq!(read(&directory, Period { from: midnight, to: None }).0, 110);

@@ -1,6 +1,6 @@
-//! The same listeners, tunnels and flows over the kernel driver, which runs the guest core in their place.
+//! The same listeners, tunnels and flows over the kernel driver, which runs the guest core in the kernel.
 
-mod node;
+mod device;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -15,15 +15,18 @@ use pacer_core::{Error, Record, TunnelInfo, report};
 use rustix::event::epoll::EventFlags;
 use tokio::task::JoinHandle;
 
-use self::node::{NewFlow, Node};
-use crate::TunnelState;
-use crate::driver::Status;
+use self::device::{Device, NewFlow};
 use crate::error::io_error;
-use crate::journal::Journal;
+use crate::notices::NoticeLog;
+use crate::status::{Status, TunnelState};
 
 /// Tries `call` until it does not block, again after each of `events`.
-async fn retry<T>(node: &Node, events: EventFlags, mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let signal = node.watch(events)?;
+async fn retry<T>(
+    device: &Device,
+    events: EventFlags,
+    mut call: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    let signal = device.watch(events)?;
     loop {
         match call() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => poll_fn(|cx| signal.poll(cx)).await?,
@@ -32,21 +35,21 @@ async fn retry<T>(node: &Node, events: EventFlags, mut call: impl FnMut() -> io:
     }
 }
 
-/// Logs the driver's notices until none is left, and then blocks.
-fn log_notices(node: &Node, journal: &mut Journal) -> io::Result<()> {
+/// Logs the driver's notices until none is left, and then fails with `WouldBlock`.
+fn log_notices(device: &Device, notices: &mut NoticeLog) -> io::Result<()> {
     loop {
-        if let Some(notice) = report::decode_notice(node.get(ioctl::NOTICE)?) {
-            journal.record(notice);
+        if let Some(notice) = report::decode_notice(device.get(ioctl::NOTICE)?) {
+            notices.record(notice);
         }
     }
 }
 
-fn lock(journal: &Mutex<Journal>) -> MutexGuard<'_, Journal> {
-    journal.lock().unwrap_or_else(PoisonError::into_inner)
+fn lock(notices: &Mutex<NoticeLog>) -> MutexGuard<'_, NoticeLog> {
+    notices.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Says which capability a refusal is about.
-fn privileged(error: io::Error) -> io::Error {
+/// Explains the errors of the ioctls that take a key or the listener's role.
+fn explain_refusal(error: io::Error) -> io::Error {
     match error.kind() {
         ErrorKind::PermissionDenied => {
             io::Error::new(error.kind(), "giving the driver a key needs CAP_NET_ADMIN")
@@ -56,49 +59,57 @@ fn privileged(error: io::Error) -> io::Error {
     }
 }
 
+#[cfg(feature = "hosted")]
 pub(crate) fn attaches_by_itself() -> io::Error {
     io::Error::new(ErrorKind::Unsupported, "the kernel driver attaches by itself")
 }
 
-fn status(node: &Node) -> io::Result<Status> {
-    let [_, flags, ..] = node.get(ioctl::INFO)?;
-    let (traffic, counters, ledger) = report::decode_counters(node.get(ioctl::COUNTERS)?);
-    Ok(Status { attached: flags & flag::ATTACHED != 0, traffic, counters, ledger, shaper: None })
+fn status(device: &Device) -> io::Result<Status> {
+    let [_, flags, ..] = device.get(ioctl::INFO)?;
+    let (traffic, counters, ledger) = report::decode_counters(device.get(ioctl::COUNTERS)?);
+    Ok(Status {
+        attached: flags & flag::ATTACHED != 0,
+        traffic,
+        counters,
+        ledger,
+        #[cfg(feature = "hosted")]
+        shaper: None,
+    })
 }
 
-fn tunnel(node: &Node) -> Option<TunnelInfo> {
-    TunnelInfo::decode(node.get(ioctl::TUNNEL).ok()?)
+fn tunnel(device: &Device) -> Option<TunnelInfo> {
+    TunnelInfo::decode(device.get(ioctl::TUNNEL).ok()?)
 }
 
 pub(crate) struct Listener {
-    node: Node,
-    journal: Arc<Mutex<Journal>>,
+    device: Device,
+    notices: Arc<Mutex<NoticeLog>>,
     logger: JoinHandle<()>,
 }
 
 impl Listener {
     /// Returns once the shaper has the classes and the keys.
     pub(crate) async fn open(path: &Path, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        let (node, control, mut journal) = (Node::open(path)?, Node::open(path)?, Journal::default());
-        node.set(ioctl::LISTEN, []).map_err(privileged)?;
-        // What happened before this program started is not its news.
+        let (device, control, mut notices) = (Device::open(path)?, Device::open(path)?, NoticeLog::default());
+        device.set(ioctl::LISTEN, []).map_err(explain_refusal)?;
+        // Discard the notices from before this program started.
         while control.get(ioctl::NOTICE).is_ok() {}
-        control.configure(classes, keys).map_err(privileged)?;
+        control.configure(classes, keys).map_err(explain_refusal)?;
         if !status(&control)?.attached {
             tracing::info!("waiting for a shaper on {}", path.display());
         }
         retry(&control, EventFlags::OUT | EventFlags::PRI, || {
             let [_, flags, ..] = control.get(ioctl::INFO)?;
-            let blocked = log_notices(&control, &mut journal);
-            match journal.refusal.take() {
+            let would_block = log_notices(&control, &mut notices);
+            match notices.refusal.take() {
                 Some(refusal) => Err(io::Error::new(ErrorKind::InvalidInput, refusal)),
                 None if flags & flag::CONFIGURED != 0 => Ok(()),
-                None => blocked,
+                None => would_block,
             }
         })
         .await?;
-        let journal = Arc::new(Mutex::new(journal));
-        let shared = Arc::clone(&journal);
+        let notices = Arc::new(Mutex::new(notices));
+        let shared = Arc::clone(&notices);
         let logger = tokio::spawn(async move {
             if let Err(error) =
                 retry(&control, EventFlags::PRI, || log_notices(&control, &mut lock(&shared))).await
@@ -106,47 +117,47 @@ impl Listener {
                 tracing::warn!("the driver's notices can no longer be read: {error}");
             }
         });
-        Ok(Self { node, journal, logger })
+        Ok(Self { device, notices, logger })
     }
 
     pub(crate) fn configure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
-        self.node.configure(classes, keys).map_err(privileged)
+        self.device.configure(classes, keys).map_err(explain_refusal)
     }
 
     /// Whether there is a shaper, and it has yet to take the last configuration.
     pub(crate) fn is_installing(&self) -> io::Result<bool> {
-        let [_, flags, ..] = self.node.get(ioctl::INFO)?;
+        let [_, flags, ..] = self.device.get(ioctl::INFO)?;
         Ok(flags & (flag::ATTACHED | flag::CONFIGURED) == flag::ATTACHED)
     }
 
     pub(crate) fn take_refusal(&self) -> Option<String> {
-        let mut journal = lock(&self.journal);
+        let mut notices = lock(&self.notices);
         // This ends when no notice is left. The logger reports any other error.
-        let _ = log_notices(&self.node, &mut journal);
-        journal.refusal.take()
+        let _ = log_notices(&self.device, &mut notices);
+        notices.refusal.take()
     }
 
     pub(crate) async fn accept(&self) -> io::Result<Flow> {
-        poll_fn(|cx| self.node.poll(cx, true, |_| self.node.new_flow(NewFlow::Accept))).await.map(Flow)
+        poll_fn(|cx| self.device.poll(cx, true, |_| self.device.new_flow(NewFlow::Accept))).await.map(Flow)
     }
 
     pub(crate) fn payload_size(&self) -> Option<usize> {
-        let [_, _, payload, _] = self.node.get(ioctl::INFO).ok()?;
+        let [_, _, payload, _] = self.device.get(ioctl::INFO).ok()?;
         payload.try_into().ok().filter(|&payload| payload > 0)
     }
 
     pub(crate) fn status(&self) -> io::Result<Status> {
-        status(&self.node)
+        status(&self.device)
     }
 
     pub(crate) fn start_trace(&self, records: usize) -> io::Result<()> {
-        self.node.set(ioctl::TRACE, [records as u64])
+        self.device.set(ioctl::TRACE, [records as u64])
     }
 
     pub(crate) fn take_trace(&self) -> io::Result<Vec<Record>> {
         let mut all = Vec::new();
         loop {
-            let records = self.node.read_trace()?;
+            let records = self.device.read_trace()?;
             if records.is_empty() {
                 return Ok(all);
             }
@@ -162,13 +173,13 @@ impl Drop for Listener {
 }
 
 /// An outward tunnel.
-pub(crate) struct Tunnel(Node);
+pub(crate) struct Tunnel(Device);
 
 impl Tunnel {
     pub(crate) fn dial(path: &Path, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        let node = Node::open(path)?;
-        node.set(ioctl::DIAL, Dial { server, key, class }.encode()).map_err(privileged)?;
-        Ok(Self(node))
+        let device = Device::open(path)?;
+        device.set(ioctl::DIAL, Dial { server, key, class }.encode()).map_err(explain_refusal)?;
+        Ok(Self(device))
     }
 
     pub(crate) fn connect(&self) -> io::Result<Flow> {
@@ -188,7 +199,7 @@ impl Tunnel {
     }
 }
 
-pub(crate) struct Flow(Node);
+pub(crate) struct Flow(Device);
 
 impl Flow {
     pub(crate) fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {

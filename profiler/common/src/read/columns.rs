@@ -33,7 +33,7 @@ pub(super) fn delimiter(head: &str) -> Option<u8> {
     let lines = || head.lines().map(str::trim).filter(|line| !line.is_empty()).take(SAMPLE);
     // `1,234` could be either. It is a number if another line shows that there is only one column.
     let whole = lines().filter(|line| is_numeric(line)).count();
-    let one_column = lines().any(|line| number::plain(line).is_some());
+    let one_column = lines().any(|line| number::plain(line.as_bytes()).is_some());
     let (rows, delimiter) =
         DELIMITERS.into_iter().map(|byte| (split_rows(byte), byte)).max_by_key(|&(rows, _)| rows)?;
     (rows > 0 && 3 * rows >= lines().count().saturating_sub(3) && !(one_column && whole > rows))

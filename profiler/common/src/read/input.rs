@@ -33,13 +33,12 @@ impl Input {
     }
 
     /// Visits each line that is neither blank nor a comment, trimmed, and adds its number to any error.
-    pub(super) fn each_line(self, mut visit: impl FnMut(u64, &str) -> Result<()>) -> Result<()> {
+    pub(super) fn each_line(self, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let mut lines = Lines::new(BufReader::new(self.stream), MAX_LINE + 1);
         while let Some(text::Line { number, bytes, end }) = lines.next_line()? {
             ensure!(end != LineEnd::TooLong, "line {number} is longer than 1 MiB; put one entry on a line");
-            let line = text::lossy(bytes);
-            let line = line.trim_matches(text::is_blank);
-            if !line.is_empty() && !line.starts_with('#') {
+            let line = bytes.trim_ascii();
+            if line.first().is_some_and(|&first| first != b'#') {
                 visit(number, line).with_context(|| format!("line {number}"))?;
             }
         }

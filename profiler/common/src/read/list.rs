@@ -1,7 +1,7 @@
 //! A number on each line, alone or beside a path, as from `wc -c` or `find -printf`.
 
 use anyhow::Result;
-use pacer_config::text::is_blank;
+use pacer_config::text::{is_blank, lossy};
 
 use super::input::Input;
 use super::number;
@@ -22,6 +22,7 @@ pub(super) fn read(input: Input, role: Role) -> Result<Objects> {
             objects.sizes.push(size);
             return Ok(());
         }
+        let line = lossy(line);
         let line = line.trim_matches(|c| is_blank(c) || "\",;".contains(c));
         let (value, path) = match split(line) {
             Some((value, path)) if with_paths || is_total(path) => (value, Some(path)),

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::Result;
+use pacer_config::text;
 
 use super::input::Input;
 use super::number;
@@ -27,6 +28,7 @@ pub(super) fn read(input: Input, file: &Path, keep_query: bool) -> Result<Object
     let mut by_path: HashMap<String, (u64, f64)> = HashMap::new();
     let (mut others, mut unread, mut example, mut undecodable) = (0u64, 0u64, None, None);
     input.each_line(|line_number, line| {
+        let line = &text::lossy(line);
         let Some(entry) = parse(line) else {
             unread += 1;
             example.get_or_insert_with(|| number::quoted(line));
@@ -68,10 +70,10 @@ fn parse(line: &str) -> Option<Entry<'_>> {
         ends
     })?;
     let mut fields = rest.split_whitespace();
-    let status = number::plain(fields.next().filter(|status| status.len() == 3)?)?;
+    let status = number::plain(fields.next().filter(|status| status.len() == 3)?.as_bytes())?;
     let bytes = match fields.next()? {
         "-" => 0,
-        bytes => number::plain(bytes)?,
+        bytes => number::plain(bytes.as_bytes())?,
     };
     Some(Entry { request, status, bytes })
 }

@@ -7,8 +7,11 @@ use pacer_config::units::{self, BYTES, SizeError};
 pub const MAX_SIZE: u64 = 1 << 48;
 
 /// The usual case, quickly: digits alone, too few to pass the limit.
-pub(super) fn plain(text: &str) -> Option<u64> {
-    text.parse().ok().filter(|_| text.len() <= 14 && !text.starts_with('+'))
+pub(super) fn plain(text: &[u8]) -> Option<u64> {
+    if !(1..=14).contains(&text.len()) {
+        return None;
+    }
+    text.iter().try_fold(0, |sum, byte| byte.is_ascii_digit().then(|| sum * 10 + u64::from(byte - b'0')))
 }
 
 /// Whether this was meant as a number, though perhaps not as a valid one.

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::iter;
 
 use anyhow::Result;
-use csv::{ByteRecord, ReaderBuilder};
+use csv::{ByteRecord, Position, ReaderBuilder};
 use pacer_config::text;
 
 /// The bytes that may separate cells.
@@ -32,7 +32,10 @@ pub fn rows(stream: impl Read, delimiter: u8) -> impl Iterator<Item = Result<Row
             while cells.pop_if(|cell| cell.is_empty()).is_some() {}
             if !cells.is_empty() {
                 let lines = record.as_slice().split(|&byte| byte == b'\n').count() as u64;
-                return Ok(Some(Row { line: reader.position().line() - lines, cells }));
+                // The record's own position is before any blank lines above it, so it is only a lower bound.
+                let line =
+                    (reader.position().line() - lines).max(record.position().map_or(1, Position::line));
+                return Ok(Some(Row { line, cells }));
             }
         }
         Ok(None)

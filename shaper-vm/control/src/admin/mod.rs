@@ -16,7 +16,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-pub(crate) use self::server::{Desk, Order, Server};
+pub(crate) use self::server::{Change, ChangeQueue, Server};
 use crate::{Report, run_dir};
 
 /// No tenant's socket or region can have this name.
@@ -25,9 +25,10 @@ const SOCKET: &str = "admin.socket";
 const VERSION: u32 = 1;
 const MAX_REPLY: u64 = 1 << 20;
 /// The longest that a change waits for the supervisor to take it up, which it does only while a shaper runs.
-const QUEUE_PATIENCE: Duration = Duration::from_secs(30);
-/// The longest that a caller waits for a status, and for anything else beside a drain's own time.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(180)];
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a caller waits for any other reply. A drain's own timeout is added to it.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(180);
 /// The longest drain.
 pub const MAX_DRAIN: Duration = Duration::from_secs(24 * 3600);
 
@@ -86,18 +87,18 @@ pub async fn ask(run_dir: &Path, request: &Request) -> Result<Reply> {
         };
         anyhow::Error::from(error).context(format!("cannot reach {}; {fix}", path.display()))
     })?;
-    let patience = match *request {
-        Request::Status => PATIENCE[0],
-        Request::Drain { timeout_ms } => PATIENCE[1] + Duration::from_millis(timeout_ms),
-        _ => PATIENCE[1],
+    let time_limit = match *request {
+        Request::Status => STATUS_TIMEOUT,
+        Request::Drain { timeout_ms } => CHANGE_TIMEOUT + Duration::from_millis(timeout_ms),
+        _ => CHANGE_TIMEOUT,
     };
     let exchange = async {
-        // A supervisor that will not listen has still said why.
+        // A supervisor that refuses the caller closes early, but its reason can still be read.
         let _ = stream.write_all(&encode(request)).await;
         receive::<Answer>(&mut stream, MAX_REPLY).await.context("no answer from the supervisor; see its log")
     };
     let answer =
-        timeout(patience, exchange).await.context("the supervisor does not answer; is it stopped?")?;
+        timeout(time_limit, exchange).await.context("the supervisor does not answer; is it stopped?")?;
     answer?.map_err(anyhow::Error::msg)
 }
 
@@ -114,7 +115,7 @@ async fn receive<T: DeserializeOwned>(stream: &mut UnixStream, limit: u64) -> Re
         ensure!((line.len() as u64) < limit, "the message is longer than the limit of {limit} bytes");
         bail!("the connection ended before the message did");
     }
-    // The version comes first, since another's body may make no sense.
+    // The version comes first, since the body of another version may not parse.
     let Envelope::<serde_json::Value> { version, body } =
         serde_json::from_slice(&line).context("the message is not Pacer's")?;
     ensure!(

@@ -1,4 +1,4 @@
-//! The supervisor's end. It answers even while no shaper runs, and no caller can hold it up.
+//! The supervisor's end. It answers even while no shaper runs, and no caller can block it.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::info;
 
-use super::{Answer, MAX_DRAIN, QUEUE_PATIENCE, Reply, Request, SOCKET, encode, receive};
+use super::{Answer, MAX_DRAIN, QUEUE_TIMEOUT, Reply, Request, SOCKET, encode, receive};
 use crate::Report;
 use crate::access::Access;
 use crate::drain::Drain;
@@ -22,22 +22,22 @@ use crate::run_dir::{RunDir, Socket};
 const MAX_REQUEST: u64 = 16 << 10;
 const MAX_CALLERS: usize = 64;
 /// How long a caller has to send its request, and to read the reply.
-const CALLER_PATIENCE: Duration = Duration::from_secs(5);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a caller waits for new counters before it gets the last ones.
-const FRESH_PATIENCE: Duration = Duration::from_secs(2);
+const FRESH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A change, for the supervisor to make.
-pub(crate) enum Order {
+pub(crate) enum Change {
     Add(String, toml::Table),
     Remove(String),
     Reload,
 }
 
-/// Where the supervisor's account of a change goes.
-pub(crate) type Receipt = oneshot::Sender<Result<String>>;
+/// Where the supervisor sends the outcome of a change.
+pub(crate) type OutcomeSender = oneshot::Sender<Result<String>>;
 
-/// Where the supervisor collects changes. One that has waited too long is never made.
-pub(crate) struct Desk(mpsc::Receiver<Change>);
+/// The changes that wait for the supervisor. One whose caller has timed out is skipped.
+pub(crate) struct ChangeQueue(mpsc::Receiver<QueuedChange>);
 
 pub(crate) struct Server {
     socket: Socket,
@@ -49,26 +49,26 @@ pub(crate) struct Server {
 struct Shared {
     reports: watch::Receiver<Report>,
     /// Asks the supervisor for a new report.
-    wanted: Arc<Notify>,
-    changes: mpsc::Sender<Change>,
+    report_wanted: Arc<Notify>,
+    changes: mpsc::Sender<QueuedChange>,
     drain: Drain,
     /// How the supervisor ended, once it has.
     ending: watch::Sender<Option<Result<String, String>>>,
 }
 
-struct Change {
-    order: Order,
+struct QueuedChange {
+    change: Change,
     taken: oneshot::Sender<()>,
-    receipt: Receipt,
+    reply_to: OutcomeSender,
 }
 
-impl Desk {
+impl ChangeQueue {
     /// This is safe to cancel.
-    pub(crate) async fn next(&mut self) -> Option<(Order, Receipt)> {
+    pub(crate) async fn next(&mut self) -> Option<(Change, OutcomeSender)> {
         loop {
-            let Change { order, taken, receipt } = self.0.recv().await?;
+            let QueuedChange { change, taken, reply_to } = self.0.recv().await?;
             if taken.send(()).is_ok() {
-                return Some((order, receipt));
+                return Some((change, reply_to));
             }
         }
     }
@@ -79,14 +79,14 @@ impl Server {
         run_dir: &RunDir,
         group: Option<&str>,
         reports: watch::Receiver<Report>,
-        wanted: Arc<Notify>,
+        report_wanted: Arc<Notify>,
         drain: Drain,
-    ) -> Result<(Self, Desk)> {
+    ) -> Result<(Self, ChangeQueue)> {
         let socket =
             run_dir.listen(SOCKET, Access::look_up(None, group).context("`admin_group` is wrong")?)?;
-        let (changes, desk) = mpsc::channel(MAX_CALLERS);
-        let shared = Shared { reports, wanted, changes, drain, ending: watch::Sender::new(None) };
-        Ok((Self { socket, callers: JoinSet::new(), shared }, Desk(desk)))
+        let (changes, change_queue) = mpsc::channel(MAX_CALLERS);
+        let shared = Shared { reports, report_wanted, changes, drain, ending: watch::Sender::new(None) };
+        Ok((Self { socket, callers: JoinSet::new(), shared }, ChangeQueue(change_queue)))
     }
 
     pub(crate) async fn serve(&mut self) -> Infallible {
@@ -98,7 +98,7 @@ impl Server {
             } else if self.callers.len() == MAX_CALLERS {
                 "the supervisor has too many callers; try again"
             } else {
-                self.callers.spawn(self.shared.clone().attend(stream));
+                self.callers.spawn(self.shared.clone().handle(stream));
                 continue;
             };
             let line = encode(&Answer::Err(refusal.into()));
@@ -115,55 +115,55 @@ impl Server {
 }
 
 impl Shared {
-    async fn attend(self, mut stream: UnixStream) {
+    async fn handle(self, mut stream: UnixStream) {
         let answer: Answer = self.answer(&mut stream).await.map_err(|error| format!("{error:#}"));
         // A caller that has gone, or does not read, gets no reply.
-        let _ = timeout(CALLER_PATIENCE, stream.write_all(&encode(&answer))).await;
+        let _ = timeout(CALLER_TIMEOUT, stream.write_all(&encode(&answer))).await;
     }
 
     async fn answer(mut self, stream: &mut UnixStream) -> Result<Reply> {
-        let request = timeout(CALLER_PATIENCE, receive(stream, MAX_REQUEST)).await;
+        let request = timeout(CALLER_TIMEOUT, receive(stream, MAX_REQUEST)).await;
         let request =
-            request.ok().with_context(|| format!("no request came within {CALLER_PATIENCE:?}"))??;
-        let order = match request {
+            request.ok().with_context(|| format!("no request came within {CALLER_TIMEOUT:?}"))??;
+        let change = match request {
             Request::Status => return Ok(Reply::Status(Box::new(self.report().await))),
             Request::Drain { timeout_ms } => {
-                let patience = Duration::from_millis(timeout_ms);
-                ensure!(patience <= MAX_DRAIN, "a drain's timeout is at most 24 hours");
+                let time_limit = Duration::from_millis(timeout_ms);
+                ensure!(time_limit <= MAX_DRAIN, "a drain's timeout is at most 24 hours");
                 info!("user {} asks for a drain", stream.peer_cred()?.uid());
-                self.drain.begin(patience);
+                self.drain.begin(time_limit);
                 let ending = self.ending.subscribe().wait_for(Option::is_some).await?.clone();
                 return ending.context("the drain did not end")?.map(Reply::Done).map_err(anyhow::Error::msg);
             }
-            Request::Add { name, settings } => Order::Add(name, settings),
-            Request::Remove { name } => Order::Remove(name),
-            Request::Reload => Order::Reload,
+            Request::Add { name, settings } => Change::Add(name, settings),
+            Request::Remove { name } => Change::Remove(name),
+            Request::Reload => Change::Reload,
         };
-        let done = self.change(order).await?;
+        let done = self.change(change).await?;
         info!("for user {}: {done}", stream.peer_cred()?.uid());
         Ok(Reply::Done(done))
     }
 
     async fn report(&mut self) -> Report {
         if self.reports.borrow_and_update().pid.is_some() {
-            self.wanted.notify_one();
-            let _ = timeout(FRESH_PATIENCE, self.reports.changed()).await;
+            self.report_wanted.notify_one();
+            let _ = timeout(FRESH_TIMEOUT, self.reports.changed()).await;
         }
         self.reports.borrow().clone()
     }
 
-    async fn change(&self, order: Order) -> Result<String> {
-        let ((taken, is_taken), (receipt, outcome)) = (oneshot::channel(), oneshot::channel());
-        let offer = async {
-            self.changes.send(Change { order, taken, receipt }).await.ok()?;
+    async fn change(&self, change: Change) -> Result<String> {
+        let ((taken, is_taken), (reply_to, outcome)) = (oneshot::channel(), oneshot::channel());
+        let enqueue = async {
+            self.changes.send(QueuedChange { change, taken, reply_to }).await.ok()?;
             is_taken.await.ok()
         };
         tokio::select! {
             biased;
-            Some(()) = offer, if !self.drain.has_begun() => {}
+            Some(()) = enqueue, if !self.drain.has_begun() => {}
             _ = self.drain.begun() => bail!("the shaper is draining, so nothing has changed"),
-            () = tokio::time::sleep(QUEUE_PATIENCE) => {
-                bail!("no shaper was ready within {QUEUE_PATIENCE:?}, so nothing has changed; see its log")
+            () = tokio::time::sleep(QUEUE_TIMEOUT) => {
+                bail!("no shaper was ready within {QUEUE_TIMEOUT:?}, so nothing has changed; see its log")
             }
         }
         outcome.await.context("the supervisor ended meanwhile; see `pacer tenant list` when it is back")?

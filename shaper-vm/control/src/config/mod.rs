@@ -88,7 +88,7 @@ impl Config {
         Ok(config)
     }
 
-    /// Adds the tenants of another text, under these settings. The rest of a `shaper.toml` is passed over.
+    /// Adds the tenants of another text, under these settings. The rest of a `shaper.toml` is ignored.
     pub(crate) fn with_tenants(mut self, source: Source<'_>, origin: Origin) -> Result<Self> {
         source.read(EXAMPLE, |mut top| {
             self.read_tenants(top.take_all("tenant"), origin)?;
@@ -111,7 +111,7 @@ impl Config {
     }
 }
 
-/// An emulated processor is slow, and its host takes it away for milliseconds at a time.
+/// An emulated processor is slow, and its host deschedules it for milliseconds at a time.
 fn emulation_defaults() -> ShaperConfig {
     let mut config = ShaperConfig::server();
     config.settings.engine.epoch = 10 * MILLIS;

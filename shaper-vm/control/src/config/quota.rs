@@ -68,7 +68,7 @@ impl Quota {
     fn halvings(&self, limits: TenantConfig) -> impl Iterator<Item = TenantConfig> {
         let all @ Geometry { tunnels, lanes, depth, cells, event_words, .. } = limits.geometry;
         let fewer_lanes = self.exchanges.is_none() && lanes >= 16;
-        // Depth is one exchange's speed, so it gives way only once it is far ahead of their number.
+        // Depth limits one exchange's throughput, so it is halved only when it is far above the number of lanes.
         let shallower = depth >= 128 && (!fewer_lanes || depth > 8 * lanes);
         let layouts = [
             (self.tunnels.is_none() && tunnels >= 16, Geometry { tunnels: tunnels / 2, ..all }),

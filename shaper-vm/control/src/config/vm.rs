@@ -54,7 +54,7 @@ pub struct Vm {
 pub enum Accel {
     /// The processor.
     Kvm,
-    /// QEMU's emulator, which keeps no time worth the name.
+    /// QEMU's emulator, which is too slow and uneven to hide timing.
     Tcg,
 }
 

@@ -16,8 +16,8 @@ use crate::run_dir::ACCEPT_PAUSE;
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REQUEST: usize = 8192;
 const MAX_HEADERS: usize = 64;
-/// A connection's whole life.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// The longest that a connection may stay open.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Answers `GET /metrics` with `page`.
 pub(crate) async fn serve(listener: TcpListener, page: impl Fn() -> String + Clone + Send + 'static) -> ! {
@@ -57,7 +57,7 @@ async fn answer(
         stream.write_all(response.as_bytes()).await?;
         stream.shutdown().await
     };
-    timeout(PATIENCE, exchange).await?
+    timeout(TIMEOUT, exchange).await?
 }
 
 /// The response, or `None` if more of the request is to come.

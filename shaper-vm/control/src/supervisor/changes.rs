@@ -5,39 +5,39 @@ use pacer_config::table::{Source, read_text};
 
 use super::Supervisor;
 use crate::Failure;
-use crate::admin::Order;
+use crate::admin::Change;
 use crate::config::{Config, Origin};
 
 impl Supervisor<'_> {
     /// Says what was done. An error that holds a [`Failure`] means that the shaper is lost.
-    pub(super) async fn obey(&mut self, order: Order) -> Result<String> {
-        match order {
-            Order::Add(name, settings) => self.add(&name, settings).await,
-            Order::Remove(name) => self.remove(&name).await,
-            Order::Reload => self.reload().await,
+    pub(super) async fn apply_change(&mut self, change: Change) -> Result<String> {
+        match change {
+            Change::Add(name, settings) => self.add(&name, settings).await,
+            Change::Remove(name) => self.remove(&name).await,
+            Change::Reload => self.reload().await,
         }
     }
 
-    /// The tenant is written down only once it is served, and is taken away again if either fails.
+    /// The tenant is saved only once it is served, and is removed again if either step fails.
     async fn add(&mut self, name: &str, settings: toml::Table) -> Result<String> {
-        let roster = self.roster.with(name, settings)?;
-        let new = roster.apply(self.config.clone())?;
+        let live_tenants = self.live_tenants.with(name, settings)?;
+        let new = live_tenants.apply(self.config.clone())?;
         let old = std::mem::replace(&mut self.config, new);
         let outcome = async {
-            self.settle().await?;
+            self.sync_tenants().await?;
             match self.tenants.refusals().find(|(tenant, _)| tenant.name == name) {
                 Some((_, refusal)) => bail!(refusal),
-                None => roster.save(),
+                None => live_tenants.save(),
             }
         };
         if let Err(error) = outcome.await {
             self.config = old;
             if !error.is::<Failure>() {
-                self.settle().await?;
+                self.sync_tenants().await?;
             }
             return Err(error);
         }
-        self.roster = roster;
+        self.live_tenants = live_tenants;
         let report = self.tenants.report(&[]).into_iter().find(|tenant| tenant.name == name);
         let address = report.ok_or_else(|| anyhow!("tenant {name} is not there"))?.address;
         let socket = self.run_dir.path().join(format!("{name}.sock"));
@@ -60,23 +60,27 @@ impl Supervisor<'_> {
         if let Some(child) = tenants.iter().find(|tenant| tenant.parent.as_deref() == Some(name)) {
             bail!("tenant `{name}` is the parent of `{}`; remove that first", child.name);
         }
-        let roster = self.roster.without(name);
-        let config = roster.apply(self.config.clone())?;
-        roster.save()?;
-        (self.roster, self.config) = (roster, config);
-        self.settle().await?;
+        let live_tenants = self.live_tenants.without(name);
+        let config = live_tenants.apply(self.config.clone())?;
+        live_tenants.save()?;
+        (self.live_tenants, self.config) = (live_tenants, config);
+        self.sync_tenants().await?;
         Ok(format!("removed tenant {name}"))
     }
 
     async fn reload(&mut self) -> Result<String> {
-        let (config, is_whole) = self.reread().map_err(|error| anyhow!("{error:#} (nothing has changed)"))?;
+        let (config, same_settings) =
+            self.reread().map_err(|error| anyhow!("{error:#} (nothing has changed)"))?;
         self.config = config;
-        self.settle().await?;
+        self.sync_tenants().await?;
         let path = self.path.display();
         let refusals: Vec<_> = self.tenants.refusals().map(|(_, refusal)| refusal).collect();
         ensure!(refusals.is_empty(), "reloaded {path}, but {}", refusals.join("; and "));
-        let rest =
-            if is_whole { "" } else { ": only its tenants; the rest needs a restart of `pacer shaper run`" };
+        let rest = if same_settings {
+            ""
+        } else {
+            ": only its tenants; the rest needs a restart of `pacer shaper run`"
+        };
         Ok(format!("reloaded {path}{rest}"))
     }
 
@@ -93,13 +97,17 @@ impl Supervisor<'_> {
         if let Some((new, old)) = file.vm.as_mut().zip(running.vm.as_ref()) {
             new.accel = new.accel.or(old.accel);
         }
-        let is_whole = file == running;
-        let config = self.roster.apply(running.with_tenants(Source { path, text: &text }, Origin::File)?);
-        Ok((config.map_err(|error| error.context("the live tenants do not go with this file"))?, is_whole))
+        let same_settings = file == running;
+        let config =
+            self.live_tenants.apply(running.with_tenants(Source { path, text: &text }, Origin::File)?);
+        Ok((
+            config.map_err(|error| error.context("the live tenants do not go with this file"))?,
+            same_settings,
+        ))
     }
 
     /// Brings the shaper's tenants into line with the configuration.
-    async fn settle(&mut self) -> Result<(), Failure> {
+    async fn sync_tenants(&mut self) -> Result<(), Failure> {
         let shaper = self.shaper.as_mut().ok_or_else(|| anyhow!("no shaper is running"))?;
         self.tenants.reconcile(&self.config.tenants, self.run_dir, Some(shaper)).await?;
         self.tenants.admit(shaper).await

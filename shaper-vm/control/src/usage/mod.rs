@@ -3,10 +3,10 @@
 //! A record holds a running total, not an increment. So writing one twice counts nothing twice, a failed write
 //! can simply be tried again, and the next record makes up for a damaged one.
 
-mod book;
 mod read;
 mod record;
 mod store;
+mod totals;
 
 use std::ops::AddAssign;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,10 @@ use std::path::{Path, PathBuf};
 use chrono::{DateTime, NaiveDate, Utc};
 use pacer_abi::Traffic;
 
-pub use self::book::Book;
 pub use self::read::{Flaw, Period, total};
 pub use self::record::Record;
 pub use self::store::{append, prepare};
+pub use self::totals::{Totals, Totals as Book};
 
 /// A moment by the host's clock.
 pub type Time = DateTime<Utc>;

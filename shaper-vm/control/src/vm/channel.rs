@@ -10,12 +10,12 @@ use tokio::time::timeout;
 
 use crate::Failure;
 
-/// A greeting that comes before the VM has set up its serial port is lost.
-const GREETING_PERIOD: Duration = Duration::from_millis(200);
+/// A `Hello` that comes before the VM has set up its serial port is lost.
+const HELLO_PERIOD: Duration = Duration::from_millis(200);
 /// A VM that takes this long to answer has hung.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(10);
 /// An emulator stops for seconds to translate code that runs for the first time, above all when it is nested.
-const EMULATED_PATIENCE: Duration = Duration::from_secs(60);
+const EMULATED_TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSED: &str = "the VM closed its control channel";
 
 pub(super) struct Channel {
@@ -23,26 +23,26 @@ pub(super) struct Channel {
     decoder: Decoder,
     /// The last request's. Replies with another are late, and are skipped.
     id: u64,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 impl Channel {
     pub(super) fn new(stream: UnixStream) -> Self {
-        Self { stream: BufReader::new(stream), decoder: Decoder::default(), id: 0, patience: PATIENCE }
+        Self { stream: BufReader::new(stream), decoder: Decoder::default(), id: 0, time_limit: TIMEOUT }
     }
 
     pub(super) fn allow_for_emulation(&mut self) {
-        self.patience = EMULATED_PATIENCE;
+        self.time_limit = EMULATED_TIMEOUT;
     }
 
-    /// Says hello until the VM has booted.
+    /// Sends `Hello` until the VM has booted.
     pub(super) async fn greet(&mut self) -> Result<Ready, Failure> {
         self.id += 1;
         let start = Instant::now();
         loop {
             self.send(&Request::Hello).await;
-            // The VM answers every greeting that waited for it, so a slow boot must not pile them up.
-            if let Ok(reply) = timeout(GREETING_PERIOD.max(start.elapsed() / 2), self.reply()).await {
+            // The VM answers every queued `Hello`, so a slow boot must not pile them up.
+            if let Ok(reply) = timeout(HELLO_PERIOD.max(start.elapsed() / 2), self.reply()).await {
                 return match reply? {
                     Reply::Ready(ready) => Ok(ready),
                     _ => Err(anyhow!("the VM did not return the greeting").into()),
@@ -53,16 +53,16 @@ impl Channel {
 
     pub(super) async fn ask(&mut self, request: &Request) -> Result<Reply, Failure> {
         self.id += 1;
-        let patience = self.patience;
+        let time_limit = self.time_limit;
         let exchange = async {
             self.send(request).await;
             self.reply().await
         };
-        timeout(patience, exchange).await.map_err(|_| anyhow!("the VM stopped answering"))?
+        timeout(time_limit, exchange).await.map_err(|_| anyhow!("the VM stopped answering"))?
     }
 
     async fn send(&mut self, request: &Request) {
-        // If the VM has gone, reading finds that out too, and its last words first.
+        // If the VM has gone, the read fails too, after returning any fatal error that it sent.
         let _ = self.stream.write_all(&encode(self.id, request)).await;
     }
 
@@ -90,7 +90,7 @@ mod tests {
 
     use super::*;
 
-    async fn hear(lines: &[&[u8]]) -> Result<Reply, Failure> {
+    async fn ask_with_replies(lines: &[&[u8]]) -> Result<Reply, Failure> {
         let (near, mut far) = UnixStream::pair().unwrap();
         far.write_all(&lines.concat()).await.unwrap();
         drop(far);
@@ -100,15 +100,20 @@ mod tests {
     #[tokio::test]
     async fn noise_and_late_replies_are_skipped() {
         let late = encode(9, &Reply::Refused("late".into()));
-        assert_eq!(hear(&[b"\xff{\"ver", &late, &encode(1, &Reply::Done)]).await.unwrap(), Reply::Done);
+        assert_eq!(
+            ask_with_replies(&[b"\xff{\"ver", &late, &encode(1, &Reply::Done)]).await.unwrap(),
+            Reply::Done
+        );
     }
 
     #[tokio::test]
     async fn a_refusal_is_told_from_a_death() {
         let fatal = encode(UNASKED, &Reply::Fatal("no NIC".into()));
-        assert!(matches!(hear(&[&fatal]).await, Err(Failure::Refused(reason)) if reason == "no NIC"));
-        let newer = hear(&[b"{\"version\":2,\"id\":1}\n"]).await;
+        assert!(
+            matches!(ask_with_replies(&[&fatal]).await, Err(Failure::Refused(reason)) if reason == "no NIC")
+        );
+        let newer = ask_with_replies(&[b"{\"version\":2,\"id\":1}\n"]).await;
         assert!(matches!(newer, Err(Failure::Refused(reason)) if reason.contains("version 2")));
-        assert!(matches!(hear(&[]).await, Err(Failure::Lost(_))));
+        assert!(matches!(ask_with_replies(&[]).await, Err(Failure::Lost(_))));
     }
 }

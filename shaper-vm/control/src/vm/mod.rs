@@ -1,4 +1,4 @@
-//! The shaping VM, from the outside.
+//! Boots and controls the shaping VM.
 
 mod channel;
 mod frequency;
@@ -29,11 +29,11 @@ use crate::Failure;
 use crate::config::{Accel, Config, Tenant, Vm};
 
 /// Enough for an emulator inside an emulator.
-const BOOT_PATIENCE: Duration = Duration::from_secs(120);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
 /// Where KVM works, the VM is ready many times sooner.
-const KVM_TRIAL: Duration = Duration::from_secs(5);
-/// How long a VM that is being stopped has to tell the peers of each ten tenants.
-const STOP_PATIENCE: Duration = Duration::from_secs(1);
+const KVM_BOOT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a VM that is being stopped has to close its tunnels, for every ten tenants.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A running VM. It is killed when this is dropped.
 pub(crate) struct Machine {
@@ -54,14 +54,14 @@ impl Machine {
         }
         let (megahertz, run_dir) = (frequency::megahertz().await?, &config.run_dir);
         let start =
-            async |accel, patience| Self::start(vm, accel, megahertz, regions, run_dir, patience).await;
+            async |accel, time_limit| Self::start(vm, accel, megahertz, regions, run_dir, time_limit).await;
         let mut machine = match vm.accel {
-            Some(accel) => start(accel, BOOT_PATIENCE).await?,
+            Some(accel) => start(accel, BOOT_TIMEOUT).await?,
             // A /dev/kvm that opens may still be unable to run this VM, so the test is to boot it.
-            None => match async { open_kvm().and(Ok(start(Accel::Kvm, KVM_TRIAL)))?.await }.await {
+            None => match async { open_kvm().and(Ok(start(Accel::Kvm, KVM_BOOT_TIMEOUT)))?.await }.await {
                 Err(Failure::Lost(error)) => {
                     warn!("the VM does not run under KVM: {error:#}");
-                    start(Accel::Tcg, BOOT_PATIENCE).await?
+                    start(Accel::Tcg, BOOT_TIMEOUT).await?
                 }
                 outcome => outcome?,
             },
@@ -87,7 +87,7 @@ impl Machine {
         megahertz: u64,
         regions: &[PathBuf],
         run_dir: &Path,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<Self, Failure> {
         let started = Instant::now();
         let (qemu, control, monitor) = match &vm.libvirt {
@@ -97,9 +97,9 @@ impl Machine {
             })?,
         };
         let mut channel = Channel::new(control);
-        let late = |_| Err(anyhow!("the VM was not ready within {patience:?}").into());
+        let late = |_| Err(anyhow!("the VM was not ready within {time_limit:?}").into());
         let Ready { version, cpus, nic, mac, regions: sizes, warnings } =
-            match timeout(patience, channel.greet()).await.unwrap_or_else(late) {
+            match timeout(time_limit, channel.greet()).await.unwrap_or_else(late) {
                 Ok(ready) => ready,
                 Err(failure) => return Err(qemu.explain(failure).await),
             };
@@ -163,15 +163,15 @@ impl Machine {
     }
 
     pub(crate) async fn stop(mut self) -> io::Result<()> {
-        let patience = STOP_PATIENCE * u32::try_from(self.tenants.len() / 10 + 1).unwrap_or(1);
-        let farewells = async {
+        let time_limit = STOP_TIMEOUT * u32::try_from(self.tenants.len() / 10 + 1).unwrap_or(1);
+        let remove_all = async {
             for &region in self.tenants.keys() {
                 self.channel.ask(&Request::RemoveTenant { region }).await?;
             }
             Ok::<_, Failure>(())
         };
         // Peers that are not told find out by the heartbeat.
-        let _ = timeout(patience, farewells).await;
+        let _ = timeout(time_limit, remove_all).await;
         self.qemu.kill().await.map(drop)
     }
 }

@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 
-use super::channel::PATIENCE;
+use super::channel::TIMEOUT;
 use crate::Failure;
 
 pub(super) struct Monitor {
@@ -33,7 +33,7 @@ impl Monitor {
         Ok(())
     }
 
-    /// Runs a command that QMP has only in its form for people, and returns what it printed.
+    /// Runs a command of the human monitor (HMP), for which QMP has no equivalent, and returns what it printed.
     async fn command(&mut self, line: &str) -> Result<String> {
         let exchange = async {
             if !std::mem::replace(&mut self.negotiated, true) {
@@ -41,7 +41,7 @@ impl Monitor {
             }
             self.execute("human-monitor-command", json!({ "command-line": line })).await
         };
-        let output = timeout(PATIENCE, exchange).await.context("QEMU stopped answering")??;
+        let output = timeout(TIMEOUT, exchange).await.context("QEMU stopped answering")??;
         Ok(output.as_str().unwrap_or_default().into())
     }
 

@@ -1,7 +1,7 @@
 //! The VM's regions: one for each tenant, and spares for tenants yet to come.
 //!
 //! Nothing can take a mapping away from a departed tenant. So its region is wiped and then lies idle
-//! until the next boot puts new memory in its place, unless the provider vouches for its reuse.
+//! until the next boot puts new memory in its place, unless the provider sets `reuse_regions`.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -174,7 +174,7 @@ impl Pool {
             .with_context(|| format!("cannot make the region {} of {} MiB", path.display(), self.size >> 20))
     }
 
-    /// Reserves the space too where it can, since a page that cannot be had later kills whoever touches it.
+    /// Reserves the space too where it can, since a page that cannot be allocated later raises SIGBUS.
     fn set_size(&self, file: &File) -> io::Result<()> {
         file.set_len(self.size as u64)?;
         match fallocate(file, FallocateFlags::empty(), 0, self.size as u64) {

@@ -24,13 +24,13 @@ use crate::Failure;
 /// Longer lines are logged in pieces.
 const MAX_LINE: u64 = 4096;
 /// How long a QEMU that has failed gets to say why.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Qemu {
     pub(super) child: Child,
     /// Ends with the VM's reason for refusing to run, if it gave one.
     console: JoinHandle<Option<String>>,
-    /// Ends with QEMU's own last complaint.
+    /// Ends with QEMU's own last error message.
     complaints: JoinHandle<Option<String>>,
 }
 
@@ -88,13 +88,13 @@ impl Qemu {
         self.child.wait().await
     }
 
-    /// Ends a QEMU whose VM did not start, and finds the best account of why.
+    /// Ends a QEMU whose VM did not start, and finds the most specific reason.
     pub(super) async fn explain(mut self, failure: Failure) -> Failure {
-        let exit = timeout(LAST_WORDS, self.child.wait()).await;
+        let exit = timeout(EXIT_TIMEOUT, self.child.wait()).await;
         if let Err(error) = self.kill().await {
             warn!("cannot stop QEMU: {error}");
         }
-        let last = async |log| timeout(LAST_WORDS, log).await.ok().and_then(Result::ok).flatten();
+        let last = async |log| timeout(EXIT_TIMEOUT, log).await.ok().and_then(Result::ok).flatten();
         match (failure, last(self.console).await, exit, last(self.complaints).await) {
             (Failure::Refused(reason), ..) | (_, Some(reason), ..) => {
                 Failure::Refused(format!("the VM refuses to start: {reason}"))

@@ -10,7 +10,7 @@ use crate::config::{Accel, Network, Vm};
 pub(super) const LOADER: &str = "pacer-loader";
 pub(super) const SHAPER: &str = "pacer-shaper";
 
-/// Regions fill the functions of the PCI slots from this one on, so their order on the bus is theirs here.
+/// Regions fill the functions of the PCI slots from this one on, so the VM finds them in the order given here.
 /// The slots below are for the NIC and for `qemu_args`.
 pub(super) const FIRST_REGION_SLOT: usize = 8;
 pub(super) const FUNCTIONS: usize = 8;

@@ -36,7 +36,7 @@ impl Domain<'_> {
         domain.add("name", &[]).text(&libvirt.name);
         domain.add("title", &[]).text("Pacer's shaping VM");
         domain.add("memory", &[("unit", &"MiB")]).text(vm.memory >> 20);
-        // Neither merging nor swapping may give the time of an access away.
+        // Neither merging nor swapping may reveal when memory is accessed.
         let backing = domain.add("memoryBacking", &[]);
         backing.add("nosharepages", &[]);
         if accel == Accel::Kvm {

@@ -17,7 +17,7 @@ use self::xml::{Element, utf8};
 use super::frequency;
 use super::pool::{spare_path, tenant_path};
 use crate::config::{Accel, Config, Vm};
-use crate::roster::with_live_tenants;
+use crate::live_tenants::with_live_tenants;
 
 /// The sockets in the run directory to which QEMU connects. A tenant's ends in `.sock`.
 const CONSOLE: &str = "vm.console";

@@ -21,7 +21,7 @@ use crate::vm::pool::proc_path;
 use crate::vm::process::Qemu;
 
 /// The first time, libvirt probes QEMU before it starts anything.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Starts the domain, and returns what [`Qemu::spawn`] does: the child, the control channel and the monitor.
 pub(in crate::vm) async fn spawn(
@@ -37,7 +37,7 @@ pub(in crate::vm) async fn spawn(
     let [console, control, monitor] = [CONSOLE, CONTROL, MONITOR].map(|name| Port::open(run_dir.join(name)));
     let (console, control, monitor) = (console?, control?, monitor?);
 
-    // The first event after the start is the end. If an earlier domain has not quite gone, it is that one's.
+    // The next event is this domain's end, or that of an earlier one that is still shutting down.
     let (path, name) = (proc_path(&file)?, &libvirt.name);
     let script = format!("create --autodestroy {}; event {name} lifecycle", path.display());
     let arguments = ["--quiet", "--connect", &libvirt.uri, &script].map(Into::into).into();
@@ -47,7 +47,7 @@ pub(in crate::vm) async fn spawn(
     let connected = tokio::select! {
         streams = async { tokio::try_join!(console.accept(), control.accept(), monitor.accept()) } => streams,
         _ = virsh.child.wait() => Err(anyhow!("libvirt did not start {name}; the lines above say why")),
-        () = sleep(PATIENCE) => Err(anyhow!("libvirt did not start {name} within {PATIENCE:?}")),
+        () = sleep(TIMEOUT) => Err(anyhow!("libvirt did not start {name} within {TIMEOUT:?}")),
     };
     match connected {
         Ok((console, control, monitor)) => {
@@ -55,7 +55,7 @@ pub(in crate::vm) async fn spawn(
             Ok((virsh, control, monitor))
         }
         Err(error) => {
-            // This waits for the rest of what virsh has to say.
+            // This waits for the rest of virsh's output.
             let _ = virsh.explain(anyhow!("libvirt failed").into()).await;
             Err(error.into())
         }

@@ -1,7 +1,7 @@
-//! A tenant's socket, at which its guest collects an [`Attachment`].
+//! A tenant's socket, from which its guest receives an [`Attachment`].
 //!
 //! The guest sends nothing, and keeps the connection for as long as it uses the region. The supervisor
-//! closes it when the attachment is of no more use.
+//! closes it when the attachment is no longer valid.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -22,25 +22,25 @@ use tracing::warn;
 use crate::access::Access;
 use crate::run_dir::{self, RunDir, Socket};
 
-/// The least time between two visitors, so that no tenant can keep the supervisor busy or fill its log.
-const VISIT_PAUSE: Duration = Duration::from_millis(100);
+/// The least time between two connections, so that no tenant can keep the supervisor busy or fill its log.
+const CONNECTION_INTERVAL: Duration = Duration::from_millis(100);
 
 type Offer = Option<Arc<Attachment>>;
 
 /// The supervisor's end.
-pub(crate) struct Door {
+pub(crate) struct AttachSocket {
     offer: watch::Sender<Offer>,
     task: JoinHandle<()>,
 }
 
-impl Door {
+impl AttachSocket {
     pub(crate) fn open(run_dir: &RunDir, name: &str, access: Access) -> Result<Self> {
         let socket = run_dir.listen(&format!("{name}.sock"), access)?;
         let (offer, offers) = watch::channel(None);
-        Ok(Self { offer, task: tokio::spawn(keep(socket, name.to_owned(), offers)) })
+        Ok(Self { offer, task: tokio::spawn(serve(socket, name.to_owned(), offers)) })
     }
 
-    /// Hangs up on the present guest, and gives this to the next. Without an offer, visitors wait.
+    /// Disconnects the present guest, and sends this to the next. With `None`, connections wait in the backlog.
     pub(crate) fn offer(&self, attachment: Option<Attachment>) {
         self.offer.send_replace(attachment.map(Arc::new));
     }
@@ -53,7 +53,7 @@ impl Door {
     }
 }
 
-async fn keep(socket: Socket, name: String, mut offers: watch::Receiver<Offer>) {
+async fn serve(socket: Socket, name: String, mut offers: watch::Receiver<Offer>) {
     loop {
         let offer = offers.borrow_and_update().clone();
         tokio::select! {
@@ -64,20 +64,20 @@ async fn keep(socket: Socket, name: String, mut offers: watch::Receiver<Offer>) 
     }
 }
 
-/// Admits one guest at a time: two would wreck each other's sessions.
+/// Admits one guest at a time: two would corrupt each other's rings.
 async fn admit(socket: &Socket, name: &str, offer: Offer) {
     let Some(attachment) = offer else { return std::future::pending().await };
     let mut guest: Option<UnixStream> = None;
     loop {
-        let visitor = socket.accept().await;
-        if !socket.access.admits(&visitor) {
+        let peer = socket.accept().await;
+        if !socket.access.admits(&peer) {
             warn!("a process that is not of tenant {name}'s `user` or `group` was turned away");
         } else if guest.as_ref().is_some_and(is_connected) {
             warn!("tenant {name} has a guest already, so another was turned away");
-        } else if attachment.send(&visitor).is_ok() {
-            guest = Some(visitor);
+        } else if attachment.send(&peer).is_ok() {
+            guest = Some(peer);
         }
-        sleep(VISIT_PAUSE).await;
+        sleep(CONNECTION_INTERVAL).await;
     }
 }
 
@@ -85,11 +85,11 @@ fn is_connected(guest: &UnixStream) -> bool {
     matches!(recv(guest, &mut [0], RecvFlags::DONTWAIT), Err(Errno::AGAIN))
 }
 
-/// A guest's hold on its tenant's region.
+/// A guest's connection to its tenant's socket. No other guest can attach while it is open.
 pub struct Tenancy(UnixStream);
 
 impl Tenancy {
-    /// Waits until the attachment is of no more use. This is safe to cancel.
+    /// Waits until the attachment is no longer valid. This is safe to cancel.
     pub async fn ended(&mut self) {
         // Nothing more is ever sent, so any outcome is the end.
         let _ = self.0.read_u8().await;

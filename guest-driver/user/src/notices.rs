@@ -1,4 +1,4 @@
-//! Puts the core's notices into words, and remembers those that a handle may ask about.
+//! Logs the core's notices, and keeps the state that a listener or a client reads from them.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -7,25 +7,25 @@ use pacer_abi::{DialError, Name};
 use pacer_core::{Notice, Overrun};
 use tracing::{debug, error, info, warn};
 
-use crate::client::TunnelState;
+use crate::status::TunnelState;
 
 #[derive(Default)]
-pub(crate) struct Journal {
-    /// How a client's tunnel stands.
+pub(crate) struct NoticeLog {
+    /// The state of a client's tunnel.
     pub tunnel: TunnelState,
-    /// The same, until somebody takes it.
-    pub news: Option<TunnelState>,
+    /// Its latest change, until `Client::next_change` takes it.
+    pub unread_change: Option<TunnelState>,
     /// Why the shaper left out a part of the configuration.
     pub refusal: Option<String>,
     /// The server and the class that a client asks for.
     target: Option<(SocketAddr, Name)>,
 }
 
-impl Journal {
+impl NoticeLog {
     pub(crate) fn dialing(&mut self, server: SocketAddr, class: Name) {
         self.target = Some((server, class));
         self.tunnel = TunnelState::Dialing;
-        self.news = None;
+        self.unread_change = None;
     }
 
     pub(crate) fn record(&mut self, notice: Notice) {
@@ -101,7 +101,7 @@ impl Journal {
 
     fn change(&mut self, state: TunnelState) {
         if self.target.is_some() {
-            (self.tunnel, self.news) = (state, Some(state));
+            (self.tunnel, self.unread_change) = (state, Some(state));
         }
     }
 }

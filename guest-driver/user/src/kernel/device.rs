@@ -15,7 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::clock::{Signal, register};
+use crate::readiness::{Signal, register};
 
 /// Records of the trace that one call takes.
 const TRACE_BATCH: usize = 1024;
@@ -28,9 +28,9 @@ pub(super) enum NewFlow {
 }
 
 /// An open descriptor of the driver, which never blocks.
-pub(super) struct Node(AsyncFd<OwnedFd>);
+pub(super) struct Device(AsyncFd<OwnedFd>);
 
-impl Node {
+impl Device {
     /// Opens the device, and checks that it speaks our version of the interface.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let explain = |error: io::Error| {
@@ -120,7 +120,7 @@ impl Node {
         }
     }
 
-    /// Signals each time that one of `events`, or an error, may have come about.
+    /// Signals each time that one of `events`, or an error, may have occurred.
     ///
     /// It has an epoll instance of its own, because tokio counts the end of a stream as a priority event for ever.
     pub(super) fn watch(&self, events: EventFlags) -> io::Result<Signal> {

@@ -3,30 +3,31 @@
 //! The file has the `[tenant.NAME]` tables of `shaper.toml`, and the same code reads both. A change is checked by
 //! reading the text that would be written, so whatever was accepted can be read again.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use pacer_config::table::{Source, read_text};
 use toml::{Table, Value};
 
 use crate::config::{Config, Origin};
+use crate::run_dir::lock_directory;
 
-const HEADING: &str = "# Written by `pacer tenant`. Edit it only while the shaper is stopped.\nversion = 1\n";
+const HEADER: &str = "# Written by `pacer tenant`. Edit it only while the shaper is stopped.\nversion = 1\n";
 
 #[derive(Clone)]
-pub(crate) struct Roster {
+pub(crate) struct LiveTenants {
     path: PathBuf,
     /// Each tenant's name and settings, parents before their children.
     entries: Vec<(String, Value)>,
     _lock: Rc<File>,
 }
 
-impl Roster {
-    /// Takes the state directory's roster for this supervisor, and adds its tenants to `config`.
+impl LiveTenants {
+    /// Locks the state directory's list for this supervisor, and adds its tenants to `config`.
     pub(crate) fn open(config: Config) -> Result<(Self, Config)> {
         let lock = Rc::new(lock(&config.state_dir)?);
         let (path, text) = read(&config.state_dir)?;
@@ -46,15 +47,15 @@ impl Roster {
             self.entries.iter().all(|(other, _)| other != name),
             "tenant `{name}` exists already; to change it, remove it and add it again"
         );
-        let mut roster = self.clone();
-        roster.entries.push((name.into(), settings.into()));
-        Ok(roster)
+        let mut changed = self.clone();
+        changed.entries.push((name.into(), settings.into()));
+        Ok(changed)
     }
 
     pub(crate) fn without(&self, name: &str) -> Self {
-        let mut roster = self.clone();
-        roster.entries.retain(|(other, _)| other != name);
-        roster
+        let mut changed = self.clone();
+        changed.entries.retain(|(other, _)| other != name);
+        changed
     }
 
     /// `config`, with these as its live tenants. An error names no line, since the text is in no file yet.
@@ -66,20 +67,20 @@ impl Roster {
 
     /// Replaces the file. A crash at any point leaves the old one or the new, whole.
     pub(crate) fn save(&self) -> Result<()> {
-        let (text, draft) = (self.text()?, self.path.with_extension("toml.new"));
+        let (text, temporary) = (self.text()?, self.path.with_extension("toml.new"));
         let save = || {
             let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o640).open(&draft)?;
+                File::options().write(true).create(true).truncate(true).mode(0o640).open(&temporary)?;
             file.write_all(text.as_bytes())?;
             file.sync_all()?;
-            fs::rename(&draft, &self.path)?;
+            fs::rename(&temporary, &self.path)?;
             File::open(self.path.with_file_name("."))?.sync_all()
         };
         save().with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     fn text(&self) -> Result<String> {
-        let mut text = HEADING.to_owned();
+        let mut text = HEADER.to_owned();
         // One at a time, because a table would sort them.
         for entry in &self.entries {
             let group = Table::from_iter([("tenant".into(), Table::from_iter([entry.clone()]).into())]);
@@ -110,11 +111,5 @@ fn lock(directory: &Path) -> Result<File> {
             File::options().append(true).create(true).mode(0o600).open(directory.join("tenants.lock"))
         })
         .with_context(|| format!("cannot write in {shown}; choose another `state_dir`"))?;
-    match lock.try_lock() {
-        Ok(()) => Ok(lock),
-        Err(TryLockError::WouldBlock) => {
-            bail!("another `pacer shaper run` is using {shown}; stop it, or choose another `state_dir`")
-        }
-        Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {shown}")),
-    }
+    lock_directory(&lock, directory, "state_dir").map(|()| lock)
 }
