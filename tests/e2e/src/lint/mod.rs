@@ -1,5 +1,6 @@
 //! The checks of the source and the docs. They need nothing but the Rust toolchain.
 
+mod layout;
 mod links;
 mod promises;
 
@@ -20,6 +21,7 @@ fn groups() -> Vec<Group> {
     }
     tests.push(Test::new("each promise names a test", promises::check));
     tests.push(Test::new("each link in the Markdown files resolves", links::check));
+    tests.push(Test::new("no crate in shaper-vm depends on one in guest-driver", layout::check));
     vec![Group::serial(tests)]
 }
 
