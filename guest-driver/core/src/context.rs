@@ -1,6 +1,6 @@
 //! The parts of the guest that a change to a flow can affect.
 
-use pacer_abi::Geometry;
+use pacer_abi::{Geometry, Trouble};
 
 use crate::config::Config;
 use crate::lane::Lanes;
@@ -18,22 +18,33 @@ pub(crate) struct Context<S: Storage> {
     pub(crate) memos: Memos<S>,
 }
 
-/// Makes the parts whose size follows from the region's geometry. They are made anew at each attach.
-pub(crate) fn session_tables<S: Storage>(
-    storage: &S,
-    geometry: &Geometry,
-    flows: u32,
-) -> Option<(Tunnels<S>, Lanes<S>, Memos<S>)> {
-    let tunnels = Tunnels::new(storage, geometry, flows)?;
-    Some((tunnels, Lanes::new(storage, geometry)?, Memos::new(storage, geometry.tunnels, flows)?))
-}
-
 impl<S: Storage> Context<S> {
+    #[inline(always)] // Saves a copy on the kernel's small stack.
     pub(crate) fn new(storage: &S) -> Option<Self> {
         let empty = Geometry { tunnels: 0, lanes: 0, cells: 0, ..Geometry::hosted(0) };
-        let ((tunnels, lanes, memos), monitor) =
-            (session_tables(storage, &empty, 0)?, Monitor::new(storage)?);
-        Some(Self { clock: Clock::default(), config: Config::EMPTY, monitor, tunnels, lanes, memos })
+        Some(Self {
+            monitor: Monitor::new(storage)?,
+            tunnels: Tunnels::new(storage, &empty, 0)?,
+            lanes: Lanes::new(storage, &empty)?,
+            memos: Memos::new(storage, 0, 0)?,
+            clock: Clock::default(),
+            config: Config::EMPTY,
+        })
+    }
+
+    /// Replaces the parts whose size follows from the region's geometry: all of them, or on failure none.
+    #[inline(never)] // Keeps its locals out of the frame of `poll`, for the kernel's small stack.
+    pub(crate) fn start_session(
+        &mut self,
+        storage: &S,
+        geometry: &Geometry,
+        flows: u32,
+    ) -> Result<(), Trouble> {
+        let tunnels = Tunnels::new(storage, geometry, flows).ok_or(Trouble::NoMemory)?;
+        let memos = Memos::new(storage, geometry.tunnels, flows).ok_or(Trouble::NoMemory)?;
+        self.lanes = Lanes::new(storage, geometry).ok_or(Trouble::NoMemory)?;
+        (self.tunnels, self.memos) = (tunnels, memos);
+        Ok(())
     }
 
     /// Adds a record about the flow with this `trace_id`, if tracing is on. Arrivals and writes of no bytes are

@@ -8,7 +8,6 @@ use pacer_abi::{
     Class, DialError, Ending, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos, Traffic, Trouble,
 };
 
-use crate::context::session_tables;
 use crate::dial::Dials;
 use crate::events::EventHandler;
 use crate::flow::Flows;
@@ -39,6 +38,7 @@ pub struct Guest<M, S: Storage> {
 
 impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Makes a guest, which attaches when it is polled. `None` means that the storage ran out.
+    #[inline(always)] // Saves a copy of the guest on the kernel's small stack.
     pub fn new(region: M, storage: S, limits: Limits) -> Option<Self> {
         Some(Self {
             shaper: ShaperLink::new(region),
@@ -196,10 +196,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         let Self { shaper, dials, flows, cx, scratch, .. } = self;
         let attached = shaper.attach(cx.clock.now, |geometry| {
             let storage = &flows.budget.storage;
-            let tables = session_tables(storage, geometry, flows.capacity)
-                .zip(storage.table(geometry.payload as usize));
-            ((cx.tunnels, cx.lanes, cx.memos), *scratch) = tables.ok_or(Trouble::NoMemory)?;
-            Ok(())
+            *scratch = storage.table(geometry.payload as usize).ok_or(Trouble::NoMemory)?;
+            cx.start_session(storage, geometry, flows.capacity)
         })?;
         if attached {
             cx.config.restart();

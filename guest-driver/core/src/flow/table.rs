@@ -41,6 +41,7 @@ pub(crate) struct Flows<S: Storage> {
 }
 
 impl<S: Storage> Flows<S> {
+    #[inline(never)] // Keeps its locals out of the caller's frame, for the kernel's small stack.
     pub(crate) fn new(storage: S, limits: Limits) -> Option<Self> {
         let capacity = limits.flows.clamp(1, 1 << 16);
         let (buckets, queue) = (capacity.checked_next_power_of_two()?, || Queue::new(&storage, 1, capacity));
