@@ -18,6 +18,7 @@ const SUITES: &[&Suite] = &[
     &vm::SUITE,
     &vf::SUITE,
     &system::SUITE,
+    &pacer_compat::SUITE,
     &c::SUITE,
     &lint::SUITE,
 ];
@@ -43,7 +44,7 @@ fn suite_names() -> PossibleValuesParser {
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     if options.ahead {
-        return build_ahead::build().and(Ok(ExitCode::SUCCESS));
+        return build_ahead::build().and_then(|()| pacer_compat::build_releases()).and(Ok(ExitCode::SUCCESS));
     }
     let suites = match &options.suite {
         Some(name) => SUITES.iter().copied().filter(|suite| suite.name == name).collect(),
