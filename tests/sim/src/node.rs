@@ -126,6 +126,7 @@ impl Node {
     /// Runs the guest core once.
     pub fn poll_guest(&mut self, now: Nanos) {
         self.guest_due = self.guest.poll(now);
+        assert_eq!(self.guest.broken_invariants(), 0, "the guest core found itself in an impossible state");
         self.shaper.borrow_mut().machine.notified |= self.guest.take_doorbell() && self.config.outward;
         self.notices.extend(std::iter::from_fn(|| self.guest.poll_notice()));
     }

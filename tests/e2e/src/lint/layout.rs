@@ -49,6 +49,14 @@ pub(super) fn check() -> Result<()> {
     Ok(())
 }
 
+/// An application behind `/dev/pacerN` need not compile a shaper.
+pub(super) fn library_alone() -> Result<()> {
+    const LIBRARY: [&str; 3] = ["--package", "pacer-user", "--no-default-features"];
+    let tree = workspace::cargo().args(["tree", "--edges", "normal"]).args(LIBRARY).read()?;
+    ensure!(!tree.contains("/shaper-vm/"), "pacer-user depends on a crate of the shaper:\n{tree}");
+    workspace::cargo().arg("clippy").args(LIBRARY).args(["--", "--deny", "warnings"]).run()
+}
+
 /// For each crate of the shaper, the shortest chain of dependencies to each crate of the guest that it reaches.
 fn forbidden_chains(root: &Path, packages: &[Package]) -> Result<Vec<String>> {
     let by_manifest: BTreeMap<_, _> =

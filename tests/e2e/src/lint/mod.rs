@@ -22,6 +22,9 @@ fn groups() -> Vec<Group> {
     tests.push(Test::new("each promise names a test", promises::check));
     tests.push(Test::new("each link in the Markdown files resolves", links::check));
     tests.push(Test::new("no crate in shaper-vm depends on one in guest-driver", layout::check));
+    tests.push(
+        Test::new("pacer-user builds without a shaper", layout::library_alone).time_limit(BUILD_TIME_LIMIT),
+    );
     vec![Group::serial(tests)]
 }
 
