@@ -5,10 +5,14 @@ use std::path::PathBuf;
 use std::pin::pin;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use pacer_abi::MILLIS;
+use pacer_config::units;
+use pacer_core::MAX_LEASE_GRID;
 use pacer_proxy::{Address, ClientProxy, relay_stdio, socks_key};
-use pacer_user::{Client, DialError, Key, Name, ShaperConfig, TunnelState, key};
+use pacer_user::{Client, DialError, Key, Name, Schedule, ShaperConfig, TunnelState, key};
 use tracing::{info, warn};
 
 use crate::describe;
@@ -35,6 +39,9 @@ pub(crate) struct Args {
     /// The server's class to use
     #[arg(long, value_name = "NAME", default_value = "default", value_parser = class_name)]
     pub class: Name,
+    /// Start leases only at multiples of this, so that a program's timing does not show when its answers came
+    #[arg(long, value_name = "TIME", value_parser = lease_grid)]
+    lease_grid: Option<Duration>,
     /// A TOML file whose `[shaper]` table tunes this end's shaper
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -63,6 +70,13 @@ impl Args {
 
 fn class_name(text: &str) -> Result<Name, &'static str> {
     Name::new(text).ok_or("a class's name is 1 to 32 letters, digits, `.`, `_` or `-`")
+}
+
+fn lease_grid(text: &str) -> Result<Duration, &'static str> {
+    (units::duration(text)
+        .filter(|period| (MILLIS..=MAX_LEASE_GRID).contains(period))
+        .map(Duration::from_nanos))
+    .ok_or("give a time with its unit, from 1ms to 1h")
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -137,7 +151,8 @@ impl<'a> Dialer<'a> {
             let config = args.load_config()?;
             (Client::dial(server, key, class, &config).context("cannot start the shaper")?, None)
         };
-        Ok(Self { args, client: Arc::new(client), uplink, servers, logged_class: None })
+        let client = Arc::new(client.with_lease_grid(args.lease_grid.unwrap_or_default())?);
+        Ok(Self { args, client, uplink, servers, logged_class: None })
     }
 
     /// Waits for the tunnel's state to change, and acts on it. This is safe to cancel.
@@ -156,6 +171,11 @@ impl<'a> Dialer<'a> {
                 let description = describe::class(&tunnel.class, tunnel.payload);
                 if self.logged_class.as_ref() != Some(&description) {
                     info!("{description}");
+                    let is_leased =
+                        matches!(tunnel.class.schedule, Schedule::Steady(steady) if steady.lease.is_some());
+                    if self.args.lease_grid.is_some() && !is_leased {
+                        warn!("class {class} has no lease, so --lease-grid has no effect");
+                    }
                 }
                 self.logged_class = Some(description);
             }

@@ -10,9 +10,18 @@ use pacer_proxy::listener_keys;
 use pacer_user::{Key, key};
 
 const MAX_CLIENTS: usize = MAX_KEYS / 2;
+/// More stack than reading a key uses.
+const KEY_STACK: usize = 64 << 10;
 
 /// Reads key files and directories of them, and returns the [`listener_keys`] of each client.
 pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Key>> {
+    let keys = read(paths);
+    zeroize::zeroize_stack::<KEY_STACK>();
+    keys
+}
+
+#[inline(never)] // Keeps its copies of keys in the part of the stack that `load` wipes.
+fn read(paths: &[PathBuf]) -> Result<Vec<Key>> {
     let files = files(paths)?;
     ensure!(files.len() <= MAX_CLIENTS, "--key names {} keys, and the limit is {MAX_CLIENTS}", files.len());
 

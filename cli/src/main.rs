@@ -21,6 +21,7 @@ mod tenant;
 mod uplink;
 mod usage;
 
+use std::alloc::System;
 use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -30,9 +31,14 @@ use clap::{CommandFactory, Parser, Subcommand};
 use pacer_control::hosted;
 use pacer_user::key;
 use tracing::Level;
+use zeroizing_alloc::ZeroAlloc;
 
 use crate::output::print;
 use crate::runtime::{block_on, run_service, run_stdio};
+
+/// Wipes what is freed, so that no library leaves a key behind.
+#[global_allocator]
+static ALLOCATOR: ZeroAlloc<System> = ZeroAlloc(System);
 
 /// A tunnel whose packets' sizes, times and counts do not depend on what it carries.
 #[derive(Parser)]
@@ -69,7 +75,7 @@ enum Command {
     Cluster(pacer_cluster::command::Args),
     /// Fit classes to a log from `serve --record`
     Profile(pacer_schedule::command::Args),
-    /// Train a traffic classifier on captures, and fail if it does better than chance
+    /// Test captures of fetches or whole sessions, and fail if they show what was fetched
     Audit(pacer_audit::command::Args),
     /// Run a provider's shaper for many tenants, as a process or as the shaping VM
     #[command(subcommand)]

@@ -81,6 +81,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         }
     };
     let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
+    drop(keys);
     let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
     let record = |path| Recorder::start(path, &listener, &config.classes, payload);
     let recorder = args.record.as_deref().map(record).transpose()?;

@@ -136,7 +136,15 @@ struct pacer_counters {
 	__u64 overruns;
 	__u64 failures;
 	__u64 memory;
-	__u64 reserved[6];
+	union {
+		__u64 reserved[6];
+		struct {	/* What the ledger is to be read against. */
+			__u64 batches;
+			__u64 misses;
+			__u64 host_misses;
+			__u64 absence_bits;
+		};
+	};
 	struct {
 		__u64 count;
 		__u64 bits;
@@ -202,5 +210,6 @@ struct pacer_records {
 #define PACER_NOTICE _IOR(PACER_MAGIC, 14, struct pacer_notice)
 #define PACER_TRACE _IOW(PACER_MAGIC, 15, __u64)
 #define PACER_READ_TRACE _IOW(PACER_MAGIC, 16, struct pacer_records)
+#define PACER_LEASE_GRID _IOW(PACER_MAGIC, 17, __u64)
 
 #endif

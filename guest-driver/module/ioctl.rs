@@ -43,22 +43,32 @@ impl Argument {
     }
 }
 
-/// Copies in and checks an array of at most `max` items.
+/// Copies in an array of at most `max` items, and checks each into `items`.
 fn read_array<R: kernel::transmute::FromBytes, T>(
     (address, count): (u64, u64),
     max: usize,
     check: impl Fn(R) -> Option<T>,
-) -> Result<KVVec<T>> {
+    items: &mut KVVec<T>,
+) -> Result {
     let count = usize::try_from(count)
         .ok()
         .filter(|&count| count <= max)
         .ok_or(E2BIG)?;
     let mut reader = user_slice(address, count * size_of::<R>())?.reader();
-    let mut items = KVVec::with_capacity(count, GFP_KERNEL)?;
+    items.reserve(count, GFP_KERNEL)?;
     for _ in 0..count {
         items.push(check(reader.read()?).ok_or(EINVAL)?, GFP_KERNEL)?;
     }
-    Ok(items)
+    Ok(())
+}
+
+/// Keys on their way to the core, which are wiped however the request ends.
+struct Keys(KVVec<Key>);
+
+impl Drop for Keys {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(Key::wipe);
+    }
 }
 
 impl Descriptor {
@@ -83,6 +93,7 @@ impl Descriptor {
             c if c == abi::CONFIGURE.0 => self.configure(&argument),
             c if c == abi::LISTEN.0 => self.take_role(listen),
             c if c == abi::DIAL.0 => self.dial(&argument),
+            c if c == abi::LEASE_GRID.0 => self.lease_grid(&argument),
             c if c == abi::SHUTDOWN.0 => self.on_flow(false, Guest::shutdown),
             c if c == abi::DRAIN.0 => self.on_flow(block, |guest, flow| guest.delivered(flow)),
             c if c == abi::ABORT.0 => self.on_flow(false, |guest, flow| {
@@ -132,11 +143,22 @@ impl Descriptor {
 
     #[inline(never)]
     fn configure(&self, argument: &Argument) -> Result {
-        let [classes, class_count, keys, key_count] = argument.read(abi::CONFIGURE)?;
-        let classes = read_array((classes, class_count), MAX_CLASSES, Class::decode)?;
-        let keys = read_array((keys, key_count), MAX_KEYS, |bytes| Some(Key(bytes)))?;
+        let [classes_at, class_count, keys_at, key_count] = argument.read(abi::CONFIGURE)?;
+        let (mut classes, mut keys) = (KVVec::new(), Keys(KVVec::new()));
+        read_array(
+            (classes_at, class_count),
+            MAX_CLASSES,
+            Class::decode,
+            &mut classes,
+        )?;
+        read_array(
+            (keys_at, key_count),
+            MAX_KEYS,
+            |bytes| Some(Key(bytes)),
+            &mut keys.0,
+        )?;
         self.device
-            .call(|state| state.guest.configure(&classes, &keys).map_err(errno))
+            .call(|state| state.guest.configure(&classes, &keys.0).map_err(errno))
     }
 
     #[inline(never)]
@@ -149,6 +171,15 @@ impl Descriptor {
                 .map(Role::Tunnel)
                 .map_err(errno)
         })
+    }
+
+    fn lease_grid(&self, argument: &Argument) -> Result {
+        let (Some(Role::Tunnel(dial)), [period]) = (self.role(), argument.read(abi::LEASE_GRID)?)
+        else {
+            return Err(EINVAL);
+        };
+        self.device
+            .call(|state| state.guest.set_lease_grid(dial, period).map_err(errno))
     }
 
     fn accept(&self, file: &File, argument: &Argument, block: bool) -> Result<isize> {
@@ -219,7 +250,10 @@ impl Descriptor {
     #[inline(never)]
     fn counters(&self, argument: &Argument) -> Result {
         let words = self.device.inspect(|State { guest, .. }| {
-            report::encode_counters(guest.traffic(), guest.counters(), &guest.ledger())
+            let mut words =
+                report::encode_counters(guest.traffic(), guest.counters(), &guest.ledger());
+            report::encode_baseline(&mut words, guest.baseline());
+            words
         })?;
         argument.write(abi::COUNTERS, &words)
     }

@@ -149,7 +149,10 @@ static void blocking(int tunnel)
 	int flow;
 
 	CHECK(ioctl(tunnel, PACER_TRACE, &capacity) == 0);
+	FAILS(ioctl(tunnel, PACER_LEASE_GRID, &(__u64){ -1 }), EINVAL);
+	CHECK(ioctl(tunnel, PACER_LEASE_GRID, &(__u64){ 1000000 }) == 0);
 	flow = ioctl(tunnel, PACER_CONNECT, O_CLOEXEC);
+	FAILS(ioctl(flow, PACER_LEASE_GRID, &(__u64){ 0 }), EINVAL);
 	CHECK(flow >= 0 && fcntl(flow, F_GETFD) == FD_CLOEXEC);
 	CHECK(ioctl(flow, PACER_TUNNEL, &info) == 0 && info.peer.port == server.server.port);
 	CHECK(info.traffic_class.flags == PACER_CLASS_STEADY);

@@ -9,6 +9,14 @@ use crate::{MILLIS, Nanos, SECONDS};
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Key(pub [u8; 32]);
 
+impl Key {
+    /// Overwrites this copy with zeros, even if it is never read again.
+    pub fn wipe(&mut self) {
+        *self = Self::default();
+        core::hint::black_box(self);
+    }
+}
+
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Key(..)")

@@ -8,11 +8,11 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{Body, NO_INDEX, PAYLOAD};
+use crate::layout::{BASELINE, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer};
 use crate::word::{copy_in, join, split};
-use crate::{Command, Event, Fault, Geometry, Handle, Ledger, Traffic, VERSION};
+use crate::{Baseline, Command, Event, Fault, Geometry, Handle, Ledger, Traffic, VERSION};
 
 /// Why a guest is not attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +138,13 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         for tunnel in 0..geometry.tunnels {
             layout.mailbox(&self.region, tunnel).ok_or(Trouble::Corrupt)?.0.clear();
         }
+        // The last session's shaper may have left keys unread.
+        layout
+            .commands(&self.region)
+            .ok_or(Trouble::Corrupt)?
+            .data
+            .iter()
+            .for_each(|word| word.store(0, Relaxed));
         // The new number must differ from the last one requested and from the last one answered.
         let answered = self.load(at!(Header, status.session));
         let mut number = self.load(at!(Header, greeting.session)).max(answered).wrapping_add(1);
@@ -184,6 +191,11 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         Ledger::decode(self.load_all(at!(Header, ledger)))
     }
 
+    /// What the shaper's part of the ledger is to be read against, as of the last heartbeat.
+    pub fn baseline(&self) -> Baseline {
+        Baseline::decode(self.load_all(BASELINE))
+    }
+
     /// Sends a command, and returns whether there was room for it.
     pub fn send(&mut self, command: &Command) -> bool {
         let Some(session) = &mut self.session else { return false };
@@ -208,7 +220,11 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         let ring = session.layout.events(&self.region).ok_or(Corrupt)?;
         let Some(mut record) = session.events.pop(&ring)? else { return Ok(None) };
         if record.kind != PAYLOAD {
-            return Ok(Some(Incoming::Event(Event::decode(record.kind, &mut record).ok_or(Corrupt)?)));
+            let event = Event::decode(record.kind, &mut record).ok_or(Corrupt)?;
+            if matches!(event, Event::TunnelUp(_)) {
+                session.events.wipe(&ring, BODY_WORDS);
+            }
+            return Ok(Some(Incoming::Event(event)));
         }
         let (tunnel, lane) = split(record.next().ok_or(Corrupt)?);
         let len = record.rest(buffer).ok_or(Corrupt)?;

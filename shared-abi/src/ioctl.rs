@@ -59,6 +59,9 @@ pub const TRACE: Request<1> = Request::new(WRITE, 15);
 /// Takes records of the trace, to an address and up to a count, and returns how many. Needs `CAP_NET_ADMIN`.
 pub const READ_TRACE: Request<2> = Request::new(WRITE, 16);
 
+/// Has an outward tunnel's leases start only at multiples of this many nanoseconds, or at any time with 0.
+pub const LEASE_GRID: Request<1> = Request::new(WRITE, 17);
+
 /// The flags of [`INFO`].
 pub mod flag {
     /// A live shaper has accepted the guest.

@@ -32,7 +32,8 @@ pub struct Header {
     pub shaper: Indices,
     /// Written by the guest.
     pub guest: Indices,
-    /// Written by the shaper: [`Traffic`](crate::Traffic), in the order of its fields.
+    /// Written by the shaper: [`Traffic`](crate::Traffic) and then [`Baseline`](crate::Baseline), in the order of
+    /// their fields.
     pub traffic: [u64; 16],
     /// Written by the shaper: the count and the bits of each [`Leak`](crate::Leak).
     pub ledger: [u64; 32],
@@ -129,6 +130,9 @@ macro_rules! at {
     };
 }
 pub(crate) use at;
+
+/// The word index of the [`Baseline`](crate::Baseline).
+pub(crate) const BASELINE: usize = at!(Header, traffic) + 8;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 const LANE_WORDS: usize = size_of::<Lane>() / 8;

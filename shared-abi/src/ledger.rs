@@ -7,7 +7,7 @@ use crate::word::concat;
 pub enum Leak {
     /// A batch was not ready in time and left at a later boundary.
     MissedDeadline,
-    /// A lease was renewed, or begun by the server, because data waited.
+    /// A lease was renewed or begun because data waited, and it was not the first that a client began in its tunnel.
     LeaseRenewal,
     /// A request needed another exchange.
     RequestSpill,
@@ -17,7 +17,7 @@ pub enum Leak {
     LateIndicator,
     /// A response went to the application before its exchange ended.
     ImmediateRelease,
-    /// A server closed a flow between exchanges, before its client had, which the client can see and act on.
+    /// A server closed a flow between exchanges or leases, before its client had, which the client can see and act on.
     LateClose,
     /// A response got more slots than its class has.
     Extension,
@@ -65,6 +65,40 @@ impl Leak {
 /// charges add up to the length of a full description of the events, which bounds what they reveal.
 pub const fn code_bits(n: u64) -> u64 {
     ((n | 1).ilog2() as u64).wrapping_mul(2).wrapping_add(1)
+}
+
+/// What it tells that an event has not happened in the `opportunities` since the last.
+///
+/// The codes of all longer gaps together weigh at least 2 to the minus this. So with it the description of the events
+/// is a prefix code up to the present, and not only up to the last event.
+pub const fn absence_bits(opportunities: u64) -> u64 {
+    u64::BITS.wrapping_sub(opportunities.leading_zeros()) as u64
+}
+
+/// What a ledger is to be read against. A shaper or a driver that does not keep it gives zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Baseline {
+    /// The batches that the shaper has prepared, for all of its tenants: the opportunities to miss a deadline.
+    pub batches: u64,
+    /// The deadlines that it has missed. Unlike a ledger, this starts anew with each shaper.
+    pub misses: u64,
+    /// Those that a shaper with no work would have missed too, because its host woke it late or took
+    /// its processor while it waited.
+    pub host_misses: u64,
+    /// The [`absence_bits`] of all kinds of leak, which belong in the ledger's total.
+    pub absence_bits: u64,
+}
+
+impl Baseline {
+    /// Its fields in order.
+    pub fn encode(self) -> [u64; 4] {
+        [self.batches, self.misses, self.host_misses, self.absence_bits]
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode([batches, misses, host_misses, absence_bits]: [u64; 4]) -> Self {
+        Self { batches, misses, host_misses, absence_bits }
+    }
 }
 
 /// How often one kind of leak happened, and a bound on what it revealed.

@@ -2,8 +2,8 @@
 //!
 //! A *region* is a slice of 64-bit atomic words. Three properties keep it easy to review:
 //!
-//! - Every word has one writer, and is only ever loaded or stored: there is no read-modify-write, no lock
-//!   and no loop that waits for the other side.
+//! - Every word has one writer at a time, and is only ever loaded or stored: there is no read-modify-write, no
+//!   lock and no loop that waits for the other side.
 //! - Each side keeps its cursors in its own memory, loads a word of the other side once, and checks it
 //!   before use.
 //! - There is no unsafe code: a hostile value can give a wrong result, never an access out of bounds.
@@ -43,7 +43,7 @@ pub mod word;
 pub use class::{Calls, Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};
 pub use guest::{Attachment, GuestEnd, Incoming, Progress, Trouble};
 pub use layout::{Geometry, GeometryError, MEMO_BYTES};
-pub use ledger::{Entry, Leak, Ledger, Traffic, code_bits};
+pub use ledger::{Baseline, Entry, Leak, Ledger, Traffic, absence_bits, code_bits};
 pub use message::{Command, DialError, Ending, Event, Rejection, TunnelUp};
 pub use shaper::{Fault, Offer, ShaperEnd, Undelivered};
 

@@ -209,10 +209,13 @@ pub(crate) const PAYLOAD: u32 = 0x100;
 /// An absent index.
 pub(crate) const NO_INDEX: u32 = u32::MAX;
 
+/// No record but a payload has a longer body.
+pub(crate) const BODY_WORDS: usize = 28;
+
 /// The body of a record under construction.
 #[derive(Debug, Default)]
 pub(crate) struct Body {
-    words: [u64; 28],
+    words: [u64; BODY_WORDS],
     len: usize,
 }
 

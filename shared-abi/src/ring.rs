@@ -141,6 +141,15 @@ impl Consumer {
         Ok(Some(Record { kind, data: ring.data, position, remaining: len as usize }))
     }
 
+    /// Zeroes the last `words` that were taken, because they held a key. They are the consumer's until it releases them.
+    pub fn wipe<W: Word>(&self, ring: &Ring<'_, W>, words: usize) {
+        for position in (self.released..self.consumed).rev().take(words) {
+            if let Some(word) = ring.data.get(wrap(position, ring.data.len())) {
+                word.store(0, Relaxed);
+            }
+        }
+    }
+
     /// Gives the space of every record taken so far back to the producer.
     pub fn release<W: Word>(&mut self, ring: &Ring<'_, W>) {
         if self.released != self.consumed {

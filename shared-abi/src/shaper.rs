@@ -4,11 +4,13 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, fence};
 
-use crate::layout::{Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{Body, NO_INDEX, PAYLOAD};
+use crate::layout::{BASELINE, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{copy_out, join, split};
-use crate::{Command, Event, Geometry, GeometryError, Handle, Ledger, OLDEST_VERSION, Traffic, VERSION};
+use crate::{
+    Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, OLDEST_VERSION, Traffic, VERSION,
+};
 
 crate::coded! {
     /// Why the shaper stopped listening to a guest. Its exchanges run on, with dummies, and it may attach
@@ -73,6 +75,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         };
         end.store(at!(Header, identity.generation), &[0]);
         fence(Release);
+        end.set_baseline(Baseline::default());
         end.beat(Traffic::default(), &Ledger::default());
         Ok(end)
     }
@@ -105,6 +108,20 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.store_status();
         fence(Release);
         self.store(at!(Header, identity.generation), &[self.generation]);
+    }
+
+    /// Publishes what the ledger is to be read against.
+    pub fn set_baseline(&mut self, baseline: Baseline) {
+        self.store(BASELINE, &baseline.encode());
+    }
+
+    /// Brings the guest's words of the header into the cache. Loading them takes longer if the guest has just
+    /// written their cache line, so a shaper that hides its timing does that here.
+    #[inline]
+    pub fn touch_header(&self) {
+        core::hint::black_box(
+            [at!(Header, greeting.session), at!(Header, guest.commands)].map(|at| self.load(at)),
+        );
     }
 
     /// Answers a guest that asks to attach, and returns whether one did. Every lane and mailbox of the
@@ -141,6 +158,9 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
             Ok(None) => return None,
             Ok(Some(mut record)) => match Command::decode(record.kind, &mut record) {
                 Some(command) => {
+                    if matches!(command, Command::Key(_) | Command::Dial { .. }) {
+                        self.commands.wipe(&ring, BODY_WORDS);
+                    }
                     self.commands.release(&ring);
                     return Some(command);
                 }

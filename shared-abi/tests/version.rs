@@ -57,6 +57,13 @@ fn session() -> Vec<u64> {
         (ShaperEnd::format(&*region, GEOMETRY, 77).unwrap(), GuestEnd::new(&*region));
     assert!(guest.greet().is_ok() && shaper.poll_attach());
     let ([exchange, steady], Dial { server, key, class }, lane) = (classes(), dial(), LANE.index);
+    // The last value of each word that is not zero, since a reader wipes the records that hold keys.
+    let mut image = vec![0; region.len()];
+    let mut look = || {
+        for (seen, word) in image.iter_mut().zip(&region) {
+            *seen = Some(word.load(Relaxed)).filter(|&word| word != 0).unwrap_or(*seen);
+        }
+    };
 
     for command in [
         Command::Class(exchange),
@@ -66,7 +73,9 @@ fn session() -> Vec<u64> {
         Command::HangUp { dial: 2 },
         Command::Open { tunnel: TUNNEL, token: 3 },
     ] {
-        assert!(guest.send(&command) && shaper.poll_command() == Some(command));
+        assert!(guest.send(&command));
+        look();
+        assert_eq!(shaper.poll_command(), Some(command));
     }
     let up = TunnelUp {
         tunnel: TUNNEL,
@@ -96,6 +105,7 @@ fn session() -> Vec<u64> {
     }
     shaper.deliver(1, Some(lane), b"sixteen bytes...").unwrap();
     shaper.publish();
+    look();
     assert!(guest.receive(&mut [0; 256]).is_ok());
     guest.release();
 
@@ -114,7 +124,10 @@ fn session() -> Vec<u64> {
         &ledger,
     );
     shaper.cut_off(Fault::Cell);
-    region.iter().map(|word| word.load(Relaxed)).collect()
+    let key_word = u64::from_le_bytes(key.0.as_chunks().0[0]);
+    assert!(region.iter().all(|word| word.load(Relaxed) != key_word), "a key is left in the region");
+    look();
+    image
 }
 
 fn ioctls() -> impl Iterator<Item = u64> {

@@ -2,6 +2,7 @@
 
 mod report;
 mod socket;
+mod verdict;
 
 use std::path::PathBuf;
 

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
-use pacer_user::{Counters, Leak, Status, Traffic, TunnelState};
+use pacer_user::{Baseline, Counters, Leak, Status, Traffic, TunnelState};
 use serde::{Deserialize, Serialize};
 
+use super::verdict::Verdict;
 use crate::describe;
 
 /// Counters are keyed by name, so that one version of `pacer status` can show another's.
@@ -32,6 +33,9 @@ pub(crate) struct Report {
     traffic: Numbers,
     counters: Numbers,
     ledger: BTreeMap<String, Charge>,
+    #[serde(default)]
+    baseline: Numbers,
+    verdict: Option<Verdict>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -99,6 +103,8 @@ impl Report {
                 }
             ),
             ledger: Leak::ALL.map(charge).into(),
+            baseline: numbers!(status.baseline, Baseline { batches, misses, host_misses, absence_bits }),
+            verdict: Some(Verdict::of(&status.ledger, status.baseline)),
         }
     }
 
@@ -156,7 +162,10 @@ impl fmt::Display for Report {
         for (name, Charge { count, bits }) in &self.ledger {
             writeln!(f, "    {:<22}{count:>14}{bits:>16}", name.replace('_', " "))?;
         }
-        let total = self.ledger.values().fold(0u64, |sum, charge| sum.saturating_add(charge.bits));
-        writeln!(f, "    {:<36}{total:>16}", "total")
+        let absence = self.baseline.get("absence_bits").copied().unwrap_or(0);
+        writeln!(f, "    {:<36}{absence:>16}", "the absence of further events")?;
+        let total = self.ledger.values().fold(absence, |sum, charge| sum.saturating_add(charge.bits));
+        writeln!(f, "    {:<36}{total:>16}", "total")?;
+        self.verdict.iter().try_for_each(|verdict| verdict.fmt(f))
     }
 }

@@ -9,6 +9,12 @@ struct Version<S: Storage> {
     keys: S::Table<Key>,
 }
 
+impl<S: Storage> Drop for Version<S> {
+    fn drop(&mut self) {
+        self.keys.iter_mut().for_each(Key::wipe);
+    }
+}
+
 pub(crate) struct Config<S: Storage> {
     current: Option<Version<S>>,
     /// How many of the commands that install `current` have been sent.

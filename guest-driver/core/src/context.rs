@@ -1,12 +1,12 @@
 //! The parts of the guest that a change to a flow can affect.
 
-use pacer_abi::{Geometry, Trouble};
+use pacer_abi::{Geometry, Leak, Trouble};
 
 use crate::config::Config;
 use crate::lane::Lanes;
 use crate::memo::Memos;
 use crate::tunnel::Tunnels;
-use crate::{Clock, Monitor, Record, Step, Storage};
+use crate::{Clock, Monitor, Record, Step, Storage, TunnelIndex};
 
 /// What a flow's review reads and updates besides the flow. None of these parts can change a flow.
 pub(crate) struct Context<S: Storage> {
@@ -45,6 +45,15 @@ impl<S: Storage> Context<S> {
         self.lanes = Lanes::new(storage, geometry).ok_or(Trouble::NoMemory)?;
         (self.tunnels, self.memos) = (tunnels, memos);
         Ok(())
+    }
+
+    /// Charges a leak at a client, as [`Monitor::charge`] does, and tells the tunnel's server.
+    pub(crate) fn charge_client(&mut self, index: TunnelIndex, leak: Leak, extra_bits: u64) {
+        let bits = self.monitor.charge(leak, extra_bits);
+        if let Some(tunnel) = self.tunnels.get_mut(index) {
+            tunnel.client_leaks.charge(leak, bits);
+            self.memos.mark_dirty(index);
+        }
     }
 
     /// Adds a record about the flow with this `trace_id`, if tracing is on. Arrivals and writes of no bytes are

@@ -3,7 +3,7 @@
 
 use core::net::SocketAddr;
 
-use pacer_abi::{Command, DialError, Key, Name};
+use pacer_abi::{Command, DialError, Key, Name, Nanos};
 
 use crate::{Clock, DialId, DialIndex, Error, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex};
 
@@ -28,12 +28,21 @@ pub(crate) struct Dial {
     serial: u32,
     state: State,
     /// `None` once the caller has hung up.
-    target: Option<(SocketAddr, Key, Name)>,
+    target: Option<(SocketAddr, Name)>,
+    key: Key,
+    /// Its tunnel's leases start only at multiples of this, unless it is 0.
+    pub(crate) lease_grid: Nanos,
     pub(crate) tunnel: Option<TunnelIndex>,
     /// Why its last attempt failed.
     pub(crate) error: Option<DialError>,
     /// Whether to hang up once it has no flow.
     pub(crate) retired: bool,
+}
+
+impl Drop for Dial {
+    fn drop(&mut self) {
+        self.key.wipe();
+    }
 }
 
 pub(crate) struct Dials<S: Storage> {
@@ -51,7 +60,7 @@ impl<S: Storage> Dials<S> {
         let mut dials = self.table.indices().zip(self.table.iter_mut());
         let (index, dial) = dials.find(|(_, dial)| dial.state == State::Free).ok_or(Error::TooMany)?;
         let serial = dial.serial.wrapping_add(1);
-        *dial = Dial { serial, state: State::Pending, target: Some((server, key, class)), ..Dial::default() };
+        *dial = Dial { serial, state: State::Pending, target: Some((server, class)), key, ..Dial::default() };
         self.dirty = true;
         Ok(DialId { index, serial })
     }
@@ -114,8 +123,8 @@ impl<S: Storage> Dials<S> {
         }
         for (DialIndex(dial), entry) in self.table.indices().zip(self.table.iter_mut()) {
             let (command, state) = match (entry.state, entry.target) {
-                (State::Pending, Some((server, key, class))) => {
-                    (Command::Dial { dial, server, key, class }, State::Sent)
+                (State::Pending, Some((server, class))) => {
+                    (Command::Dial { dial, server, key: entry.key, class }, State::Sent)
                 }
                 (State::HangingUp, _) => (Command::HangUp { dial }, State::TimeWait { command_read: false }),
                 _ => continue,

@@ -62,9 +62,10 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
 
     /// Gives an outward tunnel to its dial and to the flows that waited for it.
     fn complete_dial(&mut self, index: TunnelIndex) -> Outcome {
-        let Some(dial) = self.cx.tunnels.get(index).ok_or(Skip::Bug)?.up.dial else { return Ok(()) };
+        let tunnel = self.cx.tunnels.get_mut(index).ok_or(Skip::Bug)?;
+        let Some(dial) = tunnel.up.dial else { return Ok(()) };
         let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
-        (dial.tunnel, dial.error) = (Some(index), None);
+        (dial.tunnel, dial.error, tunnel.lease_grid) = (Some(index), None, dial.lease_grid);
         self.flows.edit_waiting(Some(id.index), self.cx, |flow| flow.bind_outward(index))
     }
 
@@ -72,7 +73,8 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
     pub(crate) fn drop_tunnel(&mut self, index: TunnelIndex, error: Error) -> Outcome {
         let Some(dial) = self.cx.tunnels.get(index).map(|tunnel| tunnel.up.dial) else { return Ok(()) };
         self.flows.fail_all(index, error, self.cx)?;
-        self.cx.tunnels.table.get_mut(index).map(Option::take);
+        // In place, so that its key is wiped where it lies.
+        *self.cx.tunnels.table.get_mut(index).ok_or(Skip::Bug)? = None;
         self.cx.memos.clear(index);
         while self.cx.lanes.unclaimed.pop(index).is_some() {}
         if let Some((_, dial)) = dial.and_then(|dial| self.dials.sent(DialIndex(dial))) {
@@ -162,16 +164,17 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
     fn on_arrived(&mut self, index: LaneIndex) -> Outcome {
         let lane = self.cx.lanes.get(index).ok_or(Skip::Malformed)?;
         let (id, tunnel) = lane.flow.zip(self.cx.tunnels.get(lane.tunnel)).ok_or(Skip::Stale)?;
-        if matches!(tunnel.mode(), Mode::Client(class) if class.release == Release::Immediate) {
-            let duration = self.cx.clock.now.since(lane.since);
-            self.cx.monitor.charge(Leak::ImmediateRelease, code_bits(duration / MICROS));
+        let (request_missed, duration, mode) =
+            (lane.taken == 0, self.cx.clock.now.since(lane.since), tunnel.mode());
+        let tunnel = lane.tunnel;
+        if matches!(mode, Mode::Client(class) if class.release == Release::Immediate) {
+            self.cx.charge_client(tunnel, Leak::ImmediateRelease, code_bits(duration / MICROS));
         }
-        let request_missed = lane.taken == 0;
         if self.flow(Some(id))?.exchange == ExchangeState::Active(index) {
             self.flows.edit(id.index, self.cx)?.on_response(request_missed);
             // The review has run, and has decided whether the request needs another exchange.
             if self.flow(Some(id))?.exchange == ExchangeState::Needed {
-                self.cx.monitor.charge(Leak::RequestSpill, 0);
+                self.cx.charge_client(tunnel, Leak::RequestSpill, 0);
             }
         }
         Ok(())

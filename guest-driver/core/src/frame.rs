@@ -2,6 +2,8 @@
 //!
 //! A payload is a [`Preamble`] and frames, padded with zeros. Integers are little-endian.
 
+use pacer_abi::{Entry, Leak};
+
 use crate::Reason;
 use crate::buffer::copy;
 
@@ -15,6 +17,8 @@ pub(crate) const STATE: usize = 22;
 const DATA_KIND: u8 = 1;
 const STATE_KIND: u8 = 2;
 const GONE_KIND: u8 = 3;
+/// These come last, because a reader that does not know them stops there.
+const LEAK_KIND: u8 = 4;
 /// Stream offsets are below this, which keeps their sums far from overflow.
 const OFFSET_LIMIT: u64 = 1 << 62;
 
@@ -107,6 +111,15 @@ impl<'a> Frames<'a> {
         self.take().map(u64::from_le_bytes).filter(|&offset| offset < OFFSET_LIMIT)
     }
 
+    /// The totals of a client's ledger that follow the frames. Call it once those have been read.
+    pub fn leaks(mut self) -> impl Iterator<Item = (Leak, Entry)> {
+        core::iter::from_fn(move || {
+            let [LEAK_KIND, leak] = Self::take(&mut self)? else { return None };
+            let total = Entry { count: self.u32()?.into(), bits: self.u32()?.into() };
+            Some((*Leak::ALL.get(usize::from(leak))?, total))
+        })
+    }
+
     fn frame(&mut self) -> Option<Frame<'a>> {
         let ([kind, flags], flow) = (self.take()?, self.u32()?);
         match kind {
@@ -137,6 +150,9 @@ impl<'a> Iterator for Frames<'a> {
     type Item = Frame<'a>;
 
     fn next(&mut self) -> Option<Frame<'a>> {
+        if self.0.first() == Some(&LEAK_KIND) {
+            return None;
+        }
         let frame = self.frame();
         if frame.is_none() {
             self.0 = &[];
@@ -187,6 +203,14 @@ impl<'a> Builder<'a> {
     /// Adds a [`Frame::Gone`].
     pub fn gone(&mut self, flow: u32) -> Option<()> {
         self.begin(GONE_KIND, 0, flow, 6)
+    }
+
+    /// Adds a total of a client's ledger. No frame may follow it.
+    pub fn leak(&mut self, leak: Leak, total: Entry) -> Option<()> {
+        let [count, bits] = [total.count, total.bits].map(|number| u32::try_from(number).unwrap_or(u32::MAX));
+        self.begin(LEAK_KIND, leak as u8, count, 10)?;
+        self.put(&bits.to_le_bytes());
+        Some(())
     }
 
     /// Pads the payload.

@@ -5,7 +5,8 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{
-    Class, DialError, Ending, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos, Traffic, Trouble,
+    Baseline, Class, DialError, Ending, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos, SECONDS,
+    Traffic, Trouble,
 };
 
 use crate::dial::Dials;
@@ -24,6 +25,9 @@ use crate::{
 const SWEEP_INTERVAL: Nanos = 250 * MILLIS;
 /// Records read in one poll, so that it ends even if the ring never empties.
 const RECEIVE_BUDGET: usize = 8192;
+
+/// The longest period of a [lease grid](Guest::set_lease_grid).
+pub const MAX_LEASE_GRID: Nanos = 3600 * SECONDS;
 
 /// The guest's side of one region.
 pub struct Guest<M, S: Storage> {
@@ -116,6 +120,19 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         self.dials.add(server, key, class)
     }
 
+    /// Has a dial's leases start only when the time is a multiple of `period`, or at any time with 0.
+    ///
+    /// A program that acts a fixed time after an answer shows when the answer came. On a grid it shows only in which
+    /// period, and waits up to one period for each lease.
+    pub fn set_lease_grid(&mut self, id: DialId, period: Nanos) -> Result<(), Error> {
+        let dial = self.dials.get_mut(id).ok_or(Error::BadHandle)?;
+        dial.lease_grid = Some(period).filter(|&period| period <= MAX_LEASE_GRID).ok_or(Error::Invalid)?;
+        if let Some(tunnel) = dial.tunnel.and_then(|tunnel| self.cx.tunnels.get_mut(tunnel)) {
+            tunnel.lease_grid = period;
+        }
+        Ok(())
+    }
+
     /// Closes an outward tunnel. Its flows fail.
     pub fn hang_up(&mut self, id: DialId) {
         let Some(dial) = self.dials.hang_up(id) else { return };
@@ -164,11 +181,20 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         self.shaper.end.traffic()
     }
 
-    /// The guest's leaks, and the shaper's since it started.
+    /// The guest's leaks, those that its clients have reported, and the shaper's since it started.
     pub fn ledger(&self) -> Ledger {
         let mut ledger = self.shaper.end.ledger();
         ledger.merge(&self.cx.monitor.ledger);
         ledger
+    }
+
+    /// What the [`ledger`](Self::ledger) is to be read against.
+    pub fn baseline(&self) -> Baseline {
+        let shaper = self.shaper.end.baseline();
+        Baseline {
+            absence_bits: shaper.absence_bits.saturating_add(self.cx.monitor.absence_bits()),
+            ..shaper
+        }
     }
 
     /// Starts a new trace with room for this many unread records, or stops tracing with 0.

@@ -45,6 +45,10 @@ pub(crate) struct Lane {
     /// The number and the name of the class that the application indicated.
     pub(crate) indicator: Option<(u32, Name)>,
     pub(crate) lease: Lease,
+    /// Whether a lease has run in it.
+    pub(crate) had_lease: bool,
+    /// The point of the tunnel's grid at which a lease that is needed will start.
+    pub(crate) lease_start: Option<Instant>,
     /// What the shaper was last told about whether data waits.
     pub(crate) more: bool,
     /// How many cells to keep queued when buffers are scarce, or in a steady lane.
@@ -111,6 +115,7 @@ impl Lane {
     pub(crate) fn on_lease(&mut self, running: bool, now: Instant) {
         self.lease = if running { Lease::Running } else { Lease::Lapsed };
         (self.since, self.last_slot) = (now, running.then_some(now));
+        (self.had_lease, self.lease_start) = (self.had_lease || running, None);
     }
 
     /// Records that the shaper has taken this many cells in all. An impossible count is ignored.
@@ -262,6 +267,11 @@ impl<S: Storage> Lanes<S> {
     pub(crate) fn first_untaken_offset(&self, index: LaneIndex) -> Option<u64> {
         let in_flight = self.get(index).map(|lane| lane.taken.wrapping_sub(lane.freed))?;
         self.pool.offsets.get(self.pool.in_use.iter(index).nth(in_flight as usize)?).copied()
+    }
+
+    /// When a steady tunnel's lease lapsed, if none is running.
+    pub(crate) fn lapsed_since(&self, tunnel: &Tunnel) -> Option<Instant> {
+        self.get(tunnel.steady_lane?).filter(|lane| lane.lease != Lease::Running).map(|lane| lane.since)
     }
 
     /// Has a client start a lease in its steady tunnel, if none is running.

@@ -30,6 +30,7 @@ extern crate std;
 
 mod api;
 mod buffer;
+mod client_leaks;
 mod clock;
 mod config;
 mod context;
@@ -57,7 +58,7 @@ mod types;
 
 pub use buffer::Storage;
 pub use frame::cell_capacity;
-pub use guest::Guest;
+pub use guest::{Guest, MAX_LEASE_GRID};
 pub use trace::{MAX_TRACE, Record, Step};
 pub use types::{Counters, DialId, Error, FlowId, Limits, Notice, Overrun, Readiness, Reason, TunnelInfo};
 

@@ -133,6 +133,9 @@ impl<S: Storage> Memos<S> {
                 flows.set_reply(sender, Reply::Posted)?;
                 *entry = Some(sender);
             }
+            if tunnel.is_client() {
+                tunnel.client_leaks.write(&mut builder);
+            }
             memo.edition = memo.edition.wrapping_add(1);
             shaper.end.post(tunnel.up.tunnel, memo.edition, &text);
         }

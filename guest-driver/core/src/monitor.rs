@@ -1,12 +1,22 @@
 //! What the guest reports: counters, the leak ledger, notices, the trace, and broken invariants.
 
-use pacer_abi::{Leak, Ledger, Name, code_bits};
+use pacer_abi::{Leak, Ledger, Name, absence_bits, code_bits};
 
 use crate::buffer::Fifo;
 use crate::trace::Trace;
 use crate::{Counters, Notice, Storage};
 
 const MAX_NOTICES: usize = 64;
+
+/// The kinds that the guest charges. The others are the shaper's and the proxy's.
+const OWN_LEAKS: [Leak; 6] = [
+    Leak::LeaseRenewal,
+    Leak::RequestSpill,
+    Leak::Reset,
+    Leak::LateIndicator,
+    Leak::ImmediateRelease,
+    Leak::LateClose,
+];
 
 /// Why a piece of work stopped early. Having nothing to do is not an error: it is `Ok`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +67,21 @@ impl<S: Storage> Monitor<S> {
     }
 
     /// Charges the ledger the bits that say at which opportunity a leak happened, and `extra_bits` for whatever
-    /// else it reveals.
-    pub(crate) fn charge(&mut self, leak: Leak, extra_bits: u64) {
+    /// else it reveals. Returns their sum.
+    pub(crate) fn charge(&mut self, leak: Leak, extra_bits: u64) -> u64 {
         let last = self.last_leak.get_mut(leak as usize);
         let last = last.map_or(0, |last| core::mem::replace(last, self.opportunities));
-        self.ledger.charge(leak, code_bits(self.opportunities.wrapping_sub(last)).saturating_add(extra_bits));
+        // The code starts at 1, and two leaks can share an opportunity.
+        let bits =
+            code_bits(self.opportunities.wrapping_sub(last).saturating_add(1)).saturating_add(extra_bits);
+        self.ledger.charge(leak, bits);
+        bits
+    }
+
+    /// What it tells that no leak has happened since the last of each kind.
+    pub(crate) fn absence_bits(&self) -> u64 {
+        let last = OWN_LEAKS.iter().filter_map(|&leak| self.last_leak.get(leak as usize));
+        last.map(|&last| absence_bits(self.opportunities.wrapping_sub(last))).sum()
     }
 
     pub(crate) fn late_indicator(&mut self, class: Name) {

@@ -1,6 +1,7 @@
 //! Routes the frames of a peer's payloads and memos to their flows. The peer is authentic, but not trusted to be
 //! correct.
 
+use crate::client_leaks::ClientLeaks;
 use crate::flow::{FlowMut, Flows, at_or_after};
 use crate::frame::{self, Data, Frame, Preamble, State};
 use crate::tunnel::{Mode, ReplayWindow};
@@ -18,21 +19,27 @@ pub(crate) struct PayloadHandler<'a, S: Storage> {
 impl<S: Storage> PayloadHandler<'_, S> {
     /// `incarnation` is this guest's. A payload from or for an earlier one is stale.
     pub(crate) fn handle(&mut self, payload: &[u8], incarnation: u16) -> Outcome {
-        let (preamble, frames) = frame::parse(payload).ok_or(Skip::Malformed)?;
+        let (preamble, mut frames) = frame::parse(payload).ok_or(Skip::Malformed)?;
         self.on_preamble(preamble)?;
         if preamble.to != 0 && preamble.to != incarnation {
             return Err(Skip::Stale);
         }
-        for frame in frames {
+        for frame in &mut frames {
             let outcome = self.on_frame(&frame);
             self.cx.monitor.check(outcome);
+        }
+        if let Some(tunnel) = self.cx.tunnels.get_mut(self.tunnel).filter(|tunnel| !tunnel.is_client()) {
+            frames.leaks().for_each(|(leak, total)| {
+                tunnel.client_leaks.merge(leak, total, &mut self.cx.monitor.ledger)
+            });
         }
         Ok(())
     }
 
     /// Notes the peer's pulse, and resets the tunnel's flows if its guest has restarted.
     fn on_preamble(&mut self, preamble: Preamble) -> Outcome {
-        let peer = &mut self.cx.tunnels.get_mut(self.tunnel).ok_or(Skip::Malformed)?.peer;
+        let tunnel = self.cx.tunnels.get_mut(self.tunnel).ok_or(Skip::Malformed)?;
+        let (is_client, peer) = (tunnel.is_client(), &mut tunnel.peer);
         let restarted = peer.incarnation != 0 && peer.incarnation != preamble.from;
         if restarted && !at_or_after(preamble.from, peer.incarnation) {
             return Err(Skip::Stale);
@@ -42,6 +49,9 @@ impl<S: Storage> PayloadHandler<'_, S> {
         }
         if restarted {
             peer.opened = ReplayWindow::default();
+            if !is_client {
+                tunnel.client_leaks = ClientLeaks::default();
+            }
             self.flows.reset_all(self.tunnel, Reason::Unknown, self.cx)?;
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! The guest's failures, notices and counters as words, which is how the kernel driver reports them.
 
 use pacer_abi::word::{concat, join, split};
-use pacer_abi::{DialError, Ending, Fault, Ledger, Name, Rejection, Traffic, Trouble};
+use pacer_abi::{Baseline, DialError, Ending, Fault, Ledger, Name, Rejection, Traffic, Trouble};
 
 use crate::{Counters, DialId, DialIndex, Error, Notice, Overrun, Reason, TunnelInfo};
 
@@ -125,4 +125,17 @@ pub fn decode_counters(words: [u64; 56]) -> (Traffic, Counters, Ledger) {
     let mut counters = Counters::default();
     fields(&mut counters).into_iter().zip(from(8)).for_each(|(field, word)| *field = word);
     (Traffic::decode(concat(words)), counters, Ledger::decode(concat(from(24))))
+}
+
+/// Where the [`Baseline`] follows the guest's counters.
+const BASELINE: usize = 18;
+
+/// Adds the baseline to the words of [`encode_counters`].
+pub fn encode_baseline(words: &mut [u64; 56], baseline: Baseline) {
+    words.iter_mut().skip(BASELINE).zip(baseline.encode()).for_each(|(word, value)| *word = value);
+}
+
+/// The inverse of [`encode_baseline`].
+pub fn decode_baseline(words: [u64; 56]) -> Baseline {
+    Baseline::decode(concat(words.into_iter().skip(BASELINE)))
 }

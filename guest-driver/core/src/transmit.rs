@@ -11,7 +11,7 @@ use crate::flow::{DeliveryCheck, ExchangeState, Flows};
 use crate::frame::{Builder, DATA_HEADER};
 use crate::lane::{Lane, Lease};
 use crate::tunnel::{Mode, Tunnel};
-use crate::{ALL, Context, LaneIndex, Outcome, Region, ShaperLink, Skip, Storage};
+use crate::{ALL, Context, Instant, LaneIndex, Outcome, Region, ShaperLink, Skip, Storage};
 
 /// How long a lane is extended for a response that has not begun.
 const MAX_RESPONSE_WAIT: Nanos = 5 * SECONDS;
@@ -169,24 +169,36 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
         let more = if is_steady { has_data && lane.backlog() == 0 } else { lane.extensible && wants_slots };
         let stalled = lane.lease == Lease::Lapsed && (has_data || lane.backlog() > 0);
         let needs_lease = is_steady && tunnel.is_client() && (stalled || lane.lease == Lease::Needed);
-        let open = Command::Open { tunnel: tunnel.up.tunnel, token: 0 };
 
-        let Context { lanes, clock, monitor, .. } = &mut *self.cx;
-        let lane = lanes.get_mut(index).ok_or(Skip::Bug)?;
+        let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Bug)?;
         if core::mem::replace(&mut lane.more, more) != more {
             self.shaper.end.set_more(lane.handle, more);
         }
-        if needs_lease {
-            if self.shaper.send(&open, clock).is_err() {
-                return Ok(true);
-            }
-            lane.lease = Lease::Requested;
-            // No write caused this lease. New credit or a retransmission did, at a time that the peer's guest
-            // chose.
-            if stalled {
-                monitor.charge(Leak::LeaseRenewal, code_bits(clock.now.since(lane.since) / MICROS));
-            }
+        let is_busy = wants_slots || lane.queued != lane.freed;
+        Ok(needs_lease && !self.start_lease(index)? || is_busy)
+    }
+
+    /// Asks for a client's lease at the next point of its tunnel's grid, and returns whether it has.
+    fn start_lease(&mut self, index: LaneIndex) -> Outcome<bool> {
+        let Context { lanes, tunnels, clock, .. } = &mut *self.cx;
+        let lane = lanes.get_mut(index).ok_or(Skip::Bug)?;
+        let &Tunnel { ref up, lease_grid, .. } = tunnels.get(lane.tunnel).ok_or(Skip::Bug)?;
+        let on_grid = clock.now.0.checked_next_multiple_of(lease_grid).map_or(clock.now, Instant);
+        let start = *lane.lease_start.get_or_insert(on_grid);
+        if clock.now < start {
+            clock.poll_by(start);
+            return Ok(false);
         }
-        Ok(wants_slots || lane.queued != lane.freed)
+        if self.shaper.send(&Command::Open { tunnel: up.tunnel, token: 0 }, clock).is_err() {
+            return Ok(false);
+        }
+        (lane.lease, lane.lease_start) = (Lease::Requested, None);
+        // The application has seen at what times the earlier leases brought data, so this one's time can show them.
+        if lane.had_lease {
+            let steps = start.since(lane.since).div_ceil(lease_grid.max(MICROS));
+            let tunnel = lane.tunnel;
+            self.cx.charge_client(tunnel, Leak::LeaseRenewal, code_bits(steps));
+        }
+        Ok(true)
     }
 }

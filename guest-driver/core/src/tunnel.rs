@@ -2,6 +2,7 @@
 
 use pacer_abi::{Exchange, Geometry, Key, Nanos, SECONDS, Schedule, TunnelUp};
 
+use crate::client_leaks::ClientLeaks;
 use crate::{
     FlowIndex, LaneIndex, Lists, Outcome, Skip, Storage, Table, TunnelIndex, TunnelInfo, cell_capacity,
 };
@@ -81,6 +82,15 @@ pub(crate) struct Tunnel {
     /// The number that a client gives its next flow.
     pub(crate) next_flow_number: u32,
     pub(crate) peer: Peer,
+    /// A copy of its dial's.
+    pub(crate) lease_grid: Nanos,
+    pub(crate) client_leaks: ClientLeaks,
+}
+
+impl Drop for Tunnel {
+    fn drop(&mut self) {
+        self.up.key.iter_mut().for_each(Key::wipe);
+    }
 }
 
 impl Tunnel {
@@ -167,7 +177,8 @@ impl<S: Storage> Tunnels<S> {
         let fits = (MIN_PAYLOAD..=self.max_payload).contains(&up.payload) && up.payload.is_multiple_of(8);
         let entry = self.table.get_mut(TunnelIndex(up.tunnel.index)).filter(|entry| fits && entry.is_none());
         let entry = entry.ok_or(Skip::Malformed)?;
-        Ok(entry.insert(Tunnel { up: *up, steady_lane: None, next_flow_number: 0, peer: Peer::default() }))
+        let (steady_lane, next_flow_number, peer, lease_grid, client_leaks) = Default::default();
+        Ok(entry.insert(Tunnel { up: *up, steady_lane, next_flow_number, peer, lease_grid, client_leaks }))
     }
 }
 

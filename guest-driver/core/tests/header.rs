@@ -97,7 +97,7 @@ fn constants(cases: &mut Cases) {
         request.0
     }
     named!(ioctl: INFO CONFIGURE LISTEN ACCEPT DIAL CONNECT SHUTDOWN ABORT DRAIN INDICATE TUNNEL FAILURE COUNTERS
-        NOTICE TRACE READ_TRACE => code);
+        NOTICE TRACE READ_TRACE LEASE_GRID => code);
     named!(flag: ATTACHED CONFIGURED WRITE_BACK => std::convert::identity);
     cases.constant("ABI_VERSION", VERSION);
     cases.constant("MAX_CLASSES", MAX_CLASSES as u64);

@@ -8,7 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use pacer_abi::{Key, Name};
+use pacer_abi::{Key, Name, Nanos};
+use pacer_core::MAX_LEASE_GRID;
 use tokio::time::interval;
 #[cfg(feature = "hosted")]
 use {
@@ -32,6 +33,13 @@ pub struct Client {
     core: Mutex<Core>,
     key: Key,
     class: Name,
+    lease_grid: Nanos,
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.key.wipe();
+    }
 }
 
 /// How often a kernel driver's tunnel is polled while a caller waits for it to change.
@@ -72,7 +80,7 @@ impl Client {
             state.notices.dialing(server, class);
             state.guest.dial(server, key, class)
         })?;
-        Ok(Self { core: Mutex::new(Core::Local(driver, dial)), key, class })
+        Ok(Self { core: Mutex::new(Core::Local(driver, dial)), key, class, lease_grid: 0 })
     }
 
     /// Starts to dial through the kernel driver and its shaper. That takes `CAP_NET_ADMIN`, and a
@@ -82,7 +90,30 @@ impl Client {
         let tunnel = kernel::Tunnel::dial(&device, server, key, class)?;
         let mut notices = Box::<NoticeLog>::default();
         notices.dialing(server, class);
-        Ok(Self { core: Mutex::new(Core::Kernel { tunnel, device, notices }), key, class })
+        Ok(Self { core: Mutex::new(Core::Kernel { tunnel, device, notices }), key, class, lease_grid: 0 })
+    }
+
+    /// Has leases start only at multiples of `period` on the monotonic clock. That is at most an hour.
+    ///
+    /// A program that acts a fixed time after an answer shows when the answer came. On a grid it shows only in which
+    /// period, and waits up to one period for each lease. A class without a lease is not affected.
+    pub fn with_lease_grid(mut self, period: Duration) -> io::Result<Self> {
+        let period = Nanos::try_from(period.as_nanos()).ok().filter(|&period| period <= MAX_LEASE_GRID);
+        self.lease_grid = period
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "a lease grid is at most an hour"))?;
+        self.apply_lease_grid(&self.core())?;
+        Ok(self)
+    }
+
+    fn apply_lease_grid(&self, core: &Core) -> io::Result<()> {
+        match core {
+            _ if self.lease_grid == 0 => Ok(()),
+            #[cfg(feature = "hosted")]
+            Core::Local(driver, dial) => {
+                driver.call(|state| state.guest.set_lease_grid(*dial, self.lease_grid))
+            }
+            Core::Kernel { tunnel, .. } => tunnel.set_lease_grid(self.lease_grid),
+        }
     }
 
     /// Moves to a new shaper after the old one has died, and dials again. Open flows are reset.
@@ -97,7 +128,8 @@ impl Client {
     /// Dials another address, and keeps the counters. The old tunnel ends, resetting its flows; a kernel
     /// driver lets them finish first.
     pub fn redirect(&self, server: SocketAddr) -> io::Result<()> {
-        match &mut *self.core() {
+        let mut core = self.core();
+        match &mut *core {
             #[cfg(feature = "hosted")]
             Core::Local(driver, dial) => {
                 *dial = driver.call(|state| {
@@ -112,7 +144,7 @@ impl Client {
                 notices.dialing(server, self.class);
             }
         }
-        Ok(())
+        self.apply_lease_grid(&core)
     }
 
     /// Opens a flow. It takes writes at once; if the tunnel then fails to come up, so does the flow.

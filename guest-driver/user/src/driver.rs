@@ -25,6 +25,9 @@ use crate::status::Status;
 
 pub(crate) type Guest = pacer_core::Guest<Mapping, Heap>;
 
+/// More stack than the core uses while it handles a key, in a configuration or in a tunnel's start or end.
+const KEY_STACK: usize = 32 << 10;
+
 /// Gives the core its tables from the heap.
 pub(crate) struct Heap;
 
@@ -195,6 +198,7 @@ impl Driver {
                 traffic: guest.traffic(),
                 counters: guest.counters(),
                 ledger,
+                baseline: guest.baseline(),
                 shaper: shaper.as_ref().map(Shaper::status),
             })
         })
@@ -310,6 +314,9 @@ impl State {
         let was_configured = std::mem::replace(&mut self.configured, self.guest.is_configured());
         if had_notice || self.guest.can_accept() || self.configured != was_configured {
             self.wake(Topic::Endpoint);
+        }
+        if had_notice || self.configured != was_configured {
+            zeroize::zeroize_stack::<KEY_STACK>();
         }
         Ok(())
     }

@@ -24,6 +24,9 @@
 //! Blocking that task's thread never changes the wire, but it can make a response late, and a late
 //! response is reset. Tunnels, overruns and failures are logged through `tracing`.
 //!
+//! Keys are wiped where Pacer keeps them. The copies that parsing a file leaves on the heap are wiped only by an
+//! allocator that clears what is freed, such as the crate `zeroizing-alloc`.
+//!
 //! Without the default feature `hosted` no shaper is linked, and listeners and clients use `/dev/pacerN`.
 
 mod class_table;
@@ -42,7 +45,7 @@ mod readiness;
 mod status;
 mod stream;
 
-pub use pacer_abi::{Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
+pub use pacer_abi::{Baseline, Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};
 pub use pacer_config::{FileError, key, load_classes, table};

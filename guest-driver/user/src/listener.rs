@@ -29,7 +29,15 @@ use crate::stream::{Flow, Stream};
 pub struct Listener {
     core: Core,
     /// The installed classes and keys, locked throughout a reconfiguration.
-    installed: Mutex<(ClassTable, Vec<Key>)>,
+    installed: Mutex<(ClassTable, Keys)>,
+}
+
+struct Keys(Box<[Key]>);
+
+impl Drop for Keys {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(Key::wipe);
+    }
 }
 
 /// How often to check whether the shaper has installed a new configuration.
@@ -111,7 +119,7 @@ impl Listener {
     }
 
     fn new(core: Core, classes: &[Class], keys: &[Key]) -> Self {
-        Self { core, installed: Mutex::new((ClassTable::new(classes), keys.to_vec())) }
+        Self { core, installed: Mutex::new((ClassTable::new(classes), Keys(keys.into()))) }
     }
 
     #[cfg(feature = "hosted")]
@@ -146,12 +154,12 @@ impl Listener {
         let table = old_table.next(classes, Instant::now())?;
         // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
         if table.classes() != old_table.classes()
-            && let Err(error) = self.core.install(&table.classes(), old_keys).await
+            && let Err(error) = self.core.install(&table.classes(), &old_keys.0).await
         {
-            self.core.install(&old_table.classes(), old_keys).await?;
+            self.core.install(&old_table.classes(), &old_keys.0).await?;
             return Err(error);
         }
-        (*old_table, *old_keys) = (table, keys.to_vec());
+        (*old_table, *old_keys) = (table, Keys(keys.into()));
         self.core.install(&old_table.classes(), keys).await
     }
 

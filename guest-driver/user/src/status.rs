@@ -1,6 +1,6 @@
 //! What a listener or a client reports about itself.
 
-use pacer_abi::{DialError, Ledger, Traffic};
+use pacer_abi::{Baseline, DialError, Ledger, Traffic};
 use pacer_core::{Counters, TunnelInfo};
 
 /// A snapshot of one listener or client.
@@ -15,6 +15,8 @@ pub struct Status {
     pub counters: Counters,
     /// The events that may have told an observer something, the guest's and the shaper's together.
     pub ledger: Ledger,
+    /// What the ledger is to be read against.
+    pub baseline: Baseline,
     /// The state of the shaper, if it runs in this process.
     #[cfg(feature = "hosted")]
     pub shaper: Option<pacer_hosted::Status>,

@@ -53,6 +53,9 @@ pub async fn supervise(
     let sighup = signal(SignalKind::hangup())?;
     let config = Config::load(path)?;
     let run_dir = RunDir::claim(&config.run_dir)?;
+    if let Err(error) = pacer_hosted::check_region_protection() {
+        warn!("{error}");
+    }
     let (live_tenants, config) = LiveTenants::open(config)?;
     let (reports, readers) = watch::channel(Report::default());
     let report_wanted = Arc::new(Notify::new());
@@ -155,6 +158,7 @@ impl Supervisor<'_> {
         let shaper = match (&self.config.vm, &mut self.tenants.pool) {
             (Some(vm), Some(pool)) => {
                 let machine = Machine::boot(&self.config, vm, &pool.prepare()?).await?;
+                pool.booted()?;
                 // A transient failure under KVM must not turn into emulation.
                 self.config.vm.iter_mut().for_each(|vm| vm.accel = Some(machine.accel));
                 Shaper::Vm(Box::new(machine))

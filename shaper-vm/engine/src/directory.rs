@@ -1,9 +1,10 @@
 //! A tenant's keys and classes.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use pacer_abi::{Class, Key, MAX_CLASSES, MAX_KEYS, Name, Rejection};
+use pacer_abi::{Class, MAX_CLASSES, MAX_KEYS, Name, Rejection};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{KeyId, PublicDirectory};
 
@@ -11,17 +12,18 @@ use crate::TenantConfig;
 use crate::keys::Secret;
 
 /// A key's public name.
-pub(crate) fn key_id(key: &Key) -> KeyId {
-    KeyId(Secret(key.0).derive(b"pacer key id").word())
+pub(crate) fn key_id(key: &Secret) -> KeyId {
+    KeyId(key.derive(b"pacer key id").word())
 }
 
 /// One configuration, as the guest installed it.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Directory {
     /// By number. A rejected class keeps its place, so that the guest's numbers hold.
     classes: Vec<Option<Class>>,
     names: BTreeMap<Name, Class>,
-    keys: BTreeMap<KeyId, Key>,
+    /// Boxed, because the tree moves its values and would leave copies.
+    keys: BTreeMap<KeyId, Box<Secret>>,
     keys_added: u32,
 }
 
@@ -29,7 +31,10 @@ impl Directory {
     /// The most heap that one takes.
     pub(crate) fn footprint(limits: &TenantConfig) -> usize {
         let classes = limits.max_classes.min(MAX_CLASSES);
-        vector::<Option<Class>>(classes) + tree::<(Name, Class)>(classes) + tree::<(KeyId, Key)>(MAX_KEYS)
+        vector::<Option<Class>>(classes)
+            + tree::<(Name, Class)>(classes)
+            + tree::<(KeyId, Box<Secret>)>(MAX_KEYS)
+            + MAX_KEYS * size_of::<Secret>()
     }
 
     pub(crate) fn add_class(&mut self, class: Class, limits: &TenantConfig) -> Result<(), Rejection> {
@@ -42,7 +47,7 @@ impl Directory {
         Ok(())
     }
 
-    pub(crate) fn add_key(&mut self, key: Key) -> Result<(), Rejection> {
+    pub(crate) fn add_key(&mut self, key: Box<Secret>) -> Result<(), Rejection> {
         if self.keys_added as usize == MAX_KEYS {
             return Err(Rejection::TooManyKeys);
         }
@@ -55,8 +60,8 @@ impl Directory {
         self.names.get(name)
     }
 
-    pub(crate) fn key(&self, id: KeyId) -> Option<&Key> {
-        self.keys.get(&id)
+    pub(crate) fn key(&self, id: KeyId) -> Option<&Secret> {
+        self.keys.get(&id).map(Box::as_ref)
     }
 }
 

@@ -5,13 +5,15 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Fault, Leak, Ledger, Nanos, ShaperEnd, Traffic, code_bits};
+use pacer_abi::{Fault, Ledger, Nanos, ShaperEnd, Traffic};
 use pacer_plan::Instant;
 use slab::Slab;
 
+use crate::deadlines::Deadlines;
+use crate::pipeline::Pipeline;
 use crate::tenant::{HEARTBEAT_PERIOD, Tenant};
 use crate::wire::payload_size;
-use crate::{Batch, Config, ConfigError, Job, Outcome, TenantConfig, pipeline};
+use crate::{Batch, Config, ConfigError, Job, Mask, Miss, Outcome, TenantConfig, mask};
 
 /// Jobs that the caller may have at once.
 const MAX_JOBS: usize = 64;
@@ -50,9 +52,7 @@ pub struct Engine<M> {
     now: Instant,
     /// Whether an input has come since the last batch.
     input_pending: bool,
-    /// Batches since the last missed deadline. Empty ones count, since preparing one can overrun too.
-    batches_on_time: u64,
-    ledger: Ledger,
+    deadlines: Deadlines,
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
@@ -70,14 +70,18 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             last_served: 0,
             now: Instant(0),
             input_pending: false,
-            batches_on_time: 0,
-            ledger: Ledger::default(),
+            deadlines: Deadlines::default(),
         })
     }
 
     /// The settings.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Whether it has several tenants, whose guests could time each other without a [`Mask`].
+    pub fn is_shared(&self) -> bool {
+        self.tenants.len() > 1
     }
 
     /// Formats a region and serves its guest. `generation` is random.
@@ -128,9 +132,22 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     /// Returns whether it was an authentic cell or note, and no replay. A caller should let no other datagram
     /// change how it reaches a peer that it already knows.
     pub fn receive(&mut self, id: TenantId, from: SocketAddr, datagram: &mut [u8], stamp: Nanos) -> bool {
+        self.receive_masked(id, from, datagram, stamp, Mask::NONE)
+    }
+
+    /// As [`receive`](Self::receive). The caller ends the turn before it passes on another tenant's datagram, and
+    /// after the last.
+    pub fn receive_masked(
+        &mut self,
+        id: TenantId,
+        from: SocketAddr,
+        datagram: &mut [u8],
+        stamp: Nanos,
+        mask: Mask<'_>,
+    ) -> bool {
         let stamp = Instant(stamp);
         self.now = self.now.max(stamp);
-        self.on_input(id).is_some_and(|tenant| tenant.receive(from, datagram, stamp))
+        self.on_input(id).is_some_and(|tenant| tenant.receive(from, datagram, stamp, mask))
     }
 
     /// Steps 2 to 4: makes the batch that leaves at `boundary`.
@@ -142,20 +159,41 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     ///
     /// If the batch was made for another configuration, and is too small.
     pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, entropy: impl FnMut() -> u64) {
+        self.prepare_masked(boundary, batch, entropy, Mask::NONE);
+    }
+
+    /// As [`prepare`](Self::prepare), and no store into a region comes at a time that depends on another's secrets.
+    pub fn prepare_masked(
+        &mut self,
+        boundary: Nanos,
+        batch: &mut Batch,
+        entropy: impl FnMut() -> u64,
+        mask: Mask<'_>,
+    ) {
         let boundary = Instant(boundary);
         (self.now, self.input_pending) = (self.now.max(boundary), false);
         batch.clear();
         self.share_anchors();
-        for (_, tenant) in &mut self.tenants {
-            tenant.advance(boundary);
+        if mask.0.is_some() {
+            let allowance = mask::WORDS + mask::LINE * self.tenants.len() as Nanos;
+            mask.hide(allowance, || {
+                self.tenants.iter().for_each(|(_, tenant)| tenant.port.end.touch_header())
+            });
+            mask.end_turn();
         }
-        self.plan(boundary, batch);
-        pipeline::fill_and_seal(&mut self.tenants, batch, boundary, entropy);
+        for (_, tenant) in &mut self.tenants {
+            tenant.advance(boundary, mask);
+            mask.end_turn();
+        }
+        self.plan(boundary, batch, mask);
+        mask.end_turn();
+        Pipeline { tenants: &mut self.tenants, batch, boundary, entropy }.fill_and_seal(mask);
 
-        self.batches_on_time += 1;
+        self.deadlines.count_batch();
         self.wakeups.clear();
         for (_, tenant) in &mut self.tenants {
-            tenant.publish(boundary, &self.ledger);
+            tenant.publish(boundary, &self.deadlines, mask);
+            mask.end_turn();
             if tenant.port.is_crossing() && core::mem::take(&mut tenant.wake_guest) {
                 self.wakeups.push(tenant.id);
             }
@@ -183,13 +221,13 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     }
 
     /// Shares the batch limit among the tenants, in rounds of equal quotas.
-    fn plan(&mut self, boundary: Instant, batch: &mut Batch) {
+    fn plan(&mut self, boundary: Instant, batch: &mut Batch, mask: Mask<'_>) {
         self.backlogged.clone_from(&self.round_robin);
         while batch.room() > 0 && !self.backlogged.is_empty() {
             let share = (batch.room() / self.backlogged.len()).max(1);
             self.backlogged.retain(|&index| {
                 let quota = share.min(batch.room());
-                self.tenants[index].plan(boundary, quota, batch) == quota
+                self.tenants[index].plan(boundary, quota, batch, mask) == quota
             });
         }
         // Only a full batch can have favoured the first tenant. Empty epochs must not rotate the order, because a
@@ -201,8 +239,12 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
 
     /// Records that the last batch was not ready in time, and left `epochs_late` boundaries later.
     pub fn missed(&mut self, epochs_late: u64) {
-        let bits = code_bits(core::mem::take(&mut self.batches_on_time)) + code_bits(epochs_late);
-        self.ledger.charge(Leak::MissedDeadline, bits);
+        self.record(Miss { epochs_late, ..Miss::default() });
+    }
+
+    /// Records how the last batch missed its deadline.
+    pub fn record(&mut self, miss: Miss) {
+        self.deadlines.charge(miss);
     }
 
     /// When [`prepare`](Self::prepare) next has work, which may be in the past. It depends on public state
@@ -256,7 +298,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
 
     /// The missed deadlines. The rest of the ledger is each tenant's own, in its region.
     pub fn ledger(&self) -> Ledger {
-        self.ledger
+        self.deadlines.ledger
     }
 
     fn tenant(&self, id: TenantId) -> Option<&Tenant<M>> {
@@ -268,21 +310,5 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     fn on_input(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
         self.input_pending = true;
         self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use pacer_abi::Entry;
-
-    use super::*;
-
-    #[test]
-    fn a_missed_deadline_is_charged_for_saying_which_batch_was_late_and_by_how_much() {
-        let config = Config::default();
-        let (mut engine, mut batch) = (Engine::<&[AtomicU64]>::new(config).unwrap(), Batch::new(&config));
-        (1..=100).for_each(|epoch| engine.prepare(epoch * config.epoch, &mut batch, || 0));
-        engine.missed(2);
-        assert_eq!(engine.ledger().entry(Leak::MissedDeadline), Entry { count: 1, bits: 13 + 3 });
     }
 }

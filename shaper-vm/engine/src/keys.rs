@@ -3,6 +3,7 @@
 use pacer_plan::Instant;
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::hmac;
+use zeroize::Zeroize;
 
 use crate::Config;
 use crate::wire::{HEADER, Header, TAG};
@@ -11,9 +12,15 @@ use crate::wire::{HEADER, Header, TAG};
 /// 2^52, is out of any link's reach.
 const CONFIDENTIALITY_LIMIT: u64 = 1 << 23;
 
-/// A secret from which others are derived.
-#[derive(Clone, Copy)]
+/// A secret from which others are derived. Dropping it wipes it, so keep it where it will not be moved.
+#[derive(Clone)]
 pub(crate) struct Secret(pub(crate) [u8; 32]);
+
+impl Drop for Secret {
+    fn drop(&mut self) {
+        self.0.zeroize();
+    }
+}
 
 impl Secret {
     /// HMAC-SHA-256 of a label.
@@ -38,10 +45,9 @@ struct PacketKey {
 impl PacketKey {
     /// Makes a generation's key, and turns `chain` into the next generation's secret.
     fn next(chain: &mut Secret) -> Self {
-        let material = chain.derive(b"pacer packet key").0;
+        let material = chain.derive(b"pacer packet key");
         *chain = chain.derive(b"pacer next key");
-        let key = UnboundKey::new(&AES_128_GCM, &material[..16]).expect("AES-128 takes 16 bytes");
-        Self { cipher: LessSafeKey::new(key), mask: core::array::from_fn(|i| material[16 + i]) }
+        Self { cipher: cipher(&material.0[..16]), mask: core::array::from_fn(|i| material.0[16 + i]) }
     }
 
     /// The salt, the kind and 31 bits of the number. A key seals far fewer than 2^31 packets, so nonces differ
@@ -53,6 +59,18 @@ impl PacketKey {
         nonce[8..].copy_from_slice(&(header.number << 1 | u64::from(header.is_cell)).to_le_bytes()[..4]);
         Nonce::assume_unique_for_key(core::array::from_fn(|i| nonce[i] ^ self.mask[i]))
     }
+}
+
+impl Drop for PacketKey {
+    /// `ring` cannot wipe a key, so another is written over it.
+    fn drop(&mut self) {
+        (self.cipher, self.mask) = (cipher(&[0; 16]), [0; 12]);
+        zeroize::optimization_barrier(self);
+    }
+}
+
+fn cipher(key: &[u8]) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(&AES_128_GCM, key).expect("AES-128 takes 16 bytes"))
 }
 
 /// The keys of both directions.

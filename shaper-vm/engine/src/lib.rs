@@ -8,6 +8,8 @@
 //!    and *seals* them.
 //! 3. The caller releases the [`Batch`] at the epoch's boundary, however long step 2 took.
 //!
+//! With several tenants, the caller uses the `_masked` forms of steps 1 and 2, which hide each from the others.
+//!
 //! The security argument rests on one split. The crate `pacer-plan` decides the time, size and destination of every
 //! cell and note, and cannot name a region. The `port` module reads the regions, and decides only what goes inside
 //! packets that are already planned. The only other packets are handshakes, which the `handshake` module decides
@@ -22,11 +24,13 @@ extern crate std;
 
 mod batch;
 mod config;
+mod deadlines;
 mod directory;
 mod engine;
 mod footprint;
 mod handshake;
 mod keys;
+mod mask;
 #[cfg(test)]
 mod model;
 mod pipeline;
@@ -36,6 +40,8 @@ pub mod wire;
 
 pub use batch::{Batch, Packet};
 pub use config::{Config, ConfigError, TenantConfig};
+pub use deadlines::Miss;
 pub use engine::{Engine, TenantId};
 pub use handshake::{Job, Outcome};
+pub use mask::{Mask, Stopwatch};
 pub use wire::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, NOTE_SIZE, payload_size};

@@ -15,7 +15,7 @@ const LINGER: Nanos = 200_000_000;
 pub struct Control {
     /// Batches prepared, empty ones included.
     pub epochs: u64,
-    /// Those of them that were late, each of which is in the leak ledger.
+    /// Those of them that were late or in which a tenant's turn overran, each of which is in the leak ledger.
     pub missed: u64,
     /// The margin now.
     pub margin: Nanos,

@@ -1,11 +1,12 @@
 //! The loop itself, as a state machine that returns to its caller whenever it has to wait.
 
-use pacer_engine::{Batch, Config, Engine};
-use pacer_timing::{Clock, Nanos, ReleaseBarrier};
+use pacer_engine::{Batch, Config, Engine, Miss};
+use pacer_timing::{Clock, Departure, Nanos, ReleaseBarrier};
 
-use crate::control::Control;
+use crate::control::{Control, RateLimit};
 use crate::platform::Platform;
 use crate::release::release;
+use crate::turns::Turns;
 
 /// Preparing starts this long before the margin: time to wake up and seal a full batch of the default size. A guest
 /// must have its cells in place by then.
@@ -13,6 +14,9 @@ pub const HEAD_START: Nanos = 200_000;
 
 /// Datagrams read at a time, unless two full batches are more.
 const RECEIVE_LIMIT: usize = 256;
+
+/// More stack than a step uses for a key that it handles.
+const KEY_STACK: usize = 16 << 10;
 
 /// How the caller waits for the next step. The time may have passed already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +51,15 @@ pub struct EpochLoop {
     last: Nanos,
     /// The boundary of the next one.
     next: Nanos,
+    /// The boundary that the next one would have had, if all input had been read as it came.
+    deadline: Nanos,
+    /// When input was last read.
+    last_read: Nanos,
+    /// Whether the last pause was a real one, so that whatever is late after it is the host's doing.
+    rested: bool,
+    /// What the turns that overran since the last batch are to be charged.
+    turn_bits: u64,
+    stack_wipes: RateLimit<100_000_000>,
     control: Control,
 }
 
@@ -55,7 +68,22 @@ impl EpochLoop {
     pub fn new(config: &Config, barrier: ReleaseBarrier, rest: Nanos) -> Self {
         let control = Control { margin: barrier.margin(), ..Control::default() };
         let (batch, state) = (Batch::new(config), State::Listening);
-        Self { barrier, batch, rest, state, last: 0, next: Nanos::MAX, control }
+        let (last, last_read, rested, turn_bits, stack_wipes) = Default::default();
+        let (next, deadline) = (Nanos::MAX, Nanos::MAX);
+        Self {
+            barrier,
+            batch,
+            rest,
+            state,
+            last,
+            next,
+            deadline,
+            last_read,
+            rested,
+            turn_bits,
+            stack_wipes,
+            control,
+        }
     }
 
     /// The counters.
@@ -65,14 +93,18 @@ impl EpochLoop {
 
     /// Either reads input, or prepares and releases one batch. Only the release waits.
     pub fn step<P: Platform>(&mut self, engine: &mut Engine<P::Region>, platform: &mut P) -> Pause {
+        let now = platform.clock().now();
+        // After a long wait, input may have come that calls for an earlier batch than the one that is due.
+        let is_stale = now > self.last_read + 2 * self.barrier.grid().epoch() + self.rest;
         match self.state {
-            State::Listening if platform.clock().now() < self.start() => self.read_input(engine, platform),
+            State::Listening if now < self.start() || is_stale => self.read_input(engine, platform),
             State::Listening | State::Scheduled => self.transmit(engine, platform),
             State::Released => {
-                while let Some(tenant) = engine.poll_wakeup() {
-                    platform.wake_guest(tenant);
-                }
+                self.wake_guests(engine, platform);
                 self.reap_departed(engine, platform);
+                if self.stack_wipes.allows(now) {
+                    zeroize::zeroize_stack::<KEY_STACK>();
+                }
                 self.read_input(engine, platform)
             }
         }
@@ -87,23 +119,52 @@ impl EpochLoop {
         self.next.saturating_sub(self.lead())
     }
 
+    /// The first boundary from `time` on that leaves others their rest.
+    fn after_rest(&self, time: Nanos) -> Nanos {
+        if self.rest == 0 {
+            time
+        } else {
+            time.max(self.barrier.grid().after(self.last + self.rest + self.lead()))
+        }
+    }
+
+    fn wake_guests<P: Platform>(&mut self, engine: &mut Engine<P::Region>, platform: &mut P) {
+        let Some(first) = engine.poll_wakeup() else { return };
+        let turns = turns(engine, platform);
+        let tenants = core::iter::successors(Some(first), |_| engine.poll_wakeup());
+        turns.mask().hide(P::WAKE_TIME, || platform.wake_guests(tenants));
+        self.turn_bits += turns.finish();
+    }
+
     /// Feeds the engine a bounded amount of input, and chooses the next batch's boundary.
     fn read_input<P: Platform>(&mut self, engine: &mut Engine<P::Region>, platform: &mut P) -> Pause {
-        let limit = RECEIVE_LIMIT.max(2 * engine.config().batch_limit);
-        let input_pending = platform.receive(engine, limit)
+        let (clock, limit) = (platform.clock(), RECEIVE_LIMIT.max(2 * engine.config().batch_limit));
+        let previous_read = core::mem::replace(&mut self.last_read, clock.now());
+        let (turns, mut turn) = (turns(engine, platform), None);
+        let waiting_since = platform.receive(limit, |tenant, from, datagram, stamp| {
+            if turn.replace(tenant) != Some(tenant) {
+                turns.mask().end_turn();
+            }
+            engine.receive_masked(tenant, from, datagram, stamp, turns.mask())
+        });
+        self.turn_bits += turns.finish();
+        let input_pending = waiting_since.is_some()
             | platform.control(engine, &mut self.control)
             | !self.control.departing.is_empty();
 
-        let grid = self.barrier.grid();
+        let (grid, now) = (self.barrier.grid(), clock.now());
         if input_pending {
-            let reachable = platform.clock().now() + self.barrier.margin();
-            self.next = self.next.min(grid.after(self.last.max(reachable)));
+            // What the last reading left behind was put off by the limit, which is public.
+            let since = waiting_since.unwrap_or(self.last_read).max(previous_read);
+            self.deadline = self.deadline.min(grid.after(self.last.max(since + self.lead())));
+            self.next = self.next.min(grid.after(self.last.max(now + self.barrier.margin())));
         }
-        if self.rest > 0 {
-            self.next = self.next.max(grid.after(self.last + self.rest + self.lead()));
-        }
-        self.state = if input_pending { State::Scheduled } else { State::Listening };
-        if input_pending { Pause::Sleep(self.start()) } else { Pause::Listen(self.start()) }
+        self.next = self.after_rest(self.next);
+        self.deadline = self.after_rest(self.deadline).min(self.next);
+        self.rested = now < self.start() || self.rested && !matches!(self.state, State::Released);
+        let is_scheduled = input_pending || now >= self.start();
+        self.state = if is_scheduled { State::Scheduled } else { State::Listening };
+        if is_scheduled { Pause::Sleep(self.start()) } else { Pause::Listen(self.start()) }
     }
 
     /// Plans, fills, seals, stages and releases one batch.
@@ -112,23 +173,32 @@ impl EpochLoop {
         // After a stall, one batch for the next boundary takes the place of those that went by.
         let started = clock.now();
         let boundary = grid.after(started).max(self.next);
-        engine.prepare(boundary, &mut self.batch, || platform.entropy());
-        self.last = match platform.stage(&self.batch, boundary) {
-            Some(staged) => release(staged, &mut self.barrier, &clock, started, boundary, noise).boundary,
-            // An empty batch can be late too, which puts off the next reading and the slots that are due next.
-            None => grid.at_or_after(clock.now()).max(boundary),
-        };
+        let turns = turns(engine, platform);
+        engine.prepare_masked(boundary, &mut self.batch, || platform.entropy(), turns.mask());
+        let turn_bits = core::mem::take(&mut self.turn_bits) + turns.finish();
 
-        let epochs_late = grid.epochs_between(self.next, self.last);
-        if epochs_late > 0 {
-            engine.missed(epochs_late);
+        let staged = platform.stage(&self.batch, boundary);
+        let ready = clock.now();
+        let Departure { boundary: left, epochs_late } = match staged {
+            Some(staged) => release(staged, &mut self.barrier, &clock, started, boundary, noise),
+            // An empty batch can be late too, which puts off the next reading and the slots that are due next.
+            None => {
+                let left = grid.at_or_after(ready).max(boundary);
+                Departure { boundary: left, epochs_late: grid.epochs_between(boundary, left) }
+            }
+        };
+        let late_start = grid.epochs_between(self.deadline, boundary);
+        if late_start + epochs_late + turn_bits > 0 {
+            let by_host = if late_start > 0 { self.rested } else { epochs_late > 0 && ready < boundary };
+            engine.record(Miss { epochs_late: late_start + epochs_late, turn_bits, by_host });
             self.control.missed += 1;
         }
         self.control.epochs += 1;
         self.control.margin = self.barrier.margin();
-        self.next = grid.at_or_after(engine.next_due()).max(grid.after(self.last));
-        self.state = State::Released;
-        Pause::Sleep(self.last)
+        self.last = left;
+        self.next = grid.at_or_after(engine.next_due()).max(grid.after(left));
+        (self.deadline, self.state) = (self.next, State::Released);
+        Pause::Sleep(left)
     }
 
     /// Removes the departing tenants whose closing notes have left, as a batch with room to spare shows.
@@ -139,4 +209,8 @@ impl EpochLoop {
             platform.tenant_removed(tenant);
         }
     }
+}
+
+fn turns<P: Platform>(engine: &Engine<P::Region>, platform: &mut P) -> Turns<P::Clock> {
+    Turns::new(platform.clock(), engine.is_shared().then(|| platform.entropy()))
 }

@@ -22,6 +22,7 @@ mod control;
 mod epoch_loop;
 mod platform;
 mod release;
+mod turns;
 
 pub use control::{Control, RateLimit};
 pub use epoch_loop::{EpochLoop, HEAD_START, Pause};

@@ -23,6 +23,11 @@ pub trait Staged {
     /// Brings that path into the caches, and sends nothing.
     fn prime(&mut self) {}
 
+    /// What [`send`](Self::send) may take. If it takes longer, the shaper lost its processor, and the batch was late.
+    fn send_time(&self) -> Nanos {
+        SPIN_TOLERANCE
+    }
+
     /// Lets the device see the batch. What it refuses is lost, as it might have been on the way.
     fn send(self);
 }
@@ -42,7 +47,8 @@ pub fn barrier(
     Ok(ReleaseBarrier::new(grid, margin, wait, tolerance))
 }
 
-/// Sends a batch, whose preparation began at `started`, at `boundary` or else at a later one.
+/// Sends a batch, whose preparation began at `started`, at `boundary` or else at a later one. If the send itself is
+/// held up, the batch counts as leaving at the boundary before the send ended, and as at least one epoch late.
 #[inline]
 pub fn release(
     mut batch: impl Staged,
@@ -52,10 +58,23 @@ pub fn release(
     boundary: Nanos,
     noise: Noise,
 ) -> Departure {
-    if batch.needs_priming() {
+    if batch.needs_priming() && barrier.has_paused(boundary) {
         barrier.warm_up(clock, started, batch.bytes(), boundary, || batch.prime());
     } else {
         barrier.level(clock, started, batch.bytes(), boundary);
     }
-    barrier.release(clock, boundary, noise, || batch.send())
+    let (send_time, mut ended) = (batch.send_time(), 0);
+    let on_time = barrier.release(clock, boundary, noise, || {
+        batch.send();
+        ended = clock.now();
+    });
+    if ended <= on_time.boundary + barrier.tolerance() + send_time {
+        return on_time;
+    }
+    let grid = barrier.grid();
+    let epochs = grid.epochs_between(on_time.boundary, ended);
+    Departure {
+        boundary: on_time.boundary + epochs * grid.epoch(),
+        epochs_late: on_time.epochs_late + epochs.max(1),
+    }
 }

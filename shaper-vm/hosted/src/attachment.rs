@@ -60,8 +60,11 @@ impl Attachment {
         Ok(())
     }
 
-    /// Passes copies of the descriptors to the process at the other end of `stream`.
+    /// Passes copies of the descriptors to the process at the other end of `stream`, and first
+    /// [protects](crate::protect_region) the region if it can.
     pub fn send(&self, stream: impl AsFd) -> io::Result<()> {
+        // A shaper for strangers asks `check_region_protection`.
+        let _ = crate::protect_region(&self.region, true);
         let message = format!("{:MESSAGE_SIZE$}", format!("{TAG} {}", self.address));
         let mut fds = vec![self.region.as_fd()];
         fds.extend(self.wake.iter().chain(&self.doorbell).map(AsFd::as_fd));

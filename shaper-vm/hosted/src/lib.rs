@@ -1,9 +1,8 @@
 //! The Pacer shaper as a Linux process.
 //!
-//! A [`Shaper`] is two threads. The *epoch thread* owns the engine and the sockets, and runs the loop of
-//! [`pacer_epoch`] over them. It takes
-//! no lock and allocates nothing per packet. The *worker* does key agreement and logging. Whoever
-//! calls [`Shaper::add_tenant`] does the slow part of that, and gets an [`Attachment`] to hand to the
+//! A [`Shaper`]'s *epoch thread* owns the engine and the sockets, and runs the loop of [`pacer_epoch`] over them.
+//! It takes no lock and allocates nothing per packet. The *worker* does key agreement and logging, and a *waker* for
+//! each tenant passes on its wake-ups. Whoever calls [`Shaper::add_tenant`] does the slow part of that, and gets an [`Attachment`] to hand to the
 //! guest, in this process or another.
 
 mod attachment;
@@ -20,11 +19,12 @@ mod shaper;
 mod status;
 mod tenant;
 mod tuning;
+mod waker;
 mod worker;
 
 pub use attachment::Attachment;
 pub use pacer_engine::{Config, TenantConfig, TenantId};
-pub use region::{Mapping, sealed_region};
+pub use region::{Mapping, check_region_protection, protect_region, sealed_region};
 pub use rehearsal::Rehearsal;
 pub use settings::Settings;
 pub use shaper::Shaper;

@@ -1,9 +1,10 @@
 //! The epoch thread: the epoch loop over UDP sockets, the monotonic clock and eventfds.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pacer_abi::{MILLIS, SECONDS};
+use pacer_abi::{MICROS, MILLIS, SECONDS};
 use pacer_engine::{Batch, Engine, TenantConfig, TenantId};
 use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
 use pacer_timing::{Clock, Nanos};
@@ -16,6 +17,7 @@ use crate::region::Region;
 use crate::settings::Settings;
 use crate::status::{Gauges, Standing};
 use crate::tenant::{Resources, invalid};
+use crate::waker::{Dispatcher, Waker};
 use crate::worker::{LogEvent, Worker};
 
 struct Tenant {
@@ -35,6 +37,7 @@ pub(crate) struct Linux {
     poller: Poller,
     requests: ControlQueue,
     worker: Worker,
+    dispatcher: Dispatcher,
     gauges: Arc<Gauges>,
     inbox: Inbox,
     outbox: Outbox,
@@ -51,12 +54,14 @@ impl Linux {
         poller: Poller,
         requests: ControlQueue,
         worker: Worker,
+        dispatcher: Dispatcher,
         gauges: Arc<Gauges>,
     ) -> Self {
         Self {
             poller,
             requests,
             worker,
+            dispatcher,
             gauges,
             inbox: Inbox::new(),
             outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
@@ -184,6 +189,8 @@ impl Platform for Linux {
     type Region = Region;
     type Clock = Monotonic;
 
+    const WAKE_TIME: Nanos = 20 * MICROS;
+
     fn clock(&self) -> Monotonic {
         Monotonic
     }
@@ -194,14 +201,22 @@ impl Platform for Linux {
             .unwrap_or_else(|| getrandom::u64().expect("the kernel's generator worked at start-up"))
     }
 
-    fn receive(&mut self, engine: &mut Engine<Region>, limit: usize) -> bool {
-        self.poller.ready(|index, sources| {
+    fn receive(
+        &mut self,
+        limit: usize,
+        mut deliver: impl FnMut(TenantId, SocketAddr, &mut [u8], Nanos) -> bool,
+    ) -> Option<Nanos> {
+        // A notifier does not say when it was written.
+        let mut since = Monotonic.now();
+        let any = self.poller.ready(|index, sources| {
             let Tenant { id, resources, .. } = &mut self.tenants[index];
             let count = self.inbox.drain(&mut resources.socket, limit / sources, |from, datagram, stamp| {
-                engine.receive(*id, from, datagram, stamp)
+                since = since.min(stamp);
+                deliver(*id, from, datagram, stamp)
             });
             self.gauges.received.fetch_add(count as u64, Relaxed);
-        })
+        });
+        any.then_some(since)
     }
 
     fn control(&mut self, engine: &mut Engine<Region>, control: &mut Control) -> bool {
@@ -227,9 +242,13 @@ impl Platform for Linux {
         (!batch.is_empty()).then(|| self.outbox.stage(&mut self.tenants, batch.bytes(), boundary))
     }
 
-    fn wake_guest(&mut self, tenant: TenantId) {
-        if let Some(index) = find(&self.tenants, tenant) {
-            self.tenants[index].resources.wake.notify();
+    fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
+        let wakers = tenants.filter_map(|id| Some(&self.tenants[find(&self.tenants, id)?].resources.waker));
+        // A guest that is alone on its shaper can delay only itself, and is spared the detour.
+        if self.tenants.len() == 1 {
+            wakers.for_each(Waker::wake_directly)
+        } else {
+            self.dispatcher.wake(wakers)
         }
     }
 

@@ -8,7 +8,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fstat, memfd_create};
+use rustix::fs::{
+    FallocateFlags, IFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, fstat,
+    ioctl_getflags, ioctl_setflags, memfd_create,
+};
 use rustix::mm::{MapFlags, ProtFlags, mlock, mmap, munmap};
 
 const WORD: usize = size_of::<AtomicU64>();
@@ -21,6 +24,34 @@ pub fn sealed_region(words: usize) -> io::Result<OwnedFd> {
     rustix::io::retry_on_intr(|| fallocate(&fd, FallocateFlags::empty(), 0, bytes as u64))?;
     fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(fd)
+}
+
+/// Keeps whoever holds a sealed region from freeing its pages, or allows that again. The shaper would wait in the
+/// kernel while they were freed, and other tenants' packets with it.
+///
+/// No seal forbids `FALLOC_FL_PUNCH_HOLE` and still allows a writable mapping, but the immutable attribute does. It takes
+/// `CAP_LINUX_IMMUTABLE` and Linux 6.0. While it is set, the region cannot be opened for writing by name.
+pub fn protect_region(region: impl AsFd, protect: bool) -> io::Result<()> {
+    // Only a memfd is sealed. A file that was left immutable could not be removed.
+    if !fcntl_get_seals(&region)?.contains(SealFlags::SHRINK) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    let mut flags = ioctl_getflags(&region)?;
+    flags.set(IFlags::IMMUTABLE, protect);
+    Ok(ioctl_setflags(&region, flags)?)
+}
+
+/// Fails, with the reason and the fix, if this process cannot [`protect_region`].
+pub fn check_region_protection() -> io::Result<()> {
+    protect_region(sealed_region(1)?, true).map_err(|error| {
+        let why = match error.kind() {
+            io::ErrorKind::PermissionDenied => {
+                "this process lacks CAP_LINUX_IMMUTABLE; grant it, as the packaged unit's AmbientCapabilities does"
+            }
+            _ => "this kernel cannot make shared memory immutable; use Linux 6.0 or later",
+        };
+        io::Error::new(error.kind(), format!("a tenant could stall the shaper by freeing its region's pages, because {why}"))
+    })
 }
 
 /// A region, mapped into this process.

@@ -18,6 +18,7 @@ use crate::settings::Settings;
 use crate::status::{Gauges, Standing, Status};
 use crate::tenant::{Resources, invalid};
 use crate::tuning::Tuning;
+use crate::waker::Dispatcher;
 use crate::worker::Worker;
 
 /// A running shaper. Dropping it tells each peer that its tunnel is closed, and ends its threads.
@@ -25,7 +26,7 @@ pub struct Shaper {
     caller: Mutex<ControlClient>,
     gauges: Arc<Gauges>,
     tuning: Tuning,
-    offload: bool,
+    settings: Settings,
     /// The epoch thread, then the worker.
     threads: Vec<JoinHandle<()>>,
 }
@@ -36,19 +37,22 @@ impl Shaper {
     /// A core or a priority that the system refuses is logged, and shows in [`Self::status`].
     pub fn start(settings: Settings) -> io::Result<Self> {
         let engine = Engine::new(settings.engine).map_err(invalid)?;
-        // A random origin keeps shapers on one machine from all wanting the same instant.
-        let barrier = settings.barrier(getrandom::u64()?)?;
+        // A random origin keeps shapers on one machine from all wanting the same instant. The kernel's tick wants the
+        // multiples of a millisecond, so a boundary there would be missed at each tick.
+        let epoch = settings.engine.epoch;
+        let barrier = settings.barrier(epoch / 4 + getrandom::u64()? % (epoch / 2 + 1))?;
         let wakeup = Arc::new(Notifier::new()?);
         let poller = Poller::new(&wakeup)?;
         let (caller, requests) = control::channel(wakeup.clone());
         // Started from here, so that it inherits neither the epoch thread's core nor its priority.
         let (worker, worker_thread) = Worker::spawn(wakeup)?;
+        let dispatcher = Dispatcher::spawn(&settings)?;
         let gauges = Arc::new(Gauges { margin: barrier.margin().into(), ..Gauges::default() });
 
-        let (offload, (tuned, tuning), shared) = (settings.offload, mpsc::channel(), gauges.clone());
+        let (kept, (tuned, tuning), shared) = (settings.clone(), mpsc::channel(), gauges.clone());
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
             let epochs = EpochLoop::new(&settings.engine, barrier, 0);
-            let platform = Linux::new(&settings, poller, requests, worker, shared);
+            let platform = Linux::new(&settings, poller, requests, worker, dispatcher, shared);
             if tuned.send(Tuning::apply(settings.core, settings.realtime)).is_ok() {
                 platform.run(epochs, engine);
             }
@@ -59,7 +63,7 @@ impl Shaper {
             caller: Mutex::new(caller),
             gauges,
             tuning,
-            offload,
+            settings: kept,
             threads: vec![epoch_thread, worker_thread],
         })
     }
@@ -67,7 +71,7 @@ impl Shaper {
     /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should
     /// keep a copy. The guest joins through the attachment.
     pub fn add_tenant(&self, socket: UdpSocket, config: TenantConfig) -> io::Result<(TenantId, Attachment)> {
-        let (resources, attachment) = Resources::new(socket, &config, self.offload)?;
+        let (resources, attachment) = Resources::new(socket, &config, &self.settings)?;
         match self.call(Request::Add {
             resources: Box::new(resources),
             config,

@@ -11,12 +11,14 @@ use crate::attachment::Attachment;
 use crate::net::Socket;
 use crate::notifier::Notifier;
 use crate::region::{Mapping, Region, sealed_region};
+use crate::settings::Settings;
+use crate::waker::Waker;
 
 /// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
 pub(crate) struct Resources {
     pub(crate) socket: Socket,
     pub(crate) region: Region,
-    pub(crate) wake: Notifier,
+    pub(crate) waker: Waker,
     /// Only ever watched for edges: the guest shares it, and could make a read block.
     pub(crate) doorbell: Option<Notifier>,
 }
@@ -26,7 +28,7 @@ impl Resources {
     pub(crate) fn new(
         socket: UdpSocket,
         config: &TenantConfig,
-        offload: bool,
+        settings: &Settings,
     ) -> io::Result<(Self, Attachment)> {
         let words = config.geometry.words().map_err(invalid)?;
         let memory = sealed_region(words).map_err(|error| {
@@ -37,15 +39,16 @@ impl Resources {
         if let Err(error) = mapping.lock() {
             tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
         }
-        let socket = Socket::new(socket, offload, config.outward, config.geometry.tunnels as usize)?;
-        let (wake, doorbell) = (Notifier::new()?, config.outward.then(Notifier::new).transpose()?);
+        let socket = Socket::new(socket, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        let ((waker, wake), doorbell) =
+            (Waker::spawn(settings.core)?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {
             region: memory,
-            wake: Some(wake.watcher()?),
+            wake: Some(wake),
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
             address: socket.address,
         };
-        Ok((Self { socket, region: Region(Arc::new(mapping)), wake, doorbell }, attachment))
+        Ok((Self { socket, region: Region(Arc::new(mapping)), waker, doorbell }, attachment))
     }
 }
 

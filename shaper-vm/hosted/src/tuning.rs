@@ -60,6 +60,15 @@ pub(crate) fn spare_core() -> Option<usize> {
     (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core))
 }
 
+/// Moves the calling thread off a processor, unless it may use no other.
+pub(crate) fn avoid(core: usize) {
+    if let Some(mut allowed) = sched_getaffinity(None).ok().filter(|_| core < CpuSet::MAX_CPU) {
+        allowed.unset(core);
+        // An empty set is refused.
+        let _ = sched_setaffinity(None, &allowed);
+    }
+}
+
 fn pin(core: usize) -> io::Result<()> {
     if core >= CpuSet::MAX_CPU {
         return Err(io::ErrorKind::InvalidInput.into());

@@ -47,7 +47,7 @@ pub(crate) struct Worker {
     thread: WakeOnDrop,
 }
 
-struct WakeOnDrop(Thread);
+pub(crate) struct WakeOnDrop(pub(crate) Thread);
 
 impl Drop for WakeOnDrop {
     fn drop(&mut self) {

@@ -88,7 +88,9 @@ pub(crate) struct Exchange {
     /// The peer's slots that we have.
     arrived: NumberSet,
     /// How many slots the peer has, once that is known.
-    expected: Option<u64>,
+    pub(crate) expected: Option<u64>,
+    /// When to tell a client's guest that the response has arrived, if that has to wait.
+    pub(crate) release_at: Option<Instant>,
 }
 
 impl Exchange {
@@ -170,7 +172,7 @@ impl Exchange {
             }
             Phase::AwaitingRequest | Phase::Spent => None,
         };
-        next.into_iter().chain(self.repairs.front().map(|&(due, _)| due)).min()
+        next.into_iter().chain(self.repairs.front().map(|&(due, _)| due)).chain(self.release_at).min()
     }
 
     /// Whether it is time to ask the guest if data waits for another lease.
@@ -304,8 +306,11 @@ impl Exchange {
         self.expected.is_some_and(|expected| self.arrived.floor() >= expected)
     }
 
-    /// Whether every slot has arrived, in both directions.
+    /// Whether every slot has arrived, in both directions, and the guest knows.
     pub(crate) fn is_over(&self) -> bool {
-        self.phase == Phase::Spent && self.settled.floor() == self.end && self.is_received()
+        self.phase == Phase::Spent
+            && self.settled.floor() == self.end
+            && self.is_received()
+            && self.release_at.is_none()
     }
 }

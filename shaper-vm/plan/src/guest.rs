@@ -2,7 +2,7 @@
 
 use core::mem::take;
 
-use pacer_vocabulary::{Class, Ending, Leak, Ledger, Nanos, code_bits};
+use pacer_vocabulary::{Class, Ending, Leak, Ledger, Nanos, absence_bits, code_bits};
 
 use crate::{KeyId, LaneId, Role, TunnelId};
 
@@ -64,6 +64,10 @@ pub(crate) struct LeakMeter {
 impl LeakMeter {
     pub(crate) fn ledger(&self) -> Ledger {
         self.ledger
+    }
+
+    pub(crate) fn absence_bits(&self) -> u64 {
+        absence_bits(self.renewals_offered) + absence_bits(self.extensions_offered)
     }
 
     /// Whether to begin another lease.

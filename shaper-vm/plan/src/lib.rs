@@ -32,6 +32,7 @@ extern crate alloc;
 
 mod congestion;
 mod exchange;
+mod follow_up;
 pub mod footprint;
 mod guest;
 mod newtypes;

@@ -6,6 +6,7 @@ use core::net::SocketAddr;
 use pacer_vocabulary::{Class, Ending, MILLIS, Nanos};
 
 use crate::congestion::Cubic;
+use crate::follow_up::FollowUpGrid;
 use crate::number_set::NumberSet;
 use crate::packet::NUMBER_SPACE;
 use crate::received::ReceivedCells;
@@ -87,6 +88,7 @@ pub struct Tunnel {
     pub(crate) blocked: VecDeque<LaneId>,
     /// The tokens of a client's requests that wait for a lane.
     pub(crate) requests: VecDeque<u64>,
+    pub(crate) follow_up: FollowUpGrid,
     /// Whether it is in the planner's queue for lanes.
     pub(crate) awaits_lane: bool,
     /// Set when only its closing note is left to send.
@@ -120,6 +122,7 @@ impl Tunnel {
             opened: NumberSet::default(),
             blocked: VecDeque::new(),
             requests: VecDeque::new(),
+            follow_up: FollowUpGrid::default(),
             awaits_lane: false,
             ending: None,
             note_queued: false,

@@ -67,9 +67,20 @@ impl ReleaseBarrier {
         self.grid
     }
 
+    /// How long after a boundary a wait may end.
+    pub fn tolerance(&self) -> Nanos {
+        self.tolerance
+    }
+
     /// The margin now. Have each batch ready this long before its boundary.
     pub fn margin(&self) -> Nanos {
         self.margin.get()
+    }
+
+    /// Whether the last batch left more than two epochs before this boundary. If not, its path is still in the caches,
+    /// and a [warm-up](Self::warm_up) would only take time that a busy shaper lacks.
+    pub fn has_paused(&self, boundary: Nanos) -> bool {
+        boundary.saturating_sub(self.last) > 2 * self.grid.epoch()
     }
 
     /// Spins until work that began at `started`, on a batch of this many bytes, has taken a public time.

@@ -217,3 +217,10 @@ fn a_warm_up_starts_at_a_public_time_and_no_sleep_follows_it() {
     }
     barrier(Wait::Timer).warm_up(&FakeClock::at(0), 0, 0, BOUNDARY, || panic!("a sleep would undo it"));
 }
+
+#[test]
+fn a_shaper_has_paused_once_two_epochs_have_had_no_batch() {
+    let mut barrier = barrier(Wait::Spin);
+    assert_eq!(release(&mut barrier, &FakeClock::at(0), 0).0.epochs_late, 0);
+    assert_eq!([1, 2, 3].map(|epochs| barrier.has_paused(BOUNDARY + epochs * EPOCH)), [false, false, true]);
+}

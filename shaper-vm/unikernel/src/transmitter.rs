@@ -1,14 +1,16 @@
 //! The transmitter: the epoch loop over the NIC and the cycle counter, with interrupts off.
 //!
-//! The NIC is read just after a boundary and at no other time, so that a packet's timestamp cannot show how long a
-//! batch took to prepare.
+//! The NIC is read just after a boundary, and a packet is stamped with that boundary, so that the stamp cannot show how
+//! long a batch took to prepare.
+
+use std::net::SocketAddr;
 
 use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
 use pacer_admin::{Reply, Settings, Status};
 use pacer_engine::{Batch, Engine, TenantId};
 use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
 use pacer_nic::{Device, Gateways, Link, Nic, SendError};
-use pacer_timing::{Clock, CycleClock, ReleaseBarrier, Wait};
+use pacer_timing::{Clock, CycleClock, Grid, ReleaseBarrier, Wait};
 
 use crate::clock::CoreClock;
 use crate::machine::ivshmem::Region;
@@ -84,6 +86,9 @@ fn serve(
         link_up: nic.link_up(),
         nic,
         clock,
+        grid,
+        rest,
+        next_poll: 0,
         tenants: Tenants::new(link, &regions),
         control_staged: false,
         send_error: None,
@@ -96,7 +101,7 @@ fn serve(
         clock.sleep_until(match epochs.step(&mut engine, &mut transmitter) {
             Pause::Sleep(until) => until,
             // The NIC raises no interrupt, so it is polled at each boundary.
-            Pause::Listen(until) => until.min(grid.after(clock.now() + rest)),
+            Pause::Listen(until) => until.min(transmitter.next_poll),
         });
     }
 }
@@ -105,6 +110,10 @@ struct Transmitter<'a> {
     queues: &'a Queues,
     nic: Device,
     clock: CoreClock,
+    grid: Grid,
+    rest: Nanos,
+    /// When the NIC is to be read again.
+    next_poll: Nanos,
     tenants: Tenants,
     /// Whether the link layer has staged frames of its own for the next batch.
     control_staged: bool,
@@ -173,15 +182,22 @@ impl Platform for Transmitter<'_> {
         entropy::word()
     }
 
-    fn receive(&mut self, engine: &mut Engine<Region>, limit: usize) -> bool {
-        let (now, mut any) = (self.clock.now(), false);
+    fn receive(
+        &mut self,
+        limit: usize,
+        mut deliver: impl FnMut(TenantId, SocketAddr, &mut [u8], Nanos) -> bool,
+    ) -> Option<Nanos> {
+        // The last boundary, so that the stamp does not show how long the last send took.
+        let (next, mut any) = (self.grid.after(self.clock.now()), false);
+        let stamp = next.saturating_sub(self.grid.epoch());
         self.nic.receive(limit, |frame| {
-            if let Some((tenant, from, datagram)) = self.tenants.link.receive(frame, now) {
-                engine.receive(tenant, from, datagram, now);
+            if let Some((tenant, from, datagram)) = self.tenants.link.receive(frame, stamp) {
+                deliver(tenant, from, datagram, stamp);
                 any = true;
             }
         });
-        any
+        let due = std::mem::replace(&mut self.next_poll, self.grid.after(self.clock.now() + self.rest));
+        any.then_some(due)
     }
 
     fn control(&mut self, engine: &mut Engine<Region>, control: &mut Control) -> bool {
@@ -220,7 +236,7 @@ impl Platform for Transmitter<'_> {
     }
 
     /// A plain ivshmem device has no interrupt, so guests poll.
-    fn wake_guest(&mut self, _: TenantId) {}
+    fn wake_guests(&mut self, _: impl Iterator<Item = TenantId>) {}
 
     fn tenant_removed(&mut self, tenant: TenantId) {
         if let Some(region) = self.tenants.vacate(tenant) {

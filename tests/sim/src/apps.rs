@@ -10,6 +10,8 @@ use crate::SimGuest;
 
 /// A flow's first bytes are its place in the script, so that the server can follow it.
 const LABEL: u64 = 4;
+/// What it takes a client to copy one byte of a response.
+pub const COPY_TIME: Nanos = 2;
 
 /// When a client opens a flow.
 #[derive(Clone, Copy, Debug)]
@@ -116,6 +118,8 @@ struct Side {
     since: Option<Nanos>,
     indicated: bool,
     next_read: Nanos,
+    /// When a client has copied all that it has read, and can act on it.
+    copied: Nanos,
     ended: bool,
     lenient: bool,
     wake: Option<Nanos>,
@@ -200,7 +204,14 @@ impl Side {
         now: Nanos,
     ) -> Result<bool, Error> {
         let flow = &script[self.index];
+        let before = self.read;
         self.read(guest, id, script, false, now)?;
+        if self.read > before {
+            self.copied = self.copied.max(now) + (self.read - before) * COPY_TIME;
+        }
+        if self.wait_until(self.copied, now) {
+            return Ok(false);
+        }
         while self.rounds < flow.rounds.len() && self.read >= flow.responses(self.rounds) {
             self.rounds += 1;
         }
@@ -306,7 +317,7 @@ impl Apps {
             if self.client.is_some() {
                 let outcome = &mut outcomes[side.index];
                 outcome.read = side.read;
-                if side.read >= script[side.index].responses(usize::MAX) {
+                if side.read >= script[side.index].responses(usize::MAX) && now >= side.copied {
                     outcome.answered.get_or_insert(now);
                 }
                 outcome.result = (over != Ok(false)).then(|| over.map(drop));

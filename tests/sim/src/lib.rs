@@ -12,7 +12,7 @@ mod shaper;
 mod stall;
 mod world;
 
-pub use apps::{Flow, Outcome, Reading, Round, Start};
+pub use apps::{COPY_TIME, Flow, Outcome, Reading, Round, Start};
 pub use network::{Bottleneck, Datagram, Link, Sighting};
 pub use node::{Heap, Node, Region, SimGuest};
 pub use rival::Tcp;

@@ -57,14 +57,18 @@ impl Platform for Machine {
         self.rng.u64(..)
     }
 
-    fn receive(&mut self, engine: &mut Engine<Region>, limit: usize) -> bool {
-        let any = self.has_input();
-        self.notified = false;
+    fn receive(
+        &mut self,
+        limit: usize,
+        mut deliver: impl FnMut(TenantId, SocketAddr, &mut [u8], Nanos) -> bool,
+    ) -> Option<Nanos> {
+        let notified = std::mem::take(&mut self.notified).then(|| self.clock.now());
+        let since = self.inbox.front().map(|datagram| datagram.time).or(notified);
         for mut datagram in self.inbox.drain(..limit.min(self.inbox.len())) {
-            engine.receive(datagram.tenant, datagram.peer, &mut datagram.bytes, datagram.time);
+            deliver(datagram.tenant, datagram.peer, &mut datagram.bytes, datagram.time);
         }
         self.clock.enter(Step::Receive);
-        any
+        since
     }
 
     fn control(&mut self, engine: &mut Engine<Region>, _: &mut Control) -> bool {
@@ -84,8 +88,8 @@ impl Platform for Machine {
         (!batch.is_empty()).then_some(StagedBatch { machine: self, batch })
     }
 
-    fn wake_guest(&mut self, tenant: TenantId) {
-        self.woken.push((tenant, self.clock.enter(Step::WakeGuest)));
+    fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
+        self.woken.extend(tenants.map(|tenant| (tenant, self.clock.enter(Step::WakeGuest))));
     }
 
     /// A node's memory is its own.

@@ -264,16 +264,23 @@ impl<S: Storage> FlowMut<'_, S> {
     /// `lane` is the exchange in whose slot the frame came, if any.
     pub(crate) fn on_data(&mut self, data: &Data<'_>, lane: Option<LaneIndex>) -> Outcome {
         let (flow, cx) = (&mut *self.flow, &mut *self.cx);
-        let mode = flow.tunnel(&cx.tunnels).ok_or(Skip::Bug)?.mode();
+        let tunnel = flow.tunnel(&cx.tunnels).ok_or(Skip::Bug)?;
+        let (mode, tunnel_index) = (tunnel.mode(), tunnel.index());
+        // Since when a client has had no exchange or lease running.
+        let idle_since = match mode {
+            Mode::Client(_) => Some(flow.idle_since).filter(|_| flow.exchange == ExchangeState::Idle),
+            Mode::Steady if tunnel.is_client() => cx.lanes.lapsed_since(tunnel),
+            _ => None,
+        };
         flow.sync.reply = Reply::Due;
         let (was_complete, before) = (flow.rx.is_complete(), flow.rx.received);
         if let Err(reason) = flow.rx.insert(data, self.budget) {
             self.reset(reason);
             return Ok(());
         }
-        let idle_client = matches!(mode, Mode::Client(_)) && flow.exchange == ExchangeState::Idle;
-        if idle_client && !flow.tx.closed && !was_complete && flow.rx.is_complete() {
-            cx.monitor.charge(Leak::LateClose, code_bits(cx.clock.now.since(flow.idle_since) / MILLIS));
+        if let Some(since) = idle_since.filter(|_| !flow.tx.closed && !was_complete && flow.rx.is_complete())
+        {
+            cx.charge_client(tunnel_index, Leak::LateClose, code_bits(cx.clock.now.since(since) / MILLIS));
         }
         cx.trace(flow.trace_id, Step::Arrival, flow.rx.received.wrapping_sub(before));
         let Some((index, lane)) = lane.and_then(|index| Some((index, cx.lanes.get_mut(index)?))) else {

@@ -14,6 +14,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{Mode, OFlags};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use zeroize::Zeroizing;
 
 use crate::readiness::{Signal, register};
 
@@ -73,7 +74,7 @@ impl Device {
 
     pub(super) fn configure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
         let classes: Vec<_> = classes.iter().map(Class::encode).collect();
-        let keys: Vec<_> = keys.iter().map(|key| key.0).collect();
+        let keys = Zeroizing::new(keys.iter().map(|key| key.0).collect::<Box<[_]>>());
         let words = [
             classes.as_ptr().expose_provenance(),
             classes.len(),

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 
 use pacer_abi::ioctl::{self, Dial, flag};
-use pacer_abi::{Class, Key, Name};
+use pacer_abi::{Class, Key, Name, Nanos};
 use pacer_core::{Error, Record, TunnelInfo, report};
 use rustix::event::epoll::EventFlags;
 use tokio::task::JoinHandle;
@@ -66,12 +66,14 @@ pub(crate) fn attaches_by_itself() -> io::Error {
 
 fn status(device: &Device) -> io::Result<Status> {
     let [_, flags, ..] = device.get(ioctl::INFO)?;
-    let (traffic, counters, ledger) = report::decode_counters(device.get(ioctl::COUNTERS)?);
+    let words = device.get(ioctl::COUNTERS)?;
+    let (traffic, counters, ledger) = report::decode_counters(words);
     Ok(Status {
         attached: flags & flag::ATTACHED != 0,
         traffic,
         counters,
         ledger,
+        baseline: report::decode_baseline(words),
         #[cfg(feature = "hosted")]
         shaper: None,
     })
@@ -180,6 +182,15 @@ impl Tunnel {
         let device = Device::open(path)?;
         device.set(ioctl::DIAL, Dial { server, key, class }.encode()).map_err(explain_refusal)?;
         Ok(Self(device))
+    }
+
+    pub(crate) fn set_lease_grid(&self, period: Nanos) -> io::Result<()> {
+        self.0.set(ioctl::LEASE_GRID, [period]).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOTTY) => {
+                io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no lease grid; upgrade it")
+            }
+            _ => error,
+        })
     }
 
     pub(crate) fn connect(&self) -> io::Result<Flow> {

@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{FallocateFlags, OFlags, fallocate, statfs};
+use rustix::fs::{FallocateFlags, IFlags, OFlags, fallocate, ioctl_getflags, statfs};
 use tracing::warn;
 
 use crate::access::Access;
@@ -33,6 +33,23 @@ struct Region {
     owner: Owner,
     /// Whether a guest may have mapped it.
     exposed: bool,
+    /// Whether its protection was lifted for a boot.
+    was_protected: bool,
+}
+
+impl Region {
+    fn new(file: File, owner: Owner) -> Self {
+        Self { file, exposed: owner != Owner::Nobody, owner, was_protected: false }
+    }
+
+    /// Lets it be opened by name, and returns whether it was protected. It is, once a guest has had it from its socket.
+    fn unprotect(&self) -> io::Result<bool> {
+        let is_protected = ioctl_getflags(&self.file).is_ok_and(|flags| flags.contains(IFlags::IMMUTABLE));
+        if is_protected {
+            pacer_hosted::protect_region(&self.file, false)?;
+        }
+        Ok(is_protected)
+    }
 }
 
 #[derive(PartialEq)]
@@ -67,14 +84,16 @@ impl Pool {
         }
         for tenant in tenants {
             let file = pool.make(&tenant_path(directory, &tenant.name))?;
-            pool.regions.push(Region { file, owner: Owner::Tenant(tenant.name.clone()), exposed: true });
+            pool.regions.push(Region::new(file, Owner::Tenant(tenant.name.clone())));
         }
         Ok(pool)
     }
 
-    /// Readies the regions for a boot, and returns the paths at which QEMU finds them.
+    /// Readies the regions for a boot, and returns the paths at which QEMU finds them. Call [`Self::booted`] after it.
     pub(crate) fn prepare(&mut self) -> Result<Vec<PathBuf>> {
         for number in 0..self.regions.len() {
+            let region = &mut self.regions[number];
+            region.was_protected |= region.unprotect()?;
             if self.regions[number].owner == Owner::Departed {
                 self.regions[number] = self.make_spare(number)?;
             } else if self.kind == Regions::Files {
@@ -86,6 +105,17 @@ impl Pool {
             self.regions.push(self.make_spare(self.regions.len())?);
         }
         Ok(self.regions.iter().map(|region| proc_path(&region.file)).collect::<io::Result<_>>()?)
+    }
+
+    /// Protects again the regions that QEMU had to open, and fills any hole that a guest made meanwhile.
+    pub(crate) fn booted(&mut self) -> io::Result<()> {
+        for region in &mut self.regions {
+            if std::mem::take(&mut region.was_protected) {
+                pacer_hosted::protect_region(&region.file, true)?;
+                pacer_hosted::Mapping::new(&region.file)?;
+            }
+        }
+        Ok(())
     }
 
     /// The regions that new tenants could have.
@@ -129,6 +159,7 @@ impl Pool {
         let Some(number) = self.find(&Owner::Tenant(name.into())) else { return Ok(()) };
         self.grant(number, Access::default())?;
         let region = &mut self.regions[number];
+        region.unprotect()?;
         region.owner = if region.exposed { Owner::Departed } else { Owner::Nobody };
         fs::rename(tenant_path(&self.directory, name), spare_path(&self.directory, number))?;
         self.wipe(number)
@@ -152,7 +183,7 @@ impl Pool {
         let path = spare_path(&self.directory, number);
         match fs::remove_file(&path) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
-            _ => Ok(Region { file: self.make(&path)?, owner: Owner::Nobody, exposed: false }),
+            _ => Ok(Region::new(self.make(&path)?, Owner::Nobody)),
         }
     }
 

@@ -2,15 +2,17 @@
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::sync::Arc;
 use core::net::SocketAddr;
 
-use pacer_abi::{DialError, Key, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
+use pacer_abi::{DialError, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{DialId, Instant, REPEAT_PERIOD, Role, Tunnel, TunnelId};
 use snow::HandshakeState;
 
 use super::noise::{Hello, Task, TaskResult, Welcome};
 use super::{EntryId, HandshakeEvent, Handshakes, Stage};
+use crate::keys::Secret;
 
 /// A hello is sent this many times. Then the guest is told that no answer came, and a new attempt begins.
 const MAX_HELLOS: u32 = 10;
@@ -19,16 +21,16 @@ const RETRY_AFTER_REFUSAL: Nanos = 2 * SECONDS;
 const RETRY_AFTER_CLOSE: Nanos = 50 * MILLIS;
 
 /// Where the guest wants a tunnel to.
-#[derive(Clone, Copy, Debug)]
 pub(crate) struct Destination {
     pub(crate) server: SocketAddr,
-    pub(crate) key: Key,
+    pub(crate) key: Secret,
     pub(crate) class: Name,
 }
 
 struct Dial {
-    to: Destination,
-    entry: Option<TunnelId>,
+    /// Shared with jobs, so that the key has one copy.
+    to: Arc<Destination>,
+    entry: Option<EntryId>,
     /// When to begin an attempt, or to repeat its message.
     due: Option<Instant>,
 }
@@ -51,6 +53,7 @@ pub(super) struct Client {
 /// The most heap that dials take, with attempts in this many entries.
 pub(super) fn footprint(entries: usize) -> usize {
     entries * size_of::<Attempt>()
+        + MAX_DIALS * size_of::<(Destination, [usize; 2])>()
         + tree::<(DialId, Dial)>(MAX_DIALS)
         + tree::<(Instant, DialId)>(MAX_DIALS)
         + vector::<HandshakeEvent>(MAX_DIALS)
@@ -61,7 +64,7 @@ impl Client {
         self.timers.first().map(|&(due, _)| due)
     }
 
-    fn set(&mut self, number: DialId, entry: Option<TunnelId>, due: Option<Instant>) {
+    fn set(&mut self, number: DialId, entry: Option<EntryId>, due: Option<Instant>) {
         let Some(dial) = self.dials.get_mut(&number) else { return };
         if let Some(old) = dial.due {
             self.timers.remove(&(old, number));
@@ -76,7 +79,7 @@ impl Handshakes {
     pub(crate) fn dial(&mut self, number: DialId, to: Destination, now: Instant) -> bool {
         let free = !self.client.dials.contains_key(&number);
         if free {
-            self.client.dials.insert(number, Dial { to, entry: None, due: None });
+            self.client.dials.insert(number, Dial { to: Arc::new(to), entry: None, due: None });
             self.client.set(number, None, Some(now));
         }
         free
@@ -87,11 +90,10 @@ impl Handshakes {
         let entry = self.client.dials.get(&number)?.entry;
         self.client.set(number, None, None);
         self.client.dials.remove(&number);
-        let tunnel = entry?;
-        if matches!(self.table.at(tunnel)?.stage, Stage::Up) {
+        if let &mut Stage::Up(tunnel) = self.table.get(entry?)? {
             return Some(tunnel);
         }
-        self.abandon_attempt(tunnel);
+        self.abandon_attempt(entry?);
         None
     }
 
@@ -103,37 +105,36 @@ impl Handshakes {
     /// Processes what may be a server's reply.
     pub(crate) fn on_welcome(&mut self, packet: &[u8]) {
         if let Some((welcome, wire_id)) = Welcome::parse(packet)
-            && let Some((id, entry)) = self.table.by_wire_id(wire_id)
-            && let Stage::Dialling(attempt) = &mut entry.stage
+            && let Some(id) = self.table.by_wire_id(wire_id)
+            && let Some(Stage::Dialling(_, attempt)) = self.table.get(id)
             && let Some(state) = attempt.state.take()
         {
             self.tasks.push_back((id, Task::ReadWelcome { state, welcome, parameters: self.parameters(id) }));
         }
     }
 
-    pub(super) fn redial(&mut self, number: DialId, tunnel: TunnelId, now: Instant) {
+    pub(super) fn redial(&mut self, number: DialId, ended: EntryId, now: Instant) {
         // The guest may have hung up, and even given the number to another dial.
-        if self.client.dials.get(&number).is_some_and(|dial| dial.entry == Some(tunnel)) {
+        if self.client.dials.get(&number).is_some_and(|dial| dial.entry == Some(ended)) {
             self.client.set(number, None, Some(now + RETRY_AFTER_CLOSE));
         }
     }
 
     pub(super) fn finish_dial(&mut self, id: EntryId, result: TaskResult, now: Instant) {
-        let Some(entry) = self.table.get(id) else { return };
-        let Stage::Dialling(attempt) = &mut entry.stage else { return };
+        let Some(&mut Stage::Dialling(place, ref mut attempt)) = self.table.get(id) else { return };
         let number = attempt.dial;
         let Some(dial) = self.client.dials.get(&number) else { return };
         match result {
             TaskResult::HelloWritten(hello, state) => {
                 (attempt.hello, attempt.state) = (Some(hello), Some(state));
-                self.client.set(number, Some(id.tunnel), Some(now));
+                self.client.set(number, Some(id), Some(now));
             }
             TaskResult::WelcomeRead(Ok(session)) => {
                 let (role, rtt) = (Role::Client { dial: number }, now.since(attempt.first_sent));
                 let tunnel = Tunnel::new(role, dial.to.server, session.terms, rtt, now);
-                self.events.push_back(HandshakeEvent::TunnelUp(id.tunnel, Box::new(tunnel)));
-                (entry.stage, entry.session) = (Stage::Up, Some(session));
-                self.client.set(number, Some(id.tunnel), None);
+                self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
+                self.table.establish(place, session);
+                self.client.set(number, Some(id), None);
             }
             TaskResult::WelcomeRead(Err(error)) => {
                 self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL)
@@ -156,9 +157,9 @@ impl Handshakes {
             let Some(&(_, number)) = self.client.timers.first().filter(|(due, _)| *due <= now) else {
                 break;
             };
-            let Dial { to, entry, .. } = self.client.dials[&number];
-            match entry.and_then(|tunnel| self.table.at(tunnel)).map(|entry| &mut entry.stage) {
-                Some(Stage::Dialling(attempt)) if attempt.sent < MAX_HELLOS => {
+            let Dial { ref to, entry, .. } = self.client.dials[&number];
+            match entry.and_then(|id| self.table.get(id)) {
+                Some(Stage::Dialling(_, attempt)) if attempt.sent < MAX_HELLOS => {
                     if attempt.sent == 0 {
                         attempt.first_sent = now;
                     }
@@ -167,34 +168,34 @@ impl Handshakes {
                     self.client.set(number, entry, Some(now + REPEAT_PERIOD));
                 }
                 Some(_) => self.fail_attempt(number, DialError::Silence, now),
-                None => self.begin_attempt(number, to, now),
+                None => self.begin_attempt(number, Arc::clone(to), now),
             }
         }
         sent
     }
 
-    fn begin_attempt(&mut self, number: DialId, to: Destination, now: Instant) {
-        if self.table.next_index().0 >= self.tenant.geometry.tunnels {
+    fn begin_attempt(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
+        let Some(place) = self.table.free_place(self.tenant.geometry.tunnels) else {
             return self.fail_attempt(number, DialError::Full, now + RETRY_AFTER_REFUSAL);
-        }
+        };
         let attempt = Attempt { dial: number, hello: None, state: None, sent: 0, first_sent: now };
-        let id = self.table.insert(Stage::Dialling(Box::new(attempt)));
-        let task = Task::WriteHello { key: to.key, class: to.class, parameters: self.parameters(id) };
-        self.tasks.push_back((id, task));
-        self.client.set(number, Some(id.tunnel), None);
+        let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
+        self.table.take_place(id);
+        self.tasks.push_back((id, Task::WriteHello { to, parameters: self.parameters(id) }));
+        self.client.set(number, Some(id), None);
     }
 
     fn fail_attempt(&mut self, number: DialId, error: DialError, retry: Instant) {
-        if let Some(tunnel) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
-            self.abandon_attempt(tunnel);
+        if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
+            self.abandon_attempt(id);
         }
         self.client.set(number, None, Some(retry));
         self.events.push_back(HandshakeEvent::DialFailed(number, error));
     }
 
     /// Frees an attempt's entry, with any job that has not started, so that tasks never outnumber entries.
-    fn abandon_attempt(&mut self, tunnel: TunnelId) {
-        self.table.remove(tunnel);
-        self.tasks.retain(|(id, _)| id.tunnel != tunnel);
+    fn abandon_attempt(&mut self, id: EntryId) {
+        self.table.remove(id);
+        self.tasks.retain(|&(task, _)| task != id);
     }
 }

@@ -1,8 +1,7 @@
 //! A tenant's handshakes, in both directions, and the keys of the tunnels that they lead to.
 //!
-//! Each attempt holds an entry of the table, whose index becomes the tunnel's. This module, and not the planner,
-//! decides when handshake packets leave. It has no region: all that it does follows from the network and from the
-//! guest's commands, which are public.
+//! This module, and not the planner, decides when handshake packets leave. It has no region: all that it does follows
+//! from the network and from the guest's commands, which are public.
 
 mod client;
 mod noise;
@@ -55,31 +54,35 @@ impl Handshakes {
 
     /// The handshakes' part of [`TenantConfig::heap`].
     pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
-        // An attempt beyond the limit on tunnels holds an entry only until its hello has been read and refused.
-        let tunnels = tenant.geometry.tunnels as usize;
-        let entries = tunnels + server::MAX_UNREAD;
+        let (tunnels, entries) = (tenant.geometry.tunnels as usize, max_entries(tenant));
         let outward = if tenant.outward { tunnels * NOISE_STATE + client::footprint(tunnels) } else { 0 };
         entries * size_of::<Session>()
-            + Table::footprint(entries)
+            + Table::footprint(entries, tunnels)
             + vector::<(EntryId, Task)>(if tenant.outward { entries } else { server::MAX_UNREAD })
             + server::footprint(entries)
             + outward
     }
 
-    /// Authenticates and decrypts a cell or a note. Returns its tunnel, which may be half-open, and its body.
+    /// Authenticates and decrypts a cell or a note, and returns its tunnel and its body. The first that comes from a
+    /// half-open tunnel's address starts that tunnel.
     #[inline]
-    pub(crate) fn open<'a>(&mut self, packet: &'a mut [u8]) -> Option<(TunnelId, Header, &'a [u8])> {
+    pub(crate) fn open<'a>(
+        &mut self,
+        packet: &'a mut [u8],
+        from: SocketAddr,
+        stamp: Instant,
+    ) -> Option<(TunnelId, Header, &'a [u8])> {
         let header = Header::parse(packet)?;
-        let (id, entry) = self.table.by_wire_id(header.tunnel)?;
-        let session = entry.session.as_mut()?;
+        let id = self.table.by_wire_id(header.tunnel)?;
+        let (tunnel, session) = self.table.keys(id)?;
         let size = if header.is_cell { session.terms.cell_size } else { NOTE_SIZE };
         let body = (packet.len() == size).then(|| session.keys.open(&header, packet))??;
-        Some((id.tunnel, header, body))
+        Some((tunnel.or_else(|| self.confirm(id, from, stamp))?, header, body))
     }
 
     #[inline]
     pub(crate) fn session(&mut self, tunnel: TunnelId) -> Option<&mut Session> {
-        self.table.at(tunnel)?.session.as_deref_mut()
+        self.table.session(tunnel)
     }
 
     pub(crate) fn poll_task(&mut self) -> Option<(EntryId, Task)> {
@@ -92,18 +95,19 @@ impl Handshakes {
 
     /// Takes back a job's result.
     pub(crate) fn finish(&mut self, id: EntryId, result: TaskResult, now: Instant) {
-        match self.table.get(id).map(|entry| &entry.stage) {
+        match self.table.get(id) {
             Some(Stage::Answering(_)) => self.finish_answer(id, result),
-            Some(Stage::Dialling(_)) => self.finish_dial(id, result, now),
-            Some(Stage::Up) | None => {}
+            Some(Stage::Dialling(..)) => self.finish_dial(id, result, now),
+            Some(Stage::Up(_)) | None => {}
         }
     }
 
     /// Frees the entry of a tunnel that has ended, and dials again if the guest still wants it.
     pub(crate) fn on_tunnel_down(&mut self, tunnel: TunnelId, role: Role, now: Instant) {
-        self.table.remove(tunnel);
+        let Some(id) = self.table.entry_at(tunnel) else { return };
+        self.table.remove(id);
         if let Role::Client { dial } = role {
-            self.redial(dial, tunnel, now);
+            self.redial(dial, id, now);
         }
     }
 
@@ -131,4 +135,9 @@ impl Handshakes {
             exchanges: self.tenant.planner_limits().exchanges_per_tunnel(),
         }
     }
+}
+
+/// Room for every tunnel, and for as many hellos as may wait to be read.
+fn max_entries(tenant: &TenantConfig) -> usize {
+    tenant.geometry.tunnels as usize + server::MAX_UNREAD
 }

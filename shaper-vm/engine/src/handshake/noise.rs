@@ -3,14 +3,14 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 
-use pacer_abi::{Class, DialError, Key, Name, Nanos, SECONDS};
+use pacer_abi::{Class, DialError, Name, Nanos, SECONDS};
 use pacer_plan::{KeyId, Terms};
 use snow::HandshakeState;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 use snow::types::{Cipher, Dh, Hash, Random};
 
-use super::EntryId;
+use super::{Destination, EntryId};
 use crate::TenantId;
 use crate::config::HEARTBEATS;
 use crate::directory::{Directory, key_id};
@@ -21,6 +21,9 @@ const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
 const PROTOCOL_VERSION: u8 = 1;
 /// An ephemeral key and a tag.
 const NOISE_OVERHEAD: usize = 32 + 16;
+
+/// More stack than a job uses.
+const JOB_STACK: usize = 32 << 10;
 
 const HELLO_HEADER: usize = 16;
 const HELLO_BODY: usize = 32 + 4 + 8;
@@ -95,9 +98,9 @@ impl Session {
 /// The work of a [`Job`].
 pub(crate) enum Task {
     /// Write a hello.
-    WriteHello { key: Key, class: Name, parameters: Parameters },
+    WriteHello { to: Arc<Destination>, parameters: Parameters },
     /// Read a hello and answer it. `room` says whether the tenant can take the tunnel.
-    AnswerHello { hello: Hello, key: Key, directory: Arc<Directory>, parameters: Parameters, room: bool },
+    AnswerHello { hello: Hello, key: KeyId, directory: Arc<Directory>, parameters: Parameters, room: bool },
     /// Read the welcome.
     ReadWelcome { state: Box<HandshakeState>, welcome: Welcome, parameters: Parameters },
 }
@@ -128,11 +131,17 @@ pub struct Outcome {
 impl Job {
     /// Does the work. `entropy` must be fresh from the operating system or the processor.
     pub fn run(self, entropy: [u8; 32]) -> Outcome {
-        let entropy = Secret(entropy);
+        let outcome = self.run_unwiped(&Secret(entropy));
+        zeroize::zeroize_stack::<JOB_STACK>();
+        outcome
+    }
+
+    #[inline(never)]
+    fn run_unwiped(self, entropy: &Secret) -> Outcome {
         let result = match self.task {
-            Task::WriteHello { key, class, parameters } => write_hello(&key, class, &parameters, entropy),
+            Task::WriteHello { to, parameters } => write_hello(&to.key, to.class, &parameters, entropy),
             Task::AnswerHello { hello, key, directory, parameters, room } => {
-                answer_hello(&hello, &key, &directory, &parameters, room, entropy)
+                answer_hello(&hello, key, &directory, &parameters, room, entropy)
             }
             Task::ReadWelcome { state, welcome, parameters } => {
                 Some(read_welcome(state, &welcome, &parameters, entropy))
@@ -142,7 +151,7 @@ impl Job {
     }
 }
 
-fn write_hello(key: &Key, class: Name, parameters: &Parameters, entropy: Secret) -> Option<TaskResult> {
+fn write_hello(key: &Secret, class: Name, parameters: &Parameters, entropy: &Secret) -> Option<TaskResult> {
     let mut hello = Hello([0; _]);
     let (header, message) = hello.0.split_at_mut(HELLO_HEADER);
     Writer(header)
@@ -161,14 +170,14 @@ fn write_hello(key: &Key, class: Name, parameters: &Parameters, entropy: Secret)
 
 fn answer_hello(
     hello: &Hello,
-    key: &Key,
+    key: KeyId,
     directory: &Directory,
     parameters: &Parameters,
     room: bool,
-    entropy: Secret,
+    entropy: &Secret,
 ) -> Option<TaskResult> {
     let (header, message) = hello.0.split_at(HELLO_HEADER);
-    let mut state = builder(key, header, entropy)?.build_responder().ok()?;
+    let mut state = builder(directory.key(key)?, header, entropy)?.build_responder().ok()?;
     let mut body = [0; HELLO_BODY];
     state.read_message(message, &mut body).ok()?;
     let peer_wire_id = Reader(&header[4..]).u32()?;
@@ -207,7 +216,7 @@ fn read_welcome(
     mut state: Box<HandshakeState>,
     welcome: &Welcome,
     parameters: &Parameters,
-    entropy: Secret,
+    entropy: &Secret,
 ) -> TaskResult {
     let mut body = [0; WELCOME_BODY];
     if state.read_message(&welcome.0[WELCOME_HEADER..], &mut body).is_err() {
@@ -243,7 +252,7 @@ fn derive_session(
     state: &mut HandshakeState,
     mut terms: Terms,
     peer_wire_id: u32,
-    entropy: Secret,
+    entropy: &Secret,
 ) -> Box<Session> {
     terms.peer_ack_delay = terms.peer_ack_delay.min(60 * SECONDS);
     let (up, down) = state.dangerously_get_raw_split();
@@ -253,7 +262,7 @@ fn derive_session(
 }
 
 /// The hello's header is the prologue, which authenticates it.
-fn builder<'a>(key: &'a Key, header: &'a [u8], entropy: Secret) -> Option<snow::Builder<'a>> {
+fn builder<'a>(key: &'a Secret, header: &'a [u8], entropy: &Secret) -> Option<snow::Builder<'a>> {
     let resolver = Box::new(SeededResolver(entropy.derive(b"pacer ephemeral")));
     snow::Builder::with_resolver(PATTERN.parse().ok()?, resolver).psk(0, &key.0).ok()?.prologue(header).ok()
 }
@@ -273,7 +282,7 @@ impl Random for SeededResolver {
 
 impl CryptoResolver for SeededResolver {
     fn resolve_rng(&self) -> Option<Box<dyn Random>> {
-        Some(Box::new(Self(self.0)))
+        Some(Box::new(Self(self.0.clone())))
     }
 
     fn resolve_dh(&self, choice: &DHChoice) -> Option<Box<dyn Dh>> {

@@ -1,7 +1,8 @@
 //! A server's side of the handshake.
 //!
-//! A hello can be a replay, so it gets only one reply of its own size and a half-open entry. The tunnel
-//! starts when a packet under the new keys comes from the address that the reply went to.
+//! A hello can be a replay, so it gets only one reply of its own size and a half-open entry, which
+//! a newer one may push out. The tunnel starts, and takes its place, when a packet under the new keys comes from
+//! the address that the reply went to.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
@@ -12,8 +13,8 @@ use pacer_abi::{Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{Instant, KeyId, Role, Tunnel, TunnelId};
 
-use super::noise::{Hello, Task, TaskResult, Welcome};
-use super::{EntryId, HandshakeEvent, Handshakes, Stage};
+use super::noise::{Hello, Session, Task, TaskResult, Welcome};
+use super::{EntryId, HandshakeEvent, Handshakes, Stage, max_entries};
 use crate::directory::Directory;
 
 /// Hellos that may wait for key agreement. More are dropped, and their senders repeat them.
@@ -33,14 +34,15 @@ pub(super) struct Attempt {
     key: KeyId,
     reply_at: Instant,
     welcome: Option<Welcome>,
+    pub(super) session: Option<Box<Session>>,
 }
 
 #[derive(Default)]
 pub(super) struct Server {
     /// Every attempt, so that a repeated message costs no key agreement.
-    attempts: BTreeMap<HelloFrom, TunnelId>,
-    /// The index and the expiry of each half-open entry, by its serial.
-    half_open: BTreeMap<u64, (TunnelId, Instant)>,
+    attempts: BTreeMap<HelloFrom, EntryId>,
+    /// The expiry of each half-open entry, oldest first.
+    half_open: BTreeMap<EntryId, Instant>,
     replies: VecDeque<(Instant, SocketAddr, Welcome)>,
 }
 
@@ -48,8 +50,8 @@ pub(super) struct Server {
 pub(super) fn footprint(entries: usize) -> usize {
     let attempts = entries.min(MAX_UNREAD + MAX_HALF_OPEN);
     attempts * size_of::<Attempt>()
-        + tree::<(HelloFrom, TunnelId)>(attempts)
-        + tree::<(u64, TunnelId, Instant)>(attempts)
+        + tree::<(HelloFrom, EntryId)>(attempts)
+        + tree::<(EntryId, Instant)>(attempts)
         + vector::<(Instant, SocketAddr, Welcome)>(MAX_REPLIES)
 }
 
@@ -70,9 +72,9 @@ impl Server {
         }
     }
 
-    fn forget(&mut self, serial: u64, attempt: &Attempt) {
+    fn forget(&mut self, id: EntryId, attempt: &Attempt) {
         self.attempts.remove(&attempt.hello_from);
-        self.half_open.remove(&serial);
+        self.half_open.remove(&id);
     }
 }
 
@@ -86,47 +88,62 @@ impl Handshakes {
         directory: &Arc<Directory>,
         has_lane: bool,
     ) {
-        let Some((hello, key_id)) = Hello::parse(packet) else { return };
-        let Some(&key) = directory.key(key_id) else { return };
+        let Some((hello, key)) = Hello::parse(packet) else { return };
+        if directory.key(key).is_none() {
+            return;
+        }
         let (hello_from, reply_at) = ((hello, from), stamp + self.config.handshake_delay);
-        if let Some(&tunnel) = self.server.attempts.get(&hello_from) {
-            if let Some(Stage::Answering(attempt)) = self.table.at(tunnel).map(|entry| &entry.stage)
+        if let Some(&id) = self.server.attempts.get(&hello_from) {
+            if let Some(Stage::Answering(attempt)) = self.table.get(id)
                 && let Some(welcome) = attempt.welcome
             {
                 self.server.reply(reply_at, from, welcome);
             }
         } else if self.server.has_room_for(hello) {
-            let attempt = Attempt { hello_from, key: key_id, reply_at, welcome: None };
-            let id = self.table.insert(Stage::Answering(Box::new(attempt)));
-            self.server.attempts.insert(hello_from, id.tunnel);
-            let room = has_lane && id.tunnel.0 < self.tenant.geometry.tunnels;
+            let attempt = Attempt { hello_from, key, reply_at, welcome: None, session: None };
+            let id = self.add_entry(Stage::Answering(Box::new(attempt)));
+            self.server.attempts.insert(hello_from, id);
+            let room = has_lane && self.table.free_place(self.tenant.geometry.tunnels).is_some();
             let (directory, parameters) = (Arc::clone(directory), self.parameters(id));
             self.tasks.push_back((id, Task::AnswerHello { hello, key, directory, parameters, room }));
         }
     }
 
-    /// Starts a half-open tunnel, if an authentic packet came from its address.
-    pub(crate) fn confirm(&mut self, wire_id: u32, from: SocketAddr, stamp: Instant) {
-        let Some((id, entry)) = self.table.by_wire_id(wire_id) else { return };
-        let (Stage::Answering(attempt), Some(session)) = (&entry.stage, &entry.session) else { return };
-        if attempt.hello_from.1 == from {
-            let (role, rtt) = (Role::Server { key: attempt.key }, stamp.since(attempt.reply_at));
-            let tunnel = Tunnel::new(role, from, session.terms, rtt, stamp);
-            self.events.push_back(HandshakeEvent::TunnelUp(id.tunnel, Box::new(tunnel)));
-            self.server.forget(id.serial, attempt);
-            entry.stage = Stage::Up;
+    /// Adds an entry. In a full table the oldest half-open one makes way, and there is one: the others are within
+    /// their own limits.
+    pub(super) fn add_entry(&mut self, stage: Stage) -> EntryId {
+        if self.table.entry_count() >= max_entries(&self.tenant)
+            && let Some((&oldest, _)) = self.server.half_open.first_key_value()
+        {
+            self.drop_attempt(oldest);
         }
+        self.table.insert(stage)
+    }
+
+    /// Starts a half-open tunnel, if an authentic packet came from its address. If others have taken the last places
+    /// since its welcome, it stays half-open, and the client repeats the packet.
+    #[cold]
+    pub(super) fn confirm(&mut self, id: EntryId, from: SocketAddr, stamp: Instant) -> Option<TunnelId> {
+        let place = self.table.free_place(self.tenant.geometry.tunnels)?;
+        let Stage::Answering(attempt) = self.table.get(id)? else { return None };
+        let session = attempt.session.take_if(|_| attempt.hello_from.1 == from)?;
+        let (role, rtt) = (Role::Server { key: attempt.key }, stamp.since(attempt.reply_at));
+        let tunnel = Tunnel::new(role, from, session.terms, rtt, stamp);
+        self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
+        self.server.forget(id, attempt);
+        self.table.take_place(id);
+        self.table.establish(place, session);
+        Some(place)
     }
 
     pub(super) fn finish_answer(&mut self, id: EntryId, result: TaskResult) {
-        let Some(entry) = self.table.get(id) else { return };
-        if let (Stage::Answering(attempt), TaskResult::HelloAnswered(welcome, session)) =
-            (&mut entry.stage, result)
+        if let (Some(Stage::Answering(attempt)), TaskResult::HelloAnswered(welcome, session)) =
+            (self.table.get(id), result)
         {
             self.server.reply(attempt.reply_at, attempt.hello_from.1, welcome);
             if session.is_some() {
-                (attempt.welcome, entry.session) = (Some(welcome), session);
-                self.server.half_open.insert(id.serial, (id.tunnel, attempt.reply_at + HALF_OPEN_LIFE));
+                (attempt.welcome, attempt.session) = (Some(welcome), session);
+                self.server.half_open.insert(id, attempt.reply_at + HALF_OPEN_LIFE);
                 return self.expire(Instant(0));
             }
         }
@@ -146,16 +163,16 @@ impl Handshakes {
 
     /// Drops the half-open entries that are too old or too many.
     fn expire(&mut self, now: Instant) {
-        while let Some((&serial, &(tunnel, expiry))) = self.server.half_open.first_key_value()
+        while let Some((&id, &expiry)) = self.server.half_open.first_key_value()
             && (expiry <= now || self.server.half_open.len() > MAX_HALF_OPEN)
         {
-            self.drop_attempt(EntryId { tunnel, serial });
+            self.drop_attempt(id);
         }
     }
 
     fn drop_attempt(&mut self, id: EntryId) {
-        if let Some(Stage::Answering(attempt)) = self.table.remove(id.tunnel).map(|entry| entry.stage) {
-            self.server.forget(id.serial, &attempt);
+        if let Some(Stage::Answering(attempt)) = self.table.remove(id) {
+            self.server.forget(id, &attempt);
         }
     }
 }

@@ -16,7 +16,11 @@ use pacer_plan::{
 use super::guest::{Guest, PAYLOAD, Region};
 use super::network::{Disturbance, Move, ack};
 use super::{EPOCH, NAMEABLE, Scenario};
+use crate::Mask;
+use crate::deadlines::Deadlines;
 use crate::directory::key_id;
+use crate::keys::Secret;
+use crate::port::MaskedPort;
 use crate::tenant::Tenant;
 use crate::wire::{Content, HEADER, Label, TAG};
 use crate::{Batch, Config, DEFAULT_CELL_SIZE, TenantConfig, TenantId};
@@ -131,14 +135,14 @@ impl Run {
         let mut guest = Guest::new(region);
         let classes = scenario.classes.iter().copied().map(Command::Class);
         assert!(classes.chain([Command::Key(KEY), Command::Commit]).all(|command| guest.end.send(&command)));
-        tenant.advance(Instant(0));
+        tenant.advance(Instant(0), Mask::NONE);
 
         let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
         let terms =
             Terms { class, cell_size: config.cell_size, heartbeat, exchanges: 1, peer_ack_delay: EPOCH };
-        let role = Role::Server { key: key_id(&KEY) };
+        let role = Role::Server { key: key_id(&Secret(KEY.0)) };
         tenant.planner.open_tunnel(TUNNEL, Tunnel::new(role, CLIENT, terms, EPOCH, Instant(0)), Instant(0));
-        tenant.publish(Instant(0), &Ledger::default());
+        tenant.publish(Instant(0), &Deadlines::default(), Mask::NONE);
         let read_at = match class.schedule {
             Schedule::Exchange(timetable) => timetable.indicator_at.map(|offset| Instant(EPOCH + offset)),
             Schedule::Steady(_) => None,
@@ -153,12 +157,15 @@ impl Run {
         let (tenant, flaw) = (&mut self.tenant, self.flaw);
         let is_read = self.read_at == Some(now);
         let was_leased = tenant.planner.steady_lane(TUNNEL).is_some_and(|(_, running)| running);
-        if !(flaw == Some(Flaw::AwaitsIndicator) && is_read && tenant.port.indicator(LANE).is_none()) {
-            tenant.advance(now);
+        if !(flaw == Some(Flaw::AwaitsIndicator)
+            && is_read
+            && MaskedPort(&tenant.port, Mask::NONE).indicator(LANE).is_none())
+        {
+            tenant.advance(now, Mask::NONE);
         }
         self.batch.clear();
         let quota = if input.disturbance == Some(Disturbance::FullBatch) { 0 } else { BATCH_LIMIT };
-        tenant.plan(now, quota, &mut self.batch);
+        tenant.plan(now, quota, &mut self.batch, Mask::NONE);
 
         let (mut packets, mut contents, mut coverage) = (Vec::new(), Vec::new(), Vec::new());
         for at in 0..self.batch.planned_count() {
@@ -181,7 +188,7 @@ impl Run {
             }
             packets.push(*planned);
         }
-        tenant.publish(now, &Ledger::default());
+        tenant.publish(now, &Deadlines::default(), Mask::NONE);
 
         let (planner, named) = (&tenant.planner, self.guest.memory.named);
         let wire = Wire { packets, next_due: tenant.next_due().0, traffic: planner.traffic };
@@ -218,7 +225,7 @@ impl Run {
             let content = if self.guest.receives_payload { Content::Payload } else { Content::Empty };
             let mut body = [0; DEFAULT_CELL_SIZE - HEADER - TAG];
             body[..Label::SIZE].copy_from_slice(&label.emit(content));
-            assert!(tenant.receive_cell(TUNNEL, label.slot, &body, DEFAULT_CELL_SIZE, now));
+            assert!(tenant.receive_cell(TUNNEL, label.slot, &body, DEFAULT_CELL_SIZE, now, Mask::NONE));
         }
         if let Some(received) = received {
             let forgiven = if self.flaw == Some(Flaw::ForgivesLostDummies) { self.dummies } else { 0 };

@@ -18,6 +18,7 @@ use pacer_plan::{Declassified, Instant, LaneId, MoreQuery, Source, TunnelId};
 use self::interval::Interval;
 pub(crate) use self::notify::PublicState;
 use crate::wire::Content;
+use crate::{Mask, mask};
 
 /// Whether the guest knows of a lane or a mailbox, and under which serial.
 #[derive(Clone, Copy, Debug, Default)]
@@ -94,19 +95,19 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     }
 
     /// Moves to the epoch at `now`. At a boundary of the interval, it takes a snapshot of what the guest has queued.
-    pub(crate) fn advance(&mut self, now: Instant) {
+    pub(crate) fn advance(&mut self, now: Instant, mask: Mask<'_>) {
         self.now = now;
         let Some(mut interval) = self.interval.take() else { return };
         interval.advance(now);
         if interval.is_boundary {
             for (lane, offer) in (0..).map(LaneId).zip(&mut interval.offers) {
-                *offer = self.lane(lane).map(|lane| self.end.offer(lane)).unwrap_or_default();
+                let read = |lane| mask.hide(mask::WORDS, || self.end.offer(lane));
+                *offer = self.lane(lane).map(read).unwrap_or_default();
             }
             for (tunnel, memo) in (0..).map(TunnelId).zip(&mut interval.memos) {
                 let mut text = [0; MEMO_BYTES];
-                let edition =
-                    self.mailbox(tunnel).and_then(|tunnel| self.end.read_memo(tunnel, None, &mut text));
-                *memo = edition.map(|edition| (edition, text));
+                let read = |tunnel| mask.hide(mask::WORDS, || self.end.read_memo(tunnel, None, &mut text));
+                *memo = self.mailbox(tunnel).and_then(read).map(|edition| (edition, text));
             }
         }
         self.interval = Some(interval);
@@ -212,20 +213,27 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     }
 }
 
-impl<M: Deref<Target = [AtomicU64]>> Declassified for Port<M> {
+/// A port as the planner sees it.
+pub(crate) struct MaskedPort<'a, M>(pub(crate) &'a Port<M>, pub(crate) Mask<'a>);
+
+impl<M: Deref<Target = [AtomicU64]>> Declassified for MaskedPort<'_, M> {
     fn indicator(&self, lane: LaneId) -> Option<u32> {
-        let handle = self.lane(lane)?;
-        self.offer(lane).map_or_else(|| self.end.indicator(handle), |offer| offer.indicator)
+        let Self(port, mask) = self;
+        let handle = port.lane(lane)?;
+        let read = || mask.hide(mask::WORDS, || port.end.indicator(handle));
+        port.offer(lane).map_or_else(read, |offer| offer.indicator)
     }
 
     fn more(&self, &MoreQuery { lane, linger, .. }: &MoreQuery) -> bool {
-        let Lane { taken, last_payload, .. } = self.lanes[lane.index()];
-        let lingers = linger > 0 && last_payload.is_some_and(|last_payload| self.now < last_payload + linger);
-        let waits = |handle| match self.offer(lane) {
+        let Self(port, mask) = self;
+        let Lane { taken, last_payload, .. } = port.lanes[lane.index()];
+        let lingers =
+            || linger > 0 && last_payload.is_some_and(|last_payload| port.now < last_payload + linger);
+        let waits = |handle| match port.offer(lane) {
             Some(offer) => offer.more || includes(offer.queued, taken),
-            None => self.end.more(handle, taken),
+            None => port.end.more(handle, taken),
         };
-        self.lane(lane).is_some_and(|handle| lingers || waits(handle))
+        mask.hide(mask::WORDS, || port.lane(lane).is_some_and(|handle| lingers() || waits(handle)))
     }
 }
 

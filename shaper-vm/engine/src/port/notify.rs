@@ -3,7 +3,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Event, Handle, MEMO_BYTES, Offer, TunnelUp};
+use pacer_abi::{Event, Handle, Key, MEMO_BYTES, Offer, TunnelUp};
 use pacer_plan::{LaneId, Notice, Planner, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
@@ -122,7 +122,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         self.interval.iter_mut().for_each(|interval| interval.memos[id.index()] = None);
         let (dial, key) = match tunnel.role {
             Role::Client { dial } => (Some(dial.0), None),
-            Role::Server { key } => (None, directory.key(key).copied()),
+            Role::Server { key } => (None, directory.key(key).map(|key| Key(key.0))),
         };
         self.end.send(&Event::TunnelUp(TunnelUp {
             tunnel: Handle { index: id.0, serial: mailbox.binding.serial },

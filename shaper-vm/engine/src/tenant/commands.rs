@@ -1,5 +1,6 @@
 //! A guest's commands. They are public inputs, so they may change the wire.
 
+use alloc::boxed::Box;
 use alloc::sync::Arc;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
@@ -10,6 +11,7 @@ use pacer_plan::{DialId, Instant, PublicCommand, TooManyRequests, TunnelId};
 use super::Tenant;
 use crate::directory::Directory;
 use crate::handshake::Destination;
+use crate::keys::Secret;
 use crate::port::PublicState;
 
 /// Commands read from one guest in one epoch.
@@ -40,7 +42,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         let (mut installed, mut public) = (Ok(()), None);
         match command {
             Command::Class(class) => installed = self.draft.add_class(class, &self.limits),
-            Command::Key(key) => installed = self.draft.add_key(key),
+            Command::Key(key) => installed = self.draft.add_key(Box::new(Secret(key.0))),
             Command::Commit => {
                 self.retired = Arc::downgrade(&self.directory);
                 self.directory = Arc::new(core::mem::take(&mut self.draft));
@@ -49,7 +51,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 self.port.end.send(&Event::DialFailed { dial, error: DialError::Forbidden });
             }
             Command::Dial { dial, server, key, class } => {
-                let to = Destination { server, key, class };
+                let to = Destination { server, key: Secret(key.0), class };
                 if dial as usize >= MAX_DIALS || !self.handshakes.dial(DialId(dial), to, now) {
                     return Err(Fault::Command);
                 }

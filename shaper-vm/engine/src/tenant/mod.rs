@@ -7,14 +7,15 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Ending, Event, Ledger, MILLIS, Nanos, ShaperEnd};
+use pacer_abi::{Ending, Event, MILLIS, Nanos, ShaperEnd};
 use pacer_plan::{Admission, DialId, Form, Instant, LaneId, Notice, Planned, Planner, Settings, TunnelId};
 
+use crate::deadlines::Deadlines;
 use crate::directory::Directory;
 use crate::handshake::{EntryId, HandshakeEvent, Handshakes, TaskResult};
-use crate::port::{Port, PublicState};
+use crate::port::{MaskedPort, Port, PublicState};
 use crate::wire::{Content, HANDSHAKE_SIZE, HEADER, Header, Label, Note, TAG, kind, payload_size};
-use crate::{Batch, Config, Job, TenantConfig, TenantId};
+use crate::{Batch, Config, Job, Mask, TenantConfig, TenantId, mask};
 
 /// The period of the region's heartbeat, and so the longest that an idle shaper leaves commands unread.
 pub(crate) const HEARTBEAT_PERIOD: Nanos = 50 * MILLIS;
@@ -67,7 +68,13 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     }
 
     /// Step 1, for one datagram. Returns whether it was an authentic, new cell or note.
-    pub(crate) fn receive(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Instant) -> bool {
+    pub(crate) fn receive(
+        &mut self,
+        from: SocketAddr,
+        packet: &mut [u8],
+        stamp: Instant,
+        mask: Mask<'_>,
+    ) -> bool {
         self.port.now = stamp;
         match packet.first() {
             // Send no refusal, so that the client keeps repeating its hello and finds the next shaper at once.
@@ -77,7 +84,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             }
             Some(&kind::WELCOME) => self.handshakes.on_welcome(packet),
             _ => {
-                let authentic = self.receive_sealed(from, packet, stamp);
+                let authentic = self.receive_sealed(from, packet, stamp, mask);
                 self.wake_guest |= authentic;
                 return authentic;
             }
@@ -87,16 +94,21 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Returns whether the packet is authentic, new and accepted.
     #[inline]
-    fn receive_sealed(&mut self, from: SocketAddr, packet: &mut [u8], stamp: Instant) -> bool {
+    fn receive_sealed(
+        &mut self,
+        from: SocketAddr,
+        packet: &mut [u8],
+        stamp: Instant,
+        mask: Mask<'_>,
+    ) -> bool {
         let size = packet.len();
-        let Some((tunnel, header, body)) = self.handshakes.open(packet) else { return false };
+        let Some((tunnel, header, body)) = self.handshakes.open(packet, from, stamp) else { return false };
         if self.planner.tunnel(tunnel).is_none() {
-            self.handshakes.confirm(header.tunnel, from, stamp);
             self.dispatch_events(stamp);
         }
 
         if header.is_cell {
-            if !self.receive_cell(tunnel, header.number, body, size, stamp) {
+            if !self.receive_cell(tunnel, header.number, body, size, stamp, mask) {
                 return false;
             }
         } else {
@@ -105,7 +117,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 return false;
             }
             self.handshakes.session(tunnel).expect(HAS_SESSION).keys.confirm(note.generation);
-            self.deliver(tunnel, None, content, &body[Note::SIZE..]);
+            self.deliver(tunnel, None, content, &body[Note::SIZE..], mask);
             self.planner.on_note(tunnel, header.number, &note.ack, note.remark, from, stamp);
         }
         let challenge = || self.handshakes.session(tunnel).expect(HAS_SESSION).next_challenge();
@@ -123,6 +135,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         body: &[u8],
         size: usize,
         stamp: Instant,
+        mask: Mask<'_>,
     ) -> bool {
         let Some((Label { exchange, slot, last, term }, content)) = Label::parse(body) else { return false };
         let label = pacer_plan::Label { exchange, slot, last, term };
@@ -135,26 +148,33 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         };
         self.dispatch_events(stamp);
         if admission != Admission::Declined {
-            self.deliver(tunnel, lane, content, &body[Label::SIZE..][..payload_size(size)]);
+            self.deliver(tunnel, lane, content, &body[Label::SIZE..][..payload_size(size)], mask);
         }
         self.planner.on_cell(tunnel, number, &label, admission, stamp);
         true
     }
 
     #[inline]
-    fn deliver(&mut self, tunnel: TunnelId, lane: Option<LaneId>, content: Content, space: &[u8]) {
+    fn deliver(
+        &mut self,
+        tunnel: TunnelId,
+        lane: Option<LaneId>,
+        content: Content,
+        space: &[u8],
+        mask: Mask<'_>,
+    ) {
         let public = PublicState { planner: &self.planner, directory: &self.directory };
-        self.port.deliver(tunnel, lane, content, space, public);
+        mask.hide(mask::copy(space.len()), || self.port.deliver(tunnel, lane, content, space, public));
     }
 
     /// Reads the guest's commands and runs the timers, ahead of planning.
-    pub(crate) fn advance(&mut self, now: Instant) {
-        self.port.advance(now);
+    pub(crate) fn advance(&mut self, now: Instant, mask: Mask<'_>) {
+        self.port.advance(now, mask);
         if self.port.is_crossing() {
             self.poll_commands(now);
         }
         self.planner.sweep(now);
-        self.planner.advance(now, &*self.directory, &self.port);
+        self.planner.advance(now, &*self.directory, &MaskedPort(&self.port, mask));
         self.dispatch_events(now);
     }
 
@@ -182,7 +202,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     }
 
     /// Step 2: adds up to `quota` packets to the batch, and returns how many.
-    pub(crate) fn plan(&mut self, now: Instant, quota: usize, batch: &mut Batch) -> usize {
+    pub(crate) fn plan(&mut self, now: Instant, quota: usize, batch: &mut Batch, mask: Mask<'_>) -> usize {
         let id = self.id;
         // Handshakes can be provoked from outside, so they leave half of the quota to the tunnels.
         let handshakes = self.handshakes.plan(now, quota.div_ceil(2), |to, message| {
@@ -191,7 +211,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             padding.fill(0);
         });
         self.planner.traffic.bytes_sent += (handshakes * HANDSHAKE_SIZE) as u64;
-        let planned = self.planner.plan(now, quota - handshakes, &self.port, |p| batch.push_planned(id, p));
+        let guest = MaskedPort(&self.port, mask);
+        let planned = self.planner.plan(now, quota - handshakes, &guest, |p| batch.push_planned(id, p));
         self.wake_guest |= planned > 0;
         handshakes + planned
     }
@@ -244,19 +265,24 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         }
     }
 
-    /// Ends an epoch: shows the guest what happened in it. `shared` is the ledger of the whole shaper.
-    pub(crate) fn publish(&mut self, now: Instant, shared: &Ledger) {
+    /// Ends an epoch: shows the guest what happened in it.
+    pub(crate) fn publish(&mut self, now: Instant, deadlines: &Deadlines, mask: Mask<'_>) {
         self.dispatch_events(now);
         if !self.port.is_crossing() {
             return;
         }
-        self.port.end.publish();
+        // Whether there is a payload to publish is a secret, but there can be one only after a public event.
+        (if self.wake_guest { mask } else { Mask::NONE }).hide(mask::WORDS, || self.port.end.publish());
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + HEARTBEAT_PERIOD;
-            let mut ledger = self.planner.ledger();
+            let (mut ledger, mut baseline) = (self.planner.ledger(), deadlines.baseline());
             ledger.merge(&self.port.ledger());
-            ledger.merge(shared);
-            self.port.end.beat(self.planner.traffic, &ledger);
+            ledger.merge(&deadlines.ledger);
+            baseline.absence_bits += self.planner.absence_bits();
+            mask.hide(4 * mask::WORDS, || {
+                self.port.end.set_baseline(baseline);
+                self.port.end.beat(self.planner.traffic, &ledger);
+            });
         }
     }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
-use pacer_abi::Nanos;
+use pacer_abi::{MICROS, Nanos};
 use pacer_epoch::Staged;
 
 use super::primer::Primer;
@@ -17,6 +17,11 @@ const MOST_SEGMENTS: usize = 64;
 
 /// The largest UDP payload over IPv4, which also bounds a run before it is segmented.
 const MOST_BYTES: usize = 65_507;
+
+/// What the kernel may take to send a batch, from cold caches, and how much more for each message and each datagram.
+const SEND_TIME: Nanos = 50 * MICROS;
+const MESSAGE_TIME: Nanos = 10 * MICROS;
+const DATAGRAM_TIME: Nanos = 2 * MICROS;
 
 /// One datagram of a batch. The order of the fields is the order of sending: it brings each peer's
 /// datagrams together, and keeps their own order.
@@ -137,6 +142,11 @@ impl<S: AsMut<Socket>> Staged for StagedBatch<'_, S> {
         if let (Some(primer), Some(run)) = (&mut self.primer, self.runs.first()) {
             primer.prime(self.sockets[run.socket].as_mut().as_fd(), run.route, run.datagrams.len());
         }
+    }
+
+    fn send_time(&self) -> Nanos {
+        let datagrams = self.runs.last().map_or(0, |run| run.datagrams.end);
+        SEND_TIME + MESSAGE_TIME * self.runs.len() as Nanos + DATAGRAM_TIME * datagrams as Nanos
     }
 
     /// A refused message does not hold up the rest.

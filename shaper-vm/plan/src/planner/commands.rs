@@ -78,7 +78,8 @@ impl Planner {
         let token = tunnel.requests.pop_front()?;
         self.waiting_requests -= 1;
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return None };
-        let exchange = Exchange::request(id, tunnel.opened.floor().try_into().ok()?, &class, now);
+        let (number, start) = (tunnel.opened.floor().try_into().ok()?, tunnel.follow_up.start(now));
+        let exchange = Exchange::request(id, number, &class, start);
         let lane = self.open_exchange(exchange)?;
         self.notices.push_back(Notice::Opened { lane, tunnel: id, token });
         Some(lane)

@@ -105,6 +105,11 @@ impl Planner {
         self.meter.ledger()
     }
 
+    /// What the guest's answers since the last yes have told.
+    pub fn absence_bits(&self) -> u64 {
+        self.meter.absence_bits()
+    }
+
     /// Whether another exchange could start.
     pub fn has_free_lane(&self) -> bool {
         self.exchanges.len() < self.limits.lanes as usize

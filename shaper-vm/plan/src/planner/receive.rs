@@ -2,7 +2,7 @@
 
 use core::net::SocketAddr;
 
-use pacer_vocabulary::{Ending, Schedule};
+use pacer_vocabulary::{Ending, Exchange as Class, Release, Schedule};
 
 use super::active;
 use crate::exchange::{Exchange, Phase, Queue};
@@ -91,7 +91,17 @@ impl Planner {
             self.anchors.push(stamp);
             self.notices.push_back(Notice::Anchored { lane });
         } else {
-            self.notices.push_back(Notice::Arrived { lane });
+            // Anchored exchanges follow no response, and an immediate release has shown its size already.
+            if let Schedule::Exchange(Class { release: Release::End, anchored: None, .. }) =
+                tunnel.terms.class.schedule
+            {
+                let bytes = exchange.expected.unwrap_or(0).saturating_mul(tunnel.terms.cell_size as u64);
+                let release = tunnel.follow_up.release(stamp, bytes, self.settings.guest_delay);
+                exchange.release_at = Some(release).filter(|&release| release > stamp);
+            }
+            if exchange.release_at.is_none() {
+                self.notices.push_back(Notice::Arrived { lane });
+            }
         }
         self.end_or_arm_exchange(lane, stamp);
     }

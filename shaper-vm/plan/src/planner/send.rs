@@ -27,6 +27,13 @@ impl Planner {
         }
         for lane in fired.drain(..) {
             let exchange = &mut self.exchanges[lane.index()];
+            if exchange.release_at.take_if(|release| *release <= now).is_some() {
+                self.notices.push_back(Notice::Arrived { lane });
+                if exchange.is_over() {
+                    self.end_or_arm_exchange(lane, now);
+                    continue;
+                }
+            }
             exchange.queue = Queue::Ready;
             self.ready.push_back(lane);
             if exchange.phase == Phase::AwaitingIndicator {

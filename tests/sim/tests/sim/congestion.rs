@@ -1,7 +1,7 @@
 //! Sharing a bottleneck with TCP, and the congestion window between exchanges.
 
 use pacer_abi::{Exchange, MICROS, MILLIS, Nanos, SECONDS};
-use pacer_sim::{Bottleneck, Flow, Link, Setup, Tcp, World};
+use pacer_sim::{Bottleneck, COPY_TIME, Flow, Link, Setup, Tcp, World};
 
 use crate::{CELL, UP, exchange, steady, succeed};
 
@@ -41,6 +41,9 @@ fn once_the_window_is_open_a_response_takes_one_round_trip_even_after_a_pause() 
     let starts = [UP, 2 * UP, 3 * UP, 60 * UP];
     let mut world = World::new(&setup, starts.map(|start| Flow::new(start, 100, 150 * CELL)).into());
     succeed(&mut world);
-    let [first, third, last] = [0, 2, 3].map(|flow| world.outcomes[flow].answered.unwrap() - starts[flow]);
-    assert!(first > 80 * MILLIS && third.max(last) < 40 * MILLIS, "{first}, {third} and {last} ns");
+    let [first, third, last] =
+        [0, 2, 3].map(|flow| world.outcomes[flow].answered.unwrap() - starts[flow] - 150 * CELL * COPY_TIME);
+    // A request that follows an answer waits for a point of their grid.
+    let step = setup.config.guest_delay + 4 * 200 * setup.config.cell_size as u64;
+    assert!(first > 80 * MILLIS && third.max(last) < 40 * MILLIS + step, "{first}, {third} and {last} ns");
 }

@@ -2,7 +2,7 @@
 
 use pacer_abi::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, Nanos, Release, SECONDS, Schedule};
 use pacer_core::{Error, Notice, Overrun, Reason};
-use pacer_sim::{Flow, Link, Reading, Setup, World};
+use pacer_sim::{COPY_TIME, Flow, Link, Reading, Setup, World};
 
 use crate::{CELL, EPOCH, UP, cell_times, exchange, name, succeed, timetable};
 
@@ -39,7 +39,7 @@ fn slots_leave_when_the_class_says() {
     assert_eq!(cell_times(&world, 0), slots(anchor + 10 * MILLIS, 500 * MICROS, 40));
     assert_eq!(
         world.outcomes[0].answered,
-        Some(anchor + 30 * MILLIS + EPOCH),
+        Some(anchor + 30 * MILLIS + EPOCH + 1000 * COPY_TIME),
         "the answer is held until the last slot"
     );
     assert!(world.nodes.iter().all(|node| node.guest.ledger() == Ledger::default()));
@@ -142,7 +142,8 @@ fn a_large_request_takes_whole_exchanges_and_goes_in_the_ledger() {
 
 #[test]
 fn a_request_that_keeps_missing_its_slots_fails_and_does_not_try_for_ever() {
-    let hasty = Exchange { request_delay: 0, request_cells: 1, ..timetable() };
+    // With the default release, the second try would wait for its grid, and so be in time.
+    let hasty = Exchange { request_delay: 0, request_cells: 1, release: Release::Immediate, ..timetable() };
     let mut world = run(&near(exchange(hasty)), Flow::new(UP, 100, 100));
     assert_eq!(world.outcomes[0].result, Some(Err(Error::Reset(Reason::Unsent))));
     world.run_until(5 * UP);
@@ -163,7 +164,10 @@ fn a_slow_reader_cannot_cause_an_overrun() {
 fn immediate_release_shows_bytes_early_and_goes_in_the_ledger() {
     let world =
         run(&near(exchange(Exchange { release: Release::Immediate, ..timetable() })), Flow::new(UP, 4, 9));
-    assert_eq!(world.outcomes[0].answered, Some(cell_times(&world, 0)[0] + 500 * MICROS + EPOCH));
+    assert_eq!(
+        world.outcomes[0].answered,
+        Some(cell_times(&world, 0)[0] + 500 * MICROS + EPOCH + 9 * COPY_TIME)
+    );
     let mut world = world;
     world.run_until(2 * UP);
     assert_eq!(world.nodes[1].guest.ledger().entry(Leak::ImmediateRelease).count, 1);

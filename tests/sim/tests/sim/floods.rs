@@ -72,3 +72,30 @@ fn floods_at_more_tenants_than_there_are_jobs_keep_no_other_out() {
     let welcomed = bystander(70, 1)[0].time;
     assert!(welcomed < UP + 350 * MILLIS, "{welcomed}");
 }
+
+#[test]
+fn replayed_hellos_hold_no_tunnels_place() {
+    let mut setup = Setup::new(exchange(timetable()));
+    setup.geometry.tunnels = 2;
+    let mut world = World::new(&Setup { clients: Vec::new(), ..setup.clone() }, Vec::new());
+    let server = world.nodes[0].address;
+    for seed in 0..4 {
+        // Another run's client has the same key.
+        let mut earlier = World::new(&Setup { seed: 100 + seed, ..setup.clone() }, Vec::new());
+        earlier.recording = Some(Vec::new());
+        earlier.run_until(UP);
+        let hello = earlier.recording.unwrap().into_iter().find(|datagram| datagram.bytes[0] == 1).unwrap();
+        world.run_until(world.now + 200 * MILLIS);
+        world.deliver(Datagram { from: ([203, 0, 113, 9], 9).into(), to: server, bytes: hello.bytes });
+    }
+    world.run_until(UP);
+    assert_eq!(
+        world.trace.iter().filter(|seen| seen.header[0] == 2).count(),
+        4,
+        "each replay draws a welcome"
+    );
+    let client = world.add_client(0, Name::DEFAULT);
+    world.script.push(Flow { client, ..Flow::new(UP, 4, CELL) });
+    world.run_until(2 * UP);
+    assert_eq!(world.outcomes[0].result, Some(Ok(())));
+}

@@ -38,6 +38,31 @@ fn a_batch_that_a_stall_holds_back_leaves_on_a_later_boundary_and_is_counted() {
 }
 
 #[test]
+fn a_stall_between_the_spin_and_the_wire_is_counted() {
+    assert_eq!(missed(&stalled_while_busy(Step::Send, 30 * MICROS)), 1);
+}
+
+#[test]
+fn a_stall_of_an_idle_shaper_is_counted_if_it_moves_a_response() {
+    let responses = |stall: Option<Stall>| {
+        let mut world = World::new(&Setup::new(exchange(timetable())), vec![Flow::new(UP, 4, CELL)]);
+        stall.into_iter().for_each(|stall| world.nodes[0].shaper.borrow_mut().stall(stall));
+        world.finish(2 * UP);
+        (cell_times(&world, 0), missed(&world))
+    };
+    let (punctual, mut moved) = (responses(None), 0);
+    assert_eq!(punctual.1, 0);
+    for step in [Step::Wake, Step::Receive] {
+        for after in (0..40).map(|millis| UP + millis * MILLIS) {
+            let (times, missed) = responses(Some(Stall { step, after, length: 18 * MILLIS }));
+            assert!(times == punctual.0 || missed > 0, "{step:?} at {after}");
+            moved += usize::from(times != punctual.0);
+        }
+    }
+    assert!(moved > 20, "only {moved} stalls moved the response");
+}
+
+#[test]
 fn slow_preparing_that_ends_before_the_boundary_changes_nothing() {
     let [quick, slow] = [0, 230 * MICROS].map(|length| stalled_while_busy(Step::Prepare, length));
     assert_eq!(quick.trace, slow.trace);

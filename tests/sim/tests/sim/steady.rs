@@ -1,6 +1,6 @@
 //! Steady classes, with and without leases.
 
-use pacer_abi::{Class, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
+use pacer_abi::{Class, Leak, Ledger, MICROS, MILLIS, Name, Nanos, SECONDS, Schedule, Steady};
 use pacer_sim::{Flow, Link, Reading, Round, Setup, World};
 
 use crate::{CELL, EPOCH, UP, cell_times, steady, succeed};
@@ -158,4 +158,31 @@ fn a_trickle_waits_one_slow_slot_and_the_guest_s_delay() {
     assert!(waits.iter().all(|&wait| wait <= 40 * MILLIS), "{waits:?}");
     // The reader looks once a millisecond.
     assert_eq!(waits[5..].iter().max(), Some(&(25 * MILLIS)));
+}
+
+/// The ledgers of the server and the client, and the times of the client's cells, if it asks again as soon as a slow
+/// answer has come.
+fn polling(think: Nanos, grid: Nanos) -> ([Ledger; 2], Vec<Nanos>) {
+    // The close comes in a note, after the lease has lapsed, and the client waits for it.
+    let first = Flow { server_close: Some((think, 1)), half_close: true, ..Flow::new(UP, 4, 4) };
+    let mut world = leased(vec![first]);
+    let dial = world.dial(0);
+    world.nodes[1].guest.set_lease_grid(dial, grid).unwrap();
+    succeed(&mut world);
+    world.script.push(Flow::new(world.now + 200 * MILLIS, 4, 4));
+    world.run_until(10 * SECONDS);
+    assert_eq!(world.outcomes[1].result, Some(Ok(())));
+    ([0, 1].map(|node| world.nodes[node].guest.ledger()), cell_times(&world, 1))
+}
+
+#[test]
+fn a_later_lease_shows_when_the_server_acted_unless_on_a_grid_and_both_ledgers_are_charged() {
+    let [early, late] = [0, 1200 * MILLIS].map(|think| polling(think, 0));
+    assert_ne!(early.1, late.1);
+    let [server, client] = early.0.map(|ledger| ledger.entry(Leak::LeaseRenewal));
+    assert!(client.count == 1 && client.bits > 20 && server == client, "{server:?} {client:?}");
+
+    let [early, late] = [0, 50 * MILLIS].map(|think| polling(think, 2 * SECONDS));
+    assert_eq!(early, late);
+    assert!(early.0[1].entry(Leak::LeaseRenewal).bits < 10);
 }

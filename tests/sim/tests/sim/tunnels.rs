@@ -169,11 +169,13 @@ fn jumbo_cells_work_and_a_path_too_narrow_for_them_is_named() {
 fn clients_beyond_the_limit_are_refused_and_the_rest_are_served() {
     let mut setup = Setup::new(exchange(timetable()));
     setup.clients = vec![setup.clients[0]; 9];
-    let mut world =
-        World::new(&setup, (0..9).map(|client| Flow { client, ..Flow::new(0, 4, 40 * CELL) }).collect());
-    assert!(world.finish(10 * SECONDS));
+    // All nine are welcomed at once. The last to confirm hears nothing more, dials again, and is then told why.
+    let flows = [0, 20 * SECONDS]
+        .map(|start| (0..9).map(move |client| Flow { client, ..Flow::new(start, 4, 40 * CELL) }));
+    let mut world = World::new(&setup, flows.into_iter().flatten().collect());
+    assert!(world.finish(30 * SECONDS));
     let failures: Vec<_> = world.outcomes.iter().filter_map(|outcome| outcome.result?.err()).collect();
-    assert_eq!(failures, [Error::Unreachable(DialError::Full)]);
+    assert_eq!(failures, [Error::TunnelEnded(Ending::Silence), Error::Unreachable(DialError::Full)]);
 }
 
 #[test]
