@@ -159,8 +159,13 @@ mod tests {
 
     #[test]
     fn every_link_and_format_gives_the_same_packet() {
-        let expected =
-            [Packet { at: AT.cast_signed(), from: 7443, to: 50_000, size: 1232, kind: Kind::Data }];
+        let expected = [Packet {
+            at: AT.cast_signed(),
+            from: (7443, false),
+            to: (50_000, false),
+            size: 1232,
+            kind: Kind::Data,
+        }];
         let zeros_then = |zeros: usize, rest: &[u8]| [&vec![0; zeros], rest].concat();
         let links = [
             (1, zeros_then(12, &[8, 0])),

@@ -1,21 +1,19 @@
 //! The command line of `pacer audit`.
 
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use pacer_profiler::{Output, Page, refuse_overwrite};
 
 use crate::dataset::Dataset;
 use crate::frame::Wire;
-use crate::{Audit, fetch, urls};
+use crate::{Audit, export, fetch, urls};
 
 /// The arguments of `pacer audit`.
 #[derive(Debug, clap::Args)]
-#[command(
-    after_help = "Exit status: 0 for a pass, 3 for a leak, 4 for too few captures, 1 or 2 for an error."
-)]
+#[command(after_help = "Exit status: 0 for a pass, 3 for a leak, 4 if inconclusive, 1 or 2 for an error.")]
 pub struct Args {
     /// Labelled captures, one for each fetch, as DIR/LABEL/*.pcap or *.pcapng
     #[arg(value_name = "DIR", required_unless_present = "urls", conflicts_with = "urls")]
@@ -31,6 +29,9 @@ pub struct Args {
     /// Decides the order of fetches, the folds and the forests
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// Also write the captures for other classifiers, as a NumPy archive in WFlib's layout
+    #[arg(long, value_name = "FILE.npz", conflicts_with = "dry_run")]
+    export: Option<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -53,8 +54,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Makes or reads the captures, and judges them.
 pub fn audit(args: &Args) -> Result<Audit> {
     let gap = Duration::from_millis(args.gap);
+    // Capturing takes minutes, so these come first.
+    ensure!(
+        args.export.is_none() || args.export != args.output.report,
+        "give --export and --report different files"
+    );
+    for file in [&args.export, &args.output.report].into_iter().flatten() {
+        let has_folder = path::absolute(file)?.parent().is_some_and(Path::is_dir);
+        ensure!(has_folder, "cannot write {}, because its directory does not exist", file.display());
+    }
     let dataset = if let Some(list) = &args.fetch.urls {
-        refuse_overwrite(list, [&args.output.report])?;
+        refuse_overwrite(list, [&args.output.report, &args.export])?;
         let (targets, scratch) = (urls::load(list)?, tempfile::tempdir()?);
         let dir = args.fetch.keep.as_deref().unwrap_or(scratch.path());
         let warning = args.fetch.capture(&targets, dir, args.wire, gap, args.seed)?;
@@ -64,6 +74,9 @@ pub fn audit(args: &Args) -> Result<Audit> {
     } else {
         Dataset::load(args.captures.as_ref().context("give a directory or --urls")?, args.wire, gap)?
     };
+    if let Some(path) = &args.export {
+        export::write(path, &dataset)?;
+    }
     Audit::of(dataset, args.false_alarms, args.seed)
 }
 

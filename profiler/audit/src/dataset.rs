@@ -11,8 +11,9 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 
 use crate::capture::{self, MAX_PACKETS};
 use crate::classify::FOLDS;
-use crate::features::{self, Feature};
-use crate::frame::{Packet, Wire};
+use crate::export;
+use crate::features::{self, Feature, Shape};
+use crate::frame::{End, Packet, Wire};
 
 pub(crate) const MAX_LABELS: usize = 256;
 pub(crate) const MAX_CAPTURES: usize = 20_000;
@@ -28,7 +29,10 @@ pub(crate) struct Sample {
     pub(crate) label: usize,
     /// The time of its first packet.
     pub(crate) start: i64,
+    pub(crate) shape: Shape,
     pub(crate) features: Vec<Feature>,
+    /// Its row in an export.
+    pub(crate) row: Vec<f64>,
 }
 
 /// The name of the directory for a label, which may be a URL.
@@ -78,12 +82,13 @@ impl Dataset {
             captures.push(packets);
         }
         let ports = Ports::of(&captures, wire.port);
-        let sample = |((label, _), packets): (&(usize, PathBuf), &Vec<Packet>)| Sample {
-            label: *label,
-            start: packets[0].at,
-            features: features::of(packets, |packet| ports.is_down(packet), gap),
+        let is_down = |packet: &Packet| ports.is_down(packet);
+        let sample = |(&(label, _), packets): (&(usize, PathBuf), Vec<Packet>)| {
+            let (start, packets) = (packets[0].at, features::without_heartbeats(packets, gap));
+            let (shape, row) = (Shape::of(&packets, is_down), export::row(&packets, is_down));
+            Sample { label, start, shape, features: features::of(&packets, is_down), row }
         };
-        let samples: Vec<_> = files.iter().zip(&captures).map(sample).collect();
+        let samples: Vec<_> = files.iter().zip(captures).map(sample).collect();
         warnings.extend(order_warning(&samples, labels.len()));
         Ok(Self { labels, samples, warnings })
     }
@@ -110,19 +115,19 @@ fn is_capture(path: &Path) -> bool {
 
 /// How much each port looks like a server's: it was named, else it recurs in more captures, else it sends more.
 /// The first packet would not do: it may be a heartbeat from either end.
-struct Ports(BTreeMap<u16, (bool, usize, u64)>);
+struct Ports(BTreeMap<End, (bool, usize, u64)>);
 
 impl Ports {
     fn of(captures: &[Vec<Packet>], named: Option<u16>) -> Self {
         let mut ranks = BTreeMap::new();
         for packets in captures {
-            let mut sent = BTreeMap::<u16, u64>::new();
+            let mut sent = BTreeMap::<End, u64>::new();
             for packet in packets {
                 *sent.entry(packet.from).or_default() += u64::from(packet.size);
                 sent.entry(packet.to).or_default();
             }
             for (port, bytes) in sent {
-                let rank = ranks.entry(port).or_insert((named == Some(port), 0, 0));
+                let rank = ranks.entry(port).or_insert((named == Some(port.0), 0, 0));
                 (rank.1, rank.2) = (rank.1 + 1, rank.2 + bytes);
             }
         }

@@ -1,27 +1,22 @@
-//! Making captures: curl fetches each URL many times, in shuffled order, while tcpdump watches.
+//! Making captures: a program fetches each URL many times, in shuffled order, while tcpdump watches.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pacer_profiler::progress;
 
 use crate::dataset::{MAX_CAPTURES, directory_name};
 use crate::frame::{Kind, Wire};
+use crate::program::{Fetcher, TIMEOUT};
 use crate::tcpdump::Tcpdump;
 use crate::urls::Target;
 
-/// The longest that a fetch may take, and that data may flow after it.
-const TIMEOUT: Duration = Duration::from_secs(60);
 /// Unrecorded fetches, which open the congestion window. Each URL has at least one, to fill the server's caches.
 const WARM_UP: usize = 8;
-/// curl's statuses for a connection that broke: in the TLS handshake, while sending, and while receiving.
-const RESET: [i32; 3] = [35, 55, 56];
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Making captures")]
@@ -32,7 +27,7 @@ pub(crate) struct Options {
     /// The network interface to watch
     #[arg(long, value_name = "NAME", conflicts_with = "captures")]
     interface: Option<String>,
-    /// How often to fetch each URL
+    /// How often to fetch each URL, at least 5 times
     #[arg(long, default_value_t = 50, conflicts_with = "captures", value_parser = clap::value_parser!(u16).range(5..))]
     rounds: u16,
     /// Capture each fetch for this many milliseconds, and do not wait for quiet: for steady classes
@@ -47,6 +42,9 @@ pub(crate) struct Options {
     /// Print the labels and URLs, and fetch nothing
     #[arg(long, conflicts_with_all = ["captures", "report"])]
     pub(crate) dry_run: bool,
+    /// In place of curl, a command whose whole session is judged, such as a browser. `{}` stands for the URL
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["captures", "curl"])]
+    command: Vec<String>,
 }
 
 impl Options {
@@ -73,11 +71,14 @@ impl Options {
         let warm_up = targets.len().max(WARM_UP);
         let bar = progress("fetching", (warm_up + fetches) as u64);
 
-        let mut resets = Resets::new(self.rounds);
+        let mut fetcher = Fetcher::new(&self.command, &self.curl, self.rounds)?;
         let mut watch = Watch { tcpdump: Tcpdump::start(interface, port)?, wire, gap, last: None };
         for (index, target) in bar.wrap_iter(targets.iter().cycle().take(warm_up).chain(order).enumerate()) {
-            let fetch = || resets.judge(&target.url, &self.curl(&target.url)?);
+            let fetch = || fetcher.fetch(&target.url);
             let records = watch.during(self.window.map(Duration::from_millis), fetch)?;
+            if let Some(failure) = fetcher.last_failure.as_ref().filter(|_| records.is_empty()) {
+                bail!("{failure}");
+            }
             ensure!(
                 !records.is_empty(),
                 "fetching {} sent no data on port {port} of {interface}; check --interface and --port",
@@ -97,56 +98,7 @@ impl Options {
             }
         }
         watch.tcpdump.finish()?;
-        Ok(resets.warning())
-    }
-
-    fn curl(&self, url: &str) -> Result<Output> {
-        Command::new("curl")
-            .args(["--disable", "--silent", "--show-error", "--fail", "--globoff", "--noproxy", "*"])
-            .args(["--proto", "=http,https", "--max-time", &TIMEOUT.as_secs().to_string()])
-            .args(&self.curl)
-            .args(["--url", url])
-            .stdout(Stdio::null())
-            .output()
-            .context("cannot run curl; install it, and put it on the PATH")
-    }
-}
-
-/// A fitted class lets some responses overrun. That must not show on the wire, so such fetches are judged with
-/// the rest. But an audit of a URL that mostly fails would pass, and mean nothing.
-struct Resets<'a> {
-    by_url: BTreeMap<&'a str, u16>,
-    most: u16,
-}
-
-impl<'a> Resets<'a> {
-    fn new(rounds: u16) -> Self {
-        Self { by_url: BTreeMap::new(), most: rounds / 5 }
-    }
-
-    fn judge(&mut self, url: &'a str, curl: &Output) -> Result<()> {
-        if curl.status.success() {
-            return Ok(());
-        }
-        let said = String::from_utf8_lossy(&curl.stderr);
-        ensure!(
-            curl.status.code().is_some_and(|code| RESET.contains(&code)),
-            "cannot fetch {url}: {}",
-            said.trim()
-        );
-        let count = self.by_url.entry(url).or_default();
-        *count += 1;
-        ensure!(
-            *count <= self.most,
-            "{count} fetches of {url} failed; see the server's log: {}",
-            said.trim()
-        );
-        Ok(())
-    }
-
-    fn warning(&self) -> Option<String> {
-        let count: u16 = self.by_url.values().sum();
-        (count > 0).then(|| format!("Fetches that were reset, and judged with the rest: {count}."))
+        Ok(fetcher.warning())
     }
 }
 
@@ -160,7 +112,7 @@ struct Watch {
 
 impl Watch {
     /// The records from the start of `fetch` until the window ends, or else until no data has passed for the
-    /// gap: a schedule may outlast curl. Empty if none had data.
+    /// gap: a schedule may outlast the program. Empty if none had data.
     fn during(&mut self, window: Option<Duration>, fetch: impl FnOnce() -> Result<()>) -> Result<Vec<u8>> {
         let (began, start) = (Instant::now(), i64::try_from(SystemTime::UNIX_EPOCH.elapsed()?.as_nanos())?);
         fetch()?;
@@ -200,27 +152,5 @@ impl Watch {
             records.extend(record);
         }
         Ok(if has_data { records } else { Vec::new() })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::process::ExitStatusExt;
-    use std::process::ExitStatus;
-
-    use super::*;
-
-    #[test]
-    fn a_few_resets_draw_a_warning_and_other_failures_an_error() {
-        let curl =
-            |code: i32| Output { status: ExitStatus::from_raw(code << 8), stdout: vec![], stderr: vec![] };
-        let mut resets = Resets::new(10);
-        assert!(resets.judge("a", &curl(0)).is_ok() && resets.warning().is_none());
-        assert!(resets.judge("a", &curl(22)).is_err());
-        assert_eq!(
-            ["a", "b", "a", "a"].map(|url| resets.judge(url, &curl(56)).is_ok()),
-            [true, true, true, false]
-        );
-        assert!(resets.warning().unwrap().ends_with(": 4."));
     }
 }

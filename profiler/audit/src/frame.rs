@@ -1,5 +1,7 @@
 //! From a captured frame to the packets that a cable would have carried.
 
+use std::cmp::Ordering;
+
 use anyhow::{Result, bail};
 use etherparse::{EtherType, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use pcap_parser::Linktype;
@@ -34,13 +36,16 @@ pub(crate) enum Kind {
     Note,
 }
 
-/// A TCP or UDP packet. Its ports give its direction, and never reach the classifier.
+/// A port, and where both ends use the same one, whether this end has the higher address.
+pub(crate) type End = (u16, bool);
+
+/// A TCP or UDP packet. Its ends give its direction, and never reach the classifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Packet {
     /// Nanoseconds on the capture's clock.
     pub(crate) at: i64,
-    pub(crate) from: u16,
-    pub(crate) to: u16,
+    pub(crate) from: End,
+    pub(crate) to: End,
     /// Of the TCP or UDP payload.
     pub(crate) size: u32,
     pub(crate) kind: Kind,
@@ -88,6 +93,12 @@ impl Frame<'_> {
         if wire.port.is_some_and(|port| port != from && port != to) {
             return Ok(());
         }
+        let order = match &sliced.net {
+            Some(LaxNetSlice::Ipv4(ip)) if from == to => ip.header().source().cmp(&ip.header().destination()),
+            Some(LaxNetSlice::Ipv6(ip)) if from == to => ip.header().source().cmp(&ip.header().destination()),
+            _ => Ordering::Equal,
+        };
+        let (from, to) = ((from, order.is_gt()), (to, order.is_lt()));
         let offset = |part: &[u8]| u32::try_from(part.as_ptr().addr() - self.bytes.as_ptr().addr());
         let headers = offset(payload)? - offset(header)?;
         // Segmentation offload may leave the length in the IP header at zero.

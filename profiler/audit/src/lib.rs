@@ -1,14 +1,18 @@
-//! `pacer audit`: acts as the observer. It trains a classifier on the sizes, counts and times of labelled
-//! captures, and says whether that does better than chance.
+//! `pacer audit`: acts as the observer. It tests whether the sizes, counts and times of captures go with their labels:
+//! first exactly, and then with a classifier.
 
 mod capture;
 mod classify;
 pub mod command;
 mod dataset;
+mod exact;
+mod export;
 mod features;
 mod fetch;
 mod frame;
+mod program;
 mod report;
+mod stages;
 mod statistics;
 mod tcpdump;
 mod urls;

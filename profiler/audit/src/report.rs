@@ -8,7 +8,9 @@ use serde::Serialize;
 
 use crate::classify::{self, Example, FOLDS};
 use crate::dataset::Dataset;
+use crate::exact::Imbalance;
 use crate::features::percentile;
+use crate::stages::{self, CLASSIFIER_SHARE, Difference, Findings, Sensitivity};
 use crate::statistics::{self, Score};
 
 /// A pass needs this many captures of each label, and enough in all to notice this much over chance.
@@ -20,11 +22,11 @@ const LISTED_FEATURES: usize = 5;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
-    /// The classifier did no better than chance.
+    /// Nothing told the labels apart.
     Pass,
-    /// It did better.
+    /// A test or the classifier did.
     Leak,
-    /// It did no better, but had too few captures for that to mean much.
+    /// Nothing did, but the captures are too few, or too empty, for that to mean much.
     Inconclusive,
 }
 
@@ -52,6 +54,10 @@ pub struct Audit {
     captures: Vec<usize>,
     confusion: Vec<Vec<u64>>,
     clues: Vec<Clue>,
+    #[serde(flatten)]
+    findings: Findings,
+    /// Why it is inconclusive.
+    doubt: Option<String>,
     /// What may have misled it.
     pub warnings: Vec<String>,
 }
@@ -73,22 +79,35 @@ impl Audit {
             .map(|sample| (sample.features.iter().map(|feature| feature.value).collect(), sample.label))
             .collect();
         let confusion = classify::confusion(&examples, dataset.labels.len(), seed)?;
-        let (score, captures) = (Score::of(&confusion, false_alarm_rate), dataset.counts());
-        let enough = captures.iter().all(|&count| count >= MIN_CAPTURES)
-            && score.threshold - score.chance <= MAX_THRESHOLD_OVER_CHANCE + 1e-9;
-        let verdict = match (score.beats_chance(), enough) {
-            (true, _) => Verdict::Leak,
-            (_, true) => Verdict::Pass,
-            _ => Verdict::Inconclusive,
+        let (mut score, captures) = (Score::of(&confusion, false_alarm_rate), dataset.counts());
+        let findings = stages::run(&dataset, false_alarm_rate);
+        let alarm = Score::of(&confusion, false_alarm_rate * CLASSIFIER_SHARE);
+        let (verdict, doubt) = match doubt(&dataset, &score, &findings) {
+            _ if alarm.beats_chance() || !findings.differences.is_empty() => (Verdict::Leak, None),
+            None => (Verdict::Pass, None),
+            doubt => (Verdict::Inconclusive, doubt),
         };
+        score.threshold = alarm.threshold;
         let clues = clues(&dataset, &examples);
         let Dataset { labels, warnings, .. } = dataset;
-        Ok(Self { version: 1, verdict, score, seed, labels, captures, confusion, clues, warnings })
+        Ok(Self {
+            version: 1,
+            verdict,
+            score,
+            seed,
+            labels,
+            captures,
+            confusion,
+            clues,
+            findings,
+            doubt,
+            warnings,
+        })
     }
 
     pub(crate) fn text(&self) -> String {
         let mut lines = vec![format!("{}.", self.headline())];
-        lines.extend(self.findings());
+        lines.extend(self.explanation());
         if self.verdict == Verdict::Leak {
             lines.push("\nThe features that differ most, and the range of their medians over labels:".into());
             lines.extend(self.clues.iter().map(|clue| format!("  {}: {}", clue.feature, clue.range())));
@@ -98,7 +117,7 @@ impl Audit {
     }
 
     pub(crate) fn page(&self) -> Page {
-        let page = self.findings().iter().fold(Page::new(self.headline()), Page::paragraph);
+        let page = self.explanation().iter().fold(Page::new(self.headline()), Page::paragraph);
         let page =
             self.warnings.iter().fold(page, |page, warning| page.paragraph(format!("Warning: {warning}")));
         let page = page.heading("Confusion matrix");
@@ -109,43 +128,93 @@ impl Audit {
         let plot =
             Plot::new(&best.feature, "label, numbered as in the matrix", "distance from the median of all");
         page.heading("The features that differ most")
-            .paragraph(
-                "Even without a leak, some features come first by luck. The verdict does not rest on them.",
-            )
+            .paragraph("Even without a leak, some features come first by luck.")
             .table(&["feature", "variance between labels", "medians"], self.clues.iter().map(row).collect())
             .plot(&plot.dots("a capture; the outer 5% at each end are left out", best.values.clone()))
     }
 
     fn headline(&self) -> &'static str {
         match self.verdict {
-            Verdict::Pass => "Pass: the classifier did no better than chance",
+            Verdict::Pass => "Pass: nothing told the labels apart",
             Verdict::Leak => "Leak: the traffic tells the labels apart",
-            Verdict::Inconclusive => "Inconclusive: too few captures to pass",
+            Verdict::Inconclusive => "Inconclusive: these captures cannot pass",
         }
     }
 
-    fn findings(&self) -> Vec<String> {
+    fn explanation(&self) -> Vec<String> {
         let Score { accuracy, chance, interval: [low, high], threshold, false_alarm_rate, .. } = self.score;
         let [accuracy, chance, low, high, threshold] = [accuracy, chance, low, high, threshold].map(percent);
         let [confidence, rate] =
             [1.0 - 2.0 * false_alarm_rate, false_alarm_rate].map(|share| (share * 1e8).round() / 1e6);
         let (captures, labels) = (self.captures.iter().sum::<usize>(), self.labels.len());
-        let mut findings = vec![
-            format!(
-                "Balanced accuracy is {accuracy} ({confidence}% interval: {low} to {high}), and chance is {chance}."
-            ),
-            format!("It comes from {FOLDS}-fold cross-validation on {captures} captures of {labels} labels."),
-            format!("The alarm sounds from {threshold}, which is set for a false-alarm rate of {rate}%."),
-        ];
-        if self.verdict == Verdict::Inconclusive {
-            findings.push(format!(
-                "A pass needs {MIN_CAPTURES} captures of each label, and an alarm within {} points of chance. \
-                 Capture more: 50 of each will do at the default rate.",
-                MAX_THRESHOLD_OVER_CHANCE * 100.0
-            ));
+        let Findings { differences, odd_shapes, sensitivity, .. } = &self.findings;
+        if let Some(doubt) = &self.doubt {
+            return vec![doubt.clone(), format!("There are {captures} captures of {labels} labels.")];
         }
-        findings
+        let mut lines = Vec::new();
+        lines.extend(differences.iter().map(|Difference { property, imbalance }| {
+            format!("In {}: {property} (p = {:.1e}).", tally(imbalance, &self.labels), imbalance.p_value)
+        }));
+        lines.extend([
+            format!("Of {captures} captures of {labels} labels, {odd_shapes} have unusual sizes or counts."),
+            format!(
+                "A classifier's balanced accuracy is {accuracy} ({confidence}% interval: {low} to {high}) in \
+                 {FOLDS}-fold cross-validation, and chance is {chance}."
+            ),
+            format!(
+                "Its alarm sounds from {threshold}. All tests together have a false-alarm rate of {rate}%."
+            ),
+        ]);
+        if self.verdict == Verdict::Pass {
+            lines.push(smallest_leaks(sensitivity));
+        }
+        lines
     }
+}
+
+/// Why these captures could not pass.
+fn doubt(dataset: &Dataset, score: &Score, findings: &Findings) -> Option<String> {
+    let empty = dataset.samples.iter().filter(|sample| sample.shape.is_empty()).count();
+    if 5 * empty > dataset.samples.len() {
+        return Some(format!(
+            "{empty} captures hold no data, only heartbeats or acknowledgements. Capture while the fetch runs, on the \
+             tunnel's port."
+        ));
+    }
+    if dataset.counts().iter().any(|&count| count < MIN_CAPTURES)
+        || score.threshold - score.chance > MAX_THRESHOLD_OVER_CHANCE + 1e-9
+    {
+        return Some(format!(
+            "They are too few. A pass needs {MIN_CAPTURES} of each label and 80 to 90 in all, or more at a lower \
+             false-alarm rate. Capture 50 of each."
+        ));
+    }
+    findings.suspect.map(|odd| {
+        format!(
+            "Sizes or counts are unusual in {}. That may be chance: capture more.",
+            tally(&odd, &dataset.labels)
+        )
+    })
+}
+
+fn tally(
+    &Imbalance { label, among_its: [hits, size], among_others: [others, rest], .. }: &Imbalance,
+    labels: &[String],
+) -> String {
+    format!("{hits} of {size} captures of {:?}, and {others} of {rest} others", labels[label])
+}
+
+fn smallest_leaks(&Sensitivity { shape, timing, delay }: &Sensitivity) -> String {
+    let leaks = [
+        shape.map(|[hits, size]| format!("other sizes or counts in {hits} of its {size} captures")),
+        timing.map(|[hits, size]| format!("a clear delay in {hits} of {size}")),
+        delay.map(|delay| format!("a response that is always {:.1} µs later", delay as f64 / 1e3)),
+    ];
+    let leaks: Vec<_> = leaks.into_iter().flatten().collect();
+    format!(
+        "The smallest leaks that it could have seen in one label: {}. For smaller ones, capture more.",
+        leaks.join("; ")
+    )
 }
 
 impl Clue {
