@@ -205,11 +205,17 @@ pub(crate) fn profiler_inputs(versions: &Versions<'_>) -> Result<()> {
         "video,kbps,segment,bytes\ncafé,500,0,1000\ncafé,500,1,3000\nb,500,0,2000\nb,500,1,2500\n";
     const URLS: &str = "label,url\nhome,http://site.internal/\ncafé,http://site.internal/menu?day=1\n";
 
-    let encodings = [UNICODE, &[Latin1]].concat();
     for (name, text) in
         [("sizes.txt", SIZES), ("sizes.csv", TABLE), ("access.txt", ACCESS_LOG), ("segments.csv", SEGMENTS)]
     {
-        versions.read_alike(name, text, &encodings, |pacer, input| {
+        // Such a file still opens. But its letters are not guessed at, so it gives no map, and names are escaped.
+        versions.read_alike(name, text, &[Latin1], |pacer, input| {
+            let mut summary = json(pacer.command().arg("cluster").arg(input).args(["--min-size", "2"]))?;
+            let clusters = summary["clusters"].as_array_mut().into_iter().flatten();
+            clusters.for_each(|cluster| cluster["videos"] = Value::Null);
+            Ok(summary)
+        })?;
+        versions.read_alike(name, text, UNICODE, |pacer, input| {
             let map = versions.scratch.path("site.map");
             let summary =
                 json(pacer.command().arg("cluster").arg(input).args(["--min-size", "2", "--map"]).arg(&map))?;
