@@ -5,9 +5,10 @@ use std::thread::available_parallelism;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use pacer_build::tools::{self, CURL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TCPDUMP, WG};
+use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG};
 use pacer_build::workspace;
-use pacer_e2e::bench::{audit, goodput, hold, idle, latency, profile};
+use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile};
+use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services;
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
@@ -17,7 +18,7 @@ pub(crate) struct Options {
     /// Run this benchmark [default: engine, goodput, latency and idle]
     #[arg(value_enum)]
     benchmark: Option<Benchmark>,
-    /// Run only the services whose names contain this
+    /// Run only the services whose names contain this, or this part of `masking`
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
     /// How many times to repeat each measurement of real processes
@@ -34,7 +35,7 @@ pub(crate) struct Options {
 enum Benchmark {
     /// The engine's cost per cell, the masked transmitter's rate, and memory per tunnel
     Engine,
-    /// Whether release times, missed deadlines or a fixed-time section show a secret
+    /// Whether release times, missed deadlines, stores into a region or a fixed-time section show a secret
     Masking,
     /// iperf3 through a steady class beside GotaTun (needs root)
     Goodput,
@@ -48,6 +49,8 @@ enum Benchmark {
     Profile,
     /// What `pacer audit` learns unshaped, through Pacer, and from a planted leak (needs root)
     Audit,
+    /// Whether a neighbour that shares only a link can name a video: the paper's appendix A (needs root)
+    Bottleneck,
     /// The recipes on real programs, plain and through Pacer (needs root)
     Services,
 }
@@ -59,6 +62,9 @@ impl Benchmark {
             Self::Services => return services::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
+            Self::Bottleneck => {
+                tools::require(&[ETHTOOL, IP, NSENTER, TC]).and(bottleneck::require_classifier())?
+            }
             Self::Profile => tools::require(&[IP, NGINX, NSENTER, OPENSSL])?,
             Self::Audit => tools::require(&[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP])?,
         }
@@ -70,7 +76,19 @@ impl Benchmark {
             Self::Engine => {
                 ["cost", "transmitter", "memory"].into_iter().try_for_each(|name| direct(&[name]))
             }
-            Self::Masking => direct(&["masking", &options.epochs.to_string()]),
+            Self::Masking => {
+                let (pacer, only) = (options.pacer.resolve()?, options.only.as_str());
+                match only {
+                    "neighbour" | "deadlines" => {}
+                    "" => direct(&["masking", &options.epochs.to_string()])?,
+                    part => direct(&["masking", &options.epochs.to_string(), part])?,
+                }
+                if matches!(only, "" | "neighbour") {
+                    neighbour::bench(&pacer, options.epochs as usize / 8)?;
+                }
+                if matches!(only, "" | "deadlines") { deadlines::bench(&pacer) } else { Ok(()) }
+            }
+            Self::Bottleneck => bottleneck::run(&options.pacer.resolve()?, 8 * options.rounds as usize),
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
             Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),

@@ -28,7 +28,8 @@ struct Run {
 
 /// A barrier whose margin does not grow.
 pub(crate) fn fixed_barrier(epoch: Nanos, margin: Nanos) -> Result<ReleaseBarrier> {
-    let (grid, margin) = Grid::new(epoch, 0).zip(Margin::new(margin, margin)).context("a barrier")?;
+    // Off the kernel's tick, as a hosted shaper's is.
+    let (grid, margin) = Grid::new(epoch, epoch / 2).zip(Margin::new(margin, margin)).context("a barrier")?;
     Ok(ReleaseBarrier::new(grid, margin, Wait::Spin, TOLERANCE))
 }
 

@@ -4,7 +4,8 @@
 //! of each label and about 80 in all, in [`shuffled`] order.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 use std::{fmt, fs};
@@ -61,6 +62,12 @@ impl fmt::Display for Audit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ([accuracy, low, high, chance], clue) = (self.percents(), &self.json["clues"][0]);
         write!(f, "{accuracy:.1}% ({low:.1}% to {high:.1}%), chance {chance:.1}%: {}", self.verdict)?;
+        if let Some(difference) = self.json["differences"].get(0) {
+            return write!(f, "; {difference}");
+        }
+        if self.verdict == "pass" {
+            return write!(f, "; would have seen {}", self.json["sensitivity"]);
+        }
         match clue["feature"].as_str() {
             Some(feature) => write!(f, "; differs most: {feature}, with medians {}", clue["medians"]),
             None => Ok(()),
@@ -71,6 +78,19 @@ impl fmt::Display for Audit {
 /// Each item `rounds` times, in one seeded shuffle, so that drift does not look like a leak.
 pub fn shuffled<T>(items: &[T], rounds: usize) -> Vec<&T> {
     let mut order: Vec<_> = items.iter().cycle().take(items.len() * rounds).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut order);
+    order
+}
+
+/// The label of the samples in which a leak is planted.
+pub const PLANTED: &str = "planted";
+/// How many of those there are.
+const PLANTED_SAMPLES: usize = 12;
+
+/// As [`shuffled`], with some more of the first item, marked `true`, in which to plant a leak.
+pub fn shuffled_with_plants<T>(items: &[T], rounds: usize) -> Vec<(&T, bool)> {
+    let honest = items.iter().cycle().take(items.len() * rounds).map(|item| (item, false));
+    let mut order: Vec<_> = honest.chain([(&items[0], true); PLANTED_SAMPLES]).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut order);
     order
 }
@@ -145,7 +165,7 @@ impl Sampler {
             let is_client = |frame: &Frame| client.is_none_or(|port| frame.ports.contains(&port));
             for frame in self.frames.iter().filter(|frame| time.contains(&frame.at) && is_client(frame)) {
                 file.extend(&frame.record.bytes);
-                bytes += u64::from(frame.record.length);
+                bytes += if label == PLANTED { 0 } else { frame.record.length.into() };
             }
             fs::create_dir_all(self.dir.join(label))?;
             fs::write(self.dir.join(label).join(format!("{number:05}.pcap")), file)?;
@@ -171,7 +191,7 @@ impl Sampler {
 
 /// A directory of labelled captures.
 pub struct Samples {
-    /// Of all their frames, in both directions.
+    /// Of all their frames, in both directions, except those of a planted leak.
     pub bytes: u64,
     dir: PathBuf,
     port: u16,
@@ -181,7 +201,25 @@ pub struct Samples {
 impl Samples {
     /// Runs `pacer audit` on them.
     pub fn audit(&self, pacer: &Pacer) -> Result<Audit> {
+        self.audit_dir(pacer, &self.dir)
+    }
+
+    /// Audits the samples with these labels, and fails unless an audit of the first against the [`PLANTED`] finds a leak.
+    pub fn audit_beside_plant(&self, pacer: &Pacer, labels: &[&str]) -> Result<Audit> {
+        let planted = self.audit_labels(pacer, &[labels[0], PLANTED])?;
+        println!("   planted leak: {planted}");
+        planted.expect("the planted leak", "leak")?;
+        self.audit_labels(pacer, labels)
+    }
+
+    fn audit_labels(&self, pacer: &Pacer, labels: &[&str]) -> Result<Audit> {
+        let dir = tempfile::tempdir()?;
+        labels.iter().try_for_each(|label| symlink(self.dir.join(label), dir.path().join(label)))?;
+        self.audit_dir(pacer, dir.path())
+    }
+
+    fn audit_dir(&self, pacer: &Pacer, dir: &Path) -> Result<Audit> {
         let (port, gap) = (self.port.to_string(), self.gap.as_millis().to_string());
-        Audit::run(pacer.command().arg("audit").arg(&self.dir).args(["--port", &port, "--gap", &gap]))
+        Audit::run(pacer.command().arg("audit").arg(dir).args(["--port", &port, "--gap", &gap]))
     }
 }

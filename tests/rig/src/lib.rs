@@ -7,6 +7,7 @@ pub mod admin;
 pub mod audit;
 pub mod capture;
 pub mod chromium;
+pub mod compare;
 pub mod curl;
 mod delay;
 pub mod emulated;

@@ -53,6 +53,8 @@ tools! {
     OPENSSL = "openssl" from "openssl";
     PROMETHEUS = "prometheus" from "prometheus";
     PROMTOOL = "promtool" from "prometheus";
+    // The Python that sees Debian's libraries.
+    PYTHON = "/usr/bin/python3" from "python3";
     QEMU = "qemu-system-x86_64" from "qemu-system-x86";
     SCP = "scp" from "openssh-client";
     SETPRIV = "setpriv" from "util-linux";

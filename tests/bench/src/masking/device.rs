@@ -103,8 +103,8 @@ impl Loopback {
 }
 
 impl Device for Loopback {
-    /// The kernel's sending and receiving run on the shaper's core too, and need the room.
-    const EPOCH: Nanos = 250 * MICROS;
+    /// Twice the default. The observer's two system calls for each datagram run on the shaper's core too.
+    const EPOCH: Nanos = 500 * MICROS;
 
     fn next_boundary(&self) -> Nanos {
         self.barrier.grid().after(Rehearsal::now())

@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 
-use super::compare::Block;
 use super::device::Device;
 use crate::feeder::{Activity, Feeder};
 use crate::machine::entropy;
 use crate::script::{Load, Replay, Script};
 use crate::transmitter::TOLERANCE;
+use pacer_rig::compare::Block;
 
 /// The paper's batch.
 pub(super) const CELLS: u32 = 38;

@@ -1,6 +1,5 @@
 //! Whether times show secrets: appendix B of the Pacer paper, and figure 4 of Braun, Jana and Boneh.
 
-mod compare;
 mod device;
 mod epochs;
 mod pause;
@@ -10,8 +9,8 @@ mod stamps;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use pacer_abi::MICROS;
+use pacer_rig::compare::{self, Block, heading, row, verdict};
 
-use self::compare::{Block, Comparison};
 use self::device::{Device, Loopback, Null};
 use self::epochs::{Arm, BLOCK, CELLS, Trial};
 use crate::machine::{Core, cycle_clock, entropy};
@@ -37,7 +36,7 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
     let wants = |part| only.as_deref().is_none_or(|only| only == part);
     ensure!(
         ["release", "loopback", "pause", "section"].into_iter().any(wants),
-        "name a part: release, loopback, pause or section"
+        "name a part: release, loopback, pause, section, neighbour or deadlines"
     );
 
     Core::Shaper.pin_thread()?;
@@ -77,30 +76,6 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         section::run(&clock, epochs / 2, rng)?;
     }
     Ok(())
-}
-
-fn heading(title: &str) {
-    println!("\n{title}");
-    println!(
-        "{:<17}{:<18}{:>8}{:>10}{:>9}{:>8}{:>8}{:>8}{:>8}",
-        "", "secrets", "samples", "median ns", "shift ns", "KS p", "TV", "chance", "TV p"
-    );
-}
-
-fn row(treatment: &str, secrets: &str, a: &[Block], b: &[Block], rng: &mut Rng) {
-    let Some(found) = Comparison::new(a, b, rng) else {
-        return println!("{treatment:<17}{secrets:<18}no samples");
-    };
-    let Comparison { samples, median, shift, ks_p, distance, chance, distance_p } = found;
-    println!(
-        "{treatment:<17}{secrets:<18}{samples:>8}{median:>10}{shift:>+9.1}{ks_p:>8.4}{distance:>8.4}{chance:>8.4}\
-         {distance_p:>8.4}{}",
-        verdict(found.differs())
-    );
-}
-
-fn verdict(differs: bool) -> &'static str {
-    if differs { "  differs" } else { "" }
 }
 
 fn times(treatment: &str, trial: &Trial, blocks: fn(&Trial, Arm) -> &[Block], rng: &mut Rng) {

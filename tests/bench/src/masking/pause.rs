@@ -4,18 +4,18 @@ use std::net::{Ipv4Addr, UdpSocket};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use pacer_abi::{MICROS, MILLIS, Nanos};
+use pacer_abi::{MILLIS, Nanos};
 use pacer_hosted::Rehearsal;
 
-use super::compare::Block;
 use super::device::{Device, Loopback};
 use crate::feeder::thrash;
 use crate::machine::entropy;
 use crate::script::Script;
 use crate::transmitter::MARGIN;
+use pacer_rig::compare::Block;
 
 /// The caches stay warm through the first, unless the guest evicts them. They go cold during the second.
-pub(super) const SILENCES: [Nanos; 2] = [500 * MICROS, 6 * MILLIS];
+pub(super) const SILENCES: [Nanos; 2] = [MILLIS, 6 * MILLIS];
 /// The script lasts for this many.
 pub(super) const MAX_ROUNDS: usize = 2000;
 /// The guest runs at most this long before the batch.

@@ -9,9 +9,9 @@ use pacer_abi::MICROS;
 use pacer_fixed_time::{Budget, fixed_time, profile};
 use pacer_timing::{Clock, CycleClock, Nanos, Preemptible, Section};
 
-use super::compare::Block;
 use super::epochs::BLOCK;
 use super::row;
+use pacer_rig::compare::Block;
 
 /// The iterations of each arm. The second is the control.
 const SECRETS: [u32; 3] = [1, 1, 11];

@@ -2,12 +2,14 @@
 
 mod site;
 
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use pacer_build::tools::{CHROMIUM, ETHTOOL, NGINX, OPENSSL, TCPDUMP};
-use pacer_rig::audit::{Audit, Sampler, shuffled};
+use pacer_config::units;
+use pacer_rig::audit::{Audit, PLANTED, Sampler, shuffled, shuffled_with_plants};
 use pacer_rig::chromium::Chromium;
 use pacer_rig::netns::Link;
 use pacer_rig::pacer::Pacer;
@@ -21,7 +23,7 @@ use super::{Length, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "browsing",
-    claim: "Chromium loads pages from two hosts over HTTP/2 with no failed request, in a profiled class",
+    claim: "Chromium's page loads in a profiled class pass the audit, and a planted leak does not",
     tools: &[CHROMIUM, ETHTOOL, NGINX, OPENSSL, TCPDUMP],
     run: |pacer, length| Scratch::with(|scratch| run(pacer, scratch, length)),
 };
@@ -46,22 +48,18 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     let mut browser = browse(&[])?;
     let recorder = recipe.start(&link.server, "--record")?;
     let client = recipe.start(&link.client, "connect")?;
-    for page in shuffled(&PAGES, if length == Length::Full { 10 } else { 1 }) {
+    for page in shuffled(&PAGES, if length == Length::Full { 10 } else { 3 }) {
         site.load(&mut browser, page)?;
         thread::sleep(PAUSE);
     }
     drop((client, recorder));
     let figures = recipe.run(&link.server, "profile")?;
-    let classes = fs::read_to_string(recipe.dir.join("classes.toml"))?;
-    ensure!(classes.contains("\nlease = "), "pacer profile wrote no lease:\n{classes}");
+    let lease = double_lease(&recipe.dir.join("classes.toml"))?;
 
     let server = recipe.start(&link.server, "--classes classes.toml")?;
     let client = recipe.start(&link.client, "connect")?;
     for page in &PAGES {
         site.load(&mut browser, page)?;
-    }
-    if length == Length::Short {
-        return Ok(Vec::new());
     }
 
     println!("{figures}");
@@ -69,14 +67,28 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
         let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
         site.load(browser, &PAGES[0])?;
         sampler.wait_for_quiet()?;
-        let loads = shuffled(&PAGES, 20)
-            .into_iter()
-            .map(|page| sampler.sample(page.name, || site.load(browser, page)));
-        let times = loads.collect::<Result<Vec<_>>>()?;
-        let samples = sampler.finish()?;
-        Ok((median(times), samples.bytes, samples.audit(pacer)?))
+        let rounds = if length == Length::Full { 100 } else { 20 };
+        let mut times = Vec::new();
+        for (page, is_planted) in shuffled_with_plants(&PAGES, rounds) {
+            let load = || {
+                // The planted leak is a page that loads again when its lease has lapsed.
+                if is_planted {
+                    let start = Instant::now();
+                    site.load(browser, page)?;
+                    thread::sleep((lease + GAP).saturating_sub(start.elapsed()));
+                }
+                site.load(browser, page)
+            };
+            times.push(sampler.sample(if is_planted { PLANTED } else { page.name }, load)?);
+        }
+        let (samples, labels) = (sampler.finish()?, PAGES.each_ref().map(|page| page.name));
+        Ok((median(times), samples.bytes, samples.audit_beside_plant(pacer, &labels)?))
     };
     let shaped = measure(&mut browser, server.address.port())?;
+    if length == Length::Short {
+        println!("   {}", shaped.2);
+        return shaped.2.expect("the page loads", "pass").and(Ok(Vec::new()));
+    }
     let leaks = Leaks::of([&server, &client])?;
     drop((browser, client, server));
     let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
@@ -89,4 +101,16 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
         leaks,
         audit: Some(Accuracy::judge("pages", &plain.2, &shaped.2)?),
     }])
+}
+
+/// The one step of the recipe that is no command. Returns the new lease.
+fn double_lease(file: &Path) -> Result<Duration> {
+    let classes = fs::read_to_string(file)?;
+    let parts =
+        classes.split_once("\nlease = \"").and_then(|(before, rest)| Some((before, rest.split_once('"')?)));
+    let (before, (lease, after)) =
+        parts.with_context(|| format!("pacer profile wrote no lease:\n{classes}"))?;
+    let lease = 2 * Duration::from_nanos(units::duration(lease).context("the lease is no time")?);
+    fs::write(file, format!("{before}\nlease = \"{}us\"{after}", lease.as_micros()))?;
+    Ok(lease)
 }

@@ -1,14 +1,13 @@
 //! nginx in front of memcached, with both hops shaped: figure 4 of the paper.
 
+use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 use pacer_build::tools::{MEMCACHED, NGINX, TCPDUMP};
-use pacer_rig::audit::{Audit, Sampler, shuffled};
-use pacer_rig::capture::Capture;
+use pacer_rig::audit::{Audit, PLANTED, Sampler, shuffled_with_plants};
 use pacer_rig::http::Page;
 use pacer_rig::netns::{Link, Namespace};
 use pacer_rig::nginx::{Nginx, Scheme};
@@ -16,17 +15,15 @@ use pacer_rig::pacer::Pacer;
 use pacer_rig::process::Process;
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
-use pacer_rig::shape::Shape;
 use pacer_rig::stats::median;
 use pacer_rig::tcp::Server;
-use pacer_rig::wire::{Observer, Packet};
 
 use super::row::{Accuracy, Leaks, Pair};
 use super::{Length, Row, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "tiers",
-    claim: "a cache hit and a miss have one shape on both hops",
+    claim: "a cache hit and a miss pass the audit on both hops, and a planted leak does not",
     tools: &[MEMCACHED, NGINX, TCPDUMP],
     run,
 };
@@ -72,11 +69,13 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         let client = recipe.start(&site.link.client, "connect 192.0.2.1")?;
         let calls = recipe.start(front, "shop-calls")?;
         [&client, &calls].into_iter().try_for_each(|end| end.wait_for_tunnel(1))?;
-        site.compare_shapes(client.address)?;
 
-        let mut rows = Vec::new();
+        let (mut rows, shaped) = (Vec::new(), site.measure(client.address, [7443, 7443], length)?);
+        for (name, (_, audit)) in ["the outer hop", "the inner hop"].into_iter().zip(&shaped.hops) {
+            println!("   {name}: {audit}");
+            audit.expect(name, "pass")?;
+        }
         if let Some(plain) = plain {
-            let shaped = site.measure(client.address, [7443, 7443])?;
             let leaks = Leaks::of([&client, &serve, &calls, &back])?;
             for (hop, name) in ["outer", "inner"].into_iter().enumerate() {
                 let [(plain_bytes, plain_audit), (bytes, audit)] = [&plain.hops[hop], &shaped.hops[hop]];
@@ -121,28 +120,6 @@ impl<'a> Site<'a> {
         page.fetch_at(path, stream).map(|()| start.elapsed())
     }
 
-    fn compare_shapes(&self, front: SocketAddr) -> Result<()> {
-        let start = |device, server| Capture::start(self.scratch, &self.link.server, device, server);
-        let captures = [start(Link::DEVICE, Link::SERVER_V4)?, start(INNER, BACK)?];
-        let mut shapes = [[(); 2]; 2].map(|hop| hop.map(|()| Vec::new()));
-        for round in 0..10 {
-            let before = captures.each_ref().map(|capture| capture.packets().map(|packets| packets.len()));
-            self.fetch(front, &REQUESTS[round % 2])?;
-            thread::sleep(GAP);
-            for ((capture, before), shapes) in captures.iter().zip(before).zip(&mut shapes) {
-                let packets: Vec<Packet> = capture.packets()?.split_off(before?);
-                shapes[round % 2].push(Shape::of_cells(&packets));
-            }
-        }
-        for (name, [hits, misses]) in ["outer", "inner"].into_iter().zip(shapes) {
-            let (hit, miss) = (Shape::least_delayed(&hits), Shape::least_delayed(&misses));
-            // Less than the work that a miss takes.
-            let largest = hit.compare(&miss, RENDERED.work * 3 / 4)?;
-            println!("   {name} hop: {:?} cells up and down for both, within {largest:.1?}", hit.counts());
-        }
-        Ok(())
-    }
-
     /// The same requests, with a plain TCP relay at each end of each hop.
     fn unshaped(&self) -> Result<Measurement> {
         let (outer, inner) = (SocketAddr::new(Link::SERVER_V4, 80), SocketAddr::new(BACK, 11212));
@@ -151,20 +128,31 @@ impl<'a> Site<'a> {
             relay(&self.link.server, CACHE, inner)?,
             relay(&self.back, inner, CACHE)?,
         ];
-        self.measure(outer, [outer.port(), inner.port()])
+        self.measure(outer, [outer.port(), inner.port()], Length::Short)
     }
 
-    fn measure(&self, front: SocketAddr, ports: [u16; 2]) -> Result<Measurement> {
+    fn measure(&self, front: SocketAddr, ports: [u16; 2], length: Length) -> Result<Measurement> {
         let start = |device, port| Sampler::start(self.scratch, &self.link.server, device, port, GAP);
         let (mut outer, mut inner) = (start(Link::DEVICE, ports[0])?, start(INNER, ports[1])?);
-        let mut times = Vec::new();
-        for request in shuffled(&REQUESTS, 50) {
-            let label = request.0.trim_start_matches("/pages/");
-            times.push(inner.sample(label, || outer.sample(label, || self.fetch(front, request)))?);
+        let (mut times, mut failures) = (Vec::new(), Vec::new());
+        let label = |request: &(&'static str, Page)| request.0.trim_start_matches("/pages/");
+        for (request, is_planted) in
+            shuffled_with_plants(&REQUESTS, if length == Length::Full { 500 } else { 50 })
+        {
+            // The planted leak is a client that asks again.
+            let fetch =
+                || (0..=u8::from(is_planted)).try_fold(Duration::ZERO, |_, _| self.fetch(front, request));
+            let label = if is_planted { PLANTED } else { label(request) };
+            // A stall can make a call late. That must not show on the wire, so the fetch is judged with the rest.
+            match inner.sample(label, || outer.sample(label, || Ok(fetch())))? {
+                Ok(time) => times.push(time),
+                Err(error) => failures.push(error),
+            }
         }
+        ensure!(20 * failures.len() <= times.len(), "{} fetches failed: {:#}", failures.len(), failures[0]);
         let audit = |sampler: Sampler| -> Result<_> {
             let samples = sampler.finish()?;
-            Ok((samples.bytes, samples.audit(self.pacer)?))
+            Ok((samples.bytes, samples.audit_beside_plant(self.pacer, &REQUESTS.each_ref().map(label))?))
         };
         Ok(Measurement { latency: median(times), hops: [audit(outer)?, audit(inner)?] })
     }

@@ -33,6 +33,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("VM: a tenant that corrupts its region is cut off alone", tenants::corruption),
     ("VM: a tenant joins a running VM", tenants::added_live),
     ("VM: tenants are added and removed live, and outlast a drain", tenants::administered),
+    ("VM: a guest cannot free its region's pages", tenants::pages_stay),
     ("VM: no key is in a log, a status or a command line", tenants::keys_stay_private),
     ("VM: a tap device carries IPv4, IPv6 and ping", network::tap),
 ];

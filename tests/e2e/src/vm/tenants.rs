@@ -3,7 +3,6 @@
 use std::fs::{self, File};
 use std::net::UdpSocket;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
@@ -16,6 +15,7 @@ use pacer_rig::provider::{Provider, free_udp_port};
 use pacer_rig::tcp::ANY_PORT;
 
 use super::{BulkTenant, Host, Timing, WebTenant};
+use crate::leaks::free_pages;
 
 /// The header, the rings' indices and the first commands.
 const FRONT: usize = 64 << 10;
@@ -25,6 +25,8 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
     let addresses = [config.forwarded_tenant("alice")?, config.forwarded_tenant("mallory")?];
     let provider = host.start(&config)?;
     let alice = WebTenant::start(host, &provider, "alice", addresses[0])?;
+    // Once a guest has had the region, it cannot be opened by name.
+    let region = File::options().write(true).open(provider.region("mallory"))?;
     let mallory = BulkTenant::start(host, &provider, "mallory", addresses[1])?;
     let transfer = mallory.transfer(BulkTenant::ENDLESS)?;
     alice.one_shape().context("beside a busy tenant")?;
@@ -33,7 +35,7 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
 
     // A running guest would attach again at once, and so clear the fault.
     process::signal(mallory.server.process.id(), Signal::SIGSTOP)?;
-    let outcome = while_corrupting(&provider.region("mallory"), || {
+    let outcome = while_corrupting(region, || {
         let fault = || Ok(provider.admin.tenant("mallory")?["fault"].as_str().map(str::to_owned));
         println!("   mallory: {}", wait_for("mallory to be cut off", fault)?);
         let sent = provider.admin.traffic("mallory", "cells_sent")?;
@@ -47,9 +49,8 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
     undisturbed(&provider, "alice")
 }
 
-/// Fills `region` with random bytes, and its front again and again while `action` runs.
-fn while_corrupting(region: &Path, action: impl FnOnce() -> Result<()>) -> Result<()> {
-    let file = File::options().write(true).open(region)?;
+/// Fills a region with random bytes, and its front again and again while `action` runs.
+fn while_corrupting(file: File, action: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut garbage = vec![0; file.metadata()?.len().try_into()?];
     let (running, stopped) = mpsc::channel::<()>();
     let writer = thread::spawn(move || {
@@ -128,6 +129,20 @@ pub(super) fn administered(host: &Host) -> Result<()> {
     ensure!(provider.admin.tenant("bob")?.is_null(), "bob is back");
     alice.client.wait_for_tunnel(2)?;
     page.fetch(alice.open()?).context("after the restart").map(drop)
+}
+
+pub(super) fn pages_stay(host: &Host) -> Result<()> {
+    let mut config = host.config();
+    let address = config.forwarded_tenant("alice")?;
+    let mut provider = host.start(&config)?;
+    let region = File::options().write(true).open(provider.region("alice"))?.into();
+    ensure!(free_pages(&region).is_ok(), "the control: a region that no guest has had is not protected");
+    let alice = WebTenant::start(host, &provider, "alice", address)?;
+    ensure!(free_pages(&region).is_err(), "a guest may free its region's pages");
+    process::signal(provider.admin.shaper_pid()?, Signal::SIGKILL)?;
+    provider.wait_until_ready(2)?;
+    ensure!(free_pages(&region).is_err(), "a guest may free its region's pages after the VM's restart");
+    alice.client.wait_for_tunnel(2)
 }
 
 pub(super) fn keys_stay_private(host: &Host) -> Result<()> {

@@ -7,33 +7,36 @@
 use fastrand::Rng;
 
 /// Consecutive times under one condition, in nanoseconds.
-pub(super) type Block = Vec<i64>;
+pub type Block = Vec<i64>;
 
 /// A p-value up to this counts as a difference.
-pub(super) const LEVEL: f64 = 0.001;
+pub const LEVEL: f64 = 0.001;
 const SWAPS: usize = 4999;
 /// Times are counted in at most this many bins, cut at the quantiles of both samples together.
 const BINS: usize = 64;
 
+/// How the times under two conditions differ.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Comparison {
+pub struct Comparison {
     /// In both together.
-    pub(super) samples: usize,
-    pub(super) median: i64,
+    pub samples: usize,
+    /// Of both together.
+    pub median: i64,
     /// The second's mean less the first's, with times clamped to the 1st and 99th percentiles.
-    pub(super) shift: f64,
+    pub shift: f64,
     /// Of the Kolmogorov-Smirnov statistic, which sees a shift best.
-    pub(super) ks_p: f64,
+    pub ks_p: f64,
     /// The total variation distance over the bins, which also sees a change of fine structure.
-    pub(super) distance: f64,
+    pub distance: f64,
     /// The distance that 99% of the swaps stay within.
-    pub(super) chance: f64,
-    pub(super) distance_p: f64,
+    pub chance: f64,
+    /// Of the distance.
+    pub distance_p: f64,
 }
 
 impl Comparison {
     /// `a[i]` and `b[i]` are from one round. Returns `None` if either has no samples.
-    pub(super) fn new(a: &[Block], b: &[Block], rng: &mut Rng) -> Option<Self> {
+    pub fn new(a: &[Block], b: &[Block], rng: &mut Rng) -> Option<Self> {
         if [a, b].iter().any(|blocks| blocks.iter().all(Vec::is_empty)) {
             return None;
         }
@@ -68,13 +71,43 @@ impl Comparison {
         })
     }
 
-    pub(super) fn differs(&self) -> bool {
+    /// Whether either p-value is at most [`LEVEL`].
+    pub fn differs(&self) -> bool {
         self.ks_p.min(self.distance_p) <= LEVEL
     }
 }
 
+/// Prints the title and the column names of a table of comparisons.
+pub fn heading(title: &str) {
+    println!("\n{title}");
+    println!(
+        "{:<17}{:<18}{:>8}{:>10}{:>9}{:>8}{:>8}{:>8}{:>8}",
+        "", "secrets", "samples", "median ns", "shift ns", "KS p", "TV", "chance", "TV p"
+    );
+}
+
+/// Makes a comparison, and prints it as a row of that table.
+pub fn row(treatment: &str, secrets: &str, a: &[Block], b: &[Block], rng: &mut Rng) -> Option<Comparison> {
+    let Some(found) = Comparison::new(a, b, rng) else {
+        println!("{treatment:<17}{secrets:<18}no samples");
+        return None;
+    };
+    let Comparison { samples, median, shift, ks_p, distance, chance, distance_p } = found;
+    println!(
+        "{treatment:<17}{secrets:<18}{samples:>8}{median:>10}{shift:>+9.1}{ks_p:>8.4}{distance:>8.4}{chance:>8.4}\
+         {distance_p:>8.4}{}",
+        verdict(found.differs())
+    );
+    Some(found)
+}
+
+/// What ends a row.
+pub fn verdict(differs: bool) -> &'static str {
+    if differs { "  differs" } else { "" }
+}
+
 /// The p-value of the difference between two totals, given each round's counts.
-pub(super) fn counts(a: &[i32], b: &[i32], rng: &mut Rng) -> f64 {
+pub fn counts(a: &[i32], b: &[i32], rng: &mut Rng) -> f64 {
     let rounds: Vec<_> = a.iter().zip(b).map(|(&a, &b)| [[a], [b]]).collect();
     let gap = |[[a], [b]]: [[i32; 1]; 2]| f64::from(a.abs_diff(b));
     let null: Vec<_> = (0..SWAPS).map(|_| gap(totals(&rounds, || rng.bool()))).collect();
