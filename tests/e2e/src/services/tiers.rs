@@ -128,7 +128,7 @@ impl<'a> Site<'a> {
             relay(&self.link.server, CACHE, inner)?,
             relay(&self.back, inner, CACHE)?,
         ];
-        self.measure(outer, [outer.port(), inner.port()], Length::Short)
+        self.measure(outer, [outer.port(), inner.port()], Length::Full)
     }
 
     fn measure(&self, front: SocketAddr, ports: [u16; 2], length: Length) -> Result<Measurement> {
