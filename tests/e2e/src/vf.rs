@@ -109,6 +109,10 @@ fn through_a_vf(pacer: &Pacer, scratch: &Scratch, image: &Path, qemu: &Qemu, ker
     drop(bulk);
     let wire = UdpRelay::start(address, 0.0)?;
     let client = connect(wire.address, "default")?;
+    // An exchange runs other code than a steady class does.
+    for page in Timing::NESTED.pages() {
+        wait_until("a first exchange", || Ok(page.fetch(TcpStream::connect(client.address)?).is_ok()))?;
+    }
     emulated::one_shape(Timing::NESTED, &wire, || Ok(TcpStream::connect(client.address)?))?;
 
     let status: Value =
