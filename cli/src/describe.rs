@@ -2,20 +2,32 @@
 
 use pacer_abi::{Class, Exchange, Nanos, Schedule, Steady};
 use pacer_core::cell_capacity;
-use pacer_engine::{DEFAULT_CELL_SIZE, payload_size};
+use pacer_engine::{Config, DEFAULT_CELL_SIZE, payload_size};
 
 const SECOND: f64 = 1e9;
 
 /// What a class carries and what it costs, for cells with `payload` bytes of plaintext.
 ///
-/// Data use counts UDP payload, before losses, notes and IP headers.
-pub(crate) fn class(class: &Class, payload: usize) -> String {
+/// Data use counts UDP payload, before losses, notes and IP headers. If the settings of the server's shaper are known,
+/// the figures allow for its `batch_limit`.
+pub(crate) fn class(class: &Class, payload: usize, shaper: Option<&Config>) -> String {
     let cell = Cell { capacity: cell_capacity(payload) as f64, wire_size: cell_size(payload) as f64 };
-    let figures = match &class.schedule {
-        Schedule::Exchange(schedule) => exchange(schedule, &cell),
-        Schedule::Steady(schedule) => steady(schedule, &cell),
+    let least = shaper.map_or(0, |shaper| shaper.epoch.div_ceil(shaper.batch_limit as u64));
+    let (Schedule::Exchange(Exchange { spacing: own, .. }) | Schedule::Steady(Steady { spacing: own, .. })) =
+        class.schedule;
+    let spacing = own.max(least);
+    let figures = match class.schedule {
+        Schedule::Exchange(schedule) => exchange(&Exchange { spacing, ..schedule }, &cell),
+        Schedule::Steady(schedule) => steady(&Steady { spacing, ..schedule }, &cell),
     };
-    format!("class {}: {figures}", class.name.as_str())
+    let limit = match shaper {
+        Some(_) if spacing > own => "; `batch_limit` holds it below its `spacing`",
+        None if own < Config::default().epoch / Config::default().batch_limit as u64 => {
+            "; that is if the server has raised its `batch_limit`"
+        }
+        _ => "",
+    };
+    format!("class {}: {figures}{limit}", class.name.as_str())
 }
 
 /// The size on the wire of a cell with `payload` bytes of plaintext.
@@ -98,7 +110,11 @@ mod tests {
     use super::*;
 
     fn describe(schedule: Schedule) -> String {
-        class(&Class { name: Name::DEFAULT, schedule }, payload_size(DEFAULT_CELL_SIZE))
+        class(
+            &Class { name: Name::DEFAULT, schedule },
+            payload_size(DEFAULT_CELL_SIZE),
+            Some(&Config::default()),
+        )
     }
 
     #[test]
@@ -119,6 +135,12 @@ mod tests {
             "class default: steady; capacity unlimited; duration 2 s a lease; \
              top speed 18.6 Mbit/s down and 928 kbit/s up; data use 5.17 MB per lease"
         );
+    }
+
+    #[test]
+    fn the_top_speed_is_no_more_than_full_batches_carry() {
+        let text = describe(Schedule::Exchange(Exchange::new(0, 100, 400)));
+        assert!(text.contains("top speed 4.75 Gbit/s") && text.contains("`batch_limit`"), "{text}");
     }
 
     #[test]

@@ -9,19 +9,22 @@ use pacer_abi::MAX_KEYS;
 use pacer_proxy::listener_keys;
 use pacer_user::{Key, key};
 
-const MAX_CLIENTS: usize = MAX_KEYS / 2;
+const MAX_CLIENTS: usize = MAX_KEYS / KEYS_PER_CLIENT as usize;
 /// More stack than reading a key uses.
 const KEY_STACK: usize = 64 << 10;
 
-/// Reads key files and directories of them, and returns the [`listener_keys`] of each client.
-pub(crate) fn load(paths: &[PathBuf]) -> Result<Vec<Key>> {
+/// The keys of one client.
+pub(crate) const KEYS_PER_CLIENT: u32 = 2;
+
+/// Reads key files and directories of them. Returns the [`listener_keys`] of each client, and the file of each of those.
+pub(crate) fn load(paths: &[PathBuf]) -> Result<(Vec<Key>, Vec<String>)> {
     let keys = read(paths);
     zeroize::zeroize_stack::<KEY_STACK>();
     keys
 }
 
 #[inline(never)] // Keeps its copies of keys in the part of the stack that `load` wipes.
-fn read(paths: &[PathBuf]) -> Result<Vec<Key>> {
+fn read(paths: &[PathBuf]) -> Result<(Vec<Key>, Vec<String>)> {
     let files = files(paths)?;
     ensure!(files.len() <= MAX_CLIENTS, "--key names {} keys, and the limit is {MAX_CLIENTS}", files.len());
 
@@ -33,12 +36,13 @@ fn read(paths: &[PathBuf]) -> Result<Vec<Key>> {
         }
         keys.extend(listener_keys(&key));
     }
-    Ok(keys)
+    let names = files.iter().flat_map(|file| vec![file.display().to_string(); KEYS_PER_CLIENT as usize]);
+    Ok((keys, names.collect()))
 }
 
 /// How many clients hold the keys that [`load`] gave.
 pub(crate) fn client_count(keys: &[Key]) -> usize {
-    keys.len() / 2
+    keys.len() / KEYS_PER_CLIENT as usize
 }
 
 /// The key files that `--key` names.

@@ -7,6 +7,7 @@ mod doctor;
 mod init;
 mod keys;
 mod libvirt;
+mod log;
 mod manual;
 mod output;
 mod proxy_args;
@@ -22,7 +23,6 @@ mod uplink;
 mod usage;
 
 use std::alloc::System;
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -96,14 +96,19 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     let level =
         if matches!(&cli.command, Command::Connect(args) if args.stdio) { Level::WARN } else { Level::INFO };
-    tracing_subscriber::fmt()
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .with_target(false)
-        .with_max_level(if cli.verbose { Level::DEBUG } else { level })
-        .log_internal_errors(false)
-        .init();
-    run(cli.command).unwrap_or_else(|error| {
+    let level = if cli.verbose { Level::DEBUG } else { level };
+    let log = match cli.command {
+        Command::Serve(_) | Command::Connect(_) | Command::Shaper(_) | Command::HostedShaper => {
+            Some(log::start_for_service(level))
+        }
+        _ => {
+            log::start(level);
+            None
+        }
+    };
+    let result = run(cli.command);
+    drop(log);
+    result.unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
     })

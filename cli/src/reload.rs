@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use pacer_config::text::read_text;
+use pacer_engine::Config as EngineConfig;
 use pacer_proxy::Http;
-use pacer_user::{Class, Config, Key, Listener, Name, ShaperConfig};
+use pacer_user::{Class, Config, Key, Listener, Name, Policy, ShaperConfig};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
@@ -24,23 +26,32 @@ pub(crate) struct Files {
 /// What the files hold.
 pub(crate) struct Contents {
     pub config: Config,
+    pub policy: Policy,
     pub keys: Vec<Key>,
+    /// What the log calls the holder of each key.
+    pub names: Vec<String>,
     pub http: Option<Http>,
 }
 
 impl Files {
     pub(crate) fn read(&self) -> Result<Contents> {
-        let config = Config::load(&self.classes)?;
-        let keys = keys::load(&self.keys)?;
+        let (config, mut policy) = Config::parse_with_policy(&read_text(&self.classes)?, &self.classes)?;
+        policy.keys_per_client = keys::KEYS_PER_CLIENT;
+        let (keys, names) = keys::load(&self.keys)?;
         let http = self.http.load(&config.classes, &self.classes)?;
-        Ok(Contents { config, keys, http })
+        Ok(Contents { config, policy, keys, names, http })
     }
 }
 
 /// Logs the classes on offer, except those already in `before`.
-pub(crate) fn log_classes(classes: &[Class], before: &[Class], payload: usize) {
+pub(crate) fn log_classes(
+    classes: &[Class],
+    before: &[Class],
+    payload: usize,
+    shaper: Option<&EngineConfig>,
+) {
     for class in classes.iter().filter(|class| !before.contains(class)) {
-        info!("{}", describe::class(class, payload));
+        info!("{}", describe::class(class, payload, shaper));
     }
     if classes.iter().all(|class| class.name != Name::DEFAULT) {
         warn!("no class is named `default`, so each client must name one with --class");
@@ -55,6 +66,8 @@ pub(crate) struct Reloader<'a> {
     /// The classes in force, and the `[shaper]` table as it was at the start.
     pub config: Config,
     pub payload: usize,
+    /// The settings of its shaper, unless that is a provider's.
+    pub shaper: Option<EngineConfig>,
     pub is_recording: bool,
 }
 
@@ -80,18 +93,20 @@ impl Reloader<'_> {
     async fn reload(&mut self) -> Result<String> {
         // This thread hands cells to the shaper, so it must not wait for a disk.
         let files = Arc::clone(&self.files);
-        let Contents { config: Config { classes, shaper }, keys, http } =
+        let Contents { config: Config { classes, shaper }, policy, keys, names, http } =
             spawn_blocking(move || files.read()).await??;
         let file = self.files.classes.display();
         ensure!(
             !self.is_recording || classes == self.config.classes,
             "the log of --record describes the classes as they were; undo the change to {file}, or restart"
         );
-        self.listener.reconfigure(&classes, &keys).await.with_context(|| format!("cannot serve {file}"))?;
+        let applied = self.listener.reconfigure_with(&classes, &keys, policy).await;
+        applied.with_context(|| format!("cannot serve {file}"))?;
+        self.listener.name_keys(names)?;
         if let Some((current, next)) = self.http.zip(http) {
             current.replace(next);
         }
-        log_classes(&classes, &self.config.classes, self.payload);
+        log_classes(&classes, &self.config.classes, self.payload, self.shaper.as_ref());
         self.config.classes = classes;
         Ok(self.summary(keys::client_count(&keys), &shaper))
     }

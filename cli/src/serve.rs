@@ -38,7 +38,7 @@ pub(crate) struct Args {
     /// A client's key, from `pacer keygen`, or a directory of *.key files; repeat it for more
     #[arg(long = "key", value_name = "FILE|DIR", required = true)]
     pub keys: Vec<PathBuf>,
-    /// The classes on offer and the shaper's settings, in TOML
+    /// The classes on offer, the clients' shares and the shaper's settings, in TOML
     #[arg(long, value_name = "FILE")]
     pub classes: PathBuf,
     /// Log each request and response to this new file, for `pacer profile`; the log holds what Pacer hides
@@ -56,7 +56,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
-    let Contents { config, keys, http } = files.read()?;
+    let Contents { config, policy, keys, names, http } = files.read()?;
     ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
     let hold = args.hold.build(&config.classes, files.http.is_http())?;
     let allowed = AllowList::new(&args.allow).await?;
@@ -67,8 +67,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if args.listen.is_none() && config.shaper != ShaperConfig::server() {
         warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
     }
+    let shaper = args.listen.is_some().then_some(config.shaper.settings.engine);
     let (mut uplink, listener) = match (&args.device, args.listen, args.shaper) {
-        (Some(device), ..) => (None, Listener::device(device, &config.classes, &keys).await),
+        (Some(device), ..) => (None, Listener::device_with(device, &config.classes, &keys, policy).await),
         (None, listen, socket) => {
             let source = match listen {
                 Some(listen) => {
@@ -77,21 +78,22 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 None => Source::Provider(socket.context("give --listen, --shaper or --device")?),
             };
             let (uplink, attachment) = Uplink::open(source).await?;
-            (Some(uplink), Listener::attach(attachment, &config.classes, &keys).await)
+            (Some(uplink), Listener::attach_with(attachment, &config.classes, &keys, policy).await)
         }
     };
     let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
     drop(keys);
+    listener.name_keys(names)?;
     let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
     let record = |path| Recorder::start(path, &listener, &config.classes, payload);
     let recorder = args.record.as_deref().map(record).transpose()?;
-    reload::log_classes(&config.classes, &[], payload);
+    reload::log_classes(&config.classes, &[], payload, shaper.as_ref());
     let endpoint =
         args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
     crate::output::print(&format!("listening on {endpoint}\n"))?;
 
     let (http, is_recording) = (proxy.http(), recorder.is_some());
-    let reloader = Reloader { files, listener: &listener, http, config, payload, is_recording };
+    let reloader = Reloader { files, listener: &listener, http, config, payload, shaper, is_recording };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
     loop {

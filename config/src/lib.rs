@@ -8,6 +8,7 @@ mod classes_file;
 mod error;
 pub mod key;
 mod map;
+mod policy;
 #[cfg(feature = "hosted")]
 mod shaper;
 pub mod table;
@@ -15,8 +16,9 @@ pub mod text;
 pub mod units;
 
 pub use class_writer::classes_toml;
-pub use classes_file::load_classes;
+pub use classes_file::{load_classes, load_policy};
 pub use error::FileError;
 pub use map::Map;
+pub use policy::queue_toml;
 #[cfg(feature = "hosted")]
 pub use shaper::{Config, ShaperConfig};

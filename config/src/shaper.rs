@@ -4,7 +4,7 @@ use std::io;
 use std::net::UdpSocket;
 use std::path::Path;
 
-use pacer_abi::{Class, Geometry};
+use pacer_abi::{Class, Geometry, Policy};
 use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
 use pacer_hosted::{Attachment, Settings, Shaper};
 use serde::{Deserialize, Serialize};
@@ -30,9 +30,14 @@ impl Config {
 
     /// Reads the text of a classes file. Errors call it `path`.
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self::parse_with_policy(text, path)?.0)
+    }
+
+    /// Like [`parse`](Self::parse), and also returns what the tables `[queue]` and `[client]` say.
+    pub fn parse_with_policy(text: &str, path: impl AsRef<Path>) -> Result<(Self, Policy)> {
         let (source, mut shaper) = (Source { path: path.as_ref(), text }, ShaperConfig::server());
-        let classes = classes_file::parse(source, |entry| shaper.read(entry))?;
-        Ok(Self { classes: classes_file::require_class(source, classes)?, shaper })
+        let (classes, policy) = classes_file::parse(source, |entry| shaper.read(entry))?;
+        Ok((Self { classes: classes_file::require_class(source, classes)?, shaper }, policy))
     }
 }
 
@@ -54,15 +59,19 @@ pub struct ShaperConfig {
 }
 
 impl ShaperConfig {
-    /// The defaults for a server.
+    /// The defaults for a server that has its shaper to itself.
     pub fn server() -> Self {
+        Self { tunnels: 16_384, cells: 32_768, ..Self::provider() }
+    }
+
+    /// The defaults for each of a provider's tenants.
+    pub fn provider() -> Self {
         Self::new(Settings::server(), false)
     }
 
-    /// The defaults for a client. It has one tunnel, and buffers that fit the largest cell, so it
-    /// keeps fewer of them.
+    /// The defaults for a client. It has one tunnel, and sends far less than a server.
     pub fn client() -> Self {
-        Self { tunnels: 4, lanes: 256, cells: 4096, ..Self::new(Settings::client(), true) }
+        Self { tunnels: 4, lanes: 128, depth: 1024, cells: 2048, ..Self::new(Settings::client(), true) }
     }
 
     /// Reads a file's `[shaper]` table over a client's defaults. Classes in it are checked but not
@@ -127,8 +136,8 @@ impl ShaperConfig {
         table.finish("in [shaper]")?;
 
         self.settings.validate().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
-        self.geometry().words().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
-        Ok(())
+        let words = self.geometry().words().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
+        pacer_hosted::check_region_size(words).map_err(|error| entry.error(format!("[shaper]: {error}")))
     }
 }
 

@@ -79,6 +79,18 @@ struct pacer_configuration {
 	__u64 key_count;
 };
 
+/* A share of 0 is dynamic: a client may take until it holds as much as is left free. */
+struct pacer_policy {
+	__u64 per_response;
+	__u64 per_cell;
+	__u64 keys_per_client;	/* each run of this many keys is one client's */
+	__u64 flows;
+	__u64 lanes;
+	__u64 tunnels;
+	__u64 memory;
+	__u64 reserved;
+};
+
 struct pacer_dial {
 	struct pacer_address server;
 	struct pacer_key key;
@@ -151,6 +163,24 @@ struct pacer_counters {
 	} ledger[16];
 };
 
+#define PACER_LIMIT_TUNNELS 0
+#define PACER_LIMIT_CLIENT_TUNNELS 1
+#define PACER_LIMIT_LANES 2
+#define PACER_LIMIT_CLIENT_LANES 3
+#define PACER_LIMIT_FLOWS 4
+#define PACER_LIMIT_CLIENT_FLOWS 5
+#define PACER_LIMIT_MEMORY 6
+#define PACER_LIMIT_CLIENT_MEMORY 7
+#define PACER_LIMIT_WAIT 8
+
+struct pacer_refusals {
+	struct {
+		__u64 count;
+		__u64 key;	/* of the last one, as in struct pacer_tunnel */
+		struct pacer_address peer;
+	} limit[16];
+};
+
 #define PACER_NOTICE_ATTACHED 1
 #define PACER_NOTICE_DETACHED 2		/* code, and a detail in first */
 #define PACER_NOTICE_TUNNEL_UP 3	/* tunnel */
@@ -211,5 +241,7 @@ struct pacer_records {
 #define PACER_TRACE _IOW(PACER_MAGIC, 15, __u64)
 #define PACER_READ_TRACE _IOW(PACER_MAGIC, 16, struct pacer_records)
 #define PACER_LEASE_GRID _IOW(PACER_MAGIC, 17, __u64)
+#define PACER_POLICY _IOW(PACER_MAGIC, 18, struct pacer_policy)
+#define PACER_REFUSALS _IOR(PACER_MAGIC, 19, struct pacer_refusals)
 
 #endif

@@ -12,7 +12,7 @@ use kernel::{
 };
 use pacer_abi::{
     ioctl::{self as abi, flag, Dial, Request},
-    Class, Key, Name, MAX_CLASSES, MAX_KEYS, VERSION,
+    Class, Key, Name, Policy, MAX_CLASSES, MAX_KEYS, VERSION,
 };
 use pacer_core::{report, Error as Failure, FlowId};
 
@@ -81,6 +81,8 @@ impl Descriptor {
             abi::NOTICE.0,
             abi::TRACE.0,
             abi::READ_TRACE.0,
+            abi::POLICY.0,
+            abi::REFUSALS.0,
         ];
         if privileged.contains(&command) && !glue::is_net_admin() {
             return Err(EPERM);
@@ -91,6 +93,8 @@ impl Descriptor {
             c if c == abi::READ_TRACE.0 => return self.read_trace(&argument),
             c if c == abi::INFO.0 => argument.write(abi::INFO, &self.device.inspect(info)?),
             c if c == abi::CONFIGURE.0 => self.configure(&argument),
+            c if c == abi::POLICY.0 => self.policy(&argument),
+            c if c == abi::REFUSALS.0 => self.refusals(&argument),
             c if c == abi::LISTEN.0 => self.take_role(listen),
             c if c == abi::DIAL.0 => self.dial(&argument),
             c if c == abi::LEASE_GRID.0 => self.lease_grid(&argument),
@@ -159,6 +163,21 @@ impl Descriptor {
         )?;
         self.device
             .call(|state| state.guest.configure(&classes, &keys.0).map_err(errno))
+    }
+
+    #[inline(never)]
+    fn policy(&self, argument: &Argument) -> Result {
+        let policy = Policy::decode(argument.read(abi::POLICY)?).ok_or(EINVAL)?;
+        self.device
+            .call(|state| state.guest.set_policy(policy).map_err(errno))
+    }
+
+    #[inline(never)]
+    fn refusals(&self, argument: &Argument) -> Result {
+        let words = self
+            .device
+            .inspect(|state| state.guest.refusals().encode())?;
+        argument.write(abi::REFUSALS, &words)
     }
 
     #[inline(never)]

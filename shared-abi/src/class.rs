@@ -125,8 +125,8 @@ pub struct Exchange {
     pub indicator_at: Option<Nanos>,
     /// Whether the guest may name this class.
     pub nameable: bool,
-    /// If set, a response that would overrun gets more slots, which shows on the wire. It is a budget in bits:
-    /// once the tenant's extensions would cost more than this, responses overrun again.
+    /// If set, a response that would overrun gets more slots, which shows on the wire. It is a budget in bits
+    /// for each client, which refills in an hour. While a client's extensions would cost more, its responses overrun.
     pub extend: Option<u32>,
     /// If set, exchanges start when the client, itself a server, receives a request, and not when it writes.
     pub anchored: Option<Calls>,
@@ -142,6 +142,9 @@ pub struct Calls {
 }
 
 impl Exchange {
+    /// The [`extend`](Self::extend) of generated classes: enough for about a dozen late responses in an hour.
+    pub const SMALL_LEAK_BUDGET: u32 = 256;
+
     /// A schedule with the default request: four cells at the same spacing.
     pub const fn new(delay: Nanos, spacing: Nanos, cells: u32) -> Self {
         Self {

@@ -8,11 +8,14 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::layout::{BASELINE, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
+use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD, POLICY};
 use crate::ring::{Consumer, Corrupt, Producer};
 use crate::word::{copy_in, join, split};
-use crate::{Baseline, Command, Event, Fault, Geometry, Handle, Ledger, Traffic, VERSION};
+use crate::{
+    Baseline, Command, Event, Fault, Geometry, Handle, Ledger, NEWEST_VERSION, Nanos, Policy, Report,
+    Traffic, VERSION,
+};
 
 /// Why a guest is not attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +86,16 @@ pub enum Incoming {
     },
 }
 
+/// A record from the ring of events, in any version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "there is no allocator to box an event in")]
+pub enum Received {
+    /// One that version 1 has.
+    Incoming(Incoming),
+    /// One that only version 2 has.
+    Report(Report),
+}
+
 /// How far the shaper has come with a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
@@ -95,6 +108,7 @@ pub struct Progress {
 #[derive(Debug)]
 struct Session {
     layout: Layout,
+    version: u32,
     generation: u64,
     number: u64,
     events: Consumer,
@@ -115,15 +129,31 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         Self { region, session: None }
     }
 
-    /// Ends any session and asks for a new one.
+    /// Ends any session and asks for a new one, in version 1.
     pub fn greet(&mut self) -> Result<Geometry, Trouble> {
+        self.greet_up_to(VERSION)
+    }
+
+    /// Like [`greet`](Self::greet), in the newest version that the shaper serves. Read the session with
+    /// [`receive_any`](Self::receive_any).
+    pub fn greet_newest(&mut self) -> Result<Geometry, Trouble> {
+        self.greet_up_to(NEWEST_VERSION)
+    }
+
+    /// The session's version, or 0 if there is none.
+    pub fn version(&self) -> u32 {
+        self.session.as_ref().map_or(0, |session| session.version)
+    }
+
+    fn greet_up_to(&mut self, highest: u32) -> Result<Geometry, Trouble> {
         self.session = None;
         let generation = self.load(at!(Header, identity.generation));
         if generation == 0 || self.load(at!(Header, identity.magic)) != MAGIC {
             return Err(Trouble::NoShaper);
         }
         let (newest, oldest) = split(self.load(at!(Header, identity.versions)));
-        if !(oldest..=newest).contains(&VERSION) {
+        let version = highest.min(newest);
+        if version < oldest.max(VERSION) {
             return Err(Trouble::Version { oldest, newest });
         }
         let geometry = Geometry::decode(self.load_all(at!(Header, identity.geometry)));
@@ -131,12 +161,13 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         let layout = layout.ok_or(Trouble::Corrupt)?;
 
         for lane in 0..geometry.lanes {
-            for at in [at!(Lane, queued), at!(Lane, repairs), at!(Lane, indicator), at!(Lane, more)] {
+            for at in at!(Lane, queued)..=at!(Lane, standby_cell) {
                 layout.lane_word(&self.region, lane, at).ok_or(Trouble::Corrupt)?.store(0, Relaxed);
             }
         }
         for tunnel in 0..geometry.tunnels {
             layout.mailbox(&self.region, tunnel).ok_or(Trouble::Corrupt)?.0.clear();
+            layout.tunnel_more(&self.region, tunnel).ok_or(Trouble::Corrupt)?.store(0, Relaxed);
         }
         // The last session's shaper may have left keys unread.
         layout
@@ -153,11 +184,11 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         }
         self.store(at!(Header, guest.events), 0);
         self.store(at!(Header, guest.commands), 0);
-        self.store(at!(Header, greeting.version), VERSION.into());
+        self.store(at!(Header, greeting.version), version.into());
         self.store(at!(Header, greeting.proof), number ^ generation);
         self.store(at!(Header, greeting.session), number);
         let (events, commands) = Default::default();
-        self.session = Some(Session { layout, generation, number, events, commands });
+        self.session = Some(Session { layout, version, generation, number, events, commands });
         Ok(geometry)
     }
 
@@ -196,13 +227,28 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         Baseline::decode(self.load_all(BASELINE))
     }
 
+    /// The shaper's time at its last heartbeat, from version 2. It is only good for the age of a [`Report`].
+    pub fn clock(&self) -> Nanos {
+        self.load(CLOCK)
+    }
+
     /// Sends a command, and returns whether there was room for it.
     pub fn send(&mut self, command: &Command) -> bool {
-        let Some(session) = &mut self.session else { return false };
-        let Some(ring) = session.layout.commands(&self.region) else { return false };
         let mut body = Body::default();
         let kind = command.encode(&mut body);
-        let sent = session.commands.push(&ring, kind, body.words(), &[], 0).is_ok();
+        self.push(kind, body.words())
+    }
+
+    /// Gives the next configuration a policy, and returns whether there was room for it. A shaper of version 1 has no
+    /// use for one, and is sent nothing.
+    pub fn send_policy(&mut self, policy: &Policy) -> bool {
+        self.version() == 1 || self.push(POLICY, &policy.encode())
+    }
+
+    fn push(&mut self, kind: u32, words: &[u64]) -> bool {
+        let Some(session) = &mut self.session else { return false };
+        let Some(ring) = session.layout.commands(&self.region) else { return false };
+        let sent = session.commands.push(&ring, kind, words, &[], 0).is_ok();
         session.commands.publish(&ring);
         sent
     }
@@ -216,19 +262,33 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
 
     /// The next event or payload. `buffer` holds the geometry's payload.
     pub fn receive(&mut self, buffer: &mut [u8]) -> Result<Option<Incoming>, Trouble> {
+        match self.receive_any(buffer)? {
+            None => Ok(None),
+            Some(Received::Incoming(incoming)) => Ok(Some(incoming)),
+            Some(Received::Report(_)) => Err(Trouble::Corrupt),
+        }
+    }
+
+    /// Like [`receive`](Self::receive), for a session of any version.
+    #[inline]
+    pub fn receive_any(&mut self, buffer: &mut [u8]) -> Result<Option<Received>, Trouble> {
         let session = self.session.as_mut().ok_or(Trouble::NoShaper)?;
         let ring = session.layout.events(&self.region).ok_or(Corrupt)?;
         let Some(mut record) = session.events.pop(&ring)? else { return Ok(None) };
+        if Report::has_kind(record.kind) {
+            return Ok(Some(Received::Report(Report::decode(record.kind, &mut record).ok_or(Corrupt)?)));
+        }
         if record.kind != PAYLOAD {
             let event = Event::decode(record.kind, &mut record).ok_or(Corrupt)?;
             if matches!(event, Event::TunnelUp(_)) {
                 session.events.wipe(&ring, BODY_WORDS);
             }
-            return Ok(Some(Incoming::Event(event)));
+            return Ok(Some(Received::Incoming(Incoming::Event(event))));
         }
         let (tunnel, lane) = split(record.next().ok_or(Corrupt)?);
         let len = record.rest(buffer).ok_or(Corrupt)?;
-        Ok(Some(Incoming::Payload { tunnel, lane: (lane != NO_INDEX).then_some(lane), len }))
+        let lane = (lane != NO_INDEX).then_some(lane);
+        Ok(Some(Received::Incoming(Incoming::Payload { tunnel, lane, len })))
     }
 
     /// Gives the space of everything received so far back to the shaper.
@@ -249,6 +309,18 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         {
             copy_in(words, payload.as_chunks().0);
             queue.put(lane.serial, position, cell.into());
+        }
+    }
+
+    /// Writes or replaces a lane's *standby cell*, from version 2. It leaves in the last slot if the shaper has by then
+    /// taken exactly `position` cells, and no other is queued.
+    ///
+    /// `cell` is the same buffer throughout the exchange, and `edition` differs each time.
+    pub fn set_standby(&mut self, lane: Handle, position: u32, cell: u32, edition: u16, payload: &[u8]) {
+        self.store_tagged(lane, at!(Lane, standby_cell), cell);
+        if let Some(standby) = self.layout().and_then(|layout| layout.standby(&self.region, lane.index, cell))
+        {
+            standby.post(lane.serial, position << 16 | u32::from(edition), payload.as_chunks().0);
         }
     }
 
@@ -285,6 +357,13 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
     /// Says whether data waits for a lane's next lease or extension.
     pub fn set_more(&mut self, lane: Handle, more: bool) {
         self.store_tagged(lane, at!(Lane, more), more.into());
+    }
+
+    /// Says whether data waits for the next lease of a tunnel that has no lane, from version 2.
+    pub fn set_tunnel_more(&mut self, tunnel: Handle, more: bool) {
+        if let Some(word) = self.layout().and_then(|layout| layout.tunnel_more(&self.region, tunnel.index)) {
+            word.store(join(tunnel.serial, more.into()), Relaxed);
+        }
     }
 
     /// Replaces a tunnel's memo.

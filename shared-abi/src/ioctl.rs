@@ -7,7 +7,7 @@ use core::net::SocketAddr;
 use crate::class::{pack, unpack};
 use crate::message::{address, address_words, take};
 use crate::word::concat;
-use crate::{Class, Key, Name};
+use crate::{Class, Key, Name, Policy, Refusals};
 
 /// The type byte of every request.
 const MAGIC: u32 = 0xce;
@@ -61,6 +61,10 @@ pub const READ_TRACE: Request<2> = Request::new(WRITE, 16);
 
 /// Has an outward tunnel's leases start only at multiples of this many nanoseconds, or at any time with 0.
 pub const LEASE_GRID: Request<1> = Request::new(WRITE, 17);
+/// Sets the [`Policy`] for the next [`CONFIGURE`] and all later ones. Needs `CAP_NET_ADMIN`.
+pub const POLICY: Request<{ Policy::WORDS }> = Request::new(WRITE, 18);
+/// Gets the [`Refusals`]. Needs `CAP_NET_ADMIN`.
+pub const REFUSALS: Request<{ Refusals::WORDS }> = Request::new(READ, 19);
 
 /// The flags of [`INFO`].
 pub mod flag {

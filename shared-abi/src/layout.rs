@@ -101,7 +101,11 @@ pub struct Lane {
     pub indicator: u64,
     /// Written by the guest: the serial, and 1 if data waits for another lease, or for more slots.
     pub more: u64,
-    guest_reserved: [u64; 4],
+    /// Written by the guest, from version 2: the serial, and the standby cell's position and edition, 16 bits each.
+    pub standby: u64,
+    /// Written by the guest, from version 2: the serial, and the standby cell's buffer.
+    pub standby_cell: u64,
+    guest_reserved: [u64; 2],
     /// Written by the shaper: the head of the queue of receipts, one for each cell taken.
     pub taken: u64,
     /// Written by the shaper: every slot below this one has been acknowledged.
@@ -117,7 +121,9 @@ pub struct Memo {
     pub edition: u64,
     /// Written by the guest.
     pub text: [u8; MEMO_BYTES],
-    guest_reserved: [u64; 3],
+    /// Written by the guest, from version 2: the serial, and 1 if data waits in a tunnel that has no lane.
+    pub more: u64,
+    guest_reserved: [u64; 2],
     /// Written by the shaper: the serial, and the last edition that left.
     pub sent: u64,
     shaper_reserved: [u64; 7],
@@ -133,6 +139,8 @@ pub(crate) use at;
 
 /// The word index of the [`Baseline`](crate::Baseline).
 pub(crate) const BASELINE: usize = at!(Header, traffic) + 8;
+/// The word index of the shaper's clock, from version 2. It follows the fields of [`Status`].
+pub(crate) const CLOCK: usize = at!(Header, status.fault) + 1;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 const LANE_WORDS: usize = size_of::<Lane>() / 8;
@@ -199,6 +207,12 @@ impl Geometry {
             }
         }
         Some(geometry)
+    }
+
+    /// The cell buffers that a shaper of version 2 never promises to responses. They are for steady tunnels, requests
+    /// and extensions.
+    pub const fn unreserved_cells(&self) -> u32 {
+        self.cells >> 2
     }
 
     /// The size of the region in words.
@@ -370,8 +384,23 @@ impl Layout {
         tunnel: u32,
     ) -> Option<(Mailbox<'a, AtomicU64>, &'a AtomicU64)> {
         let words = self.memos.item(region, tunnel)?;
-        let text = words.get(at!(Memo, text)..at!(Memo, guest_reserved))?;
+        let text = words.get(at!(Memo, text)..at!(Memo, more))?;
         Some((Mailbox { edition: words.get(at!(Memo, edition))?, text }, words.get(at!(Memo, sent))?))
+    }
+
+    pub(crate) fn tunnel_more<'a>(&self, region: &'a [AtomicU64], tunnel: u32) -> Option<&'a AtomicU64> {
+        self.memos.item(region, tunnel)?.get(at!(Memo, more))
+    }
+
+    /// A lane's standby cell in this buffer. It has the sequence lock of a mailbox.
+    pub(crate) fn standby<'a>(
+        &self,
+        region: &'a [AtomicU64],
+        lane: u32,
+        cell: u32,
+    ) -> Option<Mailbox<'a, AtomicU64>> {
+        let edition = self.lane_word(region, lane, at!(Lane, standby))?;
+        Some(Mailbox { edition, text: self.cell(region, cell.into())? })
     }
 
     #[inline]
@@ -406,11 +435,14 @@ const _: () = {
     assert!(offset_of!(Lane, repairs) == 8);
     assert!(offset_of!(Lane, indicator) == 16);
     assert!(offset_of!(Lane, more) == 24);
+    assert!(offset_of!(Lane, standby) == 32);
+    assert!(offset_of!(Lane, standby_cell) == 40);
     assert!(offset_of!(Lane, taken) == 64);
     assert!(offset_of!(Lane, settled) == 72);
 
     assert!(size_of::<Memo>() == 192);
     assert!(offset_of!(Memo, edition) == 0);
     assert!(offset_of!(Memo, text) == 8);
+    assert!(offset_of!(Memo, more) == 104);
     assert!(offset_of!(Memo, sent) == 128);
 };

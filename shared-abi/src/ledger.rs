@@ -1,6 +1,7 @@
 //! The leak ledger, and the public counters.
 
 use crate::word::concat;
+use crate::{Nanos, SECONDS};
 
 /// A way in which the wire, or what a client does next, can come to depend on a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,7 +20,7 @@ pub enum Leak {
     ImmediateRelease,
     /// A server closed a flow between exchanges or leases, before its client had, which the client can see and act on.
     LateClose,
-    /// A response got more slots than its class has.
+    /// A response got more slots than its class has, or went on in another exchange.
     Extension,
     /// One of the tenant's interval boundaries passed, which shows whether its guest had kept up.
     Interval,
@@ -73,6 +74,30 @@ pub const fn code_bits(n: u64) -> u64 {
 /// is a prefix code up to the present, and not only up to the last event.
 pub const fn absence_bits(opportunities: u64) -> u64 {
     u64::BITS.wrapping_sub(opportunities.leading_zeros()) as u64
+}
+
+/// What one client's extensions have used of a budget of bits that refills in an hour.
+///
+/// It is a leaky bucket, kept as the time at which it will have drained. So a client's classes can have different budgets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LeakBudget {
+    drained_at: Nanos,
+}
+
+impl LeakBudget {
+    const REFILL: Nanos = 3600 * SECONDS;
+
+    /// The state after spending `bits` of `budget`, if so many are left.
+    pub fn after(self, bits: u64, budget: u32, now: Nanos) -> Option<Self> {
+        let time = bits.saturating_mul(Self::REFILL).checked_div(budget.into())?;
+        let drained_at = self.drained_at.max(now).saturating_add(time);
+        (drained_at.saturating_sub(now) <= Self::REFILL).then_some(Self { drained_at })
+    }
+
+    /// Whether all that was spent has been refilled.
+    pub fn is_unused(self, now: Nanos) -> bool {
+        self.drained_at <= now
+    }
 }
 
 /// What a ledger is to be read against. A shaper or a driver that does not keep it gives zeros.

@@ -35,16 +35,20 @@ pub mod layout;
 mod ledger;
 pub mod mailbox;
 mod message;
+mod policy;
 pub mod queue;
+mod report;
 pub mod ring;
 mod shaper;
 pub mod word;
 
 pub use class::{Calls, Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};
-pub use guest::{Attachment, GuestEnd, Incoming, Progress, Trouble};
+pub use guest::{Attachment, GuestEnd, Incoming, Progress, Received, Trouble};
 pub use layout::{Geometry, GeometryError, MEMO_BYTES};
-pub use ledger::{Baseline, Entry, Leak, Ledger, Traffic, absence_bits, code_bits};
+pub use ledger::{Baseline, Entry, Leak, LeakBudget, Ledger, Traffic, absence_bits, code_bits};
 pub use message::{Command, DialError, Ending, Event, Rejection, TunnelUp};
+pub use policy::{Limit, Policy, Refusal, Refusals, share_left};
+pub use report::Report;
 pub use shaper::{Fault, Offer, ShaperEnd, Undelivered};
 
 /// A time or a duration in nanoseconds. Times are never compared across the region: each side has its own
@@ -58,8 +62,11 @@ pub const MILLIS: Nanos = 1_000_000;
 /// One second.
 pub const SECONDS: Nanos = 1_000_000_000;
 
-/// The newest version of the interface, which a guest built from this crate speaks.
+/// The version of the kernel driver's interface, and that of a region under [`ShaperEnd::format`] and
+/// [`GuestEnd::greet`].
 pub const VERSION: u32 = 1;
+/// The newest version of a region, under [`ShaperEnd::format_newest`] and [`GuestEnd::greet_newest`].
+pub const NEWEST_VERSION: u32 = 2;
 /// The oldest version that a shaper built from this crate serves.
 pub const OLDEST_VERSION: u32 = 1;
 

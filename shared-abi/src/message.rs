@@ -56,7 +56,7 @@ coded! {
     DialError {
         Silence = 1 => "the server does not answer",
         UnknownClass = 2 => "the server has no such class",
-        Full = 3 => "there is no room for another tunnel",
+        Full = 3 => "there is no room for another tunnel, or this key has its share",
         CellSize = 4 => "the server's cells are larger than this shaper's",
         Forbidden = 5 => "the provider does not allow this tunnel",
     }
@@ -155,7 +155,7 @@ pub enum Event {
         /// As given to `Open`, or 0.
         token: u64,
     },
-    /// The whole request has arrived.
+    /// The whole request has arrived, and has had its turn in the tenant's queue.
     Anchored {
         /// The exchange.
         lane: u32,
@@ -206,6 +206,8 @@ pub enum Event {
 
 /// The kind of the record that carries a received payload: its tunnel and lane in one word, then the bytes.
 pub(crate) const PAYLOAD: u32 = 0x100;
+/// The kind of the command that carries a [`Policy`](crate::Policy), from version 2.
+pub(crate) const POLICY: u32 = 7;
 /// An absent index.
 pub(crate) const NO_INDEX: u32 = u32::MAX;
 
@@ -224,7 +226,7 @@ impl Body {
         self.words.get(..self.len).unwrap_or_default()
     }
 
-    fn put(&mut self, words: &[u64]) -> &mut Self {
+    pub(crate) fn put(&mut self, words: &[u64]) -> &mut Self {
         for (to, from) in self.words.iter_mut().skip(self.len).zip(words) {
             *to = *from;
         }
@@ -258,7 +260,7 @@ pub(crate) fn take<const N: usize>(words: &mut impl Iterator<Item = u64>) -> Opt
     Some(taken)
 }
 
-fn index(words: &mut impl Iterator<Item = u64>) -> Option<u32> {
+pub(crate) fn index(words: &mut impl Iterator<Item = u64>) -> Option<u32> {
     words.next()?.try_into().ok()
 }
 

@@ -4,12 +4,13 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, fence};
 
-use crate::layout::{BASELINE, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
+use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD, POLICY, take};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{copy_out, join, split};
 use crate::{
-    Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, OLDEST_VERSION, Traffic, VERSION,
+    Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION, Nanos, OLDEST_VERSION,
+    Policy, Report, Traffic, VERSION,
 };
 
 crate::coded! {
@@ -46,6 +47,12 @@ pub struct Offer {
 pub struct ShaperEnd<M> {
     region: M,
     layout: Layout,
+    /// The newest version that it serves.
+    newest: u32,
+    /// The version of the last session that it served.
+    version: u32,
+    /// The policy that the guest has sent for its next configuration.
+    policy: Option<Policy>,
     generation: u64,
     heartbeat: u64,
     session: u64,
@@ -56,8 +63,22 @@ pub struct ShaperEnd<M> {
 }
 
 impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
-    /// Takes over a region, whatever it holds. `generation` is random.
+    /// Takes over a region, whatever it holds, to serve version 1. `generation` is random.
     pub fn format(region: M, geometry: Geometry, generation: u64) -> Result<Self, GeometryError> {
+        Self::format_up_to(VERSION, region, geometry, generation)
+    }
+
+    /// Like [`format`](Self::format), to serve every version.
+    pub fn format_newest(region: M, geometry: Geometry, generation: u64) -> Result<Self, GeometryError> {
+        Self::format_up_to(NEWEST_VERSION, region, geometry, generation)
+    }
+
+    fn format_up_to(
+        newest: u32,
+        region: M,
+        geometry: Geometry,
+        generation: u64,
+    ) -> Result<Self, GeometryError> {
         let layout = Layout::new(geometry)?;
         if region.len() < layout.end {
             return Err(GeometryError("the region is too small for its geometry"));
@@ -65,6 +86,9 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         let mut end = Self {
             region,
             layout,
+            newest,
+            version: OLDEST_VERSION,
+            policy: None,
             generation: generation.max(1),
             heartbeat: 0,
             session: 0,
@@ -91,6 +115,12 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         (self.incarnation != 0 && self.fault.is_none()).then_some(self.incarnation)
     }
 
+    /// The version of the last session that it served.
+    #[inline]
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
     /// Why the guest was cut off, if it was.
     pub fn fault(&self) -> Option<Fault> {
         self.fault
@@ -100,7 +130,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// earlier guest has corrupted.
     pub fn beat(&mut self, traffic: Traffic, ledger: &Ledger) {
         self.heartbeat = self.heartbeat.wrapping_add(1);
-        self.store(at!(Header, identity.magic), &[MAGIC, join(VERSION, OLDEST_VERSION)]);
+        self.store(at!(Header, identity.magic), &[MAGIC, join(self.newest, OLDEST_VERSION)]);
         self.store(at!(Header, identity.geometry), &self.layout.geometry.encode());
         self.store(at!(Header, status.heartbeat), &[self.heartbeat]);
         self.store(at!(Header, traffic), &traffic.encode());
@@ -113,6 +143,11 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// Publishes what the ledger is to be read against.
     pub fn set_baseline(&mut self, baseline: Baseline) {
         self.store(BASELINE, &baseline.encode());
+    }
+
+    /// Publishes the shaper's time, by which a guest can tell the age of a [`Report`].
+    pub fn set_clock(&mut self, now: Nanos) {
+        self.store(CLOCK, &[now]);
     }
 
     /// Brings the guest's words of the header into the cache. Loading them takes longer if the guest has just
@@ -131,11 +166,11 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         if session == self.session || self.load(at!(Header, greeting.proof)) != session ^ self.generation {
             return false;
         }
-        let version = self.load(at!(Header, greeting.version));
-        let served = (OLDEST_VERSION.into()..=VERSION.into()).contains(&version);
-        self.session = session;
+        let version = u32::try_from(self.load(at!(Header, greeting.version))).ok();
+        let served = version.filter(|version| (OLDEST_VERSION..=self.newest).contains(version));
+        (self.session, self.version, self.policy) = (session, served.unwrap_or(self.version), None);
         self.incarnation = self.incarnation.wrapping_add(1).max(1);
-        self.fault = (!served).then_some(Fault::Version);
+        self.fault = served.is_none().then_some(Fault::Version);
         self.events = Producer::default();
         self.commands = Consumer::default();
         self.store(at!(Header, shaper.events), &[0, 0]);
@@ -150,32 +185,57 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.store_status();
     }
 
-    /// The guest's next command.
+    /// The guest's next command. A policy is kept for [`take_policy`](Self::take_policy).
     pub fn poll_command(&mut self) -> Option<Command> {
         self.incarnation()?;
         let ring = self.layout.commands(&self.region)?;
-        let fault = match self.commands.pop(&ring) {
-            Ok(None) => return None,
-            Ok(Some(mut record)) => match Command::decode(record.kind, &mut record) {
-                Some(command) => {
-                    if matches!(command, Command::Key(_) | Command::Dial { .. }) {
-                        self.commands.wipe(&ring, BODY_WORDS);
-                    }
-                    self.commands.release(&ring);
-                    return Some(command);
+        let fault = loop {
+            let mut record = match self.commands.pop(&ring) {
+                Ok(record) => record?,
+                Err(Corrupt) => break Fault::Index,
+            };
+            // A configuration has one policy, so this loop runs at most twice.
+            if record.kind == POLICY && self.version >= 2 && self.policy.is_none() {
+                self.policy = take(&mut record).and_then(Policy::decode).filter(|_| record.next().is_none());
+                if self.policy.is_none() {
+                    break Fault::Command;
                 }
-                None => Fault::Command,
-            },
-            Err(Corrupt) => Fault::Index,
+                self.commands.release(&ring);
+                continue;
+            }
+            let Some(command) = Command::decode(record.kind, &mut record) else { break Fault::Command };
+            if matches!(command, Command::Key(_) | Command::Dial { .. }) {
+                self.commands.wipe(&ring, BODY_WORDS);
+            }
+            self.commands.release(&ring);
+            return Some(command);
         };
         self.cut_off(fault);
         None
+    }
+
+    /// The policy that the guest has sent since the last call. Call it at each [`Command::Commit`].
+    pub fn take_policy(&mut self) -> Option<Policy> {
+        self.policy.take()
     }
 
     /// Queues an event. An event must not be lost, so if there is no room it is cut off.
     pub fn send(&mut self, event: &Event) {
         let mut body = Body::default();
         let kind = event.encode(&mut body);
+        self.push_or_cut_off(kind, &body);
+    }
+
+    /// Like [`send`](Self::send), unless the guest speaks version 1.
+    pub fn report(&mut self, report: &Report) {
+        if self.version >= 2 {
+            let mut body = Body::default();
+            let kind = report.encode(&mut body);
+            self.push_or_cut_off(kind, &body);
+        }
+    }
+
+    fn push_or_cut_off(&mut self, kind: u32, body: &Body) {
         if self.push(kind, body.words(), &[], 0).is_err() && self.incarnation().is_some() {
             self.cut_off(Fault::Overflow);
         }
@@ -223,6 +283,15 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         taken
     }
 
+    /// Copies a lane's standby cell into `payload` and returns its edition, if there is one for `position`. On `None`,
+    /// `payload` is garbage.
+    pub fn take_standby(&self, lane: Handle, position: u32, payload: &mut [u8]) -> Option<u16> {
+        let cell = self.load_tagged(lane, at!(Lane, standby_cell)).filter(|_| self.version >= 2)?;
+        let standby = self.layout.standby(&self.region, lane.index, cell)?;
+        let word = standby.read(lane.serial, None, payload.as_chunks_mut().0)?;
+        (word ^ position << 16).try_into().ok()
+    }
+
     /// The words that [`take`](Self::take) reads besides the cell, and those that it writes, for a caller that
     /// prefetches.
     #[inline]
@@ -267,6 +336,12 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         let queued =
             self.layout.queued(&self.region, lane.index).map(|queue| queue.get(lane.serial, position));
         matches!(queued, Some(Ok(Some(_)))) || self.load_tagged(lane, at!(Lane, more)) == Some(1)
+    }
+
+    /// Whether data waits for the next lease of a tunnel that has no lane.
+    pub fn tunnel_more(&self, tunnel: Handle) -> bool {
+        let word = self.layout.tunnel_more(&self.region, tunnel.index);
+        word.is_some_and(|word| word.load(Relaxed) == join(tunnel.serial, 1))
     }
 
     /// Copies a tunnel's memo into `text` and returns its edition, unless there is none or it is `except`.

@@ -9,11 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
     Class, Command, DialError, Ending, Event, Exchange, Fault, Geometry, GuestEnd, Handle, Key, Leak, Ledger,
-    MEMO_BYTES, Name, Rejection, Release, Schedule, ShaperEnd, Steady, Traffic, TunnelUp, VERSION,
+    Limit, MEMO_BYTES, NEWEST_VERSION, Name, Policy, Received, Refusal, Rejection, Release, Report, Schedule,
+    ShaperEnd, Steady, Traffic, TunnelUp,
 };
 
-/// A released version's line never changes. Add a line, and raise `VERSION`.
-const FINGERPRINTS: [(u32, u64); 1] = [(1, 0x19a9_ce44_7766_3c98)];
+/// A released version's line never changes. Add a line, and raise `NEWEST_VERSION`.
+const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0)];
 
 const GEOMETRY: Geometry = Geometry {
     payload: 256,
@@ -130,6 +131,42 @@ fn session() -> Vec<u64> {
     image
 }
 
+/// What version 2 adds.
+fn additions() -> Vec<u64> {
+    let region: Vec<AtomicU64> =
+        std::iter::repeat_with(AtomicU64::default).take(GEOMETRY.words().unwrap()).collect();
+    let (mut shaper, mut guest) =
+        (ShaperEnd::format_newest(&*region, GEOMETRY, 77).unwrap(), GuestEnd::new(&*region));
+    assert!(guest.greet_newest().is_ok() && shaper.poll_attach());
+    assert_eq!((guest.version(), shaper.version()), (2, 2));
+
+    let mut policy = Policy::DEFAULT;
+    (policy.per_response, policy.per_cell, policy.keys_per_client) = (1, 2, 3);
+    (policy.flows, policy.lanes, policy.tunnels, policy.memory) = (Some(4), Some(5), Some(6), Some(7));
+    assert!(guest.send_policy(&policy) && guest.send(&Command::Commit));
+    assert_eq!((shaper.poll_command(), shaper.take_policy()), (Some(Command::Commit), Some(policy)));
+
+    let lane = LANE.index;
+    for report in [
+        Report::Waiting { lane },
+        Report::Postponed { lane, by: 8 },
+        Report::LastSlot { lane, slot: 9, time: 10, standby: Some(11) },
+        Report::Expired { tunnel: 1, token: 12 },
+        Report::Refused(Limit::ClientLanes, Refusal { count: 13, peer: dial().server, key: 14 }),
+    ] {
+        shaper.report(&report);
+        shaper.publish();
+        assert_eq!(guest.receive_any(&mut [0; 256]), Ok(Some(Received::Report(report))));
+    }
+    shaper.set_clock(15);
+    guest.set_tunnel_more(TUNNEL, true);
+    guest.set_standby(LANE, 2, 16, 17, &[1; 256]);
+    assert!(shaper.tunnel_more(TUNNEL) && guest.clock() == 15);
+    assert_eq!([2, 3].map(|position| shaper.take_standby(LANE, position, &mut [0; 256])), [Some(17), None]);
+    let numbers = [ioctl::LEASE_GRID.0, ioctl::POLICY.0, ioctl::REFUSALS.0];
+    region.iter().map(|word| word.load(Relaxed)).chain(numbers.map(u64::from)).collect()
+}
+
 fn ioctls() -> impl Iterator<Item = u64> {
     let numbers = [
         ioctl::INFO.0,
@@ -155,15 +192,17 @@ fn ioctls() -> impl Iterator<Item = u64> {
 
 #[test]
 fn the_layout_is_the_one_that_this_version_promised() {
-    // FNV-1a.
-    let bytes = session().into_iter().chain(ioctls()).flat_map(u64::to_le_bytes);
-    let fingerprint = bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    });
-    assert!(FINGERPRINTS.is_sorted_by(|a, b| a.0 < b.0));
+    let fingerprint = |words: Vec<u64>| {
+        // FNV-1a.
+        let bytes = words.into_iter().flat_map(u64::to_le_bytes);
+        bytes.fold(0xcbf2_9ce4_8422_2325, |hash: u64, byte| {
+            (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+        })
+    };
+    let [first, newest] = [session().into_iter().chain(ioctls()).collect(), additions()].map(fingerprint);
     assert_eq!(
-        FINGERPRINTS.last(),
-        Some(&(VERSION, fingerprint)),
-        "the interface has changed: raise VERSION, and add its fingerprint, {fingerprint:#x}"
+        FINGERPRINTS,
+        [(1, first), (NEWEST_VERSION, newest)],
+        "the interface has changed: raise NEWEST_VERSION, and add its fingerprint, {newest:#x}"
     );
 }

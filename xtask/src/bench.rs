@@ -5,11 +5,11 @@ use std::thread::available_parallelism;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG};
+use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG, WRK};
 use pacer_build::workspace;
 use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile};
 use pacer_e2e::leaks::{deadlines, neighbour};
-use pacer_e2e::services;
+use pacer_e2e::{load, services};
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
 
@@ -18,7 +18,7 @@ pub(crate) struct Options {
     /// Run this benchmark [default: engine, goodput, latency and idle]
     #[arg(value_enum)]
     benchmark: Option<Benchmark>,
-    /// Run only the services whose names contain this, or this part of `masking`
+    /// Run only the services whose names contain this, or this part of `masking` or `load`
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
     /// How many times to repeat each measurement of real processes
@@ -51,6 +51,8 @@ enum Benchmark {
     Audit,
     /// Whether a neighbour that shares only a link can name a video: the paper's appendix A (needs root)
     Bottleneck,
+    /// Throughput and failures under load, and beside greedy clients (needs root)
+    Load,
     /// The recipes on real programs, plain and through Pacer (needs root)
     Services,
 }
@@ -65,6 +67,7 @@ impl Benchmark {
             Self::Bottleneck => {
                 tools::require(&[ETHTOOL, IP, NSENTER, TC]).and(bottleneck::require_classifier())?
             }
+            Self::Load => tools::require(&[IP, NGINX, NSENTER, OPENSSL, WRK])?,
             Self::Profile => tools::require(&[IP, NGINX, NSENTER, OPENSSL])?,
             Self::Audit => tools::require(&[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP])?,
         }
@@ -95,6 +98,7 @@ impl Benchmark {
             Self::Hold => hold::run(&options.pacer.resolve()?),
             Self::Profile => profile::run(&options.pacer.resolve()?),
             Self::Audit => audit::run(&options.pacer.resolve()?),
+            Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
             Self::Services => services::bench(&options.pacer.resolve()?, &options.only),
         }
     }

@@ -49,7 +49,10 @@ fn check_classes(args: &Args, report: &mut Report) -> Option<Config> {
     let config = report.require(CONFIGURATION, Config::load(&args.classes), fix)?;
     let engine = &config.shaper.settings.engine;
     for class in &config.classes {
-        report.add(CONFIGURATION, Finding::ok(describe::class(class, payload_size(engine.cell_size))));
+        report.add(
+            CONFIGURATION,
+            Finding::ok(describe::class(class, payload_size(engine.cell_size), Some(engine))),
+        );
         let limit = engine.batch_limit as u64;
         if args.listen.is_some() && cells_in(class, engine.epoch) > limit {
             let text = format!("class `{}` is faster than the shaper's {limit} cells an epoch", class.name);
@@ -81,7 +84,7 @@ fn cells_in(class: &Class, time: u64) -> u64 {
 
 fn check_keys(args: &Args, report: &mut Report) -> Option<Vec<Key>> {
     const FIX: &str = "give each client a key of its own, from `pacer keygen --out DIR/NAME.key`";
-    let keys = report.require(CONFIGURATION, keys::load(&args.keys), FIX)?;
+    let (keys, _) = report.require(CONFIGURATION, keys::load(&args.keys), FIX)?;
     if keys.is_empty() {
         report.add(CONFIGURATION, Finding::failure("--key names no *.key file", FIX));
         return None;

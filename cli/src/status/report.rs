@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
-use pacer_user::{Baseline, Counters, Leak, Status, Traffic, TunnelState};
+use pacer_user::{Baseline, Counters, Leak, Limit, Status, Traffic, TunnelState};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::Verdict;
@@ -32,6 +32,8 @@ pub(crate) struct Report {
     pub shaper: Option<pacer_hosted::Status>,
     traffic: Numbers,
     counters: Numbers,
+    #[serde(default)]
+    refusals: Numbers,
     ledger: BTreeMap<String, Charge>,
     #[serde(default)]
     baseline: Numbers,
@@ -102,6 +104,10 @@ impl Report {
                     memory
                 }
             ),
+            refusals: Limit::ALL
+                .iter()
+                .map(|&limit| (limit.name().into(), status.refusals.get(limit).count))
+                .collect(),
             ledger: Leak::ALL.map(charge).into(),
             baseline: numbers!(status.baseline, Baseline { batches, misses, host_misses, absence_bits }),
             verdict: Some(Verdict::of(&status.ledger, status.baseline)),
@@ -152,7 +158,14 @@ impl fmt::Display for Report {
             None => {}
         }
         self.write_shaper(f)?;
-        for (title, numbers) in [("Traffic (public)", &self.traffic), ("Counters (secret)", &self.counters)] {
+        let mut refusals = self.refusals.clone();
+        refusals.retain(|_, count| *count > 0);
+        let tables = [
+            ("Traffic (public)", &self.traffic),
+            ("Counters (secret)", &self.counters),
+            ("Refusals, by limit", &refusals),
+        ];
+        for (title, numbers) in tables.into_iter().filter(|(_, numbers)| !numbers.is_empty()) {
             writeln!(f, "  {title}")?;
             for (name, number) in numbers {
                 writeln!(f, "    {:<22}{number:>14}", name.replace('_', " "))?;

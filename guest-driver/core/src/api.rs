@@ -5,6 +5,7 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Name, Nanos, Schedule};
 
+use crate::clients::NO_CLIENT;
 use crate::flow::{ExchangeState, Flow};
 use crate::tunnel::Mode;
 use crate::{ALL, DialId, Error, FlowId, Guest, Instant, Readiness, Reason, Step, Storage, TunnelInfo};
@@ -14,7 +15,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     pub fn connect(&mut self, dial: DialId, now: Nanos) -> Result<FlowId, Error> {
         self.cx.clock.advance(Instant(now));
         let tunnel = self.dials.get(dial).ok_or(Error::BadHandle)?.tunnel;
-        let outcome = self.flows.create(&mut self.cx).and_then(|mut flow| flow.connect(dial.index, tunnel));
+        let outcome =
+            self.flows.create(NO_CLIENT, &mut self.cx).and_then(|mut flow| flow.connect(dial.index, tunnel));
         self.cx.monitor.check(outcome).ok_or(Error::TooMany)
     }
 
@@ -123,6 +125,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         {
             if lane.slots.is_none() {
                 lane.indicator = Some((number, class));
+                if let Schedule::Exchange(named) = named.schedule {
+                    lane.expected_slots = named.cells;
+                }
                 self.shaper.end.indicate(lane.handle, number);
                 return Ok(());
             }

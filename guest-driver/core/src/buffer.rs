@@ -17,6 +17,7 @@ pub trait Storage {
 /// The storage, and how much of it flows may still take.
 pub(crate) struct Budget<S> {
     pub(crate) storage: S,
+    /// The most that may be in use after the next buffer has grown. It depends on whose buffer that is.
     pub(crate) limit: u64,
     pub(crate) used: u64,
 }

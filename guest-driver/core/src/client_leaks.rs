@@ -60,7 +60,10 @@ mod tests {
         for text in [first, second, first, second] {
             let mut frames = frame::parse(&text).unwrap().1;
             assert!(frames.by_ref().eq([Frame::Gone(7)]));
-            frames.leaks().for_each(|(leak, total)| server.merge(leak, total, &mut ledger));
+            for trailer in frames.trailers() {
+                let crate::frame::Trailer::Leak(leak, total) = trailer else { panic!("{trailer:?}") };
+                server.merge(leak, total, &mut ledger);
+            }
         }
         assert_eq!(ledger.entry(Leak::LateClose), Entry { count: 2, bits: 7 });
     }

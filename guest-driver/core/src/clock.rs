@@ -16,6 +16,10 @@ impl Instant {
         Self(self.0.saturating_add(duration))
     }
 
+    pub(crate) fn minus(self, duration: Nanos) -> Self {
+        Self(self.0.saturating_sub(duration))
+    }
+
     pub(crate) fn since(self, earlier: Self) -> Nanos {
         self.0.saturating_sub(earlier.0)
     }

@@ -1,12 +1,14 @@
 //! The tenant's classes and keys. The guest keeps them, so that it can install them again when the shaper restarts.
 
-use pacer_abi::{Class, Command, Key, MAX_CLASSES, MAX_KEYS, Name};
+use pacer_abi::{Class, Command, Key, MAX_CLASSES, MAX_KEYS, Name, Policy, Schedule};
 
 use crate::{Clock, Error, Outcome, Region, ShaperLink, Storage};
 
 struct Version<S: Storage> {
     classes: S::Table<Class>,
     keys: S::Table<Key>,
+    policy: Policy,
+    has_exchange_class: bool,
 }
 
 impl<S: Storage> Drop for Version<S> {
@@ -21,23 +23,35 @@ pub(crate) struct Config<S: Storage> {
     commands_sent: usize,
     /// Replaces `current`, unless that is partly sent.
     next: Option<Version<S>>,
+    /// Whether the policy of `current`, which precedes its commands, has been sent.
+    policy_sent: bool,
+    /// The policy of the configurations to come.
+    pub(crate) next_policy: Policy,
 }
 
 impl<S: Storage> Config<S> {
-    pub(crate) const EMPTY: Self = Self { current: None, commands_sent: 0, next: None };
+    pub(crate) const EMPTY: Self = Self {
+        current: None,
+        commands_sent: 0,
+        next: None,
+        policy_sent: false,
+        next_policy: Policy::DEFAULT,
+    };
 
     pub(crate) fn replace(&mut self, classes: &[Class], keys: &[Key], storage: &S) -> Result<(), Error> {
         if classes.len() > MAX_CLASSES || keys.len() > MAX_KEYS {
             return Err(Error::TooMany);
         }
         classes.iter().try_for_each(Class::validate).map_err(|_| Error::Invalid)?;
-        self.next = Some(Version { classes: copy_of(classes, storage)?, keys: copy_of(keys, storage)? });
+        let has_exchange_class = classes.iter().any(|class| matches!(class.schedule, Schedule::Exchange(_)));
+        let (classes, keys) = (copy_of(classes, storage)?, copy_of(keys, storage)?);
+        self.next = Some(Version { classes, keys, policy: self.next_policy, has_exchange_class });
         Ok(())
     }
 
     /// Starts over with a shaper that knows nothing.
     pub(crate) fn restart(&mut self) {
-        self.commands_sent = 0;
+        (self.commands_sent, self.policy_sent) = (0, false);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -62,13 +76,39 @@ impl<S: Storage> Config<S> {
         self.next.as_ref().or(self.current.as_ref()).map_or(&[], |latest| &latest.keys)
     }
 
+    /// The policy in force.
+    pub(crate) fn policy(&self) -> &Policy {
+        self.current.as_ref().map_or(&Policy::DEFAULT, |current| &current.policy)
+    }
+
+    pub(crate) fn has_exchange_class(&self) -> bool {
+        self.current.as_ref().is_some_and(|current| current.has_exchange_class)
+    }
+
+    pub(crate) fn has_one_client(&self) -> bool {
+        self.keys().len() <= self.policy().keys_per_client as usize
+    }
+
+    /// The first key of the client that has this one.
+    pub(crate) fn first_key(&self, key: &Key) -> Option<&Key> {
+        self.keys()
+            .chunks(self.policy().keys_per_client.max(1) as usize)
+            .find(|keys| keys.contains(key))?
+            .first()
+    }
+
     /// Sends the commands that remain, as far as the ring has room.
     pub(crate) fn send(&mut self, shaper: &mut ShaperLink<impl Region>, clock: &mut Clock) -> Outcome {
         loop {
-            if self.next.is_some() && (self.commands_sent == 0 || self.next_command().is_none()) {
-                (self.current, self.commands_sent) = (self.next.take(), 0);
+            if self.next.is_some() && (!self.policy_sent || self.next_command().is_none()) {
+                self.current = self.next.take();
+                self.restart();
             }
             let Some(command) = self.next_command() else { return Ok(()) };
+            if !self.policy_sent {
+                shaper.send_policy(self.policy(), clock)?;
+                self.policy_sent = true;
+            }
             shaper.send(&command, clock)?;
             self.commands_sent = self.commands_sent.wrapping_add(1);
         }
@@ -76,7 +116,7 @@ impl<S: Storage> Config<S> {
 
     /// The classes go first, then the keys, then the commit.
     fn next_command(&self) -> Option<Command> {
-        let Version { classes, keys } = self.current.as_ref()?;
+        let Version { classes, keys, .. } = self.current.as_ref()?;
         match self.commands_sent.checked_sub(classes.len()) {
             None => classes.get(self.commands_sent).copied().map(Command::Class),
             Some(key) if key == keys.len() => Some(Command::Commit),

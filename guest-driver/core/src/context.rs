@@ -1,18 +1,20 @@
 //! The parts of the guest that a change to a flow can affect.
 
-use pacer_abi::{Geometry, Leak, Trouble};
+use pacer_abi::{Geometry, Leak, Limit, Refusal, Trouble, share_left};
 
+use crate::clients::{Clients, NO_CLIENT};
 use crate::config::Config;
 use crate::lane::Lanes;
 use crate::memo::Memos;
 use crate::tunnel::Tunnels;
-use crate::{Clock, Monitor, Record, Step, Storage, TunnelIndex};
+use crate::{ClientIndex, Clock, Monitor, Record, Step, Storage, TunnelIndex};
 
 /// What a flow's review reads and updates besides the flow. None of these parts can change a flow.
 pub(crate) struct Context<S: Storage> {
     pub(crate) clock: Clock,
     pub(crate) config: Config<S>,
     pub(crate) monitor: Monitor<S>,
+    pub(crate) clients: Clients<S>,
     pub(crate) tunnels: Tunnels<S>,
     pub(crate) lanes: Lanes<S>,
     pub(crate) memos: Memos<S>,
@@ -24,6 +26,7 @@ impl<S: Storage> Context<S> {
         let empty = Geometry { tunnels: 0, lanes: 0, cells: 0, ..Geometry::hosted(0) };
         Some(Self {
             monitor: Monitor::new(storage)?,
+            clients: Clients::new(storage)?,
             tunnels: Tunnels::new(storage, &empty, 0)?,
             lanes: Lanes::new(storage, &empty)?,
             memos: Memos::new(storage, 0, 0)?,
@@ -45,6 +48,19 @@ impl<S: Storage> Context<S> {
         self.lanes = Lanes::new(storage, geometry).ok_or(Trouble::NoMemory)?;
         (self.tunnels, self.memos) = (tunnels, memos);
         Ok(())
+    }
+
+    /// How much more of a resource a client may take, if its `share` is as given and it has `held`.
+    pub(crate) fn share_left(&self, client: ClientIndex, share: Option<u64>, held: u64, free: u64) -> u64 {
+        if client == NO_CLIENT { free } else { share_left(share, held, free, self.config.has_one_client()) }
+    }
+
+    /// Counts a refusal in a tunnel, for the log.
+    pub(crate) fn refuse(&mut self, limit: Limit, index: TunnelIndex) {
+        if let Some(tunnel) = self.tunnels.get(index) {
+            let key = if tunnel.is_client() { u32::MAX } else { tunnel.info(self.config.keys()).key };
+            self.monitor.refusals.add(limit, Refusal { count: 1, peer: tunnel.up.peer, key });
+        }
     }
 
     /// Charges a leak at a client, as [`Monitor::charge`] does, and tells the tunnel's server.

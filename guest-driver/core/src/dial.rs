@@ -49,11 +49,13 @@ pub(crate) struct Dials<S: Storage> {
     pub(crate) table: Table<DialIndex, Dial, S>,
     /// Whether any dial may have a command to send.
     dirty: bool,
+    /// Whether the caller answers cells that are too large with another shaper.
+    pub(crate) expects_larger_cells: bool,
 }
 
 impl<S: Storage> Dials<S> {
     pub(crate) fn new(storage: &S, count: u32) -> Option<Self> {
-        Some(Self { table: Table::new(storage, count)?, dirty: false })
+        Some(Self { table: Table::new(storage, count)?, dirty: false, expects_larger_cells: false })
     }
 
     pub(crate) fn add(&mut self, server: SocketAddr, key: Key, class: Name) -> Result<DialId, Error> {

@@ -1,7 +1,7 @@
 //! Applies the shaper's events to tunnels, lanes and flows.
 
 use pacer_abi::word::split;
-use pacer_abi::{Class, Event, Handle, Leak, MICROS, Release, Schedule, code_bits};
+use pacer_abi::{Class, DialError, Event, Handle, Leak, MICROS, Release, Report, Schedule, code_bits};
 
 use crate::dial::Dials;
 use crate::flow::{ExchangeState, Flow, FlowMut, Flows};
@@ -25,7 +25,11 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         let cx = &mut *self.cx;
         match *event {
             Event::TunnelUp(ref up) => {
-                let tunnel = cx.tunnels.insert(up)?;
+                let client = cx
+                    .clients
+                    .add_tunnel(up.key.as_ref().and_then(|key| cx.config.first_key(key)), cx.clock.now);
+                let tunnel =
+                    cx.tunnels.insert(up, client).inspect_err(|_| cx.clients.remove_tunnel(client))?;
                 cx.memos.mark_dirty(tunnel.index());
                 cx.monitor.notify(Notice::TunnelUp(tunnel.info(cx.config.keys())));
                 // A steady tunnel can carry flows only once its lane has opened.
@@ -39,9 +43,12 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
                 self.cx.monitor.notify(Notice::TunnelDown { peer, reason: ending });
             }
             Event::DialFailed { dial, error } => {
+                let is_final = !(error == DialError::CellSize && self.dials.expects_larger_cells);
                 let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
-                dial.error = Some(error);
-                self.flows.fail_waiting(Some(id.index), Error::Unreachable(error), cx)?;
+                if is_final {
+                    dial.error = Some(error);
+                    self.flows.fail_waiting(Some(id.index), Error::Unreachable(error), cx)?;
+                }
                 cx.monitor.notify(Notice::DialFailed { dial: id, reason: error });
             }
             Event::Opened { lane, tunnel, token } => self.on_opened(lane, TunnelIndex(tunnel), token)?,
@@ -60,6 +67,40 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         Ok(())
     }
 
+    /// Like [`handle`](Self::handle), for a report.
+    pub(crate) fn handle_report(&mut self, report: &Report) -> Outcome {
+        let (lanes, monitor) = (&mut self.cx.lanes, &mut self.cx.monitor);
+        match *report {
+            Report::Waiting { lane } => {
+                lanes.get_mut(LaneIndex(lane)).ok_or(Skip::Malformed)?.awaits_turn = true
+            }
+            Report::Postponed { lane, by } => {
+                lanes.get_mut(LaneIndex(lane)).ok_or(Skip::Malformed)?.postponed = by
+            }
+            Report::LastSlot { lane, slot, time, standby: edition } => {
+                let lane = lanes.get_mut(LaneIndex(lane)).ok_or(Skip::Malformed)?;
+                lane.last_slot_age = self.shaper.end.clock().saturating_sub(time);
+                if let Some((standby, edition)) = lane.standby.as_mut().zip(edition) {
+                    standby.sent = Some((slot, edition));
+                    count(&mut monitor.counters.payload_cells, 1);
+                }
+            }
+            Report::Expired { tunnel, token } => self.requester(token, TunnelIndex(tunnel))?.on_expired(),
+            Report::Refused(limit, refusal) => monitor.refusals.add(limit, refusal),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The flow that asked for an exchange with this token, if it still waits for one.
+    fn requester(&mut self, token: u64, tunnel: TunnelIndex) -> Outcome<FlowMut<'_, S>> {
+        let (serial, index) = split(token);
+        let flow = self.flow(Some(FlowId { index: FlowIndex(index), serial }))?;
+        let index =
+            flow.is_in(ExchangeState::Requested, tunnel).then_some(flow.id.index).ok_or(Skip::Stale)?;
+        self.flows.edit(index, self.cx)
+    }
+
     /// Gives an outward tunnel to its dial and to the flows that waited for it.
     fn complete_dial(&mut self, index: TunnelIndex) -> Outcome {
         let tunnel = self.cx.tunnels.get_mut(index).ok_or(Skip::Bug)?;
@@ -71,7 +112,12 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
 
     /// Forgets a tunnel if it is up, and fails its flows.
     pub(crate) fn drop_tunnel(&mut self, index: TunnelIndex, error: Error) -> Outcome {
-        let Some(dial) = self.cx.tunnels.get(index).map(|tunnel| tunnel.up.dial) else { return Ok(()) };
+        let Some((dial, client)) = self.cx.tunnels.get(index).map(|tunnel| (tunnel.up.dial, tunnel.client))
+        else {
+            return Ok(());
+        };
+        self.cx.clients.remove_tunnel(client);
+        self.cx.tunnels.up.remove(index);
         self.flows.fail_all(index, error, self.cx)?;
         // In place, so that its key is wiped where it lies.
         *self.cx.tunnels.table.get_mut(index).ok_or(Skip::Bug)? = None;
@@ -99,19 +145,15 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         match tunnel.mode() {
             Mode::Steady => {
                 tunnel.steady_lane = Some(lane);
+                self.cx.lanes.busy.push(ALL, lane);
+                self.cx.memos.mark_dirty(tunnel_index);
                 self.complete_dial(tunnel_index)?;
             }
             Mode::Server(_) => {}
             Mode::Client(class) if class.anchored.is_some() => {
                 self.cx.lanes.unclaimed.push(tunnel_index, lane)
             }
-            Mode::Client(class) => {
-                let (serial, index) = split(token);
-                let flow = self.flow(Some(FlowId { index: FlowIndex(index), serial }))?;
-                if flow.is_in(ExchangeState::Requested, tunnel_index) {
-                    self.flows.edit(flow.id.index, self.cx)?.start_request(lane, &class)?;
-                }
-            }
+            Mode::Client(class) => self.requester(token, tunnel_index)?.start_request(lane, &class)?,
         }
         Ok(())
     }
@@ -120,17 +162,23 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Malformed)?;
         let tunnel = self.cx.tunnels.get(lane.tunnel).ok_or(Skip::Malformed)?;
         let Mode::Server(class) = tunnel.mode() else { return Err(Skip::Malformed) };
-        lane.cork(class.indicator_at.unwrap_or(class.delay), self.cx.clock.now);
-        let flow = lane.flow;
+        lane.cork(
+            class.indicator_at.unwrap_or(class.delay).saturating_add(lane.postponed),
+            self.cx.clock.now,
+        );
+        let (flow, was_held) = (lane.flow, core::mem::take(&mut lane.awaits_turn));
         self.cx.lanes.busy.push(ALL, index);
         self.cx.trace(self.flow(flow)?.trace_id, Step::Anchor, 0);
+        if was_held {
+            self.edit_flow(flow)?.release_hold();
+        }
         Ok(())
     }
 
     fn on_scheduled(&mut self, index: LaneIndex, class: &Class) -> Outcome {
         let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Malformed)?;
         let Schedule::Exchange(schedule) = class.schedule else { return Err(Skip::Malformed) };
-        (lane.slots, lane.extensible) = (Some(schedule.cells), schedule.extend.is_some());
+        (lane.slots, lane.budget) = (Some(schedule.cells), schedule.extend);
         lane.set_lookahead(schedule.spacing);
         let (flow, in_force) = (lane.flow, lane.indicator.filter(|(_, name)| *name == class.name));
         if let (Some((_, name)), None) = (lane.indicator, in_force) {
@@ -157,15 +205,18 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         lane.on_taken(taken, self.cx.clock.now, &mut self.cx.monitor);
         lane.end_offset = Some(0);
         let is_client = self.cx.tunnels.get(lane.tunnel).is_some_and(|tunnel| tunnel.is_client());
-        let flow = lane.flow;
-        self.edit_flow(flow)?.on_last_slot(index, taken, is_client)
+        let (flow, age) = (lane.flow, lane.last_slot_age);
+        if lane.awaits_turn {
+            return self.edit_flow(flow).map(|mut flow| flow.on_missed_turn());
+        }
+        self.edit_flow(flow)?.on_last_slot(index, taken, age, is_client)
     }
 
     fn on_arrived(&mut self, index: LaneIndex) -> Outcome {
         let lane = self.cx.lanes.get(index).ok_or(Skip::Malformed)?;
         let (id, tunnel) = lane.flow.zip(self.cx.tunnels.get(lane.tunnel)).ok_or(Skip::Stale)?;
-        let (request_missed, duration, mode) =
-            (lane.taken == 0, self.cx.clock.now.since(lane.since), tunnel.mode());
+        let request_missed = lane.taken == 0 && lane.standby.is_none_or(|standby| standby.sent.is_none());
+        let (duration, mode) = (self.cx.clock.now.since(lane.since), tunnel.mode());
         let tunnel = lane.tunnel;
         if matches!(mode, Mode::Client(class) if class.release == Release::Immediate) {
             self.cx.charge_client(tunnel, Leak::ImmediateRelease, code_bits(duration / MICROS));
@@ -173,18 +224,29 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         if self.flow(Some(id))?.exchange == ExchangeState::Active(index) {
             self.flows.edit(id.index, self.cx)?.on_response(request_missed);
             // The review has run, and has decided whether the request needs another exchange.
-            if self.flow(Some(id))?.exchange == ExchangeState::Needed {
+            let flow = self.flow(Some(id))?;
+            if flow.exchange == ExchangeState::Needed && !flow.needs_continuation() {
                 self.cx.charge_client(tunnel, Leak::RequestSpill, 0);
             }
         }
         Ok(())
     }
 
-    /// Every cell has been acknowledged, or the tunnel is ending.
+    /// Every cell that left has been acknowledged, or the tunnel is ending.
     fn on_ended(&mut self, index: LaneIndex) -> Outcome {
         let lane = self.cx.lanes.close(index)?;
-        if let Some(tunnel) = self.cx.tunnels.get_mut(lane.tunnel) {
-            tunnel.steady_lane.take_if(|steady| *steady == index);
+        if lane.awaits_turn && self.flow(lane.flow).is_ok() {
+            // Its tunnel is ending, and the application is spared a request that it could not answer.
+            self.edit_flow(lane.flow)?.discard_request();
+        }
+        if let Some(tunnel) = self.cx.tunnels.get_mut(lane.tunnel)
+            && tunnel.steady_lane.take_if(|steady| *steady == index).is_some()
+        {
+            let mut next = self.cx.tunnels.flows.first(lane.tunnel);
+            while let Some(flow) = next {
+                next = self.cx.tunnels.flows.after(flow);
+                self.flows.edit(flow, self.cx)?.on_steady_lane_closed(lane.backlog() > 0);
+            }
         }
         self.edit_flow(lane.flow)?.on_lane_closed(index, lane.end_offset.unwrap_or(0));
         Ok(())

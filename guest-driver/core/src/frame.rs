@@ -6,6 +6,7 @@ use pacer_abi::{Entry, Leak};
 
 use crate::Reason;
 use crate::buffer::copy;
+use crate::closes::Closes;
 
 /// The bytes of a [`Preamble`].
 pub(crate) const PREAMBLE: usize = 8;
@@ -13,12 +14,20 @@ pub(crate) const PREAMBLE: usize = 8;
 pub(crate) const DATA_HEADER: usize = 16;
 /// The bytes of a [`State`] frame.
 pub(crate) const STATE: usize = 22;
+/// The bytes of a [`Frame::Gone`].
+pub(crate) const GONE: usize = 6;
 
 const DATA_KIND: u8 = 1;
 const STATE_KIND: u8 = 2;
 const GONE_KIND: u8 = 3;
-/// These come last, because a reader that does not know them stops there.
+// The kinds of a `Trailer` come last, because a reader of version 1 stops there.
 const LEAK_KIND: u8 = 4;
+const VERSION_KIND: u8 = 5;
+const CLOSES_KIND: u8 = 6;
+/// The version of this format.
+pub(crate) const VERSION: u8 = 2;
+/// The high half of [`State::room`] in a request for a continuation. A server of version 1 never has so much room.
+const CONTINUATION: u32 = 0xffff << 16;
 /// Stream offsets are below this, which keeps their sums far from overflow.
 const OFFSET_LIMIT: u64 = 1 << 62;
 
@@ -70,6 +79,30 @@ pub struct State {
     pub reset: Option<Reason>,
 }
 
+impl State {
+    /// This state as a server's request that its client start another exchange, for the rest of a late response.
+    /// `number` counts those requests. A client of version 1 would read it as the reset that an overrun otherwise is.
+    pub(crate) fn with_continuation(self, number: u16) -> Self {
+        Self { room: CONTINUATION | u32::from(number), reset: Some(Reason::Overrun), ..self }
+    }
+
+    /// The inverse of [`with_continuation`](Self::with_continuation).
+    pub(crate) fn continuation(&self) -> Option<u16> {
+        (self.room ^ CONTINUATION).try_into().ok().filter(|_| self.reset == Some(Reason::Overrun))
+    }
+}
+
+/// What may follow the frames, from version 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trailer<'a> {
+    /// A total of a client's ledger.
+    Leak(Leak, Entry),
+    /// The newest version of this format that the writer reads.
+    Version(u8),
+    /// The entries of a dense list of flows that are ending.
+    Closes(&'a [u8]),
+}
+
 /// One frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
@@ -111,12 +144,20 @@ impl<'a> Frames<'a> {
         self.take().map(u64::from_le_bytes).filter(|&offset| offset < OFFSET_LIMIT)
     }
 
-    /// The totals of a client's ledger that follow the frames. Call it once those have been read.
-    pub fn leaks(mut self) -> impl Iterator<Item = (Leak, Entry)> {
-        core::iter::from_fn(move || {
-            let [LEAK_KIND, leak] = Self::take(&mut self)? else { return None };
-            let total = Entry { count: self.u32()?.into(), bits: self.u32()?.into() };
-            Some((*Leak::ALL.get(usize::from(leak))?, total))
+    /// What follows the frames. Call it once those have been read.
+    pub fn trailers(mut self) -> impl Iterator<Item = Trailer<'a>> {
+        core::iter::from_fn(move || match Self::take(&mut self)? {
+            [LEAK_KIND, leak] => {
+                let total = Entry { count: self.u32()?.into(), bits: self.u32()?.into() };
+                Some(Trailer::Leak(*Leak::ALL.get(usize::from(leak))?, total))
+            }
+            [VERSION_KIND, version] => Some(Trailer::Version(version)),
+            [CLOSES_KIND, len] => {
+                let (entries, rest) = self.0.split_at_checked(len.into())?;
+                self.0 = rest;
+                Some(Trailer::Closes(entries))
+            }
+            _ => None,
         })
     }
 
@@ -150,7 +191,7 @@ impl<'a> Iterator for Frames<'a> {
     type Item = Frame<'a>;
 
     fn next(&mut self) -> Option<Frame<'a>> {
-        if self.0.first() == Some(&LEAK_KIND) {
+        if matches!(self.0.first(), Some(LEAK_KIND..=CLOSES_KIND)) {
             return None;
         }
         let frame = self.frame();
@@ -202,7 +243,7 @@ impl<'a> Builder<'a> {
 
     /// Adds a [`Frame::Gone`].
     pub fn gone(&mut self, flow: u32) -> Option<()> {
-        self.begin(GONE_KIND, 0, flow, 6)
+        self.begin(GONE_KIND, 0, flow, GONE)
     }
 
     /// Adds a total of a client's ledger. No frame may follow it.
@@ -210,6 +251,23 @@ impl<'a> Builder<'a> {
         let [count, bits] = [total.count, total.bits].map(|number| u32::try_from(number).unwrap_or(u32::MAX));
         self.begin(LEAK_KIND, leak as u8, count, 10)?;
         self.put(&bits.to_le_bytes());
+        Some(())
+    }
+
+    /// Adds this format's version, if there is room. No frame may follow it.
+    pub(crate) fn version(&mut self) {
+        if self.room() >= 2 {
+            self.put(&[VERSION_KIND, VERSION]);
+        }
+    }
+
+    /// Adds a list of closes, unless it is empty. No frame may follow it.
+    pub(crate) fn closes(&mut self, closes: &Closes) -> Option<()> {
+        let len = u8::try_from(closes.entries().len()).ok().filter(|_| closes.size() <= self.room())?;
+        if len > 0 {
+            self.put(&[CLOSES_KIND, len]);
+            self.put(closes.entries());
+        }
         Some(())
     }
 

@@ -5,8 +5,8 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{
-    Baseline, Class, DialError, Ending, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos, SECONDS,
-    Traffic, Trouble,
+    Baseline, Class, DialError, Ending, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos, Policy,
+    Received, Refusals, SECONDS, Traffic, Trouble,
 };
 
 use crate::dial::Dials;
@@ -23,6 +23,8 @@ use crate::{
 
 /// The period of housekeeping, and so of an idle guest's polls.
 const SWEEP_INTERVAL: Nanos = 250 * MILLIS;
+/// A tunnel that has no flow renews its pulse in one sweep of this many, well within its peer's timeout.
+const IDLE_SWEEPS: u32 = 8;
 /// Records read in one poll, so that it ends even if the ring never empties.
 const RECEIVE_BUDGET: usize = 8192;
 
@@ -107,7 +109,19 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Replaces the classes and the keys. Tunnels keep the class that they started with, and end if their key
     /// is gone.
     pub fn configure(&mut self, classes: &[Class], keys: &[Key]) -> Result<(), Error> {
-        self.cx.config.replace(classes, keys, &self.flows.budget.storage)
+        self.cx.config.replace(classes, keys, &self.flows.memory.budget.storage)
+    }
+
+    /// Sets the policy for the next call of [`configure`](Self::configure) and all later ones. A shaper of version 1 has
+    /// no queue, and no shares of lanes and tunnels.
+    pub fn set_policy(&mut self, policy: Policy) -> Result<(), Error> {
+        self.cx.config.next_policy = Some(policy).filter(Policy::is_valid).ok_or(Error::Invalid)?;
+        Ok(())
+    }
+
+    /// How often each limit has been met, here or in the shaper.
+    pub fn refusals(&self) -> &Refusals {
+        &self.cx.monitor.refusals
     }
 
     /// Whether the shaper has the last configuration.
@@ -118,6 +132,12 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Keeps a tunnel up to a server, dialling again whenever it ends.
     pub fn dial(&mut self, server: SocketAddr, key: Key, class: Name) -> Result<DialId, Error> {
         self.dials.add(server, key, class)
+    }
+
+    /// Says whether the caller will answer [`DialError::CellSize`] by [moving](Self::replace_region) to a shaper with larger
+    /// cells. If so, flows that wait for their tunnel outlast that error.
+    pub fn expect_larger_cells(&mut self, expect: bool) {
+        self.dials.expects_larger_cells = expect;
     }
 
     /// Has a dial's leases start only when the time is a multiple of `period`, or at any time with 0.
@@ -167,7 +187,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
 
     /// The counts that depend on secrets.
     pub fn counters(&self) -> Counters {
-        Counters { memory: self.flows.budget.used, ..self.cx.monitor.counters }
+        Counters { memory: self.flows.memory.budget.used, ..self.cx.monitor.counters }
     }
 
     /// How often the guest has found its own state inconsistent, and skipped the work that depended on it. Anything
@@ -201,7 +221,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     pub fn start_trace(&mut self, records: usize) -> Result<(), Error> {
         self.cx.monitor.trace = match records {
             0 => None,
-            1..=MAX_TRACE => Some(Trace::new(&self.flows.budget.storage, records).ok_or(Error::OutOfMemory)?),
+            1..=MAX_TRACE => {
+                Some(Trace::new(&self.flows.memory.budget.storage, records).ok_or(Error::OutOfMemory)?)
+            }
             _ => return Err(Error::Invalid),
         };
         Ok(())
@@ -221,7 +243,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     fn attach(&mut self) -> Result<(), Trouble> {
         let Self { shaper, dials, flows, cx, scratch, .. } = self;
         let attached = shaper.attach(cx.clock.now, |geometry| {
-            let storage = &flows.budget.storage;
+            let storage = &flows.memory.budget.storage;
             *scratch = storage.table(geometry.payload as usize).ok_or(Trouble::NoMemory)?;
             cx.start_session(storage, geometry, flows.capacity)
         })?;
@@ -249,17 +271,19 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     fn receive(&mut self) -> Result<(), Trouble> {
         let Self { shaper, dials, flows, cx, scratch, .. } = self;
         for _ in 0..RECEIVE_BUDGET {
-            let incoming = shaper.end.receive(scratch)?;
+            let received = shaper.end.receive_any(scratch)?;
             shaper.end.release();
-            let outcome = match incoming {
+            let from_shaper =
+                |outcome| if outcome == Err(Skip::Malformed) { Err(Trouble::Corrupt) } else { Ok(outcome) };
+            let outcome = match received {
                 None => return Ok(()),
-                Some(Incoming::Event(event)) => {
-                    match (EventHandler { shaper, dials, flows, cx }).handle(&event) {
-                        Err(Skip::Malformed) => return Err(Trouble::Corrupt),
-                        outcome => outcome,
-                    }
+                Some(Received::Incoming(Incoming::Event(event))) => {
+                    from_shaper(EventHandler { shaper, dials, flows, cx }.handle(&event))?
                 }
-                Some(Incoming::Payload { tunnel, lane, len }) => {
+                Some(Received::Report(report)) => {
+                    from_shaper(EventHandler { shaper, dials, flows, cx }.handle_report(&report))?
+                }
+                Some(Received::Incoming(Incoming::Payload { tunnel, lane, len })) => {
                     PayloadHandler { tunnel: TunnelIndex(tunnel), lane: lane.map(LaneIndex), flows, cx }
                         .handle(scratch.get(..len).unwrap_or_default(), shaper.incarnation)
                 }
@@ -288,7 +312,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         // Each failed attempt comes here too, and has nothing to end.
         if !matches!(self.shaper.session, Session::Detached { .. }) {
             self.run(|Self { shaper, dials, flows, cx, .. }| {
-                for index in cx.tunnels.table.indices() {
+                while let Some(index) = cx.tunnels.up.pop(ALL) {
                     EventHandler { shaper, dials, flows, cx }.drop_tunnel(index, Error::Detached(trouble))?;
                 }
                 // A flow that has already left its tunnel can still be waiting for its exchange to end.
@@ -316,8 +340,13 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         }
         let Self { shaper, dials, flows, cx, .. } = self;
         dials.sweep(shaper.end.is_drained() || !shaper.is_attached());
-        for index in cx.tunnels.table.indices() {
+        let mut next = cx.tunnels.up.first(ALL);
+        while let Some(index) = next {
+            next = cx.tunnels.up.after(index);
             let has_flows = cx.tunnels.flows.first(index).is_some();
+            if !has_flows && !shaper.pulse.wrapping_add(index.0).is_multiple_of(IDLE_SWEEPS) {
+                continue;
+            }
             let Some(tunnel) = cx.tunnels.get_mut(index) else { continue };
             if tunnel.sweep(SWEEP_INTERVAL, has_flows) {
                 flows.reset_all(index, Reason::Unanswered, cx)?;

@@ -1,9 +1,10 @@
-//! The lanes that are open, and the region's cell buffers that are queued in them.
+//! The lanes that are open.
 
 use core::cmp::Ordering;
 
 use pacer_abi::{Geometry, GuestEnd, Handle, Name, Nanos, Schedule};
 
+use crate::pool::Pool;
 use crate::table::CellIndex;
 use crate::tunnel::Tunnel;
 use crate::{
@@ -22,6 +23,25 @@ pub(crate) enum Lease {
     Requested,
 }
 
+/// A copy of the bytes that wait for their cell to fill. The shaper sends it in the last slot if the guest is too late to
+/// queue that cell.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Standby {
+    pub(crate) cell: CellIndex,
+    pub(crate) edition: u16,
+    /// The lane's count of queued cells when it was written, and the stream offset at which its bytes end.
+    pub(crate) extent: (u32, u64),
+    /// The slot in which it left, and the edition that did.
+    pub(crate) sent: Option<(u64, u16)>,
+}
+
+impl Standby {
+    /// The offset at which its bytes end, if this edition has left.
+    pub(crate) fn sent_up_to(self) -> Option<u64> {
+        self.sent.filter(|&(_, edition)| edition == self.edition).map(|_| self.extent.1)
+    }
+}
+
 /// The outgoing half of an exchange.
 #[derive(Debug, Default)]
 pub(crate) struct Lane {
@@ -38,8 +58,21 @@ pub(crate) struct Lane {
     pub(crate) end_offset: Option<u64>,
     /// How many slots it has, once its class is fixed.
     pub(crate) slots: Option<u32>,
-    /// Whether it may get more slots than that.
-    pub(crate) extensible: bool,
+    /// How many it is expected to have, until then.
+    pub(crate) expected_slots: u32,
+    /// The leak budget of its class, if it may get more slots than that.
+    pub(crate) budget: Option<u32>,
+    /// Whether it is a response that waits in the shaper's queue.
+    pub(crate) awaits_turn: bool,
+    /// How much later than its class says its slots start.
+    pub(crate) postponed: Nanos,
+    /// How long before the guest heard of it the last slot left.
+    pub(crate) last_slot_age: Nanos,
+    pub(crate) standby: Option<Standby>,
+    /// How many of its buffers are borrowed, and not reserved for it.
+    pub(crate) borrowed: u32,
+    /// Every slot below this has been acknowledged.
+    settled: u64,
     /// The bytes of request that have arrived in this exchange.
     pub(crate) request_bytes: u64,
     /// The number and the name of the class that the application indicated.
@@ -81,7 +114,8 @@ impl Lane {
             (Schedule::Exchange(class), false) => {
                 lane.set_lookahead(class.spacing);
                 lane.slots = class.indicator_at.is_none().then_some(class.cells);
-                (lane.extensible, lane.cork_until) = (class.extend.is_some(), Instant::NEVER);
+                (lane.expected_slots, lane.budget, lane.cork_until) =
+                    (class.cells, class.extend, Instant::NEVER);
             }
             (Schedule::Exchange(class), true) => {
                 lane.set_lookahead(class.request_spacing);
@@ -135,12 +169,34 @@ impl Lane {
 
     /// Whether another cell would have a slot.
     pub(crate) fn has_slot(&self) -> bool {
-        self.end_offset.is_none() && (self.extensible || self.slots.is_none_or(|slots| self.queued < slots))
+        self.end_offset.is_none()
+            && (self.budget.is_some() || self.slots.is_none_or(|slots| self.queued < slots))
+    }
+
+    /// Cells that are queued or in flight.
+    pub(crate) fn held(&self) -> u32 {
+        self.queued.wrapping_sub(self.freed)
+    }
+
+    /// How many cells of a response a shaper of version 2 has reserved buffers for.
+    pub(crate) fn reserved(&self) -> u64 {
+        let slots = u64::from(self.slots.unwrap_or(self.expected_slots));
+        if self.budget.is_some() { slots.saturating_add(1) } else { slots.saturating_sub(self.settled) }
+    }
+
+    /// Whether it has had more slots than its class has.
+    pub(crate) fn is_extended(&self) -> bool {
+        self.slots.is_some_and(|slots| self.taken > slots || self.settled > slots.into())
     }
 
     /// The buffer that left in a slot, or `None` if a dummy did. Receipts are in slot order, so a binary search
     /// finds it.
     pub(crate) fn cell_in_slot(&self, slot: u64, end: &GuestEnd<impl Region>) -> Outcome<Option<u32>> {
+        if let Some(standby) =
+            self.standby.filter(|standby| standby.sent.is_some_and(|(sent, _)| sent == slot))
+        {
+            return Ok(Some(standby.cell.0));
+        }
         let (mut low, mut high) = (0, self.taken.wrapping_sub(self.freed));
         while low < high {
             let middle = low.midpoint(high);
@@ -154,45 +210,6 @@ impl Lane {
             }
         }
         Ok(None)
-    }
-}
-
-/// The cell buffers. The free ones are a stack, so that a buffer is reused while it is still in the cache.
-pub(crate) struct Pool<S: Storage> {
-    free: S::Table<CellIndex>,
-    available: usize,
-    /// The buffers that each lane has queued and not freed, in order.
-    in_use: Lists<LaneIndex, CellIndex, S>,
-    /// The stream offset at which each buffer's bytes start. It has no meaning in a steady lane.
-    offsets: Table<CellIndex, u64, S>,
-}
-
-impl<S: Storage> Pool<S> {
-    fn new(storage: &S, lanes: u32, cells: u32) -> Option<Self> {
-        let mut free = storage.table(cells as usize)?;
-        free.iter_mut().zip((0..cells).rev()).for_each(|(entry, cell)| *entry = CellIndex(cell));
-        let (in_use, offsets) = (Lists::new(storage, lanes, cells)?, Table::new(storage, cells)?);
-        Some(Self { free, available: cells as usize, in_use, offsets })
-    }
-
-    /// Takes a buffer, if one is free, for a lane's bytes from `offset` on.
-    pub(crate) fn allocate(&mut self, lane: LaneIndex, offset: u64) -> Option<CellIndex> {
-        self.available = self.available.checked_sub(1)?;
-        let cell = *self.free.get(self.available)?;
-        *self.offsets.get_mut(cell)? = offset;
-        self.in_use.push(lane, cell);
-        Some(cell)
-    }
-
-    fn free_oldest(&mut self, lane: LaneIndex) -> Outcome {
-        *self.free.get_mut(self.available).ok_or(Skip::Bug)? = self.in_use.pop(lane).ok_or(Skip::Bug)?;
-        self.available = self.available.wrapping_add(1);
-        Ok(())
-    }
-
-    /// Whether under half are free, so that no lane should take more than it needs soon.
-    pub(crate) fn is_scarce(&self) -> bool {
-        self.available < self.free.len() >> 1
     }
 }
 
@@ -211,7 +228,7 @@ impl<S: Storage> Lanes<S> {
     pub(crate) fn new(storage: &S, geometry: &Geometry) -> Option<Self> {
         Some(Self {
             table: Table::new(storage, geometry.lanes)?,
-            pool: Pool::new(storage, geometry.lanes, geometry.cells)?,
+            pool: Pool::new(storage, geometry)?,
             depth: geometry.depth,
             busy: Queue::new(storage, 1, geometry.lanes)?,
             unclaimed: Lists::new(storage, geometry.tunnels, geometry.lanes)?,
@@ -239,7 +256,9 @@ impl<S: Storage> Lanes<S> {
         let lane = self.table.get_mut(index).and_then(Option::take).ok_or(Skip::Malformed)?;
         self.busy.remove(index);
         self.unclaimed.remove(index);
-        (0..lane.queued.wrapping_sub(lane.freed)).try_for_each(|_| self.pool.free_oldest(index))?;
+        (0..lane.held()).try_for_each(|_| self.pool.free_oldest(index))?;
+        lane.standby.into_iter().try_for_each(|standby| self.pool.give_back(standby.cell))?;
+        self.pool.borrowed = self.pool.borrowed.saturating_sub(lane.borrowed);
         Ok(lane)
     }
 
@@ -254,11 +273,15 @@ impl<S: Storage> Lanes<S> {
         let lane = self.table.get_mut(index).and_then(Option::as_mut).ok_or(Skip::Bug)?;
         let Some(progress) = end.progress(lane.handle) else { return Ok(()) };
         lane.on_taken(progress.taken, now, monitor);
+        lane.settled = progress.settled;
         while lane.freed != lane.taken
             && end.receipt(index.0, lane.freed).ok_or(Skip::Bug)? < progress.settled
         {
             self.pool.free_oldest(index)?;
             lane.freed = lane.freed.wrapping_add(1);
+            if let Some(borrowed) = lane.borrowed.checked_sub(1) {
+                (lane.borrowed, self.pool.borrowed) = (borrowed, self.pool.borrowed.saturating_sub(1));
+            }
         }
         Ok(())
     }
@@ -266,7 +289,13 @@ impl<S: Storage> Lanes<S> {
     /// The stream offset of the first cell that is queued and not taken.
     pub(crate) fn first_untaken_offset(&self, index: LaneIndex) -> Option<u64> {
         let in_flight = self.get(index).map(|lane| lane.taken.wrapping_sub(lane.freed))?;
-        self.pool.offsets.get(self.pool.in_use.iter(index).nth(in_flight as usize)?).copied()
+        self.pool.offset(index, in_flight)
+    }
+
+    /// Counts one more of a lane's buffers as borrowed.
+    pub(crate) fn borrow(&mut self, index: LaneIndex) -> Outcome {
+        self.pool.borrowed = self.pool.borrowed.wrapping_add(1);
+        self.get_mut(index).map(|lane| lane.borrowed = lane.borrowed.wrapping_add(1)).ok_or(Skip::Bug)
     }
 
     /// When a steady tunnel's lease lapsed, if none is running.

@@ -1,6 +1,6 @@
 //! What the guest reports: counters, the leak ledger, notices, the trace, and broken invariants.
 
-use pacer_abi::{Leak, Ledger, Name, absence_bits, code_bits};
+use pacer_abi::{Leak, Ledger, Name, Refusals, absence_bits, code_bits};
 
 use crate::buffer::Fifo;
 use crate::trace::Trace;
@@ -38,6 +38,10 @@ pub(crate) struct Monitor<S: Storage> {
     pub(crate) counters: Counters,
     pub(crate) broken_invariants: u64,
     pub(crate) ledger: Ledger,
+    /// The guest's, and those that the shaper has reported.
+    pub(crate) refusals: Refusals,
+    /// Whether any response could have gone on in another exchange.
+    pub(crate) could_continue: bool,
     /// Exchanges and flows begun: the opportunities for a leak.
     pub(crate) opportunities: u64,
     /// The opportunity at which each kind of leak last happened.
@@ -49,8 +53,19 @@ pub(crate) struct Monitor<S: Storage> {
 impl<S: Storage> Monitor<S> {
     pub(crate) fn new(storage: &S) -> Option<Self> {
         let (counters, broken_invariants, ledger, opportunities, last_leak) = Default::default();
+        let (refusals, could_continue) = Default::default();
         let notices = Fifo::new(storage, MAX_NOTICES)?;
-        Some(Self { counters, broken_invariants, ledger, opportunities, last_leak, notices, trace: None })
+        Some(Self {
+            counters,
+            broken_invariants,
+            ledger,
+            refusals,
+            could_continue,
+            opportunities,
+            last_leak,
+            notices,
+            trace: None,
+        })
     }
 
     /// Counts a broken invariant. The other errors are part of normal operation.
@@ -69,18 +84,23 @@ impl<S: Storage> Monitor<S> {
     /// Charges the ledger the bits that say at which opportunity a leak happened, and `extra_bits` for whatever
     /// else it reveals. Returns their sum.
     pub(crate) fn charge(&mut self, leak: Leak, extra_bits: u64) -> u64 {
-        let last = self.last_leak.get_mut(leak as usize);
-        let last = last.map_or(0, |last| core::mem::replace(last, self.opportunities));
-        // The code starts at 1, and two leaks can share an opportunity.
-        let bits =
-            code_bits(self.opportunities.wrapping_sub(last).saturating_add(1)).saturating_add(extra_bits);
+        let bits = self.cost(leak, extra_bits);
+        self.last_leak.get_mut(leak as usize).into_iter().for_each(|last| *last = self.opportunities);
         self.ledger.charge(leak, bits);
         bits
     }
 
+    /// What [`charge`](Self::charge) would charge now.
+    pub(crate) fn cost(&self, leak: Leak, extra_bits: u64) -> u64 {
+        let last = self.last_leak.get(leak as usize).copied().unwrap_or(0);
+        // The code starts at 1, and two leaks can share an opportunity.
+        code_bits(self.opportunities.wrapping_sub(last).saturating_add(1)).saturating_add(extra_bits)
+    }
+
     /// What it tells that no leak has happened since the last of each kind.
     pub(crate) fn absence_bits(&self) -> u64 {
-        let last = OWN_LEAKS.iter().filter_map(|&leak| self.last_leak.get(leak as usize));
+        let kinds = OWN_LEAKS.into_iter().chain(self.could_continue.then_some(Leak::Extension));
+        let last = kinds.filter_map(|leak| self.last_leak.get(leak as usize));
         last.map(|&last| absence_bits(self.opportunities.wrapping_sub(last))).sum()
     }
 

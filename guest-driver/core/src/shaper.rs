@@ -3,7 +3,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Attachment, Command, Geometry, GuestEnd, Trouble};
+use pacer_abi::{Attachment, Command, Geometry, GuestEnd, Policy, Trouble};
 
 use crate::clock::RETRY_INTERVAL;
 use crate::frame::Preamble;
@@ -37,7 +37,7 @@ pub(crate) struct ShaperLink<M> {
     /// The low bits of the session's incarnation, never 0 once attached.
     pub(crate) incarnation: u16,
     /// Counts sweeps, to show peers that this guest is alive.
-    pulse: u32,
+    pub(crate) pulse: u32,
 }
 
 impl<M: Region> ShaperLink<M> {
@@ -67,7 +67,7 @@ impl<M: Region> ShaperLink<M> {
             if now < retry_at {
                 return Ok(false);
             }
-            allocate(&self.end.greet()?)?;
+            allocate(&self.end.greet_newest()?)?;
             (self.session, self.doorbell) = (Session::Attaching, true);
         }
         match (self.end.attachment()?, self.session) {
@@ -105,6 +105,16 @@ impl<M: Region> ShaperLink<M> {
     pub(crate) fn send(&mut self, command: &Command, clock: &mut Clock) -> Outcome {
         self.doorbell = true;
         self.end.send(command).then_some(()).ok_or(Skip::Full).inspect_err(|_| clock.retry_soon())
+    }
+
+    /// Like [`send`](Self::send), for a policy.
+    pub(crate) fn send_policy(&mut self, policy: &Policy, clock: &mut Clock) -> Outcome {
+        self.end.send_policy(policy).then_some(()).ok_or(Skip::Full).inspect_err(|_| clock.retry_soon())
+    }
+
+    /// Whether the shaper reserves buffers for responses, and sends standby cells.
+    pub(crate) fn is_version_2(&self) -> bool {
+        self.end.version() >= 2
     }
 
     /// The preamble of a payload for the peer with this incarnation.

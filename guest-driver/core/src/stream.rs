@@ -68,8 +68,11 @@ impl<S: Storage> Sender<S> {
     /// Takes as many of `bytes` as `window` and the budget allow.
     pub(crate) fn write(&mut self, bytes: &[u8], window: u64, budget: &mut Budget<S>) -> usize {
         let wanted = at_most(window.saturating_sub(self.buffered()), bytes.len());
-        // If the buffer cannot grow, the write is limited to its present capacity.
-        let _ = self.buffer.reserve(self.buffered_from, self.written.wrapping_add(wanted as u64), budget);
+        // If the buffer cannot grow, the write is limited to its present capacity, or to the least there is.
+        if self.buffer.reserve(self.buffered_from, self.written.wrapping_add(wanted as u64), budget).is_err()
+        {
+            let _ = self.buffer.reserve(self.buffered_from, self.buffered_from.wrapping_add(1), budget);
+        }
         let len = at_most(self.buffer.capacity().saturating_sub(self.buffered()), wanted);
         self.buffer.write(self.written, bytes.get(..len).unwrap_or_default());
         self.written = self.written.wrapping_add(len as u64);
@@ -78,17 +81,23 @@ impl<S: Storage> Sender<S> {
 
     /// Writes the next data frame, as large as fits.
     pub(crate) fn write_frame(&mut self, flow: u32, cell: &mut Builder<'_>) -> Outcome {
-        let len = at_most(self.sendable(), cell.room().saturating_sub(DATA_HEADER));
-        let fin = self.fin_is_sendable() && len as u64 == self.unsent();
-        self.buffer.read(self.sent, cell.data(flow, self.sent, len, fin).ok_or(Skip::Full)?);
-        self.sent = self.sent.wrapping_add(len as u64);
-        self.fin_sent |= fin;
+        let (end, fin) = self.copy_frame(flow, cell)?;
+        (self.sent, self.fin_sent) = (end, self.fin_sent || fin);
         Ok(())
     }
 
-    /// Writes as much of the unconfirmed tail as fits.
-    pub(crate) fn write_tail(&self, flow: u32, memo: &mut Builder<'_>) -> Outcome {
-        let len = at_most(self.unsent(), memo.room().saturating_sub(DATA_HEADER));
+    /// Like [`write_frame`](Self::write_frame), but the bytes stay unsent. Returns the offset at which they end, and
+    /// whether the stream does.
+    pub(crate) fn copy_frame(&self, flow: u32, cell: &mut Builder<'_>) -> Outcome<(u64, bool)> {
+        let len = at_most(self.sendable(), cell.room().saturating_sub(DATA_HEADER));
+        let fin = self.fin_is_sendable() && len as u64 == self.unsent();
+        self.buffer.read(self.sent, cell.data(flow, self.sent, len, fin).ok_or(Skip::Full)?);
+        Ok((self.sent.wrapping_add(len as u64), fin))
+    }
+
+    /// Writes as much of the unconfirmed tail as fits in `room` bytes.
+    pub(crate) fn write_tail(&self, flow: u32, memo: &mut Builder<'_>, room: usize) -> Outcome {
+        let len = at_most(self.unsent(), room.saturating_sub(DATA_HEADER));
         let fin = len as u64 == self.unsent();
         self.buffer.read(self.sent, memo.data(flow, self.sent, len, fin).ok_or(Skip::Full)?);
         Ok(())
@@ -181,6 +190,16 @@ impl<S: Storage> Receiver<S> {
         let len = self.released.saturating_sub(self.read).min(len as u64);
         self.read = self.read.wrapping_add(len);
         len
+    }
+
+    /// Drops what the application has not read, and makes sure that it sees no clean end.
+    pub(crate) fn discard(&mut self) {
+        (self.read, self.end) = (self.received, None);
+    }
+
+    /// The bytes of its buffers.
+    pub(crate) fn memory(&self) -> u64 {
+        self.buffer.capacity().saturating_add(self.bitmap.capacity())
     }
 
     pub(crate) fn free(&mut self, budget: &mut Budget<S>) {

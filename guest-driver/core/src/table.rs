@@ -34,7 +34,7 @@ macro_rules! index_types {
     )+};
 }
 
-index_types!(FlowIndex, LaneIndex, TunnelIndex, DialIndex, CellIndex, BucketIndex, QueueIndex);
+index_types!(FlowIndex, LaneIndex, TunnelIndex, DialIndex, ClientIndex, CellIndex, BucketIndex, QueueIndex);
 
 pub(crate) struct Table<I, T, S: Storage>(S::Table<T>, PhantomData<I>);
 

@@ -4,16 +4,18 @@
 //! lane never has two waiting. A response that is written in time therefore has its class's whole capacity, and a
 //! trickle of bytes waits two slots at most. Where slots are far apart it waits little more than one, because each
 //! partial cell is then built just before its own slot.
+//!
+//! A guest may wake too late to build that cell. So bytes that are held back also go into the lane's standby cell at once.
 
 use pacer_abi::{Command, Leak, MICROS, Nanos, SECONDS, code_bits};
 
 use crate::flow::{DeliveryCheck, ExchangeState, Flows};
 use crate::frame::{Builder, DATA_HEADER};
-use crate::lane::{Lane, Lease};
+use crate::lane::{Lane, Lease, Standby};
 use crate::tunnel::{Mode, Tunnel};
 use crate::{ALL, Context, Instant, LaneIndex, Outcome, Region, ShaperLink, Skip, Storage};
 
-/// How long a lane is extended for a response that has not begun.
+/// How long a lane is extended for a response that has not begun, if its client cannot be asked for a continuation.
 const MAX_RESPONSE_WAIT: Nanos = 5 * SECONDS;
 
 /// How much data there is for a lane's next cell.
@@ -24,6 +26,13 @@ enum Pending {
     Partial,
     /// A whole cell, or the end of the lane's one flow.
     Enough,
+}
+
+/// Where a lane's next buffer comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Supply {
+    Reserved,
+    Borrowed,
 }
 
 /// The parts that building cells can change, borrowed while the lanes are served.
@@ -46,7 +55,15 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
 
     /// Returns whether the next poll must serve the lane again.
     fn serve_lane(&mut self, index: LaneIndex, scratch: &mut [u8]) -> Outcome<bool> {
+        let taken = self.lane_and_tunnel(index)?.0.taken;
         self.cx.lanes.reclaim(index, &self.shaper.end, self.cx.clock.now, &mut self.cx.monitor)?;
+        // A flow that could need a continuation keeps its bytes until their cells are taken. Its review frees them.
+        let (lane, _) = self.lane_and_tunnel(index)?;
+        if let Some(flow) =
+            self.flows.lookup(lane.flow).filter(|_| lane.budget.is_some() && lane.taken != taken)
+        {
+            self.flows.edit(flow.id.index, self.cx)?;
+        }
         self.start_delivery_checks(index)?;
         while self.queue_cell(index, scratch)? {}
         self.signal_demand(index)
@@ -91,6 +108,7 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
         if !flow.is_in(ExchangeState::Active(index), lane.tunnel)
             || flow.failure.is_some()
             || !lane.has_slot()
+            || lane.awaits_turn
         {
             return Ok(Pending::Nothing);
         }
@@ -108,26 +126,32 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
     fn queue_cell(&mut self, index: LaneIndex, scratch: &mut [u8]) -> Outcome<bool> {
         let (pending, now) = (self.pending(index)?, self.cx.clock.now);
         let (lane, tunnel) = self.lane_and_tunnel(index)?;
-        // An exchange gets all of its cells at once if there are buffers to spare, so that a late guest costs it
-        // nothing. A steady lane's queue stays short, because other flows wait behind it.
-        let keep_short = self.cx.lanes.pool.is_scarce() || tunnel.steady_lane.is_some();
-        let is_full = lane.queued.wrapping_sub(lane.freed) >= self.cx.lanes.depth;
-        if pending == Pending::Nothing || is_full || keep_short && lane.backlog() >= lane.lookahead {
+        if pending == Pending::Nothing {
             return Ok(false);
         }
-        let uncork_time = lane.uncork_time(now);
-        if pending == Pending::Partial && (now < uncork_time || lane.partial.is_some()) {
+        let (uncork_time, supply) = (lane.uncork_time(now), self.supply(lane, tunnel));
+        let has_standby = self.shaper.is_version_2() && !tunnel.is_steady();
+        // With a standby cell it is safe to wait until the cells before it have nearly all left.
+        let is_early = lane.partial.is_some() || has_standby && lane.backlog() >= lane.lookahead;
+        if pending == Pending::Partial && (now < uncork_time || is_early) {
             if now < uncork_time {
                 self.cx.clock.poll_by(uncork_time);
             }
+            if let Some(supply) = supply.filter(|_| has_standby) {
+                self.write_standby(index, supply, scratch)?;
+            }
             return Ok(false);
         }
+        let Some(supply) = supply else { return Ok(false) };
 
         let payload = scratch.get_mut(..tunnel.up.payload as usize).ok_or(Skip::Bug)?;
         let mut builder = Builder::new(payload, self.shaper.preamble(tunnel.peer.incarnation));
-        let &Lane { handle, tunnel, flow, queued: position, .. } = lane;
+        let (&Lane { handle, tunnel, flow, queued: position, .. }, is_client) = (lane, tunnel.is_client());
         let offset = flow.map_or(Ok(0), |id| self.flows.get(id.index).map(|flow| flow.tx.sent))?;
         let Some(cell) = self.cx.lanes.pool.allocate(index, offset) else { return Ok(false) };
+        if supply == Supply::Borrowed {
+            self.cx.lanes.borrow(index)?;
+        }
         let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Bug)?;
         lane.queued = position.wrapping_add(1);
         if pending == Pending::Partial {
@@ -144,15 +168,77 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
             }
         }
         self.cx.memos.piggyback(tunnel, &mut builder, self.flows)?;
+        if is_client {
+            builder.version();
+        }
         builder.finish();
         self.shaper.end.queue(handle, position, cell.0, payload);
         Ok(true)
     }
 
+    /// Where a lane gets another buffer, if it may have one.
+    ///
+    /// An exchange gets all of its cells at once if it can, so that a late guest costs it nothing. A steady lane's queue
+    /// stays short, because other flows wait behind it.
+    fn supply(&self, lane: &Lane, tunnel: &Tunnel) -> Option<Supply> {
+        if lane.held() >= self.cx.lanes.depth {
+            return None;
+        }
+        if self.shaper.is_version_2() && matches!(tunnel.mode(), Mode::Server(_)) {
+            if u64::from(lane.held().saturating_sub(lane.borrowed)) < lane.reserved() {
+                return Some(Supply::Reserved);
+            }
+            if !lane.is_extended() {
+                return None;
+            }
+        }
+        let (pool, has_promises) =
+            (&self.cx.lanes.pool, self.shaper.is_version_2() && self.cx.config.has_exchange_class());
+        let keep_short = tunnel.is_steady() || pool.is_scarce(has_promises);
+        // Beyond what it needs soon, a lane takes no more than it leaves, so that a stalled one starves no other.
+        let beyond_need = lane.borrowed.saturating_sub(lane.lookahead) as usize;
+        let may_borrow =
+            beyond_need < pool.to_lend(has_promises) && !(keep_short && lane.backlog() >= lane.lookahead);
+        may_borrow.then_some(Supply::Borrowed)
+    }
+
+    /// Whether a lane's standby cell holds all the bytes that its flow could send.
+    fn is_on_standby(&self, lane: &Lane) -> bool {
+        let end = self.flows.lookup(lane.flow).map(|flow| flow.tx.sent.wrapping_add(flow.tx.sendable()));
+        lane.standby.zip(end).is_some_and(|(standby, end)| standby.extent == (lane.queued, end))
+    }
+
+    /// Copies the bytes that wait for their cell to fill into the lane's standby cell.
+    fn write_standby(&mut self, index: LaneIndex, supply: Supply, scratch: &mut [u8]) -> Outcome {
+        let (lane, tunnel) = self.lane_and_tunnel(index)?;
+        let Some(flow) = self.flows.lookup(lane.flow).filter(|_| !self.is_on_standby(lane)) else {
+            return Ok(());
+        };
+        let payload = scratch.get_mut(..tunnel.up.payload as usize).ok_or(Skip::Bug)?;
+        let mut builder = Builder::new(payload, self.shaper.preamble(tunnel.peer.incarnation));
+        let (end, _) = flow.tx.copy_frame(flow.number, &mut builder)?;
+        builder.version();
+        builder.finish();
+
+        let &Lane { handle, queued, standby, .. } = lane;
+        let Some(cell) = standby.map(|standby| standby.cell).or_else(|| self.cx.lanes.pool.take()) else {
+            return Ok(());
+        };
+        if standby.is_none() && supply == Supply::Borrowed {
+            self.cx.lanes.borrow(index)?;
+        }
+        let edition = standby.map_or(0, |standby| standby.edition.wrapping_add(1));
+        self.cx.lanes.get_mut(index).ok_or(Skip::Bug)?.standby =
+            Some(Standby { cell, edition, extent: (queued, end), sent: None });
+        self.shaper.end.set_standby(handle, queued, cell.0, edition, payload);
+        Ok(())
+    }
+
     /// Whether the lane should be extended although it has nothing to send, because its response has not begun.
     /// No response is due to an empty request, or to one that fills its slots and so goes on in another exchange.
     fn awaits_response(&self, lane: &Lane, tunnel: &Tunnel) -> bool {
-        let flow = self.flows.lookup(lane.flow).filter(|_| lane.extensible && lane.end_offset.is_none());
+        let may_wait = lane.budget.is_some() && lane.end_offset.is_none() && !tunnel.peer.is_version_2;
+        let flow = self.flows.lookup(lane.flow).filter(|_| may_wait);
         let (Some(flow), Mode::Server(class)) = (flow, tunnel.mode()) else { return false };
         let not_begun = flow.tx.written == lane.start_offset && !flow.tx.closed && flow.failure.is_none();
         let is_due = (1..tunnel.capacity(class.request_cells)).contains(&lane.request_bytes);
@@ -166,7 +252,11 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
         let is_steady = tunnel.steady_lane == Some(index);
         let wants_slots = has_data || self.awaits_response(lane, tunnel);
         // The shaper sees queued cells for itself. A flag that outlived them would renew a lease for nothing.
-        let more = if is_steady { has_data && lane.backlog() == 0 } else { lane.extensible && wants_slots };
+        let more = if is_steady {
+            has_data && lane.backlog() == 0
+        } else {
+            lane.budget.is_some() && wants_slots && !(has_data && self.is_on_standby(lane))
+        };
         let stalled = lane.lease == Lease::Lapsed && (has_data || lane.backlog() > 0);
         let needs_lease = is_steady && tunnel.is_client() && (stalled || lane.lease == Lease::Needed);
 

@@ -4,7 +4,8 @@ use pacer_abi::{Exchange, Geometry, Key, Nanos, SECONDS, Schedule, TunnelUp};
 
 use crate::client_leaks::ClientLeaks;
 use crate::{
-    FlowIndex, LaneIndex, Lists, Outcome, Skip, Storage, Table, TunnelIndex, TunnelInfo, cell_capacity,
+    ALL, ClientIndex, FlowIndex, LaneIndex, Lists, Outcome, Queue, Skip, Storage, Table, TunnelIndex,
+    TunnelInfo, cell_capacity,
 };
 
 /// What each side may send on a new flow before it hears from the other.
@@ -70,6 +71,8 @@ pub(crate) struct Peer {
     /// 0 until it is heard from.
     pub(crate) incarnation: u16,
     pub(crate) pulse: u32,
+    /// Whether it has said that it reads version 2 of the frames.
+    pub(crate) is_version_2: bool,
     /// Sweeps since the pulse last advanced, while there were flows.
     pub(crate) silent_sweeps: u32,
     pub(crate) opened: ReplayWindow,
@@ -78,6 +81,8 @@ pub(crate) struct Peer {
 #[derive(Debug)]
 pub(crate) struct Tunnel {
     pub(crate) up: TunnelUp,
+    pub(crate) client: ClientIndex,
+    /// A leased tunnel at a server has none while it is idle.
     pub(crate) steady_lane: Option<LaneIndex>,
     /// The number that a client gives its next flow.
     pub(crate) next_flow_number: u32,
@@ -100,6 +105,10 @@ impl Tunnel {
 
     pub(crate) fn is_client(&self) -> bool {
         self.up.dial.is_some()
+    }
+
+    pub(crate) fn is_steady(&self) -> bool {
+        matches!(self.up.class.schedule, Schedule::Steady(_))
     }
 
     pub(crate) fn mode(&self) -> Mode {
@@ -142,6 +151,8 @@ impl Tunnel {
 
 pub(crate) struct Tunnels<S: Storage> {
     pub(crate) table: Table<TunnelIndex, Option<Tunnel>, S>,
+    /// Those that are up.
+    pub(crate) up: Queue<TunnelIndex, S>,
     /// The size of the region's cell buffers.
     max_payload: u32,
     /// All the flows of each tunnel.
@@ -157,6 +168,7 @@ impl<S: Storage> Tunnels<S> {
         let lists = || Lists::new(storage, geometry.tunnels, flows);
         Some(Self {
             table: Table::new(storage, geometry.tunnels)?,
+            up: Queue::new(storage, 1, geometry.tunnels)?,
             max_payload: geometry.payload,
             flows: lists()?,
             sending: lists()?,
@@ -173,12 +185,21 @@ impl<S: Storage> Tunnels<S> {
     }
 
     /// Adds a tunnel that the shaper has announced.
-    pub(crate) fn insert(&mut self, up: &TunnelUp) -> Outcome<&Tunnel> {
+    pub(crate) fn insert(&mut self, up: &TunnelUp, client: ClientIndex) -> Outcome<&Tunnel> {
         let fits = (MIN_PAYLOAD..=self.max_payload).contains(&up.payload) && up.payload.is_multiple_of(8);
         let entry = self.table.get_mut(TunnelIndex(up.tunnel.index)).filter(|entry| fits && entry.is_none());
         let entry = entry.ok_or(Skip::Malformed)?;
+        self.up.push(ALL, TunnelIndex(up.tunnel.index));
         let (steady_lane, next_flow_number, peer, lease_grid, client_leaks) = Default::default();
-        Ok(entry.insert(Tunnel { up: *up, steady_lane, next_flow_number, peer, lease_grid, client_leaks }))
+        Ok(entry.insert(Tunnel {
+            up: *up,
+            client,
+            steady_lane,
+            next_flow_number,
+            peer,
+            lease_grid,
+            client_leaks,
+        }))
     }
 }
 

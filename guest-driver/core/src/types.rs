@@ -18,7 +18,7 @@ pub struct Limits {
     /// The bytes that a flow buffers in each direction, from 64 KiB to 1 GiB. A client also buffers whole
     /// responses, however large.
     pub window: u32,
-    /// The bytes of all flows' buffers together. A flow that needs more fails.
+    /// The bytes of all flows' buffers together. Windows shrink as it fills, and a flow that still needs more fails.
     pub memory: u64,
 }
 
@@ -55,12 +55,12 @@ pacer_abi::coded! {
         Aborted = 1 => "an application aborted it",
         Overrun = 2 => "the response overran its class",
         Gap = 3 => "some bytes did not reach the other guest",
-        NoMemory = 4 => "a guest ran out of buffer memory",
+        NoMemory = 4 => "a guest ran out of buffer memory, or the client has its share",
         Protocol = 5 => "a guest broke the protocol",
         Unanswered = 6 => "the other guest stopped answering",
-        Unknown = 7 => "the other guest refused it, or has restarted",
+        Unknown = 7 => "the other guest has no room for it, or has restarted",
         Uncalled = 8 => "no exchange of its anchored class came in time; raise calls or request_delay",
-        Unsent = 9 => "its request kept missing its slots; raise request_delay",
+        Unsent = 9 => "its request waited too long for a busy server, or kept missing its slots (raise request_delay)",
     }
 }
 
@@ -79,7 +79,7 @@ pub enum Error {
     Unreachable(DialError),
     /// The flow was shut down for writing.
     Closed,
-    /// The storage or [`Limits::memory`] is used up.
+    /// The storage or [`Limits::memory`] is used up. A write that gets this has reset its flow.
     OutOfMemory,
     /// A table is full.
     TooMany,

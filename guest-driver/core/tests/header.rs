@@ -6,8 +6,8 @@ use std::process::Command;
 
 use pacer_abi::ioctl::{self, Dial, TunnelInfo, flag};
 use pacer_abi::{
-    Class, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, MAX_CLASSES, MAX_KEYS, Name,
-    Rejection, Release, Schedule, Steady, Traffic, Trouble, VERSION,
+    Class, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, Limit, MAX_CLASSES, MAX_KEYS, Name,
+    Policy, Refusal, Refusals, Rejection, Release, Schedule, Steady, Traffic, Trouble, VERSION,
 };
 use pacer_core::report::{
     decode_counters, decode_failure, decode_notice, encode_counters, encode_failure, encode_notice,
@@ -97,13 +97,16 @@ fn constants(cases: &mut Cases) {
         request.0
     }
     named!(ioctl: INFO CONFIGURE LISTEN ACCEPT DIAL CONNECT SHUTDOWN ABORT DRAIN INDICATE TUNNEL FAILURE COUNTERS
-        NOTICE TRACE READ_TRACE LEASE_GRID => code);
+        NOTICE TRACE READ_TRACE LEASE_GRID POLICY REFUSALS => code);
     named!(flag: ATTACHED CONFIGURED WRITE_BACK => std::convert::identity);
     cases.constant("ABI_VERSION", VERSION);
     cases.constant("MAX_CLASSES", MAX_CLASSES as u64);
     cases.constant("MAX_KEYS", MAX_KEYS as u64);
     for leak in Leak::ALL {
         cases.constant(&format!("LEAK_{}", leak.name().to_uppercase()), leak as u64);
+    }
+    for &limit in Limit::ALL {
+        cases.constant(&format!("LIMIT_{}", limit.name().to_uppercase()), limit as u64);
     }
     for step in (0..64).filter_map(Step::from_code) {
         cases.constant(&format!("STEP_{step:?}").to_uppercase(), step as u64);
@@ -200,10 +203,26 @@ fn reports(cases: &mut Cases) {
     cases.add("struct pacer_counters", &text, &words);
 }
 
+fn shares(cases: &mut Cases) {
+    let mut policy = Policy::DEFAULT;
+    (policy.per_response, policy.per_cell, policy.keys_per_client) = (1, 2, 3);
+    (policy.flows, policy.lanes, policy.tunnels, policy.memory) = (Some(4), Some(5), Some(6), Some(7));
+    assert_eq!(Policy::decode(policy.encode()), Some(policy));
+    let text = "{ .per_response = 1, .per_cell = 2, .keys_per_client = 3, .flows = 4, .lanes = 5, .tunnels = 6, \
+                .memory = 7 }";
+    cases.add("struct pacer_policy", text, &policy.encode());
+
+    let mut refusals = Refusals::default();
+    refusals.add(Limit::Lanes, Refusal { count: 8, peer: tunnel().peer, key: 9 });
+    assert_eq!(Refusals::decode(refusals.encode()), refusals);
+    let text = format!("{{ .limit[PACER_LIMIT_LANES] = {{ .count = 8, .key = 9, .peer = {ADDRESS} }} }}");
+    cases.add("struct pacer_refusals", &text, &refusals.encode());
+}
+
 #[test]
 fn the_c_header_agrees_with_rust() {
     let mut cases = Cases::default();
-    [constants, arguments, reports].iter().for_each(|add| add(&mut cases));
+    [constants, arguments, reports, shares].iter().for_each(|add| add(&mut cases));
     assert_eq!(cases.mismatches("all"), Vec::<String>::new());
 }
 

@@ -20,6 +20,9 @@ use crate::{socks, tcp};
 /// The wait after a failed `accept`. If descriptors have run out, an immediate retry would fail too.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// The resets that come from a limit, and not from an application.
+const REFUSALS: [Reason; 4] = [Reason::Uncalled, Reason::Unsent, Reason::NoMemory, Reason::Unknown];
+
 /// A local TCP port whose connections go through a tunnel.
 pub struct ClientProxy {
     listener: TcpListener,
@@ -44,7 +47,10 @@ impl ClientProxy {
             match self.listener.accept().await {
                 Ok((tcp, from)) => _ = tokio::spawn(forward(tcp, from, Arc::clone(&client), self.is_socks)),
                 Err(error) => {
-                    warn!("cannot accept a connection: {error}");
+                    warn!(
+                        "cannot accept a connection: {error}; {}",
+                        tcp::local_fix(&error).unwrap_or("trying again")
+                    );
                     sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -65,7 +71,7 @@ async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, is_socks
             "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
              its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
         ),
-        Err(error) if is_reset(&error, Reason::Uncalled) || is_reset(&error, Reason::Unsent) => {
+        Err(error) if REFUSALS.into_iter().any(|reason| is_reset(&error, reason)) => {
             warn!("the connection from {from} failed: {error}")
         }
         Err(error) => debug!("the connection from {from} was reset: {error}"),

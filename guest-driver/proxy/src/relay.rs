@@ -18,9 +18,9 @@ use tracing::warn;
 
 use crate::tcp::closed_cleanly;
 
-/// A buffer starts small, and grows while reads keep filling it.
-const INITIAL_BUFFER: usize = 8 << 10;
-const MAX_BUFFER: usize = 256 << 10;
+/// A buffer starts small, and grows while reads keep filling it. It stays small enough for thousands of connections.
+const INITIAL_BUFFER: usize = 4 << 10;
+const MAX_BUFFER: usize = 64 << 10;
 
 /// Opens a flow for the connection from `from`. It resets when dropped.
 pub(crate) fn open_flow(client: &Client, from: SocketAddr) -> io::Result<Stream> {
@@ -131,13 +131,14 @@ pub(crate) async fn copy<R: AsyncRead + Unpin>(
     mut sink: impl AsyncWrite + Unpin,
     mut filter: impl Filter,
 ) -> Result<(), CopyError<R>> {
-    let mut buffer = Vec::with_capacity(INITIAL_BUFFER);
+    let mut buffer = vec![0; INITIAL_BUFFER];
     loop {
-        if source.read_buf(&mut buffer).await.map_err(CopyError::Source)? == 0 {
+        let len = source.read(&mut buffer).await.map_err(CopyError::Source)?;
+        if len == 0 {
             filter.end().map_err(CopyError::Source)?;
             return sink.shutdown().await.map_err(|error| CopyError::Sink(error, source));
         }
-        let bytes = filter.apply(&buffer).map_err(CopyError::Source)?;
+        let bytes = filter.apply(&buffer[..len]).map_err(CopyError::Source)?;
         let send = async {
             sink.write_all(bytes).await?;
             sink.flush().await
@@ -145,10 +146,9 @@ pub(crate) async fn copy<R: AsyncRead + Unpin>(
         if let Err(error) = send.await {
             return Err(CopyError::Sink(error, source));
         }
-        if buffer.len() == buffer.capacity() && buffer.len() < MAX_BUFFER {
-            buffer = Vec::with_capacity(2 * buffer.len());
+        if len == buffer.len() && len < MAX_BUFFER {
+            buffer = vec![0; 4 * len];
         }
-        buffer.clear();
     }
 }
 

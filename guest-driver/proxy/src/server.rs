@@ -14,7 +14,7 @@ use crate::hold::{self, Hold, RawTcp};
 use crate::http::Http;
 use crate::relay::relay;
 use crate::socks::{self, AllowList};
-use crate::tcp::connect;
+use crate::tcp::{connect, local_fix};
 
 /// Where a server's flows go, and what is done to them on the way.
 pub struct ServerProxy {
@@ -78,7 +78,8 @@ impl ServerProxy {
     async fn relay(&self, flow: Stream, peer: SocketAddr, to: &[SocketAddr]) -> io::Result<()> {
         let tcp = async {
             connect(to).await.inspect_err(|error| {
-                warn!("reset a flow from {peer}: cannot connect to {}: {error}; check --to", to[0]);
+                let fix = local_fix(error).unwrap_or("check --to");
+                warn!("reset a flow from {peer}: cannot connect to {}: {error}; {fix}", to[0]);
             })
         };
         match (&self.http, &self.hold) {

@@ -4,12 +4,13 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::timeout;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const BACKLOG: u32 = 1024;
+const BACKLOG: u32 = 4096;
 
 /// A socket with `TCP_NODELAY` and a zero `SO_LINGER`. Connections accepted on it inherit both.
 fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
@@ -37,6 +38,19 @@ pub(crate) async fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
         }
     }
     Err(first_error.unwrap_or_else(|| ErrorKind::AddrNotAvailable.into()))
+}
+
+/// What to do about a failure to open or accept a connection, if its cause is on this machine.
+pub(crate) fn local_fix(error: &io::Error) -> Option<&'static str> {
+    match Errno::from_io_error(error)? {
+        Errno::MFILE => {
+            Some("raise this process's limit on open files (`ulimit -n`, or LimitNOFILE in its unit)")
+        }
+        Errno::NFILE => Some("raise the machine's fs.file-max"),
+        Errno::ADDRNOTAVAIL => Some("the machine may be out of ports; widen net.ipv4.ip_local_port_range"),
+        Errno::NOMEM | Errno::NOBUFS => Some("the machine is out of memory"),
+        _ => None,
+    }
 }
 
 /// Whether a failed write or shutdown on TCP means that the peer sent a FIN, so that reads can be trusted.

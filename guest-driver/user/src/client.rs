@@ -14,9 +14,9 @@ use tokio::time::interval;
 #[cfg(feature = "hosted")]
 use {
     crate::clock,
-    crate::driver::{self, Driver, Topic},
+    crate::driver::{self, Driver, Topic, Upgrade, Uplink},
     pacer_config::ShaperConfig,
-    pacer_core::{DialId, Error},
+    pacer_core::{DialId, Error, Limits},
     pacer_hosted::Attachment,
     std::sync::Arc,
 };
@@ -45,6 +45,10 @@ impl Drop for Client {
 /// How often a kernel driver's tunnel is polled while a caller waits for it to change.
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 
+/// The largest cell that a client has buffers for at first: what Ethernet carries. Most servers' are no larger.
+#[cfg(feature = "hosted")]
+const USUAL_CELL_SIZE: usize = 1472;
+
 /// Where a client's guest core runs.
 enum Core {
     #[cfg(feature = "hosted")]
@@ -64,14 +68,23 @@ impl Client {
     /// Outside a tokio runtime with I/O enabled.
     #[cfg(feature = "hosted")]
     pub fn dial(server: SocketAddr, key: Key, class: Name, config: &ShaperConfig) -> io::Result<Self> {
-        let (shaper, attachment) = config.start(dual_stack_socket()?)?;
-        Self::start(Driver::spawn(attachment, Some(shaper))?, server, key, class)
+        let (mut usual, largest) = (config.clone(), config.clone());
+        usual.settings.engine.cell_size = usual.settings.engine.cell_size.min(USUAL_CELL_SIZE);
+        let driver = Driver::spawn(Uplink::start(&usual, dual_stack_socket()?)?, Limits::default())?;
+        let upgrade = (usual != largest)
+            .then(|| Box::new(move || Uplink::start(&largest, dual_stack_socket()?)) as Upgrade);
+        driver.call(|state| {
+            state.guest.expect_larger_cells(upgrade.is_some());
+            state.upgrade = upgrade;
+            Ok(())
+        })?;
+        Self::start(driver, server, key, class)
     }
 
     /// Like [`dial`](Self::dial), through a shaper that is already running and allows outward tunnels.
     #[cfg(feature = "hosted")]
     pub fn attach(attachment: Attachment, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        Self::start(Driver::spawn(attachment, None)?, server, key, class)
+        Self::start(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?, server, key, class)
     }
 
     #[cfg(feature = "hosted")]

@@ -7,13 +7,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::future::poll_fn;
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
-use pacer_abi::{Entry, Leak, Ledger};
-use pacer_core::{Error, FlowId, Limits, Storage};
-use pacer_hosted::{Attachment, Mapping, Shaper};
+use pacer_abi::{DialError, Entry, Leak, Ledger};
+use pacer_config::ShaperConfig;
+use pacer_core::{Error, FlowId, Limits, Notice, Storage};
+use pacer_hosted::{Attachment, Mapping, Region, Shaper};
 use tokio::task::coop;
 
 use crate::clock::{self, Timer};
@@ -23,10 +24,38 @@ use crate::poll_interval::PollInterval;
 use crate::readiness::Signal;
 use crate::status::Status;
 
-pub(crate) type Guest = pacer_core::Guest<Mapping, Heap>;
+pub(crate) type Guest = pacer_core::Guest<Region, Heap>;
 
 /// More stack than the core uses while it handles a key, in a configuration or in a tunnel's start or end.
 const KEY_STACK: usize = 32 << 10;
+
+/// The flows that a listener has room for.
+pub(crate) const SERVER_FLOWS: u32 = 16_384;
+
+/// A shaper that a guest can attach to.
+pub(crate) struct Uplink {
+    attachment: Attachment,
+    region: Region,
+    /// One of this process, which is kept running for as long as the guest.
+    shaper: Option<Shaper>,
+}
+
+impl Uplink {
+    /// To a shaper that is already running.
+    pub(crate) fn attach(attachment: Attachment) -> io::Result<Self> {
+        Ok(Self { region: Mapping::new(&attachment.region)?.into(), attachment, shaper: None })
+    }
+
+    /// To a new shaper on threads of this process.
+    pub(crate) fn start(config: &ShaperConfig, socket: UdpSocket) -> io::Result<Self> {
+        let shaper = Shaper::start(config.settings.clone())?;
+        let (_, attachment, region) = shaper.add_local_tenant(socket, config.tenant())?;
+        Ok(Self { attachment, region, shaper: Some(shaper) })
+    }
+}
+
+/// Starts a shaper that takes larger cells than the present one.
+pub(crate) type Upgrade = Box<dyn FnOnce() -> io::Result<Uplink> + Send>;
 
 /// Gives the core its tables from the heap.
 pub(crate) struct Heap;
@@ -64,6 +93,7 @@ pub(crate) struct State {
     pub poll_interval: PollInterval,
     fds: ShaperFds,
     shaper: Option<Shaper>,
+    pub upgrade: Option<Upgrade>,
     /// What earlier shapers had in their ledgers: a restart does not undo a leak.
     past_leaks: Ledger,
     timer: Timer,
@@ -89,25 +119,26 @@ struct ShaperFds {
 }
 
 impl ShaperFds {
-    fn open(attachment: Attachment) -> io::Result<(Self, Mapping)> {
-        let Attachment { region, wake, doorbell, address } = attachment;
-        let fds =
-            Self { wake: wake.map(Signal::new).transpose()?, doorbell: doorbell.map(File::from), address };
-        Ok((fds, Mapping::new(region)?))
+    fn open(Attachment { wake, doorbell, address, .. }: Attachment) -> io::Result<Self> {
+        Ok(Self { wake: wake.map(Signal::new).transpose()?, doorbell: doorbell.map(File::from), address })
     }
 }
 
 impl Driver {
-    /// Spawns the task on the current runtime. `shaper` is kept running for as long as the task.
-    pub(crate) fn spawn(attachment: Attachment, shaper: Option<Shaper>) -> io::Result<Arc<Self>> {
-        let (fds, region) = ShaperFds::open(attachment)?;
+    /// Spawns the task on the current runtime.
+    pub(crate) fn spawn(
+        Uplink { attachment, region, shaper }: Uplink,
+        limits: Limits,
+    ) -> io::Result<Arc<Self>> {
+        let fds = ShaperFds::open(attachment)?;
         let state = Arc::new(Mutex::new(State {
-            guest: Guest::new(region, Heap, Limits::default()).ok_or(io::ErrorKind::OutOfMemory)?,
+            guest: Guest::new(region, Heap, limits).ok_or(io::ErrorKind::OutOfMemory)?,
             notices: NoticeLog::default(),
             accepting: false,
             poll_interval: PollInterval::new(&[]),
             fds,
             shaper,
+            upgrade: None,
             past_leaks: Ledger::default(),
             timer: Timer::new()?,
             waiters: HashMap::new(),
@@ -170,19 +201,8 @@ impl Driver {
     }
 
     pub(crate) fn reattach(&self, attachment: Attachment) -> io::Result<()> {
-        let (fds, region) = ShaperFds::open(attachment)?;
-        self.call(|state| {
-            let before = state.guest.ledger();
-            state.guest.replace_region(region);
-            let after = state.guest.ledger();
-            for leak in Leak::ALL {
-                let (before, after) = (before.entry(leak), after.entry(leak));
-                let count = before.count.saturating_sub(after.count);
-                state.past_leaks.add(leak, Entry { count, bits: before.bits.saturating_sub(after.bits) });
-            }
-            state.fds = fds;
-            Ok(())
-        })
+        let uplink = Uplink::attach(attachment)?;
+        self.call(|state| Ok(state.move_to(uplink)))?
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {
@@ -199,6 +219,7 @@ impl Driver {
                 counters: guest.counters(),
                 ledger,
                 baseline: guest.baseline(),
+                refusals: *guest.refusals(),
                 shaper: shaper.as_ref().map(Shaper::status),
             })
         })
@@ -252,6 +273,21 @@ impl State {
         self.waiters.remove(&topic).into_iter().flatten().for_each(Waker::wake);
     }
 
+    /// Attaches to another shaper, and keeps what the last had in its ledger.
+    fn move_to(&mut self, Uplink { attachment, region, shaper }: Uplink) -> io::Result<()> {
+        self.fds = ShaperFds::open(attachment)?;
+        let before = self.guest.ledger();
+        self.guest.replace_region(region);
+        let after = self.guest.ledger();
+        for leak in Leak::ALL {
+            let (before, after) = (before.entry(leak), after.entry(leak));
+            let count = before.count.saturating_sub(after.count);
+            self.past_leaks.add(leak, Entry { count, bits: before.bits.saturating_sub(after.bits) });
+        }
+        self.shaper = shaper.or(self.shaper.take());
+        Ok(())
+    }
+
     fn wake_task(&mut self) {
         if let Some(task) = self.task.take() {
             task.wake();
@@ -303,8 +339,19 @@ impl State {
         let mut had_notice = false;
         while let Some(notice) = self.guest.poll_notice() {
             had_notice = true;
-            self.notices.record(notice);
+            if matches!(notice, Notice::DialFailed { reason: DialError::CellSize, .. })
+                && let Some(upgrade) = self.upgrade.take()
+            {
+                self.guest.expect_larger_cells(false);
+                self.move_to(upgrade()?)?;
+                // The old shaper's notices are of no interest, and the new one's signal has yet to be polled.
+                while self.guest.poll_notice().is_some() {}
+                self.timer.expire_by(now)?;
+            } else {
+                self.notices.record(notice);
+            }
         }
+        self.notices.limits.record(self.guest.refusals());
         while !self.accepting
             && let Some(flow) = self.guest.accept()
         {

@@ -42,13 +42,16 @@ mod notices;
 #[cfg(feature = "hosted")]
 mod poll_interval;
 mod readiness;
+mod refusals;
 mod status;
 mod stream;
 
-pub use pacer_abi::{Baseline, Class, DialError, Key, Leak, Ledger, Name, Schedule, Traffic};
+pub use pacer_abi::{
+    Baseline, Class, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals, Schedule, Traffic,
+};
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};
-pub use pacer_config::{FileError, key, load_classes, table};
+pub use pacer_config::{FileError, key, load_classes, load_policy, table};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::Client;

@@ -5,14 +5,15 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use pacer_abi::{Class, Key, MAX_KEYS};
+use pacer_abi::{Class, Key, MAX_KEYS, Policy};
 use pacer_core::{Error, Record, TunnelInfo};
 use tokio::sync::Mutex;
 #[cfg(feature = "hosted")]
 use {
-    crate::driver::{self, Driver, State, Topic},
+    crate::driver::{self, Driver, SERVER_FLOWS, State, Topic, Uplink},
     crate::poll_interval::PollInterval,
     pacer_config::Config,
+    pacer_core::Limits,
     pacer_hosted::Attachment,
     std::{future::poll_fn, net::UdpSocket, sync::Arc},
 };
@@ -28,8 +29,8 @@ use crate::stream::{Flow, Stream};
 /// After a drop, new flows are reset and accepted ones carry on.
 pub struct Listener {
     core: Core,
-    /// The installed classes and keys, locked throughout a reconfiguration.
-    installed: Mutex<(ClassTable, Keys)>,
+    /// What is installed, locked throughout a reconfiguration.
+    installed: Mutex<(ClassTable, Keys, Policy)>,
 }
 
 struct Keys(Box<[Key]>);
@@ -52,16 +53,17 @@ enum Core {
 
 impl Core {
     /// Returns once the shaper has the classes and keys, or there is no shaper to wait for.
-    async fn install(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
+    async fn install(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
         self.take_refusal()?;
         match self {
             #[cfg(feature = "hosted")]
             Self::Local(driver) => driver.call(|state| {
                 // Tunnels keep the classes that they started with.
                 state.poll_interval = state.poll_interval.min(PollInterval::new(classes));
+                state.guest.set_policy(policy)?;
                 state.guest.configure(classes, keys)
             })?,
-            Self::Kernel(listener) => listener.configure(classes, keys)?,
+            Self::Kernel(listener) => listener.configure(classes, keys, policy)?,
         }
         while self.is_installing()? {
             tokio::time::sleep(POLL_PERIOD).await;
@@ -101,35 +103,63 @@ impl Listener {
     /// stops. To keep the two apart, run the shaper elsewhere and use [`Listener::attach`].
     #[cfg(feature = "hosted")]
     pub async fn bind(address: SocketAddr, config: &Config, keys: &[Key]) -> io::Result<Self> {
-        let (shaper, attachment) = config.shaper.start(UdpSocket::bind(address)?)?;
-        Self::configure(Driver::spawn(attachment, Some(shaper))?, &config.classes, keys).await
+        Self::configure(
+            Uplink::start(&config.shaper, UdpSocket::bind(address)?)?,
+            &config.classes,
+            keys,
+            Policy::DEFAULT,
+        )
+        .await
     }
 
     /// Listens through a shaper that is already running. Returns once it has the classes and keys.
     #[cfg(feature = "hosted")]
     pub async fn attach(attachment: Attachment, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Self::configure(Driver::spawn(attachment, None)?, classes, keys).await
+        Self::attach_with(attachment, classes, keys, Policy::DEFAULT).await
+    }
+
+    /// Like [`attach`](Self::attach), with the pace of its queue and the shares of its clients.
+    #[cfg(feature = "hosted")]
+    pub async fn attach_with(
+        attachment: Attachment,
+        classes: &[Class],
+        keys: &[Key],
+        policy: Policy,
+    ) -> io::Result<Self> {
+        Self::configure(Uplink::attach(attachment)?, classes, keys, policy).await
     }
 
     /// Listens through the kernel driver, such as `/dev/pacer0`. Returns once its shaper has the classes and
     /// keys, which takes `CAP_NET_ADMIN`. Flows then keep moving while this process is stopped.
     pub async fn device(path: impl AsRef<Path>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        let listener = kernel::Listener::open(path.as_ref(), classes, keys).await?;
-        Ok(Self::new(Core::Kernel(listener), classes, keys))
+        Self::device_with(path, classes, keys, Policy::DEFAULT).await
     }
 
-    fn new(core: Core, classes: &[Class], keys: &[Key]) -> Self {
-        Self { core, installed: Mutex::new((ClassTable::new(classes), Keys(keys.into()))) }
+    /// Like [`device`](Self::device), with the pace of its queue and the shares of its clients.
+    pub async fn device_with(
+        path: impl AsRef<Path>,
+        classes: &[Class],
+        keys: &[Key],
+        policy: Policy,
+    ) -> io::Result<Self> {
+        let listener = kernel::Listener::open(path.as_ref(), classes, keys, policy).await?;
+        Ok(Self::new(Core::Kernel(listener), classes, keys, policy))
+    }
+
+    fn new(core: Core, classes: &[Class], keys: &[Key], policy: Policy) -> Self {
+        Self { core, installed: Mutex::new((ClassTable::new(classes), Keys(keys.into()), policy)) }
     }
 
     #[cfg(feature = "hosted")]
-    async fn configure(driver: Arc<Driver>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
+    async fn configure(uplink: Uplink, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<Self> {
+        let driver = Driver::spawn(uplink, Limits { flows: SERVER_FLOWS, ..Limits::default() })?;
         driver.call(|state| {
             state.accepting = true;
+            state.guest.set_policy(policy)?;
             state.poll_interval = PollInterval::new(classes);
             state.guest.configure(classes, keys)
         })?;
-        let listener = Self::new(Core::Local(Arc::clone(&driver)), classes, keys);
+        let listener = Self::new(Core::Local(Arc::clone(&driver)), classes, keys, policy);
         poll_fn(|cx| {
             driver.poll(cx, Topic::Endpoint, |state| match state.notices.refusal.take() {
                 Some(refusal) => Ok(Err(io::Error::new(io::ErrorKind::InvalidInput, refusal))),
@@ -146,21 +176,45 @@ impl Listener {
     ///
     /// If a class is invalid or the provider refuses it, the old classes and keys stay. This is not safe to cancel.
     pub async fn reconfigure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
+        let (.., policy) = *self.installed.lock().await;
+        self.reconfigure_with(classes, keys, policy).await
+    }
+
+    /// Like [`reconfigure`](Self::reconfigure), and also replaces the policy.
+    pub async fn reconfigure_with(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
+        if !policy.is_valid() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "the policy is outside its limits"));
+        }
         classes.iter().try_for_each(Class::validate).map_err(|_| io_error(Error::Invalid))?;
         if keys.len() > MAX_KEYS {
             return Err(io_error(Error::TooMany));
         }
-        let (old_table, old_keys) = &mut *self.installed.lock().await;
+        let (old_table, old_keys, old_policy) = &mut *self.installed.lock().await;
         let table = old_table.next(classes, Instant::now())?;
         // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
         if table.classes() != old_table.classes()
-            && let Err(error) = self.core.install(&table.classes(), &old_keys.0).await
+            && let Err(error) = self.core.install(&table.classes(), &old_keys.0, *old_policy).await
         {
-            self.core.install(&old_table.classes(), &old_keys.0).await?;
+            self.core.install(&old_table.classes(), &old_keys.0, *old_policy).await?;
             return Err(error);
         }
-        (*old_table, *old_keys) = (table, Keys(keys.into()));
-        self.core.install(&old_table.classes(), keys).await
+        (*old_table, *old_keys, *old_policy) = (table, Keys(keys.into()), policy);
+        self.core.install(&old_table.classes(), keys, policy).await
+    }
+
+    /// Says what the log calls the holder of each key.
+    pub fn name_keys(&self, names: Vec<String>) -> io::Result<()> {
+        match &self.core {
+            #[cfg(feature = "hosted")]
+            Core::Local(driver) => driver.call(|state| {
+                state.notices.limits.names = names;
+                Ok(())
+            }),
+            Core::Kernel(listener) => {
+                listener.name_keys(names);
+                Ok(())
+            }
+        }
     }
 
     /// Moves to a new shaper after the old one has died. Open flows are reset; classes, keys,

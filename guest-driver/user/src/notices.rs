@@ -7,6 +7,7 @@ use pacer_abi::{DialError, Name};
 use pacer_core::{Notice, Overrun};
 use tracing::{debug, error, info, warn};
 
+use crate::refusals::RefusalLog;
 use crate::status::TunnelState;
 
 #[derive(Default)]
@@ -17,6 +18,7 @@ pub(crate) struct NoticeLog {
     pub unread_change: Option<TunnelState>,
     /// Why the shaper left out a part of the configuration.
     pub refusal: Option<String>,
+    pub limits: RefusalLog,
     /// The server and the class that a client asks for.
     target: Option<(SocketAddr, Name)>,
 }
@@ -52,7 +54,7 @@ impl NoticeLog {
             ),
             Notice::Overrun { class, kind: Overrun::Late { by } } => warn!(
                 "overrun in class `{class}`: the response was late by {:.1?}, so its flow was reset; raise \
-                 `delay`, or `guest_delay` if the machine is busy, or use a steady class",
+                 `delay`, slow the pace in [queue] if the server is busy, or set overrun = \"extend\"",
                 Duration::from_nanos(by)
             ),
             Notice::LateIndicator { class } => warn!(

@@ -1,6 +1,6 @@
 //! What a listener or a client reports about itself.
 
-use pacer_abi::{Baseline, DialError, Ledger, Traffic};
+use pacer_abi::{Baseline, DialError, Ledger, Refusals, Traffic};
 use pacer_core::{Counters, TunnelInfo};
 
 /// A snapshot of one listener or client.
@@ -17,6 +17,8 @@ pub struct Status {
     pub ledger: Ledger,
     /// What the ledger is to be read against.
     pub baseline: Baseline,
+    /// How often each limit was met.
+    pub refusals: Refusals,
     /// The state of the shaper, if it runs in this process.
     #[cfg(feature = "hosted")]
     pub shaper: Option<pacer_hosted::Status>,

@@ -39,7 +39,8 @@ impl Wire {
 
     /// `default`, which fits the largest of `counts`, and a class that it may name for each.
     pub fn classes(&self, counts: &[u32]) -> Result<Vec<Class>> {
-        let exchange = |cells| Exchange::new(self.delay, self.spacing, cells);
+        let extend = Some(Exchange::SMALL_LEAK_BUDGET);
+        let exchange = |cells| Exchange { extend, ..Exchange::new(self.delay, self.spacing, cells) };
         let largest = counts.iter().copied().max().unwrap_or(1);
         let default = Exchange { indicator_at: Some(self.delay), ..exchange(largest) };
         let named =

@@ -7,9 +7,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::value_parser;
-use pacer_abi::{MICROS, MILLIS};
+use pacer_abi::{Exchange, MICROS, MILLIS, Schedule};
+use pacer_config::queue_toml;
 use pacer_profiler::{Output, classes_toml, progress, refuse_overwrite, write_file};
 
+use crate::pace::{BusyTimes, MIN_OVERLAPS, Pace};
 use crate::{Goal, Model, Profile, Recipe, Recording, report};
 
 /// The command's arguments.
@@ -42,11 +44,20 @@ pub struct Args {
     output: Output,
 }
 
+/// What `--json` prints.
+#[derive(serde::Serialize)]
+struct Document<'a> {
+    #[serde(flatten)]
+    profile: &'a Profile,
+    queue: Option<Pace>,
+}
+
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
     refuse_overwrite(&args.log, [&args.out, &args.output.report])?;
     let place = || format!("cannot profile {}", args.log.display());
-    let recording = read(&args.log).with_context(place)?;
+    let mut busy = BusyTimes::default();
+    let recording = read(&args.log, &mut busy).with_context(place)?;
     let model = Model { capacity: recording.header.capacity, lead: args.lead * MICROS };
     let least_spacing = (8 * model.capacity * MICROS).div_ceil(args.top_speed);
     let goal = Goal {
@@ -54,15 +65,22 @@ pub fn run(args: Args) -> Result<ExitCode> {
         slowdown: args.slowdown,
         ..Goal::new(model, args.overrun_rate, least_spacing)
     };
-    let profile = Profile::new(&recording, args.recipe, &goal).with_context(place)?;
+    let mut profile = Profile::new(&recording, args.recipe, &goal).with_context(place)?;
+    for class in &mut profile.fitted {
+        if let Schedule::Exchange(class) = &mut class.schedule {
+            class.extend.get_or_insert(Exchange::SMALL_LEAK_BUDGET);
+        }
+    }
+    let pace = busy.fit(&profile);
     for warning in &profile.warnings {
         eprintln!("warning: {warning}");
     }
 
     let classes = format!(
-        "# For cells that carry {} bytes. If the recorded server had a [shaper] table, add it.\n\n{}",
+        "# For cells that carry {} bytes. If the recorded server had a [shaper] or [client] table, add it.\n\n{}{}",
         model.capacity,
-        classes_toml(&profile.fitted)
+        classes_toml(&profile.fitted),
+        if profile.classes.is_empty() { String::new() } else { queue(pace) }
     );
     if let Some(path) = &args.out {
         write_file(path, classes.as_bytes())?;
@@ -73,14 +91,32 @@ pub fn run(args: Args) -> Result<ExitCode> {
             report::text(&profile).lines().flat_map(|line| ["# ", line, "\n"]).chain([&*classes]).collect()
         }
     };
-    args.output.emit(&profile, text, || report::page(&profile, &recording, &model))?;
+    args.output.emit(&Document { profile: &profile, queue: pace }, text, || {
+        report::page(&profile, &recording, &model)
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn read(path: &Path) -> Result<Recording> {
+/// The `[queue]` table, under a comment on what it is worth.
+fn queue(pace: Option<Pace>) -> String {
+    let Some(pace) = pace else {
+        return format!(
+            "\n# To fit a [queue] too, record under load: {MIN_OVERLAPS} or more responses must overlap.\n"
+        );
+    };
+    let caveat =
+        if pace.is_recorded_rate { " That is the recorded load; the server may manage more." } else { "" };
+    format!(
+        "\n# About {} responses a second.{caveat}\n{}",
+        pace.responses_per_second,
+        queue_toml(&pace.policy())
+    )
+}
+
+fn read(path: &Path, busy: &mut BusyTimes) -> Result<Recording> {
     let file = File::open(path)?;
     let bar = progress("reading", file.metadata()?.len());
-    Recording::read(BufReader::new(bar.wrap_read(file)))
+    Recording::read_and_show(BufReader::new(bar.wrap_read(file)), |record| busy.take(record))
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {

@@ -10,6 +10,7 @@ mod fit;
 mod lease;
 mod load;
 pub mod log;
+mod pace;
 mod profile;
 mod replay;
 mod report;

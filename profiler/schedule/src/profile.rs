@@ -189,10 +189,10 @@ impl Profile {
                 )),
                 Some(_) => {}
             }
-            if schedule.extend.is_some() {
+            if schedule.extend > Some(Exchange::SMALL_LEAK_BUDGET) {
                 fit_warnings.push(format!(
-                    "class `{name}` still has overrun = \"extend\", which shows each overrun on the wire; \
-                     remove it and `leak_budget` when profiling is over"
+                    "class `{name}` still has overrun = \"extend\" with a large budget, which shows each overrun on \
+                     the wire; lower `leak_budget` when profiling is over"
                 ));
             }
         }

@@ -63,8 +63,16 @@ pub struct Recording {
 impl Recording {
     /// Reads a log.
     pub fn read(input: impl BufRead) -> Result<Self> {
+        Self::read_and_show(input, |_| {})
+    }
+
+    /// Reads a log, and also gives `show` each record.
+    pub(crate) fn read_and_show(input: impl BufRead, mut show: impl FnMut(&Record)) -> Result<Self> {
         let mut splitter = Splitter::default();
-        let header = log::read(input, |header, record| splitter.take(header, record))?;
+        let header = log::read(input, |header, record| {
+            show(&record);
+            splitter.take(header, record);
+        })?;
         splitter.interrupt(&header);
         Ok(Self { header, ..splitter.recording })
     }

@@ -112,8 +112,9 @@ impl TenantConfig {
     }
 
     pub(crate) fn planner_limits(&self) -> Limits {
-        let Geometry { tunnels, lanes, depth, .. } = self.geometry;
-        Limits { tunnels, lanes, depth, max_rate: self.max_rate, outward: self.outward }
+        let Geometry { tunnels, lanes, depth, cells, .. } = self.geometry;
+        let cells = cells - self.geometry.unreserved_cells();
+        Limits { tunnels, lanes, depth, cells, max_rate: self.max_rate, outward: self.outward }
     }
 }
 

@@ -4,9 +4,9 @@ use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use pacer_abi::{Class, MAX_CLASSES, MAX_KEYS, Name, Rejection};
+use pacer_abi::{Class, MAX_CLASSES, MAX_KEYS, Name, Policy, Rejection, Schedule};
 use pacer_plan::footprint::{tree, vector};
-use pacer_plan::{KeyId, PublicDirectory};
+use pacer_plan::{KeyId, PublicDirectory, Sharing};
 
 use crate::TenantConfig;
 use crate::keys::Secret;
@@ -22,9 +22,11 @@ pub(crate) struct Directory {
     /// By number. A rejected class keeps its place, so that the guest's numbers hold.
     classes: Vec<Option<Class>>,
     names: BTreeMap<Name, Class>,
-    /// Boxed, because the tree moves its values and would leave copies.
-    keys: BTreeMap<KeyId, Box<Secret>>,
-    keys_added: u32,
+    /// Each with its number. Boxed, because the tree moves its values and would leave copies.
+    keys: BTreeMap<KeyId, (Box<Secret>, u32)>,
+    /// The keys' names, by number.
+    key_ids: Vec<KeyId>,
+    pub(crate) policy: Policy,
 }
 
 impl Directory {
@@ -33,7 +35,8 @@ impl Directory {
         let classes = limits.max_classes.min(MAX_CLASSES);
         vector::<Option<Class>>(classes)
             + tree::<(Name, Class)>(classes)
-            + tree::<(KeyId, Box<Secret>)>(MAX_KEYS)
+            + tree::<(KeyId, (Box<Secret>, u32))>(MAX_KEYS)
+            + vector::<KeyId>(MAX_KEYS)
             + MAX_KEYS * size_of::<Secret>()
     }
 
@@ -48,12 +51,24 @@ impl Directory {
     }
 
     pub(crate) fn add_key(&mut self, key: Box<Secret>) -> Result<(), Rejection> {
-        if self.keys_added as usize == MAX_KEYS {
-            return Err(Rejection::TooManyKeys);
-        }
-        self.keys.entry(key_id(&key)).or_insert(key);
-        self.keys_added += 1;
+        let number = u32::try_from(self.key_ids.len()).ok().filter(|&number| (number as usize) < MAX_KEYS);
+        let (id, number) = (key_id(&key), number.ok_or(Rejection::TooManyKeys)?);
+        self.keys.entry(id).or_insert((key, number));
+        self.key_ids.push(id);
         Ok(())
+    }
+
+    /// What the planner needs to know of it.
+    pub(crate) fn sharing(&self) -> Sharing {
+        let nameable = self.classes.iter().flatten().filter_map(|class| match class.schedule {
+            Schedule::Exchange(class) if class.nameable => Some(class.cells),
+            _ => None,
+        });
+        Sharing {
+            policy: self.policy,
+            has_one_client: self.key_ids.len() <= self.policy.keys_per_client as usize,
+            largest_nameable: nameable.max().unwrap_or(0),
+        }
     }
 
     pub(crate) fn class_named(&self, name: &Name) -> Option<&Class> {
@@ -61,7 +76,12 @@ impl Directory {
     }
 
     pub(crate) fn key(&self, id: KeyId) -> Option<&Secret> {
-        self.keys.get(&id).map(Box::as_ref)
+        self.keys.get(&id).map(|(key, _)| &**key)
+    }
+
+    /// A key's place in the guest's list.
+    pub(crate) fn key_number(&self, id: KeyId) -> Option<u32> {
+        self.keys.get(&id).map(|&(_, number)| number)
     }
 }
 
@@ -72,5 +92,10 @@ impl PublicDirectory for Directory {
 
     fn has_key(&self, id: KeyId) -> bool {
         self.keys.contains_key(&id)
+    }
+
+    fn client(&self, id: KeyId) -> KeyId {
+        let first = self.key_number(id).map(|number| number - number % self.policy.keys_per_client);
+        first.map_or(id, |first| self.key_ids[first as usize])
     }
 }

@@ -95,7 +95,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             return Err(ConfigError::Limit("the region's cell buffers are smaller than cell_size needs"));
         }
         limits.interval.map_or(Ok(()), |interval| self.config.validate_interval(interval))?;
-        let end = ShaperEnd::format(region, limits.geometry, generation)?;
+        let end = ShaperEnd::format_newest(region, limits.geometry, generation)?;
         self.tenants_added += 1;
         let id = TenantId { index: self.tenants.vacant_key(), serial: self.tenants_added };
         self.round_robin.push(self.tenants.insert(Tenant::new(id, self.config, limits, end)));

@@ -195,6 +195,8 @@ pub struct Note {
 impl Note {
     /// The bytes before the memo.
     pub const SIZE: usize = 24 + 4 * Ack::RUNS;
+    /// Where a server's note has its three bytes of [`Credit`](pacer_plan::Credit).
+    pub(crate) const CREDIT: usize = 3;
 
     /// Reads the start of a note's body.
     pub fn parse(body: &[u8]) -> Option<(Self, Content)> {

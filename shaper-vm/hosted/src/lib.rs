@@ -24,7 +24,9 @@ mod worker;
 
 pub use attachment::Attachment;
 pub use pacer_engine::{Config, TenantConfig, TenantId};
-pub use region::{Mapping, check_region_protection, protect_region, sealed_region};
+pub use region::{
+    Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,
+};
 pub use rehearsal::Rehearsal;
 pub use settings::Settings;
 pub use shaper::Shaper;

@@ -13,12 +13,34 @@ use rustix::fs::{
     ioctl_getflags, ioctl_setflags, memfd_create,
 };
 use rustix::mm::{MapFlags, ProtFlags, mlock, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 
 const WORD: usize = size_of::<AtomicU64>();
+
+/// Fails, with the fix, if a region of `words` would take more than half of the machine's memory. The kernel would not
+/// refuse it: it would fill the memory with it, and then kill some process.
+pub fn check_region_size(words: usize) -> io::Result<()> {
+    let machine = rustix::system::sysinfo();
+    let (bytes, memory) =
+        ((words as u64).saturating_mul(WORD as u64), machine.totalram * u64::from(machine.mem_unit));
+    let limit = match getrlimit(Resource::Fsize).current {
+        Some(limit) if bytes > limit => {
+            format!("this process's limit of {} MiB on a file's size", limit >> 20)
+        }
+        _ if bytes > memory / 2 => format!("half of this machine's {} MiB", memory >> 20),
+        _ => return Ok(()),
+    };
+    let message = format!(
+        "the shared memory would take {} MiB, which is more than {limit}; lower `lanes`, `depth` or `cells`",
+        bytes >> 20
+    );
+    Err(io::Error::new(io::ErrorKind::OutOfMemory, message))
+}
 
 /// Makes a region of `words` zero words whose size nobody can change: a guest that could shrink
 /// it would kill the shaper with `SIGBUS`.
 pub fn sealed_region(words: usize) -> io::Result<OwnedFd> {
+    check_region_size(words)?;
     let bytes = words.checked_mul(WORD).ok_or(io::ErrorKind::OutOfMemory)?;
     let fd = memfd_create("pacer-region", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::io::retry_on_intr(|| fallocate(&fd, FallocateFlags::empty(), 0, bytes as u64))?;
@@ -104,10 +126,16 @@ impl Drop for Mapping {
     }
 }
 
-/// The engine's handle on a mapping. It is shared so that the last handle, and with it the slow
-/// unmapping, can be dropped away from the epoch thread.
-#[derive(Clone)]
-pub(crate) struct Region(pub(crate) Arc<Mapping>);
+/// A shared handle on a mapping. The last one, and with it the slow unmapping, can so be dropped away from the epoch
+/// thread, and a guest in the shaper's process needs no mapping of its own.
+#[derive(Clone, Debug)]
+pub struct Region(Arc<Mapping>);
+
+impl From<Mapping> for Region {
+    fn from(mapping: Mapping) -> Self {
+        Self(Arc::new(mapping))
+    }
+}
 
 impl Deref for Region {
     type Target = [AtomicU64];

@@ -14,6 +14,7 @@ use crate::control::{self, ControlClient, Reply, Request};
 use crate::notifier::Notifier;
 use crate::platform::Linux;
 use crate::poller::Poller;
+use crate::region::Region;
 use crate::settings::Settings;
 use crate::status::{Gauges, Standing, Status};
 use crate::tenant::{Resources, invalid};
@@ -71,13 +72,24 @@ impl Shaper {
     /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should
     /// keep a copy. The guest joins through the attachment.
     pub fn add_tenant(&self, socket: UdpSocket, config: TenantConfig) -> io::Result<(TenantId, Attachment)> {
+        self.add_local_tenant(socket, config).map(|(id, attachment, _)| (id, attachment))
+    }
+
+    /// Like [`add_tenant`](Self::add_tenant), and also returns the shaper's own mapping of the region, for a guest in
+    /// this process.
+    pub fn add_local_tenant(
+        &self,
+        socket: UdpSocket,
+        config: TenantConfig,
+    ) -> io::Result<(TenantId, Attachment, Region)> {
         let (resources, attachment) = Resources::new(socket, &config, &self.settings)?;
+        let region = resources.region.clone();
         match self.call(Request::Add {
             resources: Box::new(resources),
             config,
             generation: getrandom::u64()?,
         }) {
-            Some(Reply::Added(id)) => Ok((id, attachment)),
+            Some(Reply::Added(id)) => Ok((id, attachment, region)),
             Some(Reply::Refused(error, resources)) => {
                 drop(resources);
                 Err(error)

@@ -3,7 +3,6 @@
 use std::io;
 use std::net::UdpSocket;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 
 use pacer_engine::TenantConfig;
 
@@ -48,7 +47,7 @@ impl Resources {
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
             address: socket.address,
         };
-        Ok((Self { socket, region: Region(Arc::new(mapping)), waker, doorbell }, attachment))
+        Ok((Self { socket, region: mapping.into(), waker, doorbell }, attachment))
     }
 }
 

@@ -2,19 +2,52 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_vocabulary::{Exchange as ExchangeClass, MILLIS, Nanos, Steady};
+use pacer_vocabulary::{Exchange as ExchangeClass, MILLIS, Nanos, SECONDS, Steady};
 
 use crate::number_set::NumberSet;
-use crate::{Instant, Label, Source, TunnelId};
+use crate::{ClientId, Instant, Label, Source, TunnelId};
 
 /// Limits the extensions of a guest that hangs while it says that data waits.
 const MAX_DOUBLINGS: u32 = 10;
 /// Slots that the batch limit or a missed deadline held back catch up, but only by this much.
 const MAX_CATCH_UP: Nanos = 100 * MILLIS;
+/// The least time for which a request waits at its client, and again in its server's queue, before it fails.
+pub(crate) const MIN_PATIENCE: Nanos = 30 * SECONDS;
+
+/// The time from a class's anchor to its last slot.
+pub(crate) fn length(class: &ExchangeClass) -> Nanos {
+    class.delay + class.spacing * Nanos::from(class.cells)
+}
+
+/// How long a request of this class waits before it fails.
+pub(crate) fn patience(class: &ExchangeClass) -> Nanos {
+    MIN_PATIENCE + 2 * length(class)
+}
+
+/// A response's place in the tenant's queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Turn {
+    /// The exchange is a client's, or steady.
+    #[default]
+    None,
+    Waiting {
+        since: Instant,
+    },
+    Taken {
+        /// What it counts for among the responses in progress.
+        work: Nanos,
+        /// The buffers that are reserved for it.
+        cells: u32,
+        /// How much later than its class says its slots start.
+        postponed: Nanos,
+    },
+    /// It has waited too long.
+    Missed,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// A server waits for the rest of the request.
+    /// A server waits for the rest of the request, and for its turn.
     #[default]
     AwaitingRequest,
     /// A server waits for the moment to read the indicator.
@@ -37,6 +70,8 @@ pub(crate) enum Queue {
     Ready,
     /// Its tunnel's queue for the congestion window.
     Blocked,
+    /// None: it is beyond the server's credit.
+    Parked,
 }
 
 #[derive(Debug)]
@@ -65,6 +100,9 @@ pub(crate) struct Exchange {
     pub(crate) tunnel: TunnelId,
     /// Its number in the tunnel, which its cells carry.
     pub(crate) id: u32,
+    /// Its tunnel's client, at a server.
+    pub(crate) client: Option<ClientId>,
+    pub(crate) turn: Turn,
     pub(crate) phase: Phase,
     pub(crate) queue: Queue,
     /// When the next slot, or the next question to the guest, is due.
@@ -94,10 +132,10 @@ pub(crate) struct Exchange {
 }
 
 impl Exchange {
-    /// A client's half of an exchange that its application asked for at `now`.
-    pub(crate) fn request(tunnel: TunnelId, id: u32, class: &ExchangeClass, now: Instant) -> Self {
+    /// A client's half of an exchange whose first slot is at `start`.
+    pub(crate) fn request(tunnel: TunnelId, id: u32, class: &ExchangeClass, start: Instant) -> Self {
         let mut exchange = Self { tunnel, id, ..Self::default() };
-        exchange.run(now + class.request_delay, class.request_spacing, class.request_cells);
+        exchange.run(start, class.request_spacing, class.request_cells);
         exchange
     }
 
@@ -267,6 +305,22 @@ impl Exchange {
     /// Every slot of ours below this one is settled.
     pub(crate) fn settled(&self) -> u64 {
         self.settled.floor()
+    }
+
+    /// Whether every slot that has left is settled.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.settled.floor() == self.slot
+    }
+
+    /// The slots that are not settled or have yet to leave, once the schedule is fixed and can no longer grow.
+    pub(crate) fn slots_to_settle(&self) -> Option<u32> {
+        let is_fixed = self.extension.is_none() && matches!(self.phase, Phase::Running | Phase::Spent);
+        u32::try_from(self.end - self.settled.floor()).ok().filter(|_| is_fixed)
+    }
+
+    /// The number of the slot that left last.
+    pub(crate) fn last_slot(&self) -> u64 {
+        self.slot.saturating_sub(1)
     }
 
     /// Adds a replacement slot, and returns the number of its loss.

@@ -1,13 +1,17 @@
 //! Upper bounds on heap use.
 
+use pacer_vocabulary::LeakBudget;
+
+use crate::clients::Client;
 use crate::congestion::MAXIMUM_WINDOW;
 use crate::exchange::Exchange;
+use crate::guest::MAX_BUDGETS;
 use crate::number_set::NumberSet;
-use crate::planner::MAX_WAITING;
+use crate::planner::{MAX_EXPIRIES, MAX_WAITING};
 use crate::received::ReceivedCells;
 use crate::recovery::{Delivery, SentCell};
 use crate::timer_wheel::TimerWheel;
-use crate::{Instant, LaneId, Limits, Notice, Planner, Tunnel, TunnelId};
+use crate::{Instant, KeyId, LaneId, Limits, Notice, Planner, Tunnel, TunnelId};
 
 /// Records of cells in flight, and of waiting requests, that a tunnel keeps room for when it has none.
 const SPARE_RECORDS: usize = 64;
@@ -36,14 +40,19 @@ impl Planner {
             + 2 * SPARE_RECORDS * size_of::<SentCell>()
             + vector::<LaneId>(tunnel_lanes)
             + tree::<(u32, LaneId)>(0)
+            + size_of::<Exchange>()
             + BOOKKEEPING;
         let tables = vector::<Option<Tunnel>>(tunnels)
             + vector::<(Exchange, usize)>(lanes)
-            + tree::<(u32, LaneId)>(lanes);
+            + tree::<(u32, LaneId)>(lanes)
+            + vector::<(Client, usize)>(tunnels)
+            + tree::<(KeyId, u32)>(tunnels)
+            + tree::<(KeyId, LeakBudget)>(MAX_BUDGETS);
         // One acknowledgement can settle a whole window, with two notices for each cell.
         let reports =
             vector::<Delivery>(window) + vector::<Notice>((2 * window).max(NOTICES * (tunnels + lanes)));
-        let requests = (4 * MAX_WAITING + tunnels * SPARE_RECORDS) * size_of::<u64>()
+        let requests = (4 * MAX_WAITING + tunnels * SPARE_RECORDS) * size_of::<(u64, Instant)>()
+            + vector::<Notice>((MAX_EXPIRIES * tunnels).min(MAX_WAITING))
             + vector::<(Instant, TunnelId)>(MAX_WAITING)
             + tree::<(TunnelId, pacer_vocabulary::Calls)>(tunnels);
         lanes * lane

@@ -1,10 +1,23 @@
 //! All that passes between the planner and a guest, and what the ledger is charged for it.
 
+use alloc::collections::BTreeMap;
 use core::mem::take;
 
-use pacer_vocabulary::{Class, Ending, Leak, Ledger, Nanos, absence_bits, code_bits};
+use pacer_vocabulary::{Class, Ending, Leak, LeakBudget, Ledger, Nanos, absence_bits, code_bits};
 
-use crate::{KeyId, LaneId, Role, TunnelId};
+use crate::{Instant, KeyId, LaneId, Role, TunnelId};
+
+/// Clients whose leak budget is remembered at once: as many as a tenant can have keys.
+pub(crate) const MAX_BUDGETS: usize = 4096;
+
+/// What a guest can be asked to do. It follows from its version and the tenant's settings, which are public.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GuestAbilities {
+    /// It can be told that a request has waited too long for a lane.
+    pub expires_requests: bool,
+    /// It can say that data waits in a tunnel that has no lane.
+    pub sheds_lanes: bool,
+}
 
 /// A guest's command. That it was given, and when, is public: it may change the wire at no charge.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +36,9 @@ pub trait PublicDirectory {
 
     /// Whether this key is installed.
     fn has_key(&self, id: KeyId) -> bool;
+
+    /// The first key of the client that has this one.
+    fn client(&self, id: KeyId) -> KeyId;
 }
 
 /// All that the planner may ask of a guest. It asks at public times only.
@@ -34,15 +50,24 @@ pub trait Declassified {
     fn more(&self, query: &MoreQuery) -> bool;
 }
 
+/// Where data may wait.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject {
+    /// In an exchange.
+    Lane(LaneId),
+    /// In a leased tunnel that has no lane.
+    Tunnel(TunnelId),
+}
+
 /// The argument of [`Declassified::more`]. Only code that charges the ledger for the answer can make one:
 ///
 /// ```compile_fail
-/// pacer_plan::MoreQuery { lane: pacer_plan::LaneId(0), linger: 0 };
+/// pacer_plan::MoreQuery { subject: pacer_plan::Subject::Lane(pacer_plan::LaneId(0)), linger: 0 };
 /// ```
 #[expect(clippy::manual_non_exhaustive, reason = "the rest of this crate must not make one either")]
 pub struct MoreQuery {
-    /// The exchange.
-    pub lane: LaneId,
+    /// What is asked about.
+    pub subject: Subject,
     /// Data that passed within this long counts as waiting.
     pub linger: Nanos,
     _private: (),
@@ -59,6 +84,8 @@ pub(crate) struct LeakMeter {
     renewals_offered: u64,
     /// Responses that were offered their first extension, since one last took it.
     extensions_offered: u64,
+    /// By each client's first key. They outlast its tunnels, so that dialling again refills nothing.
+    budgets: BTreeMap<KeyId, LeakBudget>,
 }
 
 impl LeakMeter {
@@ -71,50 +98,63 @@ impl LeakMeter {
     }
 
     /// Whether to begin another lease.
-    pub(crate) fn ask_renewal(&mut self, guest: &impl Declassified, lane: LaneId, linger: Nanos) -> bool {
+    pub(crate) fn ask_renewal(&mut self, guest: &impl Declassified, subject: Subject, linger: Nanos) -> bool {
         self.renewals_offered += 1;
-        let granted = guest.more(&MoreQuery { lane, linger, _private: () });
+        let granted = guest.more(&MoreQuery { subject, linger, _private: () });
         if granted {
             self.ledger.charge(Leak::LeaseRenewal, code_bits(take(&mut self.renewals_offered)));
         }
         granted
     }
 
-    /// Whether to extend a response. The guest is not asked if a yes would take all extensions past `budget` bits.
+    /// Whether to extend a response. The guest is not asked if a yes would cost its client more than is left of half
+    /// of `budget`. The other half is the guest's, for responses that go on in another exchange.
     pub(crate) fn ask_extension(
         &mut self,
         guest: &impl Declassified,
-        lane: LaneId,
-        budget: u32,
-        is_first: bool,
+        (lane, client): (LaneId, KeyId),
+        (budget, is_first): (u32, bool),
+        now: Instant,
     ) -> bool {
         // The first extension pays for saying which exchange it was, and each pays one bit for the next answer.
         self.extensions_offered += u64::from(is_first);
         let cost = if is_first { code_bits(self.extensions_offered) + 1 } else { 1 };
-        let granted = self.ledger.entry(Leak::Extension).bits + cost <= budget.into()
-            && guest.more(&MoreQuery { lane, linger: 0, _private: () });
+        let has_room = self.budgets.len() < MAX_BUDGETS;
+        let used = self.budgets.get(&client).copied().or(has_room.then(LeakBudget::default));
+        let Some(used) = used.and_then(|used| used.after(cost, budget.div_ceil(2), now.0)) else {
+            return false;
+        };
+        let granted = guest.more(&MoreQuery { subject: Subject::Lane(lane), linger: 0, _private: () });
         if granted {
             self.ledger.charge(Leak::Extension, cost);
+            self.budgets.insert(client, used);
             if is_first {
                 self.extensions_offered = 0;
             }
         }
         granted
     }
+
+    /// Forgets the budgets that have refilled.
+    pub(crate) fn forget_unused_budgets(&mut self, now: Instant) {
+        self.budgets.retain(|_, budget| !budget.is_unused(now.0));
+    }
 }
 
 /// What the planner tells the guest, through the engine. All of it is public.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the ABI describes each, as an `Event` or a word of the lane")]
+#[expect(missing_docs, reason = "the ABI describes each, as an `Event`, a `Report` or a word of the lane")]
 pub enum Notice {
     TunnelUp { tunnel: TunnelId },
     TunnelDown { tunnel: TunnelId, role: Role, ending: Ending },
     Opened { lane: LaneId, tunnel: TunnelId, token: u64 },
-    Anchored { lane: LaneId },
+    Waiting { lane: LaneId },
+    Expired { tunnel: TunnelId, token: u64 },
+    Anchored { lane: LaneId, postponed: Nanos },
     Scheduled { lane: LaneId, class: Class },
     Lost { lane: LaneId, repair: u32, slot: u64 },
     Settled { lane: LaneId, slot: u64 },
-    Spent { lane: LaneId },
+    Spent { lane: LaneId, slot: u64 },
     Arrived { lane: LaneId },
     Ended { lane: LaneId },
     Lease { lane: LaneId, running: bool },

@@ -30,6 +30,7 @@
 
 extern crate alloc;
 
+mod clients;
 mod congestion;
 mod exchange;
 mod follow_up;
@@ -48,11 +49,11 @@ mod timer_heap;
 mod timer_wheel;
 mod tunnel;
 
-pub use guest::{Declassified, MoreQuery, Notice, PublicCommand, PublicDirectory};
-pub use newtypes::{DialId, Instant, LaneId, TunnelId};
-pub use packet::{Ack, ControlFrame, Form, Label, NOTE_SIZE, Planned, Source};
-pub use planner::{Admission, Planner, TooManyRequests};
-pub use settings::{Limits, Settings};
+pub use guest::{Declassified, GuestAbilities, MoreQuery, Notice, PublicCommand, PublicDirectory, Subject};
+pub use newtypes::{ClientId, DialId, Instant, LaneId, TunnelId};
+pub use packet::{Ack, ControlFrame, Credit, Form, Label, NOTE_SIZE, Planned, Source};
+pub use planner::{Admission, Planner, Refused, Room, TooManyRequests};
+pub use settings::{Limits, Settings, Sharing};
 pub use tunnel::{KeyId, REPEAT_PERIOD, Role, Terms, Tunnel};
 
 /// Property tests run the same cases every time.

@@ -20,6 +20,7 @@ macro_rules! id {
 
 id!("One of a tenant's tunnels, and its mailbox. It is used again after the tunnel ends.", TunnelId);
 id!("One of a tenant's lanes, and the exchange that has it.", LaneId);
+id!("A client that has a tunnel up. It is used again after its last one ends.", ClientId);
 id!("A guest's number for an outward tunnel that the shaper keeps up.", DialId);
 
 /// A time on the shaper's clock. A plain [`Nanos`] is a duration.

@@ -30,7 +30,7 @@ pub struct Planned {
 #[expect(missing_docs, reason = "the fields' types describe them")]
 pub enum Form {
     Cell { lane: LaneId, label: Label, source: Source },
-    Note { ack: Ack, frame: ControlFrame },
+    Note { ack: Ack, frame: ControlFrame, credit: Option<Credit> },
 }
 
 /// Where a slot's content comes from.
@@ -94,4 +94,50 @@ pub enum ControlFrame {
     Response(u64),
     /// The tunnel is over.
     Close,
+}
+
+/// A server's flow control of exchanges, like QUIC's MAX_STREAMS: it has lanes for those numbered below a limit. Unlike
+/// QUIC's, the limit can fall. A note holds its low 23 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credit(u32);
+
+impl Credit {
+    const PRESENT: u32 = 1 << 23;
+
+    pub(crate) fn new(limit: u64) -> Self {
+        Self(u32::try_from(limit % u64::from(Self::PRESENT)).unwrap_or(0))
+    }
+
+    /// The limit with these low bits that is nearest to `expected`.
+    pub(crate) fn limit(self, expected: u64) -> u64 {
+        let ahead = (self.0.wrapping_sub(Self::new(expected).0) << 9).cast_signed() >> 9;
+        expected.saturating_add_signed(ahead.into())
+    }
+
+    /// Its bytes in a note. A peer that has no flow control sends zeros, and ignores them.
+    pub fn encode(credit: Option<Self>) -> [u8; 3] {
+        let [a, b, c, _] = credit.map_or(0, |credit| credit.0 | Self::PRESENT).to_le_bytes();
+        [a, b, c]
+    }
+
+    /// The inverse of [`encode`](Self::encode).
+    pub fn decode([a, b, c]: [u8; 3]) -> Option<Self> {
+        u32::from_le_bytes([a, b, c, 0]).checked_sub(Self::PRESENT).map(Self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credit_survives_the_wrapping_of_its_low_bits() {
+        for (limit, expected) in
+            [(0, 0), (0, 300), (128, 0), ((1 << 23) + 5, (1 << 23) - 9), ((1 << 30) - 1, 1 << 30)]
+        {
+            let credit = Credit::decode(Credit::encode(Some(Credit::new(limit))));
+            assert_eq!(credit.map(|credit| credit.limit(expected)), Some(limit));
+        }
+        assert_eq!(Credit::decode(Credit::encode(None)), None);
+    }
 }

@@ -161,6 +161,17 @@ impl<C: Controller> Recovery<C> {
         self.detect_losses(now, &mut report);
     }
 
+    /// Declares the cells of some lanes lost, without taking that for congestion.
+    pub(crate) fn abandon(&mut self, is_refused: impl Fn(LaneId) -> bool, mut report: impl FnMut(Delivery)) {
+        for slot in self.sent.iter_mut().filter_map(|sent| sent.slot.take_if(|slot| is_refused(slot.lane))) {
+            (self.in_flight, self.pto_count) = (self.in_flight - 1, 0);
+            report(Delivery::Lost(slot));
+        }
+        while self.sent.pop_front_if(|oldest| oldest.slot.is_none()).is_some() {
+            self.first += 1;
+        }
+    }
+
     /// Starts over on a new path (RFC 9000, section 9.4). A NAT that changed only the port is the same path.
     pub(crate) fn on_migration(&mut self, same_host: bool) {
         self.pto_count = 0;

@@ -1,6 +1,6 @@
-//! The planner's part of the provider's configuration.
+//! The planner's part of the provider's configuration, and of the tenant's.
 
-use pacer_vocabulary::Nanos;
+use pacer_vocabulary::{Nanos, Policy};
 
 /// The shaper's settings, as they apply to one tenant.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +24,8 @@ pub struct Limits {
     pub lanes: u32,
     /// The most cells in a lane.
     pub depth: u32,
+    /// The cell buffers that may be reserved for responses.
+    pub cells: u32,
     /// The most cells sent in a second.
     pub max_rate: Option<u32>,
     /// Whether its guest may open tunnels.
@@ -41,4 +43,15 @@ impl Limits {
     pub(crate) fn max_unsettled(&self) -> usize {
         self.depth as usize * 3 / 4
     }
+}
+
+/// What a guest's configuration says about how its clients share it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sharing {
+    /// The pace and the shares.
+    pub policy: Policy,
+    /// Whether it has one client at most.
+    pub has_one_client: bool,
+    /// The most cells of any class that an indicator may name.
+    pub largest_nameable: u32,
 }

@@ -1,18 +1,20 @@
 //! A tunnel's public state: its path, its windows and the times of its notes.
 
+use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
 use core::net::SocketAddr;
 
 use pacer_vocabulary::{Class, Ending, MILLIS, Nanos};
 
 use crate::congestion::Cubic;
+use crate::exchange::Exchange;
 use crate::follow_up::FollowUpGrid;
 use crate::number_set::NumberSet;
 use crate::packet::NUMBER_SPACE;
 use crate::received::ReceivedCells;
 use crate::recovery::Recovery;
 use crate::rtt::RttEstimator;
-use crate::{ControlFrame, DialId, Form, Instant, LaneId, Settings};
+use crate::{ClientId, ControlFrame, Credit, DialId, Form, Instant, LaneId, Settings};
 
 /// A client repeats its hello, and then its first note, this often until the server answers.
 pub const REPEAT_PERIOD: Nanos = 400 * MILLIS;
@@ -78,18 +80,28 @@ pub struct Tunnel {
     pub peer: SocketAddr,
     /// What the handshake negotiated.
     pub terms: Terms,
+    /// Its client, at a server.
+    pub(crate) client: Option<ClientId>,
     pub(crate) recovery: Recovery,
     pub(crate) received: ReceivedCells,
     /// The lanes of its running exchanges, by their numbers.
     pub(crate) lanes: BTreeMap<u32, LaneId>,
     /// The numbers of all exchanges that ever opened, so that none opens twice.
     pub(crate) opened: NumberSet,
+    /// One more than the largest of those.
+    pub(crate) opened_end: u64,
+    /// A leased tunnel's exchange, while it has no lane.
+    pub(crate) dormant: Option<Box<Exchange>>,
+    /// At a client: the server has lanes for the exchanges that are numbered below this.
+    pub(crate) credit: u64,
+    /// Since when exchanges have waited for more credit, and none has come.
+    pub(crate) parked_since: Option<Instant>,
     /// Lanes that wait for the congestion window.
     pub(crate) blocked: VecDeque<LaneId>,
-    /// The tokens of a client's requests that wait for a lane.
-    pub(crate) requests: VecDeque<u64>,
+    /// The tokens of a client's requests that wait for a lane, and when each was made.
+    pub(crate) requests: VecDeque<(u64, Instant)>,
     pub(crate) follow_up: FollowUpGrid,
-    /// Whether it is in the planner's queue for lanes.
+    /// Whether it is in the planner's queue for lanes: a client's has a request waiting, and a server's has refused one.
     pub(crate) awaits_lane: bool,
     /// Set when only its closing note is left to send.
     pub(crate) ending: Option<Ending>,
@@ -116,10 +128,15 @@ impl Tunnel {
             role,
             peer,
             terms,
+            client: None,
             recovery: Recovery::new(RttEstimator::new(initial_rtt, terms.peer_ack_delay), Cubic::INITIAL),
             received: ReceivedCells::default(),
             lanes: BTreeMap::new(),
             opened: NumberSet::default(),
+            opened_end: 0,
+            dormant: None,
+            credit: u64::MAX,
+            parked_since: None,
             blocked: VecDeque::new(),
             requests: VecDeque::new(),
             follow_up: FollowUpGrid::default(),
@@ -140,6 +157,16 @@ impl Tunnel {
 
     pub(crate) fn is_client(&self) -> bool {
         matches!(self.role, Role::Client { .. })
+    }
+
+    /// At a server, the lowest number from which on no exchange has a lane or has had its last.
+    pub(crate) fn first_without_lane(&self) -> u64 {
+        if self.dormant.is_some() { 0 } else { self.opened_end }
+    }
+
+    /// Has a note leave no later than `due`.
+    pub(crate) fn reply_by(&mut self, due: Instant) {
+        self.reply_due = Some(self.reply_due.map_or(due, |sooner| sooner.min(due)));
     }
 
     /// Records a new cell.
@@ -215,7 +242,11 @@ impl Tunnel {
     /// The next time that the planner must look at the tunnel.
     pub(crate) fn deadline(&self, settings: &Settings) -> Instant {
         let note = (!self.note_queued).then(|| self.note_due(settings));
-        note.into_iter().chain(self.recovery.deadline()).fold(self.silence_deadline(), Instant::min)
+        let poll = self.dormant.as_ref().map(|exchange| exchange.next);
+        note.into_iter()
+            .chain(poll)
+            .chain(self.recovery.deadline())
+            .fold(self.silence_deadline(), Instant::min)
     }
 
     fn silence_deadline(&self) -> Instant {
@@ -237,7 +268,7 @@ impl Tunnel {
     }
 
     /// The note that leaves at `now`: its destination, its number and its body.
-    pub(crate) fn take_note(&mut self, now: Instant) -> (SocketAddr, u64, Form) {
+    pub(crate) fn take_note(&mut self, credit: Option<Credit>, now: Instant) -> (SocketAddr, u64, Form) {
         let challenge =
             self.candidate.as_mut().filter(|candidate| candidate.due.is_some_and(|due| due <= now));
         let (to, frame) = match challenge {
@@ -253,6 +284,6 @@ impl Tunnel {
             }
         };
         self.notes_sent += 1;
-        (to, self.notes_sent - 1, Form::Note { ack: self.received.ack(now), frame })
+        (to, self.notes_sent - 1, Form::Note { ack: self.received.ack(now), frame, credit })
     }
 }

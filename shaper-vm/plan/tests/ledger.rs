@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use pacer_plan::{
     Declassified, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory, Role, Settings,
-    Terms, Tunnel, TunnelId,
+    Subject, Terms, Tunnel, TunnelId,
 };
 use pacer_vocabulary::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
 
@@ -17,7 +17,7 @@ impl Declassified for Sparse {
     }
 
     fn more(&self, query: &MoreQuery) -> bool {
-        query.lane.0 % 8 == 7
+        matches!(query.subject, Subject::Lane(lane) if lane.0 % 8 == 7)
     }
 }
 
@@ -29,21 +29,28 @@ impl PublicDirectory for Sparse {
     fn has_key(&self, _: KeyId) -> bool {
         true
     }
+
+    fn client(&self, key: KeyId) -> KeyId {
+        key
+    }
 }
 
 /// Runs 64 tunnels side by side, until each has been asked once.
 fn ledger(schedule: Schedule) -> Ledger {
     let settings =
         Settings { epoch: 250 * MICROS, batch_limit: 128, ack_delay: MILLIS, guest_delay: 5 * MILLIS };
-    let limits = Limits { tunnels: 64, lanes: 64, depth: 64, max_rate: None, outward: false };
+    let limits = Limits { tunnels: 64, lanes: 64, depth: 64, cells: 4096, max_rate: None, outward: false };
     let mut planner = Planner::new(settings, limits);
+    let mut sharing = pacer_plan::Sharing { has_one_client: true, ..Default::default() };
+    (sharing.policy.per_response, sharing.policy.per_cell) = (0, 0);
+    planner.configure(sharing, Instant(0));
     let (class, peer) = (Class { name: Name::DEFAULT, schedule }, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
     let terms = Terms { class, cell_size: 1232, heartbeat: SECONDS, exchanges: 1, peer_ack_delay: 0 };
     for id in (0..64).map(TunnelId) {
         let role = Role::Server { key: KeyId(7) };
-        planner.open_tunnel(id, Tunnel::new(role, peer, terms, MILLIS, Instant(0)), Instant(0));
+        planner.open_tunnel(id, Tunnel::new(role, peer, terms, MILLIS, Instant(0)), &Sparse, Instant(0));
         let request = Label { exchange: 0, slot: 0, last: false, term: 0 };
-        let admission = planner.admit(id, 0, &request);
+        let admission = planner.admit(id, 0, &request, Instant(0));
         planner.on_cell(id, 0, &request, admission, Instant(0));
     }
     for now in [MILLIS, 2 * MILLIS].map(Instant) {

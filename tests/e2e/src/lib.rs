@@ -9,6 +9,7 @@ pub mod build_ahead;
 pub mod c;
 pub mod leaks;
 pub mod lint;
+pub mod load;
 pub mod net;
 pub mod provider;
 pub mod services;

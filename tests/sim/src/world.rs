@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 
-use pacer_abi::{Class, Geometry, Key, Name, Nanos};
+use pacer_abi::{Class, Geometry, Key, Name, Nanos, Policy};
 use pacer_core::{DialId, Limits};
 use pacer_engine::{Config, TenantConfig, payload_size};
 
@@ -12,7 +12,7 @@ use crate::apps::Apps;
 use crate::network::Network;
 use crate::{Datagram, Flow, Link, Node, Outcome, Shaper, Sighting};
 
-/// The key of every client.
+/// The first key, which every client has unless [`Setup::keys`] says otherwise.
 pub const KEY: Key = Key([7; 32]);
 
 /// The public inputs of a run.
@@ -22,6 +22,10 @@ pub struct Setup {
     pub classes: Vec<Class>,
     /// The class that each client names. Every second client uses IPv6.
     pub clients: Vec<Name>,
+    /// How many keys a server has. The clients take them in turn.
+    pub keys: u8,
+    /// The pace and the shares of every server.
+    pub policy: Policy,
     /// The settings of all shapers.
     pub config: Config,
     /// The layout of all regions.
@@ -42,6 +46,8 @@ impl Setup {
         Self {
             classes: vec![class],
             clients: vec![class.name],
+            keys: 1,
+            policy: Policy::DEFAULT,
             config,
             geometry: Geometry {
                 payload,
@@ -111,8 +117,19 @@ impl World {
     pub fn add_server(&mut self, beside: Option<usize>, config: TenantConfig, classes: &[Class]) -> usize {
         let port = 7443 + u16::try_from(self.nodes.len()).expect("a small world");
         let node = self.add_node((Ipv4Addr::new(192, 0, 2, 1), port).into(), beside, config);
-        self.nodes[node].guest.configure(classes, &[KEY]).expect("valid classes");
+        self.configure(node, classes);
         node
+    }
+
+    fn configure(&mut self, node: usize, classes: &[Class]) {
+        let keys: Vec<_> = (0..self.setup.keys.into()).map(|place| self.key(place)).collect();
+        self.nodes[node].guest.set_policy(self.setup.policy).expect("a valid policy");
+        self.nodes[node].guest.configure(classes, &keys).expect("valid classes");
+    }
+
+    /// The key of the client at this place.
+    pub fn key(&self, place: usize) -> Key {
+        Key(KEY.0.map(|byte| byte + (place % usize::from(self.setup.keys)).to_le_bytes()[0]))
     }
 
     /// Adds a client of the node `server`, and returns its place among the clients.
@@ -125,7 +142,8 @@ impl World {
         };
         let config = TenantConfig { outward: true, ..TenantConfig::new(self.setup.geometry) };
         let (node, server) = (self.add_node(address, None, config), self.nodes[server].address);
-        let dial = self.nodes[node].guest.dial(server, KEY, class).expect("room for a dial");
+        let key = self.key(place);
+        let dial = self.nodes[node].guest.dial(server, key, class).expect("room for a dial");
         self.apps[node] = Apps::client(dial, place);
         place
     }
@@ -174,7 +192,7 @@ impl World {
     /// Kills the server's guest and its applications, and starts them again.
     pub fn restart_server_guest(&mut self) {
         self.nodes[0].restart_guest();
-        self.nodes[0].guest.configure(&self.setup.classes, &[KEY]).expect("valid classes");
+        self.configure(0, &self.setup.classes.clone());
         self.apps[0] = Apps::default();
     }
 

@@ -1,17 +1,23 @@
 //! Flows: their state here, their table in [`table`], what changes them in [`transitions`], and what follows from
 //! each change in [`review`]. `docs/internals/flows.md` has the state diagram.
 
+mod continuation;
 mod review;
+mod shares;
 mod table;
 mod transitions;
 
 pub(crate) use review::FlowMut;
 pub(crate) use table::Flows;
 
+use self::continuation::Continuation;
+use crate::closes::Close;
 use crate::frame::State;
 use crate::stream::{Receiver, Sender};
 use crate::tunnel::{Tunnel, Tunnels};
-use crate::{DialIndex, Error, FlowId, Instant, LaneIndex, Readiness, Reason, Storage, TunnelIndex};
+use crate::{
+    ClientIndex, DialIndex, Error, FlowId, Instant, LaneIndex, Readiness, Reason, Storage, TunnelIndex,
+};
 
 /// Who holds an entry in the table of flows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,6 +92,8 @@ pub(crate) struct PeerSync {
     /// The sequence number of the peer's last change.
     peer_change: u16,
     pub(crate) reply: Reply,
+    /// Whether that reply must echo a change, which only a state frame can.
+    owes_echo: bool,
     /// Set if the flow was reset at this end.
     pub(crate) reset: Option<Reason>,
 }
@@ -110,6 +118,12 @@ pub(crate) struct Flow<S: Storage> {
     /// Its number in the tunnel.
     pub(crate) number: u32,
     owner: Owner,
+    client: ClientIndex,
+    /// The bytes of buffers that its client is charged for it.
+    charged: u64,
+    /// A server's new flow is kept from `accept` until its request has had its turn.
+    awaits_turn: bool,
+    continuation: Continuation,
     pub(crate) binding: Binding,
     pub(crate) exchange: ExchangeState,
     pub(crate) failure: Option<Error>,
@@ -119,7 +133,8 @@ pub(crate) struct Flow<S: Storage> {
     window: u64,
     /// Whether the last write found no room, perhaps because the buffer could not grow to the window.
     tx_blocked: bool,
-    /// Whether what arrives, a failure included, is hidden from the application until the exchange ends.
+    /// Whether what arrives, a failure included, is hidden from the application: at a client until the exchange ends,
+    /// and at a server until the request has had its turn.
     pub(crate) rx_held: bool,
     pub(crate) had_exchange: bool,
     /// How many exchanges in a row took none of its cells.
@@ -146,6 +161,10 @@ impl<S: Storage> Default for Flow<S> {
             trace_id: 0,
             number: 0,
             owner: Owner::Free,
+            client: ClientIndex::default(),
+            charged: 0,
+            awaits_turn: false,
+            continuation: Continuation::default(),
             binding: Binding::None,
             exchange: ExchangeState::Idle,
             failure: None,
@@ -201,6 +220,11 @@ impl<S: Storage> Flow<S> {
         }
     }
 
+    /// Whether its server has asked for another exchange.
+    pub(crate) fn needs_continuation(&self) -> bool {
+        self.continuation.is_needed()
+    }
+
     /// Whether it has a tail that the peer has not confirmed.
     pub(crate) fn has_tail(&self) -> bool {
         self.tx.tail && !self.tx.is_acked() && self.failure.is_none()
@@ -216,7 +240,7 @@ impl<S: Storage> Flow<S> {
 
     pub(crate) fn state(&self) -> State {
         let received = self.rx.acknowledgement();
-        State {
+        let state = State {
             flow: self.number,
             received,
             room: self.rx.granted.saturating_sub(received).try_into().unwrap_or(u32::MAX),
@@ -224,6 +248,22 @@ impl<S: Storage> Flow<S> {
             echo: self.sync.peer_change,
             ask: self.needs_reply(),
             reset: self.sync.reset,
+        };
+        self.continuation
+            .asked()
+            .filter(|_| state.reset.is_none())
+            .map_or(state, |n| state.with_continuation(n))
+    }
+
+    /// Its state as an entry in a list of closes, if that says all that the peer needs to hear.
+    pub(crate) fn close(&self) -> Option<Close> {
+        let (tx, sync) = (&self.tx, &self.sync);
+        if let Some(reason) = sync.reset {
+            return (reason == Reason::Aborted && sync.reply != Reply::Due).then_some(Close::Aborted);
         }
+        let (fin, has_all) = (self.has_tail(), self.rx.is_complete());
+        let is_enough = if fin { tx.acked == tx.written } else { has_all };
+        (is_enough && !sync.owes_echo && sync.confirmed == sync.change)
+            .then_some(Close::Ending { fin, has_all })
     }
 }

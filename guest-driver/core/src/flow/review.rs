@@ -3,9 +3,9 @@
 
 use pacer_abi::{MILLIS, Nanos};
 
+use super::shares::Memory;
 use super::table::Queues;
 use super::{Binding, DeliveryCheck, ExchangeState, Flow, Owner};
-use crate::buffer::Budget;
 use crate::lane::Lease;
 use crate::stream::MAX_TAIL;
 use crate::tunnel::{INITIAL_CREDIT, Mode};
@@ -18,7 +18,7 @@ const TAIL_GRACE: Nanos = 100 * MILLIS;
 pub(crate) struct FlowMut<'a, S: Storage> {
     pub(super) flow: &'a mut Flow<S>,
     pub(super) queues: &'a mut Queues<S>,
-    pub(super) budget: &'a mut Budget<S>,
+    pub(super) memory: &'a mut Memory<S>,
     pub(super) cx: &'a mut Context<S>,
 }
 
@@ -47,7 +47,7 @@ impl<S: Storage> FlowMut<'_, S> {
             }
         }
         if let Some(overrun) = self.route_unsent()? {
-            self.overrun(overrun)?;
+            self.continue_or_overrun(overrun)?;
         }
         self.update_queues()
     }
@@ -66,20 +66,23 @@ impl<S: Storage> FlowMut<'_, S> {
             return Ok(None);
         }
         let grace_end = flow.deadline.take().unwrap_or(clock.now.plus(TAIL_GRACE));
+        if flow.exchange == ExchangeState::Idle && flow.continuation.is_needed() && flow.failure.is_none() {
+            flow.exchange = ExchangeState::Needed;
+        }
         if flow.failure.is_some() || flow.tx.tail {
             return Ok(None);
         }
         let closing = flow.tx.fin_is_sendable();
         match (tunnel.mode(), flow.exchange) {
             (Mode::Steady, _) => {
-                let Some(lane) = tunnel.steady_lane else { return Ok(None) };
-                let lapsed = lanes.get(lane).ok_or(Skip::Bug)?.lease == Lease::Lapsed;
+                let lane = tunnel.steady_lane.and_then(|lane| lanes.get(lane));
+                let lapsed = lane.is_none_or(|lane| lane.lease == Lease::Lapsed);
                 flow.tx.tail = closing && (unsent == 0 || lapsed && flow.tx.ends_in_tls_alert());
             }
             (_, ExchangeState::Active(lane)) => {
                 let lane = lanes.get(lane).ok_or(Skip::Bug)?;
                 flow.tx.tail = closing && unsent == 0 && !lane.has_slot();
-                let Some(slots) = lane.slots.filter(|_| !tunnel.is_client() && !lane.extensible) else {
+                let Some(slots) = lane.slots.filter(|_| !tunnel.is_client() && lane.budget.is_none()) else {
                     return Ok(None);
                 };
                 let (at_least, capacity) =
@@ -110,18 +113,24 @@ impl<S: Storage> FlowMut<'_, S> {
 
     /// Grants credit, starts or ends a delivery check, and puts the flow in the queues that must serve it.
     fn update_queues(&mut self) -> Outcome {
+        let window = self.memory.window(self.flow, self.cx);
         let (flow, Context { tunnels, lanes, memos, .. }) = (&mut *self.flow, &mut *self.cx);
         let tunnel = flow.tunnel(tunnels).ok_or(Skip::Bug)?;
         let (index, healthy, steady_lane) = (flow.id.index, flow.failure.is_none(), tunnel.steady_lane);
         if let Mode::Server(_) = tunnel.mode() {
-            // A response is never sent twice, so only what could become a tail stays buffered.
-            flow.tx.buffered_from = flow.tx.buffered_from.max(flow.tx.sent.saturating_sub(MAX_TAIL));
+            // A response is never sent twice. So only what could become a tail stays buffered, and the cells that could
+            // miss their slots and go in a continuation.
+            let lane = if let ExchangeState::Active(lane) = flow.exchange { lanes.get(lane) } else { None };
+            let untaken =
+                lane.filter(|lane| lane.budget.is_some()).map_or(0, |lane| tunnel.capacity(lane.backlog()));
+            let kept = untaken.saturating_add(MAX_TAIL);
+            flow.tx.buffered_from = flow.tx.buffered_from.max(flow.tx.sent.saturating_sub(kept));
         }
-        let tunnel = tunnel.index();
+        let (tunnel, is_steady) = (tunnel.index(), tunnel.is_steady());
 
-        let credit = flow.rx.read.saturating_add(flow.window);
-        let uses_credit = steady_lane.is_some() || flow.rx.received >= INITIAL_CREDIT >> 1;
-        let worth_granting = credit.saturating_sub(flow.rx.granted) >= flow.window >> 2;
+        let credit = flow.rx.read.saturating_add(window);
+        let uses_credit = is_steady || flow.rx.received >= INITIAL_CREDIT >> 1;
+        let worth_granting = credit.saturating_sub(flow.rx.granted) >= window >> 2;
         if healthy && uses_credit && worth_granting && !flow.rx.is_complete() {
             flow.rx.granted = credit;
             flow.sync.announce();
@@ -145,12 +154,13 @@ impl<S: Storage> FlowMut<'_, S> {
         let awaits_acks = matches!(flow.check, DeliveryCheck::AwaitingAcks { .. });
         let has_data = healthy && flow.tx.sendable() > 0;
         // The peer learns of a flow from its first request cell, so no state is sent before that exchange.
-        let has_state = (steady_lane.is_some() || flow.had_exchange) && flow.has_state_to_send();
+        let has_state = (is_steady || flow.had_exchange) && flow.has_state_to_send();
         tunnels.awaiting_acks.set(tunnel, index, awaits_acks);
-        tunnels.sending.set(tunnel, index, has_data && steady_lane.is_some());
+        tunnels.sending.set(tunnel, index, has_data && is_steady);
         memos.senders.set(tunnel, index, has_state);
         self.queues.awaiting_exchange.set(ALL, index, flow.exchange == ExchangeState::Needed);
-        if has_state {
+        // A tunnel that has no lane says in its mailbox that data waits.
+        if has_state || has_data && is_steady && steady_lane.is_none() {
             memos.mark_dirty(tunnel);
         }
         match (flow.exchange, steady_lane) {
@@ -166,18 +176,23 @@ impl<S: Storage> FlowMut<'_, S> {
         let flow = &mut *self.flow;
         if !flow.rx_held {
             flow.rx.release();
+            if core::mem::take(&mut flow.awaits_turn) {
+                self.queues.unaccepted.push(ALL, flow.id.index);
+            }
         }
         let ended = flow.binding == Binding::None;
         let done = ended && flow.owner != Owner::Application;
         // A steady flow keeps its empty buffers, because it would only grow them again.
         let idle = ended || flow.had_exchange && flow.exchange == ExchangeState::Idle;
         if done || flow.visible_failure().is_some() || idle && flow.tx.buffered() == 0 {
-            flow.tx.buffer.free(self.budget);
+            flow.tx.buffer.free(&mut self.memory.budget);
         }
         if done || idle && flow.rx.is_empty() {
-            flow.rx.free(self.budget);
+            flow.rx.free(&mut self.memory.budget);
         }
+        self.charge_memory();
 
+        let flow = &mut *self.flow;
         let readiness = flow.readiness();
         if has_new_event(readiness, core::mem::replace(&mut flow.reported, readiness))
             && flow.owner == Owner::Application
@@ -187,6 +202,7 @@ impl<S: Storage> FlowMut<'_, S> {
         self.queues.timers.set(ALL, flow.id.index, flow.deadline.is_some());
         if done {
             flow.owner = Owner::Free;
+            self.cx.clients.update(flow.client, |client| client.flows = client.flows.wrapping_sub(1));
             self.cx.monitor.counters.open_flows = self.cx.monitor.counters.open_flows.saturating_sub(1);
             self.queues.free.push(ALL, flow.id.index);
         }

@@ -1,13 +1,14 @@
 //! The table of flows. It lends a flow either as `&Flow` or as a [`FlowMut`], which reviews the flow when it is
 //! dropped. No other file can get a `&mut Flow` from it, so none can change a flow and forget the review.
 
+use super::shares::Memory;
 use super::{Binding, ExchangeState, Flow, FlowMut, Owner, Reply};
 use crate::buffer::Budget;
 use crate::table::BucketIndex;
 use crate::tunnel::INITIAL_CREDIT;
 use crate::{
-    ALL, Context, DialIndex, Error, FlowId, FlowIndex, Instant, Limits, Lists, Outcome, Queue, Reason, Skip,
-    Storage, Table, TunnelIndex, count,
+    ALL, ClientIndex, Context, DialIndex, Error, FlowId, FlowIndex, Instant, Limits, Lists, Outcome, Queue,
+    Reason, Skip, Storage, Table, TunnelIndex, count,
 };
 
 /// The queues that span all tunnels.
@@ -37,7 +38,7 @@ pub(crate) struct Flows<S: Storage> {
     pub(crate) capacity: u32,
     window: u64,
     pub(crate) queues: Queues<S>,
-    pub(crate) budget: Budget<S>,
+    pub(crate) memory: Memory<S>,
 }
 
 impl<S: Storage> Flows<S> {
@@ -58,8 +59,8 @@ impl<S: Storage> Flows<S> {
         let table = Table::new(&storage, capacity)?;
         table.indices().for_each(|index| queues.free.push(ALL, index));
         let window = u64::from(limits.window).clamp(INITIAL_CREDIT, 1 << 30);
-        let budget = Budget { storage, limit: limits.memory, used: 0 };
-        Some(Self { table, capacity, window, queues, budget })
+        let memory = Memory { budget: Budget { storage, limit: 0, used: 0 }, total: limits.memory };
+        Some(Self { table, capacity, window, queues, memory })
     }
 
     /// The flow at an index that came from one of the guest's queues, and so must be in use.
@@ -96,7 +97,7 @@ impl<S: Storage> Flows<S> {
         cx: &'a mut Context<S>,
     ) -> Outcome<FlowMut<'a, S>> {
         let flow = self.table.get_mut(index).filter(|flow| flow.owner != Owner::Free).ok_or(Skip::Bug)?;
-        Ok(FlowMut { flow, queues: &mut self.queues, budget: &mut self.budget, cx })
+        Ok(FlowMut { flow, queues: &mut self.queues, memory: &mut self.memory, cx })
     }
 
     /// Like [`edit`](Self::edit), for a flow that the application has open.
@@ -110,14 +111,19 @@ impl<S: Storage> Flows<S> {
     }
 
     /// Takes a free entry for a new flow.
-    pub(crate) fn create<'a>(&'a mut self, cx: &'a mut Context<S>) -> Outcome<FlowMut<'a, S>> {
+    pub(crate) fn create<'a>(
+        &'a mut self,
+        client: ClientIndex,
+        cx: &'a mut Context<S>,
+    ) -> Outcome<FlowMut<'a, S>> {
         let index = self.queues.free.pop(ALL).ok_or(Skip::Full)?;
         let flow = self.table.get_mut(index).filter(|flow| flow.owner == Owner::Free).ok_or(Skip::Bug)?;
         count(&mut cx.monitor.counters.flows, 1);
         count(&mut cx.monitor.counters.open_flows, 1);
         count(&mut cx.monitor.opportunities, 1);
         let id = FlowId { index, serial: flow.id.serial.wrapping_add(1).max(1) };
-        *flow = Flow { id, owner: Owner::Application, window: self.window, ..Flow::default() };
+        *flow = Flow { id, owner: Owner::Application, client, window: self.window, ..Flow::default() };
+        cx.clients.update(client, |client| client.flows = client.flows.wrapping_add(1));
         (flow.trace_id, flow.opened_at, flow.idle_since) =
             (cx.monitor.counters.flows, cx.clock.now, cx.clock.now);
         self.edit(index, cx)
@@ -204,11 +210,17 @@ impl<S: Storage> Flows<S> {
         if let Some(error) = flow.visible_failure().or(flow.tx.closed.then_some(Error::Closed)) {
             return Err(error);
         }
-        let len = flow.tx.write(bytes, flow.window, &mut self.budget);
+        let window = self.memory.window(flow, cx).max(flow.tx.buffer.capacity()).min(flow.window);
+        let budget = self.memory.budget_of(flow, cx);
+        let len = flow.tx.write(bytes, window, budget);
         flow.tx_blocked = len == 0 && !bytes.is_empty();
+        if flow.tx_blocked && flow.tx.buffered() == 0 {
+            self.edit_open(id, cx)?.release_hold().on_no_memory();
+            return Err(Error::OutOfMemory);
+        }
         if flow.tx_blocked {
             flow.reported = flow.readiness();
-            return Err(if flow.tx.buffered() == 0 { Error::OutOfMemory } else { Error::WouldBlock });
+            return Err(Error::WouldBlock);
         }
         self.edit_open(id, cx)?.on_write(len as u64);
         Ok(len)
@@ -218,7 +230,8 @@ impl<S: Storage> Flows<S> {
 
     /// Records how far the reply to the peer has got. The caller updates its own queue of senders.
     pub(crate) fn set_reply(&mut self, index: FlowIndex, reply: Reply) -> Outcome {
-        self.table.get_mut(index).ok_or(Skip::Bug)?.sync.reply = reply;
+        let sync = &mut self.table.get_mut(index).ok_or(Skip::Bug)?.sync;
+        (sync.reply, sync.owes_echo) = (reply, sync.owes_echo && reply != Reply::None);
         Ok(())
     }
 

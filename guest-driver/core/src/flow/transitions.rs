@@ -1,9 +1,10 @@
 //! What the application, the shaper and the peer can do to a flow. Each method records only the change itself, and
 //! leaves its consequences to the review.
 
-use pacer_abi::{Exchange, Leak, MILLIS, Release, code_bits};
+use pacer_abi::{Exchange, Leak, MILLIS, Nanos, Release, code_bits};
 
 use super::{Binding, DeliveryCheck, ExchangeState, FlowMut, Owner, Reply, at_or_after};
+use crate::closes::Close;
 use crate::frame::{Builder, Data, State};
 use crate::tunnel::Mode;
 use crate::{
@@ -182,17 +183,46 @@ impl<S: Storage> FlowMut<'_, S> {
     fn take_lane(&mut self, index: LaneIndex) -> Outcome {
         let (flow, lane) = (&mut *self.flow, self.cx.lanes.get_mut(index).ok_or(Skip::Bug)?);
         (lane.flow, lane.start_offset) = (Some(flow.id), flow.tx.sent);
+        if lane.awaits_turn {
+            flow.rx_held = true;
+            if self.queues.unaccepted.key_of(flow.id.index).is_some() {
+                self.queues.unaccepted.remove(flow.id.index);
+                flow.awaits_turn = true;
+            }
+        }
         (flow.exchange, flow.had_exchange, flow.indicated_class) = (ExchangeState::Active(index), true, None);
+        flow.continuation.on_exchange();
         Ok(())
     }
 
-    /// The flow has stopped waiting for an anchored exchange. The peer is told only if it knows of the flow.
+    /// The shaper has dropped a client's request, which waited too long for a lane.
+    pub(crate) fn on_expired(&mut self) {
+        self.give_up(Reason::Unsent);
+    }
+
+    /// A request has waited too long in the server's queue. The application never sees it.
+    pub(crate) fn on_missed_turn(&mut self) {
+        self.discard_request().give_up(Reason::Unsent);
+    }
+
+    /// Drops a request that has not had its turn.
+    pub(crate) fn discard_request(&mut self) -> &mut Self {
+        self.flow.rx.discard();
+        self.release_hold()
+    }
+
+    /// The flow has stopped waiting for an anchored exchange.
     pub(crate) fn on_uncalled(&mut self) {
+        self.give_up(Reason::Uncalled);
+    }
+
+    /// Fails a flow that got no exchange. The peer is told only if it knows of the flow.
+    fn give_up(&mut self, reason: Reason) {
         if self.flow.had_exchange {
             self.flow.exchange = ExchangeState::Idle;
-            self.reset(Reason::Uncalled);
+            self.reset(reason);
         } else {
-            self.fail(Error::Reset(Reason::Uncalled));
+            self.fail(Error::Reset(reason));
         }
     }
 
@@ -205,25 +235,47 @@ impl<S: Storage> FlowMut<'_, S> {
         self.flow.tx.write_frame(self.flow.number, cell).or(Err(Skip::Bug))
     }
 
-    /// The lane's last slot has left, and its slots took `taken` cells. The bytes of the other cells are unsent
-    /// again.
-    pub(crate) fn on_last_slot(&mut self, index: LaneIndex, taken: u32, is_client: bool) -> Outcome {
+    /// The lane's last slot left `age` ago, and its slots took `taken` cells. The bytes of the other cells are unsent
+    /// again, except for those that a standby cell carried.
+    pub(crate) fn on_last_slot(
+        &mut self,
+        index: LaneIndex,
+        taken: u32,
+        age: Nanos,
+        is_client: bool,
+    ) -> Outcome {
         let flow = &mut *self.flow;
         if let Some(offset) = self.cx.lanes.first_untaken_offset(index) {
             flow.tx.rewind(offset);
         }
         let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Bug)?;
-        (lane.end_offset, flow.idle_since) = (Some(flow.tx.sent_end()), self.cx.clock.now);
+        flow.tx.sent = flow.tx.sent.max(lane.standby.and_then(|standby| standby.sent_up_to()).unwrap_or(0));
+        (lane.end_offset, flow.idle_since) = (Some(flow.tx.sent_end()), self.cx.clock.now.minus(age));
         if !is_client && flow.exchange == ExchangeState::Active(index) {
-            flow.exchange = ExchangeState::Idle;
+            (flow.exchange, flow.continuation.budget) = (ExchangeState::Idle, lane.budget);
+            self.cx.monitor.could_continue |= lane.budget.is_some();
             // If every slot was used and the lane was still not extended, the response was too large, not late.
-            if lane.extensible && lane.slots < Some(taken) && flow.tx.unsent() > 0 && flow.failure.is_none() {
+            if lane.budget.is_some()
+                && lane.slots < Some(taken)
+                && flow.tx.unsent() > 0
+                && flow.failure.is_none()
+            {
                 let [at_least, capacity] =
                     [flow.tx.written, flow.tx.sent].map(|end| end.saturating_sub(lane.start_offset));
-                return self.overrun(Overrun::TooLarge { at_least, capacity });
+                return self.continue_or_overrun(Overrun::TooLarge { at_least, capacity });
             }
         }
         Ok(())
+    }
+
+    /// A steady tunnel has lost its lane. Every cell that left is settled, but `had_backlog` says that others did not leave.
+    pub(crate) fn on_steady_lane_closed(&mut self, had_backlog: bool) {
+        if had_backlog {
+            self.flow.tx.rewind(0);
+            self.flow.check = DeliveryCheck::None;
+        } else if self.flow.tx.acked < self.flow.tx.sent_end() && self.flow.failure.is_none() {
+            self.check_delivery(self.flow.tx.sent_end());
+        }
     }
 
     /// A client's response is complete: the application may see it, and the flow may have another exchange.
@@ -274,8 +326,13 @@ impl<S: Storage> FlowMut<'_, S> {
         };
         flow.sync.reply = Reply::Due;
         let (was_complete, before) = (flow.rx.is_complete(), flow.rx.received);
-        if let Err(reason) = flow.rx.insert(data, self.budget) {
-            self.reset(reason);
+        let budget = self.memory.budget_of(flow, cx);
+        if let Err(reason) = flow.rx.insert(data, budget) {
+            if reason == Reason::NoMemory {
+                self.on_no_memory()
+            } else {
+                self.reset(reason)
+            }
             return Ok(());
         }
         if let Some(since) = idle_since.filter(|_| !flow.tx.closed && !was_complete && flow.rx.is_complete())
@@ -299,6 +356,16 @@ impl<S: Storage> FlowMut<'_, S> {
 
     pub(crate) fn on_state(&mut self, state: &State) -> Outcome {
         let flow = &mut *self.flow;
+        let is_client = flow.tunnel(&self.cx.tunnels).is_some_and(|tunnel| tunnel.is_client());
+        if let Some(number) = state.continuation().filter(|_| is_client) {
+            flow.continuation.on_asked(number);
+            let is_healthy = flow.failure.is_none();
+            return if is_healthy {
+                self.on_state(&State { room: 0, reset: None, ..*state })
+            } else {
+                Ok(())
+            };
+        }
         if let Some(reason) = state.reset {
             // What the peer confirmed before its reset was still delivered.
             let _ = flow.tx.confirm(state.received, 0);
@@ -317,7 +384,7 @@ impl<S: Storage> FlowMut<'_, S> {
             sync.confirmed = state.echo;
         }
         if state.ask {
-            sync.reply = Reply::Due;
+            (sync.reply, sync.owes_echo) = (Reply::Due, true);
         }
         if let DeliveryCheck::AwaitingReply { offset, change } = flow.check
             && (at_or_after(sync.confirmed, change) && flow.tx.acked < offset)
@@ -329,6 +396,25 @@ impl<S: Storage> FlowMut<'_, S> {
                 count(&mut self.cx.monitor.counters.repairs, 1);
             } else {
                 self.reset(Reason::Gap);
+            }
+        }
+        Ok(())
+    }
+
+    /// An entry in the peer's list of closes.
+    pub(crate) fn on_close(&mut self, close: Close) -> Outcome {
+        let flow = &mut *self.flow;
+        match close {
+            Close::Gone => self.on_gone(),
+            Close::Aborted => self.fail(Error::Reset(Reason::Aborted)),
+            Close::Ending { .. } if flow.failure.is_some() => {}
+            Close::Ending { fin, has_all } => {
+                if has_all && flow.tx.confirm(flow.tx.written.wrapping_add(1), 0).is_err() {
+                    self.reset(Reason::Protocol);
+                } else if fin {
+                    let end = Data { flow: flow.number, offset: flow.rx.received, fin, bytes: &[] };
+                    return self.on_data(&end, None);
+                }
             }
         }
         Ok(())

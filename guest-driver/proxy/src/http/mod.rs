@@ -17,6 +17,7 @@ use std::task::{Context, Poll, ready};
 
 use anyhow::Result;
 use pacer_abi::{Class, Name};
+use pacer_core::Reason;
 use pacer_user::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -28,7 +29,10 @@ use self::held::{HeldHttp, Indicators};
 use self::indicator::Classifier;
 use self::parser::{Event, Parser};
 use crate::hold::{self, Hold};
-use crate::relay::{Filter, relay_through};
+use crate::relay::{Filter, is_reset, relay_through};
+
+/// The most of a path that is logged.
+const LOGGED_PATH: usize = 200;
 
 /// Parses flows as HTTP/1.x, and gives each response the class that its request's path or its `Pacer-Class` header
 /// names. The header is stripped. A flow that is not valid HTTP is reset.
@@ -69,7 +73,13 @@ impl Http {
         flow: Stream,
         hold: Option<&Hold>,
     ) -> io::Result<()> {
-        let shared = HttpFlow { http: self, flow: &flow, hold, parser: Mutex::new(Parser::new()) };
+        let shared = HttpFlow {
+            http: self,
+            flow: &flow,
+            hold,
+            parser: Mutex::new(Parser::new()),
+            path: Mutex::default(),
+        };
         let Some(tls) = self.settings().tls.clone() else { return shared.relay(connect, &flow, &flow).await };
         let stream = tls.accept(&flow).await.inspect_err(|error| {
             if error.kind() == ErrorKind::InvalidData {
@@ -87,10 +97,26 @@ struct HttpFlow<'a> {
     flow: &'a Stream,
     hold: Option<&'a Hold>,
     parser: Mutex<Parser>,
+    /// The start of the last request's path.
+    path: Mutex<Vec<u8>>,
 }
 
 impl HttpFlow<'_> {
     async fn relay(
+        &self,
+        connect: impl Future<Output = io::Result<TcpStream>>,
+        reader: impl AsyncRead + Unpin,
+        writer: impl AsyncWrite + Unpin,
+    ) -> io::Result<()> {
+        self.copy(connect, reader, writer).await.inspect_err(|error| {
+            let path = self.path.lock().unwrap_or_else(PoisonError::into_inner);
+            if is_reset(error, Reason::Overrun) && !path.is_empty() {
+                warn!("the response that overran was for {}", path.escape_ascii());
+            }
+        })
+    }
+
+    async fn copy(
         &self,
         connect: impl Future<Output = io::Result<TcpStream>>,
         reader: impl AsyncRead + Unpin,
@@ -128,6 +154,11 @@ impl HttpFlow<'_> {
 
 impl Indicators for &HttpFlow<'_> {
     fn classify(&self, event: Event<'_>) -> Option<Name> {
+        if let Event::RequestPath(target) = event {
+            // A query can hold credentials.
+            let path = target.iter().take_while(|&&byte| byte != b'?').take(LOGGED_PATH);
+            *self.path.lock().unwrap_or_else(PoisonError::into_inner) = path.copied().collect();
+        }
         self.http.settings().classifier.classify(event)
     }
 

@@ -8,9 +8,10 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use pacer_abi::ioctl::{self, Dial, flag};
-use pacer_abi::{Class, Key, Name, Nanos};
+use pacer_abi::{Class, Key, Name, Nanos, Policy, Refusals};
 use pacer_core::{Error, Record, TunnelInfo, report};
 use rustix::event::epoll::EventFlags;
 use tokio::task::JoinHandle;
@@ -19,6 +20,9 @@ use self::device::{Device, NewFlow};
 use crate::error::io_error;
 use crate::notices::NoticeLog;
 use crate::status::{Status, TunnelState};
+
+/// How often a listener looks for new refusals to log.
+const REFUSAL_PERIOD: Duration = Duration::from_secs(1);
 
 /// Tries `call` until it does not block, again after each of `events`.
 async fn retry<T>(
@@ -74,9 +78,29 @@ fn status(device: &Device) -> io::Result<Status> {
         counters,
         ledger,
         baseline: report::decode_baseline(words),
+        refusals: refusals(device),
         #[cfg(feature = "hosted")]
         shaper: None,
     })
+}
+
+/// A driver of version 0.1.0 counts none, and none are shown to a program without `CAP_NET_ADMIN`.
+fn refusals(device: &Device) -> Refusals {
+    device.get(ioctl::REFUSALS).map(Refusals::decode).unwrap_or_default()
+}
+
+fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
+    match device.set(ioctl::POLICY, policy.encode()) {
+        Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+            let mut default = Policy::DEFAULT;
+            default.keys_per_client = policy.keys_per_client;
+            let lacks = || {
+                io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no [queue] or [client]; upgrade it")
+            };
+            if policy == default { Ok(()) } else { Err(lacks()) }
+        }
+        result => result.map_err(explain_refusal),
+    }
 }
 
 fn tunnel(device: &Device) -> Option<TunnelInfo> {
@@ -91,11 +115,17 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Returns once the shaper has the classes and the keys.
-    pub(crate) async fn open(path: &Path, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
+    pub(crate) async fn open(
+        path: &Path,
+        classes: &[Class],
+        keys: &[Key],
+        policy: Policy,
+    ) -> io::Result<Self> {
         let (device, control, mut notices) = (Device::open(path)?, Device::open(path)?, NoticeLog::default());
         device.set(ioctl::LISTEN, []).map_err(explain_refusal)?;
         // Discard the notices from before this program started.
         while control.get(ioctl::NOTICE).is_ok() {}
+        set_policy(&control, policy)?;
         control.configure(classes, keys).map_err(explain_refusal)?;
         if !status(&control)?.attached {
             tracing::info!("waiting for a shaper on {}", path.display());
@@ -113,17 +143,29 @@ impl Listener {
         let notices = Arc::new(Mutex::new(notices));
         let shared = Arc::clone(&notices);
         let logger = tokio::spawn(async move {
-            if let Err(error) =
-                retry(&control, EventFlags::PRI, || log_notices(&control, &mut lock(&shared))).await
-            {
-                tracing::warn!("the driver's notices can no longer be read: {error}");
+            let log_refusals = async {
+                loop {
+                    tokio::time::sleep(REFUSAL_PERIOD).await;
+                    lock(&shared).limits.record(&refusals(&control));
+                }
+            };
+            tokio::select! {
+                Err(error) = retry(&control, EventFlags::PRI, || log_notices(&control, &mut lock(&shared))) => {
+                    tracing::warn!("the driver's notices can no longer be read: {error}");
+                }
+                () = log_refusals => {}
             }
         });
         Ok(Self { device, notices, logger })
     }
 
-    pub(crate) fn configure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
+    pub(crate) fn configure(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
+        set_policy(&self.device, policy)?;
         self.device.configure(classes, keys).map_err(explain_refusal)
+    }
+
+    pub(crate) fn name_keys(&self, names: Vec<String>) {
+        lock(&self.notices).limits.names = names;
     }
 
     /// Whether there is a shaper, and it has yet to take the last configuration.

@@ -69,7 +69,7 @@ impl Config {
         let admin_group = top.take("admin_group", read_account)?;
         let metering = Metering::read(&mut top)?;
         let vm = top.take("vm", |entry| Vm::read(entry, base))?;
-        let (mut shaper, mut emulated) = (ShaperConfig::server(), emulation_defaults());
+        let (mut shaper, mut emulated) = (ShaperConfig::provider(), emulation_defaults());
         top.take("shaper", |entry| {
             let mut settings = entry.table("[shaper]")?.into_entries().into_iter();
             match settings.find(|setting| vm.is_some() && HOSTED_ONLY.iter().any(|name| setting.is(name))) {
@@ -113,7 +113,7 @@ impl Config {
 
 /// An emulated processor is slow, and its host deschedules it for milliseconds at a time.
 fn emulation_defaults() -> ShaperConfig {
-    let mut config = ShaperConfig::server();
+    let mut config = ShaperConfig::provider();
     config.settings.engine.epoch = 10 * MILLIS;
     config.settings.engine.guest_delay = 50 * MILLIS;
     config.settings.margin = 4 * MILLIS;

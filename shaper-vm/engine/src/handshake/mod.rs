@@ -12,9 +12,9 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use core::net::SocketAddr;
 
-use pacer_abi::DialError;
+use pacer_abi::{DialError, Limit};
 use pacer_plan::footprint::vector;
-use pacer_plan::{DialId, Instant, Role, Tunnel, TunnelId};
+use pacer_plan::{DialId, Instant, KeyId, Role, Tunnel, TunnelId};
 
 pub(crate) use self::client::Destination;
 pub use self::noise::{Job, Outcome};
@@ -34,6 +34,8 @@ pub(crate) enum HandshakeEvent {
     TunnelUp(TunnelId, Box<Tunnel>),
     /// Tell the guest of this dial.
     DialFailed(DialId, DialError),
+    /// A client with this address and key was told that there is no room.
+    Refused(Limit, SocketAddr, KeyId),
 }
 
 pub(crate) struct Handshakes {
@@ -132,7 +134,6 @@ impl Handshakes {
             cell_size: self.config.cell_size,
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
-            exchanges: self.tenant.planner_limits().exchanges_per_tunnel(),
         }
     }
 }

@@ -3,8 +3,8 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 
-use pacer_abi::{Class, DialError, Name, Nanos, SECONDS};
-use pacer_plan::{KeyId, Terms};
+use pacer_abi::{Class, DialError, Name, Nanos, SECONDS, Schedule};
+use pacer_plan::{KeyId, Room, Terms};
 use snow::HandshakeState;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
 use snow::resolvers::{CryptoResolver, DefaultResolver};
@@ -74,8 +74,6 @@ pub(crate) struct Parameters {
     pub(crate) ack_delay: Nanos,
     /// The server's heartbeat.
     pub(crate) heartbeat: Nanos,
-    /// How many exchanges the server lets the tunnel run at once.
-    pub(crate) exchanges: u32,
 }
 
 /// What a finished handshake gives a tunnel.
@@ -99,16 +97,16 @@ impl Session {
 pub(crate) enum Task {
     /// Write a hello.
     WriteHello { to: Arc<Destination>, parameters: Parameters },
-    /// Read a hello and answer it. `room` says whether the tenant can take the tunnel.
-    AnswerHello { hello: Hello, key: KeyId, directory: Arc<Directory>, parameters: Parameters, room: bool },
+    /// Read a hello and answer it.
+    AnswerHello { hello: Hello, key: KeyId, directory: Arc<Directory>, parameters: Parameters, room: Room },
     /// Read the welcome.
     ReadWelcome { state: Box<HandshakeState>, welcome: Welcome, parameters: Parameters },
 }
 
 pub(crate) enum TaskResult {
     HelloWritten(Hello, Box<HandshakeState>),
-    /// With no session, the welcome is a refusal.
-    HelloAnswered(Welcome, Option<Box<Session>>),
+    /// With an error, the welcome is a refusal.
+    HelloAnswered(Welcome, Result<Box<Session>, DialError>),
     WelcomeRead(Result<Box<Session>, DialError>),
     /// The message was not authentic. A client gets its state back, to wait for the real one.
     Failed(Option<Box<HandshakeState>>),
@@ -173,7 +171,7 @@ fn answer_hello(
     key: KeyId,
     directory: &Directory,
     parameters: &Parameters,
-    room: bool,
+    room: Room,
     entropy: &Secret,
 ) -> Option<TaskResult> {
     let (header, message) = hello.0.split_at(HELLO_HEADER);
@@ -183,10 +181,13 @@ fn answer_hello(
     let peer_wire_id = Reader(&header[4..]).u32()?;
     let mut r = Reader(&body);
     let (name, largest_cell, peer_ack_delay) = (Name::from_bytes(r.bytes()?)?, r.u32()?, r.u64()?);
+    let needs_lane = |class: &Class| matches!(class.schedule, Schedule::Steady(steady) if steady.lease.is_none() || room.leases_need_lane);
     let class = match directory.class_named(&name) {
         None => Err(DialError::UnknownClass),
         Some(_) if (largest_cell as usize) < parameters.cell_size => Err(DialError::CellSize),
-        Some(_) if !room => Err(DialError::Full),
+        Some(class) if room.tunnel.is_err() || needs_lane(class) && room.lane.is_err() => {
+            Err(DialError::Full)
+        }
         Some(class) => Ok(*class),
     };
 
@@ -195,7 +196,7 @@ fn answer_hello(
         .put(&class.err().map_or(0, |error| error as u32).to_le_bytes())
         .put(&parameters.wire_id.to_le_bytes())
         .put(&u32::try_from(parameters.cell_size).ok()?.to_le_bytes())
-        .put(&parameters.exchanges.to_le_bytes())
+        .put(&room.exchanges.to_le_bytes())
         .put(&parameters.heartbeat.to_le_bytes())
         .put(&parameters.ack_delay.to_le_bytes())
         .put(class.map_or([0; _], |class| class.encode()).map(u64::to_le_bytes).as_flattened());
@@ -204,8 +205,8 @@ fn answer_hello(
     Writer(header).put(&[kind::WELCOME, PROTOCOL_VERSION, 0, 0]).put(&peer_wire_id.to_le_bytes());
     state.write_message(&body, message).ok()?;
 
-    let Parameters { cell_size, heartbeat, exchanges, .. } = *parameters;
-    let terms = class.ok().map(|class| Terms { class, cell_size, heartbeat, exchanges, peer_ack_delay });
+    let (Parameters { cell_size, heartbeat, .. }, exchanges) = (*parameters, room.exchanges);
+    let terms = class.map(|class| Terms { class, cell_size, heartbeat, exchanges, peer_ack_delay });
     Some(TaskResult::HelloAnswered(
         welcome,
         terms.map(|terms| derive_session(&mut state, terms, peer_wire_id, entropy)),

@@ -9,9 +9,9 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::sync::Arc;
 use core::net::SocketAddr;
 
-use pacer_abi::{Nanos, SECONDS};
+use pacer_abi::{DialError, Limit, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
-use pacer_plan::{Instant, KeyId, Role, Tunnel, TunnelId};
+use pacer_plan::{Instant, KeyId, Role, Room, Tunnel, TunnelId};
 
 use super::noise::{Hello, Session, Task, TaskResult, Welcome};
 use super::{EntryId, HandshakeEvent, Handshakes, Stage, max_entries};
@@ -32,6 +32,7 @@ type HelloFrom = (Hello, SocketAddr);
 pub(super) struct Attempt {
     hello_from: HelloFrom,
     key: KeyId,
+    room: Room,
     reply_at: Instant,
     welcome: Option<Welcome>,
     pub(super) session: Option<Box<Session>>,
@@ -79,14 +80,14 @@ impl Server {
 }
 
 impl Handshakes {
-    /// Processes what may be a hello. `has_lane` says whether the planner could start an exchange.
+    /// Processes what may be a hello. `room` says what the planner has left for the holder of a key.
     pub(crate) fn on_hello(
         &mut self,
         packet: &[u8],
         from: SocketAddr,
         stamp: Instant,
         directory: &Arc<Directory>,
-        has_lane: bool,
+        room: impl FnOnce(KeyId) -> Room,
     ) {
         let Some((hello, key)) = Hello::parse(packet) else { return };
         if directory.key(key).is_none() {
@@ -100,10 +101,13 @@ impl Handshakes {
                 self.server.reply(reply_at, from, welcome);
             }
         } else if self.server.has_room_for(hello) {
-            let attempt = Attempt { hello_from, key, reply_at, welcome: None, session: None };
+            let mut room = room(key);
+            room.tunnel = room
+                .tunnel
+                .and(self.table.free_place(self.tenant.geometry.tunnels).map(drop).ok_or(Limit::Tunnels));
+            let attempt = Attempt { hello_from, key, room, reply_at, welcome: None, session: None };
             let id = self.add_entry(Stage::Answering(Box::new(attempt)));
             self.server.attempts.insert(hello_from, id);
-            let room = has_lane && self.table.free_place(self.tenant.geometry.tunnels).is_some();
             let (directory, parameters) = (Arc::clone(directory), self.parameters(id));
             self.tasks.push_back((id, Task::AnswerHello { hello, key, directory, parameters, room }));
         }
@@ -141,10 +145,16 @@ impl Handshakes {
             (self.table.get(id), result)
         {
             self.server.reply(attempt.reply_at, attempt.hello_from.1, welcome);
-            if session.is_some() {
-                (attempt.welcome, attempt.session) = (Some(welcome), session);
-                self.server.half_open.insert(id, attempt.reply_at + HALF_OPEN_LIFE);
-                return self.expire(Instant(0));
+            match (session, attempt.room.tunnel.and(attempt.room.lane)) {
+                (Ok(session), _) => {
+                    (attempt.welcome, attempt.session) = (Some(welcome), Some(session));
+                    self.server.half_open.insert(id, attempt.reply_at + HALF_OPEN_LIFE);
+                    return self.expire(Instant(0));
+                }
+                (Err(DialError::Full), Err(limit)) => {
+                    self.events.push_back(HandshakeEvent::Refused(limit, attempt.hello_from.1, attempt.key));
+                }
+                (Err(_), _) => {}
             }
         }
         self.drop_attempt(id);

@@ -6,7 +6,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 use std::rc::Rc;
 
-use pacer_abi::{Attachment, Event, GuestEnd, Handle, Incoming, MEMO_BYTES};
+use pacer_abi::{Attachment, Event, GuestEnd, Handle, Incoming, MEMO_BYTES, Received};
 
 /// The size of the region's cell buffers, which is the least allowed.
 pub(super) const PAYLOAD: u32 = 256;
@@ -34,6 +34,8 @@ impl fmt::Debug for Region {
 pub(super) enum Act {
     /// Queues a cell.
     Queue,
+    /// Writes a standby cell.
+    Standby,
     /// Answers the losses that it has been told of.
     Answer,
     /// Names the class with this number.
@@ -75,7 +77,7 @@ pub(super) struct Memory {
 impl Guest {
     pub(super) fn new(region: Region) -> Self {
         let mut end = GuestEnd::new(region.clone());
-        end.greet().unwrap();
+        end.greet_newest().unwrap();
         Self { end, region, memory: Memory::default(), receives_payload: false }
     }
 
@@ -87,6 +89,7 @@ impl Guest {
                 end.queue(lane, memory.queued, 0, b"a secret");
                 memory.queued += 1;
             }
+            (Act::Standby, Some(lane)) => end.set_standby(lane, memory.queued, 1, 0, b"a secret"),
             (Act::Answer, Some(lane)) => {
                 memory.losses.by_ref().for_each(|loss| end.repair(lane, loss, Some(0)))
             }
@@ -97,6 +100,10 @@ impl Guest {
             (Act::More, Some(lane)) => {
                 memory.more = !memory.more;
                 end.set_more(lane, memory.more);
+            }
+            (Act::More, None) => {
+                memory.more = !memory.more;
+                memory.tunnel.into_iter().for_each(|tunnel| end.set_tunnel_more(tunnel, memory.more));
             }
             (Act::CorruptIndex, Some(lane)) => end.queue(lane, 1 << 20, 0, &[]),
             (Act::Post, _) => {
@@ -109,7 +116,7 @@ impl Guest {
             }
             (Act::Restart, _) => {
                 // In a corrupted region this fails, and the guest stays away.
-                let _ = end.greet();
+                let _ = end.greet_newest();
                 *memory = Memory::default();
             }
             (_, None) => {}
@@ -120,10 +127,17 @@ impl Guest {
         if !matches!(self.end.attachment(), Ok(Attachment::Attached(_))) {
             return;
         }
-        while let Some(incoming) = self.end.receive(&mut [0; 2048]).unwrap() {
+        while let Some(received) = self.end.receive_any(&mut [0; 2048]).unwrap() {
+            let Received::Incoming(incoming) = received else { continue };
             match incoming {
                 Incoming::Event(Event::TunnelUp(up)) => self.memory.tunnel = Some(up.tunnel),
-                Incoming::Event(Event::Opened { lane, .. }) => self.memory.lane = Some(lane),
+                Incoming::Event(Event::Opened { lane, .. }) => {
+                    self.memory =
+                        Memory { tunnel: self.memory.tunnel, lane: Some(lane), ..Memory::default() };
+                }
+                Incoming::Event(Event::Ended { lane }) => {
+                    self.memory.lane.take_if(|own| own.index == lane);
+                }
                 Incoming::Event(Event::Lost { repair, .. }) => self.memory.losses.end = repair + 1,
                 _ => {}
             }

@@ -9,7 +9,7 @@ mod search;
 use std::vec::Vec;
 use std::{println, vec};
 
-use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, Schedule, Steady};
+use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, Policy, Schedule, Steady};
 
 use self::guest::Act;
 use self::run::{Coverage, Flaw};
@@ -23,6 +23,9 @@ const FORBIDDEN: u32 = 2;
 /// One server with one tunnel, and the bounds of the search.
 struct Scenario {
     classes: Vec<Class>,
+    policy: Policy,
+    /// The exchanges that the client opens at the first boundary.
+    requests: u32,
     /// What the guest can do.
     possible_acts: Vec<Act>,
     /// The most boundaries in a run.
@@ -43,6 +46,8 @@ impl Scenario {
         let class = |(name, schedule)| Class { name: Name::new(name).unwrap(), schedule };
         Self {
             classes: ["own", "nameable", "forbidden"].into_iter().zip(schedules).map(class).collect(),
+            policy: Policy::DEFAULT,
+            requests: 1,
             possible_acts: [
                 &[Act::Queue, Act::Answer, Act::CorruptIndex, Act::CorruptRegion, Act::Restart],
                 acts,
@@ -67,6 +72,14 @@ impl Scenario {
     fn extended() -> Self {
         let own = Exchange { request_cells: 1, extend: Some(64), ..Exchange::new(EPOCH, EPOCH, 1) };
         Self::new(Schedule::Exchange(own), &[Act::More, Act::Name(NAMEABLE)], 7)
+    }
+
+    /// The second request waits for its turn, and the third is beyond the client's share of lanes.
+    fn overloaded() -> Self {
+        let own = Exchange { request_cells: 1, ..Exchange::new(EPOCH, EPOCH, 1) };
+        let mut policy = Policy::DEFAULT;
+        (policy.per_response, policy.lanes) = (2 * EPOCH, Some(2));
+        Self { policy, requests: 3, ..Self::new(Schedule::Exchange(own), &[Act::Standby], 7) }
     }
 
     fn leased() -> Self {
@@ -120,7 +133,12 @@ fn an_extended_exchange_shows_only_what_the_ledger_is_charged() {
 
 #[test]
 fn a_leased_class_shows_only_what_the_ledger_is_charged() {
-    Scenario::leased().holds(&[Coverage::Renewed, Coverage::Lapsed]);
+    Scenario::leased().holds(&[Coverage::Renewed, Coverage::Lapsed, Coverage::Dormant]);
+}
+
+#[test]
+fn the_queue_and_a_share_show_nothing() {
+    Scenario::overloaded().holds(&[Coverage::Waited, Coverage::Refused, Coverage::Ended]);
 }
 
 #[test]

@@ -32,9 +32,9 @@ const KEY: Key = Key([7; 32]);
 const GEOMETRY: Geometry = Geometry {
     payload: PAYLOAD,
     tunnels: 1,
-    lanes: 1,
+    lanes: 3,
     depth: 16,
-    cells: 16,
+    cells: 32,
     event_words: 8192,
     command_words: 128,
 };
@@ -71,6 +71,12 @@ pub(super) enum Coverage {
     Extended,
     Renewed,
     Lapsed,
+    /// A leased tunnel had no lane.
+    Dormant,
+    /// A response left later than its class says, because of the queue.
+    Waited,
+    /// A request was beyond its client's share.
+    Refused,
     Ended,
     CutOff,
     Reattached,
@@ -122,6 +128,8 @@ pub(super) struct Run {
     read_at: Option<Instant>,
     /// A bit for each cell that left without a payload.
     dummies: u64,
+    requests: u32,
+    refused: bool,
 }
 
 impl Run {
@@ -130,24 +138,35 @@ impl Run {
         let config =
             Config { epoch: EPOCH, guest_delay: EPOCH, batch_limit: BATCH_LIMIT, ..Config::default() };
         let region = Region((0..GEOMETRY.words().unwrap()).map(|_| AtomicU64::new(0)).collect());
-        let end = ShaperEnd::format(region.clone(), GEOMETRY, 1).unwrap();
+        let end = ShaperEnd::format_newest(region.clone(), GEOMETRY, 1).unwrap();
         let mut tenant = Tenant::new(TenantId::FIRST, config, TenantConfig::new(GEOMETRY), end);
         let mut guest = Guest::new(region);
+        assert!(guest.end.send_policy(&scenario.policy));
         let classes = scenario.classes.iter().copied().map(Command::Class);
         assert!(classes.chain([Command::Key(KEY), Command::Commit]).all(|command| guest.end.send(&command)));
         tenant.advance(Instant(0), Mask::NONE);
 
         let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
-        let terms =
-            Terms { class, cell_size: config.cell_size, heartbeat, exchanges: 1, peer_ack_delay: EPOCH };
+        let exchanges = scenario.requests;
+        let terms = Terms { class, cell_size: config.cell_size, heartbeat, exchanges, peer_ack_delay: EPOCH };
         let role = Role::Server { key: key_id(&Secret(KEY.0)) };
-        tenant.planner.open_tunnel(TUNNEL, Tunnel::new(role, CLIENT, terms, EPOCH, Instant(0)), Instant(0));
+        let tunnel = Tunnel::new(role, CLIENT, terms, EPOCH, Instant(0));
+        tenant.planner.open_tunnel(TUNNEL, tunnel, &*tenant.directory, Instant(0));
         tenant.publish(Instant(0), &Deadlines::default(), Mask::NONE);
         let read_at = match class.schedule {
             Schedule::Exchange(timetable) => timetable.indicator_at.map(|offset| Instant(EPOCH + offset)),
             Schedule::Steady(_) => None,
         };
-        Self { tenant, guest, batch: Batch::new(&config), flaw: scenario.flaw, read_at, dummies: 0 }
+        Self {
+            tenant,
+            guest,
+            batch: Batch::new(&config),
+            flaw: scenario.flaw,
+            read_at,
+            dummies: 0,
+            requests: exchanges,
+            refused: false,
+        }
     }
 
     /// The epoch with this number: receives, plans, fills and publishes.
@@ -194,7 +213,11 @@ impl Run {
         let wire = Wire { packets, next_due: tenant.next_due().0, traffic: planner.traffic };
         let ledger = if flaw == Some(Flaw::ForgetsCharges) { Ledger::default() } else { planner.ledger() };
         let released = Released { named: is_read && named == Some(NAMEABLE), ledger };
-        let is_over = planner.has_free_lane();
+        let is_steady =
+            planner.tunnel(TUNNEL).is_some_and(|t| matches!(t.terms.class.schedule, Schedule::Steady(_)));
+        let is_over = planner.lanes_in_use() == 0 && !is_steady;
+        let is_second =
+            |packet: &Planned| matches!(packet.form, Form::Cell { label, .. } if label.exchange == 1);
         let is_allowed = named == Some(NAMEABLE) && self.read_at.is_some();
         let seen = [
             // Only the nameable class sends so many, and by then its last slot is due as well.
@@ -209,6 +232,9 @@ impl Run {
             (Coverage::Extended, ledger.entry(Leak::Extension).count > 0),
             (Coverage::Renewed, ledger.entry(Leak::LeaseRenewal).count > 0),
             (Coverage::Lapsed, was_leased && planner.steady_lane(TUNNEL) == Some((LANE, false))),
+            (Coverage::Dormant, is_steady && planner.lanes_in_use() == 0),
+            (Coverage::Waited, number > 2 && wire.packets.iter().any(is_second)),
+            (Coverage::Refused, self.refused),
             (Coverage::Ended, is_over),
             (Coverage::CutOff, tenant.port.end.fault().is_some()),
             (Coverage::Reattached, tenant.port.end.incarnation() > Some(1)),
@@ -224,8 +250,13 @@ impl Run {
         if let Some(label) = cell {
             let content = if self.guest.receives_payload { Content::Payload } else { Content::Empty };
             let mut body = [0; DEFAULT_CELL_SIZE - HEADER - TAG];
-            body[..Label::SIZE].copy_from_slice(&label.emit(content));
-            assert!(tenant.receive_cell(TUNNEL, label.slot, &body, DEFAULT_CELL_SIZE, now, Mask::NONE));
+            for exchange in 0..self.requests {
+                body[..Label::SIZE].copy_from_slice(&Label { exchange, ..label }.emit(content));
+                let number = label.slot + u64::from(exchange);
+                self.refused |=
+                    !tenant.receive_cell(TUNNEL, number, &body, DEFAULT_CELL_SIZE, now, Mask::NONE);
+            }
+            assert_eq!(self.refused, self.requests > 2);
         }
         if let Some(received) = received {
             let forgiven = if self.flaw == Some(Flaw::ForgivesLostDummies) { self.dummies } else { 0 };

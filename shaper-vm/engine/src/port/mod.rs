@@ -13,7 +13,7 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd};
 use pacer_cpu::{claim_word, prefetch, prefetch_word};
-use pacer_plan::{Declassified, Instant, LaneId, MoreQuery, Source, TunnelId};
+use pacer_plan::{Declassified, Instant, Label, LaneId, MoreQuery, Source, Subject, TunnelId};
 
 use self::interval::Interval;
 pub(crate) use self::notify::PublicState;
@@ -43,6 +43,8 @@ struct Lane {
     first_repair: Option<u32>,
     /// When a payload last passed, in either direction.
     last_payload: Option<Instant>,
+    /// The edition of the standby cell, if the last slot carried that.
+    standby: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -143,7 +145,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         &mut self,
         tunnel: TunnelId,
         lane: LaneId,
-        slot: u64,
+        label: &Label,
         source: Source,
         payload: &mut [u8],
     ) -> Content {
@@ -153,10 +155,16 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             match source {
                 Source::Fresh
                     if offer.is_none_or(|offer| includes(offer.queued, state.taken))
-                        && self.end.take(handle, state.taken, slot, payload) =>
+                        && self.end.take(handle, state.taken, label.slot, payload) =>
                 {
                     (state.taken, state.last_payload) = (state.taken.wrapping_add(1), Some(self.now));
                     return Content::Payload;
+                }
+                Source::Fresh if label.last && offer.is_none() => {
+                    state.standby = self.end.take_standby(handle, state.taken, payload);
+                    if state.standby.is_some() {
+                        return Content::Payload;
+                    }
                 }
                 Source::Repair(number)
                     if state.first_repair.is_some_and(|first| !includes(Some(first), number))
@@ -224,8 +232,15 @@ impl<M: Deref<Target = [AtomicU64]>> Declassified for MaskedPort<'_, M> {
         port.offer(lane).map_or_else(read, |offer| offer.indicator)
     }
 
-    fn more(&self, &MoreQuery { lane, linger, .. }: &MoreQuery) -> bool {
+    fn more(&self, &MoreQuery { subject, linger, .. }: &MoreQuery) -> bool {
         let Self(port, mask) = self;
+        let lane = match subject {
+            Subject::Lane(lane) => lane,
+            Subject::Tunnel(tunnel) => {
+                return mask
+                    .hide(mask::WORDS, || port.mailbox(tunnel).is_some_and(|t| port.end.tunnel_more(t)));
+            }
+        };
         let Lane { taken, last_payload, .. } = port.lanes[lane.index()];
         let lingers =
             || linger > 0 && last_payload.is_some_and(|last_payload| port.now < last_payload + linger);

@@ -3,7 +3,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Event, Handle, Key, MEMO_BYTES, Offer, TunnelUp};
+use pacer_abi::{Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
 use pacer_plan::{LaneId, Notice, Planner, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
@@ -76,19 +76,31 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                 self.mailboxes[tunnel.index()].binding.told = 0;
             }
             Notice::Opened { lane, tunnel, token } => {
-                if self.announce(tunnel, public) {
+                // Announcing a steady tunnel binds its lane.
+                if self.announce(tunnel, public) && self.lane(lane).is_none() {
                     self.bind(lane, tunnel, token);
                 }
             }
-            Notice::Anchored { lane } => self.tell(lane, Event::Anchored { lane: lane.0 }),
+            Notice::Waiting { lane } => self.report(lane, Report::Waiting { lane: lane.0 }),
+            Notice::Expired { tunnel, token } => {
+                self.end.report(&Report::Expired { tunnel: tunnel.0, token })
+            }
+            Notice::Anchored { lane, postponed } => {
+                if postponed > 0 {
+                    self.report(lane, Report::Postponed { lane: lane.0, by: postponed });
+                }
+                self.tell(lane, Event::Anchored { lane: lane.0 });
+            }
             Notice::Scheduled { lane, class } => self.tell(lane, Event::Scheduled { lane: lane.0, class }),
             Notice::Lost { lane, repair, slot } => {
                 self.lanes[lane.index()].first_repair.get_or_insert(repair);
                 self.tell(lane, Event::Lost { lane: lane.0, repair, slot });
             }
             Notice::Settled { lane, slot } => self.end.settle(lane.0, slot),
-            Notice::Spent { lane } => {
-                self.tell(lane, Event::Spent { lane: lane.0, taken: self.lanes[lane.index()].taken })
+            Notice::Spent { lane, slot } => {
+                let Lane { taken, standby, .. } = self.lanes[lane.index()];
+                self.report(lane, Report::LastSlot { lane: lane.0, slot, time: self.now.0, standby });
+                self.tell(lane, Event::Spent { lane: lane.0, taken });
             }
             Notice::Arrived { lane } => self.tell(lane, Event::Arrived { lane: lane.0 }),
             Notice::Ended { lane } => {
@@ -102,6 +114,12 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     fn tell(&mut self, lane: LaneId, event: Event) {
         if self.lane(lane).is_some() {
             self.end.send(&event);
+        }
+    }
+
+    fn report(&mut self, lane: LaneId, report: Report) {
+        if self.lane(lane).is_some() {
+            self.end.report(&report);
         }
     }
 

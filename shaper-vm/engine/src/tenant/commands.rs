@@ -6,7 +6,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Command, DialError, Ending, Event, Fault, MAX_DIALS};
-use pacer_plan::{DialId, Instant, PublicCommand, TooManyRequests, TunnelId};
+use pacer_plan::{DialId, GuestAbilities, Instant, PublicCommand, TooManyRequests, TunnelId};
 
 use super::Tenant;
 use crate::directory::Directory;
@@ -20,6 +20,10 @@ const COMMANDS_PER_EPOCH: usize = 64;
 impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     pub(super) fn poll_commands(&mut self, now: Instant) {
         if self.port.poll_attach() {
+            let is_new = self.port.end.version() >= 2;
+            // With an interval, the shaper may read only the snapshot of each lane.
+            let sheds_lanes = is_new && self.limits.interval.is_none();
+            self.planner.guest = GuestAbilities { expires_requests: is_new, sheds_lanes };
             self.draft = Directory::default();
             self.hang_up_all(now);
             self.wake_guest = true;
@@ -44,6 +48,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             Command::Class(class) => installed = self.draft.add_class(class, &self.limits),
             Command::Key(key) => installed = self.draft.add_key(Box::new(Secret(key.0))),
             Command::Commit => {
+                self.draft.policy = self.port.end.take_policy().unwrap_or_default();
+                self.planner.configure(self.draft.sharing(), now);
                 self.retired = Arc::downgrade(&self.directory);
                 self.directory = Arc::new(core::mem::take(&mut self.draft));
             }

@@ -7,8 +7,11 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Ending, Event, MILLIS, Nanos, ShaperEnd};
-use pacer_plan::{Admission, DialId, Form, Instant, LaneId, Notice, Planned, Planner, Settings, TunnelId};
+use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusal, Report, ShaperEnd};
+use pacer_plan::{
+    Admission, Credit, DialId, Form, Instant, LaneId, Notice, Planned, Planner, PublicDirectory, Refused,
+    Settings, TunnelId,
+};
 
 use crate::deadlines::Deadlines;
 use crate::directory::Directory;
@@ -25,7 +28,7 @@ pub(crate) struct Tenant<M> {
     pub(crate) id: TenantId,
     config: Config,
     pub(crate) limits: TenantConfig,
-    directory: Arc<Directory>,
+    pub(crate) directory: Arc<Directory>,
     /// The configuration that the guest is installing.
     draft: Directory,
     /// The previous directory, for as long as a handshake's job holds it.
@@ -80,7 +83,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             // Send no refusal, so that the client keeps repeating its hello and finds the next shaper at once.
             Some(&kind::HELLO) if self.planner.is_draining() => {}
             Some(&kind::HELLO) => {
-                self.handshakes.on_hello(packet, from, stamp, &self.directory, self.planner.has_free_lane());
+                let room = |key| self.planner.room(self.directory.client(key));
+                self.handshakes.on_hello(packet, from, stamp, &self.directory, room);
             }
             Some(&kind::WELCOME) => self.handshakes.on_welcome(packet),
             _ => {
@@ -118,6 +122,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             }
             self.handshakes.session(tunnel).expect(HAS_SESSION).keys.confirm(note.generation);
             self.deliver(tunnel, None, content, &body[Note::SIZE..], mask);
+            if let Some(credit) = body[Note::CREDIT..].first_chunk().copied().and_then(Credit::decode) {
+                self.planner.on_credit(tunnel, credit, stamp);
+            }
             self.planner.on_note(tunnel, header.number, &note.ack, note.remark, from, stamp);
         }
         let challenge = || self.handshakes.session(tunnel).expect(HAS_SESSION).next_challenge();
@@ -139,7 +146,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     ) -> bool {
         let Some((Label { exchange, slot, last, term }, content)) = Label::parse(body) else { return false };
         let label = pacer_plan::Label { exchange, slot, last, term };
-        let admission = self.planner.admit(tunnel, number, &label);
+        let admission = self.planner.admit(tunnel, number, &label, stamp);
         let lane = match admission {
             Admission::Refused => return false,
             Admission::Slot(lane) => Some(lane),
@@ -225,16 +232,17 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             Form::Cell { lane, label, source } => {
                 let (front, rest) = body.split_at_mut(Label::SIZE);
                 let (payload, padding) = rest.split_at_mut(payload_size(planned.size));
-                let content = self.port.fill_cell(planned.tunnel, lane, label.slot, source, payload);
+                let content = self.port.fill_cell(planned.tunnel, lane, &label, source, payload);
                 front.copy_from_slice(&Label::from(label).emit(content));
                 padding.fill(0);
             }
-            Form::Note { ack, frame } => {
+            Form::Note { ack, frame, credit } => {
                 let (front, memo) = body.split_at_mut(Note::SIZE);
                 let content = self.port.fill_memo(planned.tunnel, None, memo);
                 let generation =
                     self.handshakes.session(planned.tunnel).map_or(0, |s| s.keys.receiving_generation());
                 front.copy_from_slice(&Note { ack, generation, remark: frame }.emit(content));
+                front[Note::CREDIT..][..3].copy_from_slice(&Credit::encode(credit));
             }
         }
     }
@@ -271,6 +279,13 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         if !self.port.is_crossing() {
             return;
         }
+        if now >= self.next_heartbeat {
+            for (limit, Refused { count, peer, key }) in self.planner.take_refusals() {
+                let key = key.and_then(|key| self.directory.key_number(key)).unwrap_or(u32::MAX);
+                self.port.end.report(&Report::Refused(limit, Refusal { count, peer, key }));
+                self.wake_guest = true;
+            }
+        }
         // Whether there is a payload to publish is a secret, but there can be one only after a public event.
         (if self.wake_guest { mask } else { Mask::NONE }).hide(mask::WORDS, || self.port.end.publish());
         if now >= self.next_heartbeat {
@@ -281,6 +296,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             baseline.absence_bits += self.planner.absence_bits();
             mask.hide(4 * mask::WORDS, || {
                 self.port.end.set_baseline(baseline);
+                self.port.end.set_clock(now.0);
                 self.port.end.beat(self.planner.traffic, &ledger);
             });
         }
@@ -291,7 +307,10 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     fn dispatch_events(&mut self, now: Instant) {
         while let Some(event) = self.handshakes.poll_event() {
             match event {
-                HandshakeEvent::TunnelUp(id, tunnel) => self.planner.open_tunnel(id, *tunnel, now),
+                HandshakeEvent::TunnelUp(id, tunnel) => {
+                    self.planner.open_tunnel(id, *tunnel, &*self.directory, now)
+                }
+                HandshakeEvent::Refused(limit, peer, key) => self.planner.refuse(limit, peer, Some(key)),
                 HandshakeEvent::DialFailed(DialId(dial), error) => {
                     self.port.end.send(&Event::DialFailed { dial, error })
                 }

@@ -1,13 +1,17 @@
 //! A guest's commands, and the requests that wait for a lane.
 
-use pacer_vocabulary::{Ending, Schedule};
+use pacer_vocabulary::{Ending, Limit, MICROS, Nanos, Schedule};
 
 use super::active;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, MIN_PATIENCE, patience};
 use crate::{Instant, LaneId, Notice, Planner, PublicCommand, Tunnel, TunnelId};
 
 /// Requests that may wait for a lane.
 pub(crate) const MAX_WAITING: usize = 1 << 16;
+/// Requests that expire at one time, which bounds the events for their guest.
+pub(crate) const MAX_EXPIRIES: usize = 128;
+/// What a client's guest is given for each exchange that it has running, before a new one's first slot.
+const TIME_PER_EXCHANGE: Nanos = 200 * MICROS;
 
 /// The guest has asked for more exchanges than can wait.
 #[derive(Clone, Copy, Debug)]
@@ -43,17 +47,18 @@ impl Planner {
 
     pub(super) fn enqueue(&mut self, id: TunnelId, token: u64, now: Instant) {
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };
-        tunnel.requests.push_back(token);
+        tunnel.requests.push_back((token, now));
         self.waiting_requests += 1;
         self.queue_for_lane(id);
         self.start_waiting(now);
     }
 
-    /// Queues a tunnel for a free lane, if a request waits and its own limit allows one more.
+    /// Queues a tunnel for a free lane, if a request waits and the server allows one more.
     pub(super) fn queue_for_lane(&mut self, id: TunnelId) {
         if let Some(tunnel) = active(&mut self.tunnels, id)
             && !tunnel.requests.is_empty()
             && tunnel.lanes.len() < tunnel.terms.exchanges as usize
+            && tunnel.opened.floor() < tunnel.credit
             && !core::mem::replace(&mut tunnel.awaits_lane, true)
         {
             self.lane_queue.push_back(id);
@@ -71,15 +76,40 @@ impl Planner {
         }
     }
 
+    /// Gives up on a client's requests that have waited too long for a lane. An exchange that has a lane cannot be
+    /// taken back, so if the server has had no room for one in all that time, the tunnel ends.
+    pub(super) fn expire_requests(&mut self, id: TunnelId, now: Instant) {
+        let Some(tunnel) = active(&mut self.tunnels, id) else { return };
+        let patience = match tunnel.terms.class.schedule {
+            Schedule::Exchange(class) => patience(&class),
+            Schedule::Steady(_) => MIN_PATIENCE,
+        };
+        if tunnel.parked_since.is_some_and(|since| now >= since + patience) {
+            self.refuse_tunnel(Limit::Wait, id);
+            return self.close_tunnel(id, Ending::Closed, now);
+        }
+        let most = if self.guest.expires_requests { MAX_EXPIRIES } else { 0 };
+        let expired =
+            tunnel.requests.iter().take(most).take_while(|&&(_, made)| now >= made + patience).count();
+        self.notices
+            .extend(tunnel.requests.drain(..expired).map(|(token, _)| Notice::Expired { tunnel: id, token }));
+        self.waiting_requests -= expired;
+        if expired > 0 && tunnel.requests.is_empty() && core::mem::take(&mut tunnel.awaits_lane) {
+            self.lane_queue.retain(|&queued| queued != id);
+        }
+        (0..expired).for_each(|_| self.refuse_tunnel(Limit::Wait, id));
+    }
+
     /// Starts a queued tunnel's oldest request in a free lane. `None` is a broken invariant.
     fn start_request(&mut self, id: TunnelId, now: Instant) -> Option<LaneId> {
         let tunnel = active(&mut self.tunnels, id)?;
         tunnel.awaits_lane = false;
-        let token = tunnel.requests.pop_front()?;
+        let (token, _) = tunnel.requests.pop_front()?;
         self.waiting_requests -= 1;
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return None };
-        let (number, start) = (tunnel.opened.floor().try_into().ok()?, tunnel.follow_up.start(now));
-        let exchange = Exchange::request(id, number, &class, start);
+        let busy = if class.anchored.is_some() { 0 } else { TIME_PER_EXCHANGE * tunnel.lanes.len() as Nanos };
+        let start = tunnel.follow_up.start(now) + class.request_delay.max(busy);
+        let exchange = Exchange::request(id, tunnel.opened.floor().try_into().ok()?, &class, start);
         let lane = self.open_exchange(exchange)?;
         self.notices.push_back(Notice::Opened { lane, tunnel: id, token });
         Some(lane)

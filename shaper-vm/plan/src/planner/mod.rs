@@ -3,32 +3,48 @@
 mod anchored;
 mod commands;
 mod drain;
+mod leases;
+mod queue;
 mod receive;
 mod send;
+mod shares;
 
+use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use pacer_vocabulary::{Ending, Ledger, Schedule, Traffic};
+use pacer_vocabulary::{Ending, Ledger, Limit, Schedule, Traffic};
 use slab::Slab;
 
 use self::anchored::Anchored;
-pub(crate) use self::commands::MAX_WAITING;
 pub use self::commands::TooManyRequests;
+pub(crate) use self::commands::{MAX_EXPIRIES, MAX_WAITING};
+use self::queue::ResponseQueue;
 pub use self::receive::Admission;
+pub use self::shares::{Refused, Room};
+use crate::clients::Clients;
 use crate::exchange::{Exchange, Phase, Queue};
 use crate::guest::LeakMeter;
 use crate::rate_limit::RateLimiter;
 use crate::timer_heap::TimerHeap;
 use crate::timer_wheel::TimerWheel;
-use crate::{Instant, LaneId, Limits, Notice, Settings, Tunnel, TunnelId, recovery};
+use crate::{
+    GuestAbilities, Instant, LaneId, Limits, Notice, PublicDirectory, Role, Settings, Sharing, Tunnel,
+    TunnelId, recovery,
+};
 
 /// Decides the cells and notes of one tenant.
 #[derive(Debug)]
 pub struct Planner {
     settings: Settings,
     limits: Limits,
+    sharing: Sharing,
+    /// What its guest can do.
+    pub guest: GuestAbilities,
     tunnels: Vec<Option<Tunnel>>,
+    tunnel_count: u32,
+    clients: Clients,
+    queue: ResponseQueue,
     tunnel_timers: TimerHeap,
     /// Tunnels whose note is due.
     notes_due: VecDeque<TunnelId>,
@@ -43,11 +59,15 @@ pub struct Planner {
     lane_queue: VecDeque<TunnelId>,
     /// The requests that wait, in all tunnels.
     waiting_requests: usize,
+    /// Inward tunnels that have refused an exchange for want of a lane, oldest first.
+    refused_tunnels: VecDeque<TunnelId>,
+    /// By limit, since the guest was last told.
+    refusals: [Option<Refused>; Limit::ALL.len()],
     meter: LeakMeter,
     rate_limiter: RateLimiter,
     anchored: Anchored,
     drain: Option<drain::Drain>,
-    /// When requests became complete, since the last batch.
+    /// When requests were anchored, since the last batch.
     pub anchors: Vec<Instant>,
     /// Scratch: what one acknowledgement or timeout showed.
     deliveries: Vec<recovery::Delivery>,
@@ -62,7 +82,12 @@ impl Planner {
         Self {
             settings,
             limits,
+            sharing: Sharing::default(),
+            guest: GuestAbilities::default(),
             tunnels: Vec::new(),
+            tunnel_count: 0,
+            clients: Clients::default(),
+            queue: ResponseQueue::default(),
             tunnel_timers: TimerHeap::default(),
             notes_due: VecDeque::new(),
             exchanges: Slab::new(),
@@ -71,6 +96,8 @@ impl Planner {
             ready: VecDeque::new(),
             lane_queue: VecDeque::new(),
             waiting_requests: 0,
+            refused_tunnels: VecDeque::new(),
+            refusals: Default::default(),
             meter: LeakMeter::default(),
             rate_limiter: RateLimiter::new(limits.max_rate, settings.epoch),
             anchored: Anchored::default(),
@@ -80,6 +107,12 @@ impl Planner {
             notices: VecDeque::new(),
             traffic: Traffic::default(),
         }
+    }
+
+    /// Puts a guest's new configuration in force. A client keeps what it holds beyond a smaller share.
+    pub fn configure(&mut self, sharing: Sharing, now: Instant) {
+        self.sharing = sharing;
+        self.meter.forget_unused_budgets(now);
     }
 
     /// A tunnel that is up and not closing.
@@ -110,8 +143,12 @@ impl Planner {
         self.meter.absence_bits()
     }
 
-    /// Whether another exchange could start.
-    pub fn has_free_lane(&self) -> bool {
+    /// How many exchanges have a lane.
+    pub fn lanes_in_use(&self) -> usize {
+        self.exchanges.len()
+    }
+
+    fn has_free_lane(&self) -> bool {
         self.exchanges.len() < self.limits.lanes as usize
     }
 
@@ -120,7 +157,8 @@ impl Planner {
         if !(self.notes_due.is_empty() && self.ready.is_empty()) {
             return Some(Instant(0));
         }
-        let timers = [self.tunnel_timers.next(), self.exchange_timers.next(), self.anchored.next()];
+        let timers =
+            [self.tunnel_timers.next(), self.exchange_timers.next(), self.anchored.next(), self.queue.next];
         timers.into_iter().flatten().min()
     }
 
@@ -131,8 +169,27 @@ impl Planner {
     }
 
     /// Starts a tunnel at a free index.
-    pub fn open_tunnel(&mut self, id: TunnelId, tunnel: Tunnel, now: Instant) {
-        let (schedule, is_client) = (tunnel.terms.class.schedule, tunnel.is_client());
+    pub fn open_tunnel(
+        &mut self,
+        id: TunnelId,
+        mut tunnel: Tunnel,
+        directory: &impl PublicDirectory,
+        now: Instant,
+    ) {
+        let steady = match tunnel.terms.class.schedule {
+            Schedule::Steady(class) => Some(Exchange::steady(id, &class, tunnel.is_client(), now)),
+            Schedule::Exchange(_) => None,
+        };
+        self.traffic.exchanges += u64::from(steady.is_some());
+        // Other handshakes may have used up the client's share since this one's welcome.
+        let (mut steady, mut room) = (steady, Ok(()));
+        if let Role::Server { key } = tunnel.role {
+            let (key, sheds_lanes) = (directory.client(key), self.guest.sheds_lanes);
+            tunnel.dormant = steady.take_if(|exchange| sheds_lanes && exchange.lease.is_some()).map(Box::new);
+            let Room { tunnel: place, lane, .. } = self.room(key);
+            room = place.and(if steady.is_some() { lane } else { Ok(()) });
+            tunnel.client = Some(self.clients.add_tunnel(key));
+        }
         if self.tunnels.len() <= id.index() {
             // Tunnels are large, so their table grows by an eighth and does not double.
             let wanted = (id.0 + id.0 / 8 + 1).min(self.limits.tunnels).max(id.0 + 1) as usize;
@@ -143,11 +200,13 @@ impl Planner {
         }
         self.anchored.add(id, &tunnel);
         self.tunnels[id.index()] = Some(tunnel);
+        self.tunnel_count += 1;
         self.traffic.tunnels += 1;
         self.arm_tunnel(id);
-        if let Schedule::Steady(class) = schedule
-            && self.open_exchange(Exchange::steady(id, &class, is_client, now)).is_none()
-        {
+        let has_lane =
+            |()| steady.map_or(Ok(()), |exchange| self.give_lane(exchange).map(drop).ok_or(Limit::Lanes));
+        if let Err(limit) = room.and_then(has_lane) {
+            self.refuse_tunnel(limit, id);
             self.close_tunnel(id, Ending::Closed, now);
         }
         self.notices.push_back(Notice::TunnelUp { tunnel: id });
@@ -160,13 +219,15 @@ impl Planner {
         self.anchored.remove(id);
         self.waiting_requests -= core::mem::take(&mut tunnel.requests).len();
         if tunnel.awaits_lane {
-            self.lane_queue.retain(|&queued| queued != id);
+            let queue = if tunnel.is_client() { &mut self.lane_queue } else { &mut self.refused_tunnels };
+            queue.retain(|&queued| queued != id);
         }
-        for lane in core::mem::take(&mut tunnel.lanes).into_values() {
-            self.exchanges.remove(lane.index());
-            self.exchange_timers.set(lane, None);
-            self.notices.push_back(Notice::Ended { lane });
+        let needs_note = ending != Ending::PeerClosed && !core::mem::replace(&mut tunnel.note_queued, true);
+        let (client, lanes) = (tunnel.client.take(), core::mem::take(&mut tunnel.lanes));
+        for lane in lanes.into_values() {
+            self.free_lane(lane);
         }
+        client.into_iter().for_each(|client| self.clients.remove_tunnel(client));
         // An ended lane leaves the queue only at its turn, which a low `max_rate` can put off for ever. So rebuild it.
         if self.ready.len() > 2 * self.limits.lanes as usize {
             let ready = self.exchanges.iter().filter(|(_, exchange)| exchange.queue == Queue::Ready);
@@ -174,25 +235,51 @@ impl Planner {
         }
         if ending == Ending::PeerClosed {
             self.remove_tunnel(id);
-        } else if !core::mem::replace(&mut tunnel.note_queued, true) {
+        } else if needs_note {
             self.notes_due.push_back(id);
         }
         self.tunnel_timers.set(id.0, None);
-        self.start_waiting(now);
+        self.on_lane_freed(now);
     }
 
-    /// Gives an exchange a lane, if there is one.
-    fn open_exchange(&mut self, mut exchange: Exchange) -> Option<LaneId> {
-        exchange.max_unsettled = self.limits.max_unsettled() as u64;
+    /// Starts a new exchange, if there is a lane for it.
+    fn open_exchange(&mut self, exchange: Exchange) -> Option<LaneId> {
+        self.give_lane(exchange).inspect(|_| self.traffic.exchanges += 1)
+    }
+
+    fn give_lane(&mut self, mut exchange: Exchange) -> Option<LaneId> {
         let lane =
             u32::try_from(self.exchanges.vacant_key()).ok().filter(|_| self.has_free_lane()).map(LaneId)?;
         let tunnel = active(&mut self.tunnels, exchange.tunnel)?;
+        (exchange.max_unsettled, exchange.client) = (self.limits.max_unsettled() as u64, tunnel.client);
         tunnel.lanes.insert(exchange.id, lane);
         tunnel.opened.insert(exchange.id.into());
+        tunnel.opened_end = tunnel.opened_end.max(u64::from(exchange.id) + 1);
+        tunnel.client.into_iter().for_each(|client| self.clients[client].lanes += 1);
         self.exchanges.insert(exchange);
-        self.traffic.exchanges += 1;
         self.arm_exchange(lane);
         Some(lane)
+    }
+
+    /// Takes an exchange out of its lane. [`on_lane_freed`](Self::on_lane_freed) follows.
+    fn free_lane(&mut self, lane: LaneId) -> Exchange {
+        self.leave_queue(lane);
+        let exchange = self.exchanges.remove(lane.index());
+        exchange.client.into_iter().for_each(|client| self.clients[client].lanes -= 1);
+        if let Some(tunnel) = active(&mut self.tunnels, exchange.tunnel) {
+            tunnel.lanes.remove(&exchange.id);
+            tunnel.trim(exchange.max_unsettled);
+        }
+        self.exchange_timers.set(lane, None);
+        self.notices.push_back(Notice::Ended { lane });
+        exchange
+    }
+
+    /// Passes on the lanes and the buffers that have become free.
+    fn on_lane_freed(&mut self, now: Instant) {
+        self.start_waiting(now);
+        self.offer_lane(now);
+        self.give_turns(now);
     }
 
     /// Ends an exchange if it is over, and otherwise sets its timer.
@@ -200,16 +287,10 @@ impl Planner {
         if !self.exchanges.get(lane.index()).is_some_and(Exchange::is_over) {
             return self.arm_exchange(lane);
         }
-        let exchange = self.exchanges.remove(lane.index());
-        if let Some(tunnel) = active(&mut self.tunnels, exchange.tunnel) {
-            tunnel.lanes.remove(&exchange.id);
-            tunnel.add_trailing_notes();
-            tunnel.trim(exchange.max_unsettled);
-        }
-        self.exchange_timers.set(lane, None);
-        self.notices.push_back(Notice::Ended { lane });
-        self.queue_for_lane(exchange.tunnel);
-        self.start_waiting(now);
+        let id = self.free_lane(lane).tunnel;
+        active(&mut self.tunnels, id).into_iter().for_each(Tunnel::add_trailing_notes);
+        self.queue_for_lane(id);
+        self.on_lane_freed(now);
     }
 
     fn arm_exchange(&mut self, lane: LaneId) {
@@ -224,6 +305,7 @@ impl Planner {
 
     fn remove_tunnel(&mut self, id: TunnelId) {
         if let Some(Tunnel { role, ending: Some(ending), .. }) = self.tunnels[id.index()].take() {
+            self.tunnel_count -= 1;
             self.notices.push_back(Notice::TunnelDown { tunnel: id, role, ending });
         }
     }

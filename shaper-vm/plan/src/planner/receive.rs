@@ -28,7 +28,7 @@ impl Planner {
     /// Finds a cell's exchange, or opens it. Unless the cell is refused, [`on_cell`](Self::on_cell) follows,
     /// once the guest has its payload.
     #[inline]
-    pub fn admit(&mut self, id: TunnelId, number: u64, label: &Label) -> Admission {
+    pub fn admit(&mut self, id: TunnelId, number: u64, label: &Label, stamp: Instant) -> Admission {
         let Some(tunnel) = self.tunnel(id).filter(|tunnel| tunnel.received.is_new(number)) else {
             return Admission::Refused;
         };
@@ -39,6 +39,14 @@ impl Planner {
                 _ => Admission::Refused,
             };
         }
+        match tunnel.dormant.as_deref().filter(|exchange| exchange.id == label.exchange) {
+            Some(exchange) if exchange.has(label.slot) => return Admission::Duplicate,
+            Some(exchange) => {
+                let granted = exchange.accepts(label) && self.grants_lane(id, label.exchange, stamp);
+                return granted.then(|| self.wake(id)).flatten().map_or(Admission::Refused, Admission::Slot);
+            }
+            None => {}
+        }
         if tunnel.opened.contains(label.exchange.into()) {
             return Admission::Duplicate;
         }
@@ -47,15 +55,17 @@ impl Planner {
             return Admission::Declined;
         }
         let exchange = Exchange::response(id, label.exchange, &class);
+        let Some(client) = tunnel.client else { return Admission::Refused };
         // Twice the client's limit, because an exchange ends later here than there.
-        let admissible = !tunnel.is_client()
-            && tunnel.lanes.len() < 2 * tunnel.terms.exchanges as usize
+        let admissible = tunnel.lanes.len() < 2 * tunnel.terms.exchanges as usize
             && tunnel.opened.is_in_window(label.exchange.into())
-            && exchange.accepts(label);
+            && exchange.accepts(label)
+            && self.grants_lane(id, label.exchange, stamp);
         let Some(lane) = admissible.then(|| self.open_exchange(exchange)).flatten() else {
             return Admission::Refused;
         };
         self.notices.push_back(Notice::Opened { lane, tunnel: id, token: 0 });
+        self.enqueue_response(lane, client, stamp);
         Admission::Slot(lane)
     }
 
@@ -81,15 +91,8 @@ impl Planner {
             self.notices.push_back(Notice::Lease { lane, running: true });
         } else if was_received || !exchange.is_received() {
             return;
-        } else if let (Phase::AwaitingRequest, Schedule::Exchange(class)) =
-            (phase, tunnel.terms.class.schedule)
-        {
-            match class.indicator_at {
-                Some(offset) => (exchange.phase, exchange.next) = (Phase::AwaitingIndicator, stamp + offset),
-                None => exchange.respond(stamp, &class),
-            }
-            self.anchors.push(stamp);
-            self.notices.push_back(Notice::Anchored { lane });
+        } else if phase == Phase::AwaitingRequest {
+            self.anchor(lane, stamp);
         } else {
             // Anchored exchanges follow no response, and an immediate release has shown its size already.
             if let Schedule::Exchange(Class { release: Release::End, anchored: None, .. }) =
@@ -159,7 +162,11 @@ impl Planner {
                 }
             }
             self.notices.push_back(Notice::Settled { lane, slot: exchange.settled() });
+            self.release_turn(lane);
             self.end_or_arm_exchange(lane, now);
+        }
+        if !deliveries.is_empty() {
+            self.give_turns(now);
         }
         deliveries.clear();
         self.deliveries = deliveries;

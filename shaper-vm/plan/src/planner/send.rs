@@ -17,7 +17,10 @@ impl Planner {
     /// Runs the timers that are due at the boundary `now`.
     pub fn advance(&mut self, now: Instant, directory: &impl PublicDirectory, guest: &impl Declassified) {
         while let Some(id) = self.tunnel_timers.pop(now).map(TunnelId) {
-            self.advance_tunnel(id, now, directory);
+            self.advance_tunnel(id, now, directory, guest);
+        }
+        if self.queue.next.is_some_and(|due| due <= now) {
+            self.give_turns(now);
         }
         self.start_anchored(now);
         let mut fired = core::mem::take(&mut self.fired);
@@ -75,7 +78,13 @@ impl Planner {
         planned + cells
     }
 
-    fn advance_tunnel(&mut self, id: TunnelId, now: Instant, directory: &impl PublicDirectory) {
+    fn advance_tunnel(
+        &mut self,
+        id: TunnelId,
+        now: Instant,
+        directory: &impl PublicDirectory,
+        guest: &impl Declassified,
+    ) {
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };
         let revoked = matches!(tunnel.role, Role::Server { key } if !directory.has_key(key));
         if let Some(ending) = tunnel.failure(now).or(revoked.then_some(Ending::Revoked)) {
@@ -87,13 +96,16 @@ impl Planner {
         }
         tunnel.recovery.on_timeout(now, |delivery| self.deliveries.push(delivery));
         self.apply_deliveries(id, now);
+        self.poll_dormant(id, now, guest);
+        self.expire_responses(id, now);
+        self.expire_requests(id, now);
         self.arm_tunnel(id);
     }
 
     /// Chooses a response's class: the one that the guest names, if it may, and otherwise the client's.
     fn read_indicator(&mut self, lane: LaneId, directory: &impl PublicDirectory, guest: &impl Declassified) {
-        let exchange = &mut self.exchanges[lane.index()];
-        let Some(own) = active(&mut self.tunnels, exchange.tunnel).map(|tunnel| tunnel.terms.class) else {
+        let Some(own) = self.tunnel(self.exchanges[lane.index()].tunnel).map(|tunnel| tunnel.terms.class)
+        else {
             return;
         };
         let Schedule::Exchange(default) = own.schedule else { return };
@@ -102,15 +114,16 @@ impl Planner {
             Some((class, Schedule::Exchange(schedule))) if default.may_name(&schedule) => (*class, schedule),
             _ => (own, default),
         };
-        let anchor = exchange.next.saturating_sub(default.indicator_at.unwrap_or(0));
-        exchange.respond(anchor, &schedule);
+        self.respond_as(lane, &default, &schedule);
+        self.queue.look_again();
         self.notices.push_back(Notice::Scheduled { lane, class });
     }
 
     fn plan_note(&mut self, id: TunnelId, now: Instant) -> Option<Planned> {
+        let credit = self.tunnel(id).and_then(|tunnel| self.credit(tunnel));
         let tunnel = self.tunnels.get_mut(id.index())?.as_mut().filter(|tunnel| tunnel.note_queued)?;
         tunnel.note_queued = false;
-        let (to, number, form) = tunnel.take_note(now);
+        let (to, number, form) = tunnel.take_note(credit, now);
         if tunnel.ending.is_some() {
             self.remove_tunnel(id);
         }
@@ -134,21 +147,26 @@ impl Planner {
             return 0;
         };
         let id = exchange.tunnel;
-        if exchange.lease_is_up(now) {
-            self.renew_or_lapse(lane, now, guest);
+        if exchange.lease_is_up(now) && !self.renew_or_lapse(lane, now, guest) {
+            return 0;
         }
         let exchange = &mut self.exchanges[lane.index()];
         let Some(tunnel) = active(&mut self.tunnels, id) else { return 0 };
+        if u64::from(exchange.id) >= tunnel.credit && exchange.is_due(now) {
+            exchange.queue = Queue::Parked;
+            tunnel.parked_since.get_or_insert(now);
+            return 0;
+        }
         let (phase, size) = (exchange.phase, tunnel.terms.cell_size);
         let was_idle = tunnel.recovery.is_idle();
         let mut planned = 0;
         while planned < share && exchange.is_due(now) && tunnel.recovery.room() > 0 {
-            if let Some((budget, is_first)) = exchange.extension_due(now) {
+            if let Some((due, client)) = exchange.extension_due(now).zip(exchange.client) {
                 if !exchange.may_ask(now) {
                     exchange.next = now + 1;
                     break;
                 }
-                exchange.extend(self.meter.ask_extension(guest, lane, budget, is_first));
+                exchange.extend(self.meter.ask_extension(guest, (lane, self.clients[client].key), due, now));
             }
             let (label, source) = exchange.take_slot(now);
             let number = tunnel.recovery.on_sent(Slot { lane, slot: label.slot }, now);
@@ -158,8 +176,9 @@ impl Planner {
         }
         self.traffic.cells_sent += planned as u64;
         self.traffic.bytes_sent += (planned * size) as u64;
-        if exchange.phase == Phase::Spent && phase != Phase::Spent {
-            self.notices.push_back(Notice::Spent { lane });
+        let is_newly_spent = exchange.phase == Phase::Spent && phase != Phase::Spent;
+        if is_newly_spent {
+            self.notices.push_back(Notice::Spent { lane, slot: exchange.last_slot() });
         }
 
         if exchange.is_due(now) && tunnel.recovery.room() == 0 {
@@ -176,24 +195,10 @@ impl Planner {
         if was_idle {
             self.arm_tunnel(id);
         }
+        if is_newly_spent {
+            self.release_turn(lane);
+            self.queue.look_again();
+        }
         planned
-    }
-
-    /// Renews a lease if data waits, and otherwise lets it lapse.
-    fn renew_or_lapse(&mut self, lane: LaneId, now: Instant, guest: &impl Declassified) {
-        let exchange = &mut self.exchanges[lane.index()];
-        let is_client = active(&mut self.tunnels, exchange.tunnel).is_some_and(|tunnel| tunnel.is_client());
-        let was_running = exchange.phase == Phase::Running;
-        let Some(lease) = &exchange.lease else { return };
-        let running = self.meter.ask_renewal(guest, lane, lease.linger);
-        if running {
-            exchange.begin_lease(now);
-        } else {
-            exchange.next = if is_client { Instant::NEVER } else { now + lease.length };
-            exchange.phase = Phase::Lapsed;
-        }
-        if running != was_running {
-            self.notices.push_back(Notice::Lease { lane, running });
-        }
     }
 }

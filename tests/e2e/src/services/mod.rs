@@ -10,7 +10,7 @@ mod ssh;
 mod tiers;
 mod tokens;
 mod video;
-mod web;
+pub(crate) mod web;
 
 use anyhow::{Result, ensure};
 use pacer_build::tools::{self, Tool};

@@ -61,7 +61,7 @@ impl Event {
     }
 }
 
-struct Heap;
+pub(crate) struct Heap;
 
 impl Storage for Heap {
     type Table<T> = Box<[T]>;

@@ -11,6 +11,7 @@ mod memory;
 mod origin;
 mod scaling;
 
+pub(crate) use client::Heap;
 use std::path::PathBuf;
 use std::time::Duration;
 

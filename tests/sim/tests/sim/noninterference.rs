@@ -232,6 +232,27 @@ proptest! {
     }
 
     #[test]
+    fn the_queue_and_the_shares_hide_it_under_overload(
+        link in link(),
+        starts in prop::collection::vec(0..20 * MILLIS, FLOWS),
+        mut pair in [secrets(any_flow(4 * CELL, 2 * CAPACITY)), secrets(any_flow(4 * CELL, 2 * CAPACITY))],
+        (per_response, lanes) in (0..40 * MILLIS, prop::option::of(1..4u32)),
+    ) {
+        // Three clients want 36 exchanges of a server with 8 lanes, buffers for two responses, and few flows.
+        let mut setup = setup(exchange(timetable()), link);
+        (setup.keys, setup.clients) = (3, vec![setup.clients[0]; 3]);
+        (setup.geometry.lanes, setup.geometry.cells) = (8, 128);
+        (setup.policy.per_response, setup.policy.lanes) = (per_response, lanes);
+        (setup.policy.flows, setup.policy.memory) = (Some(6), Some(1 << 17));
+        for secrets in &mut pair {
+            let flows = starting(secrets.clone(), &starts).flows;
+            let of_client = |client| flows.iter().map(move |flow| Flow { client, ..flow.clone() });
+            secrets.flows = (0..9).flat_map(|turn| of_client(turn % 3)).collect();
+        }
+        compare(&setup, &pair[0], &pair[1], |_| ())?;
+    }
+
+    #[test]
     fn a_steady_class_also_hides_how_many_flows_there_are_and_when(
         link in link(),
         mut a in (secrets(any_flow(200_000, 500_000)), starts()).prop_map(|(secrets, starts)| starting(secrets, &starts)),

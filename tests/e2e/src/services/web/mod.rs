@@ -2,6 +2,7 @@
 //! in three clusters over HTTPS, unshaped, from padded files, and through Pacer.
 
 mod pages;
+mod peak;
 mod wrk;
 
 use std::net::SocketAddr;
@@ -16,11 +17,12 @@ use pacer_rig::curl::{self, CurlExt};
 use pacer_rig::netns::{Link, Namespace};
 use pacer_rig::nginx::Nginx;
 use pacer_rig::pacer::{Endpoint, Pacer};
-use pacer_rig::process::{CommandExt, cpu_time, wait_for};
+use pacer_rig::process::{CommandExt, wait_for};
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 
 use self::pages::{Cluster, Page};
+pub(crate) use self::peak::run as peak;
 use self::wrk::Load;
 use super::row::{Accuracy, Leaks, Pair, Row};
 use super::{Length, Service};
@@ -35,11 +37,6 @@ pub(super) const SERVICE: Service = Service {
 const ROUND_TRIP: Duration = Duration::from_millis(20);
 /// Where nginx also listens, to be reached without Pacer.
 const OPEN_PORT: u16 = 8443;
-const CONNECTIONS: [u32; 5] = [1, 4, 16, 64, 128];
-
-/// Buffers for every running response at once, and a shaper that leaves the two cores some time.
-const PEAK_LOAD_SETTINGS: &str =
-    "cells = 131072\nepoch = '2ms'\nbatch_limit = 512\nguest_delay = '50ms'\nrealtime = false\n";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Variant {
@@ -68,12 +65,6 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         }
         let (latency, leaks) = latency(&site.host(Link::long(ROUND_TRIP)?)?)?;
         let (audit, bytes) = observe(&site.host(Link::new()?)?)?;
-        println!("   no delay: pages a second (mean latency, failures) with {CONNECTIONS:?} connections");
-        throughput(&site.host(Link::new()?)?, &VARIANTS, 2)?;
-        // A schedule does not wait for a busy server, so the peak needs one that was chosen for the load.
-        site.retime("150ms", "200us")?;
-        site.set_shaper_settings(PEAK_LOAD_SETTINGS)?;
-        throughput(&site.host(Link::new()?)?, &[(Variant::Shaped, "Pacer, slow")], 6)?;
         let audit = Some(Accuracy::judge("one cluster's pages", &audit.plain, &audit.shaped)?);
         ensure!(
             latency.shaped <= 2 * latency.plain,
@@ -86,7 +77,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
 fn short(site: &Site) -> Result<()> {
     // The recipe's times are for a machine that has nothing else to do.
     site.retime("300ms", "500us")?;
-    site.set_shaper_settings("guest_delay = '150ms'\n")?;
+    site.set_classes(&(site.classes()? + "\n[shaper]\nguest_delay = '150ms'\n"))?;
     let hosts = site.host(Link::long(ROUND_TRIP)?)?;
     site.first.check(site.recipe.run(&hosts.link.client, "curl")?.as_bytes())?;
 
@@ -99,7 +90,8 @@ fn short(site: &Site) -> Result<()> {
         let [smallest, .., largest] = cluster.four_by_size();
         let before = hosts.slots()?;
         hosts.fetch(Variant::Shaped, &[smallest, largest])?;
-        let (slots, expected) = (hosts.slots()? - before, handshake + 2 * cluster.cells);
+        // Each exchange has one more slot, before which it could be extended.
+        let (slots, expected) = (hosts.slots()? - before, handshake + 2 * cluster.cells + 3);
         ensure!(slots == expected, "a handshake and two pages took {slots} slots, not {expected}");
     }
     let load = hosts.load(Variant::Shaped, 4, 2)?;
@@ -126,46 +118,6 @@ fn latency(hosts: &Hosts) -> Result<(Pair<Duration>, Leaks)> {
         medians.push(median);
     }
     Ok((Pair { plain: medians[0], shaped: medians[2] }, Leaks::of([&hosts.server, &hosts.client])?))
-}
-
-/// Raises the load on a link with no delay. A peak counts only if 99% of its requests were answered.
-fn throughput(hosts: &Hosts, variants: &[(Variant, &str)], seconds: u32) -> Result<()> {
-    for &(variant, name) in variants {
-        hosts.load(variant, 4, 1)?;
-        let loads = CONNECTIONS
-            .iter()
-            .map(|&count| hosts.load(variant, count, seconds))
-            .collect::<Result<Vec<_>>>()?;
-        let steps =
-            loads.iter().map(|load| format!("{:.0} ({:.1?}, {})", load.per_second, load.mean, load.failed));
-        println!("     {name:<12} {}", steps.collect::<Vec<_>>().join(", "));
-        let valid = loads.iter().filter(|load| 100 * load.failed < load.answered);
-        let Some(peak) = valid.max_by(|a, b| a.per_second.total_cmp(&b.per_second)) else {
-            println!("     {:<12} no peak: over 1% failed at every load", "");
-            continue;
-        };
-        println!("     {:<12} peak {:.0} at {:.1?}", "", peak.per_second, peak.mean);
-        if variant == Variant::Shaped {
-            print_cpu_use(hosts, peak.connections, seconds)?;
-        }
-    }
-    Ok(())
-}
-
-/// Says where the processors' time goes at Pacer's peak.
-fn print_cpu_use(hosts: &Hosts, connections: u32, seconds: u32) -> Result<()> {
-    let pids = [hosts.server.shaper_pid()?, hosts.server.process.id(), hosts.client.process.id()];
-    let used = || pids.iter().map(|&pid| cpu_time(pid)).collect::<Result<Vec<_>>>();
-    let (slots, before, start) = (hosts.slots()?, used()?, Instant::now());
-    hosts.load(Variant::Shaped, connections, seconds)?;
-    let (time, after) = (start.elapsed().as_secs_f64(), used()?);
-    let [shaper, serve, connect] =
-        [0, 1, 2].map(|i| 100.0 * after[i].saturating_sub(before[i]).as_secs_f64() / time);
-    let cells = (hosts.slots()? - slots) as f64 / time;
-    println!(
-        "   there, {cells:.0} cells a second; of a core, the shaper takes {shaper:.0}%, serve {serve:.0}%, connect {connect:.0}%"
-    );
-    Ok(())
 }
 
 /// Audits four pages of the middle cluster, and counts the bytes that the workload puts on the link.
@@ -223,25 +175,42 @@ impl<'a> Site<'a> {
 
     /// Replaces the recipe's delay and spacing, for the hosts that start from now on.
     fn retime(&self, delay: &str, spacing: &str) -> Result<()> {
-        let file = self.recipe.dir.join("classes.toml");
-        let classes = fs::read_to_string(&file)?;
+        let classes = self.classes()?;
         ensure!(
             classes.contains("\"10ms\"") && classes.contains("\"4us\""),
             "the recipe's times have changed"
         );
-        Ok(fs::write(file, classes.replace("10ms", delay).replace("4us", spacing))?)
+        self.set_classes(&classes.replace("10ms", delay).replace("4us", spacing))
     }
 
-    /// Adds a `[shaper]` table, for the servers that start from now on.
-    fn set_shaper_settings(&self, shaper: &str) -> Result<()> {
-        let file = self.recipe.dir.join("classes.toml");
-        Ok(fs::write(&file, format!("{}\n[shaper]\n{shaper}", fs::read_to_string(&file)?))?)
+    fn classes(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.recipe.dir.join("classes.toml"))?)
+    }
+
+    /// Replaces the classes file, for the servers that start from now on.
+    fn set_classes(&self, text: &str) -> Result<()> {
+        Ok(fs::write(self.recipe.dir.join("classes.toml"), text)?)
+    }
+
+    /// The cells of a page that is fetched, on average.
+    fn mean_cells(&self) -> u32 {
+        let cells =
+            |page: &Page| self.clusters.iter().filter(|c| c.ceiling() >= page.size).map(|c| c.cells).min();
+        u32::try_from(self.trace.iter().filter_map(cells).sum::<u64>() / self.trace.len() as u64)
+            .unwrap_or(u32::MAX)
     }
 
     /// Starts nginx and both ends of a tunnel.
     fn host(&self, link: Link) -> Result<Hosts<'_>> {
+        self.host_with(link, "")
+    }
+
+    /// Like [`Self::host`], with more directives for nginx.
+    fn host_with(&self, link: Link, directives: &str) -> Result<Hosts<'_>> {
         let dir = self.recipe.dir.display();
-        let more = format!("listen {OPEN_PORT} ssl; root {dir}/www; location /padded/ {{ root {dir}; }}");
+        let more = format!(
+            "listen {OPEN_PORT} ssl; root {dir}/www; location /padded/ {{ root {dir}; }} {directives}"
+        );
         let nginx = Nginx::start_with(self.scratch, &link.server, &[], &more)?;
         let (certificate, key) = nginx.identity();
         fs::copy(&certificate, self.recipe.dir.join("site.crt"))?;

@@ -1,0 +1,87 @@
+//! The records that version 2 adds to the ring of events. A guest of version 1 gets none of them.
+
+use crate::message::{Body, index, take};
+use crate::word::{join, split};
+use crate::{Limit, Nanos, Refusal};
+
+/// From the shaper to the guest, in order with its [`Event`](crate::Event)s.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Report {
+    /// Follows `Opened` if the exchange has to wait for its turn. Until `Anchored`, the guest keeps the request from its
+    /// application and queues no cell. If `Spent` comes instead, the request has waited too long.
+    Waiting {
+        /// The exchange.
+        lane: u32,
+    },
+    /// Precedes `Anchored` if the server is busy: the response's slots start this much later than its class says.
+    Postponed {
+        /// The exchange.
+        lane: u32,
+        /// How much later.
+        by: Nanos,
+    },
+    /// Precedes `Spent`.
+    LastSlot {
+        /// The exchange.
+        lane: u32,
+        /// The slot's number.
+        slot: u64,
+        /// When it left, on the shaper's [clock](crate::GuestEnd::clock).
+        time: Nanos,
+        /// The edition of the standby cell, if that is what it carried.
+        standby: Option<u16>,
+    },
+    /// A request waited too long for a lane, and is dropped.
+    Expired {
+        /// Its tunnel.
+        tunnel: u32,
+        /// As given to `Open`.
+        token: u64,
+    },
+    /// Clients were refused since the last such report.
+    Refused(Limit, Refusal),
+}
+
+impl Report {
+    /// Writes the body and returns the kind.
+    pub(crate) fn encode(&self, body: &mut Body) -> u32 {
+        match *self {
+            Self::Waiting { lane } => (13, body.put(&[lane.into()])),
+            Self::Postponed { lane, by } => (14, body.put(&[lane.into(), by])),
+            Self::LastSlot { lane, slot, time, standby } => {
+                let standby = standby.map_or(0, |edition| join(1, edition.into()));
+                (15, body.put(&[lane.into(), slot, time, standby]))
+            }
+            Self::Expired { tunnel, token } => (16, body.put(&[tunnel.into(), token])),
+            Self::Refused(limit, refusal) => (17, body.put(&[limit as u64]).put(&refusal.encode())),
+        }
+        .0
+    }
+
+    /// Whether a record of this kind is a report.
+    pub(crate) fn has_kind(kind: u32) -> bool {
+        (13..=17).contains(&kind)
+    }
+
+    pub(crate) fn decode(kind: u32, words: &mut impl Iterator<Item = u64>) -> Option<Self> {
+        let report = match kind {
+            13 => Self::Waiting { lane: index(words)? },
+            14 => Self::Postponed { lane: index(words)?, by: words.next()? },
+            15 => {
+                let (lane, [slot, time, standby]) = (index(words)?, take(words)?);
+                let (was_sent, edition) = split(standby);
+                Self::LastSlot {
+                    lane,
+                    slot,
+                    time,
+                    standby: (was_sent != 0).then_some(edition.try_into().ok()?),
+                }
+            }
+            16 => Self::Expired { tunnel: index(words)?, token: words.next()? },
+            17 => Self::Refused(Limit::from_code(words.next()?)?, Refusal::decode(words)?),
+            _ => return None,
+        };
+        words.next().is_none().then_some(report)
+    }
+}

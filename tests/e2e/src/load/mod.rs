@@ -1,0 +1,115 @@
+//! Real processes under load: that Pacer queues and does not collapse, and that no client can harm another.
+//!
+//! `cargo xtask bench load` runs it all with the README's class. `cargo xtask test load` runs a short version, in a class
+//! that leaves an unoptimised build more time, and judges no speed.
+
+mod crowd;
+mod neighbours;
+mod sweep;
+mod traffic;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use pacer_rig::pacer::{Endpoint, Pacer};
+use pacer_rig::runner::{Group, Suite, Test};
+use pacer_rig::scratch::Scratch;
+use pacer_rig::tcp::ANY_PORT;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::traffic::Backend;
+use crate::services::{Length, web};
+
+/// `cargo xtask test load`.
+pub const SUITE: Suite = Suite {
+    name: "load",
+    about: "Many connections, and clients that take all they can",
+    require: || Ok(()),
+    groups,
+};
+
+type Part = fn(&Pacer, Length) -> Result<()>;
+
+const PARTS: [(&str, &str, Part); 4] = [
+    ("sweep", "many connections queue, and none fails", sweep::run),
+    ("neighbours", "a client that takes all it can costs another no request", neighbours::run),
+    ("closes", "idle connections soon learn that their back end has gone", neighbours::closes),
+    ("idle", "idle leased tunnels hold no lane", crowd::run),
+];
+
+fn groups() -> Vec<Group> {
+    let test = |(name, claim, part): (_, _, Part)| {
+        Test::with_pacer(format!("{name}: {claim}"), move |pacer| part(pacer, Length::Short))
+    };
+    vec![Group::serial(PARTS.map(test))]
+}
+
+/// Runs in full the parts whose names contain `only`.
+pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
+    let web: Part = |pacer, _| web::peak(pacer);
+    let parts = PARTS.into_iter().map(|(name, _, part)| (name, part)).chain([("web", web)]);
+    let (mut count, mut failed) = (0, Vec::new());
+    for (name, part) in parts.filter(|(name, _)| name.contains(only)) {
+        println!("== {name}");
+        count += 1;
+        if let Err(error) = part(pacer, Length::Full) {
+            println!("   FAILED: {error:#}");
+            failed.push(name);
+        }
+    }
+    ensure!(count > 0, "no part's name contains {only:?}");
+    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
+    Ok(())
+}
+
+/// The README's class, or one for the short version.
+fn default_class(length: Length) -> &'static str {
+    match length {
+        Length::Full => "[class.default]\ndelay = '20ms'\nspacing = '200us'\ncells = 400\n",
+        Length::Short => {
+            "[queue]\nper_cell = '25us'\n\
+             [class.default]\ndelay = '300ms'\nspacing = '200us'\ncells = 400\nrequest_delay = '20ms'\n"
+        }
+    }
+}
+
+/// A server on loopback with its back end, and its clients' keys.
+struct Server<'a> {
+    pacer: &'a Pacer,
+    scratch: &'a Scratch,
+    keys: Vec<PathBuf>,
+    serve: Endpoint,
+    backend: Option<Backend>,
+}
+
+impl<'a> Server<'a> {
+    fn start(pacer: &'a Pacer, scratch: &'a Scratch, classes: &str, clients: usize) -> Result<Self> {
+        let files = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+        let (backend, directory) = (Backend::start()?, scratch.path("keys"));
+        fs::create_dir(&directory)?;
+        let keys: Vec<_> = (0..clients).map(|number| directory.join(format!("{number}.key"))).collect();
+        keys.iter().try_for_each(|path| {
+            anyhow::Ok(pacer_config::key::save(path, &pacer_config::key::generate()?)?)
+        })?;
+        let classes = scratch.write("classes.toml", classes)?;
+        let serve = pacer.start(
+            scratch,
+            "serve",
+            &mut pacer.serve(ANY_PORT, backend.address, &directory, &classes),
+        )?;
+        Ok(Self { pacer, scratch, keys, serve, backend: Some(backend) })
+    }
+
+    fn connect(&self, client: usize, class: &str) -> Result<Endpoint> {
+        let mut command = self.pacer.connect(self.serve.address, &self.keys[client]);
+        self.pacer.dial(self.scratch, command.args(["--class", class]))
+    }
+}
+
+/// The resident memory of a process, in MB.
+fn resident_mb(pid: u32) -> Result<f64> {
+    let kibibytes = procfs::process::Process::new(pid.try_into()?)?.status()?.vmrss.unwrap_or(0);
+    Ok(kibibytes as f64 * 1.024e-3)
+}
