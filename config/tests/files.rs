@@ -197,3 +197,26 @@ fn what_is_written_is_read_back() {
     assert_eq!(Config::load(&file).unwrap().classes, classes);
     assert_eq!(load_classes(&file).unwrap(), classes);
 }
+
+#[test]
+fn the_queue_and_the_shares_are_read_and_checked() {
+    let parse = |tables: &str| {
+        Config::parse_with_policy(
+            &format!("[class.default]\nsteady = true\nspacing = '1ms'\n{tables}"),
+            "c.toml",
+        )
+    };
+    let (_, policy) = parse("[Queue]\nper-response = '2ms'\n[client]\nlanes = 7\nmemory = '64m'\n").unwrap();
+    assert_eq!((policy.per_response, policy.per_cell), (2_000_000, 8000));
+    assert_eq!((policy.lanes, policy.memory, policy.flows), (Some(7), Some(64 << 20), None));
+    assert_eq!(parse(&pacer_config::queue_toml(&policy)).unwrap().1.per_response, policy.per_response);
+    for (tables, words) in [
+        ("[queue]\nper_cell = '1s'", "c.toml:5: `per_cell` must be at most 10ms"),
+        ("[client]\nflows = 0", "c.toml:5: `flows` must be a whole number from 1"),
+        ("[client]\nmemory = 64", "c.toml:5: `memory` must be a size"),
+        ("[client]\nlane = 1", "did you mean `lanes`?"),
+    ] {
+        let message = parse(tables).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}

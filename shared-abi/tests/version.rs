@@ -14,7 +14,7 @@ use pacer_abi::{
 };
 
 /// A released version's line never changes. Add a line, and raise `NEWEST_VERSION`.
-const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0)];
+const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0xd222_e162_537a_1579)];
 
 const GEOMETRY: Geometry = Geometry {
     payload: 256,

@@ -9,6 +9,7 @@ mod failures;
 mod hold;
 mod host;
 mod http;
+mod limits;
 mod provider;
 mod record;
 mod reload;

@@ -34,5 +34,9 @@ fn a_recorded_exchange_becomes_a_class() {
     let classes = Config::parse(&printed, "standard output").unwrap().classes;
     let Schedule::Exchange(fitted) = classes[0].schedule else { panic!("{printed}") };
     assert_eq!((fitted.cells, fitted.request_cells), (29, 1));
-    assert_eq!(classes[1..], Config::load(home.path("classes.toml")).unwrap().classes[1..]);
+    let mut recorded = Config::load(home.path("classes.toml")).unwrap().classes;
+    if let Schedule::Exchange(unused) = &mut recorded[1].schedule {
+        unused.extend = Some(256);
+    }
+    assert_eq!((fitted.extend, &classes[1..]), (Some(256), &recorded[1..]));
 }

@@ -235,10 +235,6 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
     /// Every cell that left has been acknowledged, or the tunnel is ending.
     fn on_ended(&mut self, index: LaneIndex) -> Outcome {
         let lane = self.cx.lanes.close(index)?;
-        if lane.awaits_turn && self.flow(lane.flow).is_ok() {
-            // Its tunnel is ending, and the application is spared a request that it could not answer.
-            self.edit_flow(lane.flow)?.discard_request();
-        }
         if let Some(tunnel) = self.cx.tunnels.get_mut(lane.tunnel)
             && tunnel.steady_lane.take_if(|steady| *steady == index).is_some()
         {
@@ -248,7 +244,12 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
                 self.flows.edit(flow, self.cx)?.on_steady_lane_closed(lane.backlog() > 0);
             }
         }
-        self.edit_flow(lane.flow)?.on_lane_closed(index, lane.end_offset.unwrap_or(0));
+        let mut flow = self.edit_flow(lane.flow)?;
+        if lane.awaits_turn && lane.end_offset.is_none() {
+            // Its tunnel is ending, and the application is spared a request that it could not answer.
+            flow.discard_request();
+        }
+        flow.on_lane_closed(index, lane.end_offset.unwrap_or(0));
         Ok(())
     }
 }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use pacer_abi::{Class, Nanos};
+use pacer_abi::{Class, Exchange, Nanos};
 
 use super::rule::{HoldRule, Scope};
 use crate::class::exchange;
@@ -26,7 +26,9 @@ pub(super) fn check(
     is_http: bool,
 ) -> Result<Vec<HoldWarning>> {
     let overruns = |rule: &HoldRule, class: &Class| {
-        let delay = exchange(class).filter(|exchange| exchange.extend.is_none())?.delay;
+        // A small leak budget is soon used up.
+        let delay =
+            exchange(class).filter(|exchange| exchange.extend <= Some(Exchange::SMALL_LEAK_BUDGET))?.delay;
         outgrows(rule, limit, class, ("delay", delay), "every response would be reset")
     };
     let misses_indicator = |rule: &HoldRule, class: &Class| {
@@ -35,11 +37,14 @@ pub(super) fn check(
     };
     // In HTTP each class has a rule of its own, which takes the place of the default rule.
     let own_rule = |class: &Class| rules.iter().find(|rule| rule.scope == Scope::Class(class.name));
+    let any_extends = classes.iter().filter_map(exchange).any(|exchange| exchange.extend.is_some());
     let mut warnings = Vec::new();
     for rule in rules.iter().filter(|rule| !matches!(rule.scope, Scope::Class(_))) {
         let rule_in = |class| own_rule(class).filter(|_| rule.scope == Scope::Default).unwrap_or(rule);
         let late: Vec<_> = classes.iter().filter_map(|class| overruns(rule_in(class), class)).collect();
-        if let Some(HoldWarning { text, fix }) = late.first().filter(|_| late.len() == classes.len()) {
+        if let Some(HoldWarning { text, fix }) =
+            late.first().filter(|_| late.len() == classes.len() && !any_extends)
+        {
             bail!("{text}; {fix}");
         }
         let ignored = || classes.iter().find_map(|class| misses_indicator(rule_in(class), class));

@@ -79,7 +79,7 @@ impl Scenario {
         let own = Exchange { request_cells: 1, ..Exchange::new(EPOCH, EPOCH, 1) };
         let mut policy = Policy::DEFAULT;
         (policy.per_response, policy.lanes) = (2 * EPOCH, Some(2));
-        Self { policy, requests: 3, ..Self::new(Schedule::Exchange(own), &[Act::Standby], 7) }
+        Self { policy, requests: 3, ..Self::new(Schedule::Exchange(own), &[Act::Standby], 9) }
     }
 
     fn leased() -> Self {

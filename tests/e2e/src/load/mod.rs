@@ -31,26 +31,24 @@ pub const SUITE: Suite = Suite {
 
 type Part = fn(&Pacer, Length) -> Result<()>;
 
-const PARTS: [(&str, &str, Part); 4] = [
-    ("sweep", "many connections queue, and none fails", sweep::run),
-    ("neighbours", "a client that takes all it can costs another no request", neighbours::run),
-    ("closes", "idle connections soon learn that their back end has gone", neighbours::closes),
-    ("idle", "idle leased tunnels hold no lane", crowd::run),
+const PARTS: [(&str, Part); 4] = [
+    ("sweep: many connections queue, and none fails", sweep::run),
+    ("neighbours: a client that takes all it can costs another no request", neighbours::run),
+    ("closes: idle connections soon learn that their back end has gone", neighbours::closes),
+    ("idle: idle leased tunnels hold no lane", crowd::run),
 ];
 
 fn groups() -> Vec<Group> {
-    let test = |(name, claim, part): (_, _, Part)| {
-        Test::with_pacer(format!("{name}: {claim}"), move |pacer| part(pacer, Length::Short))
-    };
+    let test = |(name, part): (&str, Part)| Test::with_pacer(name, move |pacer| part(pacer, Length::Short));
     vec![Group::serial(PARTS.map(test))]
 }
 
-/// Runs in full the parts whose names contain `only`.
+/// Runs in full the parts whose names start with `only`.
 pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
     let web: Part = |pacer, _| web::peak(pacer);
-    let parts = PARTS.into_iter().map(|(name, _, part)| (name, part)).chain([("web", web)]);
+    let parts = PARTS.into_iter().chain([("web: the paper's experiment keeps much of its throughput", web)]);
     let (mut count, mut failed) = (0, Vec::new());
-    for (name, part) in parts.filter(|(name, _)| name.contains(only)) {
+    for (name, part) in parts.filter(|(name, _)| name.starts_with(only)) {
         println!("== {name}");
         count += 1;
         if let Err(error) = part(pacer, Length::Full) {
@@ -58,8 +56,8 @@ pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
             failed.push(name);
         }
     }
-    ensure!(count > 0, "no part's name contains {only:?}");
-    ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
+    ensure!(count > 0, "no part's name starts with {only:?}");
+    ensure!(failed.is_empty(), "failed: {}", failed.join("; "));
     Ok(())
 }
 

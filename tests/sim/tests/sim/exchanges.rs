@@ -252,7 +252,8 @@ fn an_extension_doubles_the_slots_until_the_response_fits() {
         (40 * CELL, 0, 41, 0),
         (40 * CELL + 1, 0, 81, 1),
         (300 * CELL, 0, 321, 3),
-        (9, 30 * MILLIS, 321, 3),
+        // Nothing waits at the last slot, so this one comes in a second exchange.
+        (9, 30 * MILLIS, 82, 1),
     ] {
         let mut flow = Flow::new(UP, 4, response);
         flow.rounds[0].think = think;
@@ -264,7 +265,7 @@ fn an_extension_doubles_the_slots_until_the_response_fits() {
 
 #[test]
 fn once_the_leak_budget_is_spent_responses_overrun_again() {
-    let world = extended(5, (1..=3).map(|n| Flow::new(n * UP, 4, 60 * CELL)).collect());
+    let world = extended(9, (1..=3).map(|n| Flow::new(n * UP, 4, 60 * CELL)).collect());
     assert_eq!(
         world.outcomes.iter().map(|outcome| outcome.result).collect::<Vec<_>>(),
         [Some(Ok(())), Some(Ok(())), OVERRUN]

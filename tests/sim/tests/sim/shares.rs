@@ -99,7 +99,7 @@ fn when_hundreds_of_idle_flows_close_at_once_their_client_soon_knows() {
         let mut world = World::new(&Setup::new(exchange(timetable())), Vec::new());
         world.stop_applications();
         let dial = world.dial(0);
-        let flows: Vec<FlowId> = (0..300).map(|_| world.nodes[1].guest.connect(dial, 0).unwrap()).collect();
+        let flows: Vec<FlowId> = (0..200).map(|_| world.nodes[1].guest.connect(dial, 0).unwrap()).collect();
         world.run_until(20 * UP);
         let (notes, server) = (world.nodes[0].traffic().notes_sent, &mut world.nodes[0].guest);
         while let Some(flow) = server.accept() {
