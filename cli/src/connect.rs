@@ -149,7 +149,11 @@ impl<'a> Dialer<'a> {
             (Client::attach(attachment, server, key, class)?, Some(uplink))
         } else {
             let config = args.load_config()?;
-            (Client::dial(server, key, class, &config).context("cannot start the shaper")?, None)
+            let client = Client::dial(server, key, class, &config).context("cannot start the shaper")?;
+            if config.settings.realtime {
+                crate::runtime::raise_priority();
+            }
+            (client, None)
         };
         let client = Arc::new(client.with_lease_grid(args.lease_grid.unwrap_or_default())?);
         Ok(Self { args, client, uplink, servers, logged_class: None })

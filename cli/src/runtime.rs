@@ -5,12 +5,27 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getpriority_process, getrlimit, setpriority_process, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
 
 /// How long a flow may take to end cleanly after SIGHUP, which `ssh` sends right after its last bytes.
 const HANGUP_GRACE: Duration = Duration::from_secs(3);
+
+/// The nice value of a thread that has deadlines. It gets nine times the share of an ordinary one.
+const GUEST_NICE: i32 = -10;
+
+/// Lets this thread run before ordinary ones, where that is permitted and the user has chosen no nice value. A guest that
+/// waits for a processor makes responses late.
+pub(crate) fn raise_priority() {
+    if getpriority_process(None) == Ok(0)
+        && let Err(error) = setpriority_process(None, GUEST_NICE)
+    {
+        tracing::debug!(
+            "no higher priority ({error}), so a busy machine makes more responses late: grant CAP_SYS_NICE"
+        );
+    }
+}
 
 /// Runs `connect --stdio`, for which being stopped by a signal is a failure. After SIGHUP it prints no error.
 pub(crate) fn run_stdio(work: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {

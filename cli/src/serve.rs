@@ -92,6 +92,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
     crate::output::print(&format!("listening on {endpoint}\n"))?;
 
+    if config.shaper.settings.realtime {
+        crate::runtime::raise_priority();
+    }
     let (http, is_recording) = (proxy.http(), recorder.is_some());
     let reloader = Reloader { files, listener: &listener, http, config, payload, shaper, is_recording };
     let mut reloading = pin!(reloader.run(hangups, reloads));

@@ -227,7 +227,7 @@ impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
         Baseline::decode(self.load_all(BASELINE))
     }
 
-    /// The shaper's time at its last heartbeat, from version 2. It is only good for the age of a [`Report`].
+    /// The shaper's time at its last epoch, at most a heartbeat ago, from version 2. It is only good for the age of a [`Report`].
     pub fn clock(&self) -> Nanos {
         self.load(CLOCK)
     }

@@ -33,8 +33,8 @@ impl Policy {
     pub const WORDS: usize = 8;
     /// The policy of a guest that gives none.
     pub const DEFAULT: Self = Self {
-        per_response: 250 * MICROS,
-        per_cell: 8 * MICROS,
+        per_response: 500 * MICROS,
+        per_cell: 16 * MICROS,
         keys_per_client: 1,
         flows: None,
         lanes: None,

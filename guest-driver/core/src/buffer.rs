@@ -1,6 +1,6 @@
 //! The caller's storage, and the ring buffers that are allocated from it.
 
-use core::ops::DerefMut;
+use core::ops::{DerefMut, RangeInclusive};
 
 use crate::Reason;
 
@@ -15,11 +15,40 @@ pub trait Storage {
 }
 
 /// The storage, and how much of it flows may still take.
-pub(crate) struct Budget<S> {
+pub(crate) struct Budget<S: Storage> {
     pub(crate) storage: S,
     /// The most that may be in use after the next buffer has grown. It depends on whose buffer that is.
     pub(crate) limit: u64,
     pub(crate) used: u64,
+    /// Large buffers that were given back since the last sweep. Clearing a new one costs as much as filling it.
+    spares: S::Table<Option<S::Table<u8>>>,
+}
+
+const SPARES: usize = 32;
+const SPARE_SIZES: RangeInclusive<usize> = 1 << 14..=1 << 20;
+
+impl<S: Storage> Budget<S> {
+    pub(crate) fn new(storage: S, limit: u64) -> Option<Self> {
+        Some(Self { spares: storage.table(SPARES)?, storage, limit, used: 0 })
+    }
+
+    /// A buffer of this length, whose bytes may be another flow's.
+    fn take(&mut self, len: usize) -> Option<S::Table<u8>> {
+        let spare = self.spares.iter_mut().find_map(|spare| spare.take_if(|spare| spare.len() == len));
+        spare.or_else(|| self.storage.table(len))
+    }
+
+    fn give_back(&mut self, buffer: Option<S::Table<u8>>) {
+        if let Some(buffer) = buffer.filter(|buffer| SPARE_SIZES.contains(&buffer.len()))
+            && let Some(place) = self.spares.iter_mut().find(|spare| spare.is_none())
+        {
+            *place = Some(buffer);
+        }
+    }
+
+    pub(crate) fn drop_spares(&mut self) {
+        self.spares.fill_with(|| None);
+    }
 }
 
 const MIN_CAPACITY: u64 = 512;
@@ -38,8 +67,30 @@ impl<S: Storage> Buffer<S> {
         self.0.as_ref().map_or(0, |bytes| bytes.len() as u64)
     }
 
-    /// Makes room for the offsets from `base` to `end`, keeping the bytes from `base` on. New room is zero.
+    /// Makes room for the offsets from `base` to `end`, keeping the bytes from `base` on. New room holds any bytes.
+    #[inline]
     pub(crate) fn reserve(&mut self, base: u64, end: u64, budget: &mut Budget<S>) -> Result<(), Reason> {
+        self.grow(base, end, budget, Budget::take)
+    }
+
+    /// Like [`reserve`](Self::reserve), but new room is zero.
+    pub(crate) fn reserve_zeroed(
+        &mut self,
+        base: u64,
+        end: u64,
+        budget: &mut Budget<S>,
+    ) -> Result<(), Reason> {
+        self.grow(base, end, budget, |budget, len| budget.storage.table(len))
+    }
+
+    #[inline]
+    fn grow(
+        &mut self,
+        base: u64,
+        end: u64,
+        budget: &mut Budget<S>,
+        allocate: impl FnOnce(&mut Budget<S>, usize) -> Option<S::Table<u8>>,
+    ) -> Result<(), Reason> {
         let (needed, old) = (end.saturating_sub(base), self.capacity());
         if needed <= old {
             return Ok(());
@@ -47,18 +98,19 @@ impl<S: Storage> Buffer<S> {
         let capacity = needed.checked_next_power_of_two().ok_or(Reason::NoMemory)?.max(MIN_CAPACITY);
         let used = budget.used.saturating_sub(old).saturating_add(capacity);
         let len = usize::try_from(capacity).ok().filter(|_| used <= budget.limit);
-        let mut grown = Self(Some(len.and_then(|len| budget.storage.table(len)).ok_or(Reason::NoMemory)?));
+        let mut grown = Self(Some(len.and_then(|len| allocate(budget, len)).ok_or(Reason::NoMemory)?));
         let (first, second) = self.slices_mut(base);
         grown.write(base, first);
         grown.write(base.wrapping_add(first.len() as u64), second);
-        (*self, budget.used) = (grown, used);
+        budget.give_back(core::mem::replace(self, grown).0);
+        budget.used = used;
         Ok(())
     }
 
     /// Gives the memory back.
     pub(crate) fn free(&mut self, budget: &mut Budget<S>) {
         budget.used = budget.used.saturating_sub(self.capacity());
-        self.0 = None;
+        budget.give_back(self.0.take());
     }
 
     pub(crate) fn write(&mut self, offset: u64, bytes: &[u8]) {

@@ -17,6 +17,8 @@ pub(crate) struct Client {
     pub(crate) memory: u64,
     /// For the responses that go on in another exchange.
     pub(crate) budget: LeakBudget,
+    /// When all of its new flows in steady tunnels would have had their turn, at the policy's pace.
+    pub(crate) accepted_until: Instant,
 }
 
 pub(crate) struct Clients<S: Storage>(Table<ClientIndex, Client, S>);

@@ -339,6 +339,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             }
         }
         let Self { shaper, dials, flows, cx, .. } = self;
+        flows.memory.budget.drop_spares();
         dials.sweep(shaper.end.is_drained() || !shaper.is_attached());
         let mut next = cx.tunnels.up.first(ALL);
         while let Some(index) = next {

@@ -233,7 +233,11 @@ impl<S: Storage> Receiver<S> {
 
     /// Marks a range as arrived, then advances `received` over the run of set bits that follows it, clearing them.
     fn mark(&mut self, mut start: u64, stop: u64, budget: &mut Budget<S>) -> Result<(), Reason> {
-        self.bitmap.reserve(self.received >> 3, (stop.max(self.furthest) >> 3).wrapping_add(1), budget)?;
+        self.bitmap.reserve_zeroed(
+            self.received >> 3,
+            (stop.max(self.furthest) >> 3).wrapping_add(1),
+            budget,
+        )?;
         while start < stop {
             let count = stop.wrapping_sub(start).min(8u64.wrapping_sub(start & 7));
             *self.bitmap.byte(start >> 3).ok_or(Reason::NoMemory)? |= bits(start, count);
@@ -267,7 +271,7 @@ mod tests {
     use crate::tests::Heap;
 
     fn receiver(limit: u64) -> (Receiver<Heap>, Budget<Heap>) {
-        (Receiver { granted: 1 << 20, ..Receiver::default() }, Budget { storage: Heap, limit, used: 0 })
+        (Receiver { granted: 1 << 20, ..Receiver::default() }, Budget::new(Heap, limit).unwrap())
     }
 
     proptest! {

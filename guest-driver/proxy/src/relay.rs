@@ -146,7 +146,10 @@ pub(crate) async fn copy<R: AsyncRead + Unpin>(
         if let Err(error) = send.await {
             return Err(CopyError::Sink(error, source));
         }
-        if len == buffer.len() && len < MAX_BUFFER {
+        if len == MAX_BUFFER {
+            // Otherwise one fast connection would copy megabytes while other responses became late.
+            tokio::task::yield_now().await;
+        } else if len == buffer.len() {
             buffer = vec![0; 4 * len];
         }
     }

@@ -54,7 +54,8 @@ impl NoticeLog {
             ),
             Notice::Overrun { class, kind: Overrun::Late { by } } => warn!(
                 "overrun in class `{class}`: the response was late by {:.1?}, so its flow was reset; raise \
-                 `delay`, slow the pace in [queue] if the server is busy, or set overrun = \"extend\"",
+                 `delay`, slow the pace in [queue] if the server is busy, or allow it with overrun = \"extend\" \
+                 and enough `leak_budget`",
                 Duration::from_nanos(by)
             ),
             Notice::LateIndicator { class } => warn!(

@@ -194,7 +194,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         for (_, tenant) in &mut self.tenants {
             tenant.publish(boundary, &self.deadlines, mask);
             mask.end_turn();
-            if tenant.port.is_crossing() && core::mem::take(&mut tenant.wake_guest) {
+            if tenant.port.is_crossing() && tenant.wakeups.take(boundary) {
                 self.wakeups.push(tenant.id);
             }
         }

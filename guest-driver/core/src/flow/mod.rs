@@ -123,6 +123,8 @@ pub(crate) struct Flow<S: Storage> {
     charged: u64,
     /// A server's new flow is kept from `accept` until its request has had its turn.
     awaits_turn: bool,
+    /// When that is, in a steady tunnel.
+    accept_at: Option<Instant>,
     continuation: Continuation,
     pub(crate) binding: Binding,
     pub(crate) exchange: ExchangeState,
@@ -146,7 +148,7 @@ pub(crate) struct Flow<S: Storage> {
     opened_at: Instant,
     /// When the last slot of its last exchange left.
     idle_since: Instant,
-    /// When to review it even if nothing changes.
+    /// When its wait for a first write, a close or a continuation ends.
     deadline: Option<Instant>,
     /// When it stops waiting for an exchange of an anchored class.
     call_deadline: Option<Instant>,
@@ -164,6 +166,7 @@ impl<S: Storage> Default for Flow<S> {
             client: ClientIndex::default(),
             charged: 0,
             awaits_turn: false,
+            accept_at: None,
             continuation: Continuation::default(),
             binding: Binding::None,
             exchange: ExchangeState::Idle,
@@ -218,6 +221,11 @@ impl<S: Storage> Flow<S> {
             ended,
             failed,
         }
+    }
+
+    /// When to review it even if nothing changes.
+    fn next_review(&self) -> Option<Instant> {
+        self.accept_at.or(self.deadline)
     }
 
     /// Whether its server has asked for another exchange.

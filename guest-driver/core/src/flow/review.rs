@@ -174,9 +174,10 @@ impl<S: Storage> FlowMut<'_, S> {
     /// Shows the application what it may see, and frees the buffers and the table entry when they are not needed.
     fn review_owner(&mut self) {
         let flow = &mut *self.flow;
+        flow.accept_at.take_if(|turn| *turn <= self.cx.clock.now);
         if !flow.rx_held {
             flow.rx.release();
-            if core::mem::take(&mut flow.awaits_turn) {
+            if flow.accept_at.is_none() && core::mem::take(&mut flow.awaits_turn) {
                 self.queues.unaccepted.push(ALL, flow.id.index);
             }
         }
@@ -199,7 +200,7 @@ impl<S: Storage> FlowMut<'_, S> {
         {
             self.queues.ready.push(ALL, flow.id.index);
         }
-        self.queues.timers.set(ALL, flow.id.index, flow.deadline.is_some());
+        self.queues.timers.set(ALL, flow.id.index, flow.next_review().is_some());
         if done {
             flow.owner = Owner::Free;
             self.cx.clients.update(flow.client, |client| client.flows = client.flows.wrapping_sub(1));

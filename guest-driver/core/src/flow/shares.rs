@@ -1,4 +1,4 @@
-//! Keeps each client's flows within its share of the buffer memory.
+//! Keeps each client's flows within its share of the buffer memory, and of the guest's time.
 //!
 //! A client that has used much of its share gets small windows, which slow its flows down. Only if that is not enough does
 //! a flow fail.
@@ -10,8 +10,14 @@ use crate::buffer::Budget;
 use crate::tunnel::INITIAL_CREDIT;
 use crate::{Context, Error, Reason, Storage};
 
+/// A client's steady flows may fill this many windows with bytes that wait for slots. Copying more would only hold up
+/// other clients.
+const EAGER_WINDOWS: u64 = 4;
+/// A client's new flows in steady tunnels that the application gets at once.
+const ACCEPT_BURST: u64 = 32;
+
 /// The buffers of all flows.
-pub(crate) struct Memory<S> {
+pub(crate) struct Memory<S: Storage> {
     pub(crate) budget: Budget<S>,
     pub(super) total: u64,
 }
@@ -32,6 +38,15 @@ impl<S: Storage> Memory<S> {
         &mut self.budget
     }
 
+    /// The bytes that a flow may buffer for sending. It is never less than its buffer already holds.
+    pub(super) fn send_window(&self, flow: &Flow<S>, cx: &Context<S>) -> u64 {
+        let capacity = flow.tx.buffer.capacity();
+        let is_backlogged = flow.tx.unsent() >= capacity >> 1
+            && cx.clients.get(flow.client).memory > flow.window.saturating_mul(EAGER_WINDOWS)
+            && flow.tunnel(&cx.tunnels).is_some_and(|tunnel| tunnel.is_steady());
+        if is_backlogged { INITIAL_CREDIT } else { self.window(flow, cx) }.max(capacity).min(flow.window)
+    }
+
     /// The bytes that a flow may buffer in each direction for now.
     pub(super) fn window(&self, flow: &Flow<S>, cx: &Context<S>) -> u64 {
         let is_tight = cx.clients.get(flow.client).memory.saturating_add(flow.window) > self.left(flow, cx);
@@ -41,6 +56,19 @@ impl<S: Storage> Memory<S> {
 }
 
 impl<S: Storage> FlowMut<'_, S> {
+    /// Holds a steady tunnel's new flow back if its client opens them faster than the policy's pace. The shaper's queue
+    /// cannot, since it does not see them.
+    pub(super) fn pace_accept(&mut self) {
+        let (now, pace) = (self.cx.clock.now, self.cx.config.policy().per_response);
+        let until = self.cx.clients.get(self.flow.client).accepted_until.max(now).plus(pace);
+        self.cx.clients.update(self.flow.client, |client| client.accepted_until = until);
+        let turn = until.minus(pace.saturating_mul(ACCEPT_BURST));
+        if now < turn {
+            self.queues.unaccepted.remove(self.flow.id.index);
+            (self.flow.awaits_turn, self.flow.accept_at) = (true, Some(turn));
+        }
+    }
+
     /// Resets a flow whose buffer could not grow.
     pub(super) fn on_no_memory(&mut self) {
         let is_share = self.memory.left(self.flow, self.cx) < self.memory.free();

@@ -59,7 +59,7 @@ impl<S: Storage> Flows<S> {
         let table = Table::new(&storage, capacity)?;
         table.indices().for_each(|index| queues.free.push(ALL, index));
         let window = u64::from(limits.window).clamp(INITIAL_CREDIT, 1 << 30);
-        let memory = Memory { budget: Budget { storage, limit: 0, used: 0 }, total: limits.memory };
+        let memory = Memory { budget: Budget::new(storage, 0)?, total: limits.memory };
         Some(Self { table, capacity, window, queues, memory })
     }
 
@@ -195,7 +195,7 @@ impl<S: Storage> Flows<S> {
         let mut next = self.queues.timers.first(ALL);
         while let Some(index) = next {
             next = self.queues.timers.after(index);
-            match self.get(index)?.deadline.ok_or(Skip::Bug)? {
+            match self.get(index)?.next_review().ok_or(Skip::Bug)? {
                 deadline if deadline > cx.clock.now => cx.clock.poll_by(deadline),
                 _ => drop(self.edit(index, cx)?),
             }
@@ -210,7 +210,7 @@ impl<S: Storage> Flows<S> {
         if let Some(error) = flow.visible_failure().or(flow.tx.closed.then_some(Error::Closed)) {
             return Err(error);
         }
-        let window = self.memory.window(flow, cx).max(flow.tx.buffer.capacity()).min(flow.window);
+        let window = self.memory.send_window(flow, cx);
         let budget = self.memory.budget_of(flow, cx);
         let len = flow.tx.write(bytes, window, budget);
         flow.tx_blocked = len == 0 && !bytes.is_empty();

@@ -48,6 +48,9 @@ impl<S: Storage> FlowMut<'_, S> {
     /// Puts a server's new flow into its tunnel, and queues it for `accept`.
     pub(crate) fn bind_inward(mut self, tunnel: TunnelIndex, number: u32) -> Outcome<Self> {
         self.queues.unaccepted.push(ALL, self.flow.id.index);
+        if self.cx.tunnels.get(tunnel).is_some_and(|tunnel| tunnel.is_steady()) {
+            self.pace_accept();
+        }
         self.bind(tunnel, number).map(|()| self)
     }
 

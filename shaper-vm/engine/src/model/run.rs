@@ -208,6 +208,7 @@ impl Run {
             packets.push(*planned);
         }
         tenant.publish(now, &Deadlines::default(), Mask::NONE);
+        tenant.wakeups.take(now);
 
         let (planner, named) = (&tenant.planner, self.guest.memory.named);
         let wire = Wire { packets, next_due: tenant.next_due().0, traffic: planner.traffic };

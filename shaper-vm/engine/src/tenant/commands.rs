@@ -26,7 +26,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.planner.guest = GuestAbilities { expires_requests: is_new, sheds_lanes };
             self.draft = Directory::default();
             self.hang_up_all(now);
-            self.wake_guest = true;
+            self.wakeups.urgent();
         }
         self.port.announce_existing(PublicState { planner: &self.planner, directory: &self.directory });
         for _ in 0..COMMANDS_PER_EPOCH {
@@ -38,7 +38,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             if let Err(fault) = self.handle_command(command, now) {
                 self.port.end.cut_off(fault);
             }
-            self.wake_guest = true;
+            self.wakeups.urgent();
         }
     }
 

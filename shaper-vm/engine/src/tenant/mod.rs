@@ -1,18 +1,20 @@
 //! One tenant: its handshakes, its planner and its port, and the steps that join them.
 
 mod commands;
+mod wakeups;
 
 use alloc::sync::{Arc, Weak};
 use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusal, Report, ShaperEnd};
+use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusal, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
     Admission, Credit, DialId, Form, Instant, LaneId, Notice, Planned, Planner, PublicDirectory, Refused,
     Settings, TunnelId,
 };
 
+use self::wakeups::Wakeups;
 use crate::deadlines::Deadlines;
 use crate::directory::Directory;
 use crate::handshake::{EntryId, HandshakeEvent, Handshakes, TaskResult};
@@ -39,8 +41,7 @@ pub(crate) struct Tenant<M> {
     pub(crate) planner: Planner,
     pub(crate) port: Port<M>,
     next_heartbeat: Instant,
-    /// Whether a public event has happened since the guest was last woken.
-    pub(crate) wake_guest: bool,
+    pub(crate) wakeups: Wakeups,
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
@@ -61,12 +62,13 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             planner: Planner::new(settings, limits.planner_limits()),
             port: Port::new(end, config.guest_delay, limits.interval),
             next_heartbeat: Instant(0),
-            wake_guest: false,
+            wakeups: Wakeups::new(if limits.interval.is_some() { 0 } else { guest_delay / 4 }),
         }
     }
 
     pub(crate) fn next_due(&self) -> Instant {
-        let poll = self.port.next_due().unwrap_or(self.next_heartbeat);
+        let wakeup = self.wakeups.next_due().unwrap_or(self.next_heartbeat);
+        let poll = self.port.next_due().unwrap_or(wakeup.min(self.next_heartbeat));
         self.planner.next_due().into_iter().chain(self.handshakes.next_due()).fold(poll, Instant::min)
     }
 
@@ -88,9 +90,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             }
             Some(&kind::WELCOME) => self.handshakes.on_welcome(packet),
             _ => {
-                let authentic = self.receive_sealed(from, packet, stamp, mask);
-                self.wake_guest |= authentic;
-                return authentic;
+                return self.receive_sealed(from, packet, stamp, mask);
             }
         }
         false
@@ -126,6 +126,11 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 self.planner.on_credit(tunnel, credit, stamp);
             }
             self.planner.on_note(tunnel, header.number, &note.ack, note.remark, from, stamp);
+        }
+        // Only a steady class or an immediate release shows an application each packet as it comes.
+        match self.planner.tunnel(tunnel).map(|tunnel| tunnel.terms.class.schedule) {
+            Some(Schedule::Exchange(class)) if class.release == Release::End => self.wakeups.progress(),
+            _ => self.wakeups.urgent(),
         }
         let challenge = || self.handshakes.session(tunnel).expect(HAS_SESSION).next_challenge();
         self.planner.on_packet(tunnel, from, stamp, challenge);
@@ -220,7 +225,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         self.planner.traffic.bytes_sent += (handshakes * HANDSHAKE_SIZE) as u64;
         let guest = MaskedPort(&self.port, mask);
         let planned = self.planner.plan(now, quota - handshakes, &guest, |p| batch.push_planned(id, p));
-        self.wake_guest |= planned > 0;
+        if planned > 0 {
+            self.wakeups.progress();
+        }
         handshakes + planned
     }
 
@@ -283,11 +290,14 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             for (limit, Refused { count, peer, key }) in self.planner.take_refusals() {
                 let key = key.and_then(|key| self.directory.key_number(key)).unwrap_or(u32::MAX);
                 self.port.end.report(&Report::Refused(limit, Refusal { count, peer, key }));
-                self.wake_guest = true;
+                self.wakeups.urgent();
             }
         }
         // Whether there is a payload to publish is a secret, but there can be one only after a public event.
-        (if self.wake_guest { mask } else { Mask::NONE }).hide(mask::WORDS, || self.port.end.publish());
+        (if self.wakeups.is_pending() { mask } else { Mask::NONE }).hide(mask::WORDS, || {
+            self.port.end.set_clock(now.0);
+            self.port.end.publish();
+        });
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + HEARTBEAT_PERIOD;
             let (mut ledger, mut baseline) = (self.planner.ledger(), deadlines.baseline());
@@ -296,7 +306,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             baseline.absence_bits += self.planner.absence_bits();
             mask.hide(4 * mask::WORDS, || {
                 self.port.end.set_baseline(baseline);
-                self.port.end.set_clock(now.0);
                 self.port.end.beat(self.planner.traffic, &ledger);
             });
         }
@@ -315,14 +324,18 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                     self.port.end.send(&Event::DialFailed { dial, error })
                 }
             }
-            self.wake_guest = true;
+            self.wakeups.urgent();
         }
         while let Some(notice) = self.planner.poll_notice() {
             if let Notice::TunnelDown { tunnel, role, .. } = notice {
                 self.handshakes.on_tunnel_down(tunnel, role, now);
             }
             self.port.notify(notice, PublicState { planner: &self.planner, directory: &self.directory });
-            self.wake_guest = true;
+            if matches!(notice, Notice::Settled { .. }) {
+                self.wakeups.progress()
+            } else {
+                self.wakeups.urgent()
+            }
         }
     }
 }

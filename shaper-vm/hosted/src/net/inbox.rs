@@ -10,7 +10,7 @@ use super::sys::Receiver;
 use crate::clock::ClockPair;
 
 /// Messages in one call.
-const MESSAGES: usize = 32;
+const MESSAGES: usize = 16;
 
 /// The most datagrams that receive offload joins into one message (`UDP_GRO_CNT_MAX`).
 const LONGEST_RUN: usize = 64;

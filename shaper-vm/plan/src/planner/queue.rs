@@ -95,6 +95,9 @@ impl Planner {
         // A real server interleaves its work, so this response may be done only after all that are in progress. Other
         // clients' work counts for no more than half of its schedule, so that they cannot double its latency.
         let ahead = self.queue.work.min(self.clients[id].work + class.delay + length(class) / 2);
+        // Requests that wait show that the server is busy with their connections, before much is in progress.
+        let waiting = (self.clients[id].waiting.len() + self.queue.rotation.len()) as Nanos;
+        let ahead = ahead.max((waiting * work).min(class.delay + length(class) / 2));
         self.queue.busy_until = self.queue.busy_until.max(now) + work;
         self.queue.work += work;
         self.clients[id].work += work;

@@ -66,7 +66,7 @@ fn default_class(length: Length) -> &'static str {
     match length {
         Length::Full => "[class.default]\ndelay = '20ms'\nspacing = '200us'\ncells = 400\n",
         Length::Short => {
-            "[queue]\nper_cell = '25us'\n\
+            "[queue]\nper_cell = '40us'\n\
              [class.default]\ndelay = '300ms'\nspacing = '200us'\ncells = 400\nrequest_delay = '20ms'\n"
         }
     }
@@ -103,6 +103,13 @@ impl<'a> Server<'a> {
     fn connect(&self, client: usize, class: &str) -> Result<Endpoint> {
         let mut command = self.pacer.connect(self.serve.address, &self.keys[client]);
         self.pacer.dial(self.scratch, command.args(["--class", class]))
+    }
+
+    /// A client that gets no priority, since a real one would not take the server's processors.
+    fn connect_greedy(&self, client: usize, class: &str) -> Result<Endpoint> {
+        let config = self.scratch.write("greedy.toml", "[shaper]\nrealtime = false\nepoch = '2ms'\n")?;
+        let mut command = self.pacer.connect(self.serve.address, &self.keys[client]);
+        self.pacer.dial(self.scratch, command.args(["--class", class, "--config"]).arg(config))
     }
 }
 

@@ -78,16 +78,15 @@ fn idle_connections(
     length: Length,
     measure: &dyn Fn() -> Result<Tally>,
 ) -> Result<Tally> {
-    let client = server.connect(1, "tiny")?;
+    let client = server.connect_greedy(1, "tiny")?;
     let _streams = open(server, &client, if length == Length::Full { 4096 } else { 400 }, 0)?;
     measure()
 }
 
 /// Endless downloads that nobody reads.
 fn downloads(server: &Server<'_>, length: Length, measure: &dyn Fn() -> Result<Tally>) -> Result<Tally> {
-    let client = server.connect(1, "bulk")?;
+    let client = server.connect_greedy(1, "bulk")?;
     let _streams = open(server, &client, if length == Length::Full { 400 } else { 150 }, usize::MAX)?;
-    wait_until("the buffers to fill", || Ok(server.serve.count("/counters/memory")? > 200 << 20))?;
     measure()
 }
 
@@ -104,7 +103,7 @@ fn flood(
     let load =
         Load { connections, size: 400_000, warm_up: Duration::ZERO, until: Duration::from_secs(seconds) };
     let clients =
-        (1..=clients).map(|client| server.connect(client, "default")).collect::<Result<Vec<_>>>()?;
+        (1..=clients).map(|client| server.connect_greedy(client, "default")).collect::<Result<Vec<_>>>()?;
     thread::scope(|scope| {
         let floods: Vec<_> =
             clients.iter().map(|&Endpoint { address, .. }| scope.spawn(move || load.run(address))).collect();

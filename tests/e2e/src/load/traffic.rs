@@ -50,6 +50,8 @@ impl Backend {
         let (runtime, (stop, stopped)) = (runtime()?, oneshot::channel());
         let socket = TcpSocket::new_v4()?;
         socket.set_nodelay(true)?;
+        // Otherwise hundreds of downloads would keep this thread busy filling the kernel's buffers.
+        socket.set_send_buffer_size(128 << 10)?;
         socket.bind(ANY_PORT)?;
         let listener: TcpListener = runtime.block_on(async { socket.listen(4096)?.into_std() })?;
         let address = listener.local_addr()?;

@@ -66,7 +66,7 @@ fn a_guest_that_was_stopped_says_how_late_it_really_was() {
         if let Notice::Overrun { kind: Overrun::Late { by }, .. } = *notice { Some(by) } else { None }
     };
     let by = world.nodes[0].notices.iter().find_map(late).unwrap();
-    // The shaper's clock in the region is up to 50 ms old.
+    // An idle shaper's clock in the region is up to 50 ms old.
     assert!((750 * MILLIS..=804 * MILLIS).contains(&by), "{by}");
 }
 

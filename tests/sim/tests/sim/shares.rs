@@ -118,3 +118,14 @@ fn when_hundreds_of_idle_flows_close_at_once_their_client_soon_knows() {
         assert_eq!([0, 1].map(|node| world.nodes[node].guest.counters().open_flows), [0, 0]);
     }
 }
+
+#[test]
+fn a_burst_of_steady_flows_reaches_the_application_at_the_pace() {
+    let mut setup = Setup::new(steady(MILLIS, MILLIS, None));
+    setup.policy.per_response = 10 * MILLIS;
+    let mut world = World::new(&setup, vec![Flow::new(UP, 4, 9); 100]);
+    world.run_until(UP + 200 * MILLIS);
+    let accepted = world.nodes[0].guest.counters().bytes_read / 4;
+    assert!((48..=52).contains(&accepted), "{accepted}");
+    succeed(&mut world);
+}

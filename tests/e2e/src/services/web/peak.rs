@@ -15,7 +15,7 @@ use pacer_rig::tcp::{ANY_PORT, Server};
 use super::wrk::Load;
 use super::{Hosts, Site, VARIANTS, Variant, pages};
 
-const CONNECTIONS: [u32; 4] = [4, 16, 64, 128];
+const CONNECTIONS: [u32; 3] = [4, 16, 64];
 /// The processor time of a page in the second experiment.
 const WORK: Duration = Duration::from_millis(2);
 
@@ -49,7 +49,7 @@ pub(crate) fn run(pacer: &Pacer) -> Result<()> {
             let plain = peak_of(against).map_or(f64::NAN, |peak| peak.per_second);
             let mut best = peak_of(Variant::Shaped).map_or(0.0, |peak| peak.per_second);
             // Paces from the target's rate downwards, until one is kept up with.
-            for share in [1.25, 1.0, 0.8, 0.6] {
+            for share in [1.1, 0.9, 0.75, 0.6] {
                 let micros = 1e6 / (plain * target * share) / 1.15;
                 let cell = micros / 2.0 / f64::from(site.mean_cells());
                 let queue = format!(
@@ -97,9 +97,12 @@ fn with_hosts<T>(site: &Site, work: Duration, measure: impl FnOnce(&Hosts) -> Re
 /// Raises the load, and returns the peak.
 fn sweep(hosts: &Hosts, variant: Variant, name: &str) -> Result<Option<Load>> {
     hosts.load(variant, 4, 1)?;
-    let seconds = if variant == Variant::Shaped { 4 } else { 2 };
-    let loads =
-        CONNECTIONS.iter().map(|&count| hosts.load(variant, count, seconds)).collect::<Result<Vec<_>>>()?;
+    // Through Pacer each TLS handshake takes the largest class, and a run must outlast those.
+    let seconds = |count| if variant == Variant::Shaped { 2 + count / 8 } else { 2 };
+    let loads = CONNECTIONS
+        .iter()
+        .map(|&count| hosts.load(variant, count, seconds(count)))
+        .collect::<Result<Vec<_>>>()?;
     let steps: Vec<_> =
         loads.iter().map(|load| format!("{:.0} ({})", load.per_second, load.failed)).collect();
     println!("     {name:<22} {}", steps.join(", "));
