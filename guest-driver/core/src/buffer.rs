@@ -26,6 +26,7 @@ pub(crate) struct Budget<S: Storage> {
 
 const SPARES: usize = 32;
 const SPARE_SIZES: RangeInclusive<usize> = 1 << 14..=1 << 20;
+const MAX_SPARE_BYTES: u64 = (SPARES * *SPARE_SIZES.end()) as u64;
 
 impl<S: Storage> Budget<S> {
     pub(crate) fn new(storage: S, limit: u64) -> Option<Self> {
@@ -38,8 +39,11 @@ impl<S: Storage> Budget<S> {
         spare.or_else(|| self.storage.table(len))
     }
 
+    /// Follows each change of `used`. Spares count against the limit, so none is kept where it is near.
     fn give_back(&mut self, buffer: Option<S::Table<u8>>) {
-        if let Some(buffer) = buffer.filter(|buffer| SPARE_SIZES.contains(&buffer.len()))
+        if self.limit.saturating_sub(self.used) < MAX_SPARE_BYTES {
+            self.drop_spares();
+        } else if let Some(buffer) = buffer.filter(|buffer| SPARE_SIZES.contains(&buffer.len()))
             && let Some(place) = self.spares.iter_mut().find(|spare| spare.is_none())
         {
             *place = Some(buffer);
@@ -102,8 +106,8 @@ impl<S: Storage> Buffer<S> {
         let (first, second) = self.slices_mut(base);
         grown.write(base, first);
         grown.write(base.wrapping_add(first.len() as u64), second);
-        budget.give_back(core::mem::replace(self, grown).0);
         budget.used = used;
+        budget.give_back(core::mem::replace(self, grown).0);
         Ok(())
     }
 

@@ -273,7 +273,8 @@ fn a_prediction_that_can_outgrow_a_class_is_refused_or_warned_of() {
             "error: give --hold-limit 70ms, or lengthen `delay`",
         ),
         (&beside_steady, true, "--hold 100ms", "give --hold-limit 200ms, or lengthen `delay`"),
-        (&extending, true, "--hold 100ms", ""),
+        (&extending, true, "--hold 100ms", "give --hold-limit 200ms, or lengthen `delay`"),
+        (&extending.replace("= 9", "= 9000"), true, "--hold 100ms", ""),
     ] {
         let said = match hold_in(line, &Config::parse(classes, "classes").unwrap().classes, is_http) {
             Ok(hold) => hold.warnings().iter().map(|warning| warning.fix.as_str()).collect(),

@@ -155,7 +155,8 @@ impl Tunnel {
         }
     }
 
-    pub(crate) fn is_client(&self) -> bool {
+    /// Whether this end dialled it.
+    pub fn is_client(&self) -> bool {
         matches!(self.role, Role::Client { .. })
     }
 

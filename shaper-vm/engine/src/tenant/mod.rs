@@ -127,10 +127,15 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             }
             self.planner.on_note(tunnel, header.number, &note.ack, note.remark, from, stamp);
         }
-        // Only a steady class or an immediate release shows an application each packet as it comes.
-        match self.planner.tunnel(tunnel).map(|tunnel| tunnel.terms.class.schedule) {
-            Some(Schedule::Exchange(class)) if class.release == Release::End => self.wakeups.progress(),
-            _ => self.wakeups.urgent(),
+        // A client's application sees nothing of a held response until its end.
+        let is_routine = self.planner.tunnel(tunnel).is_some_and(|tunnel| match tunnel.terms.class.schedule {
+            Schedule::Exchange(class) if class.release == Release::End => !header.is_cell || tunnel.is_client(),
+            _ => false,
+        });
+        if is_routine {
+            self.wakeups.progress()
+        } else {
+            self.wakeups.urgent()
         }
         let challenge = || self.handshakes.session(tunnel).expect(HAS_SESSION).next_challenge();
         self.planner.on_packet(tunnel, from, stamp, challenge);
