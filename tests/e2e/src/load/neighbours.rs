@@ -44,6 +44,9 @@ pub(super) fn run(pacer: &Pacer, length: Length) -> Result<()> {
                 memory.set(resident_mb(server.serve.process.id())?);
                 tally
             })?;
+            if tally.failed > 0 {
+                println!("{}", server.serve.process.log()?);
+            }
             let mut refusals = server.serve.status("/refusals")?.as_object().cloned().unwrap_or_default();
             refusals.retain(|_, count| count != 0);
             Ok((tally, memory.get(), serde_json::Value::from(refusals)))

@@ -49,7 +49,7 @@ pub(crate) fn run(pacer: &Pacer) -> Result<()> {
             let plain = peak_of(against).map_or(f64::NAN, |peak| peak.per_second);
             let mut best = peak_of(Variant::Shaped).map_or(0.0, |peak| peak.per_second);
             // Paces from the target's rate downwards, until one is kept up with.
-            for share in [1.1, 0.9, 0.75, 0.6] {
+            for share in [1.1, 1.0, 0.9, 0.75, 0.6] {
                 let micros = 1e6 / (plain * target * share) / 1.15;
                 let cell = micros / 2.0 / f64::from(site.mean_cells());
                 let queue = format!(
