@@ -3,6 +3,7 @@
 mod calibrate;
 mod connect;
 mod describe;
+mod dialer;
 mod doctor;
 mod init;
 mod keys;
@@ -67,7 +68,7 @@ enum Command {
     Connect(connect::Args),
     /// Show the traffic, counters and leak ledger of running `serve` and `connect` processes
     Status(status::Args),
-    /// Have running servers read their keys, classes, map and certificate again, without dropping flows
+    /// Have running servers read their keys, classes, map and certificate again and look up their back ends, without dropping flows
     Reload(status::ReloadArgs),
     /// Check the configuration, reachability, the path MTU and the back end's exposure, or a provider's host
     Doctor(doctor::Args),

@@ -9,3 +9,8 @@ pub(crate) fn print(text: &str) -> anyhow::Result<()> {
         _ => Ok(()),
     }
 }
+
+/// Says where a service listens, in one write, with a line for each place.
+pub(crate) fn listening_on(places: &[impl std::fmt::Display]) -> anyhow::Result<()> {
+    print(&places.iter().map(|place| format!("listening on {place}\n")).collect::<String>())
+}

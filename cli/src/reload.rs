@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use pacer_config::text::read_text;
 use pacer_engine::Config as EngineConfig;
-use pacer_proxy::Http;
+use pacer_proxy::{Http, ServerProxy};
 use pacer_user::{Class, Config, Key, Listener, Name, Policy, ShaperConfig};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc::Receiver;
@@ -62,7 +62,7 @@ pub(crate) fn log_classes(
 pub(crate) struct Reloader<'a> {
     pub files: Arc<Files>,
     pub listener: &'a Listener,
-    pub http: Option<&'a Http>,
+    pub proxy: &'a ServerProxy,
     /// The classes in force, and the `[shaper]` table as it was at the start.
     pub config: Config,
     pub payload: usize,
@@ -103,11 +103,12 @@ impl Reloader<'_> {
         let applied = self.listener.reconfigure_with(&classes, &keys, policy).await;
         applied.with_context(|| format!("cannot serve {file}"))?;
         self.listener.name_keys(names)?;
-        if let Some((current, next)) = self.http.zip(http) {
+        if let Some((current, next)) = self.proxy.http().zip(http) {
             current.replace(next);
         }
         log_classes(&classes, &self.config.classes, self.payload, self.shaper.as_ref());
         self.config.classes = classes;
+        self.proxy.refresh_names().await;
         Ok(self.summary(keys::client_count(&keys), &shaper))
     }
 

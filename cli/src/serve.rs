@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
 use tracing::warn;
 
+use crate::output::listening_on;
 use crate::proxy_args::{HoldArgs, HttpArgs};
 use crate::record::Recorder;
 use crate::reload::{self, Contents, Files, Reloader};
@@ -20,9 +21,9 @@ use crate::uplink::{Source, Uplink};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// The UDP address on which to accept tunnels; port 0 picks a free one
+    /// The UDP address on which to accept tunnels; port 0 picks a free one; repeat it for more
     #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["shaper", "device"])]
-    pub listen: Option<Address>,
+    pub listen: Vec<Address>,
     /// In place of --listen, this tenant's socket at a provider's shaper
     #[arg(long, value_name = "SOCKET", conflicts_with = "listen")]
     shaper: Option<PathBuf>,
@@ -59,24 +60,20 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let Contents { config, policy, keys, names, http } = files.read()?;
     ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
     let hold = args.hold.build(&config.classes, files.http.is_http())?;
-    let allowed = AllowList::new(&args.allow).await?;
-    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await?);
+    let allowed = AllowList::new(&args.allow)?;
+    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await);
     let (reload_sender, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
 
-    if args.listen.is_none() && config.shaper != ShaperConfig::server() {
+    if args.listen.is_empty() && config.shaper != ShaperConfig::server() {
         warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
     }
-    let shaper = args.listen.is_some().then_some(config.shaper.settings.engine);
-    let (mut uplink, listener) = match (&args.device, args.listen, args.shaper) {
-        (Some(device), ..) => (None, Listener::device_with(device, &config.classes, &keys, policy).await),
-        (None, listen, socket) => {
-            let source = match listen {
-                Some(listen) => {
-                    Source::Child { listen: listen.resolve().await?[0], config: config.shaper.clone() }
-                }
-                None => Source::Provider(socket.context("give --listen, --shaper or --device")?),
-            };
+    let shaper = (!args.listen.is_empty()).then_some(config.shaper.settings.engine);
+    let (mut uplink, listener) = match (&args.device, args.shaper) {
+        (Some(device), _) => (None, Listener::device_with(device, &config.classes, &keys, policy).await),
+        (None, socket) => {
+            let listen = Address::resolve_local(&args.listen).await?;
+            let source = socket.map_or(Source::Child { listen, config: config.shaper.clone() }, Source::Provider);
             let (uplink, attachment) = Uplink::open(source).await?;
             (Some(uplink), Listener::attach_with(attachment, &config.classes, &keys, policy).await)
         }
@@ -90,13 +87,16 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     reload::log_classes(&config.classes, &[], payload, shaper.as_ref());
     let endpoint =
         args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
-    crate::output::print(&format!("listening on {endpoint}\n"))?;
+    match &uplink {
+        Some(uplink) => listening_on(uplink.addresses()),
+        None => listening_on(&[&endpoint]),
+    }?;
 
     if config.shaper.settings.realtime {
         crate::runtime::raise_priority();
     }
-    let (http, is_recording) = (proxy.http(), recorder.is_some());
-    let reloader = Reloader { files, listener: &listener, http, config, payload, shaper, is_recording };
+    let is_recording = recorder.is_some();
+    let reloader = Reloader { files, listener: &listener, proxy: &proxy, config, payload, shaper, is_recording };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
     loop {

@@ -18,7 +18,7 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// Where to get a shaper.
 #[derive(Clone)]
 pub(crate) enum Source {
-    Child { listen: SocketAddr, config: ShaperConfig },
+    Child { listen: Vec<SocketAddr>, config: ShaperConfig },
     Provider(PathBuf),
 }
 
@@ -40,7 +40,9 @@ impl Uplink {
         let (state, attachment) = source.attach().await?;
         // Later children take the port that the first was given.
         if let Source::Child { listen, .. } = &mut source {
-            *listen = attachment.address;
+            for address in listen.iter_mut().filter(|address| address.port() == 0) {
+                address.set_port(attachment.address.port());
+            }
         }
         Ok((Self { source, address: attachment.address, state }, attachment))
     }
@@ -68,6 +70,14 @@ impl Uplink {
         Ok(Attachment::vacant(self.address)?)
     }
 
+    /// The UDP addresses that clients can dial.
+    pub(crate) fn addresses(&self) -> &[SocketAddr] {
+        match &self.source {
+            Source::Child { listen, .. } => listen,
+            Source::Provider(_) => std::slice::from_ref(&self.address),
+        }
+    }
+
     /// The child's process id and status. A provider's shaper tells its tenants neither.
     pub(crate) fn child_status(&self) -> (Option<u32>, impl Future<Output = Option<Status>> + use<>) {
         let child = if let State::Child(child) = &self.state { Some(child) } else { None };
@@ -81,7 +91,7 @@ impl Source {
         match self {
             Self::Child { listen, config } => {
                 let child = ShaperProcess::spawn(&config.settings).await?;
-                let attachment = child.add(0, *listen, config.tenant()).await?;
+                let attachment = child.add_at(0, listen.clone(), config.tenant()).await?;
                 Ok((State::Child(child), attachment))
             }
             Self::Provider(socket) => {

@@ -1,4 +1,4 @@
-//! A classes file: `[class.NAME]` tables, and the tables `[queue]`, `[client]` and `[shaper]`.
+//! A classes file: `[class.NAME]` tables, and the tables `[queue]`, `[client]`, `[path]` and `[shaper]`.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ pub fn load_classes(path: impl AsRef<Path>) -> Result<Vec<Class>> {
     require_class(source, parse(source, |_| Ok(()))?.0)
 }
 
-/// Reads the tables `[queue]` and `[client]` of a classes file.
+/// Reads the tables `[queue]`, `[client]` and `[path]` of a classes file.
 pub fn load_policy(path: impl AsRef<Path>) -> Result<Policy> {
     let source = Source { path: path.as_ref(), text: &read_text(path.as_ref())? };
     Ok(parse(source, |_| Ok(()))?.1)
@@ -34,7 +34,7 @@ pub(crate) fn parse(
         top.take("shaper", read_shaper)?;
         let groups = top.take_all("class");
         let policy = policy::parse(&mut top)?;
-        top.finish("outside [class.NAME], [queue], [client] and [shaper]")?;
+        top.finish("outside [class.NAME], [queue], [client], [path] and [shaper]")?;
 
         let mut classes: Vec<Class> = Vec::new();
         for group in groups {

@@ -1,11 +1,11 @@
-//! The `[queue]` and `[client]` tables.
+//! The `[queue]`, `[client]` and `[path]` tables.
 
-use pacer_abi::{Nanos, Policy};
+use pacer_abi::{Congestion, Nanos, Policy};
 
 use crate::table::{Entry, Result, Table};
 use crate::units::{self, format_duration};
 
-/// Takes both tables out of a classes file.
+/// Takes these tables out of a classes file.
 pub(crate) fn parse(top: &mut Table<'_>) -> Result<Policy> {
     let mut policy = Policy::DEFAULT;
     top.take("queue", |entry| {
@@ -27,6 +27,17 @@ pub(crate) fn parse(top: &mut Table<'_>) -> Result<Policy> {
             })
         })?;
         table.finish("in [client]")
+    })?;
+    top.take("path", |entry| {
+        let mut table = entry.table("[path]")?;
+        table.set("congestion", &mut policy.congestion, |entry| {
+            entry.text(r#""bbr" or "cubic""#, |text| match text.to_lowercase().as_str() {
+                "bbr" => Some(Congestion::Bbr),
+                "cubic" => Some(Congestion::Cubic),
+                _ => None,
+            })
+        })?;
+        table.finish("in [path]")
     })?;
     Ok(policy)
 }

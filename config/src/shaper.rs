@@ -33,7 +33,7 @@ impl Config {
         Ok(Self::parse_with_policy(text, path)?.0)
     }
 
-    /// Like [`parse`](Self::parse), and also returns what the tables `[queue]` and `[client]` say.
+    /// Like [`parse`](Self::parse), and also returns what the tables `[queue]`, `[client]` and `[path]` say.
     pub fn parse_with_policy(text: &str, path: impl AsRef<Path>) -> Result<(Self, Policy)> {
         let (source, mut shaper) = (Source { path: path.as_ref(), text }, ShaperConfig::server());
         let (classes, policy) = classes_file::parse(source, |entry| shaper.read(entry))?;

@@ -88,7 +88,7 @@ struct pacer_policy {
 	__u64 lanes;
 	__u64 tunnels;
 	__u64 memory;
-	__u64 reserved;
+	__u64 congestion;	/* 0 for BBR, 1 for CUBIC */
 };
 
 struct pacer_dial {

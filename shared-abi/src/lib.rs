@@ -47,7 +47,7 @@ pub use guest::{Attachment, GuestEnd, Incoming, Progress, Received, Trouble};
 pub use layout::{Geometry, GeometryError, MEMO_BYTES};
 pub use ledger::{Baseline, Entry, Leak, LeakBudget, Ledger, Traffic, absence_bits, code_bits};
 pub use message::{Command, DialError, Ending, Event, Rejection, TunnelUp};
-pub use policy::{Limit, Policy, Refusal, Refusals, share_left};
+pub use policy::{Congestion, Limit, Policy, Refusal, Refusals, share_left};
 pub use report::Report;
 pub use shaper::{Fault, Offer, ShaperEnd, Undelivered};
 

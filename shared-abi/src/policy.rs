@@ -6,7 +6,16 @@ use crate::message::{address, address_words, take};
 use crate::word::concat;
 use crate::{MICROS, MILLIS, Nanos, SECONDS};
 
-/// The pace of a tenant's queue of responses, and each client's shares. All of it is public.
+crate::coded! {
+    /// How a tunnel shares its path.
+    #[non_exhaustive]
+    Congestion {
+        Bbr = 0 => "BBR, which follows the rate that the path delivers",
+        Cubic = 1 => "CUBIC, which takes every loss for congestion",
+    }
+}
+
+/// The pace of a tenant's queue of responses, each client's shares, and congestion control. All of it is public.
 ///
 /// A share that is `None` is dynamic: see [`share_left`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +35,8 @@ pub struct Policy {
     pub tunnels: Option<u32>,
     /// The bytes that its flows may buffer.
     pub memory: Option<u64>,
+    /// That of the tunnels which start from now on.
+    pub congestion: Congestion,
 }
 
 impl Policy {
@@ -40,6 +51,7 @@ impl Policy {
         lanes: None,
         tunnels: None,
         memory: None,
+        congestion: Congestion::Bbr,
     };
     /// The limit of [`per_response`](Self::per_response).
     pub const MAX_PER_RESPONSE: Nanos = 60 * SECONDS;
@@ -54,19 +66,20 @@ impl Policy {
             && self.memory != Some(0)
     }
 
-    /// Its fields in order, with 0 for `None`. The last word is reserved.
+    /// Its fields in order, with 0 for `None`.
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let [flows, lanes, tunnels] = [self.flows, self.lanes, self.tunnels].map(|n| n.unwrap_or(0).into());
         let (keys, memory) = (self.keys_per_client.into(), self.memory.unwrap_or(0));
-        [self.per_response, self.per_cell, keys, flows, lanes, tunnels, memory, 0]
+        [self.per_response, self.per_cell, keys, flows, lanes, tunnels, memory, self.congestion as u64]
     }
 
     /// The valid policy that encodes to exactly these words, if there is one.
     pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
-        let [per_response, per_cell, keys, flows, lanes, tunnels, memory, _] = words;
+        let [per_response, per_cell, keys, flows, lanes, tunnels, memory, congestion] = words;
+        let congestion = Congestion::from_code(congestion)?;
         let [flows, lanes, tunnels] = [flows, lanes, tunnels].map(|n| n.try_into().ok().filter(|&n| n > 0));
         let (keys_per_client, memory) = (keys.try_into().ok()?, Some(memory).filter(|&bytes| bytes > 0));
-        let policy = Self { per_response, per_cell, keys_per_client, flows, lanes, tunnels, memory };
+        let policy = Self { per_response, per_cell, keys_per_client, flows, lanes, tunnels, memory, congestion };
         (policy.is_valid() && policy.encode() == words).then_some(policy)
     }
 }

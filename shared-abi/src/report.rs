@@ -41,6 +41,20 @@ pub enum Report {
     },
     /// Clients were refused since the last such report.
     Refused(Limit, Refusal),
+    /// A tunnel's peer has missed three heartbeats, or has been heard again. The tunnel is kept meanwhile.
+    Silence {
+        /// The tunnel.
+        tunnel: u32,
+        /// Whether the silence lasts.
+        is_silent: bool,
+    },
+    /// Precedes the end of an outward tunnel whose server has restarted. Nothing that was sent since can have been read.
+    Restarted {
+        /// The tunnel.
+        tunnel: u32,
+        /// The least time since the restart.
+        ago: Nanos,
+    },
 }
 
 impl Report {
@@ -55,13 +69,15 @@ impl Report {
             }
             Self::Expired { tunnel, token } => (16, body.put(&[tunnel.into(), token])),
             Self::Refused(limit, refusal) => (17, body.put(&[limit as u64]).put(&refusal.encode())),
+            Self::Silence { tunnel, is_silent } => (18, body.put(&[tunnel.into(), is_silent.into()])),
+            Self::Restarted { tunnel, ago } => (19, body.put(&[tunnel.into(), ago])),
         }
         .0
     }
 
     /// Whether a record of this kind is a report.
     pub(crate) fn has_kind(kind: u32) -> bool {
-        (13..=17).contains(&kind)
+        (13..=19).contains(&kind)
     }
 
     pub(crate) fn decode(kind: u32, words: &mut impl Iterator<Item = u64>) -> Option<Self> {
@@ -80,6 +96,8 @@ impl Report {
             }
             16 => Self::Expired { tunnel: index(words)?, token: words.next()? },
             17 => Self::Refused(Limit::from_code(words.next()?)?, Refusal::decode(words)?),
+            18 => Self::Silence { tunnel: index(words)?, is_silent: words.next()? != 0 },
+            19 => Self::Restarted { tunnel: index(words)?, ago: words.next()? },
             _ => return None,
         };
         words.next().is_none().then_some(report)

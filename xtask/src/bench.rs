@@ -9,7 +9,8 @@ use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSS
 use pacer_build::workspace;
 use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile};
 use pacer_e2e::leaks::{deadlines, neighbour};
-use pacer_e2e::{load, services};
+use pacer_e2e::services::Mode;
+use pacer_e2e::{load, paths, services};
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
 
@@ -18,7 +19,7 @@ pub(crate) struct Options {
     /// Run this benchmark [default: engine, goodput, latency and idle]
     #[arg(value_enum)]
     benchmark: Option<Benchmark>,
-    /// Run only the services whose names contain this, or this part of `masking` or `load`
+    /// Run only the services whose names contain this, or this part of `masking`, `load` or `paths`
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
     /// How many times to repeat each measurement of real processes
@@ -53,6 +54,10 @@ enum Benchmark {
     Bottleneck,
     /// Throughput and failures under load, and beside greedy clients (needs root)
     Load,
+    /// Loss, reordering and shared bottlenecks, beside the kernel's TCP (needs root)
+    Paths,
+    /// The recipes over a mobile network, plain and through Pacer (needs root)
+    Mobile,
     /// The recipes on real programs, plain and through Pacer (needs root)
     Services,
 }
@@ -61,7 +66,8 @@ impl Benchmark {
     fn require(self) -> Result<()> {
         match self {
             Self::Engine | Self::Masking | Self::Hold => return Ok(()),
-            Self::Services => return services::require(),
+            Self::Services | Self::Mobile => return services::require(),
+            Self::Paths => return paths::require(),
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
             Self::Bottleneck => {
@@ -99,7 +105,9 @@ impl Benchmark {
             Self::Profile => profile::run(&options.pacer.resolve()?),
             Self::Audit => audit::run(&options.pacer.resolve()?),
             Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
-            Self::Services => services::bench(&options.pacer.resolve()?, &options.only),
+            Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),
+            Self::Mobile => services::bench(&options.pacer.resolve()?, Mode::Mobile, &options.only),
+            Self::Services => services::bench(&options.pacer.resolve()?, Mode::Full, &options.only),
         }
     }
 }

@@ -6,13 +6,14 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use pacer_build::tools::{self, CHRT};
 use pacer_e2e::build_ahead::{self, BackgroundBuild};
-use pacer_e2e::{c, leaks, lint, load, net, provider, services, system, unit, vf, vm};
+use pacer_e2e::{c, leaks, lint, load, net, paths, provider, services, system, unit, vf, vm};
 use pacer_rig::runner::{self, Suite};
 
 /// In the order of `--all`, where those that mostly wait come before those that [`build_ahead`] compiles for.
 const SUITES: &[&Suite] = &[
     &unit::SUITE,
     &net::SUITE,
+    &paths::SUITE,
     &load::SUITE,
     &leaks::SUITE,
     &services::SUITE,

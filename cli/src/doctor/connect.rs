@@ -6,6 +6,7 @@ use std::net::{SocketAddr, TcpListener};
 use anyhow::Result;
 use clap::builder::Resettable;
 use pacer_engine::HANDSHAKE_SIZE;
+use pacer_proxy::Address;
 use pacer_user::{Client, Key, Name, ShaperConfig};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
@@ -32,10 +33,9 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
         check_key_is_private(&args.key, report);
     }
     let config = report.require(CONFIGURATION, args.load_config(), "correct the file, or leave out --config");
-    if let Some(listen) = &args.listen
-        && let Some(addresses) = report.require(CONFIGURATION, listen.resolve().await, "correct --listen")
-    {
-        report.add(CONFIGURATION, check_listen_address(addresses[0]));
+    let listen = Address::resolve_local(&args.listen).await;
+    for address in report.require(CONFIGURATION, listen, "correct --listen").unwrap_or_default() {
+        report.add(CONFIGURATION, check_listen_address(address));
     }
 
     let Some(servers) = report.require(REACHABILITY, args.server.resolve().await, "correct the name") else {
@@ -83,7 +83,7 @@ fn check_listen_address(listen: SocketAddr) -> Finding {
     }
 }
 
-/// Like `connect`, this tries the server's addresses in turn. Those that fail count only if all do.
+/// Tries the server's addresses in turn. Those that fail count only if all do.
 async fn check_tunnel(
     servers: &[SocketAddr],
     key: Key,

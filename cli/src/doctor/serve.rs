@@ -16,10 +16,12 @@ use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
 
+const LISTEN_FIX: &str = "give --listen an address of this host, or 0.0.0.0:PORT, with a port above 1023";
+
 pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
     let config = check_classes(args, report);
     let keys = check_keys(args, report);
-    report.require(CONFIGURATION, AllowList::new(&args.allow).await, "correct --allow");
+    report.require(CONFIGURATION, AllowList::new(&args.allow), "correct --allow");
     if let Some(log) = args.record.as_ref().filter(|log| log.symlink_metadata().is_ok()) {
         let fix = "unless a running server writes it, give --record a new file";
         report.add(CONFIGURATION, Finding::warning(format!("{} exists", log.display()), fix));
@@ -33,10 +35,15 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
         check_backend(&backend, report).await;
     }
 
-    match (&args.listen, config, keys) {
-        (Some(listen), Some(config), Some(keys)) => check_listener(listen, &config, &keys, report).await?,
-        (Some(_), ..) => report.add(REACHABILITY, handshake::skipped()),
-        (None, ..) => {
+    match (args.listen.is_empty(), config, keys) {
+        (false, Some(config), Some(keys)) => {
+            let listen = Address::resolve_local(&args.listen).await;
+            for address in report.require(REACHABILITY, listen, LISTEN_FIX).unwrap_or_default() {
+                check_listener(address, &config, &keys, report).await?;
+            }
+        }
+        (false, ..) => report.add(REACHABILITY, handshake::skipped()),
+        (true, ..) => {
             let text = "the address and the MTU are the provider's";
             report.add(REACHABILITY, Finding::skipped(text, "run `pacer doctor connect` on a client"));
         }
@@ -54,7 +61,7 @@ fn check_classes(args: &Args, report: &mut Report) -> Option<Config> {
             Finding::ok(describe::class(class, payload_size(engine.cell_size), Some(engine))),
         );
         let limit = engine.batch_limit as u64;
-        if args.listen.is_some() && cells_in(class, engine.epoch) > limit {
+        if !args.listen.is_empty() && cells_in(class, engine.epoch) > limit {
             let text = format!("class `{}` is faster than the shaper's {limit} cells an epoch", class.name);
             let fix = "raise its `spacing`, or `batch_limit` in [shaper]";
             report.add(CONFIGURATION, Finding::warning(text, fix));
@@ -107,15 +114,12 @@ async fn check_backend(backend: &str, report: &mut Report) {
     }
 }
 
-async fn check_listener(listen: &Address, config: &Config, keys: &[Key], report: &mut Report) -> Result<()> {
-    const FIX: &str = "give --listen an address of this host, or 0.0.0.0:PORT, with a port above 1023";
-    let Some(addresses) = report.require(REACHABILITY, listen.resolve().await, FIX) else { return Ok(()) };
-    let listen = addresses[0];
+async fn check_listener(listen: SocketAddr, config: &Config, keys: &[Key], report: &mut Report) -> Result<()> {
     match UdpSocket::bind(listen).map(drop) {
         Ok(()) => {
             let trial = async {
                 let (uplink, attachment) =
-                    Uplink::open(Source::Child { listen, config: config.shaper.clone() }).await?;
+                    Uplink::open(Source::Child { listen: vec![listen], config: config.shaper.clone() }).await?;
                 anyhow::Ok((Listener::attach(attachment, &config.classes, keys).await?, uplink))
             };
             if let Some((listener, _uplink)) = report.require(CONFIGURATION, trial.await, "correct [shaper]")
@@ -128,7 +132,7 @@ async fn check_listener(listen: &Address, config: &Config, keys: &[Key], report:
         }
         Err(error) => {
             report
-                .add(REACHABILITY, Finding::failure(format!("cannot listen on UDP {listen}: {error}"), FIX));
+                .add(REACHABILITY, Finding::failure(format!("cannot listen on UDP {listen}: {error}"), LISTEN_FIX));
         }
     }
     if listen.ip().to_canonical().is_loopback() {

@@ -14,7 +14,7 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Opens a flow in a dial's tunnel. It can be written at once, and waits for the tunnel if that is not up.
     pub fn connect(&mut self, dial: DialId, now: Nanos) -> Result<FlowId, Error> {
         self.cx.clock.advance(Instant(now));
-        let tunnel = self.dials.get(dial).ok_or(Error::BadHandle)?.tunnel;
+        let tunnel = self.dials.get(dial).ok_or(Error::BadHandle)?.working_tunnel();
         let outcome =
             self.flows.create(NO_CLIENT, &mut self.cx).and_then(|mut flow| flow.connect(dial.index, tunnel));
         self.cx.monitor.check(outcome).ok_or(Error::TooMany)

@@ -33,10 +33,17 @@ pub(crate) struct Dial {
     /// Its tunnel's leases start only at multiples of this, unless it is 0.
     pub(crate) lease_grid: Nanos,
     pub(crate) tunnel: Option<TunnelIndex>,
-    /// Why its last attempt failed.
+    /// Why its last attempt failed, or that its tunnel has fallen silent.
     pub(crate) error: Option<DialError>,
     /// Whether to hang up once it has no flow.
     pub(crate) retired: bool,
+}
+
+impl Dial {
+    /// The tunnel in which a new flow can start.
+    pub(crate) fn working_tunnel(&self) -> Option<TunnelIndex> {
+        self.tunnel.filter(|_| self.error.is_none())
+    }
 }
 
 impl Drop for Dial {

@@ -1,7 +1,7 @@
 //! Applies the shaper's events to tunnels, lanes and flows.
 
 use pacer_abi::word::split;
-use pacer_abi::{Class, DialError, Event, Handle, Leak, MICROS, Release, Report, Schedule, code_bits};
+use pacer_abi::{Class, DialError, Event, Handle, Leak, MICROS, Nanos, Release, Report, Schedule, code_bits};
 
 use crate::dial::Dials;
 use crate::flow::{ExchangeState, Flow, FlowMut, Flows};
@@ -87,7 +87,40 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
             }
             Report::Expired { tunnel, token } => self.requester(token, TunnelIndex(tunnel))?.on_expired(),
             Report::Refused(limit, refusal) => monitor.refusals.add(limit, refusal),
+            Report::Silence { tunnel, is_silent } => self.on_silence(TunnelIndex(tunnel), is_silent)?,
+            Report::Restarted { tunnel, ago } => self.on_restarted(TunnelIndex(tunnel), ago)?,
             _ => {}
+        }
+        Ok(())
+    }
+
+    /// While a server is silent, its dial counts as failing, and new flows wait for it.
+    fn on_silence(&mut self, index: TunnelIndex, is_silent: bool) -> Outcome {
+        let tunnel = self.cx.tunnels.get_mut(index).ok_or(Skip::Malformed)?;
+        tunnel.peer.is_unreachable = is_silent;
+        let Some(dial) = tunnel.up.dial else { return Ok(()) };
+        let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
+        if is_silent {
+            dial.error = Some(DialError::Silence);
+            self.cx.monitor.notify(Notice::DialFailed { dial: id, reason: DialError::Silence });
+            return Ok(());
+        }
+        self.cx.monitor.notify(Notice::TunnelUp(tunnel.info(&[])));
+        self.complete_dial(index)
+    }
+
+    /// Has the flows that only the restarted server could have heard of wait for the next tunnel. An older one fails, since
+    /// its request may have been acted on.
+    fn on_restarted(&mut self, index: TunnelIndex, ago: Nanos) -> Outcome {
+        let dial = self.cx.tunnels.get(index).and_then(|tunnel| tunnel.up.dial).ok_or(Skip::Malformed)?;
+        let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
+        dial.error = Some(DialError::Silence);
+        let (restart, mut next) = (self.cx.clock.now.minus(ago), self.cx.tunnels.flows.first(index));
+        while let Some(flow) = next {
+            next = self.cx.tunnels.flows.after(flow);
+            if self.flows.get(flow)?.is_unanswered_since(restart) {
+                self.flows.edit(flow, self.cx)?.start_over(id.index)?;
+            }
         }
         Ok(())
     }

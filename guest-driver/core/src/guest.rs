@@ -170,7 +170,15 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         }
     }
 
-    /// Why a dial's last attempt failed, unless its tunnel has come up since.
+    /// Gives the flows that wait for one dial's tunnel to another dial.
+    pub fn hand_over(&mut self, from: DialId, to: DialId) -> Result<(), Error> {
+        let tunnel = self.dials.get(from).and(self.dials.get(to)).ok_or(Error::BadHandle)?.working_tunnel();
+        self.run(|Self { flows, cx, .. }| flows.edit_waiting(Some(from.index), cx, |flow| flow.connect(to.index, tunnel).map(drop)));
+        Ok(())
+    }
+
+    /// Why a dial's last attempt failed, unless its tunnel has come up since. While a tunnel is kept through an outage, this
+    /// is [`DialError::Silence`].
     pub fn dial_error(&self, id: DialId) -> Option<DialError> {
         self.dials.get(id)?.error
     }

@@ -75,6 +75,8 @@ pub(crate) struct Peer {
     pub(crate) is_version_2: bool,
     /// Sweeps since the pulse last advanced, while there were flows.
     pub(crate) silent_sweeps: u32,
+    /// Whether the shaper hears nothing from its host, which says nothing of the guest there.
+    pub(crate) is_unreachable: bool,
     pub(crate) opened: ReplayWindow,
 }
 
@@ -144,7 +146,8 @@ impl Tunnel {
     /// Counts one sweep, `interval` after the last, and returns whether the peer's guest has timed out.
     pub(crate) fn sweep(&mut self, interval: Nanos, has_flows: bool) -> bool {
         let timeout = self.up.heartbeat.saturating_mul(PEER_TIMEOUT_HEARTBEATS).max(MIN_PEER_TIMEOUT);
-        self.peer.silent_sweeps = if has_flows { self.peer.silent_sweeps.saturating_add(1) } else { 0 };
+        let counts = has_flows && !self.peer.is_unreachable;
+        self.peer.silent_sweeps = if counts { self.peer.silent_sweeps.saturating_add(1) } else { 0 };
         interval.saturating_mul(self.peer.silent_sweeps.into()) >= timeout
     }
 }

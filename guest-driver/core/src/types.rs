@@ -153,7 +153,7 @@ pub enum Notice {
     Attached,
     /// The guest has no shaper, and keeps trying.
     Detached(Trouble),
-    /// A tunnel started.
+    /// A tunnel started, or an outward one is heard again after an outage.
     TunnelUp(TunnelInfo),
     /// A tunnel ended.
     TunnelDown {
@@ -162,7 +162,7 @@ pub enum Notice {
         /// Why.
         reason: Ending,
     },
-    /// An attempt at an outward tunnel failed, and another follows.
+    /// An attempt at an outward tunnel failed, or the tunnel has fallen silent. More attempts follow.
     DialFailed {
         /// Which.
         dial: DialId,

@@ -1,9 +1,11 @@
 //! The client's end: accepts local TCP connections, and relays each through a flow of its own.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -23,28 +25,34 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// The resets that come from a limit, and not from an application.
 const REFUSALS: [Reason; 4] = [Reason::Uncalled, Reason::Unsent, Reason::NoMemory, Reason::Unknown];
 
-/// A local TCP port whose connections go through a tunnel.
+/// Local TCP ports whose connections go through a tunnel.
 pub struct ClientProxy {
-    listener: TcpListener,
+    listeners: Vec<TcpListener>,
     is_socks: bool,
 }
 
 impl ClientProxy {
-    /// Listens on the first address of `address`. With `is_socks`, each connection starts with a SOCKS5 request.
-    pub async fn bind(address: &Address, is_socks: bool) -> Result<Self> {
-        Ok(Self { listener: tcp::listen(address.resolve().await?[0])?, is_socks })
+    /// Listens on all of `addresses`. With `is_socks`, each connection starts with a SOCKS5 request.
+    pub async fn bind(addresses: &[Address], is_socks: bool) -> Result<Self> {
+        Ok(Self { listeners: tcp::listen(&Address::resolve_local(addresses).await?)?, is_socks })
     }
 
-    /// The address that it listens on.
-    pub fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
+    /// The addresses that it listens on.
+    pub fn local_addrs(&self) -> io::Result<Vec<SocketAddr>> {
+        self.listeners.iter().map(TcpListener::local_addr).collect()
     }
 
     /// Spawns a task for each connection, for ever. For SOCKS, `client` must have dialled with a
     /// [`socks_key`](crate::socks_key).
     pub async fn run(&self, client: Arc<Client>) -> Infallible {
+        // Each listener has its turn first, so that a busy one cannot starve another.
+        let mut turns = self.listeners.iter().cycle();
         loop {
-            match self.listener.accept().await {
+            let accept = poll_fn(|cx| {
+                let mut polls = turns.by_ref().take(self.listeners.len()).map(|listener| listener.poll_accept(cx));
+                polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+            });
+            match accept.await {
                 Ok((tcp, from)) => _ = tokio::spawn(forward(tcp, from, Arc::clone(&client), self.is_socks)),
                 Err(error) => {
                     warn!(

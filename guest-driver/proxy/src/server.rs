@@ -5,36 +5,48 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use anyhow::Result;
 use pacer_user::{Listener, Stream, TunnelInfo};
+use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
 use crate::address::Address;
 use crate::hold::{self, Hold, RawTcp};
 use crate::http::Http;
 use crate::relay::relay;
+use crate::resolved::Resolved;
 use crate::socks::{self, AllowList};
-use crate::tcp::{connect, local_fix};
+use crate::tcp::local_fix;
 
 /// Where a server's flows go, and what is done to them on the way.
 pub struct ServerProxy {
-    backend: Option<Vec<SocketAddr>>,
+    backend: Option<Arc<Resolved>>,
     allowed: AllowList,
     http: Option<Http>,
     hold: Option<Hold>,
 }
 
 impl ServerProxy {
-    /// A SOCKS client's flows go to the destinations that they name, if `allowed`. All others go to `backend`,
-    /// which is resolved once, here; `http` and `hold` apply only to those.
+    /// A SOCKS client's flows go to the destinations that they name, if `allowed`. All others go to `backend`;
+    /// `http` and `hold` apply only to those.
     pub async fn new(
         backend: Option<&Address>,
         allowed: AllowList,
         http: Option<Http>,
         hold: Option<Hold>,
-    ) -> Result<Self> {
-        let backend = if let Some(backend) = backend { Some(backend.resolve().await?) } else { None };
-        Ok(Self { backend, allowed, http, hold })
+    ) -> Self {
+        let backend = backend.map(|backend| Arc::new(Resolved::new(backend.clone())));
+        let proxy = Self { backend, allowed, http, hold };
+        proxy.refresh_names().await;
+        proxy
+    }
+
+    fn names(&self) -> impl Iterator<Item = Arc<Resolved>> {
+        self.backend.iter().chain(self.allowed.names()).cloned()
+    }
+
+    /// Looks up the back ends' names now. [`run`](Self::run) does so at a fixed period.
+    pub async fn refresh_names(&self) {
+        self.names().map(|name| async move { name.refresh().await }).collect::<JoinSet<_>>().join_all().await;
     }
 
     /// The HTTP settings, to [`replace`](Http::replace) on a reload.
@@ -50,6 +62,7 @@ impl ServerProxy {
     /// Spawns a task for each flow, until `listener` fails. Its keys must be the
     /// [`listener_keys`](crate::listener_keys) of each client, one pair after another.
     pub async fn run(self: Arc<Self>, listener: &Listener) -> io::Result<Infallible> {
+        let _lookups: JoinSet<_> = self.names().map(Resolved::follow).collect();
         loop {
             let (flow, tunnel) = listener.accept().await?;
             flow.set_abort_on_drop(true);
@@ -75,11 +88,11 @@ impl ServerProxy {
         }
     }
 
-    async fn relay(&self, flow: Stream, peer: SocketAddr, to: &[SocketAddr]) -> io::Result<()> {
+    async fn relay(&self, flow: Stream, peer: SocketAddr, to: &Resolved) -> io::Result<()> {
         let tcp = async {
-            connect(to).await.inspect_err(|error| {
+            to.connect().await.inspect_err(|error| {
                 let fix = local_fix(error).unwrap_or("check --to");
-                warn!("reset a flow from {peer}: cannot connect to {}: {error}; {fix}", to[0]);
+                warn!("reset a flow from {peer}: cannot connect to {to}: {error}; {fix}");
             })
         };
         match (&self.http, &self.hold) {

@@ -4,40 +4,56 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use pacer_hosted::bind_tcp;
+use pacer_user::ATTEMPT_DELAY;
 use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::time::timeout;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 
-/// A socket with `TCP_NODELAY` and a zero `SO_LINGER`. Connections accepted on it inherit both.
-fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+/// Sets `TCP_NODELAY` and a zero `SO_LINGER`. Connections accepted on a socket inherit both.
+fn prepare(socket: TcpSocket) -> io::Result<TcpSocket> {
     socket.set_nodelay(true)?;
     set_socket_linger(&socket, Some(Duration::ZERO))?;
     Ok(socket)
 }
 
-pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = socket_for(address)?;
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
+pub(crate) fn listen(addresses: &[SocketAddr]) -> io::Result<Vec<TcpListener>> {
+    let listen = |socket: std::net::TcpStream| {
+        socket.set_nonblocking(true)?;
+        prepare(TcpSocket::from_std_stream(socket))?.listen(BACKLOG)
+    };
+    bind_tcp(addresses)?.into_iter().map(listen).collect()
 }
 
-/// Connects to the first address that accepts.
-pub(crate) async fn connect(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
-    let mut first_error = None;
-    for &address in addresses {
-        let attempt = async { timeout(CONNECT_TIMEOUT, socket_for(address)?.connect(address)).await? };
-        match attempt.await {
-            Ok(tcp) => return Ok(tcp),
-            Err(error) => first_error = first_error.or(Some(error)),
+/// Races the addresses (RFC 8305), and returns the first connection with its address. Each attempt starts when the one
+/// before has failed or has had its delay.
+pub(crate) async fn connect(addresses: &[SocketAddr]) -> io::Result<(TcpStream, SocketAddr)> {
+    if let &[only] = addresses {
+        return attempt(only).await;
+    }
+    let (mut untried, mut attempts, mut first_error) = (addresses.iter().copied(), JoinSet::new(), None);
+    loop {
+        attempts.extend(untried.next().map(attempt));
+        tokio::select! {
+            outcome = attempts.join_next() => match outcome.transpose()? {
+                Some(Ok(connection)) => return Ok(connection),
+                Some(Err(error)) => first_error = first_error.or(Some(error)),
+                None => break,
+            },
+            () = sleep(ATTEMPT_DELAY), if untried.len() > 0 => {}
         }
     }
-    Err(first_error.unwrap_or_else(|| ErrorKind::AddrNotAvailable.into()))
+    Err(first_error.unwrap_or_else(|| io::Error::new(ErrorKind::NotFound, "its name has yet to resolve")))
+}
+
+async fn attempt(address: SocketAddr) -> io::Result<(TcpStream, SocketAddr)> {
+    let socket = prepare(if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?)?;
+    Ok((timeout(CONNECT_TIMEOUT, socket.connect(address)).await??, address))
 }
 
 /// What to do about a failure to open or accept a connection, if its cause is on this machine.

@@ -13,24 +13,27 @@ use pacer_core::MAX_LEASE_GRID;
 use tokio::time::interval;
 #[cfg(feature = "hosted")]
 use {
-    crate::clock,
-    crate::driver::{self, Driver, Topic, Upgrade, Uplink},
+    crate::driver::{Driver, Topic, Upgrade, Uplink},
+    pacer_abi::{Congestion, Policy},
     pacer_config::ShaperConfig,
-    pacer_core::{DialId, Error, Limits},
+    pacer_core::{Error, Limits},
     pacer_hosted::Attachment,
-    std::sync::Arc,
 };
 
-use crate::kernel;
+use crate::dial::{Core, Dial};
 use crate::notices::NoticeLog;
 use crate::status::{Status, TunnelState};
-use crate::stream::{Flow, Stream};
+use crate::stream::Stream;
 
 /// Keeps one tunnel to a server, dialling again whenever it ends, and opens flows through it.
 ///
 /// A shaper of its own runs on threads of this process, until the client and its streams are all gone.
+///
+/// A client that is given port 0 for its server dials nothing until [`race`](Self::race) or [`redirect`](Self::redirect).
 pub struct Client {
-    core: Mutex<Core>,
+    core: Core,
+    /// With a kernel driver, also the log of its changes.
+    current: Mutex<(Dial, NoticeLog)>,
     key: Key,
     class: Name,
     lease_grid: Nanos,
@@ -42,23 +45,12 @@ impl Drop for Client {
     }
 }
 
-/// How often a kernel driver's tunnel is polled while a caller waits for it to change.
-const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// How often a tunnel that sends no wake-up is polled while a caller waits for it to change.
+pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(50);
 
 /// The largest cell that a client has buffers for at first: what Ethernet carries. Most servers' are no larger.
 #[cfg(feature = "hosted")]
 const USUAL_CELL_SIZE: usize = 1472;
-
-/// Where a client's guest core runs.
-enum Core {
-    #[cfg(feature = "hosted")]
-    Local(Arc<Driver>, DialId),
-    Kernel {
-        tunnel: kernel::Tunnel,
-        device: PathBuf,
-        notices: Box<NoticeLog>,
-    },
-}
 
 impl Client {
     /// Starts to dial `server`, asking for its class `class`, and returns at once.
@@ -70,40 +62,45 @@ impl Client {
     pub fn dial(server: SocketAddr, key: Key, class: Name, config: &ShaperConfig) -> io::Result<Self> {
         let (mut usual, largest) = (config.clone(), config.clone());
         usual.settings.engine.cell_size = usual.settings.engine.cell_size.min(USUAL_CELL_SIZE);
-        let driver = Driver::spawn(Uplink::start(&usual, dual_stack_socket()?)?, Limits::default())?;
+        let driver = Driver::spawn(Uplink::client(&usual)?, Limits::default())?;
         let upgrade = (usual != largest)
-            .then(|| Box::new(move || Uplink::start(&largest, dual_stack_socket()?)) as Upgrade);
+            .then(|| Box::new(move || Uplink::client(&largest)) as Upgrade);
         driver.call(|state| {
             state.guest.expect_larger_cells(upgrade.is_some());
             state.upgrade = upgrade;
             Ok(())
         })?;
-        Self::start(driver, server, key, class)
+        Self::start(Core::Local(driver), server, key, class)
     }
 
     /// Like [`dial`](Self::dial), through a shaper that is already running and allows outward tunnels.
     #[cfg(feature = "hosted")]
     pub fn attach(attachment: Attachment, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        Self::start(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?, server, key, class)
-    }
-
-    #[cfg(feature = "hosted")]
-    fn start(driver: Arc<Driver>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        let dial = driver.call(|state| {
-            state.notices.dialing(server, class);
-            state.guest.dial(server, key, class)
-        })?;
-        Ok(Self { core: Mutex::new(Core::Local(driver, dial)), key, class, lease_grid: 0 })
+        Self::start(Core::Local(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?), server, key, class)
     }
 
     /// Starts to dial through the kernel driver and its shaper. That takes `CAP_NET_ADMIN`, and a
     /// provider who allows outward tunnels.
     pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        let device = path.into();
-        let tunnel = kernel::Tunnel::dial(&device, server, key, class)?;
-        let mut notices = Box::<NoticeLog>::default();
-        notices.dialing(server, class);
-        Ok(Self { core: Mutex::new(Core::Kernel { tunnel, device, notices }), key, class, lease_grid: 0 })
+        Self::start(Core::Kernel(path.into().into()), server, key, class)
+    }
+
+    fn start(core: Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+        let none = Dial::start(&core, (server.ip(), 0).into(), key, class)?;
+        let client = Self { core, current: Mutex::new((none, NoticeLog::default())), key, class, lease_grid: 0 };
+        client.switch_to(client.start_dial(server)?)?;
+        Ok(client)
+    }
+
+    /// Chooses the congestion control of what this end sends, in the tunnels that start from now on. A kernel driver has
+    /// one choice for the whole device, which its listener makes.
+    #[cfg(feature = "hosted")]
+    pub fn with_congestion(self, congestion: Congestion) -> io::Result<Self> {
+        let Core::Local(driver) = &self.core else { return Err(io::ErrorKind::Unsupported.into()) };
+        let mut policy = Policy::DEFAULT;
+        policy.congestion = congestion;
+        driver.call(|state| state.guest.set_policy(policy).and_then(|()| state.guest.configure(&[], &[])))?;
+        Ok(self)
     }
 
     /// Has leases start only at multiples of `period` on the monotonic clock. That is at most an hour.
@@ -114,84 +111,91 @@ impl Client {
         let period = Nanos::try_from(period.as_nanos()).ok().filter(|&period| period <= MAX_LEASE_GRID);
         self.lease_grid = period
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "a lease grid is at most an hour"))?;
-        self.apply_lease_grid(&self.core())?;
+        self.current().0.set_lease_grid(self.lease_grid)?;
         Ok(self)
-    }
-
-    fn apply_lease_grid(&self, core: &Core) -> io::Result<()> {
-        match core {
-            _ if self.lease_grid == 0 => Ok(()),
-            #[cfg(feature = "hosted")]
-            Core::Local(driver, dial) => {
-                driver.call(|state| state.guest.set_lease_grid(*dial, self.lease_grid))
-            }
-            Core::Kernel { tunnel, .. } => tunnel.set_lease_grid(self.lease_grid),
-        }
     }
 
     /// Moves to a new shaper after the old one has died, and dials again. Open flows are reset.
     #[cfg(feature = "hosted")]
     pub fn reattach(&self, attachment: Attachment) -> io::Result<()> {
-        match &*self.core() {
-            Core::Local(driver, _) => driver.reattach(attachment),
-            Core::Kernel { .. } => Err(kernel::attaches_by_itself()),
+        match &self.core {
+            Core::Local(driver) => driver.reattach(attachment),
+            Core::Kernel(_) => Err(crate::kernel::attaches_by_itself()),
         }
     }
 
     /// Dials another address, and keeps the counters. The old tunnel ends, resetting its flows; a kernel
     /// driver lets them finish first.
     pub fn redirect(&self, server: SocketAddr) -> io::Result<()> {
-        let mut core = self.core();
-        match &mut *core {
+        let next = self.start_dial(server)?;
+        #[cfg(feature = "hosted")]
+        if let (Core::Local(driver), Some(old)) = (&self.core, self.current().0.id()) {
+            driver.call(|state| {
+                state.guest.hang_up(old);
+                Ok(())
+            })?;
+        }
+        self.switch_to(next)
+    }
+
+    /// The address that it dials.
+    pub fn server(&self) -> SocketAddr {
+        self.current().0.server
+    }
+
+    pub(crate) fn start_dial(&self, server: SocketAddr) -> io::Result<Dial> {
+        let dial = Dial::start(&self.core, server, self.key, self.class)?;
+        dial.set_lease_grid(self.lease_grid).and(Ok(dial))
+    }
+
+    /// Opens new flows through `next`, and lets the old tunnel close after its last flow.
+    pub(crate) fn switch_to(&self, next: Dial) -> io::Result<()> {
+        let (current, notices) = &mut *self.current();
+        match &self.core {
             #[cfg(feature = "hosted")]
-            Core::Local(driver, dial) => {
-                *dial = driver.call(|state| {
-                    let next = state.guest.dial(server, self.key, self.class)?;
-                    state.guest.hang_up(*dial);
-                    state.notices.dialing(server, self.class);
-                    Ok(next)
+            Core::Local(driver) => {
+                driver.call(|state| {
+                    state.notices.dialing(next.server, self.class, next.id());
+                    // A dial that has been hung up has no flows to hand over.
+                    let _ = current.id().zip(next.id()).map(|(from, to)| state.guest.hand_over(from, to));
+                    Ok(())
+                })?;
+                let tunnel = next.state();
+                driver.call(|state| {
+                    state.notices.observe(tunnel);
+                    state.wake(Topic::Endpoint);
+                    Ok(())
                 })?;
             }
-            Core::Kernel { tunnel, device, notices } => {
-                *tunnel = kernel::Tunnel::dial(device, server, self.key, self.class)?;
-                notices.dialing(server, self.class);
-            }
+            Core::Kernel(_) => notices.dialing(next.server, self.class, None),
         }
-        self.apply_lease_grid(&core)
+        *current = next;
+        Ok(())
     }
 
     /// Opens a flow. It takes writes at once; if the tunnel then fails to come up, so does the flow.
     pub fn connect(&self) -> io::Result<Stream> {
-        Ok(Stream::new(match &*self.core() {
-            #[cfg(feature = "hosted")]
-            Core::Local(driver, dial) => {
-                let id = driver.call(|state| state.guest.connect(*dial, clock::now()))?;
-                Flow::Local(driver::Flow { driver: Arc::clone(driver), id })
-            }
-            Core::Kernel { tunnel, .. } => Flow::Kernel(tunnel.connect()?),
-        }))
+        self.current().0.connect().map(Stream::new)
     }
 
-    /// The state of the tunnel.
+    /// The state of the tunnel. One that is kept through an outage counts as failed, with
+    /// [`Silence`](crate::DialError::Silence).
     pub fn tunnel(&self) -> TunnelState {
-        match &*self.core() {
-            #[cfg(feature = "hosted")]
-            Core::Local(driver, _) => driver.inspect(|state| state.notices.tunnel),
-            Core::Kernel { tunnel, .. } => tunnel.state(),
-        }
+        self.current().0.state()
     }
 
     /// Waits for a change that no earlier call has returned: the tunnel came up, or ended, or an attempt
     /// failed. Only the latest change is kept, and only one caller gets it.
     pub async fn next_change(&self) -> io::Result<TunnelState> {
         let mut ticker = None;
-        poll_fn(|cx| match &mut *self.core() {
+        poll_fn(|cx| match &self.core {
             #[cfg(feature = "hosted")]
-            Core::Local(driver, _) => driver.poll(cx, Topic::Endpoint, |state| {
+            Core::Local(driver) => driver.poll(cx, Topic::Endpoint, |state| {
                 state.notices.unread_change.take().ok_or(Error::WouldBlock)
             }),
-            Core::Kernel { tunnel, notices, .. } => loop {
-                notices.observe(tunnel.state());
+            Core::Kernel(_) => loop {
+                let (dial, notices) = &mut *self.current();
+                notices.observe(dial.state());
                 if let Some(state) = notices.unread_change.take() {
                     break Poll::Ready(Ok(state));
                 }
@@ -203,30 +207,10 @@ impl Client {
 
     /// The traffic, the counters and the leak ledger so far.
     pub fn status(&self) -> io::Result<Status> {
-        match &*self.core() {
-            #[cfg(feature = "hosted")]
-            Core::Local(driver, _) => driver.status(),
-            Core::Kernel { tunnel, .. } => tunnel.status(),
-        }
+        self.current().0.status()
     }
 
-    fn core(&self) -> MutexGuard<'_, Core> {
-        self.core.lock().unwrap_or_else(PoisonError::into_inner)
+    fn current(&self) -> MutexGuard<'_, (Dial, NoticeLog)> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// A socket that reaches both IPv4 and IPv6, or IPv4 alone on a host without IPv6.
-#[cfg(feature = "hosted")]
-fn dual_stack_socket() -> io::Result<std::net::UdpSocket> {
-    use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
-
-    use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with, sockopt};
-
-    let dual = || {
-        let socket = socket_with(AddressFamily::INET6, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        sockopt::set_ipv6_v6only(&socket, false)?;
-        bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0)))?;
-        io::Result::Ok(UdpSocket::from(socket))
-    };
-    dual().or_else(|_| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)))
 }

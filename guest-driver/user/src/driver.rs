@@ -7,14 +7,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::future::poll_fn;
 use std::io::{self, Write};
-use std::net::{SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
 use pacer_abi::{DialError, Entry, Leak, Ledger};
 use pacer_config::ShaperConfig;
 use pacer_core::{Error, FlowId, Limits, Notice, Storage};
-use pacer_hosted::{Attachment, Mapping, Region, Shaper};
+use pacer_hosted::{Attachment, Mapping, Region, Shaper, bind_udp};
 use tokio::task::coop;
 
 use crate::clock::{self, Timer};
@@ -46,10 +46,16 @@ impl Uplink {
         Ok(Self { region: Mapping::new(&attachment.region)?.into(), attachment, shaper: None })
     }
 
-    /// To a new shaper on threads of this process.
-    pub(crate) fn start(config: &ShaperConfig, socket: UdpSocket) -> io::Result<Self> {
-        let shaper = Shaper::start(config.settings.clone())?;
-        let (_, attachment, region) = shaper.add_local_tenant(socket, config.tenant())?;
+    /// To a new shaper on threads of this process, which listens at `address`.
+    pub(crate) fn listen(config: &ShaperConfig, address: SocketAddr) -> io::Result<Self> {
+        let (sockets, shaper) = (bind_udp(&[address])?, Shaper::start(config.settings.clone())?);
+        let (_, attachment, region) = shaper.add_local_tenant(sockets, config.tenant())?;
+        Ok(Self { attachment, region, shaper: Some(shaper) })
+    }
+
+    /// To a new shaper on threads of this process, which dials.
+    pub(crate) fn client(config: &ShaperConfig) -> io::Result<Self> {
+        let (shaper, attachment, region) = Shaper::start_client(config.settings.clone(), config.tenant())?;
         Ok(Self { attachment, region, shaper: Some(shaper) })
     }
 }

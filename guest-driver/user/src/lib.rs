@@ -33,6 +33,7 @@ mod class_table;
 mod client;
 #[cfg(feature = "hosted")]
 mod clock;
+mod dial;
 #[cfg(feature = "hosted")]
 mod driver;
 mod error;
@@ -41,13 +42,14 @@ mod listener;
 mod notices;
 #[cfg(feature = "hosted")]
 mod poll_interval;
+mod race;
 mod readiness;
 mod refusals;
 mod status;
 mod stream;
 
 pub use pacer_abi::{
-    Baseline, Class, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals, Schedule, Traffic,
+    Baseline, Class, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals, Schedule, Traffic,
 };
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};
@@ -56,5 +58,6 @@ pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::Client;
 pub use crate::listener::Listener;
+pub use crate::race::ATTEMPT_DELAY;
 pub use crate::status::{Status, TunnelState};
 pub use crate::stream::Stream;

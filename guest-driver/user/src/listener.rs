@@ -15,7 +15,7 @@ use {
     pacer_config::Config,
     pacer_core::Limits,
     pacer_hosted::Attachment,
-    std::{future::poll_fn, net::UdpSocket, sync::Arc},
+    std::{future::poll_fn, sync::Arc},
 };
 
 use crate::class_table::ClassTable;
@@ -104,7 +104,7 @@ impl Listener {
     #[cfg(feature = "hosted")]
     pub async fn bind(address: SocketAddr, config: &Config, keys: &[Key]) -> io::Result<Self> {
         Self::configure(
-            Uplink::start(&config.shaper, UdpSocket::bind(address)?)?,
+            Uplink::listen(&config.shaper, address)?,
             &config.classes,
             keys,
             Policy::DEFAULT,

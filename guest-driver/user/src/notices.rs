@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use pacer_abi::{DialError, Name};
-use pacer_core::{Notice, Overrun};
+use pacer_core::{DialId, Notice, Overrun, TunnelInfo};
 use tracing::{debug, error, info, warn};
 
 use crate::refusals::RefusalLog;
@@ -13,7 +13,7 @@ use crate::status::TunnelState;
 #[derive(Default)]
 pub(crate) struct NoticeLog {
     /// The state of a client's tunnel.
-    pub tunnel: TunnelState,
+    tunnel: TunnelState,
     /// Its latest change, until `Client::next_change` takes it.
     pub unread_change: Option<TunnelState>,
     /// Why the shaper left out a part of the configuration.
@@ -21,11 +21,13 @@ pub(crate) struct NoticeLog {
     pub limits: RefusalLog,
     /// The server and the class that a client asks for.
     target: Option<(SocketAddr, Name)>,
+    /// Its dial. Others are trying the server's other addresses, or are closing.
+    dial: Option<DialId>,
 }
 
 impl NoticeLog {
-    pub(crate) fn dialing(&mut self, server: SocketAddr, class: Name) {
-        self.target = Some((server, class));
+    pub(crate) fn dialing(&mut self, server: SocketAddr, class: Name, dial: Option<DialId>) {
+        (self.target, self.dial) = (Some((server, class)), dial);
         self.tunnel = TunnelState::Dialing;
         self.unread_change = None;
     }
@@ -37,6 +39,8 @@ impl NoticeLog {
                 warn!("lost the shaper: {why}");
                 self.change(TunnelState::Dialing);
             }
+            Notice::TunnelUp(TunnelInfo { peer, .. }) | Notice::TunnelDown { peer, .. } if !self.is_followed(peer) => {}
+            Notice::DialFailed { dial, .. } if self.dial != Some(dial) => {}
             Notice::TunnelUp(tunnel) => {
                 info!("the tunnel with {} is up, in class `{}`", tunnel.peer, tunnel.class.name);
                 self.change(TunnelState::Up(tunnel));
@@ -69,7 +73,7 @@ impl NoticeLog {
         }
     }
 
-    /// Follows a kernel driver's tunnel by its state. The device's notices are left to its listener, since
+    /// Follows a tunnel by its state, as a kernel driver's must be. The device's notices are left to its listener, since
     /// each can be read only once.
     pub(crate) fn observe(&mut self, state: TunnelState) {
         match (self.tunnel, state) {
@@ -88,9 +92,11 @@ impl NoticeLog {
     /// Attempts go on for ever, so a failure is logged only when it differs from the last.
     fn dial_failed(&mut self, reason: DialError) {
         let repeated = matches!(self.tunnel, TunnelState::Failed(last) if last == reason);
+        let was_up = matches!(self.tunnel, TunnelState::Up(_));
         self.change(TunnelState::Failed(reason));
         let (Some((server, class)), false) = (self.target, repeated) else { return };
         match reason {
+            DialError::Silence if was_up => warn!("{server} has gone silent; waiting for it, and keeping its connections"),
             DialError::Silence => warn!(
                 "{server} does not answer. Likely causes: the server does not hold this key; \
                  the address is wrong, or no server runs there; a firewall drops UDP; the path MTU is under \
@@ -100,6 +106,11 @@ impl NoticeLog {
             DialError::CellSize => warn!("no tunnel to {server}: {reason}; raise `cell_size` at this end"),
             DialError::Full | DialError::Forbidden => warn!("no tunnel to {server}: {reason}"),
         }
+    }
+
+    /// Whether the tunnel with `peer` is a listener's, or is a client's own.
+    fn is_followed(&self, peer: SocketAddr) -> bool {
+        self.target.is_none_or(|(server, _)| (server.ip().to_canonical(), server.port()) == (peer.ip(), peer.port()))
     }
 
     fn change(&mut self, state: TunnelState) {

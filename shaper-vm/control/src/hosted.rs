@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use pacer_admin::{TenantStatus, mirror};
-use pacer_hosted::{Attachment, Settings, Shaper, Status, TenantConfig, TenantId};
+use pacer_hosted::{Attachment, Settings, Shaper, Status, TenantConfig, TenantId, bind_udp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
@@ -39,7 +39,7 @@ enum Request {
     Start(Settings),
     Add {
         number: usize,
-        address: SocketAddr,
+        addresses: Vec<SocketAddr>,
         #[serde(with = "mirror::TenantConfig")]
         limits: TenantConfig,
     },
@@ -92,7 +92,17 @@ impl ShaperProcess {
         address: SocketAddr,
         limits: TenantConfig,
     ) -> Result<Attachment, Failure> {
-        let (_, attachment) = self.ask(Request::Add { number, address, limits }, TIMEOUT).await?;
+        self.add_at(number, vec![address], limits).await
+    }
+
+    /// Like [`add`](Self::add), with all of these addresses, as [`bind_udp`] takes them. The attachment has the first.
+    pub async fn add_at(
+        &self,
+        number: usize,
+        addresses: Vec<SocketAddr>,
+        limits: TenantConfig,
+    ) -> Result<Attachment, Failure> {
+        let (_, attachment) = self.ask(Request::Add { number, addresses, limits }, TIMEOUT).await?;
         Ok(attachment.context("the shaper sent no attachment")?)
     }
 
@@ -202,9 +212,8 @@ fn serve(
 ) -> Result<(Reply, Option<Attachment>)> {
     match request {
         Request::Start(_) => bail!("the shaper has started already"),
-        Request::Add { number, address, limits } => {
-            let socket = bind(address).with_context(|| format!("cannot listen on UDP {address}"))?;
-            let (id, attachment) = shaper.add_tenant(socket, limits)?;
+        Request::Add { number, addresses, limits } => {
+            let (id, attachment, _) = shaper.add_local_tenant(bind(&addresses)?, limits)?;
             tenants.insert(number, id);
             Ok((Reply::Added, Some(attachment)))
         }
@@ -226,10 +235,10 @@ fn serve(
     }
 }
 
-fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
+fn bind(addresses: &[SocketAddr]) -> io::Result<Vec<UdpSocket>> {
     let deadline = Instant::now() + BIND_TIMEOUT;
     loop {
-        match UdpSocket::bind(address) {
+        match bind_udp(addresses) {
             Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
                 sleep(BIND_TIMEOUT / 50);
             }

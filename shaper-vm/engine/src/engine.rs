@@ -286,6 +286,13 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         }
     }
 
+    /// Whether a tenant that dials should send from a new port from now on, if the caller can give it one. No tunnel is known
+    /// to work on the old one.
+    pub fn take_port_change(&mut self, id: TenantId) -> bool {
+        let tenant = self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id);
+        tenant.is_some_and(|tenant| tenant.handshakes.take_port_change())
+    }
+
     /// A tenant's public counters.
     pub fn traffic(&self, id: TenantId) -> Option<Traffic> {
         Some(self.tenant(id)?.planner.traffic)

@@ -6,6 +6,7 @@
 //! guest, in this process or another.
 
 mod attachment;
+mod bind;
 mod clock;
 mod control;
 mod net;
@@ -18,11 +19,13 @@ mod settings;
 mod shaper;
 mod status;
 mod tenant;
+mod tenants;
 mod tuning;
 mod waker;
 mod worker;
 
 pub use attachment::Attachment;
+pub use bind::{MAX_ADDRESSES, bind_tcp, bind_udp};
 pub use pacer_engine::{Config, TenantConfig, TenantId};
 pub use region::{
     Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,

@@ -1,5 +1,6 @@
 //! The epoch thread: the epoch loop over UDP sockets, the monotonic clock and eventfds.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,6 +10,7 @@ use pacer_engine::{Batch, Engine, TenantConfig, TenantId};
 use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
 use pacer_timing::{Clock, Nanos};
 
+use crate::bind::any_udp_port;
 use crate::clock::Monotonic;
 use crate::control::{ControlQueue, Reply, Request};
 use crate::net::{Datagram, Inbox, Outbox, Socket};
@@ -17,21 +19,9 @@ use crate::region::Region;
 use crate::settings::Settings;
 use crate::status::{Gauges, Standing};
 use crate::tenant::{Resources, invalid};
+use crate::tenants::{Tenant, Tenants};
 use crate::waker::{Dispatcher, Waker};
 use crate::worker::{LogEvent, Worker};
-
-struct Tenant {
-    id: TenantId,
-    resources: Box<Resources>,
-    logged_gso: bool,
-    logged_fault: bool,
-}
-
-impl AsMut<Socket> for Tenant {
-    fn as_mut(&mut self) -> &mut Socket {
-        &mut self.resources.socket
-    }
-}
 
 pub(crate) struct Linux {
     poller: Poller,
@@ -41,8 +31,10 @@ pub(crate) struct Linux {
     gauges: Arc<Gauges>,
     inbox: Inbox,
     outbox: Outbox,
-    /// In the order of their ids. A tenant's place here is its token in the poller.
-    tenants: Vec<Tenant>,
+    tenants: Tenants,
+    /// Whether its one tenant has a port of the shaper's choosing, which may change.
+    owns_port: bool,
+    offload: bool,
     stopping: bool,
     fault_checks: RateLimit<{ 100 * MILLIS }>,
     send_warnings: RateLimit<{ 10 * SECONDS }>,
@@ -51,6 +43,7 @@ pub(crate) struct Linux {
 impl Linux {
     pub(crate) fn new(
         settings: &Settings,
+        owns_port: bool,
         poller: Poller,
         requests: ControlQueue,
         worker: Worker,
@@ -65,7 +58,9 @@ impl Linux {
             gauges,
             inbox: Inbox::new(),
             outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
-            tenants: Vec::new(),
+            tenants: Tenants::default(),
+            owns_port,
+            offload: settings.offload,
             stopping: false,
             fault_checks: RateLimit::default(),
             send_warnings: RateLimit::default(),
@@ -74,7 +69,7 @@ impl Linux {
 
     /// Runs epochs until it has been told to stop and every tenant is gone.
     pub(crate) fn run(mut self, mut epochs: EpochLoop, mut engine: Engine<Region>) {
-        while !(self.stopping && self.tenants.is_empty()) {
+        while !(self.stopping && self.tenants.list.is_empty()) {
             match epochs.step(&mut engine, &mut self) {
                 Pause::Sleep(until) if until > Monotonic.now() => Monotonic.sleep_until(until),
                 Pause::Listen(until) if !self.stopping => self.poller.wait(until),
@@ -92,13 +87,13 @@ impl Linux {
     ) -> Option<Reply> {
         Some(match request {
             Request::Add { resources, config, generation } => self.add(engine, resources, config, generation),
-            Request::Remove(id) if find(&self.tenants, id).is_none() => Reply::Removed(None),
+            Request::Remove(id) if self.tenants.find(id).is_none() => Reply::Removed(None),
             Request::Remove(id) => {
                 control.remove_tenant(engine, id, Monotonic.now());
                 return None;
             }
             Request::Census(mut census) => {
-                census.extend(self.tenants.iter().filter_map(|&Tenant { id, .. }| {
+                census.extend(self.tenants.list.iter().filter_map(|&Tenant { id, .. }| {
                     Some(Standing { tenant: id, traffic: engine.traffic(id)?, fault: engine.fault(id) })
                 }));
                 Reply::Census(census)
@@ -107,7 +102,7 @@ impl Linux {
             Request::Drain => Reply::Draining(engine.drain()),
             Request::Stop => {
                 self.stopping = true;
-                self.tenants
+                self.tenants.list
                     .iter()
                     .for_each(|tenant| control.remove_tenant(engine, tenant.id, Monotonic.now()));
                 return None;
@@ -122,7 +117,7 @@ impl Linux {
         config: TenantConfig,
         generation: u64,
     ) -> Reply {
-        let added = (self.poller.add(&resources, self.tenants.len()))
+        let added = (self.poller.add(&resources, Tenants::first_socket(self.tenants.list.len())))
             .and_then(|()| engine.add_tenant(resources.region.clone(), config, generation).map_err(invalid));
         let id = match added {
             Ok(id) => id,
@@ -131,26 +126,34 @@ impl Linux {
                 return Reply::Refused(error, resources);
             }
         };
-        let index = self.tenants.partition_point(|tenant| tenant.id < id);
-        let logged_gso = resources.socket.gso;
-        self.tenants.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
+        let index = self.tenants.list.partition_point(|tenant| tenant.id < id);
+        let logged_gso = resources.group.sockets.iter().all(|socket| socket.gso);
+        self.tenants.list.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
         self.renumber(index);
         Reply::Added(id)
     }
 
+    /// Moves the first tenant to a new source port.
+    fn change_port(&mut self) -> io::Result<()> {
+        let socket = Socket::new(any_udp_port()?, self.offload, true, 0)?;
+        self.poller.add_socket(&socket, 0)?;
+        self.poller.remove_socket(&std::mem::replace(&mut self.tenants[0], socket));
+        Ok(())
+    }
+
     /// Updates the poller's tokens, after the tenants from `first` on have moved.
     fn renumber(&mut self, first: usize) {
-        for (index, tenant) in self.tenants.iter().enumerate().skip(first) {
-            self.poller.moved(&tenant.resources, index);
+        for (index, tenant) in self.tenants.list.iter().enumerate().skip(first) {
+            self.poller.moved(&tenant.resources, Tenants::first_socket(index));
         }
         self.publish_tenants();
     }
 
     fn publish_tenants(&self) {
         let all = |has: fn(&Socket) -> bool| {
-            !self.tenants.is_empty() && self.tenants.iter().all(|tenant| has(&tenant.resources.socket))
+            !self.tenants.list.is_empty() && self.tenants.list.iter().all(|tenant| tenant.has(has))
         };
-        self.gauges.tenants.store(self.tenants.len() as u64, Relaxed);
+        self.gauges.tenants.store(self.tenants.list.len() as u64, Relaxed);
         self.gauges.gso.store(all(|socket| socket.gso), Relaxed);
         self.gauges.gro.store(all(|socket| socket.gro), Relaxed);
     }
@@ -169,16 +172,16 @@ impl Linux {
         if !self.fault_checks.allows(now) {
             return;
         }
-        for tenant in &mut self.tenants {
-            let socket = &tenant.resources.socket;
-            if std::mem::replace(&mut tenant.logged_gso, socket.gso) != socket.gso {
-                self.worker.log(LogEvent::SegmentationOff { tenant: socket.address });
+        for tenant in &mut self.tenants.list {
+            let (address, gso) = (tenant.resources.group.address(), tenant.has(|socket| socket.gso));
+            if std::mem::replace(&mut tenant.logged_gso, gso) != gso {
+                self.worker.log(LogEvent::SegmentationOff { tenant: address });
             }
             let fault = engine.fault(tenant.id);
             if !std::mem::replace(&mut tenant.logged_fault, fault.is_some())
                 && let Some(fault) = fault
             {
-                self.worker.log(LogEvent::CutOff { tenant: socket.address, fault });
+                self.worker.log(LogEvent::CutOff { tenant: address, fault });
             }
         }
         self.publish_tenants();
@@ -208,9 +211,10 @@ impl Platform for Linux {
     ) -> Option<Nanos> {
         // A notifier does not say when it was written.
         let mut since = Monotonic.now();
-        let any = self.poller.ready(|index, sources| {
-            let Tenant { id, resources, .. } = &mut self.tenants[index];
-            let count = self.inbox.drain(&mut resources.socket, limit / sources, |from, datagram, stamp| {
+        let any = self.poller.ready(|token, sources| {
+            let (tenant, socket) = Tenants::locate(token);
+            let Tenant { id, resources, .. } = &mut self.tenants.list[tenant];
+            let count = resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
                 since = since.min(stamp);
                 deliver(*id, from, datagram, stamp)
             });
@@ -226,6 +230,10 @@ impl Platform for Linux {
             input_pending = true;
         }
         self.worker.submit(|| engine.poll_job());
+        if self.owns_port && self.tenants.list.first().is_some_and(|tenant| engine.take_port_change(tenant.id)) {
+            // If there is no other port to be had, the old one may still work.
+            let _ = self.change_port();
+        }
         self.report(engine, control, Monotonic.now());
         let Some(request) = self.requests.next() else { return input_pending };
         if let Some(reply) = self.handle(request, engine, control) {
@@ -236,16 +244,17 @@ impl Platform for Linux {
 
     fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
         self.outbox.load(batch.packets().iter().filter_map(|packet| {
-            let socket = find(&self.tenants, packet.tenant)?;
+            let place = self.tenants.find(packet.tenant)?;
+            let socket = Tenants::first_socket(place) + self.tenants.list[place].resources.group.choose(packet.to, boundary);
             Some(Datagram { socket, to: packet.to, offset: packet.offset, len: packet.len })
         }));
         (!batch.is_empty()).then(|| self.outbox.stage(&mut self.tenants, batch.bytes(), boundary))
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
-        let wakers = tenants.filter_map(|id| Some(&self.tenants[find(&self.tenants, id)?].resources.waker));
+        let wakers = tenants.filter_map(|id| Some(&self.tenants.list[self.tenants.find(id)?].resources.waker));
         // A guest that is alone on its shaper can delay only itself, and is spared the detour.
-        if self.tenants.len() == 1 {
+        if self.tenants.list.len() == 1 {
             wakers.for_each(Waker::wake_directly)
         } else {
             self.dispatcher.wake(wakers)
@@ -253,14 +262,10 @@ impl Platform for Linux {
     }
 
     fn tenant_removed(&mut self, tenant: TenantId) {
-        let Some(index) = find(&self.tenants, tenant) else { return };
-        let resources = self.tenants.remove(index).resources;
+        let Some(index) = self.tenants.find(tenant) else { return };
+        let resources = self.tenants.list.remove(index).resources;
         self.poller.remove(&resources);
         self.renumber(index);
         self.requests.reply(Reply::Removed(Some(resources)));
     }
-}
-
-fn find(tenants: &[Tenant], id: TenantId) -> Option<usize> {
-    tenants.binary_search_by_key(&id, |tenant| tenant.id).ok()
 }

@@ -9,6 +9,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::clock::{Monotonic, timespec};
+use crate::net::Socket;
 use crate::notifier::Notifier;
 use crate::tenant::Resources;
 
@@ -32,22 +33,32 @@ impl Poller {
         Ok(epoll::add(&self.0, notifier, EventData::new_u64(NOTIFIER), EventFlags::IN | EventFlags::ET)?)
     }
 
-    /// Watches a tenant, whose socket will be reported as `index`.
-    pub(crate) fn add(&self, tenant: &Resources, index: usize) -> io::Result<()> {
-        epoll::add(&self.0, &tenant.socket, EventData::new_u64(index as u64), EventFlags::IN)?;
+    /// Watches a tenant, whose sockets will be reported as `first` and the numbers after it.
+    pub(crate) fn add(&self, tenant: &Resources, first: usize) -> io::Result<()> {
+        (first..).zip(&tenant.group.sockets).try_for_each(|(token, socket)| self.add_socket(socket, token))?;
         tenant.doorbell.as_ref().map_or(Ok(()), |doorbell| self.watch(doorbell))
     }
 
-    /// A tenant that is being watched has moved to `index`.
-    pub(crate) fn moved(&self, tenant: &Resources, index: usize) {
-        epoll::modify(&self.0, &tenant.socket, EventData::new_u64(index as u64), EventFlags::IN)
-            .expect("changing a token allocates nothing, and so cannot fail");
+    pub(crate) fn add_socket(&self, socket: &Socket, token: usize) -> io::Result<()> {
+        Ok(epoll::add(&self.0, socket, EventData::new_u64(token as u64), EventFlags::IN)?)
+    }
+
+    /// The tokens of a tenant that is being watched now start at `first`.
+    pub(crate) fn moved(&self, tenant: &Resources, first: usize) {
+        for (token, socket) in (first..).zip(&tenant.group.sockets) {
+            epoll::modify(&self.0, socket, EventData::new_u64(token as u64), EventFlags::IN)
+                .expect("changing a token allocates nothing, and so cannot fail");
+        }
+    }
+
+    /// This fails only for what a failed `add` left out.
+    pub(crate) fn remove_socket(&self, socket: &Socket) {
+        let _ = epoll::delete(&self.0, socket);
     }
 
     /// Closing is not enough, since the guest's copy of the doorbell would keep it in the set.
     pub(crate) fn remove(&self, tenant: &Resources) {
-        // These fail only for what a failed `add` left out.
-        let _ = epoll::delete(&self.0, &tenant.socket);
+        tenant.group.sockets.iter().for_each(|socket| self.remove_socket(socket));
         if let Some(doorbell) = &tenant.doorbell {
             let _ = epoll::delete(&self.0, doorbell);
         }
@@ -65,7 +76,7 @@ impl Poller {
         }
     }
 
-    /// Calls `readable` with the index of each socket that has datagrams and with the number of
+    /// Calls `readable` with the token of each socket that has datagrams and with the number of
     /// sources that are ready. Says whether there were any, notifiers included.
     pub(crate) fn ready(&self, mut readable: impl FnMut(usize, usize)) -> bool {
         let mut events = [MaybeUninit::uninit(); EVENTS];

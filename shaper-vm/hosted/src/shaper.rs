@@ -10,6 +10,7 @@ use pacer_engine::{Engine, TenantConfig, TenantId};
 use pacer_epoch::EpochLoop;
 
 use crate::attachment::Attachment;
+use crate::bind::any_udp_port;
 use crate::control::{self, ControlClient, Reply, Request};
 use crate::notifier::Notifier;
 use crate::platform::Linux;
@@ -37,6 +38,18 @@ impl Shaper {
     ///
     /// A core or a priority that the system refuses is logged, and shows in [`Self::status`].
     pub fn start(settings: Settings) -> io::Result<Self> {
+        Self::spawn(settings, false)
+    }
+
+    /// Starts a shaper for one guest in this process, which dials. Each new attempt leaves from a new port, since a NAT's
+    /// mapping can stick. Returns the guest's attachment, and the shaper's own mapping of the region.
+    pub fn start_client(settings: Settings, config: TenantConfig) -> io::Result<(Self, Attachment, Region)> {
+        let shaper = Self::spawn(settings, true)?;
+        let (_, attachment, region) = shaper.add_local_tenant(vec![any_udp_port()?], config)?;
+        Ok((shaper, attachment, region))
+    }
+
+    fn spawn(settings: Settings, owns_port: bool) -> io::Result<Self> {
         let engine = Engine::new(settings.engine).map_err(invalid)?;
         // A random origin keeps shapers on one machine from all wanting the same instant. The kernel's tick wants the
         // multiples of a millisecond, so a boundary there would be missed at each tick.
@@ -53,7 +66,7 @@ impl Shaper {
         let (kept, (tuned, tuning), shared) = (settings.clone(), mpsc::channel(), gauges.clone());
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
             let epochs = EpochLoop::new(&settings.engine, barrier, 0);
-            let platform = Linux::new(&settings, poller, requests, worker, dispatcher, shared);
+            let platform = Linux::new(&settings, owns_port, poller, requests, worker, dispatcher, shared);
             if tuned.send(Tuning::apply(settings.core, settings.realtime)).is_ok() {
                 platform.run(epochs, engine);
             }
@@ -72,17 +85,17 @@ impl Shaper {
     /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should
     /// keep a copy. The guest joins through the attachment.
     pub fn add_tenant(&self, socket: UdpSocket, config: TenantConfig) -> io::Result<(TenantId, Attachment)> {
-        self.add_local_tenant(socket, config).map(|(id, attachment, _)| (id, attachment))
+        self.add_local_tenant(vec![socket], config).map(|(id, attachment, _)| (id, attachment))
     }
 
-    /// Like [`add_tenant`](Self::add_tenant), and also returns the shaper's own mapping of the region, for a guest in
-    /// this process.
+    /// Like [`add_tenant`](Self::add_tenant), with a socket for each of the guest's addresses. It also returns the
+    /// shaper's own mapping of the region, for a guest in this process.
     pub fn add_local_tenant(
         &self,
-        socket: UdpSocket,
+        sockets: Vec<UdpSocket>,
         config: TenantConfig,
     ) -> io::Result<(TenantId, Attachment, Region)> {
-        let (resources, attachment) = Resources::new(socket, &config, &self.settings)?;
+        let (resources, attachment) = Resources::new(sockets, &config, &self.settings)?;
         let region = resources.region.clone();
         match self.call(Request::Add {
             resources: Box::new(resources),

@@ -7,7 +7,8 @@ use std::os::fd::AsFd;
 use pacer_engine::TenantConfig;
 
 use crate::attachment::Attachment;
-use crate::net::Socket;
+use crate::bind::MAX_ADDRESSES;
+use crate::net::SocketGroup;
 use crate::notifier::Notifier;
 use crate::region::{Mapping, Region, sealed_region};
 use crate::settings::Settings;
@@ -15,7 +16,7 @@ use crate::waker::Waker;
 
 /// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
 pub(crate) struct Resources {
-    pub(crate) socket: Socket,
+    pub(crate) group: SocketGroup,
     pub(crate) region: Region,
     pub(crate) waker: Waker,
     /// Only ever watched for edges: the guest shares it, and could make a read block.
@@ -25,10 +26,13 @@ pub(crate) struct Resources {
 impl Resources {
     /// Makes the shaper's objects, and the guest's handles on them.
     pub(crate) fn new(
-        socket: UdpSocket,
+        sockets: Vec<UdpSocket>,
         config: &TenantConfig,
         settings: &Settings,
     ) -> io::Result<(Self, Attachment)> {
+        if !(1..=MAX_ADDRESSES).contains(&sockets.len()) {
+            return Err(invalid(format!("{} addresses were given; give 1 to {MAX_ADDRESSES}", sockets.len())));
+        }
         let words = config.geometry.words().map_err(invalid)?;
         let memory = sealed_region(words).map_err(|error| {
             let message = format!("cannot make a shared region of {} MiB: {error}", words >> 17);
@@ -38,16 +42,16 @@ impl Resources {
         if let Err(error) = mapping.lock() {
             tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
         }
-        let socket = Socket::new(socket, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        let group = SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
         let ((waker, wake), doorbell) =
             (Waker::spawn(settings.core)?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {
             region: memory,
             wake: Some(wake),
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
-            address: socket.address,
+            address: group.address(),
         };
-        Ok((Self { socket, region: mapping.into(), waker, doorbell }, attachment))
+        Ok((Self { group, region: mapping.into(), waker, doorbell }, attachment))
     }
 }
 

@@ -68,7 +68,7 @@ pub(crate) enum Queue {
     Timers,
     /// The queue of those that are due.
     Ready,
-    /// Its tunnel's queue for the congestion window.
+    /// Its tunnel's queue of those that congestion control holds back.
     Blocked,
     /// None: it is beyond the server's credit.
     Parked,
@@ -79,6 +79,8 @@ pub(crate) struct Lease {
     pub(crate) length: Nanos,
     pub(crate) linger: Nanos,
     slots: u64,
+    /// When the running one ends.
+    until: Instant,
     /// Leases begun. Cells carry it, so that a lease that either end begins runs in both directions.
     term: u8,
     /// One more than the peer's newest slot. The term in an older slot is out of date, and is ignored.
@@ -151,6 +153,7 @@ impl Exchange {
             length,
             linger: class.linger,
             slots: length.div_ceil(spacing),
+            until: now,
             term: 0,
             peer_end: 0,
         });
@@ -241,6 +244,7 @@ impl Exchange {
         if self.phase == Phase::Lapsed {
             (self.phase, self.next) = (Phase::Running, now);
         }
+        lease.until = self.next + lease.slots * self.spacing;
     }
 
     /// Whether a slot is due.
@@ -273,8 +277,9 @@ impl Exchange {
                 (slot, Source::Repair(number))
             }
             None => {
-                self.next = (self.next + self.spacing).max(now.saturating_sub(MAX_CATCH_UP));
+                self.next = self.next + self.spacing;
                 self.slot += 1;
+                self.skip_to(now.saturating_sub(MAX_CATCH_UP));
                 (self.slot - 1, Source::Fresh)
             }
         };
@@ -287,10 +292,21 @@ impl Exchange {
         (Label { exchange: self.id, slot, last, term }, source)
     }
 
-    /// Goes on after a closed window: at its own spacing, without catching up.
+    /// Goes on after congestion control has held it back: at its own spacing, without catching up.
     pub(crate) fn resume(&mut self, now: Instant) {
         if self.phase == Phase::Running {
-            self.next = self.next.max(now);
+            self.skip_to(now);
+        }
+    }
+
+    /// Puts the next slot no sooner than `time`. A lease is a time, so it loses the slots that no longer fit.
+    #[inline]
+    fn skip_to(&mut self, time: Instant) {
+        if self.next < time {
+            self.next = time;
+            if let Some(lease) = &self.lease {
+                self.end = self.end.min(self.slot + lease.until.since(time).div_ceil(self.spacing));
+            }
         }
     }
 

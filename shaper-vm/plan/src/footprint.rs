@@ -3,13 +3,14 @@
 use pacer_vocabulary::LeakBudget;
 
 use crate::clients::Client;
-use crate::congestion::MAXIMUM_WINDOW;
+use crate::congestion::{self, MAXIMUM_WINDOW};
 use crate::exchange::Exchange;
 use crate::guest::MAX_BUDGETS;
 use crate::number_set::NumberSet;
 use crate::planner::{MAX_EXPIRIES, MAX_WAITING};
 use crate::received::ReceivedCells;
 use crate::recovery::{Delivery, SentCell};
+use crate::reordering::MAX_LOSSES;
 use crate::timer_wheel::TimerWheel;
 use crate::{Instant, KeyId, LaneId, Limits, Notice, Planner, Tunnel, TunnelId};
 
@@ -37,6 +38,8 @@ impl Planner {
             + BOOKKEEPING;
         let tunnel = NumberSet::footprint(NumberSet::SPAN)
             + ReceivedCells::footprint()
+            + congestion::FOOTPRINT
+            + vector::<(u64, Instant)>(MAX_LOSSES)
             + 2 * SPARE_RECORDS * size_of::<SentCell>()
             + vector::<LaneId>(tunnel_lanes)
             + tree::<(u32, LaneId)>(0)

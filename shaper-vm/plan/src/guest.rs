@@ -5,7 +5,7 @@ use core::mem::take;
 
 use pacer_vocabulary::{Class, Ending, Leak, LeakBudget, Ledger, Nanos, absence_bits, code_bits};
 
-use crate::{Instant, KeyId, LaneId, Role, TunnelId};
+use crate::{Health, Instant, KeyId, LaneId, Role, TunnelId};
 
 /// Clients whose leak budget is remembered at once: as many as a tenant can have keys.
 pub(crate) const MAX_BUDGETS: usize = 4096;
@@ -17,6 +17,8 @@ pub struct GuestAbilities {
     pub expires_requests: bool,
     /// It can say that data waits in a tunnel that has no lane.
     pub sheds_lanes: bool,
+    /// It can be told of an outage. Any other would reset its flows meanwhile, and wait in vain for a new tunnel.
+    pub outlasts_outages: bool,
 }
 
 /// A guest's command. That it was given, and when, is public: it may change the wire at no charge.
@@ -147,6 +149,8 @@ impl LeakMeter {
 pub enum Notice {
     TunnelUp { tunnel: TunnelId },
     TunnelDown { tunnel: TunnelId, role: Role, ending: Ending },
+    Health { tunnel: TunnelId, role: Role, before: Health, now: Health },
+    Restarted { tunnel: TunnelId, ago: Nanos },
     Opened { lane: LaneId, tunnel: TunnelId, token: u64 },
     Waiting { lane: LaneId },
     Expired { tunnel: TunnelId, token: u64 },

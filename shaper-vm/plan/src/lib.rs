@@ -36,6 +36,7 @@ mod exchange;
 mod follow_up;
 pub mod footprint;
 mod guest;
+mod liveness;
 mod newtypes;
 mod number_set;
 mod packet;
@@ -43,6 +44,7 @@ mod planner;
 mod rate_limit;
 mod received;
 mod recovery;
+mod reordering;
 mod rtt;
 mod settings;
 mod timer_heap;
@@ -50,11 +52,12 @@ mod timer_wheel;
 mod tunnel;
 
 pub use guest::{Declassified, GuestAbilities, MoreQuery, Notice, PublicCommand, PublicDirectory, Subject};
+pub use liveness::Health;
 pub use newtypes::{ClientId, DialId, Instant, LaneId, TunnelId};
 pub use packet::{Ack, ControlFrame, Credit, Form, Label, NOTE_SIZE, Planned, Source};
 pub use planner::{Admission, Planner, Refused, Room, TooManyRequests};
 pub use settings::{Limits, Settings, Sharing};
-pub use tunnel::{KeyId, REPEAT_PERIOD, Role, Terms, Tunnel};
+pub use tunnel::{Established, KeyId, REPEAT_PERIOD, Role, Terms, Tunnel};
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

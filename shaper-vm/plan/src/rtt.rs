@@ -3,9 +3,10 @@
 use pacer_vocabulary::{MILLIS, Nanos};
 
 /// Section 6.1.2.
-const GRANULARITY: Nanos = MILLIS;
-/// Added to the peer's delay, as QUIC's default `max_ack_delay` is, for a peer that its host has descheduled.
-const ACK_SLACK: Nanos = 25 * MILLIS;
+pub(crate) const GRANULARITY: Nanos = MILLIS;
+/// Added to the peer's delay, as QUIC's default `max_ack_delay` is, for a peer that its host has descheduled or that sends
+/// fewer notes on a long path.
+pub(crate) const ACK_SLACK: Nanos = 25 * MILLIS;
 
 #[derive(Debug)]
 pub(crate) struct RttEstimator {
@@ -25,6 +26,15 @@ impl RttEstimator {
 
     pub(crate) fn smoothed(&self) -> Nanos {
         self.smoothed
+    }
+
+    pub(crate) fn min(&self) -> Nanos {
+        self.min.unwrap_or(self.smoothed)
+    }
+
+    /// The longest that the peer says it holds an acknowledgement.
+    pub(crate) fn peer_ack_delay(&self) -> Nanos {
+        self.max_ack_delay - ACK_SLACK
     }
 
     /// Takes a sample (section 5.3).
@@ -48,13 +58,14 @@ impl RttEstimator {
         self.min = None;
     }
 
-    /// The time threshold of loss detection (section 6.1.2).
-    pub(crate) fn loss_delay(&self) -> Nanos {
-        (self.smoothed.max(self.latest) * 9 / 8).max(GRANULARITY)
+    /// The round trip that loss detection expects (section 6.1.2).
+    pub(crate) fn expected(&self) -> Nanos {
+        self.smoothed.max(self.latest)
     }
 
-    /// The probe timeout, before any backoff (section 6.2.1).
+    /// The probe timeout, before any backoff (section 6.2.1). Like a tail loss probe's (RFC 8985, section 7.2), it is no
+    /// more than two round trips and the peer's delay.
     pub(crate) fn pto(&self) -> Nanos {
-        self.smoothed + (4 * self.rttvar).max(GRANULARITY) + self.max_ack_delay
+        self.smoothed + (4 * self.rttvar).min(self.smoothed).max(GRANULARITY) + self.max_ack_delay
     }
 }

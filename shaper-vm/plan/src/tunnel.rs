@@ -4,24 +4,23 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
 use core::net::SocketAddr;
 
-use pacer_vocabulary::{Class, Ending, MILLIS, Nanos};
+use pacer_vocabulary::{Class, Congestion, Ending, MILLIS, Nanos};
 
-use crate::congestion::Cubic;
 use crate::exchange::Exchange;
 use crate::follow_up::FollowUpGrid;
+use crate::liveness::Liveness;
 use crate::number_set::NumberSet;
 use crate::packet::NUMBER_SPACE;
 use crate::received::ReceivedCells;
 use crate::recovery::Recovery;
 use crate::rtt::RttEstimator;
-use crate::{ClientId, ControlFrame, Credit, DialId, Form, Instant, LaneId, Settings};
+use crate::{ClientId, ControlFrame, Credit, DialId, Form, Instant, Label, LaneId, Settings};
 
 /// A client repeats its hello, and then its first note, this often until the server answers.
 pub const REPEAT_PERIOD: Nanos = 400 * MILLIS;
-/// Heartbeats without any packet that end a tunnel.
-const SILENT_PERIODS: u64 = 6;
-/// Probe timeouts in a row that end a tunnel whose notes still arrive.
-const STALLED_TIMEOUTS: u32 = 12;
+/// A long path needs fewer notes, and its way back is often narrow. So cells that come in order wait for their
+/// acknowledgement for a sixteenth of a round trip, up to this. A peer's probe timeout allows for more.
+const MAX_ACK_DELAY: Nanos = 10 * MILLIS;
 /// The extra notes that follow each exchange. They carry the closes and confirmations that follow a response, so
 /// that room for those grows with the number of exchanges.
 const TRAILING_NOTES: u32 = 3;
@@ -60,6 +59,19 @@ pub enum Role {
     Server { key: KeyId },
 }
 
+/// What a handshake has established.
+#[derive(Clone, Copy, Debug)]
+pub struct Established {
+    /// Which end this is.
+    pub role: Role,
+    /// The other end's address.
+    pub peer: SocketAddr,
+    /// What it negotiated.
+    pub terms: Terms,
+    /// How long it took.
+    pub rtt: Nanos,
+}
+
 /// A new address of the peer that is being validated (RFC 9000, section 8.2).
 #[derive(Debug)]
 struct Candidate {
@@ -84,6 +96,7 @@ pub struct Tunnel {
     pub(crate) client: Option<ClientId>,
     pub(crate) recovery: Recovery,
     pub(crate) received: ReceivedCells,
+    pub(crate) liveness: Liveness,
     /// The lanes of its running exchanges, by their numbers.
     pub(crate) lanes: BTreeMap<u32, LaneId>,
     /// The numbers of all exchanges that ever opened, so that none opens twice.
@@ -96,8 +109,10 @@ pub struct Tunnel {
     pub(crate) credit: u64,
     /// Since when exchanges have waited for more credit, and none has come.
     pub(crate) parked_since: Option<Instant>,
-    /// Lanes that wait for the congestion window.
+    /// Lanes that congestion control holds back.
     pub(crate) blocked: VecDeque<LaneId>,
+    /// When the first of them may go on, unless it waits for an acknowledgement.
+    pub(crate) unblock_at: Option<Instant>,
     /// The tokens of a client's requests that wait for a lane, and when each was made.
     pub(crate) requests: VecDeque<(u64, Instant)>,
     pub(crate) follow_up: FollowUpGrid,
@@ -111,7 +126,6 @@ pub struct Tunnel {
     /// One more than the number of the newest note received.
     pub(crate) next_peer_note: u64,
     last_note: Instant,
-    last_received: Instant,
     /// When a note is due that acknowledges a cell or answers a challenge.
     reply_due: Option<Instant>,
     trailing_notes: u32,
@@ -121,15 +135,16 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    /// `rtt` is what the handshake took.
-    pub fn new(role: Role, peer: SocketAddr, terms: Terms, rtt: Nanos, now: Instant) -> Self {
-        let initial_rtt = if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT };
+    pub(crate) fn new(established: Established, congestion: Congestion, epoch: Nanos, now: Instant) -> Self {
+        let Established { role, peer, terms, rtt } = established;
+        let rtt = RttEstimator::new(if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT }, terms.peer_ack_delay);
         Self {
             role,
             peer,
             terms,
             client: None,
-            recovery: Recovery::new(RttEstimator::new(initial_rtt, terms.peer_ack_delay), Cubic::INITIAL),
+            recovery: Recovery::new(rtt, congestion, terms.cell_size, epoch),
+            liveness: Liveness::new(terms.heartbeat, now),
             received: ReceivedCells::default(),
             lanes: BTreeMap::new(),
             opened: NumberSet::default(),
@@ -138,6 +153,7 @@ impl Tunnel {
             credit: u64::MAX,
             parked_since: None,
             blocked: VecDeque::new(),
+            unblock_at: None,
             requests: VecDeque::new(),
             follow_up: FollowUpGrid::default(),
             awaits_lane: false,
@@ -146,7 +162,6 @@ impl Tunnel {
             notes_sent: 0,
             next_peer_note: 0,
             last_note: now,
-            last_received: now,
             // The first note leaves at once. A client's proves to the server that its hello was no replay.
             reply_due: Some(now),
             trailing_notes: 0,
@@ -171,10 +186,11 @@ impl Tunnel {
     }
 
     /// Records a new cell.
-    pub(crate) fn on_cell(&mut self, number: u64, stamp: Instant, settings: &Settings) {
+    pub(crate) fn on_cell(&mut self, number: u64, label: &Label, stamp: Instant, settings: &Settings) {
+        let may_wait = self.received.is_next(number) && !label.last;
+        let longer = if may_wait { (self.recovery.rtt.min() / 16).min(MAX_ACK_DELAY) } else { 0 };
+        self.reply_by(stamp + settings.ack_delay.max(longer));
         self.received.insert(number, stamp);
-        self.last_received = self.last_received.max(stamp);
-        self.reply_due.get_or_insert(stamp + settings.ack_delay);
     }
 
     /// Records a new note's number, and acts on its control frame.
@@ -187,7 +203,6 @@ impl Tunnel {
         settings: &Settings,
     ) {
         self.next_peer_note = number + 1;
-        self.last_received = self.last_received.max(stamp);
         match frame {
             ControlFrame::Challenge(token) => {
                 self.response = Some(token);
@@ -195,7 +210,11 @@ impl Tunnel {
             }
             ControlFrame::Response(token) => {
                 if self.candidate.take_if(|c| c.address == from && c.token == token).is_some() {
-                    self.recovery.on_migration(from.ip() == self.peer.ip());
+                    self.recovery.on_path_restored();
+                    // A NAT that changed only the port is the same path.
+                    if from.ip() != self.peer.ip() {
+                        self.recovery.on_path_change(self.terms.cell_size);
+                    }
                     self.peer = from;
                 }
             }
@@ -212,6 +231,7 @@ impl Tunnel {
         settings: &Settings,
         token: impl FnOnce() -> u64,
     ) {
+        self.liveness.on_packet(stamp);
         if address == self.peer || self.is_client() {
             return;
         }
@@ -237,39 +257,26 @@ impl Tunnel {
         let period =
             if self.trailing_notes > 0 { heartbeat.min(2 * settings.guest_delay) } else { heartbeat };
         let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
-        self.reply_due.into_iter().chain(challenge).fold(self.last_note + period, Instant::min)
+        [self.reply_due, challenge, self.liveness.challenge_due()].into_iter().flatten().fold(self.last_note + period, Instant::min)
     }
 
     /// The next time that the planner must look at the tunnel.
     pub(crate) fn deadline(&self, settings: &Settings) -> Instant {
         let note = (!self.note_queued).then(|| self.note_due(settings));
         let poll = self.dormant.as_ref().map(|exchange| exchange.next);
-        note.into_iter()
-            .chain(poll)
-            .chain(self.recovery.deadline())
-            .fold(self.silence_deadline(), Instant::min)
+        let timers = [note, poll, self.unblock_at, self.recovery.deadline()];
+        timers.into_iter().flatten().fold(self.liveness.deadline(), Instant::min)
     }
 
-    fn silence_deadline(&self) -> Instant {
-        self.last_received + SILENT_PERIODS * self.terms.heartbeat
-    }
-
-    /// Why the tunnel cannot go on, if it cannot.
-    pub(crate) fn failure(&self, now: Instant) -> Option<Ending> {
+    /// Why the tunnel cannot go on, if it cannot. `may_wait` says whether it may outlast an outage.
+    pub(crate) fn failure(&self, may_wait: impl FnOnce() -> bool, now: Instant) -> Option<Ending> {
         let numbers = self.recovery.next_number().max(self.notes_sent);
-        if now >= self.silence_deadline() {
-            Some(Ending::Silence)
-        } else if self.recovery.pto_count() >= STALLED_TIMEOUTS {
-            Some(Ending::Stalled)
-        } else if numbers >= NUMBER_SPACE / 2 || self.opened.floor() >= u64::from(u32::MAX / 2) {
-            Some(Ending::Exhausted)
-        } else {
-            None
-        }
+        let is_exhausted = numbers >= NUMBER_SPACE / 2 || self.opened.floor() >= u64::from(u32::MAX / 2);
+        self.liveness.failure(may_wait, now).or(is_exhausted.then_some(Ending::Exhausted))
     }
 
     /// The note that leaves at `now`: its destination, its number and its body.
-    pub(crate) fn take_note(&mut self, credit: Option<Credit>, now: Instant) -> (SocketAddr, u64, Form) {
+    pub(crate) fn take_note(&mut self, credit: Option<Credit>, ack_delay: Nanos, now: Instant) -> (SocketAddr, u64, Form) {
         let challenge =
             self.candidate.as_mut().filter(|candidate| candidate.due.is_some_and(|due| due <= now));
         let (to, frame) = match challenge {
@@ -281,10 +288,20 @@ impl Tunnel {
             None => {
                 (self.last_note, self.reply_due) = (now, None);
                 self.trailing_notes = self.trailing_notes.saturating_sub(1);
-                (self.peer, self.response.take().map_or(ControlFrame::None, ControlFrame::Response))
+                let frame = match self.response.take() {
+                    Some(token) => ControlFrame::Response(token),
+                    // Any answer will do, so the token does not matter.
+                    None if self.liveness.take_challenge(self.recovery.rtt.pto(), now) => ControlFrame::Challenge(0),
+                    None => ControlFrame::None,
+                };
+                (self.peer, frame)
             }
         };
         self.notes_sent += 1;
-        (to, self.notes_sent - 1, Form::Note { ack: self.received.ack(now), frame, credit })
+        let ack = self.received.take_ack(now);
+        if self.received.has_news() {
+            self.reply_by(now + ack_delay.max(1));
+        }
+        (to, self.notes_sent - 1, Form::Note { ack, frame, credit })
     }
 }

@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use pacer_plan::{
-    Declassified, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory, Role, Settings,
-    Subject, Terms, Tunnel, TunnelId,
+    Declassified, Established, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory, Role, Settings,
+    Subject, Terms, TunnelId,
 };
 use pacer_vocabulary::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
 
@@ -48,7 +48,7 @@ fn ledger(schedule: Schedule) -> Ledger {
     let terms = Terms { class, cell_size: 1232, heartbeat: SECONDS, exchanges: 1, peer_ack_delay: 0 };
     for id in (0..64).map(TunnelId) {
         let role = Role::Server { key: KeyId(7) };
-        planner.open_tunnel(id, Tunnel::new(role, peer, terms, MILLIS, Instant(0)), &Sparse, Instant(0));
+        planner.open_tunnel(id, Established { role, peer, terms, rtt: MILLIS }, &Sparse, Instant(0));
         let request = Label { exchange: 0, slot: 0, last: false, term: 0 };
         let admission = planner.admit(id, 0, &request, Instant(0));
         planner.on_cell(id, 0, &request, admission, Instant(0));

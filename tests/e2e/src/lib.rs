@@ -11,6 +11,8 @@ pub mod leaks;
 pub mod lint;
 pub mod load;
 pub mod net;
+mod parts;
+pub mod paths;
 pub mod provider;
 pub mod services;
 pub mod soak;

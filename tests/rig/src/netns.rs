@@ -7,19 +7,17 @@ use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::AsRawFd;
 use std::process::{self, Command};
-use std::time::Duration;
 use std::{io, panic, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, setns, unshare};
-use pacer_build::tools::{ETHTOOL, IP, NSENTER, TC};
+use pacer_build::tools::{ETHTOOL, IP, NSENTER};
 use serde_json::Value;
 
-use crate::delay::{self, DelayLine};
+use crate::emulator::Emulator;
+use crate::path::Path;
+use crate::tap;
 use crate::process::{CommandExt, wait_until};
-
-/// The bytes of a full Ethernet frame.
-const FRAME: u64 = 1514;
 
 /// A network namespace, held open by a descriptor.
 pub struct Namespace(File);
@@ -56,20 +54,6 @@ impl Namespace {
         self.enter(&IP.command()).args(arguments.split(' ')).read()
     }
 
-    /// Makes `device` a bottleneck for what it sends: a token bucket, behind a queue that drops at its tail.
-    fn limit(&self, device: &str, bits_per_second: u64, queue: Duration) -> Result<()> {
-        let bytes_in = |time: Duration| {
-            bits_per_second / 8 * (1000 * time.as_secs() + u64::from(time.subsec_millis())) / 1000
-        };
-        // The bucket must hold a frame, and enough to keep the rate when the kernel's timer is late.
-        let burst = bytes_in(Duration::from_millis(2)).max(2 * FRAME);
-        let limit = bytes_in(queue).max(10 * FRAME);
-        let arguments = format!(
-            "qdisc replace dev {device} root tbf rate {bits_per_second}bit burst {burst} limit {limit}"
-        );
-        self.enter(&TC.command()).args(arguments.split(' ')).read().map(drop)
-    }
-
     /// A path by which another program can name it, while this process lives.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", process::id(), self.0.as_raw_fd())
@@ -82,8 +66,8 @@ fn on_new_thread<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
 
 /// A server's and a client's namespace, joined by a link with an MTU of 1,500.
 pub struct Link {
-    /// What lies between the ends of a long link. It stops before they go.
-    middle: Option<(DelayLine, Namespace)>,
+    /// What lies between the ends of an emulated link. It stops before they go.
+    middle: Option<(Emulator, Namespace)>,
     /// The server's host.
     pub server: Namespace,
     /// The client's host.
@@ -102,8 +86,10 @@ impl Link {
     /// The client's IPv6 address.
     pub const CLIENT_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
 
-    /// The devices in the middle of a long link, with their indexes: toward the server, and toward the client.
+    /// The devices in the middle of an emulated link, with their indexes: toward the server, and toward the client.
     const MIDDLE: [(&str, i32); 2] = [("up0", 100), ("down0", 101)];
+    /// The server's and the client's hardware addresses on it.
+    const MACS: [&str; 2] = ["02:00:00:00:00:01", "02:00:00:00:00:02"];
 
     /// A link with no added delay.
     pub fn new() -> Result<Self> {
@@ -112,8 +98,8 @@ impl Link {
         Self::bring_up(server, client, None)
     }
 
-    /// A link that adds `round_trip`, half of it each way.
-    pub fn long(round_trip: Duration) -> Result<Self> {
+    /// A link on which each single packet takes this path.
+    pub fn over(path: Path) -> Result<Self> {
         let (server, middle, client) = (Namespace::new()?, Namespace::new()?, Namespace::new()?);
         let join = |end: &Namespace, (name, index)| {
             let (device, end) = (Self::DEVICE, end.path());
@@ -123,16 +109,27 @@ impl Link {
             // With no address, the middle sends nothing of its own.
             middle.ip(&format!("link set dev {name} addrgenmode none"))?;
             middle.ip(&format!("link set dev {name} up"))?;
-            middle.open(|| delay::tap(index))
+            middle.open(|| tap::open(index))
         };
         let taps = [join(&server, Self::MIDDLE[0])?, join(&client, Self::MIDDLE[1])?];
-        Self::bring_up(server, client, Some((DelayLine::start(taps, round_trip / 2)?, middle)))
+        let link = Self::bring_up(server, client, Some((Emulator::start(taps, path)?, middle)))?;
+        // Neighbour discovery is no part of a path, and one lost question would cost a second.
+        for (end, mac, peers) in [
+            (&link.server, Self::MACS, [Self::CLIENT_V4, Self::CLIENT_V6]),
+            (&link.client, [Self::MACS[1], Self::MACS[0]], [Self::SERVER_V4, Self::SERVER_V6]),
+        ] {
+            end.ip(&format!("link set dev {} address {}", Self::DEVICE, mac[0]))?;
+            for peer in peers {
+                end.ip(&format!("neighbour replace {peer} lladdr {} dev {}", mac[1], Self::DEVICE))?;
+            }
+        }
+        link.disable_offloads().and(Ok(link))
     }
 
     fn bring_up(
         server: Namespace,
         client: Namespace,
-        middle: Option<(DelayLine, Namespace)>,
+        middle: Option<(Emulator, Namespace)>,
     ) -> Result<Self> {
         let device = Self::DEVICE;
         for (end, v4, v6) in
@@ -150,16 +147,10 @@ impl Link {
         Ok(Self { middle, server, client })
     }
 
-    /// Holds each direction to a rate, with a queue of 50 ms. A long link has the queue in its middle, as a router
-    /// would. On a sender's own device, the kernel keeps TCP from filling it.
-    pub fn limit(&self, bits_per_second: u64) -> Result<()> {
-        self.disable_offloads()?;
-        let queue = Duration::from_millis(50);
-        let places = match &self.middle {
-            Some((_, middle)) => Self::MIDDLE.map(|(device, _)| (middle, device)),
-            None => [&self.server, &self.client].map(|end| (end, Self::DEVICE)),
-        };
-        places.iter().try_for_each(|(host, device)| host.limit(device, bits_per_second, queue))
+    /// Changes the path of a link from [`over`](Self::over). Packets that are under way still arrive.
+    pub fn set_path(&self, path: Path) -> Result<()> {
+        self.middle.as_ref().context("this link has no emulator")?.0.set_path(path);
+        Ok(())
     }
 
     /// All that has crossed it, both ways.

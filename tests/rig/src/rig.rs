@@ -44,8 +44,13 @@ pub struct Rig<'a> {
 impl Rig<'_> {
     /// Runs `scenario` on new hosts.
     pub fn with<T>(pacer: &Pacer, scenario: impl FnOnce(&mut Rig) -> Result<T>) -> Result<T> {
+        Self::on(Link::new()?, pacer, scenario)
+    }
+
+    /// Runs `scenario` on the hosts of this link.
+    pub fn on<T>(link: Link, pacer: &Pacer, scenario: impl FnOnce(&mut Rig) -> Result<T>) -> Result<T> {
         Scratch::with(|scratch| {
-            let (link, key, address) = (Link::new()?, pacer.keygen(scratch)?, (Link::SERVER_V4, 7443).into());
+            let (key, address) = (pacer.keygen(scratch)?, (Link::SERVER_V4, 7443).into());
             let (server, client) = Default::default();
             scenario(&mut Rig { pacer, scratch, link, key, address, server, client })
         })

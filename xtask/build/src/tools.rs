@@ -67,6 +67,7 @@ tools! {
     TAR = "tar" from "tar";
     TC = "tc" from "iproute2";
     TCPDUMP = "tcpdump" from "tcpdump";
+    UNSHARE = "unshare" from "util-linux";
     VIRSH = "virsh" from "libvirt-clients";
     VIRT_XML_VALIDATE = "virt-xml-validate" from "libvirt-clients";
     WG = "wg" from "wireguard-tools";

@@ -25,6 +25,18 @@ impl<S: Storage> FlowMut<'_, S> {
         Ok(self.flow.id)
     }
 
+    /// Takes a client's unanswered flow out of its tunnel, to send it all again in the dial's next.
+    pub(crate) fn start_over(&mut self, dial: DialIndex) -> Outcome {
+        if let ExchangeState::Active(lane) = self.flow.exchange {
+            self.cx.lanes.get_mut(lane).ok_or(Skip::Bug)?.flow = None;
+        }
+        self.release_hold().unbind();
+        let flow = &mut *self.flow;
+        flow.tx.rewind(0);
+        (flow.exchange, flow.had_exchange, flow.call_deadline, flow.check, flow.sync) = Default::default();
+        self.connect(dial, None).map(drop)
+    }
+
     /// Puts a client's flow into its tunnel, under the next number.
     pub(crate) fn bind_outward(&mut self, index: TunnelIndex) -> Outcome {
         let tunnel = self.cx.tunnels.get_mut(index).ok_or(Skip::Bug)?;

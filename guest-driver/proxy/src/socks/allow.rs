@@ -1,14 +1,14 @@
 //! The destinations that `serve --allow` lets clients name.
 
-use std::net::SocketAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use tokio::net::lookup_host;
 
 use super::destination::{Destination, Host};
 use super::status::Refusal;
 use crate::address::Address;
+use crate::resolved::Resolved;
 
 /// A destination that SOCKS clients may name, parsed from `HOST:PORT` or `*.DOMAIN:PORT`. After an `=` may follow
 /// the `HOST:PORT` to connect to in its place.
@@ -73,11 +73,11 @@ impl FromStr for AllowRule {
 }
 
 /// All the destinations that a server allows. It refuses any other.
-pub struct AllowList(Vec<(AllowRule, Option<Vec<SocketAddr>>)>);
+pub struct AllowList(Vec<(AllowRule, Option<Arc<Resolved>>)>);
 
 impl AllowList {
-    /// Resolves the address after each `=`, once. Fails if two rules have the same pattern.
-    pub async fn new(rules: &[AllowRule]) -> Result<Self> {
+    /// Fails if two rules have the same pattern.
+    pub fn new(rules: &[AllowRule]) -> Result<Self> {
         let mut list: Vec<(AllowRule, _)> = Vec::new();
         for rule in rules {
             let is_same =
@@ -87,25 +87,26 @@ impl AllowList {
                 "--allow names {} twice; give it once",
                 rule.pattern_text()
             );
-            let addresses = if let Some(to) = &rule.to { Some(to.resolve().await?) } else { None };
-            list.push((rule.clone(), addresses));
+            let to = rule.to.clone().or_else(|| (!rule.wildcard).then(|| rule.pattern.address()));
+            list.push((rule.clone(), to.map(|to| Arc::new(Resolved::new(to)))));
         }
         Ok(Self(list))
     }
 
-    /// A destination's addresses. DNS is asked only if a rule covers the name and gives no address for it.
-    pub(super) async fn resolve(&self, destination: &Destination) -> Result<Vec<SocketAddr>, Refusal> {
+    /// All that can be looked up ahead of its use.
+    pub(crate) fn names(&self) -> impl Iterator<Item = &Arc<Resolved>> {
+        self.0.iter().filter_map(|(_, to)| to.as_ref())
+    }
+
+    /// Where a destination's flows go. DNS is asked now only for a name under a wildcard that has no `=`.
+    pub(super) async fn resolve(&self, destination: &Destination) -> Result<Arc<Resolved>, Refusal> {
         let covering = self.0.iter().filter(|(rule, _)| rule.covers(destination));
         let refusal = if self.0.is_empty() { Refusal::NO_LIST } else { Refusal::NOT_ALLOWED };
-        let (_, addresses) = covering.max_by_key(|(rule, _)| rule.specificity()).ok_or(refusal)?;
-        match (addresses, &destination.host) {
-            (Some(addresses), _) => Ok(addresses.clone()),
-            (None, Host::Ip(ip)) => Ok(vec![SocketAddr::new(*ip, destination.port)]),
-            (None, Host::Name(name)) => {
-                let found = lookup_host((name.as_str(), destination.port)).await;
-                found.map(Iterator::collect).map_err(|_| Refusal::UNRESOLVED)
-            }
-        }
+        let to = match covering.max_by_key(|(rule, _)| rule.specificity()).ok_or(refusal)? {
+            (_, Some(to)) => Arc::clone(to),
+            (_, None) => Arc::new(Resolved::once(destination.address()).await),
+        };
+        if to.addresses().is_empty() { Err(Refusal::UNRESOLVED) } else { Ok(to) }
     }
 }
 
@@ -122,7 +123,10 @@ mod tests {
             "127.0.0.1:4",
             "[::1]:5",
         ];
-        let list = AllowList::new(&rules.map(|rule| rule.parse().unwrap())).await.unwrap();
+        let list = AllowList::new(&rules.map(|rule| rule.parse().unwrap())).unwrap();
+        for name in list.names() {
+            name.refresh().await;
+        }
         for (host, port, goes_to) in [
             ("x.y.a.site.test", 443, Some(1)),
             ("a.site.test", 443, Some(2)),
@@ -137,7 +141,7 @@ mod tests {
             ("127.1", 4, None),
         ] {
             let destination = Destination { host: Host::parse(host.as_bytes()).unwrap(), port };
-            let found = list.resolve(&destination).await.map(|addresses| addresses[0].port());
+            let found = list.resolve(&destination).await.map(|to| to.addresses()[0].port());
             assert_eq!(found, goes_to.ok_or(Refusal::NOT_ALLOWED), "{destination}");
         }
     }

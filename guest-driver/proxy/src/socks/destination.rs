@@ -6,6 +6,7 @@ use std::{fmt, io};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::status::Refusal;
+use crate::address::Address;
 
 const VERSION: u8 = 1;
 const MAX_NAME_LEN: usize = 253;
@@ -47,11 +48,16 @@ pub(super) struct Destination {
 }
 
 impl Destination {
-    pub(super) fn preamble(&self) -> Vec<u8> {
+    pub(super) fn address(&self) -> Address {
         let host = match &self.host {
-            Host::Ip(ip) => &ip.to_string(),
-            Host::Name(name) => name,
+            Host::Ip(ip) => ip.to_string(),
+            Host::Name(name) => name.clone(),
         };
+        Address { host, port: self.port }
+    }
+
+    pub(super) fn preamble(&self) -> Vec<u8> {
+        let host = self.address().host;
         let length = u8::try_from(host.len()).expect("no host is longer than MAX_NAME_LEN");
         [&[VERSION][..], &self.port.to_be_bytes(), &[length], host.as_bytes()].concat()
     }

@@ -11,14 +11,13 @@ use super::allow::AllowList;
 use super::destination::Destination;
 use super::status::{ACCEPTED, Refusal};
 use crate::relay::{Filter, relay_through};
-use crate::tcp::connect;
 
 pub(crate) async fn relay(flow: Stream, peer: SocketAddr, allowed: &AllowList) -> io::Result<()> {
     let (refusal, detail) = match Destination::read(&flow).await? {
         Err(refusal) => (refusal, String::new()),
         Ok(destination) => match allowed.resolve(&destination).await {
             Err(refusal) => (refusal, format!(" to {destination}")),
-            Ok(addresses) => match connect(&addresses).await {
+            Ok(to) => match to.connect().await {
                 Err(error) => (Refusal::UNREACHABLE, format!(" to {destination} ({error})")),
                 Ok(tcp) => return relay_through(tcp, &flow, &flow, &flow, StatusPrefix::Unsent).await,
             },

@@ -4,7 +4,6 @@ mod device;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
@@ -95,7 +94,7 @@ fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
             let mut default = Policy::DEFAULT;
             default.keys_per_client = policy.keys_per_client;
             let lacks = || {
-                io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no [queue] or [client]; upgrade it")
+                io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no [queue], [client] or [path]; upgrade it")
             };
             if policy == default { Ok(()) } else { Err(lacks()) }
         }
@@ -220,9 +219,10 @@ impl Drop for Listener {
 pub(crate) struct Tunnel(Device);
 
 impl Tunnel {
-    pub(crate) fn dial(path: &Path, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+    /// With no `dial`, it is never up.
+    pub(crate) fn dial(path: &Path, dial: Option<Dial>) -> io::Result<Self> {
         let device = Device::open(path)?;
-        device.set(ioctl::DIAL, Dial { server, key, class }.encode()).map_err(explain_refusal)?;
+        dial.map_or(Ok(()), |dial| device.set(ioctl::DIAL, dial.encode())).map_err(explain_refusal)?;
         Ok(Self(device))
     }
 
@@ -240,11 +240,11 @@ impl Tunnel {
     }
 
     pub(crate) fn state(&self) -> TunnelState {
-        let failure = || self.0.get(ioctl::FAILURE).ok().and_then(report::decode_failure);
-        tunnel(&self.0).map(TunnelState::Up).unwrap_or_else(|| match failure() {
+        // A tunnel that is kept through an outage has a failure too.
+        match self.0.get(ioctl::FAILURE).ok().and_then(report::decode_failure) {
             Some(Error::Unreachable(error)) => TunnelState::Failed(error),
-            _ => TunnelState::Dialing,
-        })
+            _ => tunnel(&self.0).map_or(TunnelState::Dialing, TunnelState::Up),
+        }
     }
 
     pub(crate) fn status(&self) -> io::Result<Status> {

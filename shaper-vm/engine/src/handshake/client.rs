@@ -1,4 +1,7 @@
 //! A client's side of the handshake: it keeps a tunnel up for as long as the guest wants one.
+//!
+//! While a tunnel's server is not heard, the client sends *probes*: hellos that any server refuses. The refusal shows that the
+//! server can be reached, and says when it started.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
@@ -7,10 +10,10 @@ use core::net::SocketAddr;
 
 use pacer_abi::{DialError, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
-use pacer_plan::{DialId, Instant, REPEAT_PERIOD, Role, Tunnel, TunnelId};
+use pacer_plan::{DialId, Established, Instant, REPEAT_PERIOD, Role, TunnelId};
 use snow::HandshakeState;
 
-use super::noise::{Hello, Task, TaskResult, Welcome};
+use super::noise::{Hello, Parameters, Task, TaskResult, Welcome};
 use super::{EntryId, HandshakeEvent, Handshakes, Stage};
 use crate::keys::Secret;
 
@@ -19,6 +22,10 @@ const MAX_HELLOS: u32 = 10;
 const RETRY_AFTER_REFUSAL: Nanos = 2 * SECONDS;
 /// Keeps a peer that closes each tunnel at once from causing a stream of handshakes.
 const RETRY_AFTER_CLOSE: Nanos = 50 * MILLIS;
+/// Probes that may be under way at once.
+pub(super) const MAX_PROBES: usize = 16;
+/// The least time on one source port, so that dials which race do not break each other's attempts.
+const PORT_LIFE: Nanos = 2 * SECONDS;
 
 /// Where the guest wants a tunnel to.
 pub(crate) struct Destination {
@@ -30,9 +37,19 @@ pub(crate) struct Destination {
 struct Dial {
     /// Shared with jobs, so that the key has one copy.
     to: Arc<Destination>,
+    tunnel: Option<DialledTunnel>,
+    /// The entry of the attempt or the probe that is under way.
     entry: Option<EntryId>,
     /// When to begin an attempt, or to repeat its message.
     due: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+struct DialledTunnel {
+    id: TunnelId,
+    since: Instant,
+    /// Whether its server has been heard lately.
+    is_alive: bool,
 }
 
 pub(super) struct Attempt {
@@ -48,6 +65,10 @@ pub(super) struct Attempt {
 pub(super) struct Client {
     dials: BTreeMap<DialId, Dial>,
     timers: BTreeSet<(Instant, DialId)>,
+    probes: usize,
+    /// From when on an attempt may take a new source port. `None` until the first port has been used.
+    port_expiry: Option<Instant>,
+    wants_new_port: bool,
 }
 
 /// The most heap that dials take, with attempts in this many entries.
@@ -72,6 +93,14 @@ impl Client {
         (dial.entry, dial.due) = (entry, due);
         self.timers.extend(due.map(|due| (due, number)));
     }
+
+    /// Asks for a new source port before an attempt, unless a tunnel works on this one. A NAT's mapping can stick.
+    fn change_port(&mut self, now: Instant) {
+        let is_in_use = || self.dials.values().any(|dial| dial.tunnel.is_some_and(|tunnel| tunnel.is_alive));
+        if self.port_expiry.is_none_or(|expiry| expiry <= now && !is_in_use()) {
+            self.wants_new_port = self.port_expiry.replace(now + PORT_LIFE).is_some();
+        }
+    }
 }
 
 impl Handshakes {
@@ -79,7 +108,7 @@ impl Handshakes {
     pub(crate) fn dial(&mut self, number: DialId, to: Destination, now: Instant) -> bool {
         let free = !self.client.dials.contains_key(&number);
         if free {
-            self.client.dials.insert(number, Dial { to: Arc::new(to), entry: None, due: None });
+            self.client.dials.insert(number, Dial { to: Arc::new(to), tunnel: None, entry: None, due: None });
             self.client.set(number, None, Some(now));
         }
         free
@@ -87,14 +116,26 @@ impl Handshakes {
 
     /// Forgets a dial, and returns its tunnel if that is up and must be closed.
     pub(crate) fn hang_up(&mut self, number: DialId) -> Option<TunnelId> {
-        let entry = self.client.dials.get(&number)?.entry;
-        self.client.set(number, None, None);
-        self.client.dials.remove(&number);
-        if let &mut Stage::Up(tunnel) = self.table.get(entry?)? {
-            return Some(tunnel);
+        self.stop_attempt(number, None);
+        Some(self.client.dials.remove(&number)?.tunnel?.id)
+    }
+
+    /// Whether the next hello should leave from a new port.
+    pub(crate) fn take_port_change(&mut self) -> bool {
+        core::mem::take(&mut self.client.wants_new_port)
+    }
+
+    /// Starts or stops the probes of a dial's tunnel.
+    pub(crate) fn set_alive(&mut self, number: DialId, id: TunnelId, is_alive: bool, now: Instant) {
+        if let Some(tunnel) = self.dialled(number, id).filter(|tunnel| tunnel.is_alive != is_alive) {
+            tunnel.is_alive = is_alive;
+            self.stop_attempt(number, (!is_alive).then_some(now));
         }
-        self.abandon_attempt(entry?);
-        None
+    }
+
+    /// The guest may have hung up, and even given the number to another dial.
+    fn dialled(&mut self, number: DialId, id: TunnelId) -> Option<&mut DialledTunnel> {
+        self.client.dials.get_mut(&number)?.tunnel.as_mut().filter(|tunnel| tunnel.id == id)
     }
 
     /// The number of some dial.
@@ -113,36 +154,40 @@ impl Handshakes {
         }
     }
 
-    pub(super) fn redial(&mut self, number: DialId, ended: EntryId, now: Instant) {
-        // The guest may have hung up, and even given the number to another dial.
-        if self.client.dials.get(&number).is_some_and(|dial| dial.entry == Some(ended)) {
-            self.client.set(number, None, Some(now + RETRY_AFTER_CLOSE));
+    pub(super) fn redial(&mut self, number: DialId, ended: TunnelId, now: Instant) {
+        let dial = self.client.dials.get_mut(&number);
+        if dial.and_then(|dial| dial.tunnel.take_if(|tunnel| tunnel.id == ended)).is_some() {
+            self.client.port_expiry = Some(now);
+            self.stop_attempt(number, Some(now + RETRY_AFTER_CLOSE));
         }
     }
 
     pub(super) fn finish_dial(&mut self, id: EntryId, result: TaskResult, now: Instant) {
         let Some(&mut Stage::Dialling(place, ref mut attempt)) = self.table.get(id) else { return };
-        let number = attempt.dial;
-        let Some(dial) = self.client.dials.get(&number) else { return };
-        match result {
-            TaskResult::HelloWritten(hello, state) => {
+        let (number, elapsed) = (attempt.dial, now.since(attempt.first_sent));
+        let Some(dial) = self.client.dials.get_mut(&number) else { return };
+        match (result, place, dial.tunnel) {
+            (TaskResult::HelloWritten(hello, state), ..) => {
                 (attempt.hello, attempt.state) = (Some(hello), Some(state));
                 self.client.set(number, Some(id), Some(now));
             }
-            TaskResult::WelcomeRead(Ok(session)) => {
-                let (role, rtt) = (Role::Client { dial: number }, now.since(attempt.first_sent));
-                let tunnel = Tunnel::new(role, dial.to.server, session.terms, rtt, now);
+            (TaskResult::WelcomeRead(session), Some(place), _) => {
+                let role = Role::Client { dial: number };
+                let tunnel = Established { role, peer: dial.to.server, terms: session.terms, rtt: elapsed };
+                dial.tunnel = Some(DialledTunnel { id: place, since: now, is_alive: true });
                 self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
                 self.table.establish(place, session);
-                self.client.set(number, Some(id), None);
+                self.client.set(number, None, None);
             }
-            TaskResult::WelcomeRead(Err(error)) => {
-                self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL)
+            (TaskResult::RefusalRead(_, uptime), None, Some(tunnel)) => {
+                // The refusal left at some time since the first hello.
+                let restarted = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < now.since(tunnel.since));
+                self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, restarted));
+                self.stop_attempt(number, None);
             }
-            TaskResult::Failed(Some(state)) => attempt.state = Some(state),
-            TaskResult::Failed(None) | TaskResult::HelloAnswered(..) => {
-                self.fail_attempt(number, DialError::Silence, now + RETRY_AFTER_REFUSAL)
-            }
+            (TaskResult::RefusalRead(error, _), ..) => self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL),
+            (TaskResult::Failed(Some(state)), ..) => attempt.state = Some(state),
+            _ => self.fail_attempt(number, DialError::Silence, now + RETRY_AFTER_REFUSAL),
         }
     }
 
@@ -157,7 +202,7 @@ impl Handshakes {
             let Some(&(_, number)) = self.client.timers.first().filter(|(due, _)| *due <= now) else {
                 break;
             };
-            let Dial { ref to, entry, .. } = self.client.dials[&number];
+            let Dial { ref to, entry, tunnel, .. } = self.client.dials[&number];
             match entry.and_then(|id| self.table.get(id)) {
                 Some(Stage::Dialling(_, attempt)) if attempt.sent < MAX_HELLOS => {
                     if attempt.sent == 0 {
@@ -167,7 +212,11 @@ impl Handshakes {
                     sent += attempt.hello.iter().map(|hello| emit(to.server, &hello.0)).count();
                     self.client.set(number, entry, Some(now + REPEAT_PERIOD));
                 }
-                Some(_) => self.fail_attempt(number, DialError::Silence, now),
+                Some(_) => {
+                    self.client.change_port(now);
+                    self.fail_attempt(number, DialError::Silence, now);
+                }
+                None if tunnel.is_some() => self.begin_probe(number, Arc::clone(to), now),
                 None => self.begin_attempt(number, Arc::clone(to), now),
             }
         }
@@ -178,24 +227,44 @@ impl Handshakes {
         let Some(place) = self.table.free_place(self.tenant.geometry.tunnels) else {
             return self.fail_attempt(number, DialError::Full, now + RETRY_AFTER_REFUSAL);
         };
-        let attempt = Attempt { dial: number, hello: None, state: None, sent: 0, first_sent: now };
-        let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
+        self.client.change_port(now);
+        let id = self.add_attempt(number, Some(place), now);
         self.table.take_place(id);
         self.tasks.push_back((id, Task::WriteHello { to, parameters: self.parameters(id) }));
-        self.client.set(number, Some(id), None);
     }
 
-    fn fail_attempt(&mut self, number: DialId, error: DialError, retry: Instant) {
-        if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
-            self.abandon_attempt(id);
+    fn begin_probe(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
+        if self.client.probes == MAX_PROBES {
+            return self.client.set(number, None, Some(now + REPEAT_PERIOD));
         }
-        self.client.set(number, None, Some(retry));
-        self.events.push_back(HandshakeEvent::DialFailed(number, error));
+        self.client.probes += 1;
+        let id = self.add_attempt(number, None, now);
+        let parameters = Parameters { cell_size: 0, ..self.parameters(id) };
+        self.tasks.push_back((id, Task::WriteHello { to, parameters }));
     }
 
-    /// Frees an attempt's entry, with any job that has not started, so that tasks never outnumber entries.
-    fn abandon_attempt(&mut self, id: EntryId) {
-        self.table.remove(id);
-        self.tasks.retain(|&(task, _)| task != id);
+    fn add_attempt(&mut self, number: DialId, place: Option<TunnelId>, now: Instant) -> EntryId {
+        let attempt = Attempt { dial: number, hello: None, state: None, sent: 0, first_sent: now };
+        let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
+        self.client.set(number, Some(id), None);
+        id
+    }
+
+    /// The guest is not told of a probe that failed, since it still has its tunnel.
+    fn fail_attempt(&mut self, number: DialId, error: DialError, retry: Instant) {
+        self.stop_attempt(number, Some(retry));
+        if self.client.dials.get(&number).is_some_and(|dial| dial.tunnel.is_none()) {
+            self.events.push_back(HandshakeEvent::DialFailed(number, error));
+        }
+    }
+
+    /// Ends a dial's attempt or probe, and sets the time of the next. Any job that has not started goes too, so that tasks
+    /// never outnumber entries.
+    fn stop_attempt(&mut self, number: DialId, next: Option<Instant>) {
+        if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
+            self.client.probes -= usize::from(matches!(self.table.remove(id), Some(Stage::Dialling(None, _))));
+            self.tasks.retain(|&(task, _)| task != id);
+        }
+        self.client.set(number, None, next);
     }
 }

@@ -12,9 +12,9 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use core::net::SocketAddr;
 
-use pacer_abi::{DialError, Limit};
+use pacer_abi::{DialError, Limit, Nanos};
 use pacer_plan::footprint::vector;
-use pacer_plan::{DialId, Instant, KeyId, Role, Tunnel, TunnelId};
+use pacer_plan::{DialId, Established, Instant, KeyId, Role, TunnelId};
 
 pub(crate) use self::client::Destination;
 pub use self::noise::{Job, Outcome};
@@ -31,9 +31,11 @@ const NOISE_STATE: usize = size_of::<snow::HandshakeState>() + 2048;
 /// How a handshake ended.
 pub(crate) enum HandshakeEvent {
     /// Start this tunnel.
-    TunnelUp(TunnelId, Box<Tunnel>),
+    TunnelUp(TunnelId, Box<Established>),
     /// Tell the guest of this dial.
     DialFailed(DialId, DialError),
+    /// This tunnel's server has answered a probe. If it has restarted since the tunnel began, it did at least so long ago.
+    ProbeAnswered(TunnelId, Option<Nanos>),
     /// A client with this address and key was told that there is no room.
     Refused(Limit, SocketAddr, KeyId),
 }
@@ -46,18 +48,21 @@ pub(crate) struct Handshakes {
     events: VecDeque<HandshakeEvent>,
     server: server::Server,
     client: client::Client,
+    /// The first epoch in which the tenant was served.
+    pub(crate) started: Option<Instant>,
 }
 
 impl Handshakes {
     pub(crate) fn new(config: Config, tenant: TenantConfig) -> Self {
         let (table, tasks, events, server, client) = Default::default();
-        Self { config, tenant, table, tasks, events, server, client }
+        Self { config, tenant, table, tasks, events, server, client, started: None }
     }
 
     /// The handshakes' part of [`TenantConfig::heap`].
     pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
         let (tunnels, entries) = (tenant.geometry.tunnels as usize, max_entries(tenant));
-        let outward = if tenant.outward { tunnels * NOISE_STATE + client::footprint(tunnels) } else { 0 };
+        let attempts = tunnels + client::MAX_PROBES;
+        let outward = if tenant.outward { attempts * NOISE_STATE + client::footprint(attempts) } else { 0 };
         entries * size_of::<Session>()
             + Table::footprint(entries, tunnels)
             + vector::<(EntryId, Task)>(if tenant.outward { entries } else { server::MAX_UNREAD })
@@ -109,7 +114,7 @@ impl Handshakes {
         let Some(id) = self.table.entry_at(tunnel) else { return };
         self.table.remove(id);
         if let Role::Client { dial } = role {
-            self.redial(dial, id, now);
+            self.redial(dial, tunnel, now);
         }
     }
 
@@ -134,11 +139,12 @@ impl Handshakes {
             cell_size: self.config.cell_size,
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
+            uptime: 0,
         }
     }
 }
 
-/// Room for every tunnel, and for as many hellos as may wait to be read.
+/// Room for every tunnel and probe, and for as many hellos as may wait to be read.
 fn max_entries(tenant: &TenantConfig) -> usize {
-    tenant.geometry.tunnels as usize + server::MAX_UNREAD
+    tenant.geometry.tunnels as usize + client::MAX_PROBES + server::MAX_UNREAD
 }

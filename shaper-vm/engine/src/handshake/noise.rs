@@ -68,12 +68,14 @@ impl Welcome {
 pub(crate) struct Parameters {
     /// Its wire ID for the tunnel.
     pub(crate) wire_id: u32,
-    /// The server's cell size, or the client's largest.
+    /// The server's cell size, or the client's largest. A probe has 0, so that every server refuses it.
     pub(crate) cell_size: usize,
     /// The longest that it delays an acknowledgement.
     pub(crate) ack_delay: Nanos,
     /// The server's heartbeat.
     pub(crate) heartbeat: Nanos,
+    /// For how long the server will have run when its welcome leaves.
+    pub(crate) uptime: Nanos,
 }
 
 /// What a finished handshake gives a tunnel.
@@ -107,7 +109,9 @@ pub(crate) enum TaskResult {
     HelloWritten(Hello, Box<HandshakeState>),
     /// With an error, the welcome is a refusal.
     HelloAnswered(Welcome, Result<Box<Session>, DialError>),
-    WelcomeRead(Result<Box<Session>, DialError>),
+    WelcomeRead(Box<Session>),
+    /// With the server's uptime, if it gave that.
+    RefusalRead(DialError, Option<Nanos>),
     /// The message was not authentic. A client gets its state back, to wait for the real one.
     Failed(Option<Box<HandshakeState>>),
 }
@@ -191,6 +195,9 @@ fn answer_hello(
         Some(class) => Ok(*class),
     };
 
+    // A refusal has the uptime in place of the class.
+    let mut refusal = [0; Class::WORDS];
+    refusal[0] = parameters.uptime;
     let mut body = [0; WELCOME_BODY];
     Writer(&mut body)
         .put(&class.err().map_or(0, |error| error as u32).to_le_bytes())
@@ -199,7 +206,7 @@ fn answer_hello(
         .put(&room.exchanges.to_le_bytes())
         .put(&parameters.heartbeat.to_le_bytes())
         .put(&parameters.ack_delay.to_le_bytes())
-        .put(class.map_or([0; _], |class| class.encode()).map(u64::to_le_bytes).as_flattened());
+        .put(class.map_or(refusal, |class| class.encode()).map(u64::to_le_bytes).as_flattened());
     let mut welcome = Welcome([0; _]);
     let (header, message) = welcome.0.split_at_mut(WELCOME_HEADER);
     Writer(header).put(&[kind::WELCOME, PROTOCOL_VERSION, 0, 0]).put(&peer_wire_id.to_le_bytes());
@@ -224,10 +231,13 @@ fn read_welcome(
         return TaskResult::Failed(Some(state));
     }
     // An authentic reply with invalid terms is treated as no reply.
-    let terms = read_terms(&body, parameters).unwrap_or(Err(DialError::Silence));
-    TaskResult::WelcomeRead(
-        terms.map(|(terms, peer_wire_id)| derive_session(&mut state, terms, peer_wire_id, entropy)),
-    )
+    match read_terms(&body, parameters).unwrap_or(Err(DialError::Silence)) {
+        Ok((terms, peer_wire_id)) => TaskResult::WelcomeRead(derive_session(&mut state, terms, peer_wire_id, entropy)),
+        Err(error) => {
+            let uptime = Reader(&body[WELCOME_BODY - 8 * Class::WORDS..]).u64();
+            TaskResult::RefusalRead(error, uptime.filter(|&uptime| uptime > 0 && error != DialError::Silence))
+        }
+    }
 }
 
 fn read_terms(body: &[u8], parameters: &Parameters) -> Option<Result<(Terms, u32), DialError>> {

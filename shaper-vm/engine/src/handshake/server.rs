@@ -11,9 +11,9 @@ use core::net::SocketAddr;
 
 use pacer_abi::{DialError, Limit, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
-use pacer_plan::{Instant, KeyId, Role, Room, Tunnel, TunnelId};
+use pacer_plan::{Established, Instant, KeyId, Role, Room, TunnelId};
 
-use super::noise::{Hello, Session, Task, TaskResult, Welcome};
+use super::noise::{Hello, Parameters, Session, Task, TaskResult, Welcome};
 use super::{EntryId, HandshakeEvent, Handshakes, Stage, max_entries};
 use crate::directory::Directory;
 
@@ -108,7 +108,8 @@ impl Handshakes {
             let attempt = Attempt { hello_from, key, room, reply_at, welcome: None, session: None };
             let id = self.add_entry(Stage::Answering(Box::new(attempt)));
             self.server.attempts.insert(hello_from, id);
-            let (directory, parameters) = (Arc::clone(directory), self.parameters(id));
+            let uptime = reply_at.since(self.started.unwrap_or(reply_at));
+            let (directory, parameters) = (Arc::clone(directory), Parameters { uptime, ..self.parameters(id) });
             self.tasks.push_back((id, Task::AnswerHello { hello, key, directory, parameters, room }));
         }
     }
@@ -132,7 +133,7 @@ impl Handshakes {
         let Stage::Answering(attempt) = self.table.get(id)? else { return None };
         let session = attempt.session.take_if(|_| attempt.hello_from.1 == from)?;
         let (role, rtt) = (Role::Server { key: attempt.key }, stamp.since(attempt.reply_at));
-        let tunnel = Tunnel::new(role, from, session.terms, rtt, stamp);
+        let tunnel = Established { role, peer: from, terms: session.terms, rtt };
         self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
         self.server.forget(id, attempt);
         self.table.take_place(id);

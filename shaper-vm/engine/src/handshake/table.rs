@@ -23,7 +23,8 @@ pub(crate) struct EntryId {
 }
 
 pub(super) enum Stage {
-    Dialling(TunnelId, Box<client::Attempt>),
+    /// A probe has no place.
+    Dialling(Option<TunnelId>, Box<client::Attempt>),
     Answering(Box<server::Attempt>),
     Up(TunnelId),
 }
@@ -80,7 +81,7 @@ impl Table {
     pub(super) fn remove(&mut self, id: EntryId) -> Option<Stage> {
         self.get(id)?;
         let stage = self.entries.remove(id.index).stage;
-        if let Stage::Dialling(tunnel, _) | Stage::Up(tunnel) = stage {
+        if let Stage::Dialling(Some(tunnel), _) | Stage::Up(tunnel) = stage {
             self.places.remove(tunnel.index());
         }
         Some(stage)

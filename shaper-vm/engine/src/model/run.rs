@@ -10,7 +10,7 @@ use std::vec::Vec;
 
 use pacer_abi::{Command, Geometry, Key, Leak, Ledger, Nanos, Schedule, ShaperEnd, Traffic};
 use pacer_plan::{
-    ControlFrame, Declassified, Form, Instant, LaneId, Planned, Role, Source, Terms, Tunnel, TunnelId,
+    ControlFrame, Declassified, Form, Instant, LaneId, Planned, Role, Source, Terms, Established, TunnelId,
 };
 
 use super::guest::{Guest, PAYLOAD, Region};
@@ -150,7 +150,7 @@ impl Run {
         let exchanges = scenario.requests;
         let terms = Terms { class, cell_size: config.cell_size, heartbeat, exchanges, peer_ack_delay: EPOCH };
         let role = Role::Server { key: key_id(&Secret(KEY.0)) };
-        let tunnel = Tunnel::new(role, CLIENT, terms, EPOCH, Instant(0));
+        let tunnel = Established { role, peer: CLIENT, terms, rtt: EPOCH };
         tenant.planner.open_tunnel(TUNNEL, tunnel, &*tenant.directory, Instant(0));
         tenant.publish(Instant(0), &Deadlines::default(), Mask::NONE);
         let read_at = match class.schedule {

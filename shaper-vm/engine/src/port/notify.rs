@@ -4,7 +4,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
-use pacer_plan::{LaneId, Notice, Planner, Role, TunnelId};
+use pacer_plan::{Health, LaneId, Notice, Planner, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
 use crate::directory::Directory;
@@ -74,6 +74,16 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                     self.end.send(&Event::TunnelDown { tunnel: tunnel.0, ending });
                 }
                 self.mailboxes[tunnel.index()].binding.told = 0;
+            }
+            Notice::Health { tunnel, before, now, .. } => {
+                if before.max(now) == Health::Silent && self.mailbox(tunnel).is_some() {
+                    self.end.report(&Report::Silence { tunnel: tunnel.0, is_silent: now == Health::Silent });
+                }
+            }
+            Notice::Restarted { tunnel, ago } => {
+                if self.mailbox(tunnel).is_some() {
+                    self.end.report(&Report::Restarted { tunnel: tunnel.0, ago });
+                }
             }
             Notice::Opened { lane, tunnel, token } => {
                 // Announcing a steady tunnel binds its lane.

@@ -10,7 +10,7 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusal, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
-    Admission, Credit, DialId, Form, Instant, LaneId, Notice, Planned, Planner, PublicDirectory, Refused,
+    Admission, Credit, DialId, Form, Health, Instant, LaneId, Notice, Planned, Planner, PublicDirectory, Refused, Role,
     Settings, TunnelId,
 };
 
@@ -35,7 +35,7 @@ pub(crate) struct Tenant<M> {
     draft: Directory,
     /// The previous directory, for as long as a handshake's job holds it.
     retired: Weak<Directory>,
-    handshakes: Handshakes,
+    pub(crate) handshakes: Handshakes,
     /// Its jobs whose outcome has not come back.
     jobs: usize,
     pub(crate) planner: Planner,
@@ -186,6 +186,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Reads the guest's commands and runs the timers, ahead of planning.
     pub(crate) fn advance(&mut self, now: Instant, mask: Mask<'_>) {
+        self.handshakes.started.get_or_insert(now);
         self.port.advance(now, mask);
         if self.port.is_crossing() {
             self.poll_commands(now);
@@ -324,6 +325,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 HandshakeEvent::TunnelUp(id, tunnel) => {
                     self.planner.open_tunnel(id, *tunnel, &*self.directory, now)
                 }
+                HandshakeEvent::ProbeAnswered(tunnel, restarted) => self.planner.on_welcome(tunnel, restarted, now),
                 HandshakeEvent::Refused(limit, peer, key) => self.planner.refuse(limit, peer, Some(key)),
                 HandshakeEvent::DialFailed(DialId(dial), error) => {
                     self.port.end.send(&Event::DialFailed { dial, error })
@@ -332,8 +334,12 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.wakeups.urgent();
         }
         while let Some(notice) = self.planner.poll_notice() {
-            if let Notice::TunnelDown { tunnel, role, .. } = notice {
-                self.handshakes.on_tunnel_down(tunnel, role, now);
+            match notice {
+                Notice::TunnelDown { tunnel, role, .. } => self.handshakes.on_tunnel_down(tunnel, role, now),
+                Notice::Health { tunnel, role: Role::Client { dial }, now: health, .. } => {
+                    self.handshakes.set_alive(dial, tunnel, health == Health::Alive, now);
+                }
+                _ => {}
             }
             self.port.notify(notice, PublicState { planner: &self.planner, directory: &self.directory });
             if matches!(notice, Notice::Settled { .. }) {

@@ -1,5 +1,6 @@
 //! UDP, in batches.
 
+mod group;
 mod inbox;
 mod outbox;
 mod primer;
@@ -7,6 +8,7 @@ mod socket;
 mod sources;
 mod sys;
 
+pub(crate) use group::SocketGroup;
 pub(crate) use inbox::Inbox;
 pub(crate) use outbox::{Datagram, Outbox};
 pub(crate) use socket::Socket;

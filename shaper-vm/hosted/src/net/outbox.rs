@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::ops::Range;
+use std::ops::{IndexMut, Range};
 use std::os::fd::AsFd;
 
 use pacer_abi::{MICROS, Nanos};
@@ -85,9 +85,9 @@ impl Outbox {
     }
 
     /// Gets ready to send that batch, which lies in `bytes`. The kernel sees nothing yet.
-    pub(crate) fn stage<'a, S: AsMut<Socket>>(
+    pub(crate) fn stage<'a, S: IndexMut<usize, Output = Socket> + ?Sized>(
         &'a mut self,
-        sockets: &'a mut [S],
+        sockets: &'a mut S,
         bytes: &'a [u8],
         now: Nanos,
     ) -> impl Staged + 'a {
@@ -95,7 +95,7 @@ impl Outbox {
         let mut start = 0;
         for alike in self.datagrams.chunk_by(|a, b| (a.socket, a.to, a.len) == (b.socket, b.to, b.len)) {
             let Datagram { socket: index, to, len, .. } = alike[0];
-            let (socket, to) = (sockets[index].as_mut(), canonical(to));
+            let (socket, to) = (&mut sockets[index], canonical(to));
             let source = socket.sources.as_mut().and_then(|sources| sources.choose(to, socket.dials, now));
             let route = Route { to: socket.in_own_family(to), source };
             let longest = if socket.gso { (MOST_BYTES / len.max(1)).clamp(1, MOST_SEGMENTS) } else { 1 };
@@ -120,16 +120,16 @@ impl Outbox {
     }
 }
 
-struct StagedBatch<'a, S> {
+struct StagedBatch<'a, S: ?Sized> {
     messages: Messages<'a>,
-    sockets: &'a mut [S],
+    sockets: &'a mut S,
     runs: &'a [Run],
     bytes: usize,
     primer: Option<&'a mut Primer>,
     refused: &'a mut Option<Refused>,
 }
 
-impl<S: AsMut<Socket>> Staged for StagedBatch<'_, S> {
+impl<S: IndexMut<usize, Output = Socket> + ?Sized> Staged for StagedBatch<'_, S> {
     fn bytes(&self) -> usize {
         self.bytes
     }
@@ -140,7 +140,7 @@ impl<S: AsMut<Socket>> Staged for StagedBatch<'_, S> {
 
     fn prime(&mut self) {
         if let (Some(primer), Some(run)) = (&mut self.primer, self.runs.first()) {
-            primer.prime(self.sockets[run.socket].as_mut().as_fd(), run.route, run.datagrams.len());
+            primer.prime(self.sockets[run.socket].as_fd(), run.route, run.datagrams.len());
         }
     }
 
@@ -155,7 +155,7 @@ impl<S: AsMut<Socket>> Staged for StagedBatch<'_, S> {
         for group in self.runs.chunk_by(|a, b| a.socket == b.socket) {
             let end = next + group.len();
             while next < end {
-                match self.messages.send(self.sockets[group[0].socket].as_mut().as_fd(), next..end) {
+                match self.messages.send(self.sockets[group[0].socket].as_fd(), next..end) {
                     Ok(sent) => next += sent.max(1),
                     Err(error) => {
                         self.retry_singly(next, error);
@@ -167,12 +167,12 @@ impl<S: AsMut<Socket>> Staged for StagedBatch<'_, S> {
     }
 }
 
-impl<S: AsMut<Socket>> StagedBatch<'_, S> {
+impl<S: IndexMut<usize, Output = Socket> + ?Sized> StagedBatch<'_, S> {
     /// Some devices and IPsec routes refuse segmentation, and say so only when it is tried. The same
     /// codes have other causes, so the offload is given up only if doing without it helps.
     fn retry_singly(&mut self, message: usize, error: io::Error) {
         let run = &self.runs[message];
-        let (socket, count) = (self.sockets[run.socket].as_mut(), run.datagrams.len());
+        let (socket, count) = (&mut self.sockets[run.socket], run.datagrams.len());
         let mut refuse = |more, error| {
             let count = more + self.refused.as_ref().map_or(0, |refused| refused.count);
             *self.refused = Some(Refused { count, to: canonical(run.route.to), error });

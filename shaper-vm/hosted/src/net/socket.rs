@@ -69,12 +69,6 @@ impl Socket {
     }
 }
 
-impl AsMut<Self> for Socket {
-    fn as_mut(&mut self) -> &mut Self {
-        self
-    }
-}
-
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()

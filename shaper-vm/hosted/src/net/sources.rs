@@ -1,4 +1,4 @@
-//! Which of the machine's addresses each peer used, for a socket bound to all of them.
+//! Which of the machine's addresses each peer used, for a socket bound to all of them. Or which of several sockets.
 //!
 //! Left alone, the kernel answers from the address that its routes prefer, and the peer's firewall
 //! or NAT drops the answer. Entries are made before anything is authenticated, so the table has a
@@ -16,23 +16,23 @@ const WAYS: usize = 8;
 const PROTECTION: Nanos = 10_000_000_000;
 
 #[derive(Clone, Copy)]
-struct Entry {
+struct Entry<L> {
     peer: SocketAddr,
     /// `None` for a peer that this side dialled. The kernel then chooses, so that a client follows
     /// its machine from one network to the next.
-    local: Option<IpAddr>,
+    local: Option<L>,
     heard: Nanos,
     protected_until: Nanos,
 }
 
-type Set = [Option<Entry>; WAYS];
+type Set<L> = [Option<Entry<L>>; WAYS];
 
-pub(super) struct SourceAddresses {
-    sets: Box<[Set]>,
+pub(super) struct SourceAddresses<L = IpAddr> {
+    sets: Box<[Set<L>]>,
     hasher: RandomState,
 }
 
-impl SourceAddresses {
+impl<L: Copy> SourceAddresses<L> {
     /// A table that `peers` peers fill to an eighth, so that a full set is a one-in-a-million event.
     pub(super) fn new(peers: usize) -> Self {
         Self {
@@ -42,7 +42,7 @@ impl SourceAddresses {
     }
 
     /// A datagram from `peer` has arrived at `local`. Only an authentic one changes how a live peer is answered.
-    pub(super) fn heard(&mut self, peer: SocketAddr, local: IpAddr, authentic: bool, now: Nanos) {
+    pub(super) fn heard(&mut self, peer: SocketAddr, local: L, authentic: bool, now: Nanos) {
         if let Some(entry) = self.entry(peer, Some(local), now) {
             if authentic && entry.local.is_some() || entry.protected_until <= now {
                 entry.local = Some(local);
@@ -52,7 +52,7 @@ impl SourceAddresses {
     }
 
     /// The address from which to send to `peer`.
-    pub(super) fn choose(&mut self, peer: SocketAddr, dials: bool, now: Nanos) -> Option<IpAddr> {
+    pub(super) fn choose(&mut self, peer: SocketAddr, dials: bool, now: Nanos) -> Option<L> {
         let entry = if dials {
             self.entry(peer, None, now)?
         } else {
@@ -63,7 +63,7 @@ impl SourceAddresses {
     }
 
     /// The entry for `peer`, made in place of the stalest unprotected one if need be.
-    fn entry(&mut self, peer: SocketAddr, local: Option<IpAddr>, now: Nanos) -> Option<&mut Entry> {
+    fn entry(&mut self, peer: SocketAddr, local: Option<L>, now: Nanos) -> Option<&mut Entry<L>> {
         let set = self.set(peer);
         if let Some(way) = set.iter().position(|way| way.is_some_and(|entry| entry.peer == peer)) {
             return set[way].as_mut();
@@ -73,7 +73,7 @@ impl SourceAddresses {
         Some(way.insert(Entry { peer, local, heard: now, protected_until: 0 }))
     }
 
-    fn set(&mut self, peer: SocketAddr) -> &mut Set {
+    fn set(&mut self, peer: SocketAddr) -> &mut Set<L> {
         #[expect(clippy::cast_possible_truncation, reason = "any bits of the hash will do")]
         let index = self.hasher.hash_one(peer) as usize & (self.sets.len() - 1);
         &mut self.sets[index]

@@ -11,21 +11,17 @@
 
 use pacer_vocabulary::{MILLIS, Nanos};
 
-use super::{Controller, MAXIMUM_WINDOW};
+use super::{Acknowledged, Controller, MAXIMUM_WINDOW, MINIMUM_WINDOW};
 use crate::Instant;
 use crate::rtt::RttEstimator;
 
-/// RFC 9002, section 7.2.
-const INITIAL_WINDOW: u32 = 10;
-/// RFC 9002, section 7.2.
-const MINIMUM_WINDOW: u32 = 2;
 /// 1 / C (RFC 9438, section 5.1), in cubic milliseconds for each cell.
 const INVERSE_C: i64 = 2_500_000_000;
 /// The curve has passed the largest window this many milliseconds after K, and its cube is far from overflow.
 const MAX_PAST_K: i32 = 60_000;
 
 #[derive(Debug)]
-pub(crate) struct Cubic {
+pub(super) struct Cubic {
     cwnd: u32,
     ssthresh: u32,
     /// The window before the last reduction.
@@ -34,25 +30,27 @@ pub(crate) struct Cubic {
     until_k: i32,
     /// When `until_k` was last brought up to date.
     updated: Instant,
-    /// In congestion avoidance, this many acknowledged cells widen the window by one. 0 stops all growth.
-    acks_per_increase: u32,
     /// Cells acknowledged since the last increase.
     acked: u32,
     /// Cells below this number left before the last reduction, so they neither widen nor reduce the window.
     recovery_end: u64,
+    /// `cwnd` and `ssthresh` before that reduction.
+    undo: (u32, u32),
 }
 
 impl Cubic {
-    pub(crate) const INITIAL: Self = Self {
-        cwnd: INITIAL_WINDOW,
-        ssthresh: MAXIMUM_WINDOW,
-        w_max: 0,
-        until_k: 0,
-        updated: Instant(0),
-        acks_per_increase: 0,
-        acked: 0,
-        recovery_end: 0,
-    };
+    pub(super) fn new(initial_window: u32, next_number: u64) -> Self {
+        Self {
+            cwnd: initial_window,
+            ssthresh: MAXIMUM_WINDOW,
+            w_max: 0,
+            until_k: 0,
+            updated: Instant(0),
+            acked: 0,
+            recovery_end: next_number,
+            undo: (0, 0),
+        }
+    }
 
     /// Moves along the curve (section 4.2), and returns `cwnd / (target - cwnd)`. A pause counts as one round trip
     /// at most, since the curve must not grow while the sender is idle.
@@ -70,30 +68,27 @@ impl Cubic {
 }
 
 impl Controller for Cubic {
-    #[inline]
     fn window(&self) -> u32 {
         self.cwnd
     }
 
-    fn begin_ack(&mut self, in_flight: u32, rtt: &RttEstimator, now: Instant) {
+    fn on_ack(&mut self, ack: &Acknowledged, rtt: &RttEstimator, now: Instant) {
         // RFC 9002, section 7.8: a window that the schedule does not use does not grow.
-        let app_limited = 2 * in_flight < self.cwnd;
-        self.acks_per_increase = if app_limited { 0 } else { self.follow_curve(rtt.smoothed(), now) };
-    }
-
-    #[inline]
-    fn on_acked(&mut self, number: u64) {
-        if self.acks_per_increase > 0 && number >= self.recovery_end {
+        if 2 * ack.prior_in_flight < self.cwnd {
+            return;
+        }
+        let acks_per_increase = self.follow_curve(rtt.smoothed(), now);
+        for _ in 0..u64::from(ack.cells).min((ack.newest + 1).saturating_sub(self.recovery_end)) {
             self.acked += 1;
-            if self.cwnd < self.ssthresh || self.acked >= self.acks_per_increase {
+            if self.cwnd < self.ssthresh || self.acked >= acks_per_increase {
                 (self.cwnd, self.acked) = ((self.cwnd + 1).min(MAXIMUM_WINDOW), 0);
             }
         }
     }
 
-    fn on_congestion_event(&mut self, number: u64, next_number: u64, now: Instant) {
+    fn on_loss(&mut self, number: u64, next_number: u64, now: Instant) {
         if number >= self.recovery_end {
-            self.recovery_end = next_number;
+            (self.recovery_end, self.undo) = (next_number, (self.cwnd, self.ssthresh));
             (self.w_max, self.updated) = (self.cwnd, now);
             self.until_k = cube_root(i64::from(self.cwnd / 2) * INVERSE_C);
             self.cwnd = (self.cwnd / 2).max(MINIMUM_WINDOW);
@@ -101,12 +96,14 @@ impl Controller for Cubic {
         }
     }
 
-    fn on_persistent_congestion(&mut self) {
-        self.cwnd = MINIMUM_WINDOW;
+    /// RFC 9438, section 4.9.2.
+    fn on_spurious_losses(&mut self) {
+        (self.cwnd, self.ssthresh) = (self.cwnd.max(self.undo.0), self.ssthresh.max(self.undo.1));
+        (self.until_k, self.recovery_end) = (0, 0);
     }
 
-    fn on_path_change(&mut self, next_number: u64) {
-        (self.cwnd, self.ssthresh, self.recovery_end) = (INITIAL_WINDOW, MAXIMUM_WINDOW, next_number);
+    fn on_persistent_congestion(&mut self) {
+        self.cwnd = MINIMUM_WINDOW;
     }
 }
 
@@ -125,8 +122,8 @@ mod tests {
     use super::*;
 
     fn after_loss(w_max: u32, cwnd: u32) -> Cubic {
-        let mut cubic = Cubic { cwnd: w_max, ..Cubic::INITIAL };
-        cubic.on_congestion_event(0, 1, Instant(0));
+        let mut cubic = Cubic::new(w_max, 0);
+        cubic.on_loss(0, 1, Instant(0));
         Cubic { cwnd, ..cubic }
     }
 

@@ -1,41 +1,87 @@
 //! Congestion control, counted in cells. Dummies count like any other cell.
 
+mod bbr;
 mod cubic;
+mod delivery_rate;
+mod pacer;
 
-pub(crate) use self::cubic::Cubic;
+use alloc::boxed::Box;
+use core::fmt::Debug;
+
+use pacer_vocabulary::{Congestion, Nanos};
+
+use self::bbr::Bbr;
+use self::cubic::Cubic;
+pub(crate) use self::delivery_rate::{DeliveryState, RateSample, RateSampler};
+pub(crate) use self::pacer::Pacer;
 use crate::Instant;
 use crate::rtt::RttEstimator;
 
 /// No controller's window is larger. It keeps the cells in flight within one run of an acknowledgement, and bounds
 /// the memory for their records.
 pub(crate) const MAXIMUM_WINDOW: u32 = 1 << 15;
+/// RFC 9002, section 7.2.
+const MINIMUM_WINDOW: u32 = 2;
+/// The heap of the largest controller.
+pub(crate) const FOOTPRINT: usize = size_of::<Bbr>();
 
-/// A congestion controller. Loss detection tells it of each event, and it answers with a window.
-///
-/// One that models the path, as BBR does, records the delivery state in `on_sent`, and takes its rate sample in
-/// `end_ack`. A loss-based one needs neither.
-pub(crate) trait Controller {
+/// A congestion controller. Loss detection tells it of each event, and it answers with a window and a pace.
+pub(crate) trait Controller: Debug + Send + Sync {
     /// The most cells that may be in flight.
     fn window(&self) -> u32;
 
-    /// A cell leaves, after the `in_flight` that already have.
-    fn on_sent(&mut self, _number: u64, _in_flight: u32, _now: Instant) {}
+    /// The least time between two cells, on average.
+    fn pacing_interval(&self) -> Nanos {
+        0
+    }
 
-    /// An acknowledgement arrives. `in_flight` and `rtt` do not reflect it yet.
-    fn begin_ack(&mut self, in_flight: u32, rtt: &RttEstimator, now: Instant);
-
-    /// It is the first to acknowledge this cell.
-    fn on_acked(&mut self, number: u64);
-
-    /// All the arrivals and losses that it shows have been reported.
-    fn end_ack(&mut self, _in_flight: u32, _rtt: &RttEstimator, _now: Instant) {}
+    /// An acknowledgement has shown that cells arrived. Its losses have been reported already.
+    fn on_ack(&mut self, ack: &Acknowledged, rtt: &RttEstimator, now: Instant);
 
     /// A cell is lost. `next_number` is that of the next cell to leave.
-    fn on_congestion_event(&mut self, number: u64, next_number: u64, now: Instant);
+    fn on_loss(&mut self, number: u64, next_number: u64, now: Instant);
 
-    /// The last congestion event was persistent congestion (RFC 9002, section 7.6).
+    /// Every cell that was taken for lost in the last round trip with losses has arrived after all.
+    fn on_spurious_losses(&mut self);
+
+    /// The last loss was persistent congestion (RFC 9002, section 7.6).
     fn on_persistent_congestion(&mut self);
+}
 
-    /// The cells from `next_number` on take a new path (RFC 9000, section 9.4).
-    fn on_path_change(&mut self, next_number: u64);
+/// What one acknowledgement showed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Acknowledged {
+    /// The cells that no earlier one had acknowledged.
+    pub(crate) cells: u32,
+    /// The number of the newest of them.
+    pub(crate) newest: u64,
+    /// The cells in flight before it came.
+    pub(crate) prior_in_flight: u32,
+    /// The cells in flight now.
+    pub(crate) in_flight: u32,
+    /// A round trip, less the time for which the peer held the acknowledgement.
+    pub(crate) rtt: Option<Nanos>,
+    pub(crate) sample: RateSample,
+}
+
+/// A controller for a new path, which the cells from `next_number` on take.
+pub(crate) fn controller(kind: Congestion, cell_size: usize, next_number: u64) -> Box<dyn Controller> {
+    // RFC 9002, section 7.2.
+    let window = u32::try_from(14_720 / cell_size).unwrap_or(0).clamp(MINIMUM_WINDOW, 10);
+    match kind {
+        Congestion::Cubic => Box::new(Cubic::new(window, next_number)),
+        _ => Box::new(Bbr::new(window)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_window_holds_about_fourteen_kilobytes() {
+        for kind in [Congestion::Bbr, Congestion::Cubic] {
+            assert_eq!([1232, 1472, 4000, 8972].map(|size| controller(kind, size, 0).window()), [10, 10, 3, 2]);
+        }
+    }
 }

@@ -4,6 +4,7 @@ mod anchored;
 mod commands;
 mod drain;
 mod leases;
+mod outages;
 mod queue;
 mod receive;
 mod send;
@@ -29,7 +30,7 @@ use crate::rate_limit::RateLimiter;
 use crate::timer_heap::TimerHeap;
 use crate::timer_wheel::TimerWheel;
 use crate::{
-    GuestAbilities, Instant, LaneId, Limits, Notice, PublicDirectory, Role, Settings, Sharing, Tunnel,
+    Established, GuestAbilities, Instant, LaneId, Limits, Notice, PublicDirectory, Role, Settings, Sharing, Tunnel,
     TunnelId, recovery,
 };
 
@@ -172,10 +173,11 @@ impl Planner {
     pub fn open_tunnel(
         &mut self,
         id: TunnelId,
-        mut tunnel: Tunnel,
+        established: Established,
         directory: &impl PublicDirectory,
         now: Instant,
     ) {
+        let mut tunnel = Tunnel::new(established, self.sharing.policy.congestion, self.settings.epoch, now);
         let steady = match tunnel.terms.class.schedule {
             Schedule::Steady(class) => Some(Exchange::steady(id, &class, tunnel.is_client(), now)),
             Schedule::Exchange(_) => None,

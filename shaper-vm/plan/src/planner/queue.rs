@@ -30,6 +30,11 @@ pub(super) struct ResponseQueue {
 }
 
 impl ResponseQueue {
+    /// Whether the first in line waits for buffers, and not for the pace.
+    pub(super) fn lacks_buffers(&self) -> bool {
+        !self.rotation.is_empty() && self.next.is_none()
+    }
+
     /// Has the next epoch give turns, since buffers or time may have become free.
     pub(super) fn look_again(&mut self) {
         self.next = (!self.rotation.is_empty()).then_some(Instant(0));
@@ -161,7 +166,7 @@ impl Planner {
     }
 
     /// Changes what a response counts for among those in progress.
-    fn set_work(&mut self, lane: LaneId, new: Nanos) {
+    pub(super) fn set_work(&mut self, lane: LaneId, new: Nanos) {
         let exchange = &mut self.exchanges[lane.index()];
         let (Turn::Taken { work, .. }, Some(client)) = (&mut exchange.turn, exchange.client) else { return };
         let old = core::mem::replace(work, new);

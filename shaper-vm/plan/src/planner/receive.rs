@@ -80,7 +80,7 @@ impl Planner {
         stamp: Instant,
     ) {
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };
-        tunnel.on_cell(number, stamp, &self.settings);
+        tunnel.on_cell(number, label, stamp, &self.settings);
         self.traffic.cells_received += 1;
         let Admission::Slot(lane) = admission else { return };
 
@@ -139,12 +139,13 @@ impl Planner {
     pub fn on_packet(&mut self, id: TunnelId, from: SocketAddr, stamp: Instant, token: impl FnOnce() -> u64) {
         if let Some(tunnel) = active(&mut self.tunnels, id) {
             tunnel.on_packet(from, stamp, &self.settings, token);
+            self.review_health(id, stamp);
             self.arm_tunnel(id);
         }
     }
 
     /// Settles or replaces the slots whose cells a tunnel has just found acknowledged or lost, and resumes the
-    /// exchanges that waited for its congestion window.
+    /// exchanges that congestion control held back.
     pub(super) fn apply_deliveries(&mut self, id: TunnelId, now: Instant) {
         let mut deliveries = core::mem::take(&mut self.deliveries);
         for run in deliveries.chunk_by(|a, b| a.lane() == b.lane()) {
@@ -172,7 +173,12 @@ impl Planner {
         self.deliveries = deliveries;
 
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };
-        let resumed = tunnel.blocked.len().min(tunnel.recovery.room() as usize);
+        if tunnel.blocked.is_empty() {
+            return;
+        }
+        let resumed = tunnel.blocked.len().min(tunnel.recovery.room(now).try_into().unwrap_or(usize::MAX));
+        let others_wait = resumed < tunnel.blocked.len();
+        tunnel.unblock_at = others_wait.then(|| tunnel.recovery.on_blocked()).flatten().map(|time| time.max(now + 1));
         for lane in tunnel.blocked.drain(..resumed) {
             // An exchange with a slot due cannot have ended.
             let exchange = &mut self.exchanges[lane.index()];

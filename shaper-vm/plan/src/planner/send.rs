@@ -85,16 +85,20 @@ impl Planner {
         directory: &impl PublicDirectory,
         guest: &impl Declassified,
     ) {
-        let Some(tunnel) = active(&mut self.tunnels, id) else { return };
+        let Some(tunnel) = self.tunnel(id) else { return };
         let revoked = matches!(tunnel.role, Role::Server { key } if !directory.has_key(key));
-        if let Some(ending) = tunnel.failure(now).or(revoked.then_some(Ending::Revoked)) {
+        if let Some(ending) = tunnel.failure(|| self.may_wait(tunnel), now).or(revoked.then_some(Ending::Revoked)) {
             return self.close_tunnel(id, ending, now);
         }
+        let Some(tunnel) = active(&mut self.tunnels, id) else { return };
         if !tunnel.note_queued && tunnel.note_due(&self.settings) <= now {
             tunnel.note_queued = true;
             self.notes_due.push_back(id);
         }
-        tunnel.recovery.on_timeout(now, |delivery| self.deliveries.push(delivery));
+        if tunnel.recovery.on_timeout(now, |delivery| self.deliveries.push(delivery)) {
+            tunnel.liveness.on_probe_timeout(tunnel.recovery.pto_count(), tunnel.recovery.rtt.pto(), now);
+        }
+        self.review_health(id, now);
         self.apply_deliveries(id, now);
         self.poll_dormant(id, now, guest);
         self.expire_responses(id, now);
@@ -123,7 +127,7 @@ impl Planner {
         let credit = self.tunnel(id).and_then(|tunnel| self.credit(tunnel));
         let tunnel = self.tunnels.get_mut(id.index())?.as_mut().filter(|tunnel| tunnel.note_queued)?;
         tunnel.note_queued = false;
-        let (to, number, form) = tunnel.take_note(credit, now);
+        let (to, number, form) = tunnel.take_note(credit, self.settings.ack_delay, now);
         if tunnel.ending.is_some() {
             self.remove_tunnel(id);
         }
@@ -158,9 +162,11 @@ impl Planner {
             return 0;
         }
         let (phase, size) = (exchange.phase, tunnel.terms.cell_size);
-        let was_idle = tunnel.recovery.is_idle();
+        // Only the first cell in flight sets the timer. Later ones only postpone the probe timeout, and a timer that
+        // fires early is harmless.
+        let mut needs_timer = tunnel.recovery.is_idle();
         let mut planned = 0;
-        while planned < share && exchange.is_due(now) && tunnel.recovery.room() > 0 {
+        while planned < share && exchange.is_due(now) && tunnel.recovery.may_send(now) {
             if let Some((due, client)) = exchange.extension_due(now).zip(exchange.client) {
                 if !exchange.may_ask(now) {
                     exchange.next = now + 1;
@@ -181,18 +187,18 @@ impl Planner {
             self.notices.push_back(Notice::Spent { lane, slot: exchange.last_slot() });
         }
 
-        if exchange.is_due(now) && tunnel.recovery.room() == 0 {
+        if exchange.is_due(now) && !tunnel.recovery.may_send(now) {
             exchange.queue = Queue::Blocked;
             tunnel.blocked.push_back(lane);
+            tunnel.unblock_at = tunnel.recovery.on_blocked();
+            needs_timer |= tunnel.unblock_at.is_some();
         } else if exchange.is_due(now) {
             self.ready.push_back(lane);
         } else {
             exchange.queue = Queue::Timers;
             self.exchange_timers.set(lane, exchange.deadline());
         }
-        // Only the first cell in flight sets the timer. Later ones only postpone the probe timeout, and a timer that
-        // fires early is harmless.
-        if was_idle {
+        if needs_timer {
             self.arm_tunnel(id);
         }
         if is_newly_spent {

@@ -18,7 +18,7 @@ use pacer_rig::tcp::ANY_PORT;
 
 use super::traffic::{request, response};
 use super::{Server, resident_mb};
-use crate::services::Length;
+use crate::parts::Length;
 use crate::soak::Heap;
 
 const CLASS: &str = "[class.default]\nsteady = true\nspacing = '10ms'\nup_spacing = '50ms'\nlease = '2s'\n";
@@ -77,7 +77,7 @@ impl Crowd {
         let geometry = Geometry { tunnels: room, lanes: room, depth: 16, cells: 1024, ..hosted };
         let guest = |_| {
             let config = TenantConfig { outward: true, ..TenantConfig::new(geometry) };
-            let (.., region) = shaper.add_local_tenant(UdpSocket::bind(ANY_PORT)?, config)?;
+            let (.., region) = shaper.add_local_tenant(vec![UdpSocket::bind(ANY_PORT)?], config)?;
             Guest::new(region, Heap, Limits { dials: room, ..Limits::default() }).context("out of memory")
         };
         let guests = (0..tunnels.div_ceil(room as usize)).map(guest).collect::<Result<_>>()?;

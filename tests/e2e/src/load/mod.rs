@@ -6,20 +6,21 @@
 mod crowd;
 mod neighbours;
 mod sweep;
-mod traffic;
+pub(crate) mod traffic;
 
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use pacer_rig::pacer::{Endpoint, Pacer};
-use pacer_rig::runner::{Group, Suite, Test};
+use pacer_rig::runner::{Group, Suite};
 use pacer_rig::scratch::Scratch;
 use pacer_rig::tcp::ANY_PORT;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::traffic::Backend;
-use crate::services::{Length, web};
+use crate::parts::{self, Length, Part};
+use crate::services::web;
 
 /// `cargo xtask test load`.
 pub const SUITE: Suite = Suite {
@@ -29,9 +30,7 @@ pub const SUITE: Suite = Suite {
     groups,
 };
 
-type Part = fn(&Pacer, Length) -> Result<()>;
-
-const PARTS: [(&str, Part); 4] = [
+const PARTS: [Part; 4] = [
     ("sweep: many connections queue, and none fails", sweep::run),
     ("neighbours: a client that takes all it can costs another no request", neighbours::run),
     ("closes: idle connections soon learn that their back end has gone", neighbours::closes),
@@ -39,26 +38,13 @@ const PARTS: [(&str, Part); 4] = [
 ];
 
 fn groups() -> Vec<Group> {
-    let test = |(name, part): (&str, Part)| Test::with_pacer(name, move |pacer| part(pacer, Length::Short));
-    vec![Group::serial(PARTS.map(test))]
+    vec![Group::serial(PARTS.map(parts::test))]
 }
 
 /// Runs in full the parts whose names start with `only`.
 pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
-    let web: Part = |pacer, _| web::peak(pacer);
-    let parts = PARTS.into_iter().chain([("web: the paper's experiment keeps much of its throughput", web)]);
-    let (mut count, mut failed) = (0, Vec::new());
-    for (name, part) in parts.filter(|(name, _)| name.starts_with(only)) {
-        println!("== {name}");
-        count += 1;
-        if let Err(error) = part(pacer, Length::Full) {
-            println!("   FAILED: {error:#}");
-            failed.push(name);
-        }
-    }
-    ensure!(count > 0, "no part's name starts with {only:?}");
-    ensure!(failed.is_empty(), "failed: {}", failed.join("; "));
-    Ok(())
+    let web: Part = ("web: the paper's experiment keeps much of its throughput", |pacer, _| web::peak(pacer));
+    parts::bench(&[&PARTS[..], &[web]].concat(), pacer, only)
 }
 
 /// The README's class, or one for the short version.

@@ -12,7 +12,7 @@ use pacer_rig::scratch::Scratch;
 
 use super::traffic::{Load, Tally, request};
 use super::{Server, default_class, resident_mb};
-use crate::services::Length;
+use crate::parts::Length;
 
 /// For the others: one that opens a flow cheaply, and one in which a download is buffered.
 const CLASSES: &str = "[class.tiny]\ndelay = '300ms'\nspacing = '1ms'\ncells = 1\n\

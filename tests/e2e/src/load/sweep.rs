@@ -10,7 +10,7 @@ use pacer_rig::scratch::Scratch;
 
 use super::traffic::{Load, Tally};
 use super::{Server, default_class, resident_mb};
-use crate::services::Length;
+use crate::parts::Length;
 
 const CONNECTIONS: [usize; 7] = [1, 8, 24, 64, 192, 600, 2000];
 const SIZES: [usize; 2] = [10_000, 460_000];

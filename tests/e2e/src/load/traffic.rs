@@ -26,12 +26,12 @@ static TEXT: LazyLock<Vec<u8>> = LazyLock::new(|| {
     text
 });
 
-pub(super) fn request(seed: u64, size: usize) -> Vec<u8> {
+pub(crate) fn request(seed: u64, size: usize) -> Vec<u8> {
     [seed.to_be_bytes(), (size as u64).to_be_bytes()].concat()
 }
 
 /// The response, or its first mebibyte, which a longer one repeats.
-pub(super) fn response(seed: u64, size: usize) -> &'static [u8] {
+pub(crate) fn response(seed: u64, size: usize) -> &'static [u8] {
     &TEXT[fastrand::Rng::with_seed(seed).usize(..TEXT_SIZE)..][..size.min(TEXT_SIZE)]
 }
 

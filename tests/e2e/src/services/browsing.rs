@@ -18,14 +18,14 @@ use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 
 use self::site::{PAGES, PORT, Site};
-use super::row::{Accuracy, Leaks, Pair, Row};
-use super::{Length, Service};
+use super::row::{Accuracy, Leaks, Pair, Row, measure};
+use super::{Mode, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "browsing",
     claim: "Chromium's page loads in a profiled class pass the audit, and a planted leak does not",
     tools: &[CHROMIUM, ETHTOOL, NGINX, OPENSSL, TCPDUMP],
-    run: |pacer, length| Scratch::with(|scratch| run(pacer, scratch, length)),
+    run: |pacer, mode| Scratch::with(|scratch| run(pacer, scratch, mode)),
 };
 
 /// Between recorded loads. It is longer than the recipe's `--idle`.
@@ -33,9 +33,8 @@ const PAUSE: Duration = Duration::from_millis(500);
 /// The silence that ends an audited load.
 const GAP: Duration = Duration::from_millis(100);
 
-fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
-    let link = Link::new()?;
-    link.disable_offloads()?;
+fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
+    let link = mode.link()?;
     let site = Site::start(scratch, &link.server)?;
     let recipe = Recipe::open("browsing", pacer, scratch)?;
     let browse = |more: &[&str]| {
@@ -48,7 +47,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     let mut browser = browse(&[])?;
     let recorder = recipe.start(&link.server, "--record")?;
     let client = recipe.start(&link.client, "connect")?;
-    for page in shuffled(&PAGES, if length == Length::Full { 10 } else { 3 }) {
+    for page in shuffled(&PAGES, if mode == Mode::Short { 3 } else { 10 }) {
         site.load(&mut browser, page)?;
         thread::sleep(PAUSE);
     }
@@ -63,11 +62,18 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     }
 
     println!("{figures}");
-    let measure = |browser: &mut Chromium, port| -> Result<(Duration, u64, Audit)> {
+    let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
+    if mode == Mode::Mobile {
+        let time = |browser: &mut _| measure(&link, 20, |round| site.load(browser, &PAGES[round % PAGES.len()]));
+        let (shaped, leaks) = (time(&mut browser)?, Leaks::of([&server, &client])?);
+        drop((browser, client, server));
+        return Ok(vec![Row::new("Chromium, a page", time(&mut browse(&["--no-proxy-server", &rules])?)?, shaped, leaks)]);
+    }
+    let observe = |browser: &mut Chromium, port| -> Result<(Duration, u64, Audit)> {
         let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
         site.load(browser, &PAGES[0])?;
         sampler.wait_for_quiet()?;
-        let rounds = if length == Length::Full { 100 } else { 20 };
+        let rounds = if mode == Mode::Full { 100 } else { 20 };
         let mut times = Vec::new();
         for (page, is_planted) in shuffled_with_plants(&PAGES, rounds) {
             let load = || {
@@ -84,15 +90,14 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
         let (samples, labels) = (sampler.finish()?, PAGES.each_ref().map(|page| page.name));
         Ok((median(times), samples.bytes, samples.audit_beside_plant(pacer, &labels)?))
     };
-    let shaped = measure(&mut browser, server.address.port())?;
-    if length == Length::Short {
+    let shaped = observe(&mut browser, server.address.port())?;
+    if mode == Mode::Short {
         println!("   {}", shaped.2);
         return shaped.2.expect("the page loads", "pass").and(Ok(Vec::new()));
     }
     let leaks = Leaks::of([&server, &client])?;
     drop((browser, client, server));
-    let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
-    let plain = measure(&mut browse(&["--no-proxy-server", &rules])?, PORT)?;
+    let plain = observe(&mut browse(&["--no-proxy-server", &rules])?, PORT)?;
 
     Ok(vec![Row {
         name: "Chromium, a page".into(),

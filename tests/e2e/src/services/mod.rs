@@ -1,10 +1,10 @@
 //! Real programs, plain and through Pacer, each as its page in `docs/guide/recipes` says.
 //!
 //! `cargo xtask test services` runs a short version of each and checks what does not depend on the machine's
-//! speed. `cargo xtask bench services` runs them in full, and prints a [`Row`] for each.
+//! speed. `cargo xtask bench services` runs them in full, and prints a [`Row`] for each. So does `cargo xtask bench mobile`,
+//! over a mobile network.
 
 mod browsing;
-mod fairness;
 mod row;
 mod ssh;
 mod tiers;
@@ -14,7 +14,9 @@ pub(crate) mod web;
 
 use anyhow::{Result, ensure};
 use pacer_build::tools::{self, Tool};
+use pacer_rig::netns::Link;
 use pacer_rig::pacer::Pacer;
+use pacer_rig::path::Path;
 use pacer_rig::runner::{Group, Suite, Test};
 
 use self::row::Row;
@@ -27,11 +29,23 @@ pub const SUITE: Suite = Suite {
     groups,
 };
 
-/// How much of a scenario to run.
+/// How to run a service.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Length {
+pub enum Mode {
+    /// Briefly, on a LAN.
     Short,
+    /// For its figures and audits, on a LAN.
     Full,
+    /// For its figures, over [`Path::MOBILE`].
+    Mobile,
+}
+
+impl Mode {
+    /// A link that carries single packets.
+    fn link(self) -> Result<Link> {
+        let link = if self == Self::Mobile { Link::over(Path::MOBILE) } else { Link::new() }?;
+        link.disable_offloads().and(Ok(link))
+    }
 }
 
 pub(crate) struct Service {
@@ -39,24 +53,23 @@ pub(crate) struct Service {
     /// What a short run shows.
     pub(crate) claim: &'static str,
     tools: &'static [Tool],
-    pub(crate) run: fn(&Pacer, Length) -> Result<Vec<Row>>,
+    pub(crate) run: fn(&Pacer, Mode) -> Result<Vec<Row>>,
 }
 
-pub(crate) const ALL: [Service; 7] = [
+pub(crate) const ALL: [Service; 6] = [
     browsing::SERVICE,
     tokens::SERVICE,
     video::SERVICE,
     tiers::SERVICE,
     ssh::SERVICE,
     web::SERVICE,
-    fairness::SERVICE,
 ];
 
 fn groups() -> Vec<Group> {
     /// These keep a processor busy, or have deadlines that a busy one would miss.
     const HEAVY: [&str; 3] = ["browsing", "tiers", "video"];
     let test = |Service { name, claim, run, .. }| {
-        Test::with_pacer(format!("{name}: {claim}"), move |pacer| run(pacer, Length::Short).map(drop))
+        Test::with_pacer(format!("{name}: {claim}"), move |pacer| run(pacer, Mode::Short).map(drop))
     };
     let (heavy, light): (Vec<_>, Vec<_>) = ALL.into_iter().partition(|service| HEAVY.contains(&service.name));
     vec![Group::parallel(light.into_iter().map(test)), Group::serial(heavy.into_iter().map(test))]
@@ -68,12 +81,12 @@ pub fn require() -> Result<()> {
     pacer_rig::require_root()
 }
 
-/// Runs in full the services whose names contain `only`.
-pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
+/// Runs the services whose names contain `only`.
+pub fn bench(pacer: &Pacer, mode: Mode, only: &str) -> Result<()> {
     let (mut rows, mut failed) = (Vec::new(), Vec::new());
     for service in ALL.iter().filter(|service| service.name.contains(only)) {
         println!("== {}", service.name);
-        match (service.run)(pacer, Length::Full) {
+        match (service.run)(pacer, mode) {
             Ok(more) => rows.extend(more),
             Err(error) => {
                 println!("   FAILED: {error:#}");

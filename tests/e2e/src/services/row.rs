@@ -1,10 +1,12 @@
 //! What every service reports.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pacer_rig::audit::Audit;
+use pacer_rig::netns::Link;
 use pacer_rig::pacer::Endpoint;
+use pacer_rig::stats::median;
 
 /// A measure without Pacer, and through it.
 #[derive(Clone, Copy)]
@@ -21,6 +23,24 @@ pub(crate) struct Row {
     pub(crate) bytes: Pair<u64>,
     pub(crate) leaks: Leaks,
     pub(crate) audit: Option<Accuracy>,
+}
+
+impl Row {
+    /// From two results of [`measure`], with no audit.
+    pub(crate) fn new(name: impl Into<String>, plain: (Duration, u64), shaped: (Duration, u64), leaks: Leaks) -> Self {
+        let (latency, bytes) = (Pair { plain: plain.0, shaped: shaped.0 }, Pair { plain: plain.1, shaped: shaped.1 });
+        Self { name: name.into(), latency, bytes, leaks, audit: None }
+    }
+}
+
+/// The median time of `work`, and the bytes that all its rounds put on the link.
+pub(crate) fn measure<T>(link: &Link, rounds: usize, mut work: impl FnMut(usize) -> Result<T>) -> Result<(Duration, u64)> {
+    let before = link.bytes()?;
+    let times = (0..rounds).map(|round| {
+        let start = Instant::now();
+        work(round).map(|_| start.elapsed())
+    });
+    Ok((median(times.collect::<Result<Vec<_>>>()?), link.bytes()? - before))
 }
 
 /// How often an audit's classifier was right, without Pacer and through it, as shares of 1.

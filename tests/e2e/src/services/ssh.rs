@@ -3,7 +3,6 @@
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use pacer_build::tools::{SCP, SSH, SSH_KEYGEN, SSHD};
@@ -12,10 +11,9 @@ use pacer_rig::pacer::Pacer;
 use pacer_rig::process::{CommandExt, Process};
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
-use pacer_rig::stats::median;
 
-use super::row::{Leaks, Pair, Row};
-use super::{Length, Service};
+use super::row::{Leaks, Row, measure};
+use super::{Mode, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "ssh",
@@ -38,11 +36,10 @@ Host *
     UserKnownHostsFile known_hosts
 ";
 
-fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
-    let (rounds, megabytes) = if length == Length::Full { (3, 4) } else { (1, 1) };
+fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
+    let (rounds, megabytes) = if mode == Mode::Short { (1, 1) } else { (3, 4) };
     Scratch::with(|scratch| {
-        let (link, recipe) = (Link::new()?, Recipe::open("ssh", pacer, scratch)?);
-        link.disable_offloads()?;
+        let (link, recipe) = (mode.link()?, Recipe::open("ssh", pacer, scratch)?);
         recipe.run(&link.server, "pacer init")?;
         let home = scratch.path("home");
         let _sshd = start_sshd(scratch, &link, &recipe.dir, &home)?;
@@ -73,14 +70,13 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         let compare = |name: String, work: &dyn Fn() -> Result<()>| -> Result<Row> {
             let with = |hosts: &str| {
                 fs::write(&config, format!("{hosts}{CLIENT_SETTINGS}"))?;
-                measure(&link, rounds, work)
+                measure(&link, rounds, |_| work())
             };
             let (plain, before) = (with(&plain)?, Leaks::of([&serve])?);
             // Each client's ledger ends with its session.
             let (shaped, leaks) = (with(&shaped)?, Leaks::of([&serve])?.since(before));
             ensure!(leaks.bits == 0, "{name} cost {} bits in the server's ledger", leaks.bits);
-            let latency = Pair { plain: plain.0, shaped: shaped.0 };
-            Ok(Row { name, latency, bytes: Pair { plain: plain.1, shaped: shaped.1 }, leaks, audit: None })
+            Ok(Row::new(name, plain, shaped, leaks))
         };
         Ok(vec![
             compare("ssh: a login and a command".into(), &log_in)?,
@@ -114,14 +110,4 @@ fn start_sshd(scratch: &Scratch, link: &Link, dir: &Path, home: &Path) -> Result
     let mut sshd = Process::spawn(scratch, "sshd", &mut command)?;
     sshd.wait_for("sshd", |_| Ok(link.server.open(|| TcpStream::connect((Ipv4Addr::LOCALHOST, 22))).ok()))?;
     Ok(sshd)
-}
-
-/// The median time of `work`, and the bytes that all its rounds put on the link.
-fn measure(link: &Link, rounds: usize, work: &dyn Fn() -> Result<()>) -> Result<(Duration, u64)> {
-    let before = link.bytes()?;
-    let times = (0..rounds).map(|_| {
-        let start = Instant::now();
-        work().map(|()| start.elapsed())
-    });
-    Ok((median(times.collect::<Result<Vec<_>>>()?), link.bytes()? - before))
 }

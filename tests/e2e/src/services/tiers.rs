@@ -18,8 +18,8 @@ use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 use pacer_rig::tcp::Server;
 
-use super::row::{Accuracy, Leaks, Pair};
-use super::{Length, Row, Service};
+use super::row::{Accuracy, Leaks, Pair, measure};
+use super::{Mode, Row, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "tiers",
@@ -45,9 +45,9 @@ struct Site<'a> {
     back: Namespace,
 }
 
-fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
+fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
     Scratch::with(|scratch| {
-        let site = Site::new(pacer, scratch)?;
+        let site = Site::new(pacer, scratch, mode.link()?)?;
         let (recipe, front) = (Recipe::open("tiers", pacer, scratch)?, &site.link.server);
         let mut memcached =
             Process::spawn(scratch, "memcached", &mut recipe.command(&site.back, "memcached")?)?;
@@ -58,7 +58,9 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
             &[RENDERED],
             &fs::read_to_string(recipe.dir.join("cache.conf"))?,
         )?;
-        let plain = (length == Length::Full).then(|| site.unshaped()).transpose()?;
+        let plain = (mode == Mode::Full).then(|| site.unshaped(|front, ports| site.measure(front, ports, mode))).transpose()?;
+        let time = |front| measure(&site.link, 21, |round| site.fetch(front, &REQUESTS[round % 2]));
+        let plain_time = (mode == Mode::Mobile).then(|| site.unshaped(|front, _| time(front))).transpose()?;
 
         recipe.run(front, "--out client.key")?;
         recipe.run(front, "--out front.key")?;
@@ -70,7 +72,11 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
         let calls = recipe.start(front, "shop-calls")?;
         [&client, &calls].into_iter().try_for_each(|end| end.wait_for_tunnel(1))?;
 
-        let (mut rows, shaped) = (Vec::new(), site.measure(client.address, [7443, 7443], length)?);
+        if let Some(plain) = plain_time {
+            let (shaped, leaks) = (time(client.address)?, Leaks::of([&client, &serve, &calls, &back])?);
+            return Ok(vec![Row::new("nginx and memcached, outer hop", plain, shaped, leaks)]);
+        }
+        let (mut rows, shaped) = (Vec::new(), site.measure(client.address, [7443, 7443], mode)?);
         for (name, (_, audit)) in ["the outer hop", "the inner hop"].into_iter().zip(&shaped.hops) {
             println!("   {name}: {audit}");
             audit.expect(name, "pass")?;
@@ -103,9 +109,8 @@ struct Measurement {
 }
 
 impl<'a> Site<'a> {
-    fn new(pacer: &'a Pacer, scratch: &'a Scratch) -> Result<Self> {
-        let (link, back) = (Link::new()?, Namespace::new()?);
-        link.disable_offloads()?;
+    fn new(pacer: &'a Pacer, scratch: &'a Scratch, link: Link) -> Result<Self> {
+        let back = Namespace::new()?;
         link.server
             .ip(&format!("link add name {INNER} type veth peer name {INNER} netns {}", back.path()))?;
         for (host, address) in [(&link.server, "198.51.100.1/24"), (&back, "198.51.100.2/24")] {
@@ -120,24 +125,24 @@ impl<'a> Site<'a> {
         page.fetch_at(path, stream).map(|()| start.elapsed())
     }
 
-    /// The same requests, with a plain TCP relay at each end of each hop.
-    fn unshaped(&self) -> Result<Measurement> {
+    /// Does `work` with a plain TCP relay at each end of each hop. It gets the front end's address, and both hops' ports.
+    fn unshaped<T>(&self, work: impl FnOnce(SocketAddr, [u16; 2]) -> Result<T>) -> Result<T> {
         let (outer, inner) = (SocketAddr::new(Link::SERVER_V4, 80), SocketAddr::new(BACK, 11212));
         let _relays = [
             relay(&self.link.server, outer, Scheme::Http.address())?,
             relay(&self.link.server, CACHE, inner)?,
             relay(&self.back, inner, CACHE)?,
         ];
-        self.measure(outer, [outer.port(), inner.port()], Length::Full)
+        work(outer, [outer.port(), inner.port()])
     }
 
-    fn measure(&self, front: SocketAddr, ports: [u16; 2], length: Length) -> Result<Measurement> {
+    fn measure(&self, front: SocketAddr, ports: [u16; 2], mode: Mode) -> Result<Measurement> {
         let start = |device, port| Sampler::start(self.scratch, &self.link.server, device, port, GAP);
         let (mut outer, mut inner) = (start(Link::DEVICE, ports[0])?, start(INNER, ports[1])?);
         let (mut times, mut failures) = (Vec::new(), Vec::new());
         let label = |request: &(&'static str, Page)| request.0.trim_start_matches("/pages/");
         for (request, is_planted) in
-            shuffled_with_plants(&REQUESTS, if length == Length::Full { 500 } else { 50 })
+            shuffled_with_plants(&REQUESTS, if mode == Mode::Full { 500 } else { 50 })
         {
             // The planted leak is a client that asks again.
             let fetch =

@@ -7,28 +7,28 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_build::tools::{CURL, ETHTOOL, FFMPEG, NGINX, OPENSSL, TC, TCPDUMP};
+use pacer_build::tools::{CURL, ETHTOOL, FFMPEG, NGINX, OPENSSL, TCPDUMP};
 use pacer_rig::audit::{Sampler, shuffled};
 use pacer_rig::curl::{self, CurlExt};
 use pacer_rig::netns::Link;
 use pacer_rig::nginx::Nginx;
 use pacer_rig::pacer::Pacer;
+use pacer_rig::path::{Bottleneck, Path};
 use pacer_rig::process::CommandExt;
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 
 use super::row::{Accuracy, Leaks, Pair, Row};
-use super::{Length, Service};
+use super::{Mode, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "video",
     claim: "ffmpeg plays DASH and HLS over 10 Mbit/s, in per-segment classes, with every frame intact",
-    tools: &[CURL, ETHTOOL, FFMPEG, NGINX, OPENSSL, TC, TCPDUMP],
-    run: |pacer, length| Scratch::with(|scratch| run(pacer, scratch, length)),
+    tools: &[CURL, ETHTOOL, FFMPEG, NGINX, OPENSSL, TCPDUMP],
+    run: |pacer, mode| Scratch::with(|scratch| run(pacer, scratch, mode)),
 };
 
-const BITS_PER_SECOND: u64 = 10_000_000;
 const FRAME_RATE: u32 = 25;
 /// Playback starts once this many frames are decoded.
 const START_UP: u32 = 2 * FRAME_RATE;
@@ -47,10 +47,10 @@ const TITLES: [(&str, &str); 4] = [
     ("sport", "gt(mod(t,4),0.5)"),
 ];
 
-fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
-    let (link, recipe) = (Link::new()?, Recipe::open("video", pacer, scratch)?);
-    let (seconds, played) = if length == Length::Full { (16, &TITLES[..]) } else { (4, &TITLES[..1]) };
-    link.limit(BITS_PER_SECOND)?;
+fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
+    let slow = Path { bottleneck: Some(Bottleneck::new(10, 50)), ..Path::default() };
+    let (link, recipe) = (Link::over(if mode == Mode::Mobile { Path::MOBILE } else { slow })?, Recipe::open("video", pacer, scratch)?);
+    let (seconds, played) = if mode == Mode::Short { (4, &TITLES[..1]) } else { (16, &TITLES[..]) };
     for (title, grain) in TITLES {
         encode(&recipe, title, grain, seconds)?;
         for step in ["mkdir", "-f dash"] {
@@ -84,7 +84,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
                 shaped.checksums == plain.checksums,
                 "{format} gave other frames of {title} through Pacer"
             );
-            if length == Length::Full {
+            if mode != Mode::Short {
                 let slack = shaped.slack();
                 println!(
                     "   {format}, {title}: starts after {:.2?}, least slack {slack:.2} s",
@@ -104,7 +104,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, length: Length) -> Result<Vec<Row>> {
     }
 
     let mut audit = None;
-    if length == Length::Full {
+    if mode == Mode::Full {
         let fetch = |(site, port)| {
             let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
             for (title, _) in shuffled(&TITLES, 20) {

@@ -9,6 +9,7 @@ mod interval;
 mod lateness;
 mod noninterference;
 mod overload;
+mod paths;
 mod shares;
 mod stalls;
 mod steady;

@@ -21,8 +21,8 @@ use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
 
-use super::row::{Accuracy, Leaks, Pair, Row};
-use super::{Length, Service};
+use super::row::{Accuracy, Leaks, Pair, Row, measure};
+use super::{Mode, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "tokens",
@@ -50,24 +50,33 @@ const FIRST_CURL_PORT: u16 = 20_000;
 const QUIET: Duration = Duration::from_millis(700);
 const TIMED_ROUNDS: usize = 3;
 
-fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
+fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
     Scratch::with(|scratch| {
-        let (link, recipe) = (Link::new()?, Recipe::open("tokens", pacer, scratch)?);
-        link.disable_offloads()?;
+        let (link, recipe) = (mode.link()?, Recipe::open("tokens", pacer, scratch)?);
         let (ack, acks) = channel();
         let listener = link.server.open(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 8000)))?;
-        let _model = model::serve(listener, (length == Length::Short).then_some(acks))?;
+        let _model = model::serve(listener, (mode == Mode::Short).then_some(acks))?;
         let site = format!("include {}; listen {PLAIN};", recipe.dir.join("stream.conf").display());
         let _nginx = Nginx::start_with(scratch, &link.server, &[], &site)?;
 
         recipe.run(&link.server, "pacer init")?;
         recipe.run(&link.server, "pacer doctor")?;
         let serve = || recipe.start(&link.server, "pacer serve");
-        if length == Length::Full {
+        if mode == Mode::Full {
             shorten_leases(&recipe.dir.join("classes.toml"))?;
             return Bench::start(pacer, scratch, &link, &recipe, serve()?)?.run();
         }
         let (serve, connect) = (serve()?, recipe.start(&link.client, "pacer connect")?);
+        if mode == Mode::Mobile {
+            let [plain, shaped] = [PLAIN, connect.address].map(|address| {
+                measure(&link, 5, |_| {
+                    let mut curl = recipe.command(&link.client, "curl")?;
+                    curl.connect_to(address);
+                    model::ask(curl, MEDIAN_ANSWER, || ())
+                })
+            });
+            return Ok(vec![Row::new("Tokens, a median answer", plain?, shaped?, Leaks::of([&serve, &connect])?)]);
+        }
         // If the model has gone, the answer falls short.
         model::ask(recipe.command(&link.client, "curl")?, 50, || ack.send(()).unwrap_or_default())?;
         ensure!(Leaks::of([&serve, &connect])?.resets == 0, "a flow was reset");

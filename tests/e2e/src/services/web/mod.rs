@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use pacer_build::tools::{CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK};
+use pacer_build::tools::{CURL, ETHTOOL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK};
 use pacer_rig::audit::{self, Audit, Sampler};
 use pacer_rig::curl::{self, CurlExt};
 use pacer_rig::netns::{Link, Namespace};
 use pacer_rig::nginx::Nginx;
 use pacer_rig::pacer::{Endpoint, Pacer};
+use pacer_rig::path::Path;
 use pacer_rig::process::{CommandExt, wait_for};
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
@@ -24,13 +25,13 @@ use pacer_rig::scratch::Scratch;
 use self::pages::{Cluster, Page};
 pub(crate) use self::peak::run as peak;
 use self::wrk::Load;
-use super::row::{Accuracy, Leaks, Pair, Row};
-use super::{Length, Service};
+use super::row::{Accuracy, Leaks, Pair, Row, measure};
+use super::{Mode, Service};
 
 pub(super) const SERVICE: Service = Service {
     name: "web",
     claim: "a static site's pages arrive intact, each in its cluster's cells",
-    tools: &[CURL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK],
+    tools: &[CURL, ETHTOOL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP, WRK],
     run,
 };
 
@@ -48,12 +49,19 @@ enum Variant {
 const VARIANTS: [(Variant, &str); 3] =
     [(Variant::Unshaped, "unshaped"), (Variant::Padded, "padded files"), (Variant::Shaped, "Pacer")];
 
-fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
-    let sizes = if length == Length::Full { pages::wikipedia()? } else { pages::seeded() };
+fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
+    let sizes = if mode == Mode::Short { pages::seeded() } else { pages::wikipedia()? };
     Scratch::with(|scratch| {
         let site = Site::build(pacer, scratch, &sizes)?;
-        if length == Length::Short {
+        if mode == Mode::Short {
             return short(&site).map(|()| Vec::new());
+        }
+        if mode == Mode::Mobile {
+            let hosts = site.host(mode.link()?)?;
+            let [plain, shaped] = [Variant::Unshaped, Variant::Shaped]
+                .map(|variant| measure(&hosts.link, 21, |round| hosts.fetch(variant, &site.trace[round..=round])));
+            let leaks = Leaks::of([&hosts.server, &hosts.client])?;
+            return Ok(vec![Row::new("A Wikipedia page on a new connection", plain?, shaped?, leaks)]);
         }
         for cluster in &site.clusters {
             println!(
@@ -63,7 +71,7 @@ fn run(pacer: &Pacer, length: Length) -> Result<Vec<Row>> {
                 cluster.cells
             );
         }
-        let (latency, leaks) = latency(&site.host(Link::long(ROUND_TRIP)?)?)?;
+        let (latency, leaks) = latency(&site.host(Link::over(Path::clean(ROUND_TRIP))?)?)?;
         let (audit, bytes) = observe(&site.host(Link::new()?)?)?;
         let audit = Some(Accuracy::judge("one cluster's pages", &audit.plain, &audit.shaped)?);
         ensure!(
@@ -78,7 +86,7 @@ fn short(site: &Site) -> Result<()> {
     // The recipe's times are for a machine that has nothing else to do.
     site.retime("300ms", "500us")?;
     site.set_classes(&(site.classes()? + "\n[shaper]\nguest_delay = '150ms'\n"))?;
-    let hosts = site.host(Link::long(ROUND_TRIP)?)?;
+    let hosts = site.host(Link::over(Path::clean(ROUND_TRIP))?)?;
     site.first.check(site.recipe.run(&hosts.link.client, "curl")?.as_bytes())?;
 
     let start = Instant::now();

@@ -1,0 +1,119 @@
+//! One address that a client dials, through either kind of guest core.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+
+use pacer_abi::{Key, Name, Nanos, ioctl};
+#[cfg(feature = "hosted")]
+use {
+    crate::clock,
+    crate::driver::{self, Driver},
+    pacer_core::DialId,
+};
+
+use crate::kernel;
+use crate::status::{Status, TunnelState};
+use crate::stream::Flow;
+
+/// Where a client's guest core runs.
+pub(crate) enum Core {
+    #[cfg(feature = "hosted")]
+    Local(Arc<Driver>),
+    Kernel(Arc<Path>),
+}
+
+/// Dropping it hangs up, once its flows have ended.
+pub(crate) struct Dial {
+    pub(crate) server: SocketAddr,
+    handle: Handle,
+}
+
+enum Handle {
+    #[cfg(feature = "hosted")]
+    Local(Arc<Driver>, Option<DialId>),
+    Kernel(kernel::Tunnel),
+}
+
+impl Dial {
+    /// An address with port 0 stands for one that is not known yet, and nothing is sent to it.
+    pub(crate) fn start(core: &Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+        let is_known = server.port() != 0;
+        let handle = match core {
+            #[cfg(feature = "hosted")]
+            Core::Local(driver) => {
+                let id = driver.call(|state| is_known.then(|| state.guest.dial(server, key, class)).transpose())?;
+                Handle::Local(Arc::clone(driver), id)
+            }
+            Core::Kernel(device) => {
+                Handle::Kernel(kernel::Tunnel::dial(device, is_known.then_some(ioctl::Dial { server, key, class }))?)
+            }
+        };
+        Ok(Self { server, handle })
+    }
+
+    pub(crate) fn is_known(&self) -> bool {
+        self.server.port() != 0
+    }
+
+    #[cfg(feature = "hosted")]
+    pub(crate) fn id(&self) -> Option<DialId> {
+        if let Handle::Local(_, id) = self.handle { id } else { None }
+    }
+
+    pub(crate) fn set_lease_grid(&self, period: Nanos) -> io::Result<()> {
+        match &self.handle {
+            _ if period == 0 || !self.is_known() => Ok(()),
+            #[cfg(feature = "hosted")]
+            Handle::Local(driver, id) => {
+                driver.call(|state| id.map_or(Ok(()), |id| state.guest.set_lease_grid(id, period)))
+            }
+            Handle::Kernel(tunnel) => tunnel.set_lease_grid(period),
+        }
+    }
+
+    pub(crate) fn connect(&self) -> io::Result<Flow> {
+        match &self.handle {
+            #[cfg(feature = "hosted")]
+            Handle::Local(driver, Some(id)) => {
+                let id = driver.call(|state| state.guest.connect(*id, clock::now()))?;
+                Ok(Flow::Local(driver::Flow { driver: Arc::clone(driver), id }))
+            }
+            Handle::Kernel(tunnel) if self.is_known() => tunnel.connect().map(Flow::Kernel),
+            _ => Err(io::Error::new(ErrorKind::HostUnreachable, "the server's address is not known yet")),
+        }
+    }
+
+    pub(crate) fn state(&self) -> TunnelState {
+        match &self.handle {
+            #[cfg(feature = "hosted")]
+            Handle::Local(driver, id) => driver.inspect(|state| {
+                let failed = id.and_then(|id| state.guest.dial_error(id)).map(TunnelState::Failed);
+                failed.or_else(|| state.guest.tunnel((*id)?).map(TunnelState::Up)).unwrap_or_default()
+            }),
+            Handle::Kernel(tunnel) => tunnel.state(),
+        }
+    }
+
+    pub(crate) fn status(&self) -> io::Result<Status> {
+        match &self.handle {
+            #[cfg(feature = "hosted")]
+            Handle::Local(driver, _) => driver.status(),
+            Handle::Kernel(tunnel) => tunnel.status(),
+        }
+    }
+}
+
+#[cfg(feature = "hosted")]
+impl Drop for Dial {
+    fn drop(&mut self) {
+        if let Handle::Local(driver, Some(id)) = &self.handle {
+            // A driver that has stopped has no dials.
+            let _ = driver.call(|state| {
+                state.guest.retire(*id);
+                Ok(())
+            });
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Whether a tunnel's peer is still there.
+//!
+//! Silence can be an outage, which the tunnel should outlast, or a server that has restarted, which should be found at once.
+//! A client tells them apart with a hello, which the engine sends. A server that answers that, and then does not answer
+//! the tunnel, has lost the tunnel.
+
+use pacer_vocabulary::{Ending, MILLIS, Nanos, SECONDS};
+
+use crate::Instant;
+
+/// Heartbeats without any packet for which a tunnel is always kept.
+const MIN_PERIODS: u64 = 6;
+/// Those for which it is kept through an outage, up to `MAX_OUTAGE`.
+const OUTAGE_PERIODS: u64 = 90;
+const MAX_OUTAGE: Nanos = 90 * SECONDS;
+/// The least time without a packet that counts as silence.
+const MIN_SILENCE: Nanos = 2 * SECONDS;
+/// The least time from a probe timeout to suspicion, and between two challenges. A busy host can pause for less.
+const MIN_PATIENCE: Nanos = 200 * MILLIS;
+/// Challenges that a server which answers hellos may leave unanswered.
+const CHALLENGES: u8 = 5;
+/// Probe timeouts in a row, with a note before each, that end a tunnel.
+const STALLED_TIMEOUTS: u8 = 8;
+
+/// What is known of a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    /// It was heard lately.
+    Alive,
+    /// Two attempts to get a cell to it have drawn no packet.
+    Suspect,
+    /// It has missed three heartbeats.
+    Silent,
+}
+
+#[derive(Debug)]
+pub(crate) struct Liveness {
+    /// As the planner last reported it.
+    pub(crate) health: Health,
+    heartbeat: Nanos,
+    last_received: Instant,
+    /// When the peer becomes suspect, if a probe timeout has expired since it was last heard.
+    suspect_at: Option<Instant>,
+    stalled_timeouts: u8,
+    /// When the next challenge is due and how many are left, once the server has answered a hello.
+    challenges: Option<(Instant, u8)>,
+}
+
+impl Liveness {
+    pub(crate) fn new(heartbeat: Nanos, now: Instant) -> Self {
+        Self { health: Health::Alive, heartbeat, last_received: now, suspect_at: None, stalled_timeouts: 0, challenges: None }
+    }
+
+    #[inline]
+    pub(crate) fn on_packet(&mut self, stamp: Instant) {
+        (self.last_received, self.suspect_at, self.challenges) = (self.last_received.max(stamp), None, None);
+    }
+
+    /// `count` is that of the probe timeouts in a row, this one included.
+    pub(crate) fn on_probe_timeout(&mut self, count: u32, pto: Nanos, now: Instant) {
+        if self.suspect_at.is_none() {
+            self.stalled_timeouts = if count == 1 { 1 } else { self.stalled_timeouts.saturating_add(1) };
+            self.suspect_at = Some(now + pto.max(MIN_PATIENCE));
+        }
+    }
+
+    /// The server has answered a hello, so it can answer the tunnel if it still has it.
+    pub(crate) fn on_welcome(&mut self, now: Instant) {
+        if self.health != Health::Alive {
+            self.challenges.get_or_insert((now, CHALLENGES));
+        }
+    }
+
+    /// When a note should next challenge the server.
+    pub(crate) fn challenge_due(&self) -> Option<Instant> {
+        self.challenges.filter(|&(_, left)| left > 0).map(|(due, _)| due)
+    }
+
+    /// Returns whether the note that leaves at `now` should challenge the server.
+    pub(crate) fn take_challenge(&mut self, pto: Nanos, now: Instant) -> bool {
+        let is_due = self.challenge_due().is_some_and(|due| due <= now);
+        if is_due {
+            self.challenges = self.challenges.map(|(_, left)| (now + pto.max(MIN_PATIENCE), left - 1));
+        }
+        is_due
+    }
+
+    pub(crate) fn health_at(&self, now: Instant) -> Health {
+        if now >= self.silent_at() {
+            Health::Silent
+        } else if self.suspect_at.is_some_and(|time| time <= now) {
+            Health::Suspect
+        } else {
+            Health::Alive
+        }
+    }
+
+    /// The next time at which its health changes, or it runs out of challenges. Each heartbeat checks the other endings.
+    pub(crate) fn deadline(&self) -> Instant {
+        let suspect = self.suspect_at.filter(|_| self.health < Health::Suspect);
+        let silent = (self.health < Health::Silent).then(|| self.silent_at());
+        suspect.into_iter().chain(silent).chain(self.gives_up_at()).min().unwrap_or(Instant::NEVER)
+    }
+
+    /// Why the tunnel cannot go on, if it cannot. `may_wait` says whether it may outlast an outage.
+    pub(crate) fn failure(&self, may_wait: impl FnOnce() -> bool, now: Instant) -> Option<Ending> {
+        let silence = now.since(self.last_received);
+        let is_gone = silence >= MIN_PERIODS * self.heartbeat
+            && (silence >= MAX_OUTAGE.min(OUTAGE_PERIODS * self.heartbeat) || !may_wait());
+        if is_gone || self.gives_up_at().is_some_and(|time| time <= now) {
+            return Some(Ending::Silence);
+        }
+        (self.stalled_timeouts >= STALLED_TIMEOUTS).then_some(Ending::Stalled)
+    }
+
+    fn silent_at(&self) -> Instant {
+        self.last_received + (7 * self.heartbeat / 2).max(MIN_SILENCE)
+    }
+
+    fn gives_up_at(&self) -> Option<Instant> {
+        self.challenges.filter(|&(_, left)| left == 0).map(|(time, _)| time)
+    }
+}
