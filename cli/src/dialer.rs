@@ -30,7 +30,11 @@ impl<'a> Dialer<'a> {
     /// Starts to dial at once, so that the tunnel's start says nothing of its first use.
     pub(crate) async fn dial(args: &'a Args) -> Result<Self> {
         let key = args.load_key()?;
-        ensure!(args.server.port() != 0, "{} has no port; give the one that `pacer serve` printed", args.server);
+        ensure!(
+            args.server.port() != 0,
+            "{} has no port; give the one that `pacer serve` printed",
+            args.server
+        );
         // With --stdio, one user waits for one connection, and is better told than kept waiting.
         if args.stdio {
             args.server.resolve().await?;

@@ -73,7 +73,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         (Some(device), _) => (None, Listener::device_with(device, &config.classes, &keys, policy).await),
         (None, socket) => {
             let listen = Address::resolve_local(&args.listen).await?;
-            let source = socket.map_or(Source::Child { listen, config: config.shaper.clone() }, Source::Provider);
+            let source =
+                socket.map_or(Source::Child { listen, config: config.shaper.clone() }, Source::Provider);
             let (uplink, attachment) = Uplink::open(source).await?;
             (Some(uplink), Listener::attach_with(attachment, &config.classes, &keys, policy).await)
         }
@@ -96,7 +97,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         crate::runtime::raise_priority();
     }
     let is_recording = recorder.is_some();
-    let reloader = Reloader { files, listener: &listener, proxy: &proxy, config, payload, shaper, is_recording };
+    let reloader =
+        Reloader { files, listener: &listener, proxy: &proxy, config, payload, shaper, is_recording };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
     loop {

@@ -79,7 +79,8 @@ impl Policy {
         let congestion = Congestion::from_code(congestion)?;
         let [flows, lanes, tunnels] = [flows, lanes, tunnels].map(|n| n.try_into().ok().filter(|&n| n > 0));
         let (keys_per_client, memory) = (keys.try_into().ok()?, Some(memory).filter(|&bytes| bytes > 0));
-        let policy = Self { per_response, per_cell, keys_per_client, flows, lanes, tunnels, memory, congestion };
+        let policy =
+            Self { per_response, per_cell, keys_per_client, flows, lanes, tunnels, memory, congestion };
         (policy.is_valid() && policy.encode() == words).then_some(policy)
     }
 }

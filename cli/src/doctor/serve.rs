@@ -114,12 +114,18 @@ async fn check_backend(backend: &str, report: &mut Report) {
     }
 }
 
-async fn check_listener(listen: SocketAddr, config: &Config, keys: &[Key], report: &mut Report) -> Result<()> {
+async fn check_listener(
+    listen: SocketAddr,
+    config: &Config,
+    keys: &[Key],
+    report: &mut Report,
+) -> Result<()> {
     match UdpSocket::bind(listen).map(drop) {
         Ok(()) => {
             let trial = async {
                 let (uplink, attachment) =
-                    Uplink::open(Source::Child { listen: vec![listen], config: config.shaper.clone() }).await?;
+                    Uplink::open(Source::Child { listen: vec![listen], config: config.shaper.clone() })
+                        .await?;
                 anyhow::Ok((Listener::attach(attachment, &config.classes, keys).await?, uplink))
             };
             if let Some((listener, _uplink)) = report.require(CONFIGURATION, trial.await, "correct [shaper]")
@@ -131,8 +137,10 @@ async fn check_listener(listen: SocketAddr, config: &Config, keys: &[Key], repor
             report.add(REACHABILITY, dial("the running", listen, config, keys[0]).await?);
         }
         Err(error) => {
-            report
-                .add(REACHABILITY, Finding::failure(format!("cannot listen on UDP {listen}: {error}"), LISTEN_FIX));
+            report.add(
+                REACHABILITY,
+                Finding::failure(format!("cannot listen on UDP {listen}: {error}"), LISTEN_FIX),
+            );
         }
     }
     if listen.ip().to_canonical().is_loopback() {

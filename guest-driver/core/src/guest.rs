@@ -173,7 +173,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Gives the flows that wait for one dial's tunnel to another dial.
     pub fn hand_over(&mut self, from: DialId, to: DialId) -> Result<(), Error> {
         let tunnel = self.dials.get(from).and(self.dials.get(to)).ok_or(Error::BadHandle)?.working_tunnel();
-        self.run(|Self { flows, cx, .. }| flows.edit_waiting(Some(from.index), cx, |flow| flow.connect(to.index, tunnel).map(drop)));
+        self.run(|Self { flows, cx, .. }| {
+            flows.edit_waiting(Some(from.index), cx, |flow| flow.connect(to.index, tunnel).map(drop))
+        });
         Ok(())
     }
 

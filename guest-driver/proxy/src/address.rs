@@ -37,12 +37,16 @@ impl Address {
     pub async fn resolve(&self) -> Result<Vec<SocketAddr>> {
         // RFC 6761, section 6.3. Many hosts files give it only one.
         if self.is_localhost() {
-            return Ok(vec![(Ipv4Addr::LOCALHOST, self.port).into(), (Ipv6Addr::LOCALHOST, self.port).into()]);
+            return Ok(vec![
+                (Ipv4Addr::LOCALHOST, self.port).into(),
+                (Ipv6Addr::LOCALHOST, self.port).into(),
+            ]);
         }
         let found = lookup_host((self.host.as_str(), self.port)).await;
         let found: Vec<_> = found.with_context(|| format!("cannot resolve {self}"))?.unique().collect();
         ensure!(!found.is_empty(), "{self} has no address");
-        let (preferred, other): (Vec<_>, Vec<_>) = found.iter().partition(|it| it.is_ipv4() == found[0].is_ipv4());
+        let (preferred, other): (Vec<_>, Vec<_>) =
+            found.iter().partition(|it| it.is_ipv4() == found[0].is_ipv4());
         Ok(preferred.into_iter().interleave(other).collect())
     }
 

@@ -49,7 +49,8 @@ impl ClientProxy {
         let mut turns = self.listeners.iter().cycle();
         loop {
             let accept = poll_fn(|cx| {
-                let mut polls = turns.by_ref().take(self.listeners.len()).map(|listener| listener.poll_accept(cx));
+                let mut polls =
+                    turns.by_ref().take(self.listeners.len()).map(|listener| listener.poll_accept(cx));
                 polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
             });
             match accept.await {

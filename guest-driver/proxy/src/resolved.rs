@@ -58,7 +58,9 @@ impl Resolved {
                 *known = found.into();
                 return true;
             }
-            Err(error) if !was_failing && known.is_empty() => warn!("{error:#}; check the name. Trying again"),
+            Err(error) if !was_failing && known.is_empty() => {
+                warn!("{error:#}; check the name. Trying again")
+            }
             Err(error) if !was_failing => warn!("{error:#}; keeping its last addresses"),
             Ok(_) | Err(_) => {}
         }

@@ -63,8 +63,7 @@ impl Client {
         let (mut usual, largest) = (config.clone(), config.clone());
         usual.settings.engine.cell_size = usual.settings.engine.cell_size.min(USUAL_CELL_SIZE);
         let driver = Driver::spawn(Uplink::client(&usual)?, Limits::default())?;
-        let upgrade = (usual != largest)
-            .then(|| Box::new(move || Uplink::client(&largest)) as Upgrade);
+        let upgrade = (usual != largest).then(|| Box::new(move || Uplink::client(&largest)) as Upgrade);
         driver.call(|state| {
             state.guest.expect_larger_cells(upgrade.is_some());
             state.upgrade = upgrade;
@@ -76,7 +75,12 @@ impl Client {
     /// Like [`dial`](Self::dial), through a shaper that is already running and allows outward tunnels.
     #[cfg(feature = "hosted")]
     pub fn attach(attachment: Attachment, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        Self::start(Core::Local(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?), server, key, class)
+        Self::start(
+            Core::Local(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?),
+            server,
+            key,
+            class,
+        )
     }
 
     /// Starts to dial through the kernel driver and its shaper. That takes `CAP_NET_ADMIN`, and a
@@ -87,7 +91,8 @@ impl Client {
 
     fn start(core: Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         let none = Dial::start(&core, (server.ip(), 0).into(), key, class)?;
-        let client = Self { core, current: Mutex::new((none, NoticeLog::default())), key, class, lease_grid: 0 };
+        let client =
+            Self { core, current: Mutex::new((none, NoticeLog::default())), key, class, lease_grid: 0 };
         client.switch_to(client.start_dial(server)?)?;
         Ok(client)
     }

@@ -43,12 +43,14 @@ impl Dial {
         let handle = match core {
             #[cfg(feature = "hosted")]
             Core::Local(driver) => {
-                let id = driver.call(|state| is_known.then(|| state.guest.dial(server, key, class)).transpose())?;
+                let id = driver
+                    .call(|state| is_known.then(|| state.guest.dial(server, key, class)).transpose())?;
                 Handle::Local(Arc::clone(driver), id)
             }
-            Core::Kernel(device) => {
-                Handle::Kernel(kernel::Tunnel::dial(device, is_known.then_some(ioctl::Dial { server, key, class }))?)
-            }
+            Core::Kernel(device) => Handle::Kernel(kernel::Tunnel::dial(
+                device,
+                is_known.then_some(ioctl::Dial { server, key, class }),
+            )?),
         };
         Ok(Self { server, handle })
     }

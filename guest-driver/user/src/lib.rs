@@ -49,7 +49,8 @@ mod status;
 mod stream;
 
 pub use pacer_abi::{
-    Baseline, Class, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals, Schedule, Traffic,
+    Baseline, Class, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals,
+    Schedule, Traffic,
 };
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};

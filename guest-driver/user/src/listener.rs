@@ -103,13 +103,8 @@ impl Listener {
     /// stops. To keep the two apart, run the shaper elsewhere and use [`Listener::attach`].
     #[cfg(feature = "hosted")]
     pub async fn bind(address: SocketAddr, config: &Config, keys: &[Key]) -> io::Result<Self> {
-        Self::configure(
-            Uplink::listen(&config.shaper, address)?,
-            &config.classes,
-            keys,
-            Policy::DEFAULT,
-        )
-        .await
+        Self::configure(Uplink::listen(&config.shaper, address)?, &config.classes, keys, Policy::DEFAULT)
+            .await
     }
 
     /// Listens through a shaper that is already running. Returns once it has the classes and keys.

@@ -39,7 +39,8 @@ impl NoticeLog {
                 warn!("lost the shaper: {why}");
                 self.change(TunnelState::Dialing);
             }
-            Notice::TunnelUp(TunnelInfo { peer, .. }) | Notice::TunnelDown { peer, .. } if !self.is_followed(peer) => {}
+            Notice::TunnelUp(TunnelInfo { peer, .. }) | Notice::TunnelDown { peer, .. }
+                if !self.is_followed(peer) => {}
             Notice::DialFailed { dial, .. } if self.dial != Some(dial) => {}
             Notice::TunnelUp(tunnel) => {
                 info!("the tunnel with {} is up, in class `{}`", tunnel.peer, tunnel.class.name);
@@ -96,7 +97,9 @@ impl NoticeLog {
         self.change(TunnelState::Failed(reason));
         let (Some((server, class)), false) = (self.target, repeated) else { return };
         match reason {
-            DialError::Silence if was_up => warn!("{server} has gone silent; waiting for it, and keeping its connections"),
+            DialError::Silence if was_up => {
+                warn!("{server} has gone silent; waiting for it, and keeping its connections")
+            }
             DialError::Silence => warn!(
                 "{server} does not answer. Likely causes: the server does not hold this key; \
                  the address is wrong, or no server runs there; a firewall drops UDP; the path MTU is under \
@@ -110,7 +113,8 @@ impl NoticeLog {
 
     /// Whether the tunnel with `peer` is a listener's, or is a client's own.
     fn is_followed(&self, peer: SocketAddr) -> bool {
-        self.target.is_none_or(|(server, _)| (server.ip().to_canonical(), server.port()) == (peer.ip(), peer.port()))
+        self.target
+            .is_none_or(|(server, _)| (server.ip().to_canonical(), server.port()) == (peer.ip(), peer.port()))
     }
 
     fn change(&mut self, state: TunnelState) {

@@ -33,14 +33,19 @@ impl Client {
         let (start, mut last_attempt) = (Instant::now(), Instant::now());
         while !matches!(self.tunnel(), TunnelState::Up(_)) {
             sleep(POLL_PERIOD).await;
-            let is_refusal = |state| matches!(state, TunnelState::Failed(error) if error != DialError::Silence);
+            let is_refusal =
+                |state| matches!(state, TunnelState::Failed(error) if error != DialError::Silence);
             let takes_refusal = start.elapsed() >= PATIENCE && !is_refusal(self.tunnel());
             let is_better = |state| matches!(state, TunnelState::Up(_)) || takes_refusal && is_refusal(state);
-            if let Some(winner) = rivals.iter().position(|rival| is_better(rival.state())).and_then(|at| rivals.remove(at)) {
+            if let Some(winner) =
+                rivals.iter().position(|rival| is_better(rival.state())).and_then(|at| rivals.remove(at))
+            {
                 self.switch_to(winner)?;
             } else if last_attempt.elapsed() >= ATTEMPT_DELAY {
                 last_attempt = Instant::now();
-                let is_new = |&server: &_| server != self.server() && rivals.iter().all(|rival| rival.server != server);
+                let is_new = |&server: &_| {
+                    server != self.server() && rivals.iter().all(|rival| rival.server != server)
+                };
                 if let Some(server) = turns.by_ref().take(servers.len()).find(is_new) {
                     rivals.drain(..rivals.len().saturating_sub(MAX_RIVALS - 1));
                     rivals.push_back(self.start_dial(server)?);

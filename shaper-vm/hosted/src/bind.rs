@@ -33,7 +33,8 @@ fn bind_all<S: From<OwnedFd>>(addresses: &[SocketAddr], kind: SocketType) -> io:
             (0, 0) => addresses[0].port(),
             (0, port) | (port, _) => port,
         };
-        let ipv4_is_taken = addresses.iter().any(|other| other.is_ipv4() && port_of(other) == port_of(&address));
+        let ipv4_is_taken =
+            addresses.iter().any(|other| other.is_ipv4() && port_of(other) == port_of(&address));
         address.set_port(port_of(&address));
         let socket = bind(address, kind, ipv4_is_taken).map_err(|error| {
             let protocol = if kind == SocketType::DGRAM { "UDP" } else { "TCP" };

@@ -102,7 +102,8 @@ impl Linux {
             Request::Drain => Reply::Draining(engine.drain()),
             Request::Stop => {
                 self.stopping = true;
-                self.tenants.list
+                self.tenants
+                    .list
                     .iter()
                     .for_each(|tenant| control.remove_tenant(engine, tenant.id, Monotonic.now()));
                 return None;
@@ -214,10 +215,11 @@ impl Platform for Linux {
         let any = self.poller.ready(|token, sources| {
             let (tenant, socket) = Tenants::locate(token);
             let Tenant { id, resources, .. } = &mut self.tenants.list[tenant];
-            let count = resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
-                since = since.min(stamp);
-                deliver(*id, from, datagram, stamp)
-            });
+            let count =
+                resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
+                    since = since.min(stamp);
+                    deliver(*id, from, datagram, stamp)
+                });
             self.gauges.received.fetch_add(count as u64, Relaxed);
         });
         any.then_some(since)
@@ -230,7 +232,9 @@ impl Platform for Linux {
             input_pending = true;
         }
         self.worker.submit(|| engine.poll_job());
-        if self.owns_port && self.tenants.list.first().is_some_and(|tenant| engine.take_port_change(tenant.id)) {
+        if self.owns_port
+            && self.tenants.list.first().is_some_and(|tenant| engine.take_port_change(tenant.id))
+        {
             // If there is no other port to be had, the old one may still work.
             let _ = self.change_port();
         }
@@ -245,14 +249,16 @@ impl Platform for Linux {
     fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
         self.outbox.load(batch.packets().iter().filter_map(|packet| {
             let place = self.tenants.find(packet.tenant)?;
-            let socket = Tenants::first_socket(place) + self.tenants.list[place].resources.group.choose(packet.to, boundary);
+            let socket = Tenants::first_socket(place)
+                + self.tenants.list[place].resources.group.choose(packet.to, boundary);
             Some(Datagram { socket, to: packet.to, offset: packet.offset, len: packet.len })
         }));
         (!batch.is_empty()).then(|| self.outbox.stage(&mut self.tenants, batch.bytes(), boundary))
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
-        let wakers = tenants.filter_map(|id| Some(&self.tenants.list[self.tenants.find(id)?].resources.waker));
+        let wakers =
+            tenants.filter_map(|id| Some(&self.tenants.list[self.tenants.find(id)?].resources.waker));
         // A guest that is alone on its shaper can delay only itself, and is spared the detour.
         if self.tenants.list.len() == 1 {
             wakers.for_each(Waker::wake_directly)

@@ -35,7 +35,9 @@ impl Poller {
 
     /// Watches a tenant, whose sockets will be reported as `first` and the numbers after it.
     pub(crate) fn add(&self, tenant: &Resources, first: usize) -> io::Result<()> {
-        (first..).zip(&tenant.group.sockets).try_for_each(|(token, socket)| self.add_socket(socket, token))?;
+        (first..)
+            .zip(&tenant.group.sockets)
+            .try_for_each(|(token, socket)| self.add_socket(socket, token))?;
         tenant.doorbell.as_ref().map_or(Ok(()), |doorbell| self.watch(doorbell))
     }
 

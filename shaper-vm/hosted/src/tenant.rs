@@ -31,7 +31,10 @@ impl Resources {
         settings: &Settings,
     ) -> io::Result<(Self, Attachment)> {
         if !(1..=MAX_ADDRESSES).contains(&sockets.len()) {
-            return Err(invalid(format!("{} addresses were given; give 1 to {MAX_ADDRESSES}", sockets.len())));
+            return Err(invalid(format!(
+                "{} addresses were given; give 1 to {MAX_ADDRESSES}",
+                sockets.len()
+            )));
         }
         let words = config.geometry.words().map_err(invalid)?;
         let memory = sealed_region(words).map_err(|error| {
@@ -42,7 +45,8 @@ impl Resources {
         if let Err(error) = mapping.lock() {
             tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
         }
-        let group = SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        let group =
+            SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
         let ((waker, wake), doorbell) =
             (Waker::spawn(settings.core)?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {

@@ -48,7 +48,14 @@ pub(crate) struct Liveness {
 
 impl Liveness {
     pub(crate) fn new(heartbeat: Nanos, now: Instant) -> Self {
-        Self { health: Health::Alive, heartbeat, last_received: now, suspect_at: None, stalled_timeouts: 0, challenges: None }
+        Self {
+            health: Health::Alive,
+            heartbeat,
+            last_received: now,
+            suspect_at: None,
+            stalled_timeouts: 0,
+            challenges: None,
+        }
     }
 
     #[inline]

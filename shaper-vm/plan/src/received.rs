@@ -76,7 +76,8 @@ impl ReceivedCells {
             ..Ack::default()
         };
         let Some(last) = self.ranges.len().checked_sub(1) else { return ack };
-        let news = self.unreported.map_or(last, |number| self.ranges.partition_point(|range| range.end <= number));
+        let news =
+            self.unreported.map_or(last, |number| self.ranges.partition_point(|range| range.end <= number));
         let first = news.saturating_sub(Self::REPEATED).min(last.saturating_sub(Ack::RUNS - 1));
         let end = last.min(first + Ack::RUNS - 1);
         self.unreported = (end < last).then(|| self.ranges[end].start);

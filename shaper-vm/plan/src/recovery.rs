@@ -128,7 +128,8 @@ impl Recovery {
 
     /// How many cells may leave at `now`.
     pub(crate) fn room(&self, now: Instant) -> u64 {
-        let paced = now.0.checked_sub(self.pacer.next.0).map_or(0, |ahead| ahead / self.pacer.interval.max(1) + 1);
+        let paced =
+            now.0.checked_sub(self.pacer.next.0).map_or(0, |ahead| ahead / self.pacer.interval.max(1) + 1);
         paced.min(self.window.saturating_sub(self.in_flight).into()).max(self.probe.into())
     }
 
@@ -183,7 +184,7 @@ impl Recovery {
                 } else if number < self.acked_end {
                     self.reordering.on_overtaken(age, &self.rtt);
                 }
-                if newest.is_none_or(|(newest, ..)| number > newest) {
+                if newest.is_none_or(|(newest, _, _)| number > newest) {
                     newest = Some((number, sent.time, sent.state));
                 }
                 self.in_flight -= 1;
@@ -228,7 +229,11 @@ impl Recovery {
         let is_probe_timeout = self.first >= self.acked_end;
         if is_probe_timeout {
             let count = if self.pto_count == 0 && self.in_flight <= SHORT_TAIL { self.in_flight } else { 1 };
-            self.sent.iter_mut().filter_map(SentCell::resolve).take(count as usize).for_each(|slot| report(Delivery::Lost(slot)));
+            self.sent
+                .iter_mut()
+                .filter_map(SentCell::resolve)
+                .take(count as usize)
+                .for_each(|slot| report(Delivery::Lost(slot)));
             self.in_flight -= count;
             self.pto_count += 1;
             (self.pto_start, self.probe) = (now, true);
@@ -244,7 +249,8 @@ impl Recovery {
 
     /// Declares the cells of some lanes lost, without taking that for congestion.
     pub(crate) fn abandon(&mut self, is_refused: impl Fn(LaneId) -> bool, mut report: impl FnMut(Delivery)) {
-        let refused = self.sent.iter_mut().filter(|sent| sent.slot != SentCell::RESOLVED && is_refused(sent.lane));
+        let refused =
+            self.sent.iter_mut().filter(|sent| sent.slot != SentCell::RESOLVED && is_refused(sent.lane));
         for slot in refused.filter_map(SentCell::resolve) {
             (self.in_flight, self.pto_count) = (self.in_flight - 1, 0);
             report(Delivery::Lost(slot));
@@ -304,7 +310,8 @@ mod tests {
 
     /// With CUBIC, whose window is simple to predict.
     fn after_sending(cells: u64) -> Recovery {
-        let mut recovery = Recovery::new(RttEstimator::new(100 * MILLIS, MILLIS), Congestion::Cubic, 1232, MILLIS);
+        let mut recovery =
+            Recovery::new(RttEstimator::new(100 * MILLIS, MILLIS), Congestion::Cubic, 1232, MILLIS);
         for number in 0..cells {
             assert_eq!(recovery.on_sent(slot(number), Instant(0)), number);
         }
@@ -350,7 +357,8 @@ mod tests {
 
         (10..20).for_each(|number| _ = recovery.on_sent(slot(number), Instant(SECONDS)));
         (ack.end, ack.runs[0].0) = (20, 9);
-        recovery.on_ack(&ack, Instant(1100 * MILLIS), |delivery| assert!(matches!(delivery, Delivery::Acked(_))));
+        recovery
+            .on_ack(&ack, Instant(1100 * MILLIS), |delivery| assert!(matches!(delivery, Delivery::Acked(_))));
         assert_eq!(recovery.deadline(), Some(Instant(1150 * MILLIS)));
     }
 

@@ -137,7 +137,8 @@ pub struct Tunnel {
 impl Tunnel {
     pub(crate) fn new(established: Established, congestion: Congestion, epoch: Nanos, now: Instant) -> Self {
         let Established { role, peer, terms, rtt } = established;
-        let rtt = RttEstimator::new(if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT }, terms.peer_ack_delay);
+        let rtt =
+            RttEstimator::new(if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT }, terms.peer_ack_delay);
         Self {
             role,
             peer,
@@ -257,7 +258,10 @@ impl Tunnel {
         let period =
             if self.trailing_notes > 0 { heartbeat.min(2 * settings.guest_delay) } else { heartbeat };
         let challenge = self.candidate.as_ref().and_then(|candidate| candidate.due);
-        [self.reply_due, challenge, self.liveness.challenge_due()].into_iter().flatten().fold(self.last_note + period, Instant::min)
+        [self.reply_due, challenge, self.liveness.challenge_due()]
+            .into_iter()
+            .flatten()
+            .fold(self.last_note + period, Instant::min)
     }
 
     /// The next time that the planner must look at the tunnel.
@@ -276,7 +280,12 @@ impl Tunnel {
     }
 
     /// The note that leaves at `now`: its destination, its number and its body.
-    pub(crate) fn take_note(&mut self, credit: Option<Credit>, ack_delay: Nanos, now: Instant) -> (SocketAddr, u64, Form) {
+    pub(crate) fn take_note(
+        &mut self,
+        credit: Option<Credit>,
+        ack_delay: Nanos,
+        now: Instant,
+    ) -> (SocketAddr, u64, Form) {
         let challenge =
             self.candidate.as_mut().filter(|candidate| candidate.due.is_some_and(|due| due <= now));
         let (to, frame) = match challenge {
@@ -291,7 +300,9 @@ impl Tunnel {
                 let frame = match self.response.take() {
                     Some(token) => ControlFrame::Response(token),
                     // Any answer will do, so the token does not matter.
-                    None if self.liveness.take_challenge(self.recovery.rtt.pto(), now) => ControlFrame::Challenge(0),
+                    None if self.liveness.take_challenge(self.recovery.rtt.pto(), now) => {
+                        ControlFrame::Challenge(0)
+                    }
                     None => ControlFrame::None,
                 };
                 (self.peer, frame)

@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use pacer_plan::{
-    Declassified, Established, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory, Role, Settings,
-    Subject, Terms, TunnelId,
+    Declassified, Established, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory,
+    Role, Settings, Subject, Terms, TunnelId,
 };
 use pacer_vocabulary::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
 

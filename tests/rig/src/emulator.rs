@@ -67,9 +67,14 @@ fn forward(mut from: &Socket, to: &Socket, path: &Weak<Mutex<Path>>, mut channel
                 in_flight.extend(due.map(|due| ((due, numbers.next()), buffer[..length].to_vec())));
             }
             Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                let wait = in_flight.keys().next().map_or(POLL, |(due, _)| due.saturating_sub(start.elapsed()));
+                let wait =
+                    in_flight.keys().next().map_or(POLL, |(due, _)| due.saturating_sub(start.elapsed()));
                 // After an interruption, the next turn waits again.
-                let _ = ppoll(&mut [PollFd::new(from.as_fd(), PollFlags::POLLIN)], Some(wait.min(POLL).into()), None);
+                let _ = ppoll(
+                    &mut [PollFd::new(from.as_fd(), PollFlags::POLLIN)],
+                    Some(wait.min(POLL).into()),
+                    None,
+                );
             }
             Err(error) => return Err(error.into()),
         }

@@ -16,8 +16,8 @@ use serde_json::Value;
 
 use crate::emulator::Emulator;
 use crate::path::Path;
-use crate::tap;
 use crate::process::{CommandExt, wait_until};
+use crate::tap;
 
 /// A network namespace, held open by a descriptor.
 pub struct Namespace(File);
@@ -126,11 +126,7 @@ impl Link {
         link.disable_offloads().and(Ok(link))
     }
 
-    fn bring_up(
-        server: Namespace,
-        client: Namespace,
-        middle: Option<(Emulator, Namespace)>,
-    ) -> Result<Self> {
+    fn bring_up(server: Namespace, client: Namespace, middle: Option<(Emulator, Namespace)>) -> Result<Self> {
         let device = Self::DEVICE;
         for (end, v4, v6) in
             [(&server, Self::SERVER_V4, Self::SERVER_V6), (&client, Self::CLIENT_V4, Self::CLIENT_V6)]

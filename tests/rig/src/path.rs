@@ -64,7 +64,10 @@ impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { round_trip, loss, is_bursty, reordering, bottleneck } = *self;
         let rate = |Bottleneck { megabits, varies, .. }| {
-            format!("{megabits}{} Mbit/s", if varies { format!(" and {}", megabits / 10) } else { String::new() })
+            format!(
+                "{megabits}{} Mbit/s",
+                if varies { format!(" and {}", megabits / 10) } else { String::new() }
+            )
         };
         let parts = [
             Some(format!("{} ms", round_trip.as_millis())),
@@ -125,10 +128,14 @@ mod tests {
     #[test]
     fn losses_have_their_rate_and_their_runs() {
         for (is_bursty, run) in [(false, 1.0), (true, BURST)] {
-            let arrivals = arrivals(Path { loss: 0.05, is_bursty, ..Path::default() }, 200_000, Duration::ZERO);
+            let arrivals =
+                arrivals(Path { loss: 0.05, is_bursty, ..Path::default() }, 200_000, Duration::ZERO);
             let runs = arrivals.split(Option::is_some).filter(|run| !run.is_empty()).map(<[_]>::len);
             let (lost, runs) = (runs.clone().sum::<usize>() as f64, runs.count() as f64);
-            assert!((9500.0..10_500.0).contains(&lost) && (lost / runs / run - 1.0).abs() < 0.1, "{lost} in {runs}");
+            assert!(
+                (9500.0..10_500.0).contains(&lost) && (lost / runs / run - 1.0).abs() < 0.1,
+                "{lost} in {runs}"
+            );
         }
     }
 
@@ -136,7 +143,8 @@ mod tests {
     fn a_bottleneck_passes_its_rate_and_then_its_queue() {
         for (varies, in_a_second) in [(false, 825), (true, 454)] {
             let bottleneck = Some(Bottleneck { megabits: 10, queue: 5, varies });
-            let arrivals = arrivals(Path { bottleneck, ..Path::default() }, 10_000, Duration::from_micros(100));
+            let arrivals =
+                arrivals(Path { bottleneck, ..Path::default() }, 10_000, Duration::from_micros(100));
             assert!(arrivals.iter().flatten().count().abs_diff(in_a_second + 6) <= 1);
         }
     }

@@ -225,7 +225,10 @@ impl<S: Storage> Flow<S> {
 
     /// Whether it was opened after `time`, and nothing has come of it yet.
     pub(crate) fn is_unanswered_since(&self, time: Instant) -> bool {
-        self.opened_at > time && self.failure.is_none() && self.tx.acked == 0 && self.rx.acknowledgement() == 0
+        self.opened_at > time
+            && self.failure.is_none()
+            && self.tx.acked == 0
+            && self.rx.acknowledgement() == 0
     }
 
     /// When to review it even if nothing changes.

@@ -94,7 +94,10 @@ fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
             let mut default = Policy::DEFAULT;
             default.keys_per_client = policy.keys_per_client;
             let lacks = || {
-                io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no [queue], [client] or [path]; upgrade it")
+                io::Error::new(
+                    ErrorKind::Unsupported,
+                    "this pacer.ko has no [queue], [client] or [path]; upgrade it",
+                )
             };
             if policy == default { Ok(()) } else { Err(lacks()) }
         }

@@ -181,11 +181,14 @@ impl Handshakes {
             }
             (TaskResult::RefusalRead(_, uptime), None, Some(tunnel)) => {
                 // The refusal left at some time since the first hello.
-                let restarted = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < now.since(tunnel.since));
+                let restarted =
+                    uptime.filter(|&uptime| uptime.saturating_add(elapsed) < now.since(tunnel.since));
                 self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, restarted));
                 self.stop_attempt(number, None);
             }
-            (TaskResult::RefusalRead(error, _), ..) => self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL),
+            (TaskResult::RefusalRead(error, _), ..) => {
+                self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL)
+            }
             (TaskResult::Failed(Some(state)), ..) => attempt.state = Some(state),
             _ => self.fail_attempt(number, DialError::Silence, now + RETRY_AFTER_REFUSAL),
         }
@@ -262,7 +265,8 @@ impl Handshakes {
     /// never outnumber entries.
     fn stop_attempt(&mut self, number: DialId, next: Option<Instant>) {
         if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
-            self.client.probes -= usize::from(matches!(self.table.remove(id), Some(Stage::Dialling(None, _))));
+            self.client.probes -=
+                usize::from(matches!(self.table.remove(id), Some(Stage::Dialling(None, _))));
             self.tasks.retain(|&(task, _)| task != id);
         }
         self.client.set(number, None, next);

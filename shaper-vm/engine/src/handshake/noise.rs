@@ -232,7 +232,9 @@ fn read_welcome(
     }
     // An authentic reply with invalid terms is treated as no reply.
     match read_terms(&body, parameters).unwrap_or(Err(DialError::Silence)) {
-        Ok((terms, peer_wire_id)) => TaskResult::WelcomeRead(derive_session(&mut state, terms, peer_wire_id, entropy)),
+        Ok((terms, peer_wire_id)) => {
+            TaskResult::WelcomeRead(derive_session(&mut state, terms, peer_wire_id, entropy))
+        }
         Err(error) => {
             let uptime = Reader(&body[WELCOME_BODY - 8 * Class::WORDS..]).u64();
             TaskResult::RefusalRead(error, uptime.filter(|&uptime| uptime > 0 && error != DialError::Silence))

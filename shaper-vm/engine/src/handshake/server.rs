@@ -109,7 +109,8 @@ impl Handshakes {
             let id = self.add_entry(Stage::Answering(Box::new(attempt)));
             self.server.attempts.insert(hello_from, id);
             let uptime = reply_at.since(self.started.unwrap_or(reply_at));
-            let (directory, parameters) = (Arc::clone(directory), Parameters { uptime, ..self.parameters(id) });
+            let (directory, parameters) =
+                (Arc::clone(directory), Parameters { uptime, ..self.parameters(id) });
             self.tasks.push_back((id, Task::AnswerHello { hello, key, directory, parameters, room }));
         }
     }

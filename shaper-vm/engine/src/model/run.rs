@@ -10,7 +10,7 @@ use std::vec::Vec;
 
 use pacer_abi::{Command, Geometry, Key, Leak, Ledger, Nanos, Schedule, ShaperEnd, Traffic};
 use pacer_plan::{
-    ControlFrame, Declassified, Form, Instant, LaneId, Planned, Role, Source, Terms, Established, TunnelId,
+    ControlFrame, Declassified, Established, Form, Instant, LaneId, Planned, Role, Source, Terms, TunnelId,
 };
 
 use super::guest::{Guest, PAYLOAD, Region};

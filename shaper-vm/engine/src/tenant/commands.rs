@@ -23,7 +23,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             let is_new = self.port.end.version() >= 2;
             // With an interval, the shaper may read only the snapshot of each lane.
             let sheds_lanes = is_new && self.limits.interval.is_none();
-            self.planner.guest = GuestAbilities { expires_requests: is_new, sheds_lanes, outlasts_outages: is_new };
+            self.planner.guest =
+                GuestAbilities { expires_requests: is_new, sheds_lanes, outlasts_outages: is_new };
             self.draft = Directory::default();
             self.hang_up_all(now);
             self.wakeups.urgent();

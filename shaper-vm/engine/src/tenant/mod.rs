@@ -10,8 +10,8 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusal, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
-    Admission, Credit, DialId, Form, Health, Instant, LaneId, Notice, Planned, Planner, PublicDirectory, Refused, Role,
-    Settings, TunnelId,
+    Admission, Credit, DialId, Form, Health, Instant, LaneId, Notice, Planned, Planner, PublicDirectory,
+    Refused, Role, Settings, TunnelId,
 };
 
 use self::wakeups::Wakeups;
@@ -128,10 +128,13 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.planner.on_note(tunnel, header.number, &note.ack, note.remark, from, stamp);
         }
         // A client's application sees nothing of a held response until its end.
-        let is_routine = self.planner.tunnel(tunnel).is_some_and(|tunnel| match tunnel.terms.class.schedule {
-            Schedule::Exchange(class) if class.release == Release::End => !header.is_cell || tunnel.is_client(),
-            _ => false,
-        });
+        let is_routine =
+            self.planner.tunnel(tunnel).is_some_and(|tunnel| match tunnel.terms.class.schedule {
+                Schedule::Exchange(class) if class.release == Release::End => {
+                    !header.is_cell || tunnel.is_client()
+                }
+                _ => false,
+            });
         if is_routine {
             self.wakeups.progress()
         } else {
@@ -325,7 +328,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 HandshakeEvent::TunnelUp(id, tunnel) => {
                     self.planner.open_tunnel(id, *tunnel, &*self.directory, now)
                 }
-                HandshakeEvent::ProbeAnswered(tunnel, restarted) => self.planner.on_welcome(tunnel, restarted, now),
+                HandshakeEvent::ProbeAnswered(tunnel, restarted) => {
+                    self.planner.on_welcome(tunnel, restarted, now)
+                }
                 HandshakeEvent::Refused(limit, peer, key) => self.planner.refuse(limit, peer, Some(key)),
                 HandshakeEvent::DialFailed(DialId(dial), error) => {
                     self.port.end.send(&Event::DialFailed { dial, error })

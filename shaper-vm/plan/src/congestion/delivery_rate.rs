@@ -38,7 +38,13 @@ pub(crate) struct RateSampler {
 impl RateSampler {
     /// Records a cell. `follows_idle` says that it could have left sooner, had a slot been due.
     #[inline]
-    pub(crate) fn on_sent(&mut self, number: u64, in_flight: u32, follows_idle: bool, now: Instant) -> DeliveryState {
+    pub(crate) fn on_sent(
+        &mut self,
+        number: u64,
+        in_flight: u32,
+        follows_idle: bool,
+        now: Instant,
+    ) -> DeliveryState {
         if in_flight == 0 {
             (self.delivered_time, self.first_sent_time) = (now, now);
         }
@@ -57,7 +63,12 @@ impl RateSampler {
     }
 
     /// Records that `cells` more have arrived. The newest had this number, and left at `sent` with this state.
-    pub(crate) fn on_ack(&mut self, cells: u32, (number, sent, state): (u64, Instant, DeliveryState), now: Instant) -> RateSample {
+    pub(crate) fn on_ack(
+        &mut self,
+        cells: u32,
+        (number, sent, state): (u64, Instant, DeliveryState),
+        now: Instant,
+    ) -> RateSample {
         self.delivered = self.delivered.wrapping_add(cells);
         (self.delivered_time, self.first_sent_time) = (now, self.first_sent_time.max(sent));
         self.after_idle.take_if(|first| *first <= number);

@@ -81,7 +81,10 @@ mod tests {
     #[test]
     fn the_first_window_holds_about_fourteen_kilobytes() {
         for kind in [Congestion::Bbr, Congestion::Cubic] {
-            assert_eq!([1232, 1472, 4000, 8972].map(|size| controller(kind, size, 0).window()), [10, 10, 3, 2]);
+            assert_eq!(
+                [1232, 1472, 4000, 8972].map(|size| controller(kind, size, 0).window()),
+                [10, 10, 3, 2]
+            );
         }
     }
 }

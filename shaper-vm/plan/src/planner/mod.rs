@@ -30,8 +30,8 @@ use crate::rate_limit::RateLimiter;
 use crate::timer_heap::TimerHeap;
 use crate::timer_wheel::TimerWheel;
 use crate::{
-    Established, GuestAbilities, Instant, LaneId, Limits, Notice, PublicDirectory, Role, Settings, Sharing, Tunnel,
-    TunnelId, recovery,
+    Established, GuestAbilities, Instant, LaneId, Limits, Notice, PublicDirectory, Role, Settings, Sharing,
+    Tunnel, TunnelId, recovery,
 };
 
 /// Decides the cells and notes of one tenant.

@@ -31,7 +31,9 @@ impl Planner {
         let is_in_the_way = |client| {
             let room = self.room(self.clients[client].key);
             let lacks_buffers = || self.queue.lacks_buffers() || !self.clients[client].waiting.is_empty();
-            self.is_draining() || room.tunnel.is_err() || !tunnel.lanes.is_empty() && (room.lane.is_err() || lacks_buffers())
+            self.is_draining()
+                || room.tunnel.is_err()
+                || !tunnel.lanes.is_empty() && (room.lane.is_err() || lacks_buffers())
         };
         self.guest.outlasts_outages && !tunnel.client.is_some_and(is_in_the_way)
     }

@@ -178,7 +178,8 @@ impl Planner {
         }
         let resumed = tunnel.blocked.len().min(tunnel.recovery.room(now).try_into().unwrap_or(usize::MAX));
         let others_wait = resumed < tunnel.blocked.len();
-        tunnel.unblock_at = others_wait.then(|| tunnel.recovery.on_blocked()).flatten().map(|time| time.max(now + 1));
+        tunnel.unblock_at =
+            others_wait.then(|| tunnel.recovery.on_blocked()).flatten().map(|time| time.max(now + 1));
         for lane in tunnel.blocked.drain(..resumed) {
             // An exchange with a slot due cannot have ended.
             let exchange = &mut self.exchanges[lane.index()];

@@ -33,12 +33,20 @@ impl<'a> Hosts<'a> {
     }
 
     fn start(&self, host: &Namespace, arguments: &str, (flag, text): (&str, &str)) -> Result<Endpoint> {
-        const SCRIPT: &str = r#"mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@""#;
+        const SCRIPT: &str =
+            r#"mount --bind "$1" /etc/hosts && mount --bind "$2" /etc/nsswitch.conf && shift 2 && exec "$@""#;
         let Rig { pacer, scratch, key, server, .. } = self.rig;
         let mut command = host.enter(&UNSHARE.command());
         command.args(["--mount", "sh", "-c", SCRIPT, "sh"]).arg(&self.file);
-        command.arg(scratch.write("nsswitch.conf", "hosts: files\n")?).arg(pacer.path()).args(arguments.split(' '));
-        command.arg("--key").arg(key).arg(flag).arg(scratch.write("pacer.toml", format!("{text}[shaper]\n{}", server.shaper))?);
+        command
+            .arg(scratch.write("nsswitch.conf", "hosts: files\n")?)
+            .arg(pacer.path())
+            .args(arguments.split(' '));
+        command
+            .arg("--key")
+            .arg(key)
+            .arg(flag)
+            .arg(scratch.write("pacer.toml", format!("{text}[shaper]\n{}", server.shaper))?);
         pacer.start(scratch, arguments.split(' ').next().unwrap_or_default(), &mut command)
     }
 
@@ -93,16 +101,21 @@ pub(super) fn back_end_moves(rig: &mut Rig) -> Result<()> {
             signal(server.process.id(), Signal::SIGHUP)?;
             server.process.wait_for_line("reloaded")?;
         } else {
-            wait_until("the next lookups", || Ok(server.process.log()?.matches(&format!("now at {address}")).count() == 2))?;
+            wait_until("the next lookups", || {
+                Ok(server.process.log()?.matches(&format!("now at {address}")).count() == 2)
+            })?;
         }
-        fetch(rig, plain.address, 1000).and(fetch_by_name(rig, &socks)).with_context(|| format!("at {address}"))?;
+        fetch(rig, plain.address, 1000)
+            .and(fetch_by_name(rig, &socks))
+            .with_context(|| format!("at {address}"))?;
     }
     Ok(())
 }
 
 pub(super) fn no_dns_at_first(rig: &mut Rig) -> Result<()> {
     let (hosts, origin) = (Hosts::new(rig, "")?, back_end(rig)?);
-    let mut server = hosts.serve(&format!("--listen 192.0.2.1:7443 --to site.test:{}", origin.address.port()))?;
+    let mut server =
+        hosts.serve(&format!("--listen 192.0.2.1:7443 --to site.test:{}", origin.address.port()))?;
     let mut client = hosts.connect("pacer.test:7443 --listen 127.0.0.1:0")?;
     server.process.wait_for_line("cannot resolve site.test")?;
     client.process.wait_for_line("cannot resolve pacer.test")?;
@@ -116,7 +129,10 @@ pub(super) fn no_dns_at_first(rig: &mut Rig) -> Result<()> {
 
 /// Both names prefer IPv6, which the server's host drops in silence.
 pub(super) fn dead_ipv6(rig: &mut Rig) -> Result<()> {
-    let hosts = Hosts::new(rig, "2001:db8::1 pacer.test\n192.0.2.1 pacer.test\n::1 site.test\n127.0.0.1 site.test\n")?;
+    let hosts = Hosts::new(
+        rig,
+        "2001:db8::1 pacer.test\n192.0.2.1 pacer.test\n::1 site.test\n127.0.0.1 site.test\n",
+    )?;
     let rules = "add table ip6 dead; add chain ip6 dead in { type filter hook input priority 0; }; add rule ip6 dead in counter drop";
     rig.link.server.enter(&NFT.command()).arg(rules).read()?;
     let dropped = || rig.link.server.enter(&NFT.command()).arg("list ruleset").read();
@@ -147,7 +163,8 @@ pub(super) fn listening(rig: &mut Rig) -> Result<()> {
         client.wait_for_tunnel(1).with_context(|| format!("to {address}"))?;
         let loopbacks = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
         let locals = [9000, 9001].map(|port| loopbacks.map(|ip| SocketAddr::new(ip, port))).concat();
-        super::side_by_side(&locals, 4, |&local| fetch(rig, local, 1000)).try_for_each(|took| took.map(drop))?;
+        super::side_by_side(&locals, 4, |&local| fetch(rig, local, 1000))
+            .try_for_each(|took| took.map(drop))?;
     }
     Ok(())
 }

@@ -46,7 +46,10 @@ const CHECKS: &[(&str, Check)] = &[
     ("names: serve follows its back ends, at a period and on a reload", addresses::back_end_moves),
     ("names: connect follows its server", addresses::server_moves),
     ("names: both ends start before their names resolve", addresses::no_dns_at_first),
-    ("families: dead IPv6 costs a quarter of a second, to the server and to a destination", addresses::dead_ipv6),
+    (
+        "families: dead IPv6 costs a quarter of a second, to the server and to a destination",
+        addresses::dead_ipv6,
+    ),
     ("listening: several addresses, both families, and a zone by name", addresses::listening),
 ];
 
@@ -90,7 +93,9 @@ fn side_by_side<C: Sync, T: Send>(
     cases.chunks(at_a_time).flat_map(move |cases| {
         thread::scope(|scope| {
             let threads: Vec<_> = cases.iter().map(|case| scope.spawn(|| work(case))).collect();
-            let results = threads.into_iter().map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
+            let results = threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)));
             results.collect::<Vec<_>>()
         })
     })

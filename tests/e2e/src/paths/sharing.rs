@@ -22,27 +22,39 @@ fn shares(pacer: &Pacer, (path, other): (Path, &str), is_shaped: bool, seconds: 
     let megabits = path.bottleneck.map_or(0, |bottleneck| bottleneck.megabits);
     over(path, pacer, |rig| {
         let (origin, bbr, other) = (back_end(rig)?, plain(rig, "bbr")?, plain(rig, other)?);
-        let tunnel = || anyhow::Ok((rig.serve(origin.address, &steady_class(3 * megabits / 2))?, rig.connect("default")?));
+        let tunnel = || {
+            anyhow::Ok((rig.serve(origin.address, &steady_class(3 * megabits / 2))?, rig.connect("default")?))
+        };
         let ends = is_shaped.then(tunnel).transpose()?;
-        let ours = ends.as_ref().map_or((bbr.address, TCP_GOODPUT), |(_, client)| (client.address, PACER_GOODPUT));
+        let ours =
+            ends.as_ref().map_or((bbr.address, TCP_GOODPUT), |(_, client)| (client.address, PACER_GOODPUT));
         let share = |&(address, goodput): &(_, f64)| {
             Ok(100.0 * download(rig, address, seconds / 6.0..seconds)? / goodput / f64::from(megabits))
         };
-        let shares = side_by_side(&[ours, (other.address, TCP_GOODPUT)], 2, share).collect::<Result<Vec<_>>>()?;
+        let shares =
+            side_by_side(&[ours, (other.address, TCP_GOODPUT)], 2, share).collect::<Result<Vec<_>>>()?;
         Ok([shares[0], shares[1]])
     })
 }
 
 pub(super) fn fairness(pacer: &Pacer, length: Length) -> Result<()> {
-    let path = |megabits, millis| Path { bottleneck: Some(Bottleneck::new(megabits, 50)), ..Path::clean(Duration::from_millis(millis)) };
-    let beside_each = |megabits| [20, 100].map(|millis| ["cubic", "bbr"].map(|other| (path(megabits, millis), other)));
+    let path = |megabits, millis| Path {
+        bottleneck: Some(Bottleneck::new(megabits, 50)),
+        ..Path::clean(Duration::from_millis(millis))
+    };
+    let beside_each =
+        |megabits| [20, 100].map(|millis| ["cubic", "bbr"].map(|other| (path(megabits, millis), other)));
     let cases = match length {
         Length::Full => [5, 20, 100].map(beside_each).as_flattened().concat(),
         Length::Short => vec![(path(5, 20), "cubic")],
     };
-    println!("   percent of the link: Pacer and the other flow, then the same with the kernel's BBR in Pacer's place");
+    println!(
+        "   percent of the link: Pacer and the other flow, then the same with the kernel's BBR in Pacer's place"
+    );
     let mut unfair = Vec::new();
-    let results = side_by_side(&cases, 4, |&case| Ok([shares(pacer, case, true, 36.0)?, shares(pacer, case, false, 36.0)?]));
+    let results = side_by_side(&cases, 4, |&case| {
+        Ok([shares(pacer, case, true, 36.0)?, shares(pacer, case, false, 36.0)?])
+    });
     for ((path, other), shares) in cases.iter().zip(results) {
         let [[ours, theirs], [bbr, beside_bbr]] = shares?;
         println!("   | {path:<20} | {other:<5} | {ours:2.0}, {theirs:2.0} | {bbr:2.0}, {beside_bbr:2.0} |");
@@ -78,9 +90,14 @@ pub(super) fn bufferbloat(pacer: &Pacer, _: Length) -> Result<()> {
             }
         }
         ensure!(busy_until > LEASE / 2, "the lease did not keep the link busy");
-        let (added, worst) = (median(round_trips.iter().copied()), round_trips.into_iter().max().unwrap_or_default());
-        println!("   the fetch took {took:.2?}, and cells crossed for {busy_until:.2?} of a lease of {LEASE:?}");
-        println!("   they added a median of {added:.0?} to another flow's round trip, and at most {worst:.0?}");
+        let (added, worst) =
+            (median(round_trips.iter().copied()), round_trips.into_iter().max().unwrap_or_default());
+        println!(
+            "   the fetch took {took:.2?}, and cells crossed for {busy_until:.2?} of a lease of {LEASE:?}"
+        );
+        println!(
+            "   they added a median of {added:.0?} to another flow's round trip, and at most {worst:.0?}"
+        );
         ensure!(added < Duration::from_millis(100), "the queue was long");
         ensure!(busy_until < LEASE + LEASE / 8, "the lease ran long");
         Ok(())

@@ -40,7 +40,9 @@ fn paths(length: Length) -> Vec<Path> {
     let varying = |round_trip| Path { bottleneck, ..path(round_trip, 0, 0) };
     let mut paths = vec![path(50, 0, 1), path(100, 1, 0), bursty(100, 1), Path::MOBILE];
     for round_trip in [20, 100, 300] {
-        paths.extend([(0, 0), (5, 0), (0, 10), (5, 10)].map(|(loss, reordering)| path(round_trip, loss, reordering)));
+        paths.extend(
+            [(0, 0), (5, 0), (0, 10), (5, 10)].map(|(loss, reordering)| path(round_trip, loss, reordering)),
+        );
         paths.extend([bursty(round_trip, 5), varying(round_trip)]);
     }
     paths.sort_by_key(|path| path.round_trip);
@@ -48,14 +50,18 @@ fn paths(length: Length) -> Vec<Path> {
 }
 
 pub(super) fn responses(pacer: &Pacer, length: Length) -> Result<()> {
-    let (rounds, slack) = if length == Length::Full { (9, Duration::ZERO) } else { (5, Duration::from_millis(200)) };
+    let (rounds, slack) =
+        if length == Length::Full { (9, Duration::ZERO) } else { (5, Duration::from_millis(200)) };
     let (paths, mut missed) = (paths(length), Vec::new());
-    println!("   seconds for 100 kB: Pacer's first and its median of {rounds}, BBR's for that and for the padded size, the limit");
+    println!(
+        "   seconds for 100 kB: Pacer's first and its median of {rounds}, BBR's for that and for the padded size, the limit"
+    );
     let results = side_by_side(&paths, 8, |&path| {
         over(path, pacer, |rig| {
             let (origin, bbr) = (back_end(rig)?, plain(rig, "bbr")?);
             let ends = (rig.serve(origin.address, &class(DELAY + slack))?, rig.connect("default")?);
-            let times = |address, size| (0..rounds).map(|_| fetch(rig, address, size)).collect::<Result<Vec<_>>>();
+            let times =
+                |address, size| (0..rounds).map(|_| fetch(rig, address, size)).collect::<Result<Vec<_>>>();
             let ours = times(ends.1.address, 100_000)?;
             let [first, ours] = [ours[0], median(ours)].map(|time| time.saturating_sub(slack));
             Ok([first, ours, median(times(bbr.address, 100_000)?), median(times(bbr.address, PADDED)?)])
@@ -75,7 +81,10 @@ pub(super) fn steady(pacer: &Pacer, length: Length) -> Result<()> {
     let (paths, mut missed) = (paths(length), Vec::new());
     let seconds = if length == Length::Full { 4.0..16.0 } else { 3.0..8.0 };
     let rate = if length == Length::Full { STEADY } else { STEADY / 4 };
-    println!("   Mbit/s: Pacer, BBR, and Pacer's share of BBR's up to its own {:.1}", GOODPUT * f64::from(rate));
+    println!(
+        "   Mbit/s: Pacer, BBR, and Pacer's share of BBR's up to its own {:.1}",
+        GOODPUT * f64::from(rate)
+    );
     let results = side_by_side(&paths, 6, |&path| {
         over(path, pacer, |rig| {
             let (origin, bbr) = (back_end(rig)?, plain(rig, "bbr")?);

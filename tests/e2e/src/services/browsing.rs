@@ -64,10 +64,16 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
     println!("{figures}");
     let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
     if mode == Mode::Mobile {
-        let time = |browser: &mut _| measure(&link, 20, |round| site.load(browser, &PAGES[round % PAGES.len()]));
+        let time =
+            |browser: &mut _| measure(&link, 20, |round| site.load(browser, &PAGES[round % PAGES.len()]));
         let (shaped, leaks) = (time(&mut browser)?, Leaks::of([&server, &client])?);
         drop((browser, client, server));
-        return Ok(vec![Row::new("Chromium, a page", time(&mut browse(&["--no-proxy-server", &rules])?)?, shaped, leaks)]);
+        return Ok(vec![Row::new(
+            "Chromium, a page",
+            time(&mut browse(&["--no-proxy-server", &rules])?)?,
+            shaped,
+            leaks,
+        )]);
     }
     let observe = |browser: &mut Chromium, port| -> Result<(Duration, u64, Audit)> {
         let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;

@@ -56,14 +56,8 @@ pub(crate) struct Service {
     pub(crate) run: fn(&Pacer, Mode) -> Result<Vec<Row>>,
 }
 
-pub(crate) const ALL: [Service; 6] = [
-    browsing::SERVICE,
-    tokens::SERVICE,
-    video::SERVICE,
-    tiers::SERVICE,
-    ssh::SERVICE,
-    web::SERVICE,
-];
+pub(crate) const ALL: [Service; 6] =
+    [browsing::SERVICE, tokens::SERVICE, video::SERVICE, tiers::SERVICE, ssh::SERVICE, web::SERVICE];
 
 fn groups() -> Vec<Group> {
     /// These keep a processor busy, or have deadlines that a busy one would miss.

@@ -27,14 +27,24 @@ pub(crate) struct Row {
 
 impl Row {
     /// From two results of [`measure`], with no audit.
-    pub(crate) fn new(name: impl Into<String>, plain: (Duration, u64), shaped: (Duration, u64), leaks: Leaks) -> Self {
-        let (latency, bytes) = (Pair { plain: plain.0, shaped: shaped.0 }, Pair { plain: plain.1, shaped: shaped.1 });
+    pub(crate) fn new(
+        name: impl Into<String>,
+        plain: (Duration, u64),
+        shaped: (Duration, u64),
+        leaks: Leaks,
+    ) -> Self {
+        let (latency, bytes) =
+            (Pair { plain: plain.0, shaped: shaped.0 }, Pair { plain: plain.1, shaped: shaped.1 });
         Self { name: name.into(), latency, bytes, leaks, audit: None }
     }
 }
 
 /// The median time of `work`, and the bytes that all its rounds put on the link.
-pub(crate) fn measure<T>(link: &Link, rounds: usize, mut work: impl FnMut(usize) -> Result<T>) -> Result<(Duration, u64)> {
+pub(crate) fn measure<T>(
+    link: &Link,
+    rounds: usize,
+    mut work: impl FnMut(usize) -> Result<T>,
+) -> Result<(Duration, u64)> {
     let before = link.bytes()?;
     let times = (0..rounds).map(|round| {
         let start = Instant::now();

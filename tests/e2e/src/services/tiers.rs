@@ -58,7 +58,9 @@ fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
             &[RENDERED],
             &fs::read_to_string(recipe.dir.join("cache.conf"))?,
         )?;
-        let plain = (mode == Mode::Full).then(|| site.unshaped(|front, ports| site.measure(front, ports, mode))).transpose()?;
+        let plain = (mode == Mode::Full)
+            .then(|| site.unshaped(|front, ports| site.measure(front, ports, mode)))
+            .transpose()?;
         let time = |front| measure(&site.link, 21, |round| site.fetch(front, &REQUESTS[round % 2]));
         let plain_time = (mode == Mode::Mobile).then(|| site.unshaped(|front, _| time(front))).transpose()?;
 

@@ -49,7 +49,10 @@ const TITLES: [(&str, &str); 4] = [
 
 fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
     let slow = Path { bottleneck: Some(Bottleneck::new(10, 50)), ..Path::default() };
-    let (link, recipe) = (Link::over(if mode == Mode::Mobile { Path::MOBILE } else { slow })?, Recipe::open("video", pacer, scratch)?);
+    let (link, recipe) = (
+        Link::over(if mode == Mode::Mobile { Path::MOBILE } else { slow })?,
+        Recipe::open("video", pacer, scratch)?,
+    );
     let (seconds, played) = if mode == Mode::Short { (4, &TITLES[..1]) } else { (16, &TITLES[..]) };
     for (title, grain) in TITLES {
         encode(&recipe, title, grain, seconds)?;

@@ -13,7 +13,8 @@ fn readme_responses(link: Link) -> (Nanos, u64) {
     let starts = (1..=9).map(|round| 3 * round * SECONDS);
     let mut world = World::new(&setup, starts.clone().map(|start| Flow::new(start, 100, 100_000)).collect());
     succeed(&mut world);
-    let mut times: Vec<_> = world.outcomes.iter().zip(starts).map(|(outcome, start)| outcome.answered.unwrap() - start).collect();
+    let mut times: Vec<_> =
+        world.outcomes.iter().zip(starts).map(|(outcome, start)| outcome.answered.unwrap() - start).collect();
     times.sort_unstable();
     (times[4], world.nodes[0].traffic().cells_lost)
 }
@@ -43,7 +44,10 @@ fn on_a_slow_path_a_lease_sends_fewer_cells_and_ends_on_time() {
     assert_eq!(world.outcomes[0].result, Some(Ok(())));
     let times = cell_times(&world, 0);
     let (cells, length) = (times.len(), times[times.len() - 1] - times[0]);
-    assert!((1000..1250).contains(&cells) && length.abs_diff(4 * SECONDS) < 20 * MILLIS, "{cells} in {length} ns");
+    assert!(
+        (1000..1250).contains(&cells) && length.abs_diff(4 * SECONDS) < 20 * MILLIS,
+        "{cells} in {length} ns"
+    );
 }
 
 /// One flow, which is idle at its server for `outage` and a little more, while the network is gone.
@@ -63,7 +67,9 @@ fn after_outage(setup: &Setup, outage: Nanos) -> World {
 
 #[test]
 fn an_idle_flow_outlasts_eighty_seconds_without_a_network_but_not_a_hundred() {
-    for class in [exchange(timetable()), steady(MILLIS, MILLIS, Some(SECONDS)), steady(20 * MILLIS, 20 * MILLIS, None)] {
+    for class in
+        [exchange(timetable()), steady(MILLIS, MILLIS, Some(SECONDS)), steady(20 * MILLIS, 20 * MILLIS, None)]
+    {
         for (seconds, result) in [(80, Ok(())), (100, Err(Error::TunnelEnded(Ending::Silence)))] {
             let world = after_outage(&Setup::new(class), seconds * SECONDS);
             assert_eq!(world.outcomes[0].result, Some(result), "{seconds} s in {class:?}");
@@ -74,7 +80,10 @@ fn an_idle_flow_outlasts_eighty_seconds_without_a_network_but_not_a_hundred() {
 #[test]
 fn an_outage_and_a_restart_show_nothing_of_what_the_flows_carry() {
     let observe = |request, response, think| {
-        let flow = |start| Flow { rounds: vec![Round { request, response, think, indicator: None }], ..Flow::new(start, 0, 0) };
+        let flow = |start| Flow {
+            rounds: vec![Round { request, response, think, indicator: None }],
+            ..Flow::new(start, 0, 0)
+        };
         let mut world = World::new(&Setup::new(exchange(timetable())), vec![flow(UP), flow(20 * SECONDS)]);
         for (until, loss) in [(UP + 25 * MILLIS, 0), (10 * SECONDS, 100), (19 * SECONDS, 0)] {
             world.link.loss = loss;
@@ -98,7 +107,10 @@ fn a_request_after_a_restart_is_served_at_once_and_one_before_it_is_not_repeated
         world.nodes[0].restart_shaper();
         assert!(world.finish(9 * SECONDS));
         let [before, after] = [0, 1].map(|flow| world.outcomes[flow]);
-        assert_eq!((before.result, after.result), (Some(Err(Error::TunnelEnded(Ending::Silence))), Some(Ok(()))));
+        assert_eq!(
+            (before.result, after.result),
+            (Some(Err(Error::TunnelEnded(Ending::Silence))), Some(Ok(())))
+        );
         assert!(after.answered < Some(6 * SECONDS), "{after:?}");
     }
 }

@@ -41,7 +41,9 @@ enum State {
     Refill,
     Up,
     /// `until` is set once few enough cells are in flight.
-    ProbeRtt { until: Option<Instant> },
+    ProbeRtt {
+        until: Option<Instant>,
+    },
 }
 
 impl State {

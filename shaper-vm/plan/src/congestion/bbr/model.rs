@@ -30,7 +30,8 @@ impl Rate {
 
     /// The cells in so much time, up to the largest window.
     pub(super) fn cells_in(self, time: Nanos) -> u32 {
-        u32::try_from(self.0.saturating_mul(time) / Self::UNIT).map_or(MAXIMUM_WINDOW, |n| n.min(MAXIMUM_WINDOW))
+        u32::try_from(self.0.saturating_mul(time) / Self::UNIT)
+            .map_or(MAXIMUM_WINDOW, |n| n.min(MAXIMUM_WINDOW))
     }
 
     /// The time between two cells, up to a second.

@@ -75,7 +75,12 @@ fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
                     model::ask(curl, MEDIAN_ANSWER, || ())
                 })
             });
-            return Ok(vec![Row::new("Tokens, a median answer", plain?, shaped?, Leaks::of([&serve, &connect])?)]);
+            return Ok(vec![Row::new(
+                "Tokens, a median answer",
+                plain?,
+                shaped?,
+                Leaks::of([&serve, &connect])?,
+            )]);
         }
         // If the model has gone, the answer falls short.
         model::ask(recipe.command(&link.client, "curl")?, 50, || ack.send(()).unwrap_or_default())?;

@@ -58,8 +58,9 @@ fn run(pacer: &Pacer, mode: Mode) -> Result<Vec<Row>> {
         }
         if mode == Mode::Mobile {
             let hosts = site.host(mode.link()?)?;
-            let [plain, shaped] = [Variant::Unshaped, Variant::Shaped]
-                .map(|variant| measure(&hosts.link, 21, |round| hosts.fetch(variant, &site.trace[round..=round])));
+            let [plain, shaped] = [Variant::Unshaped, Variant::Shaped].map(|variant| {
+                measure(&hosts.link, 21, |round| hosts.fetch(variant, &site.trace[round..=round]))
+            });
             let leaks = Leaks::of([&hosts.server, &hosts.client])?;
             return Ok(vec![Row::new("A Wikipedia page on a new connection", plain?, shaped?, leaks)]);
         }
