@@ -24,6 +24,9 @@ const RETRY_AFTER_REFUSAL: Nanos = 2 * SECONDS;
 const RETRY_AFTER_CLOSE: Nanos = 50 * MILLIS;
 /// Probes that may be under way at once.
 pub(super) const MAX_PROBES: usize = 16;
+/// Unanswered probes after which the next takes a new port. A server that cannot hear its client still sends heartbeats, which
+/// cut each probe short.
+const PROBES_PER_PORT: u8 = 2;
 /// The least time on one source port, so that dials which race do not break each other's attempts.
 const PORT_LIFE: Nanos = 2 * SECONDS;
 
@@ -50,6 +53,8 @@ struct DialledTunnel {
     since: Instant,
     /// Whether its server has been heard lately.
     is_alive: bool,
+    /// Probes in a row that have had no answer.
+    unanswered: u8,
 }
 
 pub(super) struct Attempt {
@@ -164,7 +169,7 @@ impl Handshakes {
 
     pub(super) fn finish_dial(&mut self, id: EntryId, result: TaskResult, now: Instant) {
         let Some(&mut Stage::Dialling(place, ref mut attempt)) = self.table.get(id) else { return };
-        let (number, elapsed) = (attempt.dial, now.since(attempt.first_sent));
+        let (number, elapsed, was_repeated) = (attempt.dial, now.since(attempt.first_sent), attempt.sent > 1);
         let Some(dial) = self.client.dials.get_mut(&number) else { return };
         match (result, place, dial.tunnel) {
             (TaskResult::HelloWritten(hello, state), ..) => {
@@ -174,17 +179,19 @@ impl Handshakes {
             (TaskResult::WelcomeRead(session), Some(place), _) => {
                 let role = Role::Client { dial: number };
                 let tunnel = Established { role, peer: dial.to.server, terms: session.terms, rtt: elapsed };
-                dial.tunnel = Some(DialledTunnel { id: place, since: now, is_alive: true });
+                dial.tunnel = Some(DialledTunnel { id: place, since: now, is_alive: true, unanswered: 0 });
                 self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
                 self.table.establish(place, session);
                 self.client.set(number, None, None);
             }
             (TaskResult::RefusalRead(_, uptime), None, Some(tunnel)) => {
-                // The refusal left at some time since the first hello.
-                let restarted =
-                    uptime.filter(|&uptime| uptime.saturating_add(elapsed) < now.since(tunnel.since));
+                dial.tunnel = Some(DialledTunnel { unanswered: 0, ..tunnel });
+                // The refusal left at some time since the first hello. If that leaves a doubt, a new probe will not.
+                let age = now.since(tunnel.since);
+                let restarted = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < age);
+                let is_in_doubt = was_repeated && restarted.is_none() && uptime.is_some_and(|uptime| uptime < age);
                 self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, restarted));
-                self.stop_attempt(number, None);
+                self.stop_attempt(number, is_in_doubt.then_some(now));
             }
             (TaskResult::RefusalRead(error, _), ..) => {
                 self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL)
@@ -241,6 +248,13 @@ impl Handshakes {
             return self.client.set(number, None, Some(now + REPEAT_PERIOD));
         }
         self.client.probes += 1;
+        if let Some(tunnel) = self.client.dials.get_mut(&number).and_then(|dial| dial.tunnel.as_mut()) {
+            let is_stuck = tunnel.unanswered == PROBES_PER_PORT;
+            tunnel.unanswered = if is_stuck { 1 } else { tunnel.unanswered + 1 };
+            if is_stuck {
+                self.client.change_port(now);
+            }
+        }
         let id = self.add_attempt(number, None, now);
         let parameters = Parameters { cell_size: 0, ..self.parameters(id) };
         self.tasks.push_back((id, Task::WriteHello { to, parameters }));

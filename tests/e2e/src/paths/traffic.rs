@@ -21,6 +21,7 @@ pub(super) fn origin(host: &Namespace, address: SocketAddr, congestion: &str) ->
     let chosen = SockRef::from(&listener).set_tcp_congestion(congestion.as_bytes());
     chosen.with_context(|| format!("this kernel has no {congestion}; try `modprobe tcp_{congestion}`"))?;
     Server::start(listener, |mut stream| {
+        stream.set_read_timeout(None)?;
         loop {
             let mut request = [[0; 8]; 2];
             stream.read_exact(request.as_flattened_mut())?;
