@@ -1,5 +1,6 @@
 //! The shaper's end of a region. It trusts no word, and each call does a bounded amount of work.
 
+use core::cmp::Ordering;
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, fence};
@@ -315,6 +316,27 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         let queue = self.layout.repairs(&self.region, lane.index);
         let cell = queue.and_then(|queue| queue.get(lane.serial, repair).ok().flatten());
         cell.is_some_and(|cell| cell != NO_CELL && self.copy_cell(cell, payload))
+    }
+
+    /// Copies the cell that left in `slot` into `payload` again, if one of the `taken` so far did. It reads at most 17
+    /// receipts, which a guest could overwrite only to its own harm.
+    pub fn retake(&mut self, lane: Handle, taken: u32, slot: u64, payload: &mut [u8]) -> bool {
+        let find = || {
+            let receipts = self.layout.receipts(&self.region, lane.index)?;
+            let (mut low, mut high) = (taken.saturating_sub(self.layout.geometry.depth), taken);
+            while low < high {
+                let middle = low.midpoint(high);
+                match receipts.read(middle)?.cmp(&slot) {
+                    Ordering::Less => low = middle.wrapping_add(1),
+                    Ordering::Greater => high = middle,
+                    Ordering::Equal => {
+                        return self.layout.queued(&self.region, lane.index)?.get(lane.serial, middle).ok()?;
+                    }
+                }
+            }
+            None
+        };
+        find().is_some_and(|cell| self.copy_cell(cell, payload))
     }
 
     /// Says that every slot of a lane below `slot` has arrived, so that the guest may reuse their cells.

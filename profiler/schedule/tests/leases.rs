@@ -74,7 +74,12 @@ fn every_load_fits_one_lease_and_not_a_much_shorter_one() {
         let recorded = run(FAST, &script);
         let (class, cells) = fit(&recorded.recording, &GOAL);
         let fitted = run(class, &script);
-        assert_eq!(fitted.cells, [cells; 12], "{class:?}");
+        // The first lease loses some slots while the congestion window opens.
+        assert!(
+            fitted.cells[0] <= cells && fitted.cells[1..] == [cells; 11],
+            "{:?} in {class:?}",
+            fitted.cells
+        );
         assert!(fitted.mean_time <= 2 * recorded.mean_time, "{class:?}");
         let shorter = Steady { lease: class.lease.map(|lease| lease / 2), ..class };
         let cells = run(shorter, &script).cells;

@@ -10,6 +10,8 @@ use pacer_abi::Nanos;
 pub(crate) const WORDS: Nanos = 600;
 /// The same for one line among many, whose loads overlap.
 pub(crate) const LINE: Nanos = 100;
+/// Enough to search a lane's receipts for a lost cell.
+pub(crate) const SEARCH: Nanos = WORDS + 16 * LINE;
 
 /// Enough to copy a packet of this size to or from memory that is in no cache.
 pub(crate) const fn copy(bytes: usize) -> Nanos {

@@ -7,7 +7,7 @@
 use core::ops::{Deref, Range};
 use core::sync::atomic::AtomicU64;
 
-use pacer_plan::Instant;
+use pacer_plan::{Form, Instant, Source};
 use slab::Slab;
 
 use crate::tenant::Tenant;
@@ -40,7 +40,9 @@ impl<M: Deref<Target = [AtomicU64]>, E: FnMut() -> u64> Pipeline<'_, M, E> {
                 && let (id, planned, _) = self.batch.planned(turn.end)
                 && id == owner
             {
-                (turn.end, allowance) = (turn.end + 1, allowance + mask::copy(planned.size));
+                let is_repair = matches!(planned.form, Form::Cell { source: Source::Repair(_), .. });
+                allowance += mask::copy(planned.size) + if is_repair { mask::SEARCH } else { 0 };
+                turn.end += 1;
             }
             mask.hide(allowance, || self.run::<true, false>(turn.clone()));
             mask.end_turn();

@@ -25,7 +25,7 @@ impl Planner {
     /// The most heap that a planner with these limits holds, whatever its guest and its peers do.
     pub fn footprint(limits: &Limits) -> usize {
         let (tunnels, lanes) = (limits.tunnels as usize, limits.lanes as usize);
-        let max_unsettled = limits.max_unsettled();
+        let max_unsettled = limits.max_unsettled(true);
         // An outward tunnel's limit is its server's to set.
         let tunnel_lanes =
             if limits.outward { lanes } else { lanes.min(2 * limits.exchanges_per_tunnel() as usize) };

@@ -38,10 +38,10 @@ impl Limits {
         (self.lanes / 4).clamp(1, 256)
     }
 
-    /// The most slots of one exchange that may be in flight or wait for their replacement. The rest of its lane
-    /// holds the cells that wait for their slots.
-    pub(crate) fn max_unsettled(&self) -> usize {
-        self.depth as usize * 3 / 4
+    /// The most slots of one exchange that may be in flight or wait for their replacement. The rest of its lane holds the
+    /// cells that wait for their slots. A steady exchange keeps less for those, since a slot that finds none fails no flow.
+    pub(crate) fn max_unsettled(&self, is_steady: bool) -> usize {
+        self.depth as usize * if is_steady { 15 } else { 12 } / 16
     }
 }
 

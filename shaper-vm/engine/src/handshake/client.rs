@@ -189,7 +189,8 @@ impl Handshakes {
                 // The refusal left at some time since the first hello. If that leaves a doubt, a new probe will not.
                 let age = now.since(tunnel.since);
                 let restarted = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < age);
-                let is_in_doubt = was_repeated && restarted.is_none() && uptime.is_some_and(|uptime| uptime < age);
+                let is_in_doubt =
+                    was_repeated && restarted.is_none() && uptime.is_some_and(|uptime| uptime < age);
                 self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, restarted));
                 self.stop_attempt(number, is_in_doubt.then_some(now));
             }

@@ -173,6 +173,15 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                 {
                     return Content::Payload;
                 }
+                // A guest that is late with its answer should not cost the flow.
+                Source::Repair(_) if offer.is_none() => {
+                    let was_standby = label.last && state.standby.is_some();
+                    if was_standby && self.end.take_standby(handle, state.taken, payload) == state.standby
+                        || self.end.retake(handle, state.taken, label.slot, payload)
+                    {
+                        return Content::Payload;
+                    }
+                }
                 _ => {}
             }
         }

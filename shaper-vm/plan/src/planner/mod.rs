@@ -253,7 +253,9 @@ impl Planner {
         let lane =
             u32::try_from(self.exchanges.vacant_key()).ok().filter(|_| self.has_free_lane()).map(LaneId)?;
         let tunnel = active(&mut self.tunnels, exchange.tunnel)?;
-        (exchange.max_unsettled, exchange.client) = (self.limits.max_unsettled() as u64, tunnel.client);
+        let is_steady = matches!(tunnel.terms.class.schedule, Schedule::Steady(_));
+        (exchange.max_unsettled, exchange.client) =
+            (self.limits.max_unsettled(is_steady) as u64, tunnel.client);
         tunnel.lanes.insert(exchange.id, lane);
         tunnel.opened.insert(exchange.id.into());
         tunnel.opened_end = tunnel.opened_end.max(u64::from(exchange.id) + 1);

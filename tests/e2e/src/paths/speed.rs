@@ -36,7 +36,7 @@ fn paths(length: Length) -> Vec<Path> {
         return vec![path(100, 2u8, 5)];
     }
     let bursty = |round_trip, loss| Path { is_bursty: true, ..path(round_trip, loss, 0) };
-    let bottleneck = Some(Bottleneck { varies: true, ..Bottleneck::new(30, 50) });
+    let bottleneck = Some(Bottleneck { varies: true, ..Bottleneck::new(STEADY, 50) });
     let varying = |round_trip| Path { bottleneck, ..path(round_trip, 0, 0) };
     let mut paths = vec![path(50, 0, 1), path(100, 1, 0), bursty(100, 1), Path::MOBILE];
     for round_trip in [20, 100, 300] {

@@ -17,7 +17,6 @@ fn shares(tcp: Tcp, megabits: u64, rtt: Nanos, queue: Nanos) -> [u64; 2] {
     [world.outcomes[0].read, world.rival_bytes()].map(|bytes| 100 * 8 * bytes / (TIME * megabits * 1_000_000))
 }
 
-/// With a round trip of 50 ms or more, Cubic can leave Pacer less than a third.
 fn assert_fair(tcp: Tcp) {
     let paths = [(10, 20, 50), (20, 20, 50), (20, 2, 10)];
     let results = paths.map(|(megabits, rtt, queue)| shares(tcp, megabits, rtt * MILLIS, queue * MILLIS));

@@ -34,6 +34,17 @@ fn a_response_written_in_time_arrives_though_its_guest_then_sleeps() {
 }
 
 #[test]
+fn so_it_does_on_a_path_that_loses_its_cells_meanwhile() {
+    for (seed, response) in (0..20).zip([200, CELL + 200, 30 * CELL, 40 * CELL - 1].into_iter().cycle()) {
+        let setup = Setup { seed, ..near(timetable()) };
+        let mut world = World::new(&setup, vec![Flow::new(UP, 4, response)]);
+        stop_after_writing(&mut world, 0, response);
+        world.link.loss = 20;
+        succeed(&mut world);
+    }
+}
+
+#[test]
 fn a_request_leaves_in_its_exchange_though_its_guest_then_sleeps() {
     let mut world = World::new(&near(timetable()), vec![Flow::new(UP, 100, 9)]);
     world.run_until(UP + MILLIS);

@@ -58,7 +58,7 @@ fn a_lease_renews_without_a_gap_while_data_waits_and_goes_in_the_ledger() {
 /// The lease ends in the middle of a batch. Its last cells must not pass for data that waits.
 #[test]
 fn a_lease_renews_only_for_data_that_its_last_slot_leaves_behind() {
-    let run = |cells: u64| {
+    let run = |write: Option<(u64, u64)>| {
         let link = Link { rtt: 0, ..Link::default() };
         let setup = Setup { link, ..Setup::new(steady(10 * MICROS, 100 * MICROS, Some(20_100 * MICROS))) };
         let mut world = World::new(&setup, Vec::new());
@@ -67,18 +67,21 @@ fn a_lease_renews_only_for_data_that_its_last_slot_leaves_behind() {
         let dial = world.dial(0);
         world.nodes[1].guest.connect(dial, UP).unwrap();
         world.nodes[1].poll_guest(UP);
-        // Once the window has opened, and the lease has this many slots left.
-        world.run_while(2 * UP, |world| world.nodes[0].traffic().cells_sent < 1950);
-        let (now, left) = (world.now, 2010 - world.nodes[0].traffic().cells_sent);
-        let server = &mut world.nodes[0];
-        let (flow, bytes) =
-            (server.guest.accept().unwrap(), vec![0; ((left + cells) * CELL).try_into().unwrap()]);
-        assert_eq!(server.guest.write(flow, &bytes, now), Ok(bytes.len()));
-        server.poll_guest(now);
+        if let Some((slots, cells)) = write {
+            // Once the window has opened, and the lease has few slots left.
+            world.run_while(2 * UP, |world| world.nodes[0].traffic().cells_sent < slots - 60);
+            let (now, left) = (world.now, slots - world.nodes[0].traffic().cells_sent);
+            let server = &mut world.nodes[0];
+            let (flow, bytes) =
+                (server.guest.accept().unwrap(), vec![0; ((left + cells) * CELL).try_into().unwrap()]);
+            assert_eq!(server.guest.write(flow, &bytes, now), Ok(bytes.len()));
+            server.poll_guest(now);
+        }
         world.run_until(2 * UP);
-        cell_times(&world, 0).len()
+        cell_times(&world, 0).len() as u64
     };
-    assert_eq!([run(0), run(1)], [2010, 4020]);
+    let slots = run(None);
+    assert_eq!([0, 1].map(|cells| run(Some((slots, cells)))), [slots, slots + 2010]);
 }
 
 #[test]

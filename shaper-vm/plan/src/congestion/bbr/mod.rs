@@ -6,12 +6,13 @@
 //! - The draft takes any loss for congestion, and more than 2% for too much. A radio link loses that at random, so here a
 //!   loss counts only in a round that also shows a queue, or that loses more than a quarter.
 //! - Its answer to loss is a bound on the rate, from which the window follows. There are no bounds on the cells in flight.
-//!   Unless the loss is heavy, the bound leaves the draft's headroom and no more, or Linux's BBR, which ignores loss,
-//!   would take the whole link.
+//!   Unless the loss is heavy, the bound stays at 70% or more, or Linux's BBR, which ignores loss, would take the link.
+//! - Losses that soon end show that another flow has backed off. It then backs off too, or CUBIC would starve.
 //! - A rate that stops growing ends a probe only if the path shows a queue or loss. Otherwise the limit is a schedule
 //!   or a busy host. So on a path with room to spare it stays in Startup, and does not disturb the schedules.
 //! - ProbeRTT is skipped while there is no queue to drain.
-//! - Each phase of a probe is shorter, to keep the queue short on slow links.
+//! - A probe lasts one round, unless it finds room, and drains faster. A longer one would overflow a shallow queue before
+//!   any news of it came.
 
 mod model;
 
@@ -24,8 +25,16 @@ use crate::rtt::RttEstimator;
 
 /// The draft's MinPipeCwnd.
 const MIN_PIPE_WINDOW: u32 = 4;
-/// The percentage of its rate that is left after a round of heavy loss.
+/// The percentage of its rate that is left after a round of loss, at least.
 const BETA: u64 = 70;
+/// The percentage of its rate that is left when it follows another flow in backing off.
+const BACK_OFF: u64 = 60;
+/// A flow that reacts to loss ends it within so many rounds.
+const REACTION_ROUNDS: u32 = 3;
+/// Rounds without congestion that end an episode of it.
+const CALM_ROUNDS: u32 = 2;
+/// The percentage of the old rate that a probe of 125% must reach, to have found room.
+const ROOM: u64 = 118;
 /// The percentage of the path's rate that is left once others' headroom is taken off.
 const WITH_HEADROOM: u64 = 85;
 const PROBE_RTT_DURATION: Nanos = 200 * MILLIS;
@@ -39,7 +48,10 @@ enum State {
     Down,
     Cruise,
     Refill,
+    /// The first round of a probe.
     Up,
+    /// The rest of a probe that has found room.
+    Grow,
     /// `until` is set once few enough cells are in flight.
     ProbeRtt {
         until: Option<Instant>,
@@ -54,7 +66,7 @@ impl State {
             Self::Drain => (50, 200),
             Self::Down => (75, 200),
             Self::Cruise | Self::Refill => (100, 200),
-            Self::Up => (125, 225),
+            Self::Up | Self::Grow => (125, 225),
             Self::ProbeRtt { .. } => (100, 50),
         }
     }
@@ -80,6 +92,11 @@ pub(super) struct Bbr {
     full_bw_reached: bool,
     /// Whether the last round showed a queue.
     had_queue: bool,
+    /// The rounds of this episode that had both a queue and losses, and the rounds since the last of them.
+    congested_rounds: u32,
+    calm_rounds: u32,
+    /// Whether it has backed off since the last probe.
+    has_backed_off: bool,
     next_probe: Instant,
 }
 
@@ -99,6 +116,9 @@ impl Bbr {
             full_bw_count: 0,
             full_bw_reached: false,
             had_queue: false,
+            congested_rounds: 0,
+            calm_rounds: 0,
+            has_backed_off: false,
             next_probe: Instant(0),
         }
     }
@@ -134,22 +154,40 @@ impl Bbr {
     }
 
     fn adapt_to_loss(&mut self, round: &Round) {
-        let with_headroom = self.model.max_bw().percent(WITH_HEADROOM);
+        let [floor, with_headroom] =
+            [BETA, WITH_HEADROOM].map(|percent| self.model.max_bw().percent(percent));
         if round.lost > 0 {
             self.undo_bw_shortterm = self.bw_shortterm;
         }
         if round.lost_more_than_one_in(4) {
             self.bw_shortterm = round.rate.max(self.bw().percent(BETA));
-        } else if !self.had_queue {
-            self.bw_shortterm = self.bw_shortterm.max(with_headroom);
-        } else if round.lost > 0 {
-            self.bw_shortterm = self.bw_shortterm.min(with_headroom);
+        } else if !self.had_queue && self.bw_shortterm < floor {
+            // The path was slow for a while, and has recovered.
+            self.bw_shortterm = with_headroom;
+        } else if self.had_queue && round.lost > 0 {
+            self.bw_shortterm = self.bw_shortterm.min(round.rate.clamp(floor, with_headroom));
+        }
+    }
+
+    /// Lowers the model's rate after a short episode of congestion, at most once between two probes.
+    fn back_off_with_others(&mut self, round: &Round) {
+        if self.had_queue && round.lost > 0 {
+            (self.congested_rounds, self.calm_rounds) = (self.congested_rounds.saturating_add(1), 0);
+            return;
+        }
+        self.calm_rounds = self.calm_rounds.saturating_add(1);
+        if self.calm_rounds == CALM_ROUNDS {
+            let was_short = (1..=REACTION_ROUNDS).contains(&core::mem::take(&mut self.congested_rounds));
+            if was_short && self.full_bw_reached && !core::mem::replace(&mut self.has_backed_off, true) {
+                self.model.scale_max_bw(BACK_OFF);
+            }
         }
     }
 
     fn on_round(&mut self, round: &Round, min_rtt: Nanos, now: Instant) {
         self.had_queue = self.model.has_queue(round);
         self.rounds = self.rounds.saturating_add(1);
+        self.back_off_with_others(round);
         match self.state {
             State::Startup => {
                 if self.is_full(round, 3, min_rtt) {
@@ -157,16 +195,23 @@ impl Bbr {
                     self.enter(State::Drain);
                 }
             }
-            State::Refill => {
-                (self.full_bw, self.full_bw_count) = (round.rate, 0);
-                self.enter(State::Up);
-            }
-            // The first round brings news only of the cells that left before the probe.
-            State::Up if self.rounds == 1 => {}
+            State::Refill => self.enter(State::Up),
             State::Up => {
+                self.full_bw = self.model.max_bw();
+                self.enter_down(now);
+            }
+            // A state's first round brings news of the cells that left before it.
+            State::Grow if self.rounds == 1 => {}
+            State::Grow => {
                 if self.is_full(round, 1, min_rtt) {
                     self.enter_down(now);
                 }
+            }
+            State::Down
+                if self.rounds == 1 && !self.had_queue && round.rate >= self.full_bw.percent(ROOM) =>
+            {
+                (self.full_bw, self.full_bw_count) = (round.rate, 0);
+                self.enter(State::Grow);
             }
             State::Down if self.rounds == 1 && !round.is_app_limited => self.model.advance_max_bw(),
             State::Drain | State::Down | State::Cruise | State::ProbeRtt { .. } => self.adapt_to_loss(round),
@@ -180,7 +225,7 @@ impl Bbr {
             State::Drain if is_drained || self.rounds > 3 => self.enter_down(now),
             State::Down if is_drained && self.rounds > 0 || self.rounds > 1 => self.enter(State::Cruise),
             State::Cruise if now >= self.next_probe || self.rounds >= bdp.clamp(6, MAX_PROBE_ROUNDS) => {
-                self.bw_shortterm = Rate::UNLIMITED;
+                (self.bw_shortterm, self.has_backed_off) = (Rate::UNLIMITED, false);
                 self.enter(State::Refill);
             }
             State::ProbeRtt { until: None } if in_flight <= self.cwnd => {

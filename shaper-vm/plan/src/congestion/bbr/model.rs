@@ -88,6 +88,12 @@ impl Model {
         }
     }
 
+    /// Lowers the rate to a percentage of itself.
+    pub(super) fn scale_max_bw(&mut self, percent: u64) {
+        let cap = self.max_bw().percent(percent);
+        self.max_bw = self.max_bw.map(|bw| bw.min(cap));
+    }
+
     pub(super) fn min_rtt(&self) -> Option<Nanos> {
         self.min_rtt.map(|[(rtt, _), _]| rtt)
     }
