@@ -330,7 +330,11 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
                     Ordering::Less => low = middle.wrapping_add(1),
                     Ordering::Greater => high = middle,
                     Ordering::Equal => {
-                        return self.layout.queued(&self.region, lane.index)?.get(lane.serial, middle).ok()?;
+                        return self
+                            .layout
+                            .queued(&self.region, lane.index)?
+                            .get(lane.serial, middle)
+                            .ok()?;
                     }
                 }
             }

@@ -33,6 +33,20 @@ fn pacer_and_cubic_each_keep_a_third_of_a_bottleneck() {
     assert_fair(Tcp::Cubic);
 }
 
+/// The lane holds less than the path and its repairs, so the schedule often pauses.
+#[test]
+fn a_long_fast_path_is_not_overrun_while_the_lane_is_the_limit() {
+    let mut setup = Setup::new(steady(66 * MICROS, 20 * MILLIS, None));
+    setup.geometry.depth = 2048;
+    let bottleneck = Some(Bottleneck { bits_per_second: 100_000_000, queue: 50 * MILLIS });
+    setup.link = Link { rtt: 100 * MILLIS, bottleneck, rival: Some(Tcp::Cubic), ..Link::default() };
+    let mut world = World::new(&setup, Vec::new());
+    world.run_until(20 * SECONDS);
+    let traffic = world.nodes[0].traffic();
+    assert!(traffic.cells_lost < traffic.cells_sent / 30, "{traffic:?}");
+    println!("{traffic:?} {}", world.rival_bytes());
+}
+
 #[test]
 fn once_the_window_is_open_a_response_takes_one_round_trip_even_after_a_pause() {
     let mut setup = Setup::new(exchange(Exchange::new(5 * MILLIS, 20 * MICROS, 200)));

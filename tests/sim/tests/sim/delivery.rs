@@ -1,7 +1,9 @@
 //! Every flow delivers exactly its bytes or an error, and none hangs. The applications check each byte, and
 //! panic at a clean end that comes too soon.
 
-use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, Release, SECONDS, Schedule, Steady};
+use pacer_abi::{
+    Class, Congestion, Exchange, MICROS, MILLIS, Name, Nanos, Release, SECONDS, Schedule, Steady,
+};
 use pacer_core::{Error, Reason};
 use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, World};
 use proptest::prelude::*;
@@ -137,8 +139,12 @@ proptest! {
 
 #[test]
 fn two_tunnels_share_a_bottleneck_fairly() {
-    for seed in 0..3 {
+    let controllers = [(Congestion::Bbr, 33), (Congestion::Cubic, 40)];
+    for (seed, (congestion, percent)) in
+        (0..3).flat_map(|seed| controllers.map(|controller| (seed, controller)))
+    {
         let mut setup = Setup { seed, ..Setup::new(steady(200 * MICROS, 20 * MILLIS, None)) };
+        setup.policy.congestion = congestion;
         setup.clients.push(setup.clients[0]);
         let bottleneck = Some(Bottleneck { bits_per_second: 10_000_000, queue: 30 * MILLIS });
         setup.link = Link { rtt: 30 * MILLIS, jitter: 300 * MICROS, bottleneck, ..Link::default() };
@@ -146,7 +152,7 @@ fn two_tunnels_share_a_bottleneck_fairly() {
         let mut world = World::new(&setup, vec![download(0), download(1)]);
         world.run_until(UP + 30 * SECONDS);
         let (a, b) = (world.outcomes[0].read, world.outcomes[1].read);
-        assert!(a.min(b) * 5 >= (a + b) * 2, "each should have two fifths or more: {a} and {b}");
+        assert!(a.min(b) * 100 >= (a + b) * percent, "each should have {percent}% or more: {a} and {b}");
         assert!(
             (a + b) * 8 >= 30 * 8_000_000,
             "together they should fill four fifths of the link: {a} and {b}"

@@ -273,6 +273,9 @@ impl Controller for Bbr {
         let is_probing_rtt = matches!(self.state, State::ProbeRtt { .. });
         let has_expired = ack.rtt.is_some_and(|rtt| self.model.update_min_rtt(rtt, now));
         let mut ack = *ack;
+        // A schedule that keeps half of a congested path busy is not the limit, though it pauses for its repairs.
+        let half_bdp = self.model.max_bw().cells_in(rtt.min() / 2);
+        ack.sample.is_app_limited &= !(self.congested_rounds > 0 && ack.prior_in_flight >= half_bdp);
         ack.sample.is_app_limited |= is_probing_rtt;
         let round = self.model.update(&ack, self.cwnd, now);
         let min_rtt = self.model.min_rtt().unwrap_or(rtt.smoothed());
