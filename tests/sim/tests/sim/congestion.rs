@@ -44,7 +44,6 @@ fn a_long_fast_path_is_not_overrun_while_the_lane_is_the_limit() {
     world.run_until(20 * SECONDS);
     let traffic = world.nodes[0].traffic();
     assert!(traffic.cells_lost < traffic.cells_sent / 30, "{traffic:?}");
-    println!("{traffic:?} {}", world.rival_bytes());
 }
 
 #[test]

@@ -139,8 +139,11 @@ impl Bbr {
         self.enter(State::Down);
     }
 
-    /// Whether the rate has stopped growing because the path is full.
+    /// Whether the queue has overflowed, or the rate has stopped growing because the path is full.
     fn is_full(&mut self, round: &Round, patience: u32, min_rtt: Nanos) -> bool {
+        if self.had_queue && round.lost_more_than_one_in(10) {
+            return true;
+        }
         if round.is_app_limited {
             return false;
         }
