@@ -52,7 +52,7 @@ pub(super) fn fairness(pacer: &Pacer, length: Length) -> Result<()> {
         "   percent of the link: Pacer and the other flow, then the same with the kernel's BBR in Pacer's place"
     );
     let mut unfair = Vec::new();
-    let results = side_by_side(&cases, 4, |&case| {
+    let results = side_by_side(&cases, 8, |&case| {
         Ok([shares(pacer, case, true, 36.0)?, shares(pacer, case, false, 36.0)?])
     });
     for ((path, other), shares) in cases.iter().zip(results) {

@@ -25,10 +25,8 @@ use crate::rtt::RttEstimator;
 
 /// The draft's MinPipeCwnd.
 const MIN_PIPE_WINDOW: u32 = 4;
-/// The percentage of its rate that is left after a round of loss, at least.
+/// The percentage of its rate that is left when it backs off.
 const BETA: u64 = 70;
-/// The percentage of its rate that is left when it follows another flow in backing off.
-const BACK_OFF: u64 = 60;
 /// A flow that reacts to loss ends it within so many rounds.
 const REACTION_ROUNDS: u32 = 3;
 /// Rounds without congestion that end an episode of it.
@@ -166,7 +164,7 @@ impl Bbr {
             self.bw_shortterm = round.rate.max(self.bw().percent(BETA));
         } else if !self.had_queue && self.bw_shortterm < floor {
             // The path was slow for a while, and has recovered.
-            self.bw_shortterm = with_headroom;
+            self.bw_shortterm = Rate::UNLIMITED;
         } else if self.had_queue && round.lost > 0 {
             self.bw_shortterm = self.bw_shortterm.min(round.rate.clamp(floor, with_headroom));
         }
@@ -182,7 +180,7 @@ impl Bbr {
         if self.calm_rounds == CALM_ROUNDS {
             let was_short = (1..=REACTION_ROUNDS).contains(&core::mem::take(&mut self.congested_rounds));
             if was_short && self.full_bw_reached && !core::mem::replace(&mut self.has_backed_off, true) {
-                self.model.scale_max_bw(BACK_OFF);
+                self.model.scale_max_bw(BETA);
             }
         }
     }
