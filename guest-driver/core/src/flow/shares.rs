@@ -15,6 +15,8 @@ use crate::{Context, Error, Reason, Storage};
 const EAGER_WINDOWS: u64 = 4;
 /// A client's new flows in steady tunnels that the application gets at once.
 const ACCEPT_BURST: u64 = 32;
+/// What a new flow may copy at once into its least window and its application's buffer.
+const CELLS_PER_FLOW: u64 = 100;
 
 /// The buffers of all flows.
 pub(crate) struct Memory<S: Storage> {
@@ -59,7 +61,8 @@ impl<S: Storage> FlowMut<'_, S> {
     /// Holds a steady tunnel's new flow back if its client opens them faster than the policy's pace. The shaper's queue
     /// cannot, since it does not see them.
     pub(super) fn pace_accept(&mut self) {
-        let (now, pace) = (self.cx.clock.now, self.cx.config.policy().per_response);
+        let (now, policy) = (self.cx.clock.now, self.cx.config.policy());
+        let pace = policy.per_response.saturating_add(policy.per_cell.saturating_mul(CELLS_PER_FLOW));
         let until = self.cx.clients.get(self.flow.client).accepted_until.max(now).plus(pace);
         self.cx.clients.update(self.flow.client, |client| client.accepted_until = until);
         let turn = until.minus(pace.saturating_mul(ACCEPT_BURST));
