@@ -44,7 +44,7 @@ coded! {
     Ending {
         Closed = 1 => "it was closed at this end",
         PeerClosed = 2 => "the peer closed it",
-        Silence = 3 => "the peer fell silent",
+        Silence = 3 => "the peer fell silent, or has restarted",
         Stalled = 4 => "notes arrive but cells do not; the path MTU may be smaller than the cell",
         Revoked = 5 => "its key was revoked",
         Exhausted = 6 => "it ran out of packet or exchange numbers",
@@ -56,7 +56,7 @@ coded! {
     DialError {
         Silence = 1 => "the server does not answer",
         UnknownClass = 2 => "the server has no such class",
-        Full = 3 => "there is no room for another tunnel, or this key has its share",
+        Full = 3 => "there is no room for another tunnel, or this key has its share of tunnels or lanes",
         CellSize = 4 => "the server's cells are larger than this shaper's",
         Forbidden = 5 => "the provider does not allow this tunnel",
     }

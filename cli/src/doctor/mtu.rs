@@ -37,8 +37,8 @@ pub(super) fn interfaces(listen: IpAddr, cell: usize) -> Vec<Finding> {
 }
 
 /// The MTU of the route to `server`, with what the kernel has learnt of the path. This sends nothing.
-pub(super) fn route(server: SocketAddr, cell: usize) -> Finding {
-    let server = SocketAddr::new(server.ip().to_canonical(), server.port());
+pub(super) fn route(mut server: SocketAddr, cell: usize) -> Finding {
+    server.set_ip(server.ip().to_canonical());
     let mtu = || -> io::Result<u32> {
         let any: IpAddr =
             if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

@@ -44,7 +44,14 @@ impl StatusSocket {
                 .context("cannot make a status socket; name one with --status")?
                 .join(format!("{}.sock", process::id())),
         };
-        remove_if_stale(&path);
+        // A process that was just killed holds its socket for a moment longer.
+        for _ in 0..50 {
+            remove_if_stale(&path);
+            if !path.exists() {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
         let listener = UnixListener::bind(&path).with_context(|| {
             format!("cannot make the status socket {}; name another with --status", path.display())
         })?;

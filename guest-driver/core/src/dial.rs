@@ -3,9 +3,12 @@
 
 use core::net::SocketAddr;
 
-use pacer_abi::{Command, DialError, Key, Name, Nanos};
+use pacer_abi::{Command, DialError, Key, Name, Nanos, SECONDS};
 
-use crate::{Clock, DialId, DialIndex, Error, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex};
+use crate::{Clock, DialId, DialIndex, Error, Instant, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex};
+
+/// How long after one tunnel has come back from an outage another may take to.
+const RECOVERY_TIME: Nanos = 5 * SECONDS;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 enum State {
@@ -37,6 +40,8 @@ pub(crate) struct Dial {
     pub(crate) error: Option<DialError>,
     /// Whether to hang up once it has no flow.
     pub(crate) retired: bool,
+    /// Since when it has been retired and silent, while another dial's tunnel works.
+    superseded_since: Option<Instant>,
 }
 
 impl Dial {
@@ -101,6 +106,14 @@ impl<S: Storage> Dials<S> {
     pub(crate) fn retired(&self, index: DialIndex) -> Option<(DialId, Option<TunnelIndex>)> {
         let dial = self.table.get(index).filter(|dial| dial.retired)?;
         Some((DialId { index, serial: dial.serial }, dial.tunnel))
+    }
+
+    /// Whether a retired dial's flows should wait no longer for its server, since the network evidently works.
+    pub(crate) fn is_dead(&mut self, id: DialId, now: Instant) -> bool {
+        let network_works = self.table.iter().any(|dial| dial.working_tunnel().is_some());
+        let Some(dial) = self.get_mut(id) else { return false };
+        dial.superseded_since = (network_works && dial.error.is_some()).then(|| dial.superseded_since.unwrap_or(now));
+        dial.superseded_since.is_some_and(|since| now.since(since) >= RECOVERY_TIME)
     }
 
     pub(crate) fn is_empty(&self) -> bool {

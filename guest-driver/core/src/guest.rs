@@ -163,7 +163,8 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
         });
     }
 
-    /// Hangs up gracefully: the tunnel closes once its flows have ended, so that none of their bytes is lost.
+    /// Hangs up gracefully: the tunnel closes once its flows have ended, so that none of their bytes is lost. It also
+    /// closes if it stays silent while another dial works.
     pub fn retire(&mut self, id: DialId) {
         if let Some(dial) = self.dials.get_mut(id) {
             dial.retired = true;
@@ -341,10 +342,9 @@ impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
             self.flows.fail_waiting(None, Error::Detached(trouble), &mut self.cx)?;
         }
         for index in self.dials.table.indices() {
-            if let Some((id, tunnel)) = self.dials.retired(index)
-                && tunnel.is_none_or(|tunnel| self.cx.tunnels.flows.first(tunnel).is_none())
-                && !self.flows.any_awaits(index)
-            {
+            let Some((id, tunnel)) = self.dials.retired(index) else { continue };
+            let has_flows = tunnel.is_some_and(|tunnel| self.cx.tunnels.flows.first(tunnel).is_some());
+            if !has_flows && !self.flows.any_awaits(index) || self.dials.is_dead(id, self.cx.clock.now) {
                 self.hang_up(id);
             }
         }

@@ -54,11 +54,11 @@ pacer_abi::coded! {
     Reason {
         Aborted = 1 => "an application aborted it",
         Overrun = 2 => "the response overran its class",
-        Gap = 3 => "some bytes did not reach the other guest",
-        NoMemory = 4 => "a guest ran out of buffer memory, or the client has its share",
+        Gap = 3 => "some bytes did not reach the other end",
+        NoMemory = 4 => "one end ran out of buffer memory, or the client has its share",
         Protocol = 5 => "a guest broke the protocol",
-        Unanswered = 6 => "the other guest stopped answering",
-        Unknown = 7 => "the other guest has no room for it, or has restarted",
+        Unanswered = 6 => "the other end stopped answering",
+        Unknown = 7 => "the other end has no room for it, or has restarted",
         Uncalled = 8 => "no exchange of its anchored class came in time; raise calls or request_delay",
         Unsent = 9 => "its request waited too long for a busy server, or kept missing its slots (raise request_delay)",
     }

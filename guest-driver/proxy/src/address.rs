@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
+use pacer_hosted::MAX_ADDRESSES;
 use tokio::net::lookup_host;
 
 /// `HOST:PORT`, where the host is a name, an IPv4 address, or an IPv6 address in brackets. That may have a zone, which
@@ -43,7 +44,8 @@ impl Address {
             ]);
         }
         let found = lookup_host((self.host.as_str(), self.port)).await;
-        let found: Vec<_> = found.with_context(|| format!("cannot resolve {self}"))?.unique().collect();
+        let hint = if self.host.contains('%') { ", whose zone must be an interface of this host" } else { "" };
+        let found: Vec<_> = found.with_context(|| format!("cannot resolve {self}{hint}"))?.unique().collect();
         ensure!(!found.is_empty(), "{self} has no address");
         let (preferred, other): (Vec<_>, Vec<_>) =
             found.iter().partition(|it| it.is_ipv4() == found[0].is_ipv4());
@@ -51,8 +53,9 @@ impl Address {
     }
 
     /// The addresses to listen on. Of a name's, those that this host does not have are left out, unless it has none.
+    /// Fails if they are too many, or could not all be bound at once.
     pub async fn resolve_local(list: &[Self]) -> Result<Vec<SocketAddr>> {
-        let mut all = Vec::new();
+        let mut all = Vec::<SocketAddr>::new();
         for address in list {
             let found = address.resolve().await?;
             let is_ours = |&(mut probe): &SocketAddr| {
@@ -61,9 +64,21 @@ impl Address {
             };
             let ours: Vec<_> = found.iter().copied().filter(is_ours).collect();
             all.extend(if ours.is_empty() { found } else { ours });
+            all = all.into_iter().unique().collect();
+            ensure!(all.len() <= MAX_ADDRESSES, "with {address}, --listen has over {MAX_ADDRESSES} addresses; give fewer");
         }
-        Ok(all.into_iter().unique().collect())
+        let port = |address: &SocketAddr| if address.port() == 0 { all[0].port() } else { address.port() };
+        for (a, b) in all.iter().tuple_combinations() {
+            let overlap = a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified();
+            let clash = overlap && a.is_ipv4() == b.is_ipv4() && port(a) == port(b) && zone(a) == zone(b);
+            ensure!(!clash, "--listen {a} and {b} overlap; leave one out, or give it another port");
+        }
+        Ok(all)
     }
+}
+
+fn zone(address: &SocketAddr) -> u32 {
+    if let SocketAddr::V6(address) = address { address.scope_id() } else { 0 }
 }
 
 impl FromStr for Address {
@@ -77,6 +92,9 @@ impl FromStr for Address {
             Some((ip, zone)) => ip.parse::<Ipv6Addr>().is_ok() && !zone.is_empty(),
             None => !host.is_empty() && !host.contains(':'),
         };
+        if bracketed.and_then(|host| host.parse().ok()).is_some_and(|ip: Ipv6Addr| ip.is_unicast_link_local()) {
+            return Err("a link-local address needs its interface, as in [fe80::1%eth0]:7443");
+        }
         let port = port.parse().ok().filter(|_| is_valid).ok_or(EXPECTED)?;
         Ok(Self { host: bracketed.unwrap_or(host).into(), port })
     }
@@ -102,9 +120,23 @@ mod tests {
         }
     }
 
+    #[tokio::test]
+    async fn addresses_that_overlap_are_refused() {
+        for (list, is_ok) in [
+            (["0.0.0.0:7", "127.0.0.1:7"], false),
+            (["127.0.0.1:7", "127.0.0.1:0"], false),
+            (["[::]:7", "localhost:7"], false),
+            (["[::]:7", "0.0.0.0:7"], true),
+            (["0.0.0.0:7", "127.0.0.1:8"], true),
+        ] {
+            let found = Address::resolve_local(&list.map(|text| text.parse().unwrap())).await;
+            assert_eq!(found.is_ok(), is_ok, "{list:?}");
+        }
+    }
+
     #[test]
     fn what_is_no_address_is_refused() {
-        for text in ["", "a", ":1", "a:", "a:65536", "::1:7", "[a]:7", "[::1%]:7", "[::1:7", "http://a:7"] {
+        for text in ["", "a", ":1", "a:", "a:65536", "::1:7", "[a]:7", "[::1%]:7", "[fe80::1]:7", "[::1:7", "http://a:7"] {
             assert!(text.parse::<Address>().is_err(), "{text}");
         }
     }

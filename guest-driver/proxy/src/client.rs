@@ -9,7 +9,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::Result;
-use pacer_core::Reason;
+use pacer_abi::Ending;
+use pacer_core::{Error, Reason};
 use pacer_user::Client;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
@@ -80,9 +81,15 @@ async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, is_socks
             "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
              its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
         ),
-        Err(error) if REFUSALS.into_iter().any(|reason| is_reset(&error, reason)) => {
+        Err(error) if is_refusal(&error) => {
             warn!("the connection from {from} failed: {error}")
         }
         Err(error) => debug!("the connection from {from} was reset: {error}"),
     }
+}
+
+/// Whether a limit was met, or this end gave the tunnel up. The tunnel's other endings are logged once for all its flows.
+fn is_refusal(error: &io::Error) -> bool {
+    let cause = error.get_ref().and_then(|error| error.downcast_ref());
+    cause == Some(&Error::TunnelEnded(Ending::Closed)) || REFUSALS.into_iter().any(|reason| is_reset(error, reason))
 }

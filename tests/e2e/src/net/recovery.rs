@@ -78,6 +78,8 @@ pub(super) fn server_killed(rig: &mut Rig) -> Result<()> {
 }
 
 pub(super) fn client_killed(rig: &mut Rig) -> Result<()> {
+    // A server cannot tell this from an outage, and waits for 90 heartbeats.
+    rig.server.shaper += "heartbeat = '100ms'\n";
     let origin = rig.origin()?;
     let _server = rig.serve(origin.local_addr()?, &steady_class(SPACING))?;
     let client = rig.connect("default")?;

@@ -1,7 +1,7 @@
 //! Names, address families and listening addresses, on hosts with a hosts file of their own.
 
 use std::fs;
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -76,11 +76,14 @@ pub(super) fn server_moves(rig: &mut Rig) -> Result<()> {
         hosts.serve(&format!("--listen [2001:db8::1]:7443 --to {}", origin.address))?,
     ];
     let client = hosts.connect("pacer.test:7443 --listen 127.0.0.1:0")?;
-    fetch(rig, client.address, 1000)?;
+    let old = connect(rig, client.address)?;
+    ask(&old, 1000)?;
     hosts.set("2001:db8::1 pacer.test\n")?;
     rig.link.server.ip(&format!("address delete 192.0.2.1/24 dev {}", Link::DEVICE))?;
     client.wait_for_tunnel(2)?;
     ensure!(client.status("/tunnel/server")? == "[2001:db8::1]:7443", "the client went elsewhere");
+    let end = (&old).read(&mut [0]).map_err(|error| error.kind());
+    ensure!(end == Err(ErrorKind::ConnectionReset), "a connection to the old address got {end:?}");
     fetch(rig, client.address, 1000).map(drop)
 }
 
