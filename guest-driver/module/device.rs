@@ -2,6 +2,8 @@
 
 //! One region and its guest core, shared by the polling thread and all descriptors.
 
+use core::{ops::Deref, sync::atomic::AtomicU64};
+
 use kernel::{
     new_mutex,
     prelude::*,
@@ -46,6 +48,19 @@ impl Storage for Kvmalloc {
     }
 }
 
+/// Keeps the guest, which is large, out of its caller's stack frame.
+#[inline(never)]
+fn new_guest<M: Deref<Target = [AtomicU64]>>(
+    region: M,
+    limits: Limits,
+) -> Result<KBox<pacer_core::Guest<M, Kvmalloc>>> {
+    let place = KBox::new_uninit(GFP_KERNEL)?;
+    match pacer_core::Guest::new(region, Kvmalloc, limits) {
+        Some(guest) => Ok(KBox::write(place, guest)),
+        None => Err(ENOMEM),
+    }
+}
+
 /// What exists while the device is bound.
 pub(crate) struct State {
     pub(crate) guest: KBox<Guest>,
@@ -79,10 +94,7 @@ impl Device {
         };
         let state = State {
             write_back: region.is_write_back(),
-            guest: KBox::new(
-                Guest::new(region, Kvmalloc, limits).ok_or(ENOMEM)?,
-                GFP_KERNEL,
-            )?,
+            guest: new_guest(region, limits)?,
             notices: KVVec::with_capacity(NOTICES, GFP_KERNEL)?,
             listening: false,
             polls: 0,
@@ -200,8 +212,6 @@ impl Device {
 
 #[kernel::macros::kunit_tests(pacer_storage)]
 mod tests {
-    use core::sync::atomic::AtomicU64;
-
     use pacer_abi::{Command, Geometry, Key, ShaperEnd};
 
     use super::*;
@@ -222,8 +232,7 @@ mod tests {
         let geometry = Geometry::fitting(1 << 17, 1184).ok_or(EINVAL)?;
         let region = Kvmalloc.table::<AtomicU64>(1 << 17).ok_or(ENOMEM)?;
         let mut shaper = ShaperEnd::format(&*region, geometry, 1).map_err(|_| EINVAL)?;
-        let guest = pacer_core::Guest::new(&*region, Kvmalloc, Limits::default());
-        let mut guest = KBox::new(guest.ok_or(ENOMEM)?, GFP_KERNEL)?;
+        let mut guest = new_guest(&*region, Limits::default())?;
         assert!(guest.configure(&[], &[Key([7; 32])]).is_ok());
         guest.poll(glue::now());
         assert!(shaper.poll_attach());

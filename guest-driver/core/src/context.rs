@@ -21,20 +21,6 @@ pub(crate) struct Context<S: Storage> {
 }
 
 impl<S: Storage> Context<S> {
-    #[inline(always)] // Saves a copy on the kernel's small stack.
-    pub(crate) fn new(storage: &S) -> Option<Self> {
-        let empty = Geometry { tunnels: 0, lanes: 0, cells: 0, ..Geometry::hosted(0) };
-        Some(Self {
-            monitor: Monitor::new(storage)?,
-            clients: Clients::new(storage)?,
-            tunnels: Tunnels::new(storage, &empty, 0)?,
-            lanes: Lanes::new(storage, &empty)?,
-            memos: Memos::new(storage, 0, 0)?,
-            clock: Clock::default(),
-            config: Config::EMPTY,
-        })
-    }
-
     /// Replaces the parts whose size follows from the region's geometry: all of them, or on failure none.
     #[inline(never)] // Keeps its locals out of the frame of `poll`, for the kernel's small stack.
     pub(crate) fn start_session(

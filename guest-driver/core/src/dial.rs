@@ -5,7 +5,9 @@ use core::net::SocketAddr;
 
 use pacer_abi::{Command, DialError, Key, Name, Nanos, SECONDS};
 
-use crate::{Clock, DialId, DialIndex, Error, Instant, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex};
+use crate::{
+    Clock, DialId, DialIndex, Error, Instant, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex,
+};
 
 /// How long after one tunnel has come back from an outage another may take to.
 const RECOVERY_TIME: Nanos = 5 * SECONDS;
@@ -112,7 +114,8 @@ impl<S: Storage> Dials<S> {
     pub(crate) fn is_dead(&mut self, id: DialId, now: Instant) -> bool {
         let network_works = self.table.iter().any(|dial| dial.working_tunnel().is_some());
         let Some(dial) = self.get_mut(id) else { return false };
-        dial.superseded_since = (network_works && dial.error.is_some()).then(|| dial.superseded_since.unwrap_or(now));
+        dial.superseded_since =
+            (network_works && dial.error.is_some()).then(|| dial.superseded_since.unwrap_or(now));
         dial.superseded_since.is_some_and(|since| now.since(since) >= RECOVERY_TIME)
     }
 

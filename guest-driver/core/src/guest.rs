@@ -5,20 +5,27 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{
-    Baseline, Class, DialError, Ending, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos, Policy,
-    Received, Refusals, SECONDS, Traffic, Trouble,
+    Baseline, Class, DialError, Ending, Geometry, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos,
+    Policy, Received, Refusals, SECONDS, Traffic, Trouble,
 };
 
+use crate::buffer::Fifo;
+use crate::clients::Clients;
+use crate::config::Config;
 use crate::dial::Dials;
 use crate::events::EventHandler;
 use crate::flow::Flows;
+use crate::lane::Lanes;
+use crate::memo::Memos;
+use crate::monitor::{MAX_NOTICES, Monitor};
 use crate::receive::PayloadHandler;
 use crate::shaper::Session;
 use crate::trace::Trace;
 use crate::transmit::Transmitter;
+use crate::tunnel::Tunnels;
 use crate::{
-    ALL, Context, Counters, DialId, Error, Instant, LaneIndex, Limits, MAX_TRACE, Notice, Outcome, Reason,
-    Record, ShaperLink, Skip, Storage, TunnelIndex, TunnelInfo, requests,
+    ALL, Clock, Context, Counters, DialId, Error, Instant, LaneIndex, Limits, MAX_TRACE, Notice, Outcome,
+    Reason, Record, ShaperLink, Skip, Storage, TunnelIndex, TunnelInfo, requests,
 };
 
 /// The period of housekeeping, and so of an idle guest's polls.
@@ -44,16 +51,19 @@ pub struct Guest<M, S: Storage> {
 
 impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
     /// Makes a guest, which attaches when it is polled. `None` means that the storage ran out.
-    #[inline(always)] // Saves a copy of the guest on the kernel's small stack.
+    // All that can fail comes first, and the large parts are built in place. Otherwise the kernel's small stack would hold
+    // several copies of them.
+    #[inline(always)]
     pub fn new(region: M, storage: S, limits: Limits) -> Option<Self> {
-        Some(Self {
-            shaper: ShaperLink::new(region),
-            dials: Dials::new(&storage, limits.dials.min(MAX_DIALS.try_into().ok()?))?,
-            cx: Context::new(&storage)?,
-            scratch: storage.table(0)?,
-            next_sweep: Instant(0),
-            flows: Flows::new(storage, limits)?,
-        })
+        let empty = Geometry { tunnels: 0, lanes: 0, cells: 0, ..Geometry::hosted(0) };
+        let dials = Dials::new(&storage, limits.dials.min(MAX_DIALS.try_into().ok()?))?;
+        let (notices, clients) = (Fifo::new(&storage, MAX_NOTICES)?, Clients::new(&storage)?);
+        let (tunnels, lanes) = (Tunnels::new(&storage, &empty, 0)?, Lanes::new(&storage, &empty)?);
+        let (memos, scratch) = (Memos::new(&storage, 0, 0)?, storage.table(0)?);
+        let flows = Flows::new(storage, limits)?;
+        let (clock, config) = (Clock::default(), Config::EMPTY);
+        let cx = Context { monitor: Monitor::new(notices), clients, tunnels, lanes, memos, clock, config };
+        Some(Self { shaper: ShaperLink::new(region), dials, flows, cx, scratch, next_sweep: Instant(0) })
     }
 
     /// Moves to the region of a shaper that has restarted. Flows fail; dials and the configuration carry over.

@@ -6,7 +6,7 @@ use crate::buffer::Fifo;
 use crate::trace::Trace;
 use crate::{Counters, Notice, Storage};
 
-const MAX_NOTICES: usize = 64;
+pub(crate) const MAX_NOTICES: usize = 64;
 
 /// The kinds that the guest charges. The others are the shaper's and the proxy's.
 const OWN_LEAKS: [Leak; 6] = [
@@ -51,11 +51,11 @@ pub(crate) struct Monitor<S: Storage> {
 }
 
 impl<S: Storage> Monitor<S> {
-    pub(crate) fn new(storage: &S) -> Option<Self> {
+    #[inline(always)] // See `Guest::new`.
+    pub(crate) fn new(notices: Fifo<Notice, S>) -> Self {
         let (counters, broken_invariants, ledger, opportunities, last_leak) = Default::default();
         let (refusals, could_continue) = Default::default();
-        let notices = Fifo::new(storage, MAX_NOTICES)?;
-        Some(Self {
+        Self {
             counters,
             broken_invariants,
             ledger,
@@ -65,7 +65,7 @@ impl<S: Storage> Monitor<S> {
             last_leak,
             notices,
             trace: None,
-        })
+        }
     }
 
     /// Counts a broken invariant. The other errors are part of normal operation.

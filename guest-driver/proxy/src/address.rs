@@ -44,7 +44,8 @@ impl Address {
             ]);
         }
         let found = lookup_host((self.host.as_str(), self.port)).await;
-        let hint = if self.host.contains('%') { ", whose zone must be an interface of this host" } else { "" };
+        let hint =
+            if self.host.contains('%') { ", whose zone must be an interface of this host" } else { "" };
         let found: Vec<_> = found.with_context(|| format!("cannot resolve {self}{hint}"))?.unique().collect();
         ensure!(!found.is_empty(), "{self} has no address");
         let (preferred, other): (Vec<_>, Vec<_>) =
@@ -65,7 +66,10 @@ impl Address {
             let ours: Vec<_> = found.iter().copied().filter(is_ours).collect();
             all.extend(if ours.is_empty() { found } else { ours });
             all = all.into_iter().unique().collect();
-            ensure!(all.len() <= MAX_ADDRESSES, "with {address}, --listen has over {MAX_ADDRESSES} addresses; give fewer");
+            ensure!(
+                all.len() <= MAX_ADDRESSES,
+                "with {address}, --listen has over {MAX_ADDRESSES} addresses; give fewer"
+            );
         }
         let port = |address: &SocketAddr| if address.port() == 0 { all[0].port() } else { address.port() };
         for (a, b) in all.iter().tuple_combinations() {
@@ -92,7 +96,8 @@ impl FromStr for Address {
             Some((ip, zone)) => ip.parse::<Ipv6Addr>().is_ok() && !zone.is_empty(),
             None => !host.is_empty() && !host.contains(':'),
         };
-        if bracketed.and_then(|host| host.parse().ok()).is_some_and(|ip: Ipv6Addr| ip.is_unicast_link_local()) {
+        if bracketed.and_then(|host| host.parse().ok()).is_some_and(|ip: Ipv6Addr| ip.is_unicast_link_local())
+        {
             return Err("a link-local address needs its interface, as in [fe80::1%eth0]:7443");
         }
         let port = port.parse().ok().filter(|_| is_valid).ok_or(EXPECTED)?;
@@ -136,7 +141,19 @@ mod tests {
 
     #[test]
     fn what_is_no_address_is_refused() {
-        for text in ["", "a", ":1", "a:", "a:65536", "::1:7", "[a]:7", "[::1%]:7", "[fe80::1]:7", "[::1:7", "http://a:7"] {
+        for text in [
+            "",
+            "a",
+            ":1",
+            "a:",
+            "a:65536",
+            "::1:7",
+            "[a]:7",
+            "[::1%]:7",
+            "[fe80::1]:7",
+            "[::1:7",
+            "http://a:7",
+        ] {
             assert!(text.parse::<Address>().is_err(), "{text}");
         }
     }

@@ -91,5 +91,6 @@ async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, is_socks
 /// Whether a limit was met, or this end gave the tunnel up. The tunnel's other endings are logged once for all its flows.
 fn is_refusal(error: &io::Error) -> bool {
     let cause = error.get_ref().and_then(|error| error.downcast_ref());
-    cause == Some(&Error::TunnelEnded(Ending::Closed)) || REFUSALS.into_iter().any(|reason| is_reset(error, reason))
+    cause == Some(&Error::TunnelEnded(Ending::Closed))
+        || REFUSALS.into_iter().any(|reason| is_reset(error, reason))
 }

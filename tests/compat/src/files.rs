@@ -191,7 +191,10 @@ fn record(scratch: &Scratch, pacer: &Pacer) -> Result<PathBuf> {
 pub(crate) fn record_logs(versions: &Versions<'_>) -> Result<()> {
     let log = fs::read_to_string(record(versions.scratch, versions.released)?)?;
     versions.read_alike("record", &log, &[Utf8, Utf8WithBomAndCrLf], |pacer, log| {
-        json(pacer.command().arg("profile").arg(log))
+        // Warnings are advice in prose, which follows the product. Their place in the output stays.
+        let mut profile = json(pacer.command().arg("profile").arg(log))?;
+        profile["warnings"] = profile["warnings"].is_array().into();
+        Ok(profile)
     })
 }
 

@@ -8,10 +8,12 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::CommandExt;
 use crate::linux::kernel::{Kernel, RUSTC, SERIES};
-use crate::tools::{self, CLIPPY_DRIVER, MAKE};
+use crate::tools::{self, CLIPPY_DRIVER, MAKE, OBJDUMP};
 use crate::workspace;
 
 const OPTIONS: [&str; 4] = ["X86_64", "PCI", "MODULES", "RUST"];
+/// A third of a kernel thread's stack.
+const MAX_FRAME: u64 = (16 << 10) / 3;
 
 /// Builds `pacer.ko` against the kernel in `dir`, and returns its path.
 pub fn build(dir: &Path, rustc: Option<&Path>) -> Result<PathBuf> {
@@ -24,12 +26,29 @@ pub fn build_from(source: &Path, dir: &Path, rustc: Option<&Path>, output: &Path
     Ok(output.join("pacer.ko"))
 }
 
-/// The kernel's own rustfmt style and clippy lints, with warnings denied.
+/// The kernel's own rustfmt style and clippy lints, with warnings denied, and the size of each stack frame.
 pub fn lint(kernel: &Kernel) -> Result<()> {
     Command::new("rustfmt").arg("--check").arg(source().join("pacer_main.rs")).run()?;
-    let mut make = make(&source(), kernel.build_dir(), None, &workspace::target_dir()?.join("module-lint"))?;
+    let output = workspace::target_dir()?.join("module-lint");
+    let mut make = make(&source(), kernel.build_dir(), None, &output)?;
     make.arg(format!("CLIPPY_DRIVER={}", CLIPPY_DRIVER.path()?.display()));
-    make.args(["CLIPPY=1", "KRUSTFLAGS=-Dwarnings"]).run()
+    make.args(["CLIPPY=1", "KRUSTFLAGS=-Dwarnings"]).run()?;
+    check_frames(&build(kernel.build_dir(), None)?)
+}
+
+fn check_frames(module: &Path) -> Result<()> {
+    let (code, mut function) =
+        (OBJDUMP.command().args(["--disassemble", "--demangle"]).arg(module).read()?, "");
+    for line in code.lines() {
+        function = line.strip_suffix(':').unwrap_or(function);
+        let frame = line.split_once("sub    $0x").and_then(|(_, rest)| rest.strip_suffix(",%rsp"));
+        let bytes = frame.map_or(Ok(0), |hex| u64::from_str_radix(hex, 16))?;
+        ensure!(
+            bytes <= MAX_FRAME,
+            "{function} takes {bytes} bytes of the kernel's stack; keep it to {MAX_FRAME}"
+        );
+    }
+    Ok(())
 }
 
 fn source() -> PathBuf {

@@ -50,6 +50,7 @@ tools! {
     NFT = "nft" from "nftables";
     NGINX = "nginx" from "nginx";
     NSENTER = "nsenter" from "util-linux";
+    OBJDUMP = "objdump" from "binutils";
     OPENSSL = "openssl" from "openssl";
     PROMETHEUS = "prometheus" from "prometheus";
     PROMTOOL = "promtool" from "prometheus";
