@@ -203,15 +203,28 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     /// For each request that became complete, starts the anchored exchanges of its tenant's family.
     fn share_anchors(&mut self) {
         for &index in &self.round_robin {
+            let family = self.tenants[index].limits.family;
+            let is_kin = |other, tenant: &Tenant<M>| {
+                other == index || family.is_some() && tenant.limits.family == family
+            };
+            if self.tenants[index].planner.take_anchored_change() {
+                let calls = self
+                    .tenants
+                    .iter()
+                    .any(|(other, tenant)| is_kin(other, tenant) && tenant.planner.has_anchored_tunnels());
+                for (_, tenant) in self.tenants.iter_mut().filter(|(other, tenant)| is_kin(*other, tenant)) {
+                    tenant.planner.starts_calls = calls;
+                }
+            }
             let source = &mut self.tenants[index];
             if source.planner.anchors.is_empty() {
                 continue;
             }
-            let (family, mut anchors) = (source.limits.family, core::mem::take(&mut source.planner.anchors));
+            let mut anchors = core::mem::take(&mut source.planner.anchors);
             for (other, tenant) in
                 self.tenants.iter_mut().filter(|(_, tenant)| tenant.planner.has_anchored_tunnels())
             {
-                if other == index || family.is_some() && tenant.limits.family == family {
+                if is_kin(other, tenant) {
                     tenant.planner.schedule_anchored(&anchors);
                 }
             }

@@ -15,6 +15,8 @@ pub(super) struct Anchored {
     tunnels: BTreeMap<TunnelId, Calls>,
     /// When each exchange that has not begun is due, and in which tunnel.
     due: BinaryHeap<Reverse<(Instant, TunnelId)>>,
+    /// Whether the engine knows of `tunnels` as they are.
+    is_known: bool,
 }
 
 impl Anchored {
@@ -23,12 +25,14 @@ impl Anchored {
             && tunnel.is_client()
         {
             self.tunnels.insert(id, calls);
+            self.is_known = false;
         }
     }
 
     pub(super) fn remove(&mut self, id: TunnelId) {
         if self.tunnels.remove(&id).is_some() {
             self.due.retain(|&Reverse((_, tunnel))| tunnel != id);
+            self.is_known = false;
         }
     }
 
@@ -47,9 +51,14 @@ impl Planner {
         !self.anchored.tunnels.is_empty()
     }
 
+    /// Whether it is new, or its anchored tunnels have changed since the last call.
+    pub fn take_anchored_change(&mut self) -> bool {
+        !core::mem::replace(&mut self.anchored.is_known, true)
+    }
+
     /// Schedules the anchored exchanges for requests that became complete at these times.
     pub fn schedule_anchored(&mut self, anchors: &[Instant]) {
-        let Anchored { tunnels, due } = &mut self.anchored;
+        let Anchored { tunnels, due, .. } = &mut self.anchored;
         let starts = anchors.iter().flat_map(|&anchor| {
             tunnels.iter().flat_map(move |(&id, calls)| {
                 (0..calls.count.into()).map(move |call| Reverse((anchor + call * calls.spacing, id)))

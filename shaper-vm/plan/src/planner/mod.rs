@@ -70,6 +70,8 @@ pub struct Planner {
     drain: Option<drain::Drain>,
     /// When requests were anchored, since the last batch.
     pub anchors: Vec<Instant>,
+    /// Whether those start anchored exchanges, here or in another tenant.
+    pub starts_calls: bool,
     /// Scratch: what one acknowledgement or timeout showed.
     deliveries: Vec<recovery::Delivery>,
     notices: VecDeque<Notice>,
@@ -104,6 +106,7 @@ impl Planner {
             anchored: Anchored::default(),
             drain: None,
             anchors: Vec::new(),
+            starts_calls: false,
             deliveries: Vec::new(),
             notices: VecDeque::new(),
             traffic: Traffic::default(),

@@ -48,7 +48,8 @@ impl Planner {
         self.clients[client].waiting.push_back(lane);
         self.join_rotation(client);
         self.give_turns(now);
-        if matches!(self.exchanges[lane.index()].turn, Turn::Waiting { .. }) {
+        // A lost request cell puts off the anchor. A front end that saw the request before then would call too soon.
+        if self.starts_calls || matches!(self.exchanges[lane.index()].turn, Turn::Waiting { .. }) {
             self.notices.push_back(Notice::Waiting { lane });
         }
     }

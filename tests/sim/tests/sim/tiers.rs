@@ -23,6 +23,8 @@ struct Tiers {
     front: usize,
     caller: usize,
     client: usize,
+    /// Whether the request's later cells are lost at first.
+    loses_a_cell: bool,
 }
 
 impl Tiers {
@@ -44,7 +46,7 @@ impl Tiers {
         };
         world.add_client(front, Name::DEFAULT);
         world.stop_applications();
-        Self { client: world.nodes.len() - 1, world, front, caller }
+        Self { client: world.nodes.len() - 1, world, front, caller, loses_a_cell: false }
     }
 
     /// Runs for a while, with a back end that says again what it hears.
@@ -86,7 +88,15 @@ impl Tiers {
         let (now, own) = (self.world.now, self.world.dial(0));
         let outer = self.world.nodes[self.client].guest.connect(own, now).unwrap();
         self.write(self.client, outer, b"page");
-        self.wait(7 * MILLIS);
+        if self.loses_a_cell {
+            self.wait(6 * MILLIS);
+            self.world.link.loss = 100;
+            self.wait(3 * MILLIS);
+            self.world.link.loss = 0;
+        }
+        while !self.world.nodes[self.front].guest.can_accept() {
+            self.wait(STEP);
+        }
         let served = self.world.nodes[self.front].guest.accept().unwrap();
         let inner = self.world.nodes[self.caller].guest.connect(dial, now).unwrap();
         let called = pauses.iter().try_for_each(|&pause| {
@@ -126,4 +136,13 @@ fn another_guest_s_requests_start_no_call() {
     let mut tiers = Tiers::new(Caller::Stranger);
     assert_eq!(tiers.serve(&[0]), Err(Error::Reset(Reason::Uncalled)));
     assert_eq!(cell_times(&tiers.world, BACK), []);
+}
+
+#[test]
+fn a_lost_request_cell_does_not_make_the_call_too_early() {
+    for kind in [Caller::SameTenant, Caller::Family] {
+        let mut tiers = Tiers { loses_a_cell: true, ..Tiers::new(kind) };
+        assert_eq!(tiers.serve(&[0]), Ok(()));
+        assert!(tiers.world.nodes[tiers.client].traffic().cells_lost > 0);
+    }
 }
