@@ -11,7 +11,7 @@ use pacer_abi::MILLIS;
 use pacer_config::units;
 use pacer_core::MAX_LEASE_GRID;
 use pacer_proxy::{Address, ClientProxy, relay_stdio, socks_key};
-use pacer_user::{Key, Name, ShaperConfig, TunnelState, key};
+use pacer_user::{Key, Name, Policy, ShaperConfig, TunnelState, key};
 use tracing::warn;
 
 use crate::dialer::Dialer;
@@ -42,7 +42,7 @@ pub(crate) struct Args {
     pub lease_grid: Option<Duration>,
     /// A TOML file whose `[shaper]` and `[path]` tables tune this end's shaper
     #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
+    config: Option<PathBuf>,
     /// Send through a provider's shaper, at the socket of a tenant that has `outward = true`
     #[arg(long, value_name = "SOCKET", conflicts_with = "config")]
     pub shaper: Option<PathBuf>,
@@ -61,8 +61,10 @@ impl Args {
         Ok(if self.socks { socks_key(&key) } else { key })
     }
 
-    pub(crate) fn load_config(&self) -> Result<ShaperConfig> {
-        Ok(self.config.as_ref().map_or_else(|| Ok(ShaperConfig::client()), ShaperConfig::load_client)?)
+    pub(crate) fn load_config(&self) -> Result<(ShaperConfig, Option<Policy>)> {
+        let Some(file) = &self.config else { return Ok((ShaperConfig::client(), None)) };
+        let (config, policy) = ShaperConfig::load_client_with_policy(file)?;
+        Ok((config, Some(policy)))
     }
 }
 
@@ -104,7 +106,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
 }
 
-/// Tries each of the server's addresses once, and relays one flow.
+/// Waits for the outcome of the first attempt at a tunnel, and relays one flow.
 pub(crate) async fn run_stdio(args: Args) -> Result<ExitCode> {
     let mut dialer = Dialer::dial(&args).await?;
     loop {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use pacer_proxy::Resolved;
-use pacer_user::{Client, DialError, Schedule, TunnelState, load_policy};
+use pacer_user::{Client, DialError, Schedule, TunnelState};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
@@ -49,10 +49,10 @@ impl<'a> Dialer<'a> {
             let (uplink, attachment) = Uplink::open(Source::Provider(socket.clone())).await?;
             (Client::attach(attachment, server, key, class)?, Some(uplink))
         } else {
-            let config = args.load_config()?;
+            let (config, policy) = args.load_config()?;
             let mut client = Client::dial(server, key, class, &config).context("cannot start the shaper")?;
-            if let Some(file) = &args.config {
-                client = client.with_congestion(load_policy(file)?.congestion)?;
+            if let Some(policy) = policy {
+                client = client.with_congestion(policy.congestion)?;
             }
             if config.settings.realtime {
                 crate::runtime::raise_priority();

@@ -77,9 +77,15 @@ impl ShaperConfig {
     /// Reads a file's `[shaper]` table over a client's defaults. Classes in it are checked but not
     /// used, since a client learns its class from the server.
     pub fn load_client(path: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self::load_client_with_policy(path)?.0)
+    }
+
+    /// Like [`load_client`](Self::load_client), and also returns the file's policy, of which a client uses `[path]`.
+    pub fn load_client_with_policy(path: impl AsRef<Path>) -> Result<(Self, Policy)> {
         let (path, mut shaper) = (path.as_ref(), Self::client());
-        classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
-        Ok(shaper)
+        let (_, policy) =
+            classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
+        Ok((shaper, policy))
     }
 
     fn new(settings: Settings, outward: bool) -> Self {

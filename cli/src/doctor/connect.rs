@@ -47,7 +47,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     } else if args.shaper.is_some() || args.device.is_some() {
         let text = "no handshake was tried, since the provider's shaper may be in use";
         report.add(REACHABILITY, Finding::skipped(text, "start `pacer connect`, and see `pacer status`"));
-    } else if let (Some(key), Some(config)) = (key, config) {
+    } else if let (Some(key), Some((config, _))) = (key, config) {
         check_tunnel(&servers, key, args.class, &config, report).await?;
     } else {
         report.add(REACHABILITY, handshake::skipped());
