@@ -138,6 +138,12 @@ impl Endpoint {
         self.status(pointer)?.as_u64().with_context(|| format!("{pointer} is not a number"))
     }
 
+    /// Waits until a counter is at least `least`, and returns it. A shaper publishes its counters only every 50 ms.
+    pub fn wait_for_count(&self, pointer: &str, least: u64) -> Result<u64> {
+        wait_until(&format!("{pointer} to reach {least}"), || Ok(self.count(pointer)? >= least))?;
+        self.count(pointer)
+    }
+
     /// Waits until a client's tunnel is up for the `nth` time.
     pub fn wait_for_tunnel(&self, nth: u64) -> Result<()> {
         wait_until("the tunnel", || {

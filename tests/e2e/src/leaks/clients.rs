@@ -90,8 +90,7 @@ pub(super) fn polling(rig: &mut Rig) -> Result<()> {
         println!(
             "   {flags:?}: the next lease moves by {control:.1?} for the same work, and by {secret:.1?} for 30 ms more"
         );
-        let charged = client.count("/ledger/lease_renewal/count")?;
-        ensure!(charged >= order.len() as u64, "{} later leases were charged as {charged}", order.len());
+        client.wait_for_count("/ledger/lease_renewal/count", order.len() as u64)?;
         shifts.push((control, secret));
     }
     ensure!(shifts[0].1 > 20 * MILLI, "this observer cannot see the server's time even without a grid");
@@ -105,7 +104,7 @@ pub(super) fn reported(rig: &mut Rig) -> Result<()> {
     let (leased, exchanges) = (rig.connect("default")?, rig.connect("exchange")?);
     let count = |end: &Endpoint, kind: &str| end.count(&format!("/ledger/{kind}/count"));
     let expect = |client: &Endpoint, kind: &str| {
-        ensure!(count(client, kind)? > 0, "the client has no {kind} in its ledger");
+        client.wait_for_count(&format!("/ledger/{kind}/count"), 1)?;
         wait_until(&format!("the server's {kind}"), || Ok(count(&server, kind)? == count(client, kind)?))
     };
 

@@ -174,9 +174,9 @@ impl IdleTunnel {
 
     /// The server must have started just the one tunnel, and still serve it.
     fn finish(self, rig: &Rig) -> Result<()> {
-        let tunnels = self.server.count("/traffic/tunnels")?;
-        ensure!(tunnels == 1, "the server started {tunnels} tunnels");
         PAGE.fetch(rig.open(&self.client)?).context("the real client, afterwards")?;
+        let tunnels = self.server.wait_for_count("/traffic/tunnels", 1)?;
+        ensure!(tunnels == 1, "the server started {tunnels} tunnels");
         self.capture.finish().map(drop)
     }
 }

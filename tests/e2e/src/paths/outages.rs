@@ -70,7 +70,7 @@ pub(super) fn restart(rig: &mut Rig) -> Result<()> {
         rig.link.set_path(Path::default())?;
         let took = fetch(rig, client.address, 1000).with_context(|| format!("in class {class}"))?;
         println!("   in class {class}, it took {took:.2?}");
-        ensure!(client.count("/traffic/tunnels")? == 2, "the old tunnel lives on");
+        ensure!(client.wait_for_count("/traffic/tunnels", 2)? == 2, "the tunnel was replaced more than once");
     }
     Ok(())
 }
