@@ -2,21 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rustix::process::{getegid, geteuid};
 use serde_json::json;
 
-use super::xml::{Attributes, Element, utf8};
-use super::{CONSOLE, CONTROL, MONITOR, QEMU_NAMESPACE, pass, region_backend};
-use crate::config::{Accel, Libvirt, Network, Vm};
+use super::xml::{Element, utf8};
+use super::{CONSOLE, CONTROL, MONITOR, QEMU_NAMESPACE, interface, pass, region_backend};
+use crate::config::{Accel, Libvirt, Vm};
 use crate::vm::qemu::{self, FIRST_REGION_SLOT, FUNCTIONS};
 
 /// The most bytes in a socket's address.
 const MAX_SOCKET_PATH: usize = 107;
-/// QEMU's default. libvirt would draw another at each start, which neighbours take a while to learn.
-const MAC: &str = "52:54:00:12:34:56";
-/// On the root bus, below the regions and above any port that libvirt adds.
-const NIC_SLOT: usize = 3;
 
 /// All that one start of the domain depends on.
 pub(super) struct Domain<'a> {
@@ -96,37 +92,7 @@ impl Domain<'_> {
             serial.add("source", &[("mode", &"connect"), ("path", &self.socket(socket)?)]);
             serial.add("target", &[("type", &"isa-serial"), ("port", &port)]);
         }
-        let place: Attributes<'_> = &[("type", &"pci"), ("bus", &0), ("slot", &NIC_SLOT), ("function", &0)];
-        match &self.vm.network {
-            Network::Vfio(address) => {
-                let parts: Vec<_> = address.split([':', '.']).map(|part| format!("0x{part}")).collect();
-                let [domain, bus, slot, function] =
-                    parts.as_array().context("a PCI address has four parts")?;
-                let kind: Attributes<'_> = &[("mode", &"subsystem"), ("type", &"pci"), ("managed", &"yes")];
-                let hostdev = devices.add("hostdev", kind);
-                hostdev.add("source", &[]).add(
-                    "address",
-                    &[("domain", domain), ("bus", bus), ("slot", slot), ("function", function)],
-                );
-                hostdev.add("rom", &[("bar", &"off")]);
-                hostdev.add("address", place);
-            }
-            Network::Tap(name) => {
-                ensure!(
-                    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte)),
-                    "libvirt takes only letters, digits, `_`, `.` and `-` in a tap's name; rename {name:?}"
-                );
-                let interface = devices.add("interface", &[("type", &"ethernet")]);
-                interface.add("mac", &[("address", &MAC)]);
-                interface.add("target", &[("dev", name), ("managed", &"no")]);
-                interface.add("model", &[("type", &"virtio-non-transitional")]);
-                interface.add("driver", &[("name", &"qemu")]);
-                interface.add("rom", &[("enabled", &"no")]);
-                interface.add("address", place);
-            }
-            Network::User | Network::None => {}
-        }
-        Ok(())
+        interface::add_device(devices, self.vm)
     }
 
     /// What libvirt has no element for. Its `<shmem>` can only be a file in `/dev/shm`.
@@ -135,14 +101,7 @@ impl Domain<'_> {
         let monitor = self.socket(MONITOR)?.replace(',', ",,");
         pass(line, "-chardev", format!("socket,id=pacer-monitor,path={monitor}"));
         pass(line, "-mon", "chardev=pacer-monitor,mode=control");
-        if self.vm.network == Network::User {
-            pass(line, "-netdev", "user,id=net");
-            let nic = json!({
-                "driver": "virtio-net-pci", "netdev": "net", "disable-legacy": "on", "romfile": "",
-                "bus": "pcie.0", "addr": format!("{NIC_SLOT:x}"),
-            });
-            pass(line, "-device", nic);
-        }
+        interface::add_arguments(line, self.vm);
         for (number, path) in self.regions.iter().enumerate() {
             let id = format!("region{number}");
             pass(line, "-object", region_backend(&id, path, self.vm)?);

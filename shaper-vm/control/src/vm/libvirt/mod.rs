@@ -1,6 +1,7 @@
 //! The shaping VM and its guests under libvirt. `docs/operate/libvirt.md` is the manual.
 
 mod domain;
+mod interface;
 mod virsh;
 mod xml;
 
