@@ -234,7 +234,21 @@ pub(crate) fn profiler_inputs(versions: &Versions<'_>) -> Result<()> {
 pub(crate) fn vm_settings(versions: &Versions<'_>) -> Result<()> {
     versions.read_alike("shaper.toml", include_str!("../files/shaper-vm.toml"), UNICODE, |pacer, file| {
         let xml = pacer.command().args(["shaper", "libvirt", "--config"]).arg(file).read()?;
-        // Each line is a key, so that today's domain may have more. The frequency is measured in each run.
-        Ok(xml.lines().filter(|line| !line.contains("-freq")).map(|line| (line.trim(), true)).collect())
+        // The frequency is measured in each run. AppArmor refused the release's way to the image, the monitor and the
+        // regions.
+        const DIFFERENT: [&str; 9] = [
+            "-freq",
+            "<kernel>",
+            "<initrd>",
+            "'-chardev'",
+            "'-mon'",
+            "pacer-monitor",
+            "'-object'",
+            "mem-path",
+            "ivshmem",
+        ];
+        let lines = xml.lines().filter(|line| !DIFFERENT.iter().any(|text| line.contains(text)));
+        // Each line is a key, so that today's domain may have more.
+        Ok(lines.map(|line| (line.trim(), true)).collect())
     })
 }

@@ -94,7 +94,8 @@ impl Machine {
             Some(settings) => libvirt::spawn((vm, settings), accel, megahertz, regions, run_dir).await?,
             None => Qemu::spawn(&vm.qemu, |control, monitor| {
                 qemu::Launch { vm, accel, megahertz, regions, control, monitor }.arguments()
-            })?,
+            })
+            .map(|(qemu, control, monitor)| (qemu, control, Monitor::new(monitor)))?,
         };
         let mut channel = Channel::new(control);
         let late = |_| Err(anyhow!("the VM was not ready within {time_limit:?}").into());
@@ -113,7 +114,7 @@ impl Machine {
             let fix = "lower `region_size` or `spare_regions`, and add no ivshmem device in `qemu_args`";
             return Err(Failure::Refused(format!("{counts}, or their sizes differ; {fix}")));
         }
-        Ok(Self { accel, qemu, channel, monitor: Monitor::new(monitor), tenants: BTreeMap::new() })
+        Ok(Self { accel, qemu, channel, monitor, tenants: BTreeMap::new() })
     }
 
     pub(crate) async fn add(&mut self, region: usize, tenant: &Tenant) -> Result<(), Failure> {

@@ -1,4 +1,4 @@
-//! QEMU's monitor (QMP), through which user networking gains and loses forwarded ports.
+//! QEMU's monitor, through which user networking gains and loses forwarded ports.
 
 use std::net::{SocketAddr, SocketAddrV4};
 
@@ -9,16 +9,19 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 
 use super::channel::TIMEOUT;
+use super::libvirt::monitor_command;
 use crate::Failure;
+use crate::config::Libvirt;
 
-pub(super) struct Monitor {
-    stream: BufReader<UnixStream>,
-    negotiated: bool,
+pub(super) enum Monitor {
+    Direct(Qmp),
+    /// A confined QEMU has no monitor but libvirt's.
+    Libvirt(Libvirt),
 }
 
 impl Monitor {
     pub(super) fn new(stream: UnixStream) -> Self {
-        Self { stream: BufReader::new(stream), negotiated: false }
+        Self::Direct(Qmp { stream: BufReader::new(stream), negotiated: false })
     }
 
     pub(super) async fn forward(&mut self, host: SocketAddrV4, guest: SocketAddr) -> Result<(), Failure> {
@@ -36,12 +39,27 @@ impl Monitor {
     /// Runs a command of the human monitor (HMP), for which QMP has no equivalent, and returns what it printed.
     async fn command(&mut self, line: &str) -> Result<String> {
         let exchange = async {
-            if !std::mem::replace(&mut self.negotiated, true) {
-                self.execute("qmp_capabilities", json!({})).await?;
+            match self {
+                Self::Direct(qmp) => qmp.command(line).await,
+                Self::Libvirt(libvirt) => monitor_command(libvirt, line).await,
             }
-            self.execute("human-monitor-command", json!({ "command-line": line })).await
         };
-        let output = timeout(TIMEOUT, exchange).await.context("QEMU stopped answering")??;
+        timeout(TIMEOUT, exchange).await.context("QEMU stopped answering")?
+    }
+}
+
+/// A connection in the QEMU Machine Protocol.
+pub(super) struct Qmp {
+    stream: BufReader<UnixStream>,
+    negotiated: bool,
+}
+
+impl Qmp {
+    async fn command(&mut self, line: &str) -> Result<String> {
+        if !std::mem::replace(&mut self.negotiated, true) {
+            self.execute("qmp_capabilities", json!({})).await?;
+        }
+        let output = self.execute("human-monitor-command", json!({ "command-line": line })).await?;
         Ok(output.as_str().unwrap_or_default().into())
     }
 

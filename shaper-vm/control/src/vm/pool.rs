@@ -232,7 +232,7 @@ pub(super) fn tenant_path(directory: &Path, name: &str) -> PathBuf {
     directory.join(format!("{name}.region"))
 }
 
-pub(super) fn spare_path(directory: &Path, number: usize) -> PathBuf {
+fn spare_path(directory: &Path, number: usize) -> PathBuf {
     directory.join(format!("{number}.spare-region"))
 }
 

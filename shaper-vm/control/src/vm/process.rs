@@ -20,6 +20,7 @@ use tokio::time::timeout;
 use tracing::{error, info, warn};
 
 use crate::Failure;
+use crate::run_dir::Entry;
 
 /// Longer lines are logged in pieces.
 const MAX_LINE: u64 = 4096;
@@ -28,6 +29,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Qemu {
     pub(super) child: Child,
+    /// Files that were made for it, and go with it.
+    pub(super) files: Vec<Entry>,
     /// Ends with the VM's reason for refusing to run, if it gave one.
     console: JoinHandle<Option<String>>,
     /// Ends with QEMU's own last error message.
@@ -73,7 +76,7 @@ impl Qemu {
             warn!("{line}");
             (!line.contains("warning: ")).then(|| line.to_owned())
         }));
-        Ok((Self { child, console, complaints }, first, second))
+        Ok((Self { child, files: Vec::new(), console, complaints }, first, second))
     }
 
     /// Takes the VM's log from a socket, where the child is not QEMU itself.

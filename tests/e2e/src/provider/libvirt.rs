@@ -63,8 +63,12 @@ pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
         let xml = print(pacer, &config, &[])?;
         let file = scratch.write("domain.xml", &xml)?;
         validate(&file)?;
-        check_regions(&file, &TENANTS)?;
-        ensure!(value(&file, "//kernel")? == format!("{HOSTILE}/pacer-loader"), "the image's path changed");
+        ensure!(value(&file, "count(//shmem)")? == "5", "three tenants and two spares need five regions");
+        ensure!(
+            value(&file, "//shmem[5]/server/@path")? == format!("{HOSTILE}/vm.4"),
+            "a socket's path changed"
+        );
+        ensure!(value(&file, "//kernel")? == format!("{HOSTILE}/vm.loader"), "the image's path changed");
         ensure!(value(&file, "//vcpupin[@vcpu=1]/@cpuset")? == "3", "the transmitter is not pinned");
         let slot = value(&file, "//hostdev/source/address/@slot")?;
         ensure!(slot == if network.starts_with("vfio") { "0x1a" } else { "" }, "the VF's slot is {slot:?}");

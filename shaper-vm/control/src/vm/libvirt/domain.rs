@@ -1,15 +1,15 @@
-//! The shaping VM as a libvirt domain: the machine that [`qemu`] describes on a command line.
+//! The shaping VM as a libvirt domain: the machine that [`qemu`](crate::vm::qemu) describes on a command line.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rustix::process::{getegid, geteuid};
 use serde_json::json;
 
 use super::xml::{Element, utf8};
-use super::{CONSOLE, CONTROL, MONITOR, QEMU_NAMESPACE, interface, pass, region_backend};
+use super::{CONSOLE, CONTROL, LOADER, QEMU_NAMESPACE, SHAPER, interface, pass, region_socket, uuid};
 use crate::config::{Accel, Libvirt, Vm};
-use crate::vm::qemu::{self, FIRST_REGION_SLOT, FUNCTIONS};
+use crate::vm::qemu::{FIRST_REGION_SLOT, FUNCTIONS};
 
 /// The most bytes in a socket's address.
 const MAX_SOCKET_PATH: usize = 107;
@@ -20,7 +20,7 @@ pub(super) struct Domain<'a> {
     pub libvirt: &'a Libvirt,
     pub accel: Accel,
     pub megahertz: u64,
-    pub regions: &'a [PathBuf],
+    pub regions: usize,
     pub run_dir: &'a Path,
 }
 
@@ -30,6 +30,7 @@ impl Domain<'_> {
         let kind = if accel == Accel::Kvm { "kvm" } else { "qemu" };
         let mut domain = Element::new("domain", &[("type", &kind), QEMU_NAMESPACE]);
         domain.add("name", &[]).text(&libvirt.name);
+        domain.add("uuid", &[]).text(uuid(libvirt));
         domain.add("title", &[]).text("Pacer's shaping VM");
         domain.add("memory", &[("unit", &"MiB")]).text(vm.memory >> 20);
         // Neither merging nor swapping may reveal when memory is accessed.
@@ -42,8 +43,8 @@ impl Domain<'_> {
 
         let os = domain.add("os", &[]);
         os.add("type", &[("arch", &"x86_64"), ("machine", &"q35")]).text("hvm");
-        os.add("kernel", &[]).text(utf8(&vm.image.join(qemu::LOADER))?);
-        os.add("initrd", &[]).text(utf8(&vm.image.join(qemu::SHAPER))?);
+        os.add("kernel", &[]).text(utf8(&self.run_dir.join(LOADER))?);
+        os.add("initrd", &[]).text(utf8(&self.run_dir.join(SHAPER))?);
         os.add("cmdline", &[]).text(format!("-freq {megahertz}"));
         let features = domain.add("features", &[]);
         features.add("acpi", &[]);
@@ -57,7 +58,7 @@ impl Domain<'_> {
         // Only the supervisor's user can open the regions and the sockets.
         let label = domain.add("seclabel", &[("type", &"static"), ("model", &"dac"), ("relabel", &"yes")]);
         label.add("label", &[]).text(format!("+{}:+{}", geteuid().as_raw(), getegid().as_raw()));
-        self.command_line(domain.add("qemu:commandline", &[]))?;
+        self.command_line(domain.add("qemu:commandline", &[]));
         domain.render()
     }
 
@@ -92,25 +93,29 @@ impl Domain<'_> {
             serial.add("source", &[("mode", &"connect"), ("path", &self.socket(socket)?)]);
             serial.add("target", &[("type", &"isa-serial"), ("port", &port)]);
         }
+        for number in 0..self.regions {
+            let region = devices.add("shmem", &[("name", &format!("region{number}"))]);
+            region.add("model", &[("type", &"ivshmem-doorbell")]);
+            region.add("server", &[("path", &self.socket(&region_socket(number))?)]);
+            let (slot, function) = (FIRST_REGION_SLOT + number / FUNCTIONS, number % FUNCTIONS);
+            region.add(
+                "address",
+                &[
+                    ("type", &"pci"),
+                    ("bus", &0),
+                    ("slot", &slot),
+                    ("function", &function),
+                    ("multifunction", &"on"),
+                ],
+            );
+        }
         interface::add_device(devices, self.vm)
     }
 
-    /// What libvirt has no element for. Its `<shmem>` can only be a file in `/dev/shm`.
-    fn command_line(&self, line: &mut Element) -> Result<()> {
+    /// What libvirt has no element for.
+    fn command_line(&self, line: &mut Element) {
         pass(line, "-device", json!({ "driver": "isa-debug-exit", "iobase": 0xf4, "iosize": 4 }));
-        let monitor = self.socket(MONITOR)?.replace(',', ",,");
-        pass(line, "-chardev", format!("socket,id=pacer-monitor,path={monitor}"));
-        pass(line, "-mon", "chardev=pacer-monitor,mode=control");
         interface::add_arguments(line, self.vm);
-        for (number, path) in self.regions.iter().enumerate() {
-            let id = format!("region{number}");
-            pass(line, "-object", region_backend(&id, path, self.vm)?);
-            let address = format!("{:x}.{}", FIRST_REGION_SLOT + number / FUNCTIONS, number % FUNCTIONS);
-            let device = json!({
-                "driver": "ivshmem-plain", "memdev": id, "bus": "pcie.0", "addr": address, "multifunction": true,
-            });
-            pass(line, "-device", device);
-        }
         // QEMU obeys the last of them.
         if let Some(cpu) = &self.vm.cpu {
             pass(line, "-cpu", cpu);
@@ -118,7 +123,6 @@ impl Domain<'_> {
         for argument in &self.vm.qemu_args {
             line.add("qemu:arg", &[("value", argument)]);
         }
-        Ok(())
     }
 
     fn socket(&self, name: &str) -> Result<String> {

@@ -2,6 +2,7 @@
 
 mod domain;
 mod interface;
+mod ivshmem;
 mod virsh;
 mod xml;
 
@@ -11,19 +12,25 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use pacer_admin::MAX_REGIONS;
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use self::domain::Domain;
-pub(super) use self::virsh::spawn;
+pub(super) use self::virsh::{monitor_command, spawn};
 use self::xml::{Element, utf8};
 use super::frequency;
-use super::pool::{spare_path, tenant_path};
-use crate::config::{Accel, Config, Vm};
+use super::pool::tenant_path;
+use crate::config::{Accel, Config, Libvirt, Vm};
 use crate::live_tenants::with_live_tenants;
 
 /// The sockets in the run directory to which QEMU connects. A tenant's ends in `.sock`.
 const CONSOLE: &str = "vm.console";
 const CONTROL: &str = "vm.control";
-const MONITOR: &str = "vm.monitor";
+/// The copies of the image there. Under AppArmor, libvirt refuses a kernel in `/usr/lib` and other system directories.
+const LOADER: &str = "vm.loader";
+const SHAPER: &str = "vm.shaper";
+
+/// Domains' UUIDs are made from their names in this namespace.
+const UUID_NAMESPACE: Uuid = Uuid::from_u128(0x6f1c_3a52_9d0e_4b87_a4f6_25c8_e17b_d093);
 
 const QEMU_NAMESPACE: (&str, &dyn Display) = ("xmlns:qemu", &"http://libvirt.org/schemas/domain/qemu/1.0");
 /// A guest's own ports count up from 1, and these down from here.
@@ -31,19 +38,26 @@ const LAST_CHASSIS: usize = 255;
 /// A window too large to lie below 4 GiB, where the firmware would mark the region uncached.
 const WINDOW: u64 = 2 << 30;
 
-/// The domain that the supervisor has libvirt start, with each region under its name in the run directory.
+/// The UUID of the shaping VM's domain. It follows from the name, so that an AppArmor profile can be kept for it.
+pub fn uuid(libvirt: &Libvirt) -> String {
+    Uuid::new_v5(&UUID_NAMESPACE, libvirt.name.as_bytes()).to_string()
+}
+
+/// The socket in the run directory on which QEMU gets a region.
+fn region_socket(number: usize) -> String {
+    format!("vm.{number}")
+}
+
+/// The domain that the supervisor has libvirt start.
 pub async fn domain(config: &Config) -> Result<String> {
     let config = &with_live_tenants(config.clone())?;
     let vm = vm_of(config)?;
-    let tenants = config.tenants.iter().map(|tenant| tenant_path(&config.run_dir, &tenant.name));
-    let spares = (config.tenants.len()..MAX_REGIONS).take(vm.spare_regions);
-    let spares = spares.map(|number| spare_path(&config.run_dir, number));
     Domain {
         vm,
         libvirt: &vm.libvirt.clone().unwrap_or_default(),
         accel: vm.accel.unwrap_or(Accel::Kvm),
         megahertz: frequency::megahertz().await?,
-        regions: &tenants.chain(spares).collect::<Vec<_>>(),
+        regions: MAX_REGIONS.min(config.tenants.len() + vm.spare_regions),
         run_dir: &config.run_dir,
     }
     .xml()

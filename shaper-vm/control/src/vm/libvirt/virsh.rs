@@ -11,31 +11,46 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::geteuid;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::process::Command;
 use tokio::time::sleep;
 
-use super::{CONSOLE, CONTROL, Domain, MONITOR};
+use super::{CONSOLE, CONTROL, Domain, LOADER, SHAPER, ivshmem, region_socket};
 use crate::Failure;
 use crate::config::{Accel, Libvirt, Vm};
 use crate::run_dir::Entry;
+use crate::vm::monitor::Monitor;
 use crate::vm::pool::proc_path;
 use crate::vm::process::Qemu;
+use crate::vm::qemu;
 
 /// The first time, libvirt probes QEMU before it starts anything.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-/// Starts the domain, and returns what [`Qemu::spawn`] does: the child, the control channel and the monitor.
+/// Starts the domain, and returns the child, the control channel and the monitor.
 pub(in crate::vm) async fn spawn(
     (vm, libvirt): (&Vm, &Libvirt),
     accel: Accel,
     megahertz: u64,
     regions: &[PathBuf],
     run_dir: &Path,
-) -> Result<(Qemu, UnixStream, UnixStream), Failure> {
-    let xml = Domain { vm, libvirt, accel, megahertz, regions, run_dir }.xml()?;
+) -> Result<(Qemu, UnixStream, Monitor), Failure> {
+    let xml = Domain { vm, libvirt, accel, megahertz, regions: regions.len(), run_dir }.xml()?;
     let mut file = File::from(memfd_create("domain.xml", MemfdFlags::CLOEXEC).context("cannot make a file")?);
     file.write_all(xml.as_bytes())?;
-    let [console, control, monitor] = [CONSOLE, CONTROL, MONITOR].map(|name| Port::open(run_dir.join(name)));
-    let (console, control, monitor) = (console?, control?, monitor?);
+    let image = vec![
+        copy(&vm.image.join(qemu::LOADER), run_dir.join(LOADER))?,
+        copy(&vm.image.join(qemu::SHAPER), run_dir.join(SHAPER))?,
+    ];
+    let (console, control) = (Port::open(run_dir.join(CONSOLE))?, Port::open(run_dir.join(CONTROL))?);
+    let servers = (0..regions.len()).map(|number| Port::open(run_dir.join(region_socket(number))));
+    let servers = servers.collect::<Result<Vec<_>>>()?;
+    let connect = async {
+        for (server, path) in servers.iter().zip(regions) {
+            let region = File::options().read(true).write(true).open(path).context("cannot open a region")?;
+            ivshmem::serve(server.accept().await?, &region).await.context("cannot give QEMU a region")?;
+        }
+        Ok((console.accept().await?, control.accept().await?))
+    };
 
     // The next event is this domain's end, or that of an earlier one that is still shutting down.
     let (path, name) = (proc_path(&file)?, &libvirt.name);
@@ -43,16 +58,17 @@ pub(in crate::vm) async fn spawn(
     let arguments = ["--quiet", "--connect", &libvirt.uri, &script].map(Into::into).into();
     let (mut virsh, ..) = Qemu::spawn("virsh".as_ref(), |_, _| arguments)
         .map_err(|error| anyhow!("cannot run virsh, which [vm.libvirt] needs: {}", error.root_cause()))?;
+    virsh.files = image;
 
     let connected = tokio::select! {
-        streams = async { tokio::try_join!(console.accept(), control.accept(), monitor.accept()) } => streams,
+        streams = connect => streams,
         _ = virsh.child.wait() => Err(anyhow!("libvirt did not start {name}; the lines above say why")),
         () = sleep(TIMEOUT) => Err(anyhow!("libvirt did not start {name} within {TIMEOUT:?}")),
     };
     match connected {
-        Ok((console, control, monitor)) => {
+        Ok((console, control)) => {
             virsh.follow_console(console);
-            Ok((virsh, control, monitor))
+            Ok((virsh, control, Monitor::Libvirt(libvirt.clone())))
         }
         Err(error) => {
             // This waits for the rest of virsh's output.
@@ -60,6 +76,24 @@ pub(in crate::vm) async fn spawn(
             Err(error.into())
         }
     }
+}
+
+/// Runs a command of QEMU's human monitor, and returns what it printed.
+pub(in crate::vm) async fn monitor_command(libvirt: &Libvirt, line: &str) -> Result<String> {
+    let mut virsh = Command::new("virsh");
+    virsh.args(["--quiet", "--connect", &libvirt.uri, "qemu-monitor-command", "--hmp", &libvirt.name, line]);
+    let output = virsh.kill_on_drop(true).output().await.context("cannot run virsh")?;
+    ensure!(output.status.success(), "virsh failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).trim().into())
+}
+
+fn copy(from: &Path, to: PathBuf) -> Result<Entry> {
+    // libvirt may have given one that was left to root.
+    let _ = fs::remove_file(&to);
+    let entry = Entry(to);
+    fs::copy(from, &entry.0)
+        .with_context(|| format!("cannot copy {} to {}", from.display(), entry.0.display()))?;
+    Ok(entry)
 }
 
 /// A socket that has a name only until QEMU has connected.
