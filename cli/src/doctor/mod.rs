@@ -28,7 +28,7 @@ use self::report::Report;
 pub(crate) struct Args {
     #[command(subcommand)]
     command: Option<Command>,
-    /// Check this host for `pacer shaper run`: the IOMMU, the VF, the shaper's cores and the cycle counter
+    /// Check this host for `pacer shaper run`: the IOMMU, the VF, the shaper's cores and the kernel's limits
     #[arg(long, required = true)]
     provider: bool,
     /// The shaper and its tenants, in TOML [default: /etc/pacer/shaper.toml]

@@ -27,6 +27,11 @@ impl Clock for Monotonic {
     }
 }
 
+/// The processor time that the calling thread has used.
+pub(crate) fn thread_time() -> Nanos {
+    read(ClockId::ThreadCPUTime)
+}
+
 #[inline]
 fn read(clock: ClockId) -> Nanos {
     let time = clock_gettime(clock);

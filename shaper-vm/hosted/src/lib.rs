@@ -20,12 +20,14 @@ mod shaper;
 mod status;
 mod tenant;
 mod tenants;
+mod throttling;
 mod tuning;
 mod waker;
 mod worker;
 
 pub use attachment::Attachment;
 pub use bind::{MAX_ADDRESSES, bind_tcp, bind_udp};
+pub use net::SOCKET_BUFFER;
 pub use pacer_engine::{Config, TenantConfig, TenantId};
 pub use region::{
     Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,
@@ -34,3 +36,4 @@ pub use rehearsal::Rehearsal;
 pub use settings::Settings;
 pub use shaper::Shaper;
 pub use status::{Standing, Status};
+pub use throttling::RealtimeLimit;

@@ -20,6 +20,7 @@ use crate::settings::Settings;
 use crate::status::{Gauges, Standing};
 use crate::tenant::{Resources, invalid};
 use crate::tenants::{Tenant, Tenants};
+use crate::throttling::Throttle;
 use crate::waker::{Dispatcher, Waker};
 use crate::worker::{LogEvent, Worker};
 
@@ -68,9 +69,18 @@ impl Linux {
     }
 
     /// Runs epochs until it has been told to stop and every tenant is gone.
-    pub(crate) fn run(mut self, mut epochs: EpochLoop, mut engine: Engine<Region>) {
+    pub(crate) fn run(
+        mut self,
+        mut epochs: EpochLoop,
+        mut engine: Engine<Region>,
+        mut throttle: Option<Throttle>,
+    ) {
         while !(self.stopping && self.tenants.list.is_empty()) {
-            match epochs.step(&mut engine, &mut self) {
+            let pause = epochs.step(&mut engine, &mut self);
+            if let Some(throttle) = &mut throttle {
+                throttle.check();
+            }
+            match pause {
                 Pause::Sleep(until) if until > Monotonic.now() => Monotonic.sleep_until(until),
                 Pause::Listen(until) if !self.stopping => self.poller.wait(until),
                 Pause::Sleep(_) | Pause::Listen(_) => {}
@@ -165,9 +175,10 @@ impl Linux {
         self.gauges.missed.store(control.missed, Relaxed);
         self.gauges.margin.store(control.margin, Relaxed);
         if let Some(refused) = self.outbox.refused.take() {
-            self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed);
+            let total =
+                self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed) + refused.count as u64;
             if self.send_warnings.allows(now) {
-                self.worker.log(LogEvent::SendFailed { to: refused.to, error: refused.error });
+                self.worker.log(LogEvent::SendFailed { to: refused.to, error: refused.error, total });
             }
         }
         if !self.fault_checks.allows(now) {
@@ -212,9 +223,12 @@ impl Platform for Linux {
     ) -> Option<Nanos> {
         // A notifier does not say when it was written.
         let mut since = Monotonic.now();
-        let any = self.poller.ready(|token, sources| {
+        let any = self.poller.ready(|token, sources, has_errors| {
             let (tenant, socket) = Tenants::locate(token);
             let Tenant { id, resources, .. } = &mut self.tenants.list[tenant];
+            if has_errors {
+                resources.group.sockets[socket].discard_errors();
+            }
             let count =
                 resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
                     since = since.min(stamp);

@@ -78,15 +78,16 @@ impl Poller {
         }
     }
 
-    /// Calls `readable` with the token of each socket that has datagrams and with the number of
-    /// sources that are ready. Says whether there were any, notifiers included.
-    pub(crate) fn ready(&self, mut readable: impl FnMut(usize, usize)) -> bool {
+    /// Calls `readable` with the token of each socket that has input, the number of sources that are ready, and
+    /// whether the socket has errors queued. Says whether there were any, notifiers included.
+    pub(crate) fn ready(&self, mut readable: impl FnMut(usize, usize, bool)) -> bool {
         let mut events = [MaybeUninit::uninit(); EVENTS];
         let Ok((events, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) else {
             return false;
         };
         for event in events.iter().filter(|event| event.data.u64() != NOTIFIER) {
-            readable(usize::try_from(event.data.u64()).unwrap_or(usize::MAX), events.len());
+            let (token, flags) = (usize::try_from(event.data.u64()).unwrap_or(usize::MAX), event.flags);
+            readable(token, events.len(), flags.contains(EventFlags::ERR));
         }
         !events.is_empty()
     }

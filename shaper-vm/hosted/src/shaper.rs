@@ -19,6 +19,7 @@ use crate::region::Region;
 use crate::settings::Settings;
 use crate::status::{Gauges, Standing, Status};
 use crate::tenant::{Resources, invalid};
+use crate::throttling::Throttle;
 use crate::tuning::Tuning;
 use crate::waker::Dispatcher;
 use crate::worker::Worker;
@@ -67,8 +68,10 @@ impl Shaper {
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
             let epochs = EpochLoop::new(&settings.engine, barrier, 0);
             let platform = Linux::new(&settings, owns_port, poller, requests, worker, dispatcher, shared);
-            if tuned.send(Tuning::apply(settings.core, settings.realtime)).is_ok() {
-                platform.run(epochs, engine);
+            let tuning = Tuning::apply(settings.core, settings.realtime);
+            let throttle = tuning.is_realtime().then(Throttle::new);
+            if tuned.send(tuning).is_ok() {
+                platform.run(epochs, engine, throttle);
             }
         })?;
         let tuning = tuning.recv().map_err(|_| stopped())?;

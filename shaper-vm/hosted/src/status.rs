@@ -30,7 +30,7 @@ pub struct Status {
     pub missed: u64,
     /// The margin now.
     pub margin: Nanos,
-    /// Datagrams that the kernel refused to send. The engine treats them as lost.
+    /// Datagrams that the kernel refused to send, or that its queueing discipline dropped. The engine treats them as lost.
     pub send_errors: u64,
     /// Datagrams read, genuine or not.
     pub received: u64,

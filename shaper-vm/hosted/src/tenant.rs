@@ -3,12 +3,14 @@
 use std::io;
 use std::net::UdpSocket;
 use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_engine::TenantConfig;
 
 use crate::attachment::Attachment;
 use crate::bind::MAX_ADDRESSES;
-use crate::net::SocketGroup;
+use crate::net::{SOCKET_BUFFER, SocketGroup};
 use crate::notifier::Notifier;
 use crate::region::{Mapping, Region, sealed_region};
 use crate::settings::Settings;
@@ -47,6 +49,7 @@ impl Resources {
         }
         let group =
             SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        log_small_buffer(group.sockets[0].buffer()?, settings);
         let ((waker, wake), doorbell) =
             (Waker::spawn(settings.core)?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {
@@ -57,6 +60,20 @@ impl Resources {
         };
         Ok((Self { group, region: mapping.into(), waker, doorbell }, attachment))
     }
+}
+
+/// Every socket gets the same, so this is said once. A client seldom needs more than it gets.
+fn log_small_buffer(size: usize, settings: &Settings) {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if size >= SOCKET_BUFFER || SAID.swap(true, Relaxed) {
+        return;
+    }
+    let message = format!(
+        "the kernel caps socket buffers at {} KiB, so bursts may be dropped: raise the sysctls net.core.rmem_max and \
+         net.core.wmem_max to {SOCKET_BUFFER}",
+        size >> 10
+    );
+    if settings.spin { tracing::warn!("{message}") } else { tracing::info!("{message}") }
 }
 
 /// An error in the caller's arguments.

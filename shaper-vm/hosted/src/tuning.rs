@@ -26,7 +26,7 @@ impl Tuning {
             // By default the kernel may add 50 µs to any sleep.
             slack: set_current_timer_slack(Some(NonZeroU64::MIN)).map_err(Into::into),
             pinned: core.map(pin),
-            realtime: realtime.then(go_realtime),
+            realtime: realtime.then(|| set_realtime(true)),
         }
     }
 
@@ -78,12 +78,14 @@ fn pin(core: usize) -> io::Result<()> {
     Ok(sched_setaffinity(None, &only)?)
 }
 
-fn go_realtime() -> io::Result<()> {
+/// Gives the calling thread real-time priority, or ordinary priority.
+pub(crate) fn set_realtime(is_realtime: bool) -> io::Result<()> {
+    let (policy, priority) = if is_realtime { (libc::SCHED_FIFO, PRIORITY) } else { (libc::SCHED_OTHER, 0) };
     // SAFETY: `sched_param` holds only integers, so zero is a valid value.
     let mut parameters: libc::sched_param = unsafe { std::mem::zeroed() };
-    parameters.sched_priority = PRIORITY;
+    parameters.sched_priority = priority;
     // SAFETY: the handle is the calling thread's own, and `parameters` outlives the call.
-    match unsafe { libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &parameters) } {
+    match unsafe { libc::pthread_setschedparam(libc::pthread_self(), policy, &parameters) } {
         0 => Ok(()),
         code => Err(io::Error::from_raw_os_error(code)),
     }

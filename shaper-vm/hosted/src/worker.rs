@@ -16,7 +16,7 @@ const QUEUE: usize = 128;
 
 /// Something for the log. A tenant is named by the address that it listens on.
 pub(crate) enum LogEvent {
-    SendFailed { to: SocketAddr, error: io::Error },
+    SendFailed { to: SocketAddr, error: io::Error, total: u64 },
     SegmentationOff { tenant: SocketAddr },
     CutOff { tenant: SocketAddr, fault: Fault },
 }
@@ -24,10 +24,15 @@ pub(crate) enum LogEvent {
 impl LogEvent {
     fn log(self) {
         match self {
-            Self::SendFailed { to, error } if error.raw_os_error() == Some(libc::EMSGSIZE) => {
+            Self::SendFailed { to, error, .. } if error.raw_os_error() == Some(libc::EMSGSIZE) => {
                 tracing::warn!(%to, "cells are larger than the interface's MTU: raise it, or lower `cell_size`");
             }
-            Self::SendFailed { to, error } => tracing::warn!(%to, %error, "cannot send: counting it as loss"),
+            Self::SendFailed { to, error, total } if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                tracing::warn!(%to, total, "the interface's queue drops packets: lengthen it, or lower `batch_limit`");
+            }
+            Self::SendFailed { to, error, total } => {
+                tracing::warn!(%to, %error, total, "cannot send: counting it as loss");
+            }
             Self::SegmentationOff { tenant } => {
                 tracing::info!(%tenant, "the device refuses UDP segmentation: sending datagrams singly");
             }

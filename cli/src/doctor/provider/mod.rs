@@ -1,16 +1,17 @@
 //! `pacer doctor --provider`: whether this host can keep a shaper's time, and give the VM its NIC.
 //!
-//! It only reads `/sys` and `/proc`.
+//! It only reads `/sys`, `/proc` and an AppArmor profile.
 
 mod cores;
 mod device;
 mod host;
+mod limits;
 #[cfg(test)]
 mod tests;
 
 use std::path::Path;
 
-use pacer_control::config::{Config, DEFAULT_PATH, Network, Vm};
+use pacer_control::config::{Config, DEFAULT_PATH, Network, Regions, Vm};
 
 use self::host::Host;
 use super::checks::CONFIGURATION;
@@ -56,5 +57,15 @@ fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
         Err(finding) => findings.push(("isolation", finding)),
     }
     findings.push(("cycle counter", cores::cycle_counter(host)));
+    match &config.vm {
+        Some(Vm { libvirt: Some(libvirt), regions: Regions::Files, .. }) => {
+            findings.push(("AppArmor", limits::apparmor(host, config, libvirt)));
+        }
+        Some(_) => {}
+        None => {
+            findings.extend(config.shaper.settings.realtime.then(|| ("real time", limits::real_time(host))));
+            findings.push(("socket buffers", limits::socket_buffers(host)));
+        }
+    }
     findings
 }

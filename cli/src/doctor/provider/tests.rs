@@ -22,6 +22,10 @@ const HEALTHY: &str = "
     CPU/intel_pstate/no_turbo 1
     CLOCK tsc
     proc/cpuinfo flags : fpu constant_tsc nonstop_tsc
+    proc/sys/kernel/sched_rt_period_us 1000000
+    proc/sys/kernel/sched_rt_runtime_us 950000
+    proc/sys/net/core/rmem_max 8388608
+    proc/sys/net/core/wmem_max 8388608
     VF/vendor 0x8086
     VF/device 0x10ca
     VF/physfn ->0000:01:00.0
@@ -125,4 +129,41 @@ fn the_configuration_says_what_is_checked() {
         "`cores` in [vm.libvirt]",
     );
     expect("[shaper]\ncore = 3", "sys/kernel/iommu_groups\nCPU/cpu2", "IOMMU, VF", Skipped, "vfio:ADDRESS");
+}
+
+#[test]
+fn a_hosted_shaper_is_checked_against_the_kernels_limits() {
+    let finding = |changes, check| {
+        let found = findings("[shaper]\ncore = 3", changes).into_iter().find(|(name, _)| *name == check);
+        format!("{:?}", found.unwrap().1)
+    };
+    for (changes, check, verdict, words) in [
+        ("", "real time", "Ok", "takes 90%"),
+        ("proc/sys/kernel/sched_rt_runtime_us -1", "real time", "Ok", "takes 90%"),
+        ("proc/sys/kernel/sched_rt_runtime_us 500000", "real time", "Warning", "45% of the time"),
+        ("", "socket buffers", "Ok", "8 MiB"),
+        ("proc/sys/net/core/wmem_max 212992", "socket buffers", "Warning", "208 KiB"),
+        ("proc/sys/net/core/rmem_max", "socket buffers", "Skipped", "8388608"),
+    ] {
+        let finding = finding(changes, check);
+        assert!(finding.contains(verdict) && finding.contains(words), "{changes}: {finding}");
+    }
+}
+
+#[test]
+fn regions_that_are_files_need_the_packaged_profile_or_its_rule() {
+    const APPARMOR: &str = "sys/module/apparmor/parameters/enabled Y\netc/apparmor.d/libvirt/TEMPLATE.qemu #";
+    let config = format!("run_dir = '/run/pacer'\n{}", VM.replace("[vm]", "[vm]\nregions = 'files'"));
+    let profile: Vec<_> =
+        include_str!("../../../../packaging/libvirt.apparmor").lines().map(str::trim).collect();
+    let name = profile.iter().find_map(|line| line.strip_prefix("profile ")?.split(' ').next()).unwrap();
+    let rule = profile.iter().find(|line| line.ends_with("rw,")).unwrap();
+    let packaged = format!("{APPARMOR}\netc/apparmor.d/libvirt/{name} {rule}");
+
+    for changes in ["", &packaged] {
+        assert!(findings(&config, changes).iter().all(|(_, it)| it.verdict == Verdict::Ok), "{changes}");
+    }
+    expect(&config, APPARMOR, "AppArmor", Failure, name);
+    expect(&config.replace("/run/pacer", "/run/other"), &packaged, "AppArmor", Failure, "/run/other/*");
+    expect(&(config + "\nname = 'second'"), &packaged, "AppArmor", Failure, "has no rule");
 }

@@ -35,7 +35,7 @@ impl Inbox {
         let mut count = 0;
         while count < limit {
             let wanted = (limit - count).div_ceil(run).min(MESSAGES);
-            // Besides "empty", the only errors are reports from the network, which reading clears.
+            // Besides "empty", the only errors are a flood of reports from the network.
             let Ok((got, messages)) = self.0.receive(socket.as_fd(), wanted) else {
                 socket.stamps.drained();
                 break;

@@ -20,6 +20,9 @@ const RECEIVE_BUFFER: usize = 1 << 16;
 /// `MSG_PROBE`, which the C libraries call `MSG_PROXY` or leave out: do all but build and send the packet.
 const MSG_PROBE: c_int = 0x10;
 
+/// How often a call is made that fails with what may be ICMP's report on an earlier datagram.
+const TRIES: usize = 4;
+
 /// Plain old data: a C type made of integers and raw pointers.
 ///
 /// # Safety
@@ -56,6 +59,34 @@ pub(super) fn set_option(fd: BorrowedFd<'_>, level: c_int, name: c_int, value: c
 
 fn count(result: c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// As [`count`], for a send or a receive. An ICMP error fails the socket's next call, whichever peer that is for, and
+/// is then cleared. So one peer's errors must not cost the others their datagrams.
+fn despite_icmp(mut call: impl FnMut() -> c_int) -> io::Result<usize> {
+    use libc::{
+        EACCES, ECONNREFUSED, EHOSTDOWN, EHOSTUNREACH, EMSGSIZE, ENETUNREACH, ENONET, ENOPROTOOPT,
+        EOPNOTSUPP, EPROTO,
+    };
+    const FROM_ICMP: [c_int; 10] = [
+        EACCES,
+        ECONNREFUSED,
+        EHOSTDOWN,
+        EHOSTUNREACH,
+        EMSGSIZE,
+        ENETUNREACH,
+        ENONET,
+        ENOPROTOOPT,
+        EOPNOTSUPP,
+        EPROTO,
+    ];
+    for _ in 1..TRIES {
+        match count(call()) {
+            Err(error) if error.raw_os_error().is_some_and(|code| FROM_ICMP.contains(&code)) => {}
+            outcome => return outcome,
+        }
+    }
+    count(call())
 }
 
 /// One message: a datagram, or a run of equal ones from one sender, of which the last may be shorter.
@@ -112,8 +143,9 @@ impl Receiver {
         }
         let (headers, flags) = (self.headers.as_mut_ptr(), libc::MSG_DONTWAIT as _);
         // SAFETY: the first `wanted` headers have just been pointed at live, disjoint buffers.
-        let got =
-            count(unsafe { libc::recvmmsg(fd.as_raw_fd(), headers, wanted as _, flags, ptr::null_mut()) })?;
+        let got = despite_icmp(|| unsafe {
+            libc::recvmmsg(fd.as_raw_fd(), headers, wanted as _, flags, ptr::null_mut())
+        })?;
 
         let filled =
             self.headers[..got].iter().zip(&self.metadata).zip(self.data.chunks_exact_mut(RECEIVE_BUFFER));
@@ -325,7 +357,9 @@ impl Messages<'_> {
         let headers = &mut self.headers[messages];
         let flags = (flags | libc::MSG_DONTWAIT) as _;
         // SAFETY: `stage` pointed these headers at memory that `self` keeps borrowed.
-        count(unsafe { libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, flags) })
+        despite_icmp(|| unsafe {
+            libc::sendmmsg(fd.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, flags)
+        })
     }
 
     /// Sends one datagram out of a message of several, by itself.

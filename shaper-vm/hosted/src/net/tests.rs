@@ -95,6 +95,34 @@ fn a_refused_datagram_costs_only_itself() {
 }
 
 #[test]
+fn icmp_errors_about_one_peer_cost_the_others_nothing() {
+    for (own, peers) in [("127.0.0.1:0", "127.0.0.1:0"), ("[::1]:0", "[::1]:0"), ("[::]:0", "127.0.0.1:0")] {
+        let (mut sender, mut peer) = (bind(own, true), bind(peers, true));
+        // A socket that is connected elsewhere holds its port, and the kernel still answers "port unreachable".
+        let gone = UdpSocket::bind(peers).unwrap();
+        gone.connect(peer.address).unwrap();
+        let provoke = |sender: &mut Socket| {
+            assert_eq!(send(sender, &[(gone.local_addr().unwrap(), 200)]), 0);
+            let ready = poll(&mut [PollFd::new(sender, PollFlags::empty())], Some(&timespec(10_000_000_000)));
+            assert_eq!(ready, Ok(1), "no error came back");
+        };
+
+        provoke(&mut sender);
+        let batch = [(peer.address, 1232); 3];
+        assert_eq!(send(&mut sender, &batch), 0);
+        assert_arrives(&mut peer, &batch);
+
+        sender.discard_errors();
+        assert_eq!(poll(&mut [PollFd::new(&sender, PollFlags::IN)], Some(&timespec(0))), Ok(0));
+        let back = SocketAddr::new(peer.address.ip(), sender.address.port());
+        send(&mut peer, &[(back, 200)]);
+        wait(&sender);
+        provoke(&mut sender);
+        assert_eq!(Inbox::new().drain(&mut sender, 10, |_, _, _| true), 1);
+    }
+}
+
+#[test]
 fn a_datagram_too_large_for_the_path_is_refused_and_not_fragmented() {
     let (mut sender, peer) = (bind("[::1]:0", false), bind("[::1]:0", false));
     // With its headers this is over loopback's MTU of 65,536.

@@ -4,13 +4,14 @@
 
 mod bulk;
 mod doctor;
+mod drops;
 mod indicators;
 mod recovery;
 mod shapes;
 mod silence;
 
 use anyhow::Result;
-use pacer_build::tools::{self, CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP};
+use pacer_build::tools::{self, CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TC, TCPDUMP};
 use pacer_rig::pacer::NO_REALTIME;
 use pacer_rig::rig::Rig;
 use pacer_rig::runner::{Group, Suite, Test};
@@ -49,11 +50,12 @@ const RECOVERIES: &[(&str, Check)] = &[
     ("a NAT rebinding in mid-transfer loses nothing", recovery::nat_rebinding),
     ("service resumes after the server is killed", recovery::server_killed),
     ("service resumes after the client is killed", recovery::client_killed),
+    ("drops in the queueing discipline are counted", drops::queueing_discipline),
     ("steps of the wall clock disturb nothing", recovery::clock_steps),
 ];
 
 fn require() -> Result<()> {
-    tools::require(&[CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP])?;
+    tools::require(&[CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TC, TCPDUMP])?;
     recovery::libfaketime()?;
     pacer_rig::require_root()
 }

@@ -19,13 +19,17 @@ use crate::workspace::{self, files_under};
 pub const UNITS: [&str; 3] = ["pacer-shaper.service", "pacer-serve@.service", "pacer-connect@.service"];
 
 /// Files of the checkout, and where they are installed.
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
     ("packaging/shaper.toml", "etc/pacer/shaper.toml"),
     ("packaging/alerts.yml", "usr/share/pacer/alerts.yml"),
+    ("packaging/systemd/pacer.sysctl", "usr/lib/sysctl.d/30-pacer.conf"),
     ("packaging/systemd/pacer.sysusers", "usr/lib/sysusers.d/pacer.conf"),
     ("packaging/systemd/pacer.tmpfiles", "usr/lib/tmpfiles.d/pacer.conf"),
     ("SECURITY.md", "usr/share/doc/pacer/SECURITY.md"),
 ];
+
+/// Named for the UUID that the default domain has.
+const APPARMOR_PROFILE: &str = "etc/apparmor.d/libvirt/libvirt-9cbd0a5e-ab83-511e-ba8d-e79361185c21";
 
 /// Fails unless the tools that build a package are installed.
 pub fn require() -> Result<()> {
@@ -72,6 +76,7 @@ pub fn image_package(image: &Path, out: &Path) -> Result<PathBuf> {
     }
     package
         .copy("packaging/debian/pacer-shaper-vm.lintian", "usr/share/lintian/overrides/pacer-shaper-vm")?;
+    package.copy("packaging/libvirt.apparmor", APPARMOR_PROFILE)?;
 
     let unikernel = Path::new("shaper-vm/unikernel/Cargo.toml");
     let mut crates = copyright::linked(unikernel, &["--workspace", "--target=x86_64-unknown-hermit"])?;
