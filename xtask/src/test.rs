@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use pacer_build::tools::{self, CHRT};
 use pacer_e2e::build_ahead::{self, BackgroundBuild};
-use pacer_e2e::{c, leaks, lint, load, net, paths, provider, services, system, unit, vf, vm};
+use pacer_e2e::{c, leaks, lint, load, net, paths, provider, reach, services, system, unit, vf, vm};
 use pacer_rig::runner::{self, Suite};
 
 /// In the order of `--all`, where those that mostly wait come before those that [`build_ahead`] compiles for.
@@ -26,12 +26,15 @@ const SUITES: &[&Suite] = &[
     &lint::SUITE,
 ];
 
+/// Too slow for `--all`.
+const ON_REQUEST: &[&Suite] = &[&reach::SUITE];
+
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Run this suite [default: lint and unit]
     #[arg(value_parser = suite_names())]
     suite: Option<String>,
-    /// Run every suite (needs root)
+    /// Run every suite but reach (needs root)
     #[arg(long, conflicts_with = "suite")]
     all: bool,
     /// Only compile what the suites need, for the run that started this process
@@ -42,7 +45,9 @@ pub(crate) struct Options {
 }
 
 fn suite_names() -> PossibleValuesParser {
-    PossibleValuesParser::new(SUITES.iter().map(|suite| PossibleValue::new(suite.name).help(suite.about)))
+    PossibleValuesParser::new(
+        SUITES.iter().chain(ON_REQUEST).map(|suite| PossibleValue::new(suite.name).help(suite.about)),
+    )
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
@@ -50,7 +55,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         return build_ahead::build().and_then(|()| pacer_compat::build_releases()).and(Ok(ExitCode::SUCCESS));
     }
     let suites = match &options.suite {
-        Some(name) => SUITES.iter().copied().filter(|suite| suite.name == name).collect(),
+        Some(name) => SUITES.iter().chain(ON_REQUEST).copied().filter(|suite| suite.name == name).collect(),
         None if options.all => SUITES.to_vec(),
         None => vec![&lint::SUITE, &unit::SUITE],
     };

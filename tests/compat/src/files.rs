@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use crate::Versions;
 use crate::compare::{json, same_values};
+use crate::release::Release;
 use crate::tunnel::{self, DELAYS, ROUND_TRIP, SHAPER, Site};
 
 /// How an editor may have saved a file.
@@ -251,4 +252,11 @@ pub(crate) fn vm_settings(versions: &Versions<'_>) -> Result<()> {
         // Each line is a key, so that today's domain may have more.
         Ok(lines.map(|line| (line.trim(), true)).collect())
     })
+}
+
+/// Every provider edits this file, so any change to the packaged one stops each upgrade at a question from dpkg.
+pub(crate) fn packaged_settings(release: Release) -> Result<()> {
+    let released = fs::read_to_string(release.source()?.join("packaging/shaper.toml"))?;
+    ensure!(released == include_str!("../../../packaging/shaper.toml"), "packaging/shaper.toml has changed");
+    Ok(())
 }

@@ -13,6 +13,8 @@ mod release;
 mod rust;
 mod tunnel;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use pacer_build::tools::{self, GCC, GIT, STRIP, TAR};
 use pacer_rig::pacer::Pacer;
@@ -69,6 +71,12 @@ pub fn build_releases() -> Result<()> {
     RELEASES.iter().try_for_each(|release| release.pacer().and_then(|_| release.rustdoc()).map(drop))
 }
 
+/// The directory with the latest release's Debian packages.
+pub fn released_packages() -> Result<PathBuf> {
+    let [.., latest] = RELEASES;
+    latest.packages()
+}
+
 fn require() -> Result<()> {
     system::require()?;
     tools::require(&[GCC, GIT, STRIP, TAR])
@@ -84,6 +92,7 @@ fn groups_for(release: Release) -> [Group; 3] {
     let interfaces = [
         Test::new(name("the Rust interface"), move || rust::check(release)),
         Test::new(name("the C headers' constants, layouts and prototypes"), move || c::headers(release)),
+        Test::new(name("the packaged shaper.toml"), move || files::packaged_settings(release)),
         Test::new(name("the C programs"), move || c::programs(release)),
     ];
 

@@ -55,6 +55,17 @@ impl Release {
         Ok(Pacer::at(dir.join("pacer")))
     }
 
+    /// The directory with its Debian packages, as its own `cargo xtask dist` makes them.
+    pub(crate) fn packages(self) -> Result<PathBuf> {
+        let (pacer, mut cargo) = (self.pacer()?, self.cargo()?);
+        self.cached("packages", |dir| {
+            // In a shared cache, cargo would take today's crates for the release's.
+            cargo.env("XDG_CACHE_HOME", self.dir()?.join("cache"));
+            cargo.args(["run", "--quiet", "--locked", "--package", "xtask", "--", "dist", "--pacer"]);
+            cargo.arg(pacer.path()).arg("--out").arg(dir).read().map(drop)
+        })
+    }
+
     /// The directory with rustdoc's JSON for each of its libraries.
     pub(crate) fn rustdoc(self) -> Result<PathBuf> {
         let mut cargo = self.cargo()?;

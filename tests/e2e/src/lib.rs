@@ -14,6 +14,7 @@ pub mod net;
 mod parts;
 pub mod paths;
 pub mod provider;
+pub mod reach;
 pub mod services;
 pub mod soak;
 pub mod system;

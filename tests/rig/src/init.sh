@@ -1,16 +1,18 @@
 #!/bin/busybox sh
 # shellcheck shell=dash
-# Process 1 of a test machine. It runs each line from the virtio console, and answers with the output and
-# then the exit status, on a line that starts with "@status".
-/bin/busybox --install -s /bin
-export PATH=/usr/bin:/bin
-mkdir -p /dev /proc /sys /tmp
-mount -t devtmpfs dev /dev
-mount -t proc proc /proc
-mount -t sysfs sys /sys
-mount -t debugfs debug /sys/kernel/debug
-mount -t tmpfs tmp /tmp
-ip link set lo up
+# Process 1 of a test machine, or a service where that has systemd. It runs each line from the virtio console,
+# and answers with the output and then the exit status, on a line that starts with "@status".
+if [ $$ = 1 ]; then
+    /bin/busybox --install -s /bin
+    export PATH=/usr/bin:/bin
+    mkdir -p /dev /proc /sys /tmp
+    mount -t devtmpfs dev /dev
+    mount -t proc proc /proc
+    mount -t sysfs sys /sys
+    mount -t debugfs debug /sys/kernel/debug
+    mount -t tmpfs tmp /tmp
+    ip link set lo up
+fi
 
 until [ -c /dev/hvc0 ] && true 2>/dev/null </dev/hvc0; do sleep 0.1; done
 exec </dev/hvc0 >/dev/hvc0

@@ -9,6 +9,7 @@ pub mod capture;
 pub mod chromium;
 pub mod compare;
 pub mod curl;
+pub mod debian;
 pub mod emulated;
 mod emulator;
 pub mod http;

@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use pacer_build::linux::kernel::Kernel;
@@ -40,11 +42,8 @@ pub struct Machine {
 impl Machine {
     /// Returns once the machine takes commands.
     pub fn boot(scratch: &Scratch, qemu: &Qemu, kernel: &Kernel, spec: &MachineSpec) -> Result<Self> {
-        let (archive, socket) = (scratch.path("root.cpio"), scratch.path("shell.sock"));
+        let archive = scratch.path("root.cpio");
         spec.root.save(&archive)?;
-        let listener = UnixListener::bind(&socket)?;
-        listener.set_nonblocking(true)?;
-
         let mut command = qemu.command();
         command.args("-machine q35 -accel tcg -cpu max -nodefaults -no-reboot -display none".split(' '));
         command.args(["-smp", &spec.cpus.to_string(), "-m", &spec.memory_mib.to_string()]);
@@ -52,15 +51,24 @@ impl Machine {
         // On a busy host the timer check fails at random, and panics the kernel.
         let line = format!("console=ttyS0 loglevel=5 panic=-1 no_timer_check {}", spec.kernel_args);
         command.args(["-serial", "stdio", "-append", &line]).args(&spec.qemu_args);
+        let machine = Self::start(scratch, command, 2 * TIMEOUT)?;
+        std::fs::remove_file(archive)?;
+        Ok(machine)
+    }
+
+    /// Runs QEMU on a system that starts `init.sh`. The boot and each command may take `patience`.
+    pub(crate) fn start(scratch: &Scratch, mut command: Command, patience: Duration) -> Result<Self> {
+        let socket = scratch.path("shell.sock");
+        let listener = UnixListener::bind(&socket)?;
+        listener.set_nonblocking(true)?;
         command.arg("-chardev").arg(format!("socket,id=shell,path={}", socket.display()));
         command.args(["-device", "virtio-serial-pci", "-device", "virtconsole,chardev=shell"]);
 
         let mut process = Process::spawn(scratch, "linux", &mut command)?;
         let (shell, _) = process.wait_for("QEMU to start", |_| Ok(listener.accept().ok()))?;
-        shell.set_read_timeout(Some(2 * TIMEOUT))?;
+        shell.set_read_timeout(Some(patience))?;
         let mut machine = Self { process, shell: BufReader::new(shell) };
         machine.answer().context("Linux did not boot")?;
-        std::fs::remove_file(archive)?;
         Ok(machine)
     }
 

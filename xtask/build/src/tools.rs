@@ -47,6 +47,8 @@ tools! {
     LIBVIRTD = "libvirtd" from "libvirt-daemon";
     MAKE = "make" from "make";
     MEMCACHED = "memcached" from "memcached";
+    MKE2FS = "mke2fs" from "e2fsprogs";
+    MMDEBSTRAP = "mmdebstrap" from "mmdebstrap";
     NFT = "nft" from "nftables";
     NGINX = "nginx" from "nginx";
     NSENTER = "nsenter" from "util-linux";

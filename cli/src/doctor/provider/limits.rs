@@ -1,4 +1,4 @@
-//! What the kernel and its security module let the shaper do.
+//! What the kernel, its security module and libvirt let the shaper do.
 
 use pacer_control::config::{Config, Libvirt};
 use pacer_control::libvirt::uuid;
@@ -36,6 +36,26 @@ pub(super) fn socket_buffers(host: &Host) -> Finding {
             Finding::warning(format!("they are capped at {} KiB, so bursts may be dropped", cap >> 10), fix)
         }
         None => Finding::skipped("this network namespace does not show their limits", fix + " on the host"),
+    }
+}
+
+/// The unit's user needs Debian's group for libvirt's socket, and the one for the directory of QEMU's own files.
+pub(super) fn libvirt_groups(host: &Host) -> Finding {
+    let groups = host.read("etc/group").unwrap_or_default();
+    let members = |group: &str| groups.lines().find_map(|line| line.strip_prefix(group)?.strip_prefix(':'));
+    if members("pacer").is_none() {
+        return Finding::skipped("there is no user pacer", "give the shaper's own user access to libvirt");
+    }
+    let lacks_pacer =
+        |group: &&str| members(group).is_some_and(|list| !list.split([':', ',']).any(|it| it == "pacer"));
+    match ["libvirt", "libvirt-qemu"].into_iter().find(lacks_pacer) {
+        Some(group) => {
+            Finding::failure(format!("pacer is not in the group {group}"), format!("adduser pacer {group}"))
+        }
+        None if members("libvirt").is_none() => {
+            Finding::failure("it is not installed", "install libvirt-daemon-system")
+        }
+        None => Finding::ok("the user pacer is in its groups"),
     }
 }
 

@@ -1,6 +1,6 @@
 //! `pacer doctor --provider`: whether this host can keep a shaper's time, and give the VM its NIC.
 //!
-//! It only reads `/sys`, `/proc` and an AppArmor profile.
+//! It only reads `/sys`, `/proc` and two files in `/etc`.
 
 mod cores;
 mod device;
@@ -58,8 +58,11 @@ fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
     }
     findings.push(("cycle counter", cores::cycle_counter(host)));
     match &config.vm {
-        Some(Vm { libvirt: Some(libvirt), regions: Regions::Files, .. }) => {
-            findings.push(("AppArmor", limits::apparmor(host, config, libvirt)));
+        Some(Vm { libvirt: Some(libvirt), regions, .. }) => {
+            findings.push(("libvirt", limits::libvirt_groups(host)));
+            if *regions == Regions::Files {
+                findings.push(("AppArmor", limits::apparmor(host, config, libvirt)));
+            }
         }
         Some(_) => {}
         None => {

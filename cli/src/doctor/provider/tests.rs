@@ -8,7 +8,7 @@ use crate::doctor::report::Verdict::{self, Failure, Skipped, Warning};
 
 const VM: &str = "[vm]\nimage = '.'\nnetwork = 'vfio:01:10.0'\n[vm.libvirt]\ncores = '2,3'";
 
-/// `PATH TEXT` makes a file, `PATH ->NAME` a link, and a bare `PATH` removes what is there.
+/// `PATH TEXT` makes a file, with `|` between lines, `PATH ->NAME` a link, and a bare `PATH` removes what is there.
 const HEALTHY: &str = "
     CPU/online 0-7
     CPU/isolated 2-3,6
@@ -26,6 +26,7 @@ const HEALTHY: &str = "
     proc/sys/kernel/sched_rt_runtime_us 950000
     proc/sys/net/core/rmem_max 8388608
     proc/sys/net/core/wmem_max 8388608
+    etc/group pacer:x:9:|libvirt-qemu:x:8:libvirt-qemu,pacer|libvirt:x:7:pacer
     VF/vendor 0x8086
     VF/device 0x10ca
     VF/physfn ->0000:01:00.0
@@ -49,7 +50,7 @@ fn findings(config: &str, changes: &str) -> Vec<(&'static str, Finding)> {
         match text.strip_prefix("->") {
             Some(name) => symlink(format!("../{name}"), path).unwrap(),
             None if text.is_empty() => removed.unwrap(),
-            None => fs::write(path, format!("{text}\n")).unwrap(),
+            None => fs::write(path, text.replace('|', "\n") + "\n").unwrap(),
         }
     }
     examine(&Host(root.path().into()), &Config::parse(config, Path::new("shaper.toml")).unwrap())
@@ -71,7 +72,7 @@ fn expect(config: &str, changes: &str, check: &str, verdict: Verdict, words: &st
 #[test]
 fn a_healthy_host_passes_every_check() {
     let findings = findings(VM, "");
-    assert!(findings.len() == 8 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
+    assert!(findings.len() == 9 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
 }
 
 #[test]
@@ -100,6 +101,15 @@ fn each_fault_is_found_by_its_own_check_with_a_fix() {
         ("CPU/cpu2/cpufreq", "frequency", Skipped, "firmware"),
         ("proc/cpuinfo flags : constant_tsc nonstop_tsc_s3", "cycle counter", Failure, "lacks nonstop_tsc"),
         ("proc/cpuinfo flags : nonstop_tsc", "cycle counter", Failure, "lacks constant_tsc"),
+        (
+            "etc/group pacer:x:9:|libvirt-qemu:x:8:|libvirt:x:7:pacer",
+            "libvirt",
+            Failure,
+            "pacer libvirt-qemu",
+        ),
+        ("etc/group pacer:x:9:|libvirt:x:7:pacer-alice", "libvirt", Failure, "adduser pacer libvirt"),
+        ("etc/group pacer:x:9:", "libvirt", Failure, "libvirt-daemon-system"),
+        ("etc/group pacer-alice:x:9:", "libvirt", Skipped, "no user pacer"),
         ("CLOCK hpet", "cycle counter", Failure, "hpet"),
         ("CLOCK", "cycle counter", Skipped, "/sys"),
     ] {

@@ -4,8 +4,8 @@
 
 mod bulk;
 mod doctor;
-mod drops;
 mod indicators;
+mod kernel_limits;
 mod recovery;
 mod shapes;
 mod silence;
@@ -41,6 +41,7 @@ const CHECKS: &[(&str, Check)] = &[
 /// A fast steady class keeps real-time threads busy, so these run one at a time.
 const BULK: &[(&str, Check)] = &[
     ("without offloads, a transfer is intact", bulk::no_offload),
+    ("a shaper that never sleeps gives up its priority in turns", kernel_limits::real_time),
     ("1 GB each way is intact across key renewals", bulk::gigabyte),
 ];
 
@@ -50,7 +51,7 @@ const RECOVERIES: &[(&str, Check)] = &[
     ("a NAT rebinding in mid-transfer loses nothing", recovery::nat_rebinding),
     ("service resumes after the server is killed", recovery::server_killed),
     ("service resumes after the client is killed", recovery::client_killed),
-    ("drops in the queueing discipline are counted", drops::queueing_discipline),
+    ("drops in the queueing discipline are counted", kernel_limits::queueing_discipline),
     ("steps of the wall clock disturb nothing", recovery::clock_steps),
 ];
 

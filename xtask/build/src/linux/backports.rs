@@ -52,7 +52,7 @@ fn apt_get(state: &Path) -> Command {
     command
 }
 
-fn mirror() -> Result<String> {
+pub(super) fn mirror() -> Result<String> {
     // The label tells the main archive from the security one.
     let sources =
         APT_GET.command().args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"]).read()?;

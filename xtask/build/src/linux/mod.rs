@@ -3,6 +3,7 @@
 //! Both come from Debian's archive and stay in the cache. Nothing is installed, so none of this needs root.
 
 mod backports;
+pub mod debian_host;
 pub mod kernel;
 pub mod qemu;
 

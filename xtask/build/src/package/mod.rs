@@ -57,6 +57,9 @@ pub fn command_package(pacer: &Path, out: &Path) -> Result<PathBuf> {
     for page in files_under(&workspace::root().join("docs"))? {
         package.copy(Path::new("docs").join(&page), &format!("{DOC}/{}", page.display()))?;
     }
+    // The comment in `shaper.toml` names these two.
+    package.write(&format!("{DOC}/provider.md"), "The provider's guide is operate/provider.md.\n")?;
+    package.write(&format!("{DOC}/shaping-vm.md"), "Every setting is in reference/shaper-toml.md.\n")?;
     for script in ["postinst", "prerm", "postrm"] {
         package.copy(format!("packaging/debian/{script}"), &format!("DEBIAN/{script}"))?;
         package.make_executable(&format!("DEBIAN/{script}"))?;

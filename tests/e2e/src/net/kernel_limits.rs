@@ -1,4 +1,6 @@
-//! Packets that the server's own kernel drops.
+//! The server against its own kernel's limits.
+
+use std::fs;
 
 use anyhow::{Result, ensure};
 use pacer_build::tools::TC;
@@ -23,4 +25,22 @@ pub(super) fn queueing_discipline(rig: &mut Rig) -> Result<()> {
     tc(&format!("qdisc delete dev {} root", Link::DEVICE))?;
     server.process.wait_for_line("the interface's queue drops packets")?;
     rig.transfer(&client, &origin, 10_000)?.finish()
+}
+
+/// With a margin of a whole epoch, a shaper that has a packet for each epoch never sleeps.
+pub(super) fn real_time(rig: &mut Rig) -> Result<()> {
+    const ORDINARY: &str = "0";
+    const FIFO: &str = "1";
+    rig.set_shaper_settings("epoch = '1ms'\nmargin = '1ms'");
+    let origin = rig.origin()?;
+    let server = rig.serve(origin.local_addr()?, &steady_class("1ms"))?;
+    let stat = format!("/proc/{}/stat", server.count("/shaper/thread")?);
+    // The policy is field 41, and the thread's name has no space.
+    let has_policy = |policy| Ok(fs::read_to_string(&stat)?.split(' ').nth(40) == Some(policy));
+    ensure!(has_policy(FIFO)?, "an idle shaper lacks real-time priority");
+
+    let client = rig.connect("default")?;
+    wait_until("the busy shaper to give up its priority", || has_policy(ORDINARY))?;
+    wait_until("it to take it back", || has_policy(FIFO))?;
+    rig.transfer(&client, &origin, 100_000)?.finish()
 }
