@@ -5,13 +5,12 @@
 
 use core::fmt;
 use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
 use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD, POLICY};
 use crate::ring::{Consumer, Corrupt, Producer};
-use crate::word::{copy_in, join, split};
+use crate::word::{Word, copy_in, join, split};
 use crate::{
     Baseline, Command, Event, Fault, Geometry, Handle, Ledger, NEWEST_VERSION, Nanos, Policy, Report,
     Traffic, VERSION,
@@ -123,7 +122,7 @@ pub struct GuestEnd<M> {
     session: Option<Session>,
 }
 
-impl<M: Deref<Target = [AtomicU64]>> GuestEnd<M> {
+impl<W: Word, M: Deref<Target = [W]>> GuestEnd<M> {
     /// Wraps a region, without touching it.
     pub fn new(region: M) -> Self {
         Self { region, session: None }

@@ -5,7 +5,6 @@
 
 use core::fmt;
 use core::mem::offset_of;
-use core::sync::atomic::AtomicU64;
 
 use crate::mailbox::Mailbox;
 use crate::queue::Queue;
@@ -276,7 +275,7 @@ impl Array {
     }
 
     #[inline]
-    fn item<'a>(&self, region: &'a [AtomicU64], index: u32) -> Option<&'a [AtomicU64]> {
+    fn item<'a, W>(&self, region: &'a [W], index: u32) -> Option<&'a [W]> {
         let index = index as usize;
         if index >= self.count {
             return None;
@@ -324,7 +323,7 @@ impl Layout {
     }
 
     #[inline]
-    pub(crate) fn events<'a>(&self, region: &'a [AtomicU64]) -> Option<Ring<'a, AtomicU64>> {
+    pub(crate) fn events<'a, W>(&self, region: &'a [W]) -> Option<Ring<'a, W>> {
         Some(Ring {
             produced: region.get(at!(Header, shaper.events))?,
             consumed: region.get(at!(Header, guest.events))?,
@@ -333,7 +332,7 @@ impl Layout {
     }
 
     #[inline]
-    pub(crate) fn commands<'a>(&self, region: &'a [AtomicU64]) -> Option<Ring<'a, AtomicU64>> {
+    pub(crate) fn commands<'a, W>(&self, region: &'a [W]) -> Option<Ring<'a, W>> {
         Some(Ring {
             produced: region.get(at!(Header, guest.commands))?,
             consumed: region.get(at!(Header, shaper.commands))?,
@@ -342,69 +341,49 @@ impl Layout {
     }
 
     #[inline]
-    pub(crate) fn lane_word<'a>(
-        &self,
-        region: &'a [AtomicU64],
-        lane: u32,
-        at: usize,
-    ) -> Option<&'a AtomicU64> {
+    pub(crate) fn lane_word<'a, W>(&self, region: &'a [W], lane: u32, at: usize) -> Option<&'a W> {
         self.lanes.item(region, lane)?.get(at)
     }
 
     #[inline]
-    pub(crate) fn queued<'a>(&self, region: &'a [AtomicU64], lane: u32) -> Option<Queue<'a, AtomicU64>> {
+    pub(crate) fn queued<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
         self.queue(region, lane, at!(Lane, queued), &self.queues)
     }
 
     #[inline]
-    pub(crate) fn receipts<'a>(&self, region: &'a [AtomicU64], lane: u32) -> Option<Queue<'a, AtomicU64>> {
+    pub(crate) fn receipts<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
         self.queue(region, lane, at!(Lane, taken), &self.receipts)
     }
 
-    pub(crate) fn repairs<'a>(&self, region: &'a [AtomicU64], lane: u32) -> Option<Queue<'a, AtomicU64>> {
+    pub(crate) fn repairs<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
         self.queue(region, lane, at!(Lane, repairs), &self.repairs)
     }
 
     #[inline]
-    fn queue<'a>(
-        &self,
-        region: &'a [AtomicU64],
-        lane: u32,
-        head: usize,
-        entries: &Array,
-    ) -> Option<Queue<'a, AtomicU64>> {
+    fn queue<'a, W>(&self, region: &'a [W], lane: u32, head: usize, entries: &Array) -> Option<Queue<'a, W>> {
         Some(Queue { head: self.lane_word(region, lane, head)?, entries: entries.item(region, lane)? })
     }
 
     /// A tunnel's mailbox, and the word in which the shaper says what it sent.
     #[inline]
-    pub(crate) fn mailbox<'a>(
-        &self,
-        region: &'a [AtomicU64],
-        tunnel: u32,
-    ) -> Option<(Mailbox<'a, AtomicU64>, &'a AtomicU64)> {
+    pub(crate) fn mailbox<'a, W>(&self, region: &'a [W], tunnel: u32) -> Option<(Mailbox<'a, W>, &'a W)> {
         let words = self.memos.item(region, tunnel)?;
         let text = words.get(at!(Memo, text)..at!(Memo, more))?;
         Some((Mailbox { edition: words.get(at!(Memo, edition))?, text }, words.get(at!(Memo, sent))?))
     }
 
-    pub(crate) fn tunnel_more<'a>(&self, region: &'a [AtomicU64], tunnel: u32) -> Option<&'a AtomicU64> {
+    pub(crate) fn tunnel_more<'a, W>(&self, region: &'a [W], tunnel: u32) -> Option<&'a W> {
         self.memos.item(region, tunnel)?.get(at!(Memo, more))
     }
 
     /// A lane's standby cell in this buffer. It has the sequence lock of a mailbox.
-    pub(crate) fn standby<'a>(
-        &self,
-        region: &'a [AtomicU64],
-        lane: u32,
-        cell: u32,
-    ) -> Option<Mailbox<'a, AtomicU64>> {
+    pub(crate) fn standby<'a, W>(&self, region: &'a [W], lane: u32, cell: u32) -> Option<Mailbox<'a, W>> {
         let edition = self.lane_word(region, lane, at!(Lane, standby))?;
         Some(Mailbox { edition, text: self.cell(region, cell.into())? })
     }
 
     #[inline]
-    pub(crate) fn cell<'a>(&self, region: &'a [AtomicU64], cell: u64) -> Option<&'a [AtomicU64]> {
+    pub(crate) fn cell<'a, W>(&self, region: &'a [W], cell: u64) -> Option<&'a [W]> {
         self.cells.item(region, u32::try_from(cell).ok()?)
     }
 }

@@ -3,12 +3,11 @@
 use core::cmp::Ordering;
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU64, fence};
 
 use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
 use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD, POLICY, take};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
-use crate::word::{copy_out, join, split};
+use crate::word::{Word, copy_out, join, split};
 use crate::{
     Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION, Nanos, OLDEST_VERSION,
     Policy, Report, Traffic, VERSION,
@@ -63,7 +62,7 @@ pub struct ShaperEnd<M> {
     commands: Consumer,
 }
 
-impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
+impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
     /// Takes over a region, whatever it holds, to serve version 1. `generation` is random.
     pub fn format(region: M, geometry: Geometry, generation: u64) -> Result<Self, GeometryError> {
         Self::format_up_to(VERSION, region, geometry, generation)
@@ -99,7 +98,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
             commands: Consumer::default(),
         };
         end.store(at!(Header, identity.generation), &[0]);
-        fence(Release);
+        W::fence(Release);
         end.set_baseline(Baseline::default());
         end.beat(Traffic::default(), &Ledger::default());
         Ok(end)
@@ -137,7 +136,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
         self.store(at!(Header, traffic), &traffic.encode());
         self.store(at!(Header, ledger), &ledger.encode());
         self.store_status();
-        fence(Release);
+        W::fence(Release);
         self.store(at!(Header, identity.generation), &[self.generation]);
     }
 
@@ -296,7 +295,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// The words that [`take`](Self::take) reads besides the cell, and those that it writes, for a caller that
     /// prefetches.
     #[inline]
-    pub fn words_ahead(&self, lane: u32, position: u32) -> Option<[[&AtomicU64; 2]; 2]> {
+    pub fn words_ahead(&self, lane: u32, position: u32) -> Option<[[&W; 2]; 2]> {
         let (queue, receipts) =
             (self.layout.queued(&self.region, lane)?, self.layout.receipts(&self.region, lane)?);
         Some([[queue.head, queue.entry(position)?], [receipts.head, receipts.entry(position)?]])
@@ -305,7 +304,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     /// The cell that [`take`](Self::take) would copy, for prefetching. `take` loads and checks the queue's words
     /// again, so a wrong answer here only wastes the prefetch.
     #[inline]
-    pub fn cell_ahead(&self, lane: Handle, position: u32) -> Option<&[AtomicU64]> {
+    pub fn cell_ahead(&self, lane: Handle, position: u32) -> Option<&[W]> {
         let cell = self.layout.queued(&self.region, lane.index)?.get(lane.serial, position).ok()??;
         self.layout.cell(&self.region, cell)
     }
@@ -424,7 +423,7 @@ impl<M: Deref<Target = [AtomicU64]>> ShaperEnd<M> {
     fn store_status(&self) {
         let fault = self.fault.map_or(0, |fault| fault as u64);
         self.store(at!(Header, status.incarnation), &[self.incarnation.into(), fault]);
-        fence(Release);
+        W::fence(Release);
         self.store(at!(Header, status.session), &[self.session]);
     }
 

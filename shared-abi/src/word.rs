@@ -2,7 +2,8 @@
 
 use core::sync::atomic::{self, AtomicU64, Ordering};
 
-/// A shared 64-bit word. The trait exists so that loom can check the very code that ships.
+/// A shared 64-bit word. The trait exists so that the kernel can use its own atomics, and loom can check the very code
+/// that ships.
 pub trait Word {
     /// Reads the word.
     fn load(&self, order: Ordering) -> u64;

@@ -1,8 +1,8 @@
 //! What an application does with flows. No call blocks, and each leaves work for the next poll.
 
 use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
 
+use pacer_abi::word::Word;
 use pacer_abi::{Name, Nanos, Schedule};
 
 use crate::clients::NO_CLIENT;
@@ -10,7 +10,7 @@ use crate::flow::{ExchangeState, Flow};
 use crate::tunnel::Mode;
 use crate::{ALL, DialId, Error, FlowId, Guest, Instant, Readiness, Reason, Step, Storage, TunnelInfo};
 
-impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
+impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     /// Opens a flow in a dial's tunnel. It can be written at once, and waits for the tunnel if that is not up.
     pub fn connect(&mut self, dial: DialId, now: Nanos) -> Result<FlowId, Error> {
         self.cx.clock.advance(Instant(now));

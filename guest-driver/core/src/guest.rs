@@ -2,8 +2,8 @@
 
 use core::net::SocketAddr;
 use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
 
+use pacer_abi::word::Word;
 use pacer_abi::{
     Baseline, Class, DialError, Ending, Geometry, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos,
     Policy, Received, Refusals, SECONDS, Traffic, Trouble,
@@ -49,7 +49,7 @@ pub struct Guest<M, S: Storage> {
     next_sweep: Instant,
 }
 
-impl<M: Deref<Target = [AtomicU64]>, S: Storage> Guest<M, S> {
+impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     /// Makes a guest, which attaches when it is polled. `None` means that the storage ran out.
     // All that can fail comes first, and the large parts are built in place. Otherwise the kernel's small stack would hold
     // several copies of them.

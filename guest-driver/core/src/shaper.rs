@@ -1,8 +1,8 @@
 //! The guest's session with its shaper: attaching, liveness in both directions, and sending commands.
 
 use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
 
+use pacer_abi::word::Word;
 use pacer_abi::{Attachment, Command, Geometry, GuestEnd, Policy, Trouble};
 
 use crate::clock::RETRY_INTERVAL;
@@ -14,9 +14,13 @@ use crate::{Clock, Instant, Outcome, Skip};
 const MAX_MISSED_HEARTBEATS: u32 = 12;
 
 /// The shared memory of one region.
-pub(crate) trait Region: Deref<Target = [AtomicU64]> {}
+pub(crate) trait Region: Deref<Target = [Self::Word]> {
+    type Word: Word;
+}
 
-impl<M: Deref<Target = [AtomicU64]>> Region for M {}
+impl<W: Word, M: Deref<Target = [W]>> Region for M {
+    type Word = W;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Session {
