@@ -84,6 +84,7 @@ impl Pool {
         }
         for tenant in tenants {
             let file = pool.make(&tenant_path(directory, &tenant.name))?;
+            mark(&file)?;
             pool.regions.push(Region::new(file, Owner::Tenant(tenant.name.clone())));
         }
         Ok(pool)
@@ -133,6 +134,7 @@ impl Pool {
             .or_else(|| self.regions.iter().position(|region| self.is_spare(region)))
             .context("the VM has no spare region; restart `pacer shaper run`, with more `spare_regions`")?;
         self.wipe(number)?;
+        mark(&self.regions[number].file)?;
         fs::rename(spare_path(&self.directory, number), tenant_path(&self.directory, name))?;
         self.regions[number].owner = owner;
         Ok(number)
@@ -228,6 +230,11 @@ impl Drop for Pool {
     }
 }
 
+/// Lets a guest that boots before the VM has formatted its region tell that from other shared memory.
+fn mark(region: &File) -> io::Result<()> {
+    region.write_all_at(&pacer_abi::layout::MAGIC.to_le_bytes(), 0)
+}
+
 pub(super) fn tenant_path(directory: &Path, name: &str) -> PathBuf {
     directory.join(format!("{name}.region"))
 }
@@ -239,4 +246,24 @@ fn spare_path(directory: &Path, number: usize) -> PathBuf {
 /// The path by which another process opens one of this one's files.
 pub(super) fn proc_path(file: &File) -> io::Result<PathBuf> {
     Ok(fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn a_tenants_region_is_marked_before_the_vm_boots() -> Result<()> {
+        let dir = tempfile::tempdir()?;
+        let text = "[vm]\nimage = 'i'\nnetwork = 'none'\nregion_size = '4M'\n[tenant.first]\naddress = '192.0.2.7/24'";
+        let config = Config::parse(text, &dir.path().join("shaper.toml"))?;
+        let mut pool = Pool::new(config.vm.as_ref().context("a VM")?, dir.path(), &config.tenants)?;
+        pool.prepare()?;
+        pool.assign("later")?;
+        for name in ["first", "later"] {
+            assert!(fs::read(tenant_path(dir.path(), name))?.starts_with(b"PACERSHM"), "{name}");
+        }
+        Ok(())
+    }
 }
