@@ -46,7 +46,7 @@ pub(crate) struct Args {
     /// Send through a provider's shaper, at the socket of a tenant that has `outward = true`
     #[arg(long, value_name = "SOCKET", conflicts_with = "config")]
     pub shaper: Option<PathBuf>,
-    /// Send through the kernel driver's device, such as /dev/pacer0
+    /// Send through a guest VM's device: /dev/pacer0, or a PCI address such as 0000:01:00.0
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["config", "shaper"])]
     pub device: Option<PathBuf>,
     /// The socket for `pacer status` [default: one in a private directory]

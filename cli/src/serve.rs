@@ -27,9 +27,9 @@ pub(crate) struct Args {
     /// In place of --listen, this tenant's socket at a provider's shaper
     #[arg(long, value_name = "SOCKET", conflicts_with = "listen")]
     shaper: Option<PathBuf>,
-    /// In place of --listen, the kernel driver's device, such as /dev/pacer0
+    /// In place of --listen, a guest VM's device: /dev/pacer0, or a PCI address such as 0000:01:00.0
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["listen", "shaper"])]
-    device: Option<PathBuf>,
+    pub device: Option<PathBuf>,
     /// The TCP server to relay each flow to
     #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
     pub to: Option<Address>,

@@ -9,6 +9,7 @@
  *   ./indicate /dev/pacer0 < key.bin	# 32 raw bytes
  */
 #include <err.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -23,6 +24,17 @@
 #define CELL 1160UL		/* the bytes of a stream in one cell */
 #define SMALL 10
 #define LARGE 100
+
+/* An ioctl that also works on a driver of version 0.1.0. */
+static int call(int fd, unsigned long number, unsigned long argument)
+{
+	int result = ioctl(fd, number, argument);
+
+	if (result < 0 && errno == ENOTTY)
+		result = ioctl(fd, _IOC(_IOC_DIR(number), PACER_MAGIC, _IOC_NR(number),
+					_IOC_SIZE(number)), argument);
+	return result;
+}
 
 static void configure(int device)
 {
@@ -53,7 +65,7 @@ static void configure(int device)
 
 	if (fread(&key, sizeof(key), 1, stdin) != 1)
 		errx(1, "give a key of 32 bytes on standard input");
-	if (ioctl(device, PACER_CONFIGURE, &configuration) < 0)
+	if (call(device, PACER_IOC_CONFIGURE, (uintptr_t)&configuration) < 0)
 		err(1, "configure");
 }
 
@@ -70,7 +82,7 @@ static int answer(int flow)
 	len = strtoul(request, NULL, 10);
 	if (len > sizeof(bytes))
 		return -1;
-	if (len > SMALL * CELL && ioctl(flow, PACER_INDICATE, &large) < 0)
+	if (len > SMALL * CELL && call(flow, PACER_IOC_INDICATE, (uintptr_t)&large) < 0)
 		return -1;
 	memset(bytes, '.', len);
 	return write(flow, bytes, len) == (ssize_t)len ? 0 : -1;
@@ -85,18 +97,18 @@ int main(int argc, char **argv)
 	device = open(argv[1], O_RDWR | O_CLOEXEC);
 	if (device < 0)
 		err(1, "%s", argv[1]);
-	if (ioctl(device, PACER_LISTEN) < 0)
+	if (call(device, PACER_IOC_LISTEN, 0) < 0)
 		err(1, "listen");
 	configure(device);
 
 	for (;;) {
-		int flow = ioctl(device, PACER_ACCEPT, O_CLOEXEC);
+		int flow = call(device, PACER_IOC_ACCEPT, O_CLOEXEC);
 
 		if (flow < 0)
 			err(1, "accept");
 		/* A plain close would pass a failure off as an empty answer. */
 		if (answer(flow) < 0)
-			ioctl(flow, PACER_ABORT);
+			call(flow, PACER_IOC_ABORT, 0);
 		close(flow);
 	}
 }

@@ -79,6 +79,9 @@ struct pacer_configuration {
 	__u64 key_count;
 };
 
+#define PACER_CONGESTION_BBR 0
+#define PACER_CONGESTION_CUBIC 1
+
 /* A share of 0 is dynamic: a client may take until it holds as much as is left free. */
 struct pacer_policy {
 	__u64 per_response;
@@ -88,7 +91,7 @@ struct pacer_policy {
 	__u64 lanes;
 	__u64 tunnels;
 	__u64 memory;
-	__u64 congestion;	/* 0 for BBR, 1 for CUBIC */
+	__u64 congestion;	/* PACER_CONGESTION_* */
 };
 
 struct pacer_dial {
@@ -104,11 +107,56 @@ struct pacer_tunnel {
 	__u64 key;		/* inward: its index in the last array of keys, or 0xffffffff */
 };
 
-/* The codes of each kind are listed in docs/internals/driver.md. */
-#define PACER_FAILURE_RESET 1
-#define PACER_FAILURE_TUNNEL_ENDED 2
-#define PACER_FAILURE_DETACHED 3
-#define PACER_FAILURE_UNREACHABLE 4
+#define PACER_FAILURE_RESET 1	/* code: PACER_RESET_* */
+#define PACER_FAILURE_TUNNEL_ENDED 2	/* code: PACER_ENDED_* */
+#define PACER_FAILURE_DETACHED 3	/* code: PACER_DETACHED_* */
+#define PACER_FAILURE_UNREACHABLE 4	/* code: PACER_UNREACHABLE_* */
+
+/* Why a flow was reset. */
+#define PACER_RESET_ABORTED 1
+#define PACER_RESET_OVERRUN 2
+#define PACER_RESET_GAP 3	/* some bytes did not reach the other end */
+#define PACER_RESET_NO_MEMORY 4
+#define PACER_RESET_PROTOCOL 5
+#define PACER_RESET_UNANSWERED 6
+#define PACER_RESET_UNKNOWN 7	/* the other end has no room for it, or has restarted */
+#define PACER_RESET_UNCALLED 8	/* no exchange of its anchored class came in time */
+#define PACER_RESET_UNSENT 9	/* its request waited too long, or kept missing its slots */
+
+/* Why a tunnel ended. */
+#define PACER_ENDED_CLOSED 1	/* at this end */
+#define PACER_ENDED_PEER_CLOSED 2
+#define PACER_ENDED_SILENCE 3
+#define PACER_ENDED_STALLED 4	/* notes arrive but cells do not */
+#define PACER_ENDED_REVOKED 5
+#define PACER_ENDED_EXHAUSTED 6	/* out of packet or exchange numbers */
+
+/* Why the guest lost its shaper. */
+#define PACER_DETACHED_NO_SHAPER 1
+#define PACER_DETACHED_VERSION 2	/* detail: newest << 32 | oldest version served */
+#define PACER_DETACHED_RESTARTED 3
+#define PACER_DETACHED_CORRUPT 4
+#define PACER_DETACHED_NO_MEMORY 5
+#define PACER_DETACHED_CUT_OFF 6	/* detail: PACER_FAULT_* */
+
+/* Why the shaper cut the guest off. */
+#define PACER_FAULT_VERSION 1
+#define PACER_FAULT_INDEX 2
+#define PACER_FAULT_COMMAND 3
+#define PACER_FAULT_CELL 4
+#define PACER_FAULT_OVERFLOW 5	/* the guest stopped reading its events */
+
+/* Why an outward tunnel is not up. */
+#define PACER_UNREACHABLE_SILENCE 1
+#define PACER_UNREACHABLE_UNKNOWN_CLASS 2
+#define PACER_UNREACHABLE_FULL 3
+#define PACER_UNREACHABLE_CELL_SIZE 4
+#define PACER_UNREACHABLE_FORBIDDEN 5
+
+/* Why the shaper left out a class or a key. */
+#define PACER_REJECTED_SPACING 1
+#define PACER_REJECTED_TOO_MANY_CLASSES 2
+#define PACER_REJECTED_TOO_MANY_KEYS 3
 
 struct pacer_failure {
 	__u64 kind;		/* 0 if it has not failed */
@@ -126,6 +174,11 @@ struct pacer_failure {
 #define PACER_LEAK_EXTENSION 7
 #define PACER_LEAK_INTERVAL 8
 #define PACER_LEAK_MISPREDICTION 9
+
+struct pacer_ledger_entry {
+	__u64 count;
+	__u64 bits;
+};
 
 struct pacer_counters {
 	/* Public. */
@@ -157,10 +210,7 @@ struct pacer_counters {
 			__u64 absence_bits;
 		};
 	};
-	struct {
-		__u64 count;
-		__u64 bits;
-	} ledger[16];
+	struct pacer_ledger_entry ledger[16];
 };
 
 #define PACER_LIMIT_TUNNELS 0
@@ -173,23 +223,25 @@ struct pacer_counters {
 #define PACER_LIMIT_CLIENT_MEMORY 7
 #define PACER_LIMIT_WAIT 8
 
+struct pacer_refusal {
+	__u64 count;
+	__u64 key;		/* of the last one, as in struct pacer_tunnel */
+	struct pacer_address peer;
+};
+
 struct pacer_refusals {
-	struct {
-		__u64 count;
-		__u64 key;	/* of the last one, as in struct pacer_tunnel */
-		struct pacer_address peer;
-	} limit[16];
+	struct pacer_refusal limit[16];
 };
 
 #define PACER_NOTICE_ATTACHED 1
-#define PACER_NOTICE_DETACHED 2		/* code, and a detail in first */
+#define PACER_NOTICE_DETACHED 2		/* code: PACER_DETACHED_*; first: its detail */
 #define PACER_NOTICE_TUNNEL_UP 3	/* tunnel */
-#define PACER_NOTICE_TUNNEL_DOWN 4	/* code, tunnel.peer */
-#define PACER_NOTICE_DIAL_FAILED 5	/* code */
+#define PACER_NOTICE_TUNNEL_DOWN 4	/* code: PACER_ENDED_*; tunnel.peer */
+#define PACER_NOTICE_DIAL_FAILED 5	/* code: PACER_UNREACHABLE_* */
 #define PACER_NOTICE_TOO_LARGE 6	/* class_name; first: bytes written, second: capacity */
 #define PACER_NOTICE_LATE 7		/* class_name; first: how late */
 #define PACER_NOTICE_LATE_INDICATOR 8	/* class_name */
-#define PACER_NOTICE_REJECTED 9		/* code */
+#define PACER_NOTICE_REJECTED 9		/* code: PACER_REJECTED_* */
 
 struct pacer_notice {
 	__u64 kind;
@@ -222,14 +274,41 @@ struct pacer_records {
 	__u64 count;
 };
 
+#define PACER_IOC_TYPE 0xb9
+
+#define PACER_IOC_INFO _IOR(PACER_IOC_TYPE, 1, struct pacer_info)
+#define PACER_IOC_CONFIGURE _IOW(PACER_IOC_TYPE, 2, struct pacer_configuration)
+#define PACER_IOC_LISTEN _IO(PACER_IOC_TYPE, 3)
+#define PACER_IOC_ACCEPT _IO(PACER_IOC_TYPE, 4)	/* takes O_NONBLOCK | O_CLOEXEC */
+#define PACER_IOC_DIAL _IOW(PACER_IOC_TYPE, 5, struct pacer_dial)
+#define PACER_IOC_CONNECT _IO(PACER_IOC_TYPE, 6)	/* takes O_NONBLOCK | O_CLOEXEC */
+#define PACER_IOC_SHUTDOWN _IO(PACER_IOC_TYPE, 7)
+#define PACER_IOC_ABORT _IO(PACER_IOC_TYPE, 8)
+#define PACER_IOC_DRAIN _IO(PACER_IOC_TYPE, 9)
+#define PACER_IOC_INDICATE _IOW(PACER_IOC_TYPE, 10, struct pacer_name)
+#define PACER_IOC_TUNNEL _IOR(PACER_IOC_TYPE, 11, struct pacer_tunnel)
+#define PACER_IOC_FAILURE _IOR(PACER_IOC_TYPE, 12, struct pacer_failure)
+#define PACER_IOC_COUNTERS _IOR(PACER_IOC_TYPE, 13, struct pacer_counters)
+#define PACER_IOC_NOTICE _IOR(PACER_IOC_TYPE, 14, struct pacer_notice)
+#define PACER_IOC_TRACE _IOW(PACER_IOC_TYPE, 15, __u64)
+#define PACER_IOC_READ_TRACE _IOW(PACER_IOC_TYPE, 16, struct pacer_records)
+#define PACER_IOC_LEASE_GRID _IOW(PACER_IOC_TYPE, 17, __u64)
+#define PACER_IOC_POLICY _IOW(PACER_IOC_TYPE, 18, struct pacer_policy)
+#define PACER_IOC_REFUSALS _IOR(PACER_IOC_TYPE, 19, struct pacer_refusals)
+
+/*
+ * The numbers of version 0.1.0, whose type byte CXL uses too. They differ from
+ * those above only in that byte, and the driver answers both. A driver of
+ * version 0.1.0 answers only these.
+ */
 #define PACER_MAGIC 0xce
 
 #define PACER_INFO _IOR(PACER_MAGIC, 1, struct pacer_info)
 #define PACER_CONFIGURE _IOW(PACER_MAGIC, 2, struct pacer_configuration)
 #define PACER_LISTEN _IO(PACER_MAGIC, 3)
-#define PACER_ACCEPT _IO(PACER_MAGIC, 4)	/* takes O_NONBLOCK | O_CLOEXEC */
+#define PACER_ACCEPT _IO(PACER_MAGIC, 4)
 #define PACER_DIAL _IOW(PACER_MAGIC, 5, struct pacer_dial)
-#define PACER_CONNECT _IO(PACER_MAGIC, 6)	/* takes O_NONBLOCK | O_CLOEXEC */
+#define PACER_CONNECT _IO(PACER_MAGIC, 6)
 #define PACER_SHUTDOWN _IO(PACER_MAGIC, 7)
 #define PACER_ABORT _IO(PACER_MAGIC, 8)
 #define PACER_DRAIN _IO(PACER_MAGIC, 9)
@@ -240,8 +319,5 @@ struct pacer_records {
 #define PACER_NOTICE _IOR(PACER_MAGIC, 14, struct pacer_notice)
 #define PACER_TRACE _IOW(PACER_MAGIC, 15, __u64)
 #define PACER_READ_TRACE _IOW(PACER_MAGIC, 16, struct pacer_records)
-#define PACER_LEASE_GRID _IOW(PACER_MAGIC, 17, __u64)
-#define PACER_POLICY _IOW(PACER_MAGIC, 18, struct pacer_policy)
-#define PACER_REFUSALS _IOR(PACER_MAGIC, 19, struct pacer_refusals)
 
 #endif

@@ -3,7 +3,6 @@
 //! An open file of the device: its role, and how it reads, writes, polls and closes.
 
 use kernel::{
-    bindings::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI, POLLRDHUP, POLLRDNORM, POLLWRNORM},
     fs::File,
     iov::{IovIterDest, IovIterSource},
     new_mutex,
@@ -12,7 +11,11 @@ use kernel::{
 };
 use pacer_core::{DialId, FlowId, Readiness};
 
-use crate::{device::Device, errno::errno, glue};
+use crate::{
+    abstractions::{file::events::*, miscdevice::StreamFile, task},
+    device::{now, Device},
+    errno::errno,
+};
 
 /// The size of the bounce buffer between user memory and the core.
 const BOUNCE_BYTES: usize = 32 << 10;
@@ -39,11 +42,6 @@ pub(crate) struct Descriptor {
 }
 
 impl Descriptor {
-    pub(crate) fn new(device: Arc<Device>) -> Result<Pin<KBox<Self>>> {
-        let descriptor = pin_init!(Self { device, role: SetOnce::new(), reader <- new_mutex!(()) });
-        KBox::pin_init(descriptor, GFP_KERNEL)
-    }
-
     pub(crate) fn role(&self) -> Option<Role> {
         self.role.as_ref().copied()
     }
@@ -54,9 +52,20 @@ impl Descriptor {
             _ => Err(ENOTCONN),
         }
     }
+}
+
+impl StreamFile for Descriptor {
+    type Owner = crate::LocalModule;
+    type Data = Arc<Device>;
+
+    fn open(device: &Arc<Device>) -> Result<Pin<KBox<Self>>> {
+        let device = device.clone();
+        let descriptor = pin_init!(Self { device, role: SetOnce::new(), reader <- new_mutex!(()) });
+        KBox::pin_init(descriptor, GFP_KERNEL)
+    }
 
     /// Bytes leave the flow only once they are in user memory, so a fault loses none.
-    pub(crate) fn read(&self, to: &mut IovIterDest<'_>, block: bool) -> Result<usize> {
+    fn read(&self, to: &mut IovIterDest<'_>, block: bool) -> Result<usize> {
         let flow = self.flow()?;
         let mut bounce = KVVec::from_elem(0, to.len().min(BOUNCE_BYTES), GFP_KERNEL)?;
         loop {
@@ -87,7 +96,7 @@ impl Descriptor {
     }
 
     /// Blocks, as a socket does, until all is written or something goes wrong.
-    pub(crate) fn write(&self, from: &mut IovIterSource<'_>, block: bool) -> Result<usize> {
+    fn write(&self, from: &mut IovIterSource<'_>, block: bool) -> Result<usize> {
         let flow = self.flow()?;
         let mut bounce = KVVec::from_elem(0, from.len().min(BOUNCE_BYTES), GFP_KERNEL)?;
         let (mut pending, mut written) = (0..0, 0);
@@ -103,7 +112,7 @@ impl Descriptor {
             }
             let bytes = &bounce[pending.clone()];
             match self.device.wait(Some(flow), block, |state| {
-                state.guest.write(flow, bytes, glue::now()).map_err(errno)
+                state.guest.write(flow, bytes, now()).map_err(errno)
             }) {
                 Ok(len) => (pending.start, written) = (pending.start + len, written + len),
                 Err(error) => break Err(error),
@@ -116,7 +125,7 @@ impl Descriptor {
         }
     }
 
-    pub(crate) fn poll(&self, file: &File, table: &PollTable<'_>) -> u32 {
+    fn poll(&self, file: &File, table: &PollTable<'_>) -> u32 {
         table.register_wait(file, self.device.queue(self.flow().ok()));
         let mask = self.device.inspect(|state| {
             let notices = bits(!state.notices.is_empty(), POLLPRI);
@@ -134,10 +143,15 @@ impl Descriptor {
         mask.unwrap_or(READABLE | WRITABLE | POLLPRI | POLLERR | POLLHUP)
     }
 
-    /// `killed` says that a signal is ending the process. Its stream is then cut short, and the
-    /// peer must not take that for the end.
-    pub(crate) fn release(&self, killed: bool) {
+    fn ioctl(&self, file: &File, command: u32, argument: usize) -> Result<isize> {
+        self.dispatch(file, command, argument)
+    }
+
+    /// If a signal is ending the process, its stream is cut short, and the peer must not take that
+    /// for the end.
+    fn release(&self) {
         let Some(role) = self.role() else { return };
+        let killed = task::is_killed(current!());
         // An unbound device has nothing left to release.
         let _ = self.device.call(|state| {
             match role {
@@ -171,7 +185,7 @@ fn flow_mask(readiness: Readiness) -> u32 {
         | bits(readiness.failed, POLLERR | POLLHUP)
 }
 
-#[kernel::macros::kunit_tests(pacer_descriptor)]
+#[kunit_tests(pacer_descriptor)]
 mod tests {
     use pacer_core::{Error as Failure, Reason};
 

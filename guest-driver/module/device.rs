@@ -2,7 +2,7 @@
 
 //! One region and its guest core, shared by the polling thread and all descriptors.
 
-use core::{ops::Deref, sync::atomic::AtomicU64};
+use core::ops::Deref;
 
 use kernel::{
     new_mutex,
@@ -11,13 +11,15 @@ use kernel::{
         poll::{PollCondVar, PollCondVarBox},
         Arc, Mutex,
     },
+    time::{hrtimer::HrTimerExpires, Delta, Instant, Monotonic},
 };
 use pacer_abi::{Nanos, MICROS, MILLIS};
 use pacer_core::{FlowId, Limits, Notice, Storage};
 
 use crate::{
-    glue::{self, Region},
+    abstractions::kthread::Poll,
     module_parameters as parameters,
+    region::{Region, Word},
 };
 
 /// Flows share this many wait queues, so that none needs a queue of its own.
@@ -31,6 +33,11 @@ const DORMANT_POLL: Nanos = 50 * MILLIS;
 const MIN_SLEEP: Nanos = 20 * MICROS;
 
 pub(crate) type Guest = pacer_core::Guest<Region, Kvmalloc>;
+
+/// The monotonic clock.
+pub(crate) fn now() -> Nanos {
+    HrTimerExpires::as_nanos(&Instant::<Monotonic>::now()).cast_unsigned()
+}
 
 /// The core's storage. It is only used under the device's mutex, so it may sleep.
 pub(crate) struct Kvmalloc;
@@ -50,7 +57,7 @@ impl Storage for Kvmalloc {
 
 /// Keeps the guest, which is large, out of its caller's stack frame.
 #[inline(never)]
-fn new_guest<M: Deref<Target = [AtomicU64]>>(
+fn new_guest<M: Deref<Target = [Word]>>(
     region: M,
     limits: Limits,
 ) -> Result<KBox<pacer_core::Guest<M, Kvmalloc>>> {
@@ -152,23 +159,6 @@ impl Device {
         }
     }
 
-    /// One iteration of the polling thread. Returns how long it may sleep.
-    ///
-    /// ivshmem has no interrupt here, by design: the shaper must not be able to tell, or care,
-    /// whether its guest is awake.
-    pub(crate) fn poll(&self) -> Nanos {
-        let sleep = self.inspect(|state| {
-            state.polls += 1;
-            let due = self.run(state).saturating_sub(glue::now());
-            due.min(match (state.guest.is_dormant(), state.guest.is_idle()) {
-                (true, _) => DORMANT_POLL,
-                (_, true) => Nanos::from(parameters::idle_poll_us.value()) * MICROS,
-                _ => Nanos::from(parameters::poll_us.value()) * MICROS,
-            })
-        });
-        sleep.unwrap_or(DORMANT_POLL).max(MIN_SLEEP)
-    }
-
     /// Frees the core and unmaps the region. Every call on a descriptor then fails with `ENODEV`.
     pub(crate) fn unbind(&self) {
         *self.state.lock() = None;
@@ -178,7 +168,7 @@ impl Device {
     /// Polls the core and wakes the waiters whose state has changed. Returns when it is next due.
     fn run(&self, state: &mut State) -> Nanos {
         let guest = &mut state.guest;
-        let due = guest.poll(glue::now());
+        let due = guest.poll(now());
         // Only when the count has doubled, so that a bug in every poll cannot flood the log.
         let broken = guest.broken_invariants();
         if broken > state.warned_at.saturating_mul(2) {
@@ -210,11 +200,35 @@ impl Device {
     }
 }
 
-#[kernel::macros::kunit_tests(pacer_storage)]
+impl Poll for Device {
+    /// ivshmem has no interrupt here, by design: the shaper must not be able to tell, or care,
+    /// whether its guest is awake.
+    fn poll(&self) -> Delta {
+        let sleep = self.inspect(|state| {
+            state.polls += 1;
+            let due = self.run(state).saturating_sub(now());
+            due.min(match (state.guest.is_dormant(), state.guest.is_idle()) {
+                (true, _) => DORMANT_POLL,
+                (_, true) => Nanos::from(parameters::idle_poll_us.value()) * MICROS,
+                _ => Nanos::from(parameters::poll_us.value()) * MICROS,
+            })
+        });
+        Delta::from_nanos(sleep.unwrap_or(DORMANT_POLL).max(MIN_SLEEP).cast_signed())
+    }
+}
+
+#[kunit_tests(pacer_device)]
 mod tests {
     use pacer_abi::{Command, Geometry, Key, ShaperEnd};
 
     use super::*;
+
+    #[test]
+    fn the_clock_counts_nanoseconds() {
+        let before = now();
+        kernel::time::delay::fsleep(Delta::from_millis(1));
+        assert!(now() - before >= MILLIS);
+    }
 
     #[test]
     fn tables_are_filled_and_absurd_ones_refused() {
@@ -230,13 +244,13 @@ mod tests {
     #[test]
     fn the_core_attaches_and_installs_a_key_from_kernel_memory() -> Result {
         let geometry = Geometry::fitting(1 << 17, 1184).ok_or(EINVAL)?;
-        let region = Kvmalloc.table::<AtomicU64>(1 << 17).ok_or(ENOMEM)?;
+        let region = Kvmalloc.table::<Word>(1 << 17).ok_or(ENOMEM)?;
         let mut shaper = ShaperEnd::format(&*region, geometry, 1).map_err(|_| EINVAL)?;
         let mut guest = new_guest(&*region, Limits::default())?;
         assert!(guest.configure(&[], &[Key([7; 32])]).is_ok());
-        guest.poll(glue::now());
+        guest.poll(now());
         assert!(shaper.poll_attach());
-        guest.poll(glue::now());
+        guest.poll(now());
         assert!(shaper.poll_command() == Some(Command::Key(Key([7; 32]))));
         assert!(shaper.poll_command() == Some(Command::Commit));
         assert!(guest.is_configured());

@@ -1,63 +1,108 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The requests of `pacer_abi::ioctl`. Each copies its argument once, outside the device's mutex.
+//! The ioctls of `pacer_abi::uapi`. Each copies its argument once, outside the device's mutex.
 
 use kernel::{
     fs::{
         file::{flags, FileDescriptorReservation},
         File,
     },
+    ioctl::{_IO, _IOR, _IOW},
     prelude::*,
-    uaccess::{UserPtr, UserSlice},
+    sync::Arc,
+    uaccess::{UserPtr, UserSlice, UserSliceReader, UserSliceWriter},
 };
 use pacer_abi::{
-    ioctl::{self as abi, flag, Dial, Request},
-    Class, Key, Name, Policy, MAX_CLASSES, MAX_KEYS, VERSION,
+    ioctl::Dial,
+    uapi::{self, In, Ioctl, Out, Plain, IOC_TYPE},
+    Key, MAX_CLASSES, MAX_KEYS, VERSION,
 };
 use pacer_core::{report, Error as Failure, FlowId};
 
 use crate::{
+    abstractions::{
+        file::reopen,
+        miscdevice::private_data,
+        task::{capable, Capability},
+    },
     descriptor::{Descriptor, Role},
-    device::{Guest, State},
+    device::{now, Guest, State},
     errno::errno,
-    glue,
 };
+
+// `pacer_abi` cannot use the kernel's macros, so check that it encodes as they do.
+const _: () = {
+    assert!(uapi::IOC_INFO.number() == _IOR::<uapi::Info>(IOC_TYPE, 1));
+    assert!(uapi::IOC_CONFIGURE.number() == _IOW::<uapi::Configuration>(IOC_TYPE, 2));
+    assert!(uapi::IOC_LISTEN.number() == _IO(IOC_TYPE, 3));
+};
+
+/// The ioctls that need `CAP_NET_ADMIN`.
+const PRIVILEGED: [u32; 7] = [
+    uapi::IOC_CONFIGURE.number(),
+    uapi::IOC_DIAL.number(),
+    uapi::IOC_NOTICE.number(),
+    uapi::IOC_TRACE.number(),
+    uapi::IOC_READ_TRACE.number(),
+    uapi::IOC_POLICY.number(),
+    uapi::IOC_REFUSALS.number(),
+];
 
 /// Records of the trace that one request takes.
 const TRACE_BATCH: usize = 1024;
+/// The size of the largest argument.
+const MAX_ARGUMENT: usize = size_of::<uapi::Refusals>();
 
-fn user_slice(address: u64, len: usize) -> Result<UserSlice> {
+/// An array of `count` values of `T` in user memory.
+fn user_array<T: Plain>(address: u64, count: usize) -> Result<UserSlice> {
+    let len = count.checked_mul(size_of::<T>()).ok_or(E2BIG)?;
     Ok(UserSlice::new(UserPtr::from_addr(address.try_into()?), len))
 }
 
-/// The argument of a request.
+fn copy_in<T: Plain>(reader: &mut UserSliceReader) -> Result<T> {
+    const { assert!(size_of::<T>() <= MAX_ARGUMENT) };
+    let bytes = &mut [0; MAX_ARGUMENT][..size_of::<T>()];
+    reader.read_slice(bytes)?;
+    Ok(T::read(&mut bytes.iter().copied()))
+}
+
+fn copy_out<T: Plain>(writer: &mut UserSliceWriter, value: &T) -> Result {
+    const { assert!(size_of::<T>() <= MAX_ARGUMENT) };
+    let bytes = &mut [0; MAX_ARGUMENT][..size_of::<T>()];
+    value.write(&mut bytes.iter_mut());
+    writer.write_slice(bytes)
+}
+
+/// The argument of an ioctl.
 struct Argument(usize);
 
 impl Argument {
-    fn read<const N: usize>(&self, _: Request<N>) -> Result<[u64; N]> {
-        user_slice(self.0 as u64, N * 8)?.reader().read()
+    #[inline(never)]
+    fn read<T: Plain>(&self, _: Ioctl<In, T>) -> Result<T> {
+        copy_in(&mut user_array::<T>(self.0 as u64, 1)?.reader())
     }
 
-    fn write<const N: usize>(&self, _: Request<N>, words: &[u64; N]) -> Result {
-        user_slice(self.0 as u64, N * 8)?.writer().write(words)
+    #[inline(never)]
+    fn write<T: Plain>(&self, _: Ioctl<Out, T>, value: &T) -> Result {
+        copy_out(&mut user_array::<T>(self.0 as u64, 1)?.writer(), value)
     }
 }
 
 /// Copies in an array of at most `max` items, and checks each into `items`.
-fn read_array<R: kernel::transmute::FromBytes, T>(
+fn read_array<R: Plain, T>(
     (address, count): (u64, u64),
     max: usize,
-    check: impl Fn(R) -> Option<T>,
+    check: impl Fn(&R) -> Option<T>,
     items: &mut KVVec<T>,
 ) -> Result {
     let count = usize::try_from(count)
         .ok()
         .filter(|&count| count <= max)
         .ok_or(E2BIG)?;
-    let mut reader = user_slice(address, count * size_of::<R>())?.reader();
+    let mut reader = user_array::<R>(address, count)?.reader();
     items.reserve(count, GFP_KERNEL)?;
     for _ in 0..count {
-        items.push(check(reader.read()?).ok_or(EINVAL)?, GFP_KERNEL)?;
+        items.push(check(&copy_in(&mut reader)?).ok_or(EINVAL)?, GFP_KERNEL)?;
     }
     Ok(())
 }
@@ -72,48 +117,43 @@ impl Drop for Keys {
 }
 
 impl Descriptor {
-    pub(crate) fn ioctl(&self, file: &File, command: u32, argument: usize) -> Result<isize> {
+    pub(crate) fn dispatch(&self, file: &File, command: u32, argument: usize) -> Result<isize> {
         let block = file.flags() & flags::O_NONBLOCK == 0;
-        let argument = Argument(argument);
-        let privileged = [
-            abi::CONFIGURE.0,
-            abi::DIAL.0,
-            abi::NOTICE.0,
-            abi::TRACE.0,
-            abi::READ_TRACE.0,
-            abi::POLICY.0,
-            abi::REFUSALS.0,
-        ];
-        if privileged.contains(&command) && !glue::is_net_admin() {
+        let (command, argument) = (uapi::from_legacy(command), Argument(argument));
+        if PRIVILEGED.contains(&command) && !capable(current!(), Capability::NET_ADMIN) {
             return Err(EPERM);
         }
         match command {
-            c if c == abi::ACCEPT.0 => return self.accept(file, &argument, block),
-            c if c == abi::CONNECT.0 => return self.connect(file, &argument),
-            c if c == abi::READ_TRACE.0 => return self.read_trace(&argument),
-            c if c == abi::INFO.0 => argument.write(abi::INFO, &self.device.inspect(info)?),
-            c if c == abi::CONFIGURE.0 => self.configure(&argument),
-            c if c == abi::POLICY.0 => self.policy(&argument),
-            c if c == abi::REFUSALS.0 => self.refusals(&argument),
-            c if c == abi::LISTEN.0 => self.take_role(listen),
-            c if c == abi::DIAL.0 => self.dial(&argument),
-            c if c == abi::LEASE_GRID.0 => self.lease_grid(&argument),
-            c if c == abi::SHUTDOWN.0 => self.on_flow(false, Guest::shutdown),
-            c if c == abi::DRAIN.0 => self.on_flow(block, |guest, flow| guest.delivered(flow)),
-            c if c == abi::ABORT.0 => self.on_flow(false, |guest, flow| {
+            c if c == uapi::IOC_ACCEPT.number() => return self.accept(file, &argument, block),
+            c if c == uapi::IOC_CONNECT.number() => return self.connect(file, &argument),
+            c if c == uapi::IOC_READ_TRACE.number() => return self.read_trace(&argument),
+            c if c == uapi::IOC_INFO.number() => {
+                argument.write(uapi::IOC_INFO, &self.device.inspect(info)?)
+            }
+            c if c == uapi::IOC_CONFIGURE.number() => self.configure(&argument),
+            c if c == uapi::IOC_POLICY.number() => self.policy(&argument),
+            c if c == uapi::IOC_REFUSALS.number() => self.refusals(&argument),
+            c if c == uapi::IOC_LISTEN.number() => self.take_role(listen),
+            c if c == uapi::IOC_DIAL.number() => self.dial(&argument),
+            c if c == uapi::IOC_LEASE_GRID.number() => self.lease_grid(&argument),
+            c if c == uapi::IOC_SHUTDOWN.number() => self.on_flow(false, Guest::shutdown),
+            c if c == uapi::IOC_DRAIN.number() => {
+                self.on_flow(block, |guest, flow| guest.delivered(flow))
+            }
+            c if c == uapi::IOC_ABORT.number() => self.on_flow(false, |guest, flow| {
                 guest.abort(flow);
                 Ok(())
             }),
-            c if c == abi::INDICATE.0 => {
-                let class = Name::decode(argument.read(abi::INDICATE)?).ok_or(EINVAL)?;
+            c if c == uapi::IOC_INDICATE.number() => {
+                let class = argument.read(uapi::IOC_INDICATE)?.check().ok_or(EINVAL)?;
                 self.on_flow(false, |guest, flow| guest.indicate(flow, class))
             }
-            c if c == abi::TUNNEL.0 => self.tunnel(&argument),
-            c if c == abi::FAILURE.0 => self.failure(&argument),
-            c if c == abi::COUNTERS.0 => self.counters(&argument),
-            c if c == abi::NOTICE.0 => self.notice(&argument),
-            c if c == abi::TRACE.0 => {
-                let records = argument.read(abi::TRACE)?[0].try_into()?;
+            c if c == uapi::IOC_TUNNEL.number() => self.tunnel(&argument),
+            c if c == uapi::IOC_FAILURE.number() => self.failure(&argument),
+            c if c == uapi::IOC_COUNTERS.number() => self.counters(&argument),
+            c if c == uapi::IOC_NOTICE.number() => self.notice(&argument),
+            c if c == uapi::IOC_TRACE.number() => {
+                let records = argument.read(uapi::IOC_TRACE)?.try_into()?;
                 self.device
                     .inspect(|state| state.guest.start_trace(records))?
                     .map_err(errno)
@@ -147,18 +187,18 @@ impl Descriptor {
 
     #[inline(never)]
     fn configure(&self, argument: &Argument) -> Result {
-        let [classes_at, class_count, keys_at, key_count] = argument.read(abi::CONFIGURE)?;
+        let arrays = argument.read(uapi::IOC_CONFIGURE)?;
         let (mut classes, mut keys) = (KVVec::new(), Keys(KVVec::new()));
         read_array(
-            (classes_at, class_count),
+            (arrays.classes, arrays.class_count),
             MAX_CLASSES,
-            Class::decode,
+            uapi::Class::check,
             &mut classes,
         )?;
         read_array(
-            (keys_at, key_count),
+            (arrays.keys, arrays.key_count),
             MAX_KEYS,
-            |bytes| Some(Key(bytes)),
+            |key: &uapi::Key| Some(Key(key.bytes)),
             &mut keys.0,
         )?;
         self.device
@@ -167,22 +207,20 @@ impl Descriptor {
 
     #[inline(never)]
     fn policy(&self, argument: &Argument) -> Result {
-        let policy = Policy::decode(argument.read(abi::POLICY)?).ok_or(EINVAL)?;
+        let policy = argument.read(uapi::IOC_POLICY)?.check().ok_or(EINVAL)?;
         self.device
             .call(|state| state.guest.set_policy(policy).map_err(errno))
     }
 
     #[inline(never)]
     fn refusals(&self, argument: &Argument) -> Result {
-        let words = self
-            .device
-            .inspect(|state| state.guest.refusals().encode())?;
-        argument.write(abi::REFUSALS, &words)
+        let refusals = self.device.inspect(|state| state.guest.refusals().into())?;
+        argument.write(uapi::IOC_REFUSALS, &refusals)
     }
 
     #[inline(never)]
     fn dial(&self, argument: &Argument) -> Result {
-        let Dial { server, key, class } = Dial::decode(argument.read(abi::DIAL)?).ok_or(EINVAL)?;
+        let Dial { server, key, class } = argument.read(uapi::IOC_DIAL)?.check().ok_or(EINVAL)?;
         self.take_role(|state| {
             state
                 .guest
@@ -193,7 +231,8 @@ impl Descriptor {
     }
 
     fn lease_grid(&self, argument: &Argument) -> Result {
-        let (Some(Role::Tunnel(dial)), [period]) = (self.role(), argument.read(abi::LEASE_GRID)?)
+        let (Some(Role::Tunnel(dial)), period) =
+            (self.role(), argument.read(uapi::IOC_LEASE_GRID)?)
         else {
             return Err(EINVAL);
         };
@@ -213,7 +252,7 @@ impl Descriptor {
             return Err(EINVAL);
         };
         self.new_flow(file, argument, false, |guest| {
-            guest.connect(dial, glue::now()).map_err(errno)
+            guest.connect(dial, now()).map_err(errno)
         })
     }
 
@@ -230,10 +269,10 @@ impl Descriptor {
             return Err(EINVAL);
         }
         let reservation = FileDescriptorReservation::get_unused_fd_flags(options)?;
-        let opened = glue::reopen(file, options & flags::O_NONBLOCK)?;
-        let descriptor = glue::descriptor(&opened).ok_or(ENODEV)?;
+        let opened = reopen(file, flags::O_RDWR | options & flags::O_NONBLOCK)?;
+        let descriptor = private_data::<Self>(&opened).ok_or(ENODEV)?;
         // The device may have been unbound, and its minor number given to another.
-        if !kernel::sync::Arc::ptr_eq(&descriptor.device, &self.device) {
+        if !Arc::ptr_eq(&descriptor.device, &self.device) {
             return Err(ENODEV);
         }
         self.device.wait(None, block, |state| {
@@ -254,7 +293,7 @@ impl Descriptor {
             Role::Tunnel(dial) => state.guest.tunnel(dial),
             Role::Listener => None,
         })?;
-        argument.write(abi::TUNNEL, &info.ok_or(ENOTCONN)?.encode())
+        argument.write(uapi::IOC_TUNNEL, &info.ok_or(ENOTCONN)?.into())
     }
 
     fn failure(&self, argument: &Argument) -> Result {
@@ -263,18 +302,16 @@ impl Descriptor {
             Role::Tunnel(dial) => state.guest.dial_error(dial).map(Failure::Unreachable),
             Role::Listener => None,
         })?;
-        argument.write(abi::FAILURE, &report::encode_failure(failure))
+        argument.write(uapi::IOC_FAILURE, &report::failure_to_uapi(failure))
     }
 
     #[inline(never)]
     fn counters(&self, argument: &Argument) -> Result {
-        let words = self.device.inspect(|State { guest, .. }| {
-            let mut words =
-                report::encode_counters(guest.traffic(), guest.counters(), &guest.ledger());
-            report::encode_baseline(&mut words, guest.baseline());
-            words
+        let counters = self.device.inspect(|State { guest, .. }| {
+            let (ledger, baseline) = (guest.ledger(), guest.baseline());
+            report::counters_to_uapi(guest.traffic(), guest.counters(), &ledger, baseline)
         })?;
-        argument.write(abi::COUNTERS, &words)
+        argument.write(uapi::IOC_COUNTERS, &counters)
     }
 
     #[inline(never)]
@@ -283,29 +320,34 @@ impl Descriptor {
             .device
             .inspect(|state| state.notices.remove(0))?
             .map_err(|_| EAGAIN)?;
-        argument.write(abi::NOTICE, &report::encode_notice(&notice))
+        argument.write(uapi::IOC_NOTICE, &report::notice_to_uapi(&notice))
     }
 
     fn read_trace(&self, argument: &Argument) -> Result<isize> {
-        let [address, count] = argument.read(abi::READ_TRACE)?;
+        let uapi::Records {
+            records: address,
+            count,
+        } = argument.read(uapi::IOC_READ_TRACE)?;
         let count = usize::try_from(count).map_or(TRACE_BATCH, |count| count.min(TRACE_BATCH));
         let mut records = KVVec::with_capacity(count, GFP_KERNEL)?;
         self.device.inspect(|state| {
             for record in core::iter::from_fn(|| state.guest.poll_trace()).take(count) {
-                let _ = records.push_within_capacity(record.encode());
+                let _ = records.push_within_capacity(uapi::Record::from_words(record.encode()));
             }
         })?;
-        let mut writer = user_slice(address, records.len() * size_of::<[u64; 4]>())?.writer();
-        records.iter().try_for_each(|record| writer.write(record))?;
+        let mut writer = user_array::<uapi::Record>(address, records.len())?.writer();
+        records
+            .iter()
+            .try_for_each(|record| copy_out(&mut writer, record))?;
         Ok(records.len() as isize)
     }
 }
 
-fn info(state: &mut State) -> [u64; 4] {
+fn info(state: &mut State) -> uapi::Info {
     let flags = [
-        (state.guest.is_attached(), flag::ATTACHED),
-        (state.guest.is_configured(), flag::CONFIGURED),
-        (state.write_back, flag::WRITE_BACK),
+        (state.guest.is_attached(), uapi::ATTACHED),
+        (state.guest.is_configured(), uapi::CONFIGURED),
+        (state.write_back, uapi::WRITE_BACK),
     ];
     let flags = flags
         .iter()
@@ -313,7 +355,12 @@ fn info(state: &mut State) -> [u64; 4] {
         .map(|(_, flag)| flag)
         .sum();
     let payload = state.guest.payload_size().unwrap_or(0);
-    [VERSION.into(), flags, payload as u64, state.polls]
+    uapi::Info {
+        abi_version: VERSION.into(),
+        flags,
+        payload: payload as u64,
+        polls: state.polls,
+    }
 }
 
 fn listen(state: &mut State) -> Result<Role> {

@@ -14,12 +14,15 @@
 
 #![deny(unsafe_code)]
 
+#[allow(unsafe_code)]
+mod abstractions;
 mod descriptor;
 mod device;
 mod errno;
-#[allow(unsafe_code)]
-mod glue;
 mod ioctl;
+mod node;
+#[allow(unsafe_code)]
+mod region;
 
 use kernel::{
     device::Core,
@@ -29,8 +32,10 @@ use kernel::{
 };
 
 use crate::{
+    abstractions::{kthread::PollThread, pci::Enabled},
     device::Device,
-    glue::{Node, Region, Thread},
+    node::Node,
+    region::Region,
 };
 
 kernel::module_pci_driver! {
@@ -82,10 +87,11 @@ kernel::pci_device_table!(
 );
 
 /// A bound device. The fields drop in order: no new descriptor, then no more polls.
-struct BoundDevice {
+struct BoundDevice<'bound> {
     _node: Node,
-    _thread: Thread,
+    _thread: PollThread<Device>,
     _unbind: UnbindGuard,
+    _enabled: Enabled<'bound>,
 }
 
 /// Unmaps the region when it is dropped, even if open descriptors still refer to the device.
@@ -99,31 +105,40 @@ impl Drop for UnbindGuard {
 
 impl pci::Driver for Driver {
     type IdInfo = ();
-    type Data<'bound> = BoundDevice;
+    type Data<'bound> = BoundDevice<'bound>;
     const ID_TABLE: pci::IdTable<()> = &PCI_TABLE;
 
     fn probe<'bound>(
         pdev: &'bound pci::Device<Core<'_>>,
         _: Option<&'bound ()>,
-    ) -> impl PinInit<BoundDevice, Error> + 'bound {
-        pdev.enable_device_mem()?;
-        let region = Region::map(pdev)?;
+    ) -> impl PinInit<BoundDevice<'bound>, Error> + 'bound {
+        let enabled = Enabled::new(pdev)?;
+        if !region::is_marked(pdev)? {
+            dev_dbg!(pdev, "not a Pacer region\n");
+            return Err(ENODEV);
+        }
+        // SAFETY: Either this function drops the region, or `UnbindGuard` does, which is part of
+        // the driver's data and so is dropped before the device is unbound.
+        #[allow(unsafe_code)]
+        let region = unsafe { Region::map(pdev) }?;
         if !region.is_write_back() && module_parameters::allow_uncached.value() == 0 {
             dev_err!(
                 pdev,
-                "the region cannot be mapped write-back; place its BAR above 4 GiB, behind a \
-                 PCIe root port with pref64-reserve=2G, or load with allow_uncached=1\n"
+                "the region cannot be mapped write-back; stop any program that has mapped it, \
+                 place its BAR above 4 GiB, behind a PCIe root port with pref64-reserve=2G, or \
+                 load with allow_uncached=1\n"
             );
             return Err(ENXIO);
         }
         let guard = UnbindGuard(Device::new(region)?);
-        let thread = Thread::spawn(guard.0.clone())?;
+        let thread = PollThread::spawn(c"pacer", guard.0.clone())?;
         let node = Node::register(pdev.as_ref(), guard.0.clone())?;
         dev_info!(pdev, "registered as /dev/pacer{}\n", node.number());
         Ok(BoundDevice {
             _node: node,
             _thread: thread,
             _unbind: guard,
+            _enabled: enabled,
         })
     }
 }

@@ -1,16 +1,14 @@
-//! The requests of `/dev/pacerN`. `guest-driver/include/pacer.h` says the same in C, and a test compares them.
+//! The ioctls of version 0.1.0, with their arguments as arrays of words. The driver still answers them.
 //!
-//! Every argument is an array of 64-bit words, so it has no padding and one layout for all processes.
+//! New programs use [`uapi`], which has the present numbers and a struct for each argument.
 
 use core::net::SocketAddr;
 
 use crate::class::{pack, unpack};
 use crate::message::{address, address_words, take};
 use crate::word::concat;
-use crate::{Class, Key, Name, Policy, Refusals};
+use crate::{Class, Key, Name, uapi};
 
-/// The type byte of every request.
-const MAGIC: u32 = 0xce;
 const WRITE: u32 = 1;
 const READ: u32 = 2;
 
@@ -22,7 +20,7 @@ impl<const N: usize> Request<N> {
     /// Linux's generic encoding.
     #[expect(clippy::cast_possible_truncation, reason = "an argument is a few words")]
     const fn new(direction: u32, number: u32) -> Self {
-        Self(direction << 30 | (N as u32) << 19 | MAGIC << 8 | number)
+        Self(direction << 30 | (N as u32) << 19 | uapi::LEGACY_TYPE << 8 | number)
     }
 }
 
@@ -59,21 +57,9 @@ pub const TRACE: Request<1> = Request::new(WRITE, 15);
 /// Takes records of the trace, to an address and up to a count, and returns how many. Needs `CAP_NET_ADMIN`.
 pub const READ_TRACE: Request<2> = Request::new(WRITE, 16);
 
-/// Has an outward tunnel's leases start only at multiples of this many nanoseconds, or at any time with 0.
-pub const LEASE_GRID: Request<1> = Request::new(WRITE, 17);
-/// Sets the [`Policy`] for the next [`CONFIGURE`] and all later ones. Needs `CAP_NET_ADMIN`.
-pub const POLICY: Request<{ Policy::WORDS }> = Request::new(WRITE, 18);
-/// Gets the [`Refusals`]. Needs `CAP_NET_ADMIN`.
-pub const REFUSALS: Request<{ Refusals::WORDS }> = Request::new(READ, 19);
-
 /// The flags of [`INFO`].
 pub mod flag {
-    /// A live shaper has accepted the guest.
-    pub const ATTACHED: u64 = 1;
-    /// The shaper has the last configuration.
-    pub const CONFIGURED: u64 = 1 << 1;
-    /// The region is mapped write-back.
-    pub const WRITE_BACK: u64 = 1 << 2;
+    pub use crate::uapi::{ATTACHED, CONFIGURED, WRITE_BACK};
 }
 
 /// The argument of [`DIAL`].

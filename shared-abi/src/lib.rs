@@ -40,6 +40,7 @@ pub mod queue;
 mod report;
 pub mod ring;
 mod shaper;
+pub mod uapi;
 pub mod word;
 
 pub use class::{Calls, Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};

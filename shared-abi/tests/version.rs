@@ -10,11 +10,11 @@ use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
     Class, Command, DialError, Ending, Event, Exchange, Fault, Geometry, GuestEnd, Handle, Key, Leak, Ledger,
     Limit, MEMO_BYTES, NEWEST_VERSION, Name, Policy, Received, Refusal, Rejection, Release, Report, Schedule,
-    ShaperEnd, Steady, Traffic, TunnelUp,
+    ShaperEnd, Steady, Traffic, TunnelUp, uapi,
 };
 
 /// A released version's line never changes. Add a line, and raise `NEWEST_VERSION`.
-const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0xd222_e162_537a_1579)];
+const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0x726f_2a65_5073_173a)];
 
 const GEOMETRY: Geometry = Geometry {
     payload: 256,
@@ -163,8 +163,9 @@ fn additions() -> Vec<u64> {
     guest.set_standby(LANE, 2, 16, 17, &[1; 256]);
     assert!(shaper.tunnel_more(TUNNEL) && guest.clock() == 15);
     assert_eq!([2, 3].map(|position| shaper.take_standby(LANE, position, &mut [0; 256])), [Some(17), None]);
-    let numbers = [ioctl::LEASE_GRID.0, ioctl::POLICY.0, ioctl::REFUSALS.0];
-    region.iter().map(|word| word.load(Relaxed)).chain(numbers.map(u64::from)).collect()
+    let numbers = uapi::IOCTLS.iter().map(|&(_, number, _)| number.into());
+    let codes = uapi::CODES.iter().map(|&(_, code)| code);
+    region.iter().map(|word| word.load(Relaxed)).chain(numbers).chain(codes).collect()
 }
 
 fn ioctls() -> impl Iterator<Item = u64> {

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::report::{Finding, Report};
 
 pub(super) const CONFIGURATION: &str = "configuration";
+pub(super) const DEVICE: &str = "device";
 pub(super) const REACHABILITY: &str = "reachability";
 pub(super) const MTU: &str = "path MTU";
 pub(super) const EXPOSURE: &str = "exposure";

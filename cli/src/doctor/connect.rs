@@ -11,7 +11,7 @@ use pacer_user::{Client, Key, Name, ShaperConfig};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report, Verdict};
-use super::{backend, handshake, mtu};
+use super::{backend, device, handshake, mtu};
 use crate::{connect, describe};
 
 // With no `--listen`, there is merely no address to check.
@@ -36,6 +36,9 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     let listen = Address::resolve_local(&args.listen).await;
     for address in report.require(CONFIGURATION, listen, "correct --listen").unwrap_or_default() {
         report.add(CONFIGURATION, check_listen_address(address));
+    }
+    if let Some(path) = &args.device {
+        device::check(path, report).await;
     }
 
     let Some(servers) = report.require(REACHABILITY, args.server.resolve().await, "correct the name") else {

@@ -4,6 +4,7 @@
 mod backend;
 mod checks;
 mod connect;
+mod device;
 mod handshake;
 mod mtu;
 mod provider;

@@ -11,7 +11,7 @@ use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
-use super::{backend, handshake, mtu};
+use super::{backend, device, handshake, mtu};
 use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
@@ -35,6 +35,9 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
         check_backend(&backend, report).await;
     }
 
+    if let Some(path) = &args.device {
+        device::check(path, report).await;
+    }
     match (args.listen.is_empty(), config, keys) {
         (false, Some(config), Some(keys)) => {
             let listen = Address::resolve_local(&args.listen).await;

@@ -1,101 +1,165 @@
-//! The guest's failures, notices and counters as words, which is how the kernel driver reports them.
+//! The guest's failures, notices and counters as the kernel driver reports them: as the structs of [`uapi`], or as
+//! their words.
 
+use pacer_abi::uapi::{self, Plain};
 use pacer_abi::word::{concat, join, split};
-use pacer_abi::{Baseline, DialError, Ending, Fault, Ledger, Name, Rejection, Traffic, Trouble};
+use pacer_abi::{Baseline, DialError, Ending, Fault, Ledger, Rejection, Traffic, Trouble};
 
 use crate::{Counters, DialId, DialIndex, Error, Notice, Overrun, Reason, TunnelInfo};
 
-fn encode_trouble(trouble: Trouble) -> [u64; 2] {
+/// Its code and its detail.
+fn encode_trouble(trouble: Trouble) -> (u64, u64) {
     match trouble {
-        Trouble::NoShaper => [1, 0],
-        Trouble::Version { oldest, newest } => [2, join(newest, oldest)],
-        Trouble::Restarted => [3, 0],
-        Trouble::Corrupt => [4, 0],
-        Trouble::NoMemory => [5, 0],
-        Trouble::CutOff(fault) => [6, fault as u64],
+        Trouble::NoShaper => (uapi::DETACHED_NO_SHAPER, 0),
+        Trouble::Version { oldest, newest } => (uapi::DETACHED_VERSION, join(newest, oldest)),
+        Trouble::Restarted => (uapi::DETACHED_RESTARTED, 0),
+        Trouble::Corrupt => (uapi::DETACHED_CORRUPT, 0),
+        Trouble::NoMemory => (uapi::DETACHED_NO_MEMORY, 0),
+        Trouble::CutOff(fault) => (uapi::DETACHED_CUT_OFF, fault as u64),
     }
 }
 
 fn decode_trouble(code: u64, detail: u64) -> Option<Trouble> {
     let (newest, oldest) = split(detail);
     Some(match code {
-        1 => Trouble::NoShaper,
-        2 => Trouble::Version { oldest, newest },
-        3 => Trouble::Restarted,
-        4 => Trouble::Corrupt,
-        5 => Trouble::NoMemory,
-        6 => Trouble::CutOff(Fault::from_code(detail)?),
+        uapi::DETACHED_NO_SHAPER => Trouble::NoShaper,
+        uapi::DETACHED_VERSION => Trouble::Version { oldest, newest },
+        uapi::DETACHED_RESTARTED => Trouble::Restarted,
+        uapi::DETACHED_CORRUPT => Trouble::Corrupt,
+        uapi::DETACHED_NO_MEMORY => Trouble::NoMemory,
+        uapi::DETACHED_CUT_OFF => Trouble::CutOff(Fault::from_code(detail)?),
         _ => return None,
     })
 }
 
-/// A flow's failure as its kind, its code and a detail. All are 0 if it has not failed.
+/// The failure of a flow or an outward tunnel. It is all 0 if there is none.
+pub fn failure_to_uapi(failure: Option<Error>) -> uapi::Failure {
+    let (kind, (code, detail)) = match failure {
+        Some(Error::Reset(reason)) => (uapi::FAILURE_RESET, (reason as u64, 0)),
+        Some(Error::TunnelEnded(ending)) => (uapi::FAILURE_TUNNEL_ENDED, (ending as u64, 0)),
+        Some(Error::Detached(trouble)) => (uapi::FAILURE_DETACHED, encode_trouble(trouble)),
+        Some(Error::Unreachable(error)) => (uapi::FAILURE_UNREACHABLE, (error as u64, 0)),
+        _ => return uapi::Failure::ZERO,
+    };
+    uapi::Failure { kind, code, detail }
+}
+
+/// The inverse of [`failure_to_uapi`].
+pub fn failure_from_uapi(uapi::Failure { kind, code, detail }: uapi::Failure) -> Option<Error> {
+    Some(match kind {
+        uapi::FAILURE_RESET => Error::Reset(Reason::from_code(code)?),
+        uapi::FAILURE_TUNNEL_ENDED => Error::TunnelEnded(Ending::from_code(code)?),
+        uapi::FAILURE_DETACHED => Error::Detached(decode_trouble(code, detail)?),
+        uapi::FAILURE_UNREACHABLE => Error::Unreachable(DialError::from_code(code)?),
+        _ => return None,
+    })
+}
+
+/// A notice, with 0 in the fields that its kind does not use.
+pub fn notice_to_uapi(notice: &Notice) -> uapi::Notice {
+    let mut out = uapi::Notice::ZERO;
+    out.kind = match *notice {
+        Notice::Attached => uapi::NOTICE_ATTACHED,
+        Notice::Detached(trouble) => {
+            (out.code, out.first) = encode_trouble(trouble);
+            uapi::NOTICE_DETACHED
+        }
+        Notice::TunnelUp(info) => {
+            out.tunnel = info.into();
+            uapi::NOTICE_TUNNEL_UP
+        }
+        Notice::TunnelDown { peer, reason } => {
+            out.code = reason as u64;
+            out.tunnel = TunnelInfo { peer, class: Default::default(), payload: 0, key: 0 }.into();
+            uapi::NOTICE_TUNNEL_DOWN
+        }
+        Notice::DialFailed { dial, reason } => {
+            (out.code, out.first) = (reason as u64, join(dial.serial, dial.index.0));
+            uapi::NOTICE_DIAL_FAILED
+        }
+        Notice::Overrun { class, kind: Overrun::TooLarge { at_least, capacity } } => {
+            (out.class_name, out.first, out.second) = (class.into(), at_least, capacity);
+            uapi::NOTICE_TOO_LARGE
+        }
+        Notice::Overrun { class, kind: Overrun::Late { by } } => {
+            (out.class_name, out.first) = (class.into(), by);
+            uapi::NOTICE_LATE
+        }
+        Notice::LateIndicator { class } => {
+            out.class_name = class.into();
+            uapi::NOTICE_LATE_INDICATOR
+        }
+        Notice::Rejected(rejection) => {
+            out.code = rejection as u64;
+            uapi::NOTICE_REJECTED
+        }
+    };
+    out
+}
+
+/// The inverse of [`notice_to_uapi`].
+pub fn notice_from_uapi(notice: &uapi::Notice) -> Option<Notice> {
+    let uapi::Notice { kind, code, first, second, class_name, tunnel } = *notice;
+    let (class, tunnel) = (class_name.check(), tunnel.check());
+    let (serial, index) = split(first);
+    Some(match kind {
+        uapi::NOTICE_ATTACHED => Notice::Attached,
+        uapi::NOTICE_DETACHED => Notice::Detached(decode_trouble(code, first)?),
+        uapi::NOTICE_TUNNEL_UP => Notice::TunnelUp(tunnel?),
+        uapi::NOTICE_TUNNEL_DOWN => {
+            Notice::TunnelDown { peer: tunnel?.peer, reason: Ending::from_code(code)? }
+        }
+        uapi::NOTICE_DIAL_FAILED => Notice::DialFailed {
+            dial: DialId { index: DialIndex(index), serial },
+            reason: DialError::from_code(code)?,
+        },
+        uapi::NOTICE_TOO_LARGE => {
+            Notice::Overrun { class: class?, kind: Overrun::TooLarge { at_least: first, capacity: second } }
+        }
+        uapi::NOTICE_LATE => Notice::Overrun { class: class?, kind: Overrun::Late { by: first } },
+        uapi::NOTICE_LATE_INDICATOR => Notice::LateIndicator { class: class? },
+        uapi::NOTICE_REJECTED => Notice::Rejected(Rejection::from_code(code)?),
+        _ => return None,
+    })
+}
+
+/// All the counters of a guest.
+pub fn counters_to_uapi(
+    traffic: Traffic,
+    counters: Counters,
+    ledger: &Ledger,
+    baseline: Baseline,
+) -> uapi::Counters {
+    let mut words = encode_counters(traffic, counters, ledger);
+    encode_baseline(&mut words, baseline);
+    Plain::from_words(words)
+}
+
+/// The inverse of [`counters_to_uapi`].
+pub fn counters_from_uapi(counters: &uapi::Counters) -> (Traffic, Counters, Ledger, Baseline) {
+    let words = counters.to_words();
+    let (traffic, counters, ledger) = decode_counters(words);
+    (traffic, counters, ledger, decode_baseline(words))
+}
+
+/// [`failure_to_uapi`], as words.
 pub fn encode_failure(failure: Option<Error>) -> [u64; 3] {
-    match failure {
-        Some(Error::Reset(reason)) => [1, reason as u64, 0],
-        Some(Error::TunnelEnded(ending)) => [2, ending as u64, 0],
-        Some(Error::Detached(trouble)) => concat([3].into_iter().chain(encode_trouble(trouble))),
-        Some(Error::Unreachable(error)) => [4, error as u64, 0],
-        _ => [0; 3],
-    }
+    failure_to_uapi(failure).to_words()
 }
 
 /// The inverse of [`encode_failure`].
-pub fn decode_failure([kind, code, detail]: [u64; 3]) -> Option<Error> {
-    Some(match kind {
-        1 => Error::Reset(Reason::from_code(code)?),
-        2 => Error::TunnelEnded(Ending::from_code(code)?),
-        3 => Error::Detached(decode_trouble(code, detail)?),
-        4 => Error::Unreachable(DialError::from_code(code)?),
-        _ => return None,
-    })
+pub fn decode_failure(words: [u64; 3]) -> Option<Error> {
+    failure_from_uapi(Plain::from_words(words))
 }
 
-/// A notice as its kind, its code, two numbers, a class's name and a tunnel. Unused fields are 0.
+/// [`notice_to_uapi`], as words.
 pub fn encode_notice(notice: &Notice) -> [u64; 29] {
-    let (head, class, tunnel): ([u64; 4], _, _) = match *notice {
-        Notice::Attached => ([1, 0, 0, 0], None, None),
-        Notice::Detached(trouble) => (concat([2].into_iter().chain(encode_trouble(trouble))), None, None),
-        Notice::TunnelUp(info) => ([3, 0, 0, 0], None, Some(info)),
-        Notice::TunnelDown { peer, reason } => (
-            [4, reason as u64, 0, 0],
-            None,
-            Some(TunnelInfo { peer, class: Default::default(), payload: 0, key: 0 }),
-        ),
-        Notice::DialFailed { dial, reason } => {
-            ([5, reason as u64, join(dial.serial, dial.index.0), 0], None, None)
-        }
-        Notice::Overrun { class, kind: Overrun::TooLarge { at_least, capacity } } => {
-            ([6, 0, at_least, capacity], Some(class), None)
-        }
-        Notice::Overrun { class, kind: Overrun::Late { by } } => ([7, 0, by, 0], Some(class), None),
-        Notice::LateIndicator { class } => ([8, 0, 0, 0], Some(class), None),
-        Notice::Rejected(rejection) => ([9, rejection as u64, 0, 0], None, None),
-    };
-    let tunnel = tunnel.iter().flat_map(TunnelInfo::encode);
-    concat(head.into_iter().chain(class.map_or([0; 4], Name::encode)).chain(tunnel))
+    notice_to_uapi(notice).to_words()
 }
 
 /// The inverse of [`encode_notice`].
 pub fn decode_notice(words: [u64; 29]) -> Option<Notice> {
-    let [kind, code, first, second, a, b, c, d, tunnel @ ..] = words;
-    let (class, tunnel) = (Name::decode([a, b, c, d]), TunnelInfo::decode(tunnel));
-    let (serial, index) = split(first);
-    Some(match kind {
-        1 => Notice::Attached,
-        2 => Notice::Detached(decode_trouble(code, first)?),
-        3 => Notice::TunnelUp(tunnel?),
-        4 => Notice::TunnelDown { peer: tunnel?.peer, reason: Ending::from_code(code)? },
-        5 => Notice::DialFailed {
-            dial: DialId { index: DialIndex(index), serial },
-            reason: DialError::from_code(code)?,
-        },
-        6 => Notice::Overrun { class: class?, kind: Overrun::TooLarge { at_least: first, capacity: second } },
-        7 => Notice::Overrun { class: class?, kind: Overrun::Late { by: first } },
-        8 => Notice::LateIndicator { class: class? },
-        9 => Notice::Rejected(Rejection::from_code(code)?),
-        _ => return None,
-    })
+    notice_from_uapi(&Plain::from_words(words))
 }
 
 fn fields(counters: &mut Counters) -> [&mut u64; 10] {

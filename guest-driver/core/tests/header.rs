@@ -1,13 +1,15 @@
 //! `pacer.h` against the Rust definitions. A C program builds each value by its field names, and prints its
 //! words; they must be the words that Rust encodes.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::process::Command;
 
-use pacer_abi::ioctl::{self, Dial, TunnelInfo, flag};
+use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
-    Class, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, Limit, MAX_CLASSES, MAX_KEYS, Name,
-    Policy, Refusal, Refusals, Rejection, Release, Schedule, Steady, Traffic, Trouble, VERSION,
+    Class, Congestion, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, Limit, MAX_CLASSES,
+    MAX_KEYS, Name, Policy, Refusal, Refusals, Rejection, Release, Schedule, Steady, Traffic, Trouble,
+    VERSION, uapi,
 };
 use pacer_core::report::{
     decode_counters, decode_failure, decode_notice, encode_counters, encode_failure, encode_notice,
@@ -60,8 +62,9 @@ impl Cases {
 
     /// The cases on which the header disagrees.
     fn mismatches(&self, label: &str) -> Vec<String> {
-        let mut source =
-            String::from("#include <stdio.h>\n#include <string.h>\n#include \"pacer.h\"\nint main(void) {\n");
+        let mut source = String::from(
+            "#include <stddef.h>\n#include <stdio.h>\n#include <string.h>\n#include \"pacer.h\"\nint main(void) {\n",
+        );
         for (kind, initialiser, _) in &self.0 {
             writeln!(
                 source,
@@ -87,29 +90,69 @@ impl Cases {
     }
 }
 
+/// `PascalCase` as `snake_case`.
+fn snake_case(name: &str) -> String {
+    let mut out = String::new();
+    for (at, letter) in name.char_indices() {
+        out.extend((at > 0 && letter.is_uppercase()).then_some('_'));
+        out.push(letter.to_ascii_lowercase());
+    }
+    out
+}
+
+/// Every constant that the header must have, without its `PACER_`.
+fn rust_constants() -> BTreeMap<String, u64> {
+    let limits = [("MAX_CLASSES", MAX_CLASSES as u64), ("MAX_KEYS", MAX_KEYS as u64)];
+    let numbers = [("ABI_VERSION", VERSION), ("IOC_TYPE", uapi::IOC_TYPE), ("MAGIC", uapi::LEGACY_TYPE)];
+    let ioctls = uapi::IOCTLS.iter().flat_map(|&(name, number, legacy)| {
+        [Some((name, number)), name.strip_prefix("IOC_").zip(legacy)].into_iter().flatten()
+    });
+    let numbers = numbers.into_iter().chain(ioctls).map(|(name, number)| (name, number.into()));
+    let all = uapi::CODES.iter().copied().chain(limits).chain(numbers);
+    all.map(|(name, value)| (name.into(), value)).collect()
+}
+
 fn constants(cases: &mut Cases) {
-    macro_rules! named {
-        ($module:ident: $($name:ident)+ => $value:expr) => {
-            $(cases.constant(stringify!($name), $value($module::$name));)+
+    for (name, value) in rust_constants() {
+        cases.constant(&name, value);
+    }
+    macro_rules! released {
+        ($($name:ident)+) => {
+            $(cases.constant(stringify!($name), ioctl::$name.0);)+
         };
     }
-    fn code<const N: usize>(request: ioctl::Request<N>) -> u32 {
-        request.0
+    released!(INFO CONFIGURE LISTEN ACCEPT DIAL CONNECT SHUTDOWN ABORT DRAIN INDICATE TUNNEL FAILURE COUNTERS NOTICE
+        TRACE READ_TRACE);
+}
+
+/// Each variant of the enums that are reported as numbers has a constant.
+fn variants(cases: &mut Cases) {
+    macro_rules! coded {
+        ($($prefix:literal $name:ident)+) => {$(
+            for variant in (0..64).filter_map($name::from_code) {
+                let name = snake_case(&format!("{variant:?}")).to_uppercase();
+                cases.constant(&format!("{}_{name}", $prefix), variant as u64);
+            }
+        )+};
     }
-    named!(ioctl: INFO CONFIGURE LISTEN ACCEPT DIAL CONNECT SHUTDOWN ABORT DRAIN INDICATE TUNNEL FAILURE COUNTERS
-        NOTICE TRACE READ_TRACE LEASE_GRID POLICY REFUSALS => code);
-    named!(flag: ATTACHED CONFIGURED WRITE_BACK => std::convert::identity);
-    cases.constant("ABI_VERSION", VERSION);
-    cases.constant("MAX_CLASSES", MAX_CLASSES as u64);
-    cases.constant("MAX_KEYS", MAX_KEYS as u64);
+    coded!("RESET" Reason "ENDED" Ending "FAULT" Fault "UNREACHABLE" DialError "REJECTED" Rejection "STEP" Step
+        "CONGESTION" Congestion);
     for leak in Leak::ALL {
         cases.constant(&format!("LEAK_{}", leak.name().to_uppercase()), leak as u64);
     }
     for &limit in Limit::ALL {
         cases.constant(&format!("LIMIT_{}", limit.name().to_uppercase()), limit as u64);
     }
-    for step in (0..64).filter_map(Step::from_code) {
-        cases.constant(&format!("STEP_{step:?}").to_uppercase(), step as u64);
+}
+
+fn layouts(cases: &mut Cases) {
+    for &(name, size, fields) in uapi::LAYOUTS {
+        let name = format!("struct pacer_{}", snake_case(name));
+        cases.add("__u64", &format!("sizeof({name})"), &[size as u64]);
+        for &(field, offset, size) in fields.iter().filter(|(field, ..)| *field != "reserved") {
+            cases.add("__u64", &format!("offsetof({name}, {field})"), &[offset as u64]);
+            cases.add("__u64", &format!("sizeof((({name} *)0)->{field})"), &[size as u64]);
+        }
     }
 }
 
@@ -148,10 +191,13 @@ fn arguments(cases: &mut Cases) {
 
 fn reports(cases: &mut Cases) {
     for (failure, fields) in [
-        (Error::Reset(Reason::Overrun), "RESET, .code = 2"),
-        (Error::TunnelEnded(Ending::Silence), "TUNNEL_ENDED, .code = 3"),
-        (Error::Detached(Trouble::CutOff(Fault::Overflow)), "DETACHED, .code = 6, .detail = 5"),
-        (Error::Unreachable(DialError::Full), "UNREACHABLE, .code = 3"),
+        (Error::Reset(Reason::Overrun), "RESET, .code = PACER_RESET_OVERRUN"),
+        (Error::TunnelEnded(Ending::Silence), "TUNNEL_ENDED, .code = PACER_ENDED_SILENCE"),
+        (
+            Error::Detached(Trouble::CutOff(Fault::Overflow)),
+            "DETACHED, .code = PACER_DETACHED_CUT_OFF, .detail = PACER_FAULT_OVERFLOW",
+        ),
+        (Error::Unreachable(DialError::Full), "UNREACHABLE, .code = PACER_UNREACHABLE_FULL"),
     ] {
         let words = encode_failure(Some(failure));
         assert_eq!(decode_failure(words), Some(failure));
@@ -164,7 +210,7 @@ fn reports(cases: &mut Cases) {
     let too_large = Overrun::TooLarge { at_least: 8, capacity: 7 };
     for (notice, fields) in [
         (Notice::Attached, "ATTACHED"),
-        (Notice::Detached(Trouble::Restarted), "DETACHED, .code = 3"),
+        (Notice::Detached(Trouble::Restarted), "DETACHED, .code = PACER_DETACHED_RESTARTED"),
         (Notice::TunnelUp(tunnel()), &up),
         (
             Notice::Overrun { class: big(), kind: too_large },
@@ -175,7 +221,7 @@ fn reports(cases: &mut Cases) {
             "LATE, .first = 5, .class_name = { \"big\" }",
         ),
         (Notice::LateIndicator { class: big() }, "LATE_INDICATOR, .class_name = { \"big\" }"),
-        (Notice::Rejected(Rejection::Spacing), "REJECTED, .code = 1"),
+        (Notice::Rejected(Rejection::Spacing), "REJECTED, .code = PACER_REJECTED_SPACING"),
     ] {
         assert_eq!(decode_notice(encode_notice(&notice)), Some(notice));
         cases.add(
@@ -222,8 +268,18 @@ fn shares(cases: &mut Cases) {
 #[test]
 fn the_c_header_agrees_with_rust() {
     let mut cases = Cases::default();
-    [constants, arguments, reports, shares].iter().for_each(|add| add(&mut cases));
+    [constants, variants, layouts, arguments, reports, shares].iter().for_each(|add| add(&mut cases));
     assert_eq!(cases.mismatches("all"), Vec::<String>::new());
+}
+
+#[test]
+fn rust_has_every_constant_and_struct_of_the_c_header() {
+    let declared = |prefix: &str| -> BTreeSet<String> {
+        let lines = include_str!("../../include/pacer.h").lines();
+        lines.filter_map(|line| Some(line.strip_prefix(prefix)?.split_once(' ')?.0.into())).collect()
+    };
+    assert_eq!(declared("#define PACER_"), rust_constants().into_keys().collect());
+    assert_eq!(declared("struct pacer_"), uapi::LAYOUTS.iter().map(|(name, ..)| snake_case(name)).collect());
 }
 
 #[test]

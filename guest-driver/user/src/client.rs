@@ -9,21 +9,23 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use pacer_abi::{Key, Name, Nanos};
-use pacer_core::MAX_LEASE_GRID;
+use pacer_core::{Error, Limits, MAX_LEASE_GRID};
 use tokio::time::interval;
 #[cfg(feature = "hosted")]
 use {
-    crate::driver::{Driver, Topic, Upgrade, Uplink},
+    crate::driver::Upgrade,
     pacer_abi::{Congestion, Policy},
     pacer_config::ShaperConfig,
-    pacer_core::{Error, Limits},
     pacer_hosted::Attachment,
 };
 
+use crate::device::{self, Opened};
 use crate::dial::{Core, Dial};
+use crate::driver::{Driver, Topic};
 use crate::notices::NoticeLog;
 use crate::status::{Status, TunnelState};
 use crate::stream::Stream;
+use crate::uplink::Uplink;
 
 /// Keeps one tunnel to a server, dialling again whenever it ends, and opens flows through it.
 ///
@@ -83,10 +85,14 @@ impl Client {
         )
     }
 
-    /// Starts to dial through the kernel driver and its shaper. That takes `CAP_NET_ADMIN`, and a
-    /// provider who allows outward tunnels.
+    /// Starts to dial from a guest VM, whose provider must allow outward tunnels. `path` is as for
+    /// [`Listener::device`](crate::Listener::device).
     pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
-        Self::start(Core::Kernel(path.into().into()), server, key, class)
+        let core = match device::open(&path.into())? {
+            Opened::Node(node) => Core::Kernel(node.into()),
+            Opened::Bar(bar) => Core::Local(Driver::spawn(Uplink::pci(bar), Limits::default())?),
+        };
+        Self::start(core, server, key, class)
     }
 
     fn start(core: Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
@@ -133,7 +139,6 @@ impl Client {
     /// driver lets them finish first.
     pub fn redirect(&self, server: SocketAddr) -> io::Result<()> {
         let next = self.start_dial(server)?;
-        #[cfg(feature = "hosted")]
         if let (Core::Local(driver), Some(old)) = (&self.core, self.current().0.id()) {
             driver.call(|state| {
                 state.guest.hang_up(old);
@@ -157,7 +162,6 @@ impl Client {
     pub(crate) fn switch_to(&self, next: Dial) -> io::Result<()> {
         let (current, notices) = &mut *self.current();
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => {
                 driver.call(|state| {
                     state.notices.dialing(next.server, self.class, next.id());
@@ -194,7 +198,6 @@ impl Client {
     pub async fn next_change(&self) -> io::Result<TunnelState> {
         let mut ticker = None;
         poll_fn(|cx| match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.poll(cx, Topic::Endpoint, |state| {
                 state.notices.unread_change.take().ok_or(Error::WouldBlock)
             }),

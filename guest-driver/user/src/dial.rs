@@ -6,20 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use pacer_abi::{Key, Name, Nanos, ioctl};
-#[cfg(feature = "hosted")]
-use {
-    crate::clock,
-    crate::driver::{self, Driver},
-    pacer_core::DialId,
-};
+use pacer_core::DialId;
 
-use crate::kernel;
+use crate::driver::{self, Driver};
 use crate::status::{Status, TunnelState};
 use crate::stream::Flow;
+use crate::{clock, kernel};
 
 /// Where a client's guest core runs.
 pub(crate) enum Core {
-    #[cfg(feature = "hosted")]
     Local(Arc<Driver>),
     Kernel(Arc<Path>),
 }
@@ -31,7 +26,6 @@ pub(crate) struct Dial {
 }
 
 enum Handle {
-    #[cfg(feature = "hosted")]
     Local(Arc<Driver>, Option<DialId>),
     Kernel(kernel::Tunnel),
 }
@@ -41,7 +35,6 @@ impl Dial {
     pub(crate) fn start(core: &Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         let is_known = server.port() != 0;
         let handle = match core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => {
                 let id = driver
                     .call(|state| is_known.then(|| state.guest.dial(server, key, class)).transpose())?;
@@ -59,7 +52,6 @@ impl Dial {
         self.server.port() != 0
     }
 
-    #[cfg(feature = "hosted")]
     pub(crate) fn id(&self) -> Option<DialId> {
         if let Handle::Local(_, id) = self.handle { id } else { None }
     }
@@ -67,7 +59,6 @@ impl Dial {
     pub(crate) fn set_lease_grid(&self, period: Nanos) -> io::Result<()> {
         match &self.handle {
             _ if period == 0 || !self.is_known() => Ok(()),
-            #[cfg(feature = "hosted")]
             Handle::Local(driver, id) => {
                 driver.call(|state| id.map_or(Ok(()), |id| state.guest.set_lease_grid(id, period)))
             }
@@ -77,7 +68,6 @@ impl Dial {
 
     pub(crate) fn connect(&self) -> io::Result<Flow> {
         match &self.handle {
-            #[cfg(feature = "hosted")]
             Handle::Local(driver, Some(id)) => {
                 let id = driver.call(|state| state.guest.connect(*id, clock::now()))?;
                 Ok(Flow::Local(driver::Flow { driver: Arc::clone(driver), id }))
@@ -89,7 +79,6 @@ impl Dial {
 
     pub(crate) fn state(&self) -> TunnelState {
         match &self.handle {
-            #[cfg(feature = "hosted")]
             Handle::Local(driver, id) => driver.inspect(|state| {
                 let failed = id.and_then(|id| state.guest.dial_error(id)).map(TunnelState::Failed);
                 failed.or_else(|| state.guest.tunnel((*id)?).map(TunnelState::Up)).unwrap_or_default()
@@ -100,14 +89,12 @@ impl Dial {
 
     pub(crate) fn status(&self) -> io::Result<Status> {
         match &self.handle {
-            #[cfg(feature = "hosted")]
             Handle::Local(driver, _) => driver.status(),
             Handle::Kernel(tunnel) => tunnel.status(),
         }
     }
 }
 
-#[cfg(feature = "hosted")]
 impl Drop for Dial {
     fn drop(&mut self) {
         if let Handle::Local(driver, Some(id)) = &self.handle {

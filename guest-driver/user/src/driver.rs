@@ -4,7 +4,6 @@
 //! turn of the scheduler share a single poll, and a single ring of the doorbell.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::future::poll_fn;
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -12,17 +11,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
 use pacer_abi::{DialError, Entry, Leak, Ledger};
-use pacer_config::ShaperConfig;
 use pacer_core::{Error, FlowId, Limits, Notice, Storage};
-use pacer_hosted::{Attachment, Mapping, Region, Shaper, bind_udp};
 use tokio::task::coop;
 
 use crate::clock::{self, Timer};
 use crate::error::io_error;
 use crate::notices::NoticeLog;
 use crate::poll_interval::PollInterval;
-use crate::readiness::Signal;
 use crate::status::Status;
+use crate::uplink::{Link, Region, Uplink};
 
 pub(crate) type Guest = pacer_core::Guest<Region, Heap>;
 
@@ -31,34 +28,6 @@ const KEY_STACK: usize = 32 << 10;
 
 /// The flows that a listener has room for.
 pub(crate) const SERVER_FLOWS: u32 = 16_384;
-
-/// A shaper that a guest can attach to.
-pub(crate) struct Uplink {
-    attachment: Attachment,
-    region: Region,
-    /// One of this process, which is kept running for as long as the guest.
-    shaper: Option<Shaper>,
-}
-
-impl Uplink {
-    /// To a shaper that is already running.
-    pub(crate) fn attach(attachment: Attachment) -> io::Result<Self> {
-        Ok(Self { region: Mapping::new(&attachment.region)?.into(), attachment, shaper: None })
-    }
-
-    /// To a new shaper on threads of this process, which listens at `address`.
-    pub(crate) fn listen(config: &ShaperConfig, address: SocketAddr) -> io::Result<Self> {
-        let (sockets, shaper) = (bind_udp(&[address])?, Shaper::start(config.settings.clone())?);
-        let (_, attachment, region) = shaper.add_local_tenant(sockets, config.tenant())?;
-        Ok(Self { attachment, region, shaper: Some(shaper) })
-    }
-
-    /// To a new shaper on threads of this process, which dials.
-    pub(crate) fn client(config: &ShaperConfig) -> io::Result<Self> {
-        let (shaper, attachment, region) = Shaper::start_client(config.settings.clone(), config.tenant())?;
-        Ok(Self { attachment, region, shaper: Some(shaper) })
-    }
-}
 
 /// Starts a shaper that takes larger cells than the present one.
 pub(crate) type Upgrade = Box<dyn FnOnce() -> io::Result<Uplink> + Send>;
@@ -97,8 +66,7 @@ pub(crate) struct State {
     /// Whether a listener is there to take new flows. If not, they are reset.
     pub accepting: bool,
     pub poll_interval: PollInterval,
-    fds: ShaperFds,
-    shaper: Option<Shaper>,
+    link: Link,
     pub upgrade: Option<Upgrade>,
     /// What earlier shapers had in their ledgers: a restart does not undo a leak.
     past_leaks: Ledger,
@@ -116,34 +84,15 @@ pub(crate) struct State {
     stopped: bool,
 }
 
-/// The descriptors that come with a region.
-struct ShaperFds {
-    /// Without one, the task polls at its [`PollInterval`].
-    wake: Option<Signal>,
-    doorbell: Option<File>,
-    address: SocketAddr,
-}
-
-impl ShaperFds {
-    fn open(Attachment { wake, doorbell, address, .. }: Attachment) -> io::Result<Self> {
-        Ok(Self { wake: wake.map(Signal::new).transpose()?, doorbell: doorbell.map(File::from), address })
-    }
-}
-
 impl Driver {
     /// Spawns the task on the current runtime.
-    pub(crate) fn spawn(
-        Uplink { attachment, region, shaper }: Uplink,
-        limits: Limits,
-    ) -> io::Result<Arc<Self>> {
-        let fds = ShaperFds::open(attachment)?;
+    pub(crate) fn spawn(Uplink { region, link }: Uplink, limits: Limits) -> io::Result<Arc<Self>> {
         let state = Arc::new(Mutex::new(State {
             guest: Guest::new(region, Heap, limits).ok_or(io::ErrorKind::OutOfMemory)?,
             notices: NoticeLog::default(),
             accepting: false,
             poll_interval: PollInterval::new(&[]),
-            fds,
-            shaper,
+            link,
             upgrade: None,
             past_leaks: Ledger::default(),
             timer: Timer::new()?,
@@ -206,17 +155,22 @@ impl Driver {
         lock(&self.state).advance()
     }
 
-    pub(crate) fn reattach(&self, attachment: Attachment) -> io::Result<()> {
+    #[cfg(feature = "hosted")]
+    pub(crate) fn reattach(&self, attachment: pacer_hosted::Attachment) -> io::Result<()> {
         let uplink = Uplink::attach(attachment)?;
-        self.call(|state| Ok(state.move_to(uplink)))?
+        self.call(|state| {
+            state.move_to(uplink);
+            Ok(())
+        })
     }
 
     pub(crate) fn local_addr(&self) -> SocketAddr {
-        self.inspect(|state| state.fds.address)
+        self.inspect(|state| state.link.address)
     }
 
     pub(crate) fn status(&self) -> io::Result<Status> {
-        self.call(|State { guest, shaper, past_leaks, .. }| {
+        self.call(|state| {
+            let State { guest, past_leaks, .. } = &*state;
             let mut ledger = guest.ledger();
             ledger.merge(past_leaks);
             Ok(Status {
@@ -226,7 +180,8 @@ impl Driver {
                 ledger,
                 baseline: guest.baseline(),
                 refusals: *guest.refusals(),
-                shaper: shaper.as_ref().map(Shaper::status),
+                #[cfg(feature = "hosted")]
+                shaper: state.link.shaper.as_ref().map(pacer_hosted::Shaper::status),
             })
         })
     }
@@ -280,8 +235,7 @@ impl State {
     }
 
     /// Attaches to another shaper, and keeps what the last had in its ledger.
-    fn move_to(&mut self, Uplink { attachment, region, shaper }: Uplink) -> io::Result<()> {
-        self.fds = ShaperFds::open(attachment)?;
+    fn move_to(&mut self, Uplink { region, link }: Uplink) {
         let before = self.guest.ledger();
         self.guest.replace_region(region);
         let after = self.guest.ledger();
@@ -290,8 +244,7 @@ impl State {
             let count = before.count.saturating_sub(after.count);
             self.past_leaks.add(leak, Entry { count, bits: before.bits.saturating_sub(after.bits) });
         }
-        self.shaper = shaper.or(self.shaper.take());
-        Ok(())
+        self.link.replace(link);
     }
 
     fn wake_task(&mut self) {
@@ -309,7 +262,7 @@ impl State {
 
     /// The task's body. Each signal is cleared before the poll that handles it, so none is missed.
     fn drive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Some(wake) = &self.fds.wake {
+        if let Some(wake) = &self.link.wake {
             while wake.poll(cx)?.is_ready() {}
         }
         while self.timer.poll(cx)?.is_ready() {}
@@ -324,12 +277,12 @@ impl State {
     fn advance(&mut self) -> io::Result<()> {
         let now = clock::now();
         let mut deadline = self.guest.poll(now);
-        if self.fds.wake.is_none() && self.guest.is_attached() {
+        if self.link.wake.is_none() && self.guest.is_attached() {
             deadline = deadline.min(now + self.poll_interval.period(self.guest.is_idle()));
         }
         self.timer.expire_by(deadline)?;
         if self.guest.take_doorbell()
-            && let Some(doorbell) = &mut self.fds.doorbell
+            && let Some(doorbell) = &mut self.link.doorbell
         {
             doorbell.write_all(&1u64.to_ne_bytes())?;
         }
@@ -349,7 +302,7 @@ impl State {
                 && let Some(upgrade) = self.upgrade.take()
             {
                 self.guest.expect_larger_cells(false);
-                self.move_to(upgrade()?)?;
+                self.move_to(upgrade()?);
                 // The old shaper's notices are of no interest, and the new one's signal has yet to be polled.
                 while self.guest.poll_notice().is_some() {}
                 self.timer.expire_by(now)?;
@@ -383,10 +336,10 @@ impl Drop for TaskGuard {
         let mut state = lock(&self.0);
         state.stopped = true;
         let waiters = std::mem::take(&mut state.waiters);
-        let shaper = state.shaper.take();
+        #[cfg(feature = "hosted")]
+        let _shaper = state.link.shaper.take();
         drop(state);
         waiters.into_values().flatten().for_each(Waker::wake);
-        drop(shaper);
     }
 }
 

@@ -27,26 +27,26 @@
 //! Keys are wiped where Pacer keeps them. The copies that parsing a file leaves on the heap are wiped only by an
 //! allocator that clears what is freed, such as the crate `zeroizing-alloc`.
 //!
-//! Without the default feature `hosted` no shaper is linked, and listeners and clients use `/dev/pacerN`.
+//! Without the default feature `hosted` no shaper is linked, and listeners and clients use the device of a guest VM.
 
 mod class_table;
 mod client;
-#[cfg(feature = "hosted")]
 mod clock;
+mod device;
 mod dial;
-#[cfg(feature = "hosted")]
 mod driver;
 mod error;
 mod kernel;
 mod listener;
 mod notices;
-#[cfg(feature = "hosted")]
+mod pci;
 mod poll_interval;
 mod race;
 mod readiness;
 mod refusals;
 mod status;
 mod stream;
+mod uplink;
 
 pub use pacer_abi::{
     Baseline, Class, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals,
@@ -58,6 +58,7 @@ pub use pacer_config::{FileError, key, load_classes, load_policy, table};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::Client;
+pub use crate::device::{Examination, Route, examine};
 pub use crate::listener::Listener;
 pub use crate::race::ATTEMPT_DELAY;
 pub use crate::status::{Status, TunnelState};

@@ -1,28 +1,27 @@
 //! The server's end.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pacer_abi::{Class, Key, MAX_KEYS, Policy};
-use pacer_core::{Error, Record, TunnelInfo};
+use pacer_core::{Error, Limits, Record, TunnelInfo};
 use tokio::sync::Mutex;
 #[cfg(feature = "hosted")]
-use {
-    crate::driver::{self, Driver, SERVER_FLOWS, State, Topic, Uplink},
-    crate::poll_interval::PollInterval,
-    pacer_config::Config,
-    pacer_core::Limits,
-    pacer_hosted::Attachment,
-    std::{future::poll_fn, sync::Arc},
-};
+use {pacer_config::Config, pacer_hosted::Attachment};
 
 use crate::class_table::ClassTable;
+use crate::device::{self, Opened};
+use crate::driver::{self, Driver, SERVER_FLOWS, State, Topic};
 use crate::error::io_error;
 use crate::kernel;
+use crate::poll_interval::PollInterval;
 use crate::status::Status;
 use crate::stream::{Flow, Stream};
+use crate::uplink::Uplink;
 
 /// Accepts flows from every client that holds one of its keys.
 ///
@@ -46,7 +45,6 @@ const POLL_PERIOD: Duration = Duration::from_millis(10);
 
 /// Where a listener's guest core runs.
 enum Core {
-    #[cfg(feature = "hosted")]
     Local(Arc<Driver>),
     Kernel(kernel::Listener),
 }
@@ -56,7 +54,6 @@ impl Core {
     async fn install(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
         self.take_refusal()?;
         match self {
-            #[cfg(feature = "hosted")]
             Self::Local(driver) => driver.call(|state| {
                 // Tunnels keep the classes that they started with.
                 state.poll_interval = state.poll_interval.min(PollInterval::new(classes));
@@ -76,7 +73,6 @@ impl Core {
 
     fn is_installing(&self) -> io::Result<bool> {
         match self {
-            #[cfg(feature = "hosted")]
             Self::Local(driver) => {
                 driver.call(|state| Ok(state.guest.is_attached() && !state.guest.is_configured()))
             }
@@ -86,7 +82,6 @@ impl Core {
 
     fn take_refusal(&self) -> io::Result<Option<String>> {
         match self {
-            #[cfg(feature = "hosted")]
             Self::Local(driver) => {
                 driver.flush()?;
                 driver.call(|state| Ok(state.notices.refusal.take()))
@@ -124,8 +119,11 @@ impl Listener {
         Self::configure(Uplink::attach(attachment)?, classes, keys, policy).await
     }
 
-    /// Listens through the kernel driver, such as `/dev/pacer0`. Returns once its shaper has the classes and
-    /// keys, which takes `CAP_NET_ADMIN`. Flows then keep moving while this process is stopped.
+    /// Listens in a guest VM, and returns once its shaper has the classes and keys.
+    ///
+    /// `path` is a node of the kernel driver, such as `/dev/pacer0`, or the PCI address of the region's device, such as
+    /// `0000:01:00.0`. The kernel driver takes `CAP_NET_ADMIN`, and keeps flows moving while this process is stopped.
+    /// Without it this process maps the region, and no other can use it meanwhile.
     pub async fn device(path: impl AsRef<Path>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
         Self::device_with(path, classes, keys, Policy::DEFAULT).await
     }
@@ -137,15 +135,19 @@ impl Listener {
         keys: &[Key],
         policy: Policy,
     ) -> io::Result<Self> {
-        let listener = kernel::Listener::open(path.as_ref(), classes, keys, policy).await?;
-        Ok(Self::new(Core::Kernel(listener), classes, keys, policy))
+        match device::open(path.as_ref())? {
+            Opened::Node(node) => {
+                let listener = kernel::Listener::open(&node, classes, keys, policy).await?;
+                Ok(Self::new(Core::Kernel(listener), classes, keys, policy))
+            }
+            Opened::Bar(bar) => Self::configure(Uplink::pci(bar), classes, keys, policy).await,
+        }
     }
 
     fn new(core: Core, classes: &[Class], keys: &[Key], policy: Policy) -> Self {
         Self { core, installed: Mutex::new((ClassTable::new(classes), Keys(keys.into()), policy)) }
     }
 
-    #[cfg(feature = "hosted")]
     async fn configure(uplink: Uplink, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<Self> {
         let driver = Driver::spawn(uplink, Limits { flows: SERVER_FLOWS, ..Limits::default() })?;
         driver.call(|state| {
@@ -200,7 +202,6 @@ impl Listener {
     /// Says what the log calls the holder of each key.
     pub fn name_keys(&self, names: Vec<String>) -> io::Result<()> {
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.call(|state| {
                 state.notices.limits.names = names;
                 Ok(())
@@ -229,7 +230,6 @@ impl Listener {
     pub async fn accept(&self) -> io::Result<(Stream, TunnelInfo)> {
         loop {
             let stream = Stream::new(match &self.core {
-                #[cfg(feature = "hosted")]
                 Core::Local(driver) => {
                     let accept = |state: &mut State| state.guest.accept().ok_or(Error::WouldBlock);
                     let id = poll_fn(|cx| driver.poll(cx, Topic::Endpoint, accept)).await?;
@@ -245,10 +245,9 @@ impl Listener {
         }
     }
 
-    /// The UDP address that clients dial. A kernel driver is not told it, and gives `0.0.0.0:0`.
+    /// The UDP address that clients dial. A guest VM is not told it, and gives `0.0.0.0:0`.
     pub fn local_addr(&self) -> SocketAddr {
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.local_addr(),
             Core::Kernel(_) => SocketAddr::from(([0; 4], 0)),
         }
@@ -257,7 +256,6 @@ impl Listener {
     /// The bytes of payload in each of the shaper's cells, or `None` while there is no shaper.
     pub fn payload_size(&self) -> Option<usize> {
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.inspect(|state| state.guest.payload_size()),
             Core::Kernel(listener) => listener.payload_size(),
         }
@@ -266,7 +264,6 @@ impl Listener {
     /// The traffic, the counters and the leak ledger so far.
     pub fn status(&self) -> io::Result<Status> {
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.status(),
             Core::Kernel(listener) => listener.status(),
         }
@@ -276,7 +273,6 @@ impl Listener {
     /// [`take_trace`](Self::take_trace), or stops it with 0. The trace holds exactly what Pacer hides.
     pub fn start_trace(&self, records: usize) -> io::Result<()> {
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => driver.call(|state| state.guest.start_trace(records)),
             Core::Kernel(listener) => listener.start_trace(records),
         }
@@ -285,7 +281,6 @@ impl Listener {
     /// The records of the trace since the last call.
     pub fn take_trace(&self) -> io::Result<Vec<Record>> {
         match &self.core {
-            #[cfg(feature = "hosted")]
             Core::Local(driver) => {
                 driver.call(|state| Ok(std::iter::from_fn(|| state.guest.poll_trace()).collect()))
             }
@@ -294,7 +289,6 @@ impl Listener {
     }
 }
 
-#[cfg(feature = "hosted")]
 impl Drop for Listener {
     fn drop(&mut self) {
         let Core::Local(driver) = &self.core else { return };

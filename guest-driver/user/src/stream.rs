@@ -1,22 +1,18 @@
 //! One flow, as an application sees it.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
 use pacer_abi::Name;
-use pacer_core::TunnelInfo;
+use pacer_core::{Error, TunnelInfo};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-#[cfg(feature = "hosted")]
-use {
-    crate::driver::{self, Guest},
-    crate::{clock, error::io_error},
-    pacer_core::Error,
-    std::future::poll_fn,
-};
 
-use crate::kernel;
+use crate::driver::{self, Guest};
+use crate::error::io_error;
+use crate::{clock, kernel};
 
 /// A reliable byte stream in each direction, like a TCP connection.
 ///
@@ -33,7 +29,6 @@ pub struct Stream {
 
 /// Where a stream's guest core runs.
 pub(crate) enum Flow {
-    #[cfg(feature = "hosted")]
     Local(driver::Flow),
     Kernel(kernel::Flow),
 }
@@ -54,7 +49,6 @@ impl Stream {
     /// late. Either way the stream goes on in the tunnel's class.
     pub fn indicate(&self, class: Name) -> io::Result<()> {
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => {
                 flow.driver.call(|state| state.guest.indicate(flow.id, class))?;
                 flow.driver.flush()
@@ -66,7 +60,6 @@ impl Stream {
     /// Waits until the peer's driver has confirmed every byte written so far.
     pub async fn delivered(&self) -> io::Result<()> {
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => poll_fn(|cx| flow.poll(cx, |guest, id| guest.delivered(id))).await,
             Flow::Kernel(flow) => flow.delivered().await,
         }
@@ -75,7 +68,6 @@ impl Stream {
     /// Waits until the flow fails, without reading or writing it, and returns the reason.
     pub async fn failed(&self) -> io::Error {
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => {
                 let failure = |guest: &mut Guest, id| guest.failure(id).ok_or(Error::WouldBlock);
                 poll_fn(|cx| flow.poll(cx, failure)).await.map_or_else(|error| error, io_error)
@@ -100,7 +92,6 @@ impl Stream {
     /// The tunnel that carries this flow, while there is one.
     pub fn tunnel(&self) -> Option<TunnelInfo> {
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.driver.inspect(|state| state.guest.flow_info(flow.id)),
             Flow::Kernel(flow) => flow.tunnel(),
         }
@@ -111,7 +102,6 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let abort = *self.abort_on_drop.get_mut() || std::thread::panicking();
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.close(abort),
             Flow::Kernel(flow) if abort => flow.abort(),
             Flow::Kernel(_) => {}
@@ -131,7 +121,6 @@ impl AsyncRead for &Stream {
             return Poll::Ready(Ok(()));
         }
         let read = ready!(match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.poll(cx, |guest, id| guest.read(id, buf.initialize_unfilled())),
             Flow::Kernel(flow) => flow.poll_read(cx, buf.initialize_unfilled()),
         })?;
@@ -143,7 +132,6 @@ impl AsyncRead for &Stream {
 impl AsyncWrite for &Stream {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.poll(cx, |guest, id| guest.write(id, buf, clock::now())),
             Flow::Kernel(flow) => flow.poll_write(cx, buf),
         }
@@ -155,10 +143,8 @@ impl AsyncWrite for &Stream {
     }
 
     /// Ends this direction after the bytes already written. The other stays open.
-    #[cfg_attr(not(feature = "hosted"), expect(unused_variables, reason = "the ioctl never waits"))]
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         match &self.flow {
-            #[cfg(feature = "hosted")]
             Flow::Local(flow) => flow.poll(cx, Guest::shutdown),
             Flow::Kernel(flow) => Poll::Ready(flow.shutdown()),
         }

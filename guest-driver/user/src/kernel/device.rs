@@ -3,19 +3,22 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::path::Path;
+use std::ptr;
 use std::task::{Context, Poll, ready};
 
-use pacer_abi::ioctl::{self, Request};
+use pacer_abi::uapi::{self, ByValue, In, Ioctl, Out, Plain};
 use pacer_abi::{Class, Key};
 use pacer_core::Record;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use zeroize::Zeroizing;
 
+use crate::pci;
 use crate::readiness::{Signal, register};
 
 /// Records of the trace that one call takes.
@@ -28,23 +31,68 @@ pub(super) enum NewFlow {
     Connect,
 }
 
+/// The numbers by which a driver knows its ioctls.
+#[derive(Clone, Copy)]
+enum Numbers {
+    Present,
+    /// Those of version 0.1.0.
+    Legacy,
+}
+
+impl Numbers {
+    /// # Safety
+    ///
+    /// `argument` is what `ioctl` takes, and the driver may read or write all that `ioctl` says it does.
+    unsafe fn call<D, T>(
+        self,
+        fd: BorrowedFd<'_>,
+        ioctl: Ioctl<D, T>,
+        argument: *mut T,
+    ) -> io::Result<libc::c_int> {
+        let number = match self {
+            Self::Present => ioctl.number(),
+            Self::Legacy => ioctl.legacy_number().ok_or(Errno::NOTTY)?,
+        };
+        // SAFETY: By this function's contract.
+        let result = unsafe { libc::ioctl(fd.as_raw_fd(), number as _, argument) };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+    }
+
+    fn get<T: Plain>(self, fd: BorrowedFd<'_>, ioctl: Ioctl<Out, T>) -> io::Result<T> {
+        let mut value = T::ZERO;
+        // SAFETY: The driver writes one `T`, and any bytes are a valid one.
+        unsafe { self.call(fd, ioctl, &raw mut value) }?;
+        Ok(value)
+    }
+}
+
 /// An open descriptor of the driver, which never blocks.
-pub(super) struct Device(AsyncFd<OwnedFd>);
+pub(super) struct Device {
+    fd: AsyncFd<OwnedFd>,
+    numbers: Numbers,
+}
 
 impl Device {
     /// Opens the device, and checks that it speaks our version of the interface.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
         let explain = |error: io::Error| {
             let fix = match error.kind() {
-                io::ErrorKind::NotFound => "load pacer.ko, and give the machine its ivshmem device",
-                io::ErrorKind::PermissionDenied => "run as a user who may open it",
-                _ => "is it a device of pacer.ko?",
+                io::ErrorKind::NotFound => pci::advice_without_a_node(),
+                io::ErrorKind::PermissionDenied => "run as a user who may open it".into(),
+                _ => "is it a device of pacer.ko?".into(),
             };
             io::Error::new(error.kind(), format!("cannot use {}: {error}; {fix}", path.display()))
         };
         let flags = OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
         let fd = rustix::fs::open(path, flags, Mode::empty()).map_err(|errno| explain(errno.into()))?;
-        let [version, ..] = get(&fd, ioctl::INFO).map_err(explain)?;
+        let info = |numbers: Numbers| {
+            numbers.get(fd.as_fd(), uapi::IOC_INFO).map(|info| (numbers, info.abi_version))
+        };
+        let (numbers, version) = match info(Numbers::Present) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => info(Numbers::Legacy),
+            result => result,
+        }
+        .map_err(explain)?;
         if version != u64::from(pacer_abi::VERSION) {
             let text = format!(
                 "{} speaks version {version} of the interface, not {}",
@@ -53,56 +101,67 @@ impl Device {
             );
             return Err(io::Error::new(io::ErrorKind::Unsupported, text));
         }
-        Self::new(fd)
+        Self::new(fd, numbers)
     }
 
-    fn new(fd: OwnedFd) -> io::Result<Self> {
-        register(fd, Interest::READABLE | Interest::WRITABLE).map(Self)
+    fn new(fd: OwnedFd, numbers: Numbers) -> io::Result<Self> {
+        Ok(Self { fd: register(fd, Interest::READABLE | Interest::WRITABLE)?, numbers })
     }
 
-    /// A request that fills its argument.
-    pub(super) fn get<const N: usize>(&self, request: Request<N>) -> io::Result<[u64; N]> {
-        get(self.0.get_ref(), request)
+    /// An ioctl that fills its argument.
+    pub(super) fn get<T: Plain>(&self, ioctl: Ioctl<Out, T>) -> io::Result<T> {
+        self.numbers.get(self.fd.as_fd(), ioctl)
     }
 
-    /// A request that reads its argument, if it has one, and follows no address in it.
-    pub(super) fn set<const N: usize>(&self, request: Request<N>, words: [u64; N]) -> io::Result<()> {
-        assert!(request.0 != ioctl::READ_TRACE.0, "this request writes to an address");
-        // SAFETY: The driver touches the request's `N` words, and writes nowhere else.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request.0 as _, words.as_ptr()) }).map(drop)
+    /// An ioctl that only reads: its argument, and any address in it.
+    pub(super) fn set<T: Plain>(&self, ioctl: Ioctl<In, T>, mut value: T) -> io::Result<()> {
+        assert!(ioctl.number() != uapi::IOC_READ_TRACE.number(), "this ioctl writes to an address");
+        // SAFETY: The driver reads one `T`, and writes nowhere.
+        unsafe { self.numbers.call(self.fd.as_fd(), ioctl, &raw mut value) }.map(drop)
+    }
+
+    /// An ioctl without an argument.
+    pub(super) fn act(&self, ioctl: Ioctl<ByValue>) -> io::Result<()> {
+        self.by_value(ioctl, 0).map(drop)
+    }
+
+    fn by_value(&self, ioctl: Ioctl<ByValue>, value: usize) -> io::Result<libc::c_int> {
+        // SAFETY: Such an ioctl touches no memory.
+        unsafe { self.numbers.call(self.fd.as_fd(), ioctl, ptr::without_provenance_mut(value)) }
     }
 
     pub(super) fn configure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
-        let classes: Vec<_> = classes.iter().map(Class::encode).collect();
+        let classes: Vec<uapi::Class> = classes.iter().map(|&class| class.into()).collect();
         let keys = Zeroizing::new(keys.iter().map(|key| key.0).collect::<Box<[_]>>());
-        let words = [
-            classes.as_ptr().expose_provenance(),
-            classes.len(),
-            keys.as_ptr().expose_provenance(),
-            keys.len(),
-        ];
-        self.set(ioctl::CONFIGURE, words.map(|word| word as u64))
+        let configuration = uapi::Configuration {
+            classes: classes.as_ptr().expose_provenance() as u64,
+            class_count: classes.len() as u64,
+            keys: keys.as_ptr().expose_provenance() as u64,
+            key_count: keys.len() as u64,
+        };
+        self.set(uapi::IOC_CONFIGURE, configuration)
     }
 
     pub(super) fn read_trace(&self) -> io::Result<Vec<Record>> {
-        let mut records = vec![[0u64; 4]; TRACE_BATCH];
-        let words = [records.as_mut_ptr().expose_provenance() as u64, TRACE_BATCH as u64];
-        // SAFETY: The driver reads the two words, and writes at most that many records to that address.
-        let count =
-            check(unsafe { libc::ioctl(self.0.as_raw_fd(), ioctl::READ_TRACE.0 as _, words.as_ptr()) })?;
-        Ok(records.into_iter().take(count.unsigned_abs() as usize).filter_map(Record::decode).collect())
+        let mut records = vec![uapi::Record::ZERO; TRACE_BATCH];
+        let mut room = uapi::Records {
+            records: records.as_mut_ptr().expose_provenance() as u64,
+            count: TRACE_BATCH as u64,
+        };
+        // SAFETY: The driver reads `room`, and writes at most that many records to that address.
+        let count = unsafe { self.numbers.call(self.fd.as_fd(), uapi::IOC_READ_TRACE, &raw mut room) }?;
+        records.truncate(count.unsigned_abs() as usize);
+        Ok(records.iter().filter_map(|record| Record::decode(record.to_words())).collect())
     }
 
     pub(super) fn new_flow(&self, how: NewFlow) -> io::Result<Self> {
-        let request = match how {
-            NewFlow::Accept => ioctl::ACCEPT,
-            NewFlow::Connect => ioctl::CONNECT,
+        let ioctl = match how {
+            NewFlow::Accept => uapi::IOC_ACCEPT,
+            NewFlow::Connect => uapi::IOC_CONNECT,
         };
-        let options = libc::c_long::from(libc::O_NONBLOCK | libc::O_CLOEXEC);
-        // SAFETY: These requests take flags by value, and touch no memory.
-        let fd = check(unsafe { libc::ioctl(self.0.as_raw_fd(), request.0 as _, options) })?;
-        // SAFETY: They return a new descriptor, which nothing else owns.
-        Self::new(unsafe { OwnedFd::from_raw_fd(fd) })
+        let fd = self.by_value(ioctl, (OFlags::NONBLOCK | OFlags::CLOEXEC).bits() as usize)?;
+        // SAFETY: These ioctls return a new descriptor, which nothing else owns.
+        Self::new(unsafe { OwnedFd::from_raw_fd(fd) }, self.numbers)
     }
 
     /// Tries `call` whenever the descriptor may be readable, or else writable.
@@ -114,7 +173,7 @@ impl Device {
     ) -> Poll<io::Result<T>> {
         loop {
             let mut guard =
-                ready!(if readable { self.0.poll_read_ready(cx) } else { self.0.poll_write_ready(cx) })?;
+                ready!(if readable { self.fd.poll_read_ready(cx) } else { self.fd.poll_write_ready(cx) })?;
             if let Ok(result) = guard.try_io(|fd| call(fd.get_ref())) {
                 return Poll::Ready(result);
             }
@@ -126,18 +185,7 @@ impl Device {
     /// It has an epoll instance of its own, because tokio counts the end of a stream as a priority event for ever.
     pub(super) fn watch(&self, events: EventFlags) -> io::Result<Signal> {
         let watcher = epoll::create(CreateFlags::CLOEXEC)?;
-        epoll::add(&watcher, self.0.get_ref(), EventData::new_u64(0), events)?;
+        epoll::add(&watcher, self.fd.get_ref(), EventData::new_u64(0), events)?;
         Signal::new(watcher)
     }
-}
-
-fn get<const N: usize>(fd: &OwnedFd, request: Request<N>) -> io::Result<[u64; N]> {
-    let mut words = [0; N];
-    // SAFETY: The request's size is `N` words, and any address among them is null.
-    check(unsafe { libc::ioctl(fd.as_raw_fd(), request.0 as _, words.as_mut_ptr()) })?;
-    Ok(words)
-}
-
-fn check(result: libc::c_int) -> io::Result<libc::c_int> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }

@@ -9,13 +9,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use pacer_abi::ioctl::{self, Dial, flag};
-use pacer_abi::{Class, Key, Name, Nanos, Policy, Refusals};
+use pacer_abi::ioctl::Dial;
+use pacer_abi::uapi::Plain;
+use pacer_abi::{Class, Key, Name, Nanos, Policy, Refusals, uapi};
 use pacer_core::{Error, Record, TunnelInfo, report};
 use rustix::event::epoll::EventFlags;
 use tokio::task::JoinHandle;
 
 use self::device::{Device, NewFlow};
+use crate::device::{Examination, Route};
 use crate::error::io_error;
 use crate::notices::NoticeLog;
 use crate::status::{Status, TunnelState};
@@ -41,7 +43,7 @@ async fn retry<T>(
 /// Logs the driver's notices until none is left, and then fails with `WouldBlock`.
 fn log_notices(device: &Device, notices: &mut NoticeLog) -> io::Result<()> {
     loop {
-        if let Some(notice) = report::decode_notice(device.get(ioctl::NOTICE)?) {
+        if let Some(notice) = report::notice_from_uapi(&device.get(uapi::IOC_NOTICE)?) {
             notices.record(notice);
         }
     }
@@ -54,9 +56,10 @@ fn lock(notices: &Mutex<NoticeLog>) -> MutexGuard<'_, NoticeLog> {
 /// Explains the errors of the ioctls that take a key or the listener's role.
 fn explain_refusal(error: io::Error) -> io::Error {
     match error.kind() {
-        ErrorKind::PermissionDenied => {
-            io::Error::new(error.kind(), "giving the driver a key needs CAP_NET_ADMIN")
-        }
+        ErrorKind::PermissionDenied => io::Error::new(
+            error.kind(),
+            "giving the driver a key needs CAP_NET_ADMIN; grant it, or run as root",
+        ),
         ErrorKind::AddrInUse => io::Error::new(error.kind(), "another program is listening on this device"),
         _ => error,
     }
@@ -68,28 +71,43 @@ pub(crate) fn attaches_by_itself() -> io::Error {
 }
 
 fn status(device: &Device) -> io::Result<Status> {
-    let [_, flags, ..] = device.get(ioctl::INFO)?;
-    let words = device.get(ioctl::COUNTERS)?;
-    let (traffic, counters, ledger) = report::decode_counters(words);
+    let flags = device.get(uapi::IOC_INFO)?.flags;
+    let (traffic, counters, ledger, baseline) = report::counters_from_uapi(&device.get(uapi::IOC_COUNTERS)?);
     Ok(Status {
-        attached: flags & flag::ATTACHED != 0,
+        attached: flags & uapi::ATTACHED != 0,
         traffic,
         counters,
         ledger,
-        baseline: report::decode_baseline(words),
+        baseline,
         refusals: refusals(device),
         #[cfg(feature = "hosted")]
         shaper: None,
     })
 }
 
+/// For [`examine`](crate::examine).
+pub(crate) fn examine(path: &Path) -> io::Result<Examination> {
+    let device = Device::open(path)?;
+    let flags = device.get(uapi::IOC_INFO)?.flags;
+    // The driver asks for the capability before it reads the argument, and this one is invalid.
+    let dialled = device.set(uapi::IOC_DIAL, uapi::Dial::ZERO);
+    if let Some(error) = dialled.err().filter(|error| error.kind() == ErrorKind::PermissionDenied) {
+        return Err(explain_refusal(error));
+    }
+    Ok(Examination {
+        route: Route::Driver(path.into()),
+        has_shaper: flags & uapi::ATTACHED != 0,
+        is_write_back: flags & uapi::WRITE_BACK != 0,
+    })
+}
+
 /// A driver of version 0.1.0 counts none, and none are shown to a program without `CAP_NET_ADMIN`.
 fn refusals(device: &Device) -> Refusals {
-    device.get(ioctl::REFUSALS).map(Refusals::decode).unwrap_or_default()
+    device.get(uapi::IOC_REFUSALS).map(|refusals| Refusals::from(&refusals)).unwrap_or_default()
 }
 
 fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
-    match device.set(ioctl::POLICY, policy.encode()) {
+    match device.set(uapi::IOC_POLICY, policy.into()) {
         Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
             let mut default = Policy::DEFAULT;
             default.keys_per_client = policy.keys_per_client;
@@ -106,7 +124,7 @@ fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
 }
 
 fn tunnel(device: &Device) -> Option<TunnelInfo> {
-    TunnelInfo::decode(device.get(ioctl::TUNNEL).ok()?)
+    device.get(uapi::IOC_TUNNEL).ok()?.check()
 }
 
 pub(crate) struct Listener {
@@ -124,20 +142,20 @@ impl Listener {
         policy: Policy,
     ) -> io::Result<Self> {
         let (device, control, mut notices) = (Device::open(path)?, Device::open(path)?, NoticeLog::default());
-        device.set(ioctl::LISTEN, []).map_err(explain_refusal)?;
+        device.act(uapi::IOC_LISTEN).map_err(explain_refusal)?;
         // Discard the notices from before this program started.
-        while control.get(ioctl::NOTICE).is_ok() {}
+        while control.get(uapi::IOC_NOTICE).is_ok() {}
         set_policy(&control, policy)?;
         control.configure(classes, keys).map_err(explain_refusal)?;
         if !status(&control)?.attached {
             tracing::info!("waiting for a shaper on {}", path.display());
         }
         retry(&control, EventFlags::OUT | EventFlags::PRI, || {
-            let [_, flags, ..] = control.get(ioctl::INFO)?;
+            let flags = control.get(uapi::IOC_INFO)?.flags;
             let would_block = log_notices(&control, &mut notices);
             match notices.refusal.take() {
                 Some(refusal) => Err(io::Error::new(ErrorKind::InvalidInput, refusal)),
-                None if flags & flag::CONFIGURED != 0 => Ok(()),
+                None if flags & uapi::CONFIGURED != 0 => Ok(()),
                 None => would_block,
             }
         })
@@ -172,8 +190,8 @@ impl Listener {
 
     /// Whether there is a shaper, and it has yet to take the last configuration.
     pub(crate) fn is_installing(&self) -> io::Result<bool> {
-        let [_, flags, ..] = self.device.get(ioctl::INFO)?;
-        Ok(flags & (flag::ATTACHED | flag::CONFIGURED) == flag::ATTACHED)
+        let flags = self.device.get(uapi::IOC_INFO)?.flags;
+        Ok(flags & (uapi::ATTACHED | uapi::CONFIGURED) == uapi::ATTACHED)
     }
 
     pub(crate) fn take_refusal(&self) -> Option<String> {
@@ -188,7 +206,7 @@ impl Listener {
     }
 
     pub(crate) fn payload_size(&self) -> Option<usize> {
-        let [_, _, payload, _] = self.device.get(ioctl::INFO).ok()?;
+        let payload = self.device.get(uapi::IOC_INFO).ok()?.payload;
         payload.try_into().ok().filter(|&payload| payload > 0)
     }
 
@@ -197,7 +215,7 @@ impl Listener {
     }
 
     pub(crate) fn start_trace(&self, records: usize) -> io::Result<()> {
-        self.device.set(ioctl::TRACE, [records as u64])
+        self.device.set(uapi::IOC_TRACE, records as u64)
     }
 
     pub(crate) fn take_trace(&self) -> io::Result<Vec<Record>> {
@@ -225,12 +243,12 @@ impl Tunnel {
     /// With no `dial`, it is never up.
     pub(crate) fn dial(path: &Path, dial: Option<Dial>) -> io::Result<Self> {
         let device = Device::open(path)?;
-        dial.map_or(Ok(()), |dial| device.set(ioctl::DIAL, dial.encode())).map_err(explain_refusal)?;
+        dial.map_or(Ok(()), |dial| device.set(uapi::IOC_DIAL, dial.into())).map_err(explain_refusal)?;
         Ok(Self(device))
     }
 
     pub(crate) fn set_lease_grid(&self, period: Nanos) -> io::Result<()> {
-        self.0.set(ioctl::LEASE_GRID, [period]).map_err(|error| match error.raw_os_error() {
+        self.0.set(uapi::IOC_LEASE_GRID, period).map_err(|error| match error.raw_os_error() {
             Some(libc::ENOTTY) => {
                 io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no lease grid; upgrade it")
             }
@@ -244,7 +262,7 @@ impl Tunnel {
 
     pub(crate) fn state(&self) -> TunnelState {
         // A tunnel that is kept through an outage has a failure too.
-        match self.0.get(ioctl::FAILURE).ok().and_then(report::decode_failure) {
+        match self.0.get(uapi::IOC_FAILURE).ok().and_then(report::failure_from_uapi) {
             Some(Error::Unreachable(error)) => TunnelState::Failed(error),
             _ => tunnel(&self.0).map_or(TunnelState::Dialing, TunnelState::Up),
         }
@@ -269,16 +287,16 @@ impl Flow {
     }
 
     pub(crate) fn shutdown(&self) -> io::Result<()> {
-        self.0.set(ioctl::SHUTDOWN, []).map_err(|error| self.explain(error))
+        self.0.act(uapi::IOC_SHUTDOWN).map_err(|error| self.explain(error))
     }
 
     pub(crate) fn abort(&self) {
         // This fails only if the device is gone, and the peer learns of that as a reset.
-        let _ = self.0.set(ioctl::ABORT, []);
+        let _ = self.0.act(uapi::IOC_ABORT);
     }
 
     pub(crate) fn indicate(&self, class: Name) -> io::Result<()> {
-        self.0.set(ioctl::INDICATE, class.encode()).map_err(|error| match error.raw_os_error() {
+        self.0.set(uapi::IOC_INDICATE, class.into()).map_err(|error| match error.raw_os_error() {
             Some(libc::ENOENT) => io_error(Error::UnknownClass),
             Some(libc::ETIME) => io_error(Error::LateIndicator),
             Some(libc::EINVAL) => io_error(Error::Invalid),
@@ -287,14 +305,14 @@ impl Flow {
     }
 
     pub(crate) async fn delivered(&self) -> io::Result<()> {
-        retry(&self.0, EventFlags::PRI, || self.0.set(ioctl::DRAIN, []))
+        retry(&self.0, EventFlags::PRI, || self.0.act(uapi::IOC_DRAIN))
             .await
             .map_err(|error| self.explain(error))
     }
 
     pub(crate) async fn failed(&self) -> io::Error {
         let failure =
-            || report::decode_failure(self.0.get(ioctl::FAILURE)?).ok_or(ErrorKind::WouldBlock.into());
+            || report::failure_from_uapi(self.0.get(uapi::IOC_FAILURE)?).ok_or(ErrorKind::WouldBlock.into());
         retry(&self.0, EventFlags::ERR, failure).await.map_or_else(|error| error, io_error)
     }
 
@@ -304,6 +322,6 @@ impl Flow {
 
     /// Replaces an `errno` with the flow's failure, if it has one, so that errors read the same over both cores.
     fn explain(&self, error: io::Error) -> io::Error {
-        self.0.get(ioctl::FAILURE).ok().and_then(report::decode_failure).map_or(error, io_error)
+        self.0.get(uapi::IOC_FAILURE).ok().and_then(report::failure_from_uapi).map_or(error, io_error)
     }
 }
