@@ -7,9 +7,11 @@ use std::os::unix::fs::symlink;
 
 use anyhow::{Context, Result};
 use pacer_build::linux::kernel::Kernel;
-use pacer_build::module;
+use pacer_build::tools::GCC;
+use pacer_build::{module, workspace};
 use pacer_rig::http::Page;
 use pacer_rig::pacer::Pacer;
+use pacer_rig::process::{CommandExt, wait_until};
 use pacer_rig::scratch::Scratch;
 use pacer_rig::system::{System, SystemSpec};
 
@@ -29,10 +31,13 @@ pub(crate) fn check(scratch: &Scratch, release: Release, today: &Pacer) -> Resul
     let released_module = module::build_from(&source, kernel.build_dir(), None, &output)?;
 
     let dir = scratch.path("guest");
-    let extra_files = [dir.join("released-pacer"), dir.join("today.ko")];
+    let extra_files = [dir.join("released-pacer"), dir.join("today.ko"), dir.join("indicate")];
     fs::create_dir(&dir)?;
     symlink(release.pacer()?.path(), &extra_files[0])?;
     symlink(module::build(kernel.build_dir(), None)?, &extra_files[1])?;
+    let mut gcc = GCC.command();
+    gcc.args(["-I", "guest-driver/include", "guest-driver/examples/indicate.c", "-o"]).arg(&extra_files[2]);
+    gcc.current_dir(workspace::root()).run()?;
     let spec = SystemSpec {
         pages: &FETCHES.map(|(_, page)| page),
         classes: CLASSES,
@@ -43,9 +48,20 @@ pub(crate) fn check(scratch: &Scratch, release: Release, today: &Pacer) -> Resul
     fetch(&mut system).context("the released module, between today's shaping VM and today's serve")?;
 
     system.kill_server()?;
+    example(&mut system).context("today's C example on the released module")?;
     system.guest.run("mv /usr/bin/released-pacer /usr/bin/pacer; rmmod pacer")?;
     system.guest.run("insmod /usr/bin/today.ko poll_us=4000 idle_poll_us=10000 window_kb=128")?;
     fetch(&mut system).context("the released serve on today's module")
+}
+
+/// It has listened and configured once the shaper knows its class.
+fn example(system: &mut System<'_>) -> Result<()> {
+    let example = system.guest.spawn("indicate /dev/pacer0 </srv/key.bin")?;
+    wait_until("the example's classes", || {
+        system.guest.run(&format!("kill -0 {example}"))?;
+        Ok(system.connect(system.address, "large").is_ok())
+    })?;
+    system.kill(example)
 }
 
 fn fetch(system: &mut System<'_>) -> Result<()> {

@@ -7,6 +7,7 @@ use std::process::{self, Child, Stdio};
 use anyhow::{Context, Result};
 use pacer_build::linux::kernel::Kernel;
 use pacer_build::linux::qemu::Qemu;
+use pacer_build::linux::stock::StockKernel;
 use pacer_build::tools::CHRT;
 use pacer_build::{image, module};
 
@@ -37,6 +38,7 @@ pub fn build() -> Result<()> {
     image::lint()?;
     lint::clippy("Cargo.toml")?;
     Qemu::unpack()?;
+    StockKernel::unpack()?;
     let kernel = Kernel::build()?;
     module::build(kernel.build_dir(), None)?;
     module::lint(&kernel)

@@ -12,6 +12,10 @@ if [ $$ = 1 ]; then
     mount -t debugfs debug /sys/kernel/debug
     mount -t tmpfs tmp /tmp
     ip link set lo up
+    # A stock kernel has the console's driver as modules. Their names put them in order.
+    for module in /lib/early/*.ko; do
+        [ ! -e "$module" ] || insmod "$module"
+    done
 fi
 
 until [ -c /dev/hvc0 ] && true 2>/dev/null </dev/hvc0; do sleep 0.1; done

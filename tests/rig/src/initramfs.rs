@@ -56,6 +56,14 @@ impl Initramfs {
         Ok(())
     }
 
+    /// Adds modules that `init` loads first, in this order.
+    pub fn early_modules(&mut self, files: &[PathBuf]) -> Result<()> {
+        files
+            .iter()
+            .enumerate()
+            .try_for_each(|(index, file)| self.copy(format!("/lib/early/{index:02}.ko"), file))
+    }
+
     /// Writes an uncompressed archive: under emulation, that is the quickest to unpack.
     pub(crate) fn save(&self, file: &Path) -> Result<()> {
         let mut out = BufWriter::new(File::create(file)?);

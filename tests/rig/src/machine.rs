@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -42,12 +43,17 @@ pub struct Machine {
 impl Machine {
     /// Returns once the machine takes commands.
     pub fn boot(scratch: &Scratch, qemu: &Qemu, kernel: &Kernel, spec: &MachineSpec) -> Result<Self> {
+        Self::boot_image(scratch, qemu, &kernel.image(), spec)
+    }
+
+    /// Like [`Self::boot`], with any kernel.
+    pub fn boot_image(scratch: &Scratch, qemu: &Qemu, kernel: &Path, spec: &MachineSpec) -> Result<Self> {
         let archive = scratch.path("root.cpio");
         spec.root.save(&archive)?;
         let mut command = qemu.command();
         command.args("-machine q35 -accel tcg -cpu max -nodefaults -no-reboot -display none".split(' '));
         command.args(["-smp", &spec.cpus.to_string(), "-m", &spec.memory_mib.to_string()]);
-        command.arg("-kernel").arg(kernel.image()).arg("-initrd").arg(&archive);
+        command.arg("-kernel").arg(kernel).arg("-initrd").arg(&archive);
         // On a busy host the timer check fails at random, and panics the kernel.
         let line = format!("console=ttyS0 loglevel=5 panic=-1 no_timer_check {}", spec.kernel_args);
         command.args(["-serial", "stdio", "-append", &line]).args(&spec.qemu_args);

@@ -4,6 +4,8 @@
 //! curl ─ pacer connect ~~~ shaping VM ═ region ═ pacer.ko ─ pacer serve ─ nginx
 //! └── this machine ──┘     (the only NIC)        └── a Linux guest, no NIC ───┘
 //! ```
+//!
+//! A *stock* guest has Debian's kernel in place of the one with `pacer.ko`, and `pacer serve` maps the region itself.
 
 use std::fmt::Write;
 use std::net::SocketAddr;
@@ -12,6 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use pacer_build::linux::kernel::Kernel;
 use pacer_build::linux::qemu::Qemu;
+use pacer_build::linux::stock::StockKernel;
 use pacer_build::tools::{self, BUSYBOX, CURL, LDD, NGINX, QEMU};
 use pacer_build::{image, module};
 use serde_json::Value;
@@ -27,9 +30,17 @@ use crate::scratch::Scratch;
 
 /// The name of the guest's tenant.
 pub const TENANT: &str = "site";
+/// The PCI address of the guest's region.
+pub const PCI_ADDRESS: &str = "0000:01:00.0";
+/// Debian's modules for the console that takes commands, and for VFIO, each after those that it needs.
+const STOCK_MODULES: &str = "virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci virtio_console \
+                             irqbypass vfio vfio_iommu_type1 vfio_virqfd vfio-pci-core vfio-pci";
 /// The module's parameters. An emulated processor cannot afford the default rate of polls. The window is small
 /// so that it fills.
 const PARAMETERS: &str = "poll_us=4000 idle_poll_us=10000 window_kb=128";
+
+/// The arguments of `pacer serve` in the guest, for [`System::command`].
+pub const SERVE: &str = "serve --to 127.0.0.1:80 --classes /srv/classes.toml";
 
 /// Fails unless the tools that [`System`] runs are installed.
 pub fn require() -> Result<()> {
@@ -62,6 +73,10 @@ pub struct System<'a> {
     pub pacer: &'a Pacer,
     /// For the scenario's files and logs.
     pub scratch: &'a Scratch,
+    /// What `--device` is given in the guest.
+    pub device: &'static str,
+    /// The user that [`Self::command`] runs `pacer` as.
+    user: &'static str,
     /// The process id of `pacer serve` in the guest.
     server: Option<u32>,
 }
@@ -79,17 +94,46 @@ impl<'a> System<'a> {
         spec: &SystemSpec<'_>,
         module: &Path,
     ) -> Result<Self> {
-        let (qemu, kernel) = (Qemu::unpack()?, Kernel::build()?);
+        let mut root = Initramfs::new()?;
+        root.copy("/pacer.ko", module)?;
+        let mut system = Self::boot(pacer, scratch, spec, &Kernel::build()?.image(), root, &[])?;
+        system.guest.run(&format!("insmod /pacer.ko {PARAMETERS}; test -c /dev/pacer0"))?;
+        Ok(system)
+    }
+
+    /// Like [`Self::start`], with Debian's kernel and no `pacer.ko`. `pacer` runs as `nobody`, who is given the
+    /// region's file in sysfs. The machine has an IOMMU, which only VFIO needs.
+    pub fn start_stock(pacer: &'a Pacer, scratch: &'a Scratch, spec: &SystemSpec<'_>) -> Result<Self> {
+        let (kernel, mut root) = (StockKernel::unpack()?, Initramfs::new()?);
+        root.early_modules(&kernel.modules(&STOCK_MODULES.split(' ').collect::<Vec<_>>())?)?;
+        let iommu = ["-device intel-iommu,intremap=on"];
+        let mut system = Self::boot(pacer, scratch, spec, &kernel.image(), root, &iommu)?;
+        ensure!(system.guest.run("uname -r")? == kernel.release(), "the guest has another kernel");
+        system
+            .guest
+            .run(&format!("chown nobody /srv/client.key /sys/bus/pci/devices/{PCI_ADDRESS}/resource2"))?;
+        Ok(Self { device: PCI_ADDRESS, user: "nobody", ..system })
+    }
+
+    /// Starts the shaping VM, and then the guest and its nginx. `hardware` is more of QEMU's options.
+    fn boot(
+        pacer: &'a Pacer,
+        scratch: &'a Scratch,
+        spec: &SystemSpec<'_>,
+        kernel: &Path,
+        mut root: Initramfs,
+        hardware: &[&str],
+    ) -> Result<Self> {
+        let qemu = Qemu::unpack()?;
         let mut config = Config::new(&image::build()?);
         let (address, key) = (config.forwarded_tenant(TENANT)?, pacer.keygen(scratch)?);
         config.allow_outward();
 
-        let mut root = site(spec.pages)?;
+        add_site(&mut root, spec.pages)?;
         root.program("/usr/bin/pacer", pacer.path())?;
         for program in spec.programs {
             root.program(Path::new("/usr/bin").join(program.file_name().context("a file")?), program)?;
         }
-        root.copy("/pacer.ko", module)?;
         root.copy("/srv/client.key", &key)?;
         root.write("/srv/key.bin", 0o600, raw_key(&key)?);
         root.write("/srv/classes.toml", 0o644, spec.classes);
@@ -99,18 +143,34 @@ impl<'a> System<'a> {
             "memory-backend-file,id=region,share=on,size=16M,mem-path={}",
             provider.region(TENANT).display()
         );
-        let qemu_args = qemu_args(&[
+        let region = qemu_args(&[
             &format!("-object {region}"),
             "-device pcie-root-port,id=pacer,chassis=9,pref64-reserve=2G",
             "-device ivshmem-plain,memdev=region,bus=pacer",
         ]);
+        let qemu_args = [qemu_args(hardware), region].concat();
         let machine =
             MachineSpec { cpus: 1, memory_mib: 512, kernel_args: spec.kernel_args, qemu_args, root };
-        let mut guest = Machine::boot(scratch, &qemu, &kernel, &machine)?;
+        let mut guest = Machine::boot_image(scratch, &qemu, kernel, &machine)?;
         ensure!(guest.run("ls /sys/class/net")? == "lo", "the guest has a NIC");
-        guest.run(&format!("insmod /pacer.ko {PARAMETERS}; test -c /dev/pacer0"))?;
         guest.run("httpd -p 127.0.0.1:81 -h /srv/slow; nginx -e /dev/console -c /srv/nginx.conf")?;
-        Ok(Self { guest, provider, address, key, pacer, scratch, server: None })
+        Ok(Self {
+            guest,
+            provider,
+            address,
+            key,
+            pacer,
+            scratch,
+            device: "/dev/pacer0",
+            user: "root",
+            server: None,
+        })
+    }
+
+    /// A line of shell that becomes `pacer` in the guest, with these arguments and its device and key.
+    pub fn command(&self, arguments: &str) -> String {
+        let (user, device) = (self.user, self.device);
+        format!("su {user} -c 'exec /usr/bin/pacer {arguments} --device {device} --key /srv/client.key'")
     }
 
     /// Starts `pacer serve --device` unless it runs, and returns its process id in the guest.
@@ -118,14 +178,12 @@ impl<'a> System<'a> {
         if let Some(pid) = self.server {
             return Ok(pid);
         }
-        let started = |guest: &Machine| {
-            Ok::<_, anyhow::Error>(guest.process.log()?.matches("listening on /dev/pacer0").count())
-        };
+        let listening = format!("listening on {}", self.device);
+        let started =
+            |guest: &Machine| Ok::<_, anyhow::Error>(guest.process.log()?.matches(&listening).count());
         let before = started(&self.guest)?;
-        let pid = self.guest.spawn(
-            "rm -f /tmp/status; pacer serve --device /dev/pacer0 --to 127.0.0.1:80 --key /srv/client.key \
-             --classes /srv/classes.toml --status /tmp/status",
-        )?;
+        let serve = self.command(&format!("{SERVE} --status /tmp/status"));
+        let pid = self.guest.spawn(&format!("rm -f /tmp/status; {serve}"))?;
         wait_until("pacer serve", || Ok(started(&self.guest)? > before))?;
         Ok(*self.server.insert(pid))
     }
@@ -168,8 +226,7 @@ fn raw_key(file: &Path) -> Result<Vec<u8>> {
 }
 
 /// Debian's nginx. Pages that take no work are files, and the others come from a script behind it.
-fn site(pages: &[Page]) -> Result<Initramfs> {
-    let mut root = Initramfs::new()?;
+fn add_site(root: &mut Initramfs, pages: &[Page]) -> Result<()> {
     root.program("/usr/bin/nginx", &NGINX.path()?)?;
     root.write("/srv/slow/index.html", 0o644, "");
     let mut locations = String::new();
@@ -194,5 +251,5 @@ fn site(pages: &[Page]) -> Result<Initramfs> {
         0o644,
         format!("user root; pid /tmp/nginx.pid; events {{}} http {{ {http} }}\n"),
     );
-    Ok(root)
+    Ok(())
 }

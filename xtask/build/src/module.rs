@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::command::CommandExt;
 use crate::linux::kernel::{Kernel, RUSTC, SERIES};
@@ -26,14 +26,41 @@ pub fn build_from(source: &Path, dir: &Path, rustc: Option<&Path>, output: &Path
     Ok(output.join("pacer.ko"))
 }
 
-/// The kernel's own rustfmt style and clippy lints, with warnings denied, and the size of each stack frame.
+/// The kernel's own rustfmt style and clippy lints, with warnings denied, the layering, and the size of each stack frame.
 pub fn lint(kernel: &Kernel) -> Result<()> {
+    check_layers(&source())?;
     Command::new("rustfmt").arg("--check").arg(source().join("pacer_main.rs")).run()?;
     let output = workspace::target_dir()?.join("module-lint");
     let mut make = make(&source(), kernel.build_dir(), None, &output)?;
     make.arg(format!("CLIPPY_DRIVER={}", CLIPPY_DRIVER.path()?.display()));
     make.args(["CLIPPY=1", "KRUSTFLAGS=-Dwarnings"]).run()?;
     check_frames(&build(kernel.build_dir(), None)?)
+}
+
+/// The abstractions know nothing of the driver, and the driver reaches the kernel's C side only through abstractions.
+fn check_layers(dir: &Path) -> Result<()> {
+    for file in
+        workspace::files_under(dir)?.iter().filter(|file| file.extension().is_some_and(|it| it == "rs"))
+    {
+        let (words, fix) = match file.starts_with("abstractions") {
+            true => (&["crate::", "pacer"][..], "pass that in from the driver"),
+            false => (&["bindings"][..], "wrap it in abstractions/"),
+        };
+        let text = fs::read_to_string(dir.join(file))?;
+        if let Some(word) = words.iter().find(|word| text.contains(*word)) {
+            bail!("{} mentions `{word}`: {fix}", file.display());
+        }
+        let is_rusts = |word: &&str| {
+            ["AtomicU", "AtomicI", "AtomicBool", "AtomicPtr"].iter().any(|it| word.starts_with(it))
+        };
+        if let Some(word) = text.split(|c: char| !c.is_alphanumeric()).find(is_rusts) {
+            bail!(
+                "{} uses `{word}`: use kernel::sync::atomic, which has the kernel's memory model",
+                file.display()
+            );
+        }
+    }
+    Ok(())
 }
 
 fn check_frames(module: &Path) -> Result<()> {
@@ -96,6 +123,23 @@ fn inspect(dir: &Path) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_breach_of_the_layers_is_found() -> Result<()> {
+        for (file, text, is_allowed) in [
+            ("abstractions/task.rs", "use kernel::bindings;", true),
+            ("abstractions/task.rs", "use crate::device::Device;", false),
+            ("device.rs", "use crate::{abstractions::task, Atomic};", true),
+            ("device.rs", "use kernel::bindings;", false),
+            ("device.rs", "use core::sync::atomic::AtomicU64;", false),
+        ] {
+            let dir = tempfile::tempdir()?;
+            fs::create_dir(dir.path().join("abstractions"))?;
+            fs::write(dir.path().join(file), text)?;
+            assert_eq!(check_layers(dir.path()).is_ok(), is_allowed, "{text} in {file}");
+        }
+        Ok(())
+    }
 
     #[test]
     fn all_that_a_kernel_lacks_is_named() -> Result<()> {

@@ -61,6 +61,9 @@ pub(crate) struct Options {
     /// Run three machines under emulation: the unikernel, a Linux guest with nginx and the driver, and curl
     #[arg(long, conflicts_with = "vm")]
     system: bool,
+    /// With --system, give the guest Debian's own kernel and no driver
+    #[arg(long, requires = "system")]
+    stock: bool,
     /// Where to write the picture [default: demo.svg in the target directory]
     #[arg(long, value_name = "FILE")]
     picture: Option<PathBuf>,
@@ -133,14 +136,12 @@ fn summary(shape: &Shape) -> String {
 pub(crate) fn run(options: &Options) -> Result<()> {
     let pacer = options.pacer.resolve()?;
     let site = http::serve_locally(&PAGES)?;
-    let shaper = if options.system {
-        three_machines
-    } else if options.vm {
-        unikernel
-    } else {
-        hosted
+    let shaped = |scratch: &Scratch| match options {
+        Options { system: true, stock, .. } => three_machines(&pacer, scratch, *stock),
+        Options { vm: true, .. } => unikernel(&pacer, scratch, site.address),
+        _ => hosted(&pacer, scratch, site.address),
     };
-    let views = [plain(site.address)?, Scratch::with(|scratch| shaper(&pacer, scratch, site.address))?];
+    let views = [plain(site.address)?, Scratch::with(shaped)?];
     print!("{}", terminal::draw(&views));
 
     let picture = match &options.picture {
@@ -210,9 +211,10 @@ fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View>
 }
 
 /// The site is nginx's here, inside the guest.
-fn three_machines(pacer: &Pacer, scratch: &Scratch, _: SocketAddr) -> Result<View> {
+fn three_machines(pacer: &Pacer, scratch: &Scratch, stock: bool) -> Result<View> {
     system::require()?;
-    println!("Booting the shaping VM, and a Linux guest with nginx, the driver and no NIC");
+    let kernel = if stock { "Debian's kernel" } else { "the driver" };
+    println!("Booting the shaping VM, and a Linux guest with nginx, {kernel} and no NIC");
     let classes = VM_CLASS.replace("400ms", "900ms") + "[class.warm]\nsteady = true\nspacing = \"4ms\"\n";
     let plan = SystemSpec {
         pages: &PAGES,
@@ -220,7 +222,8 @@ fn three_machines(pacer: &Pacer, scratch: &Scratch, _: SocketAddr) -> Result<Vie
         kernel_args: "lockdep.prove_locking=0",
         programs: &[],
     };
-    let mut system = System::start(pacer, scratch, &plan)?;
+    let start = if stock { System::start_stock } else { System::start };
+    let mut system = start(pacer, scratch, &plan)?;
     system.serve()?;
     // Emulated code is slowest the first time that it runs, and a steady class has no deadline.
     let warm = system.connect(system.address, "warm")?;

@@ -1,6 +1,8 @@
-//! The kernel driver in the whole system. One guest boots, with lockdep and kmemleak on, and takes every check.
+//! Guests in the whole system. One boots with the kernel driver, lockdep and kmemleak, and takes every check of the
+//! driver. Another boots Debian's kernel.
 
 mod driver;
+mod stock;
 mod traffic;
 
 use std::path::{Path, PathBuf};
@@ -21,7 +23,7 @@ use crate::c;
 /// `cargo xtask test system`.
 pub const SUITE: Suite = Suite {
     name: "system",
-    about: "The kernel driver in a Linux guest, behind the shaping VM (the first run builds that kernel)",
+    about: "Linux guests behind the shaping VM, with the driver and without (the first run builds a kernel)",
     require,
     groups,
 };
@@ -31,7 +33,7 @@ const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/t
 
 type Check = fn(&mut System<'_>) -> Result<()>;
 
-const CHECKS: [(&str, Check); 15] = [
+const CHECKS: [(&str, Check); 18] = [
     ("KUnit passes", driver::kunit),
     ("the region is write-back", driver::write_back),
     ("an idle driver does not spin", driver::idle),
@@ -44,8 +46,11 @@ const CHECKS: [(&str, Check); 15] = [
     ("the region fills with garbage", traffic::garbage),
     ("a C program chooses a class by ioctl", traffic::indicator),
     ("pacer connect shares the device with pacer serve", driver::outward),
-    ("calls behave as a socket's, and bad ones fail", driver::calls),
+    ("the doctor finds the node by its PCI address, and asks for the capability", driver::doctor),
+    ("a threaded program's exit ends its flows, and only a signal resets them", driver::exits),
+    ("calls behave as a socket's, bad ones fail, and released numbers work", driver::calls),
     ("the device is unbound with descriptors open", driver::unbind),
+    ("a region that a program has mapped is not bound", driver::mapped),
     ("no oops, warning or leak", driver::clean),
 ];
 
@@ -56,15 +61,22 @@ fn require() -> Result<()> {
 
 fn groups() -> Vec<Group> {
     let lint = || module::lint(&Kernel::build()?);
-    let uncached = || Scratch::with(|scratch| driver::uncached(scratch, &Kernel::build()?));
+    let binding = || Scratch::with(|scratch| driver::binding(scratch, &Kernel::build()?));
     vec![
         Group::serial([
             Test::new("system: the kernel's rustfmt and clippy", lint).time_limit(BUILD_TIME_LIMIT),
             Test::new("system: cppcheck", || c::cppcheck(INCLUDE, &PROGRAMS)),
-            Test::new("system: an uncached region is refused", uncached).time_limit(BUILD_TIME_LIMIT),
+            Test::new("system: foreign devices are left alone, and an uncached region is refused", binding)
+                .time_limit(BUILD_TIME_LIMIT),
         ]),
         Group::with_fixture(CHECKS.map(|(name, _)| format!("system: {name}")), boot_and_serve),
+        stock::group(&stock::CHECKS),
     ]
+}
+
+/// Tests that take too long for `--all`. They need the tools of [`SUITE`].
+pub fn slow_groups() -> Vec<Group> {
+    vec![stock::group(&stock::SLOW_CHECKS)]
 }
 
 fn boot_and_serve(pacer: &Pacer, session: &Session) -> Result<()> {

@@ -171,6 +171,17 @@ pub(super) fn application_killed(system: &mut System<'_>) -> Result<()> {
     resumes(client.address)
 }
 
+/// With no driver to reset the dead program's flows, the next program's session does.
+pub(super) fn application_replaced(system: &mut System<'_>) -> Result<()> {
+    system.serve()?;
+    let client = system.connect(system.address, "bulk")?;
+    let mut download = Download::under_way(client.address, LARGE)?;
+    system.kill_server()?;
+    system.serve()?;
+    println!("   the download {}", if download.finish()? { "was intact" } else { "was reset" });
+    resumes(client.address)
+}
+
 pub(super) fn shaper_restarted(system: &mut System<'_>) -> Result<()> {
     system.serve()?;
     let (client, qemu) = (system.connect(system.address, "bulk")?, system.provider.admin.shaper_pid()?);

@@ -94,7 +94,7 @@ impl Kernel {
 fn unpack_source(into: &Path) -> Result<()> {
     let package = format!("linux-source-{SERIES}");
     let advice = "backports keep only the latest series. Set SERIES and SUITE in xtask/build/src/linux/kernel.rs to \
-                  one that Debian has, and port the guest driver's kernel glue to it";
+                  one that Debian has, and port the guest driver and its abstractions to it";
     let wrapping = tempfile::tempdir_in(into)?;
     for deb in backports::download(&package, SUITE, &[&package], advice)? {
         DPKG_DEB.command().arg("--extract").arg(deb).arg(wrapping.path()).read()?;
