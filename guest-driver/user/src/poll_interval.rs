@@ -30,7 +30,7 @@ impl PollInterval {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, feature = "hosted"))]
 mod tests {
     use super::*;
     use crate::Config;
