@@ -6,13 +6,16 @@ use pacer_abi::{Class, MICROS, MILLIS, Nanos, Schedule};
 const DELAY_DIVISOR: Nanos = 8;
 const SHORTEST: Nanos = 50 * MICROS;
 /// The default epoch: the shaper writes to the region no more often.
-const LONGEST_BUSY: Nanos = 250 * MICROS;
+const EPOCH: Nanos = 250 * MICROS;
+/// Well within the default `guest_delay`, which the shaper allows for a repair.
+const LONGEST_BUSY: Nanos = 2 * MILLIS;
 const LONGEST_IDLE: Nanos = 5 * MILLIS;
 
 /// The time between polls. The shaper never waits for a guest, so this changes nothing on the wire.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(crate) struct PollInterval {
     idle: Nanos,
+    busy: Nanos,
 }
 
 impl PollInterval {
@@ -22,11 +25,19 @@ impl PollInterval {
             Schedule::Steady(_) => None,
         };
         let soonest = classes.iter().filter_map(deadline).min().unwrap_or(Nanos::MAX);
-        Self { idle: (soonest / DELAY_DIVISOR).clamp(SHORTEST, LONGEST_IDLE) }
+        let idle = (soonest / DELAY_DIVISOR).clamp(SHORTEST, LONGEST_IDLE);
+        // Twice for each cell of the fastest class. A client has no classes of its own, and assumes a fast one.
+        let spacing = classes.iter().map(Class::least_spacing).min().unwrap_or(0);
+        Self { idle, busy: (spacing / 2).clamp(EPOCH, LONGEST_BUSY).min(idle) }
+    }
+
+    /// One that suits the classes of both.
+    pub(crate) fn min(self, other: Self) -> Self {
+        Self { idle: self.idle.min(other.idle), busy: self.busy.min(other.busy) }
     }
 
     pub(crate) fn period(self, idle: bool) -> Nanos {
-        if idle { self.idle } else { self.idle.min(LONGEST_BUSY) }
+        if idle { self.idle } else { self.busy }
     }
 }
 
@@ -44,10 +55,24 @@ mod tests {
             ("delay = '1us'", 50 * MICROS, 50 * MICROS),
         ] {
             let text = format!(
-                "[class.a]\nsteady = true\nspacing = '1ms'\n[class.b]\nspacing = '1ms'\ncells = 1\n{timing}"
+                "[class.a]\nsteady = true\nspacing = '100us'\n[class.b]\nspacing = '1ms'\ncells = 1\n{timing}"
             );
             let poll_interval = PollInterval::new(&Config::parse(&text, "classes.toml").unwrap().classes);
             assert_eq!((poll_interval.period(true), poll_interval.period(false)), (idle, busy), "{timing}");
         }
+    }
+
+    #[test]
+    fn only_slow_classes_slow_the_polls_of_a_busy_guest() {
+        let of = |spacings: &str| {
+            let text = format!("[class.a]\nsteady = true\n{spacings}");
+            PollInterval::new(&Config::parse(&text, "classes.toml").unwrap().classes)
+        };
+        let (slow, fast_up) = (of("spacing = '20ms'"), of("spacing = '20ms'\nup_spacing = '1ms'"));
+        assert_eq!(
+            [slow, fast_up, slow.min(fast_up)].map(|it| it.period(false)),
+            [2 * MILLIS, 500 * MICROS, 500 * MICROS]
+        );
+        assert_eq!(PollInterval::new(&[]).period(false), EPOCH);
     }
 }
