@@ -48,6 +48,8 @@ greeting_delay = "5s"
 
 /// Fetches of each page.
 const ROUNDS: usize = 5;
+/// The most fetches through an emulated shaper. Its stalls differ from one fetch to the next, and a leak would not.
+const VM_ROUNDS: usize = 15;
 /// The relay reads the clock in user space, so its times are only this good on a busy machine.
 const TOLERANCE: Duration = Duration::from_millis(15);
 /// Two of the VM's epochs, and less than the two results differ by when plain.
@@ -82,7 +84,7 @@ struct View {
 
 impl View {
     /// Fetches and checks every page, and keeps the packets that `keep` chooses. `combine` makes one shape of a
-    /// page's fetches.
+    /// page's fetches. It goes on for up to `most_rounds` while the pages look different.
     fn record(
         title: &'static str,
         fetch: impl Fn(&Page) -> Result<()>,
@@ -90,16 +92,24 @@ impl View {
         keep: fn(&[Packet]) -> Shape,
         combine: fn(&[Shape]) -> Shape,
         tolerance: Duration,
+        most_rounds: usize,
     ) -> Result<Self> {
         println!("{title}: fetching {} pages, {ROUNDS} times each", PAGES.len());
         let mut runs = PAGES.map(|_| Vec::new());
-        for _ in 0..ROUNDS {
+        loop {
             for (page, runs) in PAGES.iter().zip(&mut runs) {
                 let fetch = || fetch(page);
                 runs.push(keep(&observer.during(Duration::from_millis(50), fetch)?));
             }
+            let (rounds, shapes) = (runs[0].len(), runs.iter().map(|runs| combine(runs)).collect::<Vec<_>>());
+            let are_alike = shapes.iter().all(|shape| shapes[0].compare(shape, tolerance).is_ok());
+            if rounds >= most_rounds || rounds >= ROUNDS && are_alike {
+                if rounds > ROUNDS {
+                    println!("The first fetches disagreed, so each page was fetched {rounds} times");
+                }
+                return Ok(Self { title, shapes, tolerance });
+            }
         }
-        Ok(Self { title, shapes: runs.iter().map(|runs| combine(runs)).collect(), tolerance })
     }
 
     /// How many different shapes there are.
@@ -177,6 +187,7 @@ fn plain(site: SocketAddr) -> Result<View> {
         |packets| Shape::of(packets),
         Shape::typical,
         TOLERANCE,
+        ROUNDS,
     )
 }
 
@@ -185,7 +196,15 @@ fn hosted(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
     let server = pacer.serve_locally(scratch, site, &key, CLASS)?;
     let relay = UdpRelay::start(server.address, 0.0)?;
     let client = pacer.dial(scratch, &mut pacer.connect(relay.address, &key))?;
-    View::record("Through Pacer", from(client.address), &relay, Shape::of_cells, Shape::typical, TOLERANCE)
+    View::record(
+        "Through Pacer",
+        from(client.address),
+        &relay,
+        Shape::of_cells,
+        Shape::typical,
+        TOLERANCE,
+        ROUNDS,
+    )
 }
 
 fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View> {
@@ -207,6 +226,7 @@ fn unikernel(pacer: &Pacer, scratch: &Scratch, site: SocketAddr) -> Result<View>
         Shape::of_cells,
         Shape::least_delayed,
         VM_TOLERANCE,
+        VM_ROUNDS,
     )
 }
 
@@ -242,5 +262,6 @@ fn three_machines(pacer: &Pacer, scratch: &Scratch, stock: bool) -> Result<View>
         Shape::of_cells,
         Shape::least_delayed,
         VM_TOLERANCE,
+        VM_ROUNDS,
     )
 }
