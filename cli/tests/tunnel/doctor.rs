@@ -83,12 +83,16 @@ fn doubtful_settings_only_warn() {
 #[test]
 fn it_takes_every_flag_of_the_command_that_it_checks() {
     let (home, (_backend, port)) = (Home::new(), backend("127.0.0.1"));
-    let serve = format!("serve --device none --to 127.0.0.1:{port} --key alice.key --classes classes.toml");
+    let serve =
+        format!("serve --shaper none.sock --to 127.0.0.1:{port} --key alice.key --classes classes.toml");
     let findings = [("warn", "--hold for"), ("warn", "client.toml exists"), ("skip", "the provider's")];
     expect(&home, &format!("{serve} --status own.sock --record client.toml --hold 50ms"), &findings);
     expect(&home, &format!("{serve} --hold /a=50ms"), &[("FAIL", "no --hold covers")]);
     let connect = format!("connect 127.0.0.1:{port} --key alice.key --shaper none.sock");
     expect(&home, &connect, &[("ok", "the key loads"), ("skip", "no handshake")]);
+    for line in [serve, connect] {
+        expect(&home, &line.replace("--shaper none.sock", "--device none"), &[("FAIL", "cannot use none")]);
+    }
 }
 
 #[test]
