@@ -7,8 +7,8 @@ use alloc::string::String;
 pub enum Error {
     /// The bus holds no card that has a driver.
     #[error(
-        "no supported NIC: found {found}; attach virtio-net (1af4:1000 or 1af4:1041) or an Intel 82576 \
-         virtual function (8086:10ca)"
+        "no supported NIC: found {found}; attach virtio-net (1af4:1000 or 1af4:1041) or a virtual \
+         function of an Intel 82576 (8086:10ca) or I350 (8086:1520)"
     )]
     Unsupported {
         /// The network cards that are there, in words.
@@ -24,6 +24,6 @@ pub enum Error {
     #[error("virtio-net: {0}")]
     Virtio(&'static str),
     /// A virtual function, or the host's driver behind it, would not start.
-    #[error("82576 virtual function: {0}")]
+    #[error("Intel virtual function: {0}")]
     VirtualFunction(&'static str),
 }

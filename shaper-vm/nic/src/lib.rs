@@ -4,7 +4,7 @@
 //! [`Nic::release`] hands over the whole batch with one store. So the time at which frames leave
 //! does not depend on how long they took to prepare.
 //!
-//! An epoch calls [`Nic::receive`] with [`Link::receive`], then [`Link::stage_datagram`] for each
+//! An epoch calls [`Link::receive_from`] and [`Nic::watch`], then [`Link::stage_datagram`] for each
 //! packet, then [`Link::stage_control`], and at its end [`Nic::release`].
 
 #![cfg_attr(not(test), no_std)]
@@ -21,11 +21,13 @@ mod probe;
 #[cfg(test)]
 mod testing;
 mod virtio;
+mod watchdog;
 
 pub use error::Error;
 pub use link::{AddressError, Gateways, Link, SendError};
 pub use platform::{MAX_DMA_PAGES, PAGE_SIZE, PciAddress, Platform};
 pub use probe::{Device, probe};
+pub use watchdog::{Reset, ResetCause};
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
@@ -34,6 +36,9 @@ pub type Mac = [u8; 6];
 pub const MAX_MTU: usize = 9000;
 
 const ETHERNET_HEADER: usize = 14;
+
+/// How much of a frame [`Nic::peek`] shows: one cache line, which reaches the UDP ports over IPv4 and IPv6.
+const PEEK_LEN: usize = 64;
 
 /// A network card, polled from one core.
 pub trait Nic {
@@ -44,8 +49,15 @@ pub trait Nic {
     fn mtu(&self) -> usize;
 
     /// Whether frames can leave. Call it about once a second, just after a release: it also
-    /// restarts a card that its host has reset, which blocks and drops the frames in its rings.
+    /// restarts a card that has been reset, which drops the frames in its rings and may block for some milliseconds.
     fn link_up(&mut self) -> bool;
+
+    /// Resets a card whose transmit ring has stalled, so that the frames in it cannot leave late. Returns any reset
+    /// since the last call. The card then takes no frames until [`Self::link_up`] has returned true. Call it every
+    /// epoch, with nothing staged and a public time in nanoseconds. It reads no register while the ring moves.
+    fn watch(&mut self, _now: u64) -> Option<Reset> {
+        None
+    }
 
     /// Asks for the frames sent to these multicast addresses, in place of the last list. Does not block.
     fn set_multicast(&mut self, groups: &[Mac]);
@@ -66,4 +78,23 @@ pub trait Nic {
     /// Looks at up to `limit` received buffers, passes each valid frame to `take`, and returns how
     /// many it passed.
     fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize;
+
+    /// Whether more than half of the receive ring waits to be read. A driver that ever says so also implements the
+    /// next two methods.
+    fn is_backlogged(&self) -> bool {
+        false
+    }
+
+    /// Shows the start of each frame that waits, in order, and leaves them all waiting. An invalid one may look empty.
+    fn peek(&self, _see: impl FnMut(&[u8])) {}
+
+    /// Takes the first `count` frames that [`Self::peek`] showed. Passes those whose index `keep` accepts to `take`, if
+    /// they are valid, and drops the others without reading them.
+    fn receive_chosen(
+        &mut self,
+        _count: usize,
+        _keep: impl FnMut(usize) -> bool,
+        _take: impl FnMut(&mut [u8]),
+    ) {
+    }
 }

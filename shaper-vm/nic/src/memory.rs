@@ -7,7 +7,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 
-use crate::{Error, MAX_DMA_PAGES, PAGE_SIZE, Platform};
+use crate::{Error, MAX_DMA_PAGES, PAGE_SIZE, PEEK_LEN, Platform};
 
 /// An integer that one instruction reads or writes, and for which any bits are valid.
 pub(crate) trait Word: Copy {}
@@ -122,6 +122,20 @@ impl FrameBuffers {
         let frame = self.bounce.get_mut(..len)?;
         self.chunks[chunk].copy_out(offset, frame);
         Some(frame)
+    }
+
+    /// Fills `bytes`, which must be no longer than a buffer, from the start of one.
+    pub(crate) fn read(&self, slot: u16, bytes: &mut [u8]) {
+        assert!(bytes.len() <= self.size);
+        let (chunk, offset) = self.locate(slot);
+        self.chunks[chunk].copy_out(offset, bytes);
+    }
+
+    /// Shows a copy of the start of a frame that begins `skip` bytes into a buffer, and claims to end at `end`.
+    pub(crate) fn peek(&self, slot: u16, skip: usize, end: usize, see: impl FnOnce(&[u8])) {
+        let ((chunk, offset), mut head) = (self.locate(slot), [0; PEEK_LEN]);
+        self.chunks[chunk].copy_out(offset + skip, &mut head);
+        see(&head[..end.saturating_sub(skip).min(PEEK_LEN)]);
     }
 
     fn locate(&self, slot: u16) -> (usize, usize) {

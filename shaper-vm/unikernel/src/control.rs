@@ -2,6 +2,7 @@
 
 use pacer_abi::{MICROS, MILLIS, Nanos};
 use pacer_admin::{Message, Ready, Reply, Request};
+use pacer_nic::Reset;
 
 use crate::channel::Channel;
 use crate::machine::{entropy, hermit};
@@ -75,7 +76,15 @@ fn log(event: &LogEvent) {
         LogEvent::CutOff { region, fault } => {
             println!("warning: region {region}: the guest broke the interface and is cut off: {fault}");
         }
-        LogEvent::SendFailed(error) => println!("warning: cannot send, which counts as loss: {error}"),
+        LogEvent::SendFailed { error, total } => {
+            println!("warning: cannot send, which counts as loss: {error}; {total} frames unsent so far");
+        }
+        LogEvent::NicReset { reset: Reset { cause, dropped, .. }, total } => {
+            println!("warning: reset the NIC, as {cause}: {dropped} frames dropped, {total} unsent so far");
+        }
+        LogEvent::Shed { total } => {
+            println!("warning: a flood: {total} frames for the busiest addresses dropped so far");
+        }
         LogEvent::Link { up: true } => println!("the link is up"),
         LogEvent::Link { up: false } => println!("warning: the link is down"),
     }

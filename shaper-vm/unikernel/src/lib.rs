@@ -15,14 +15,15 @@ mod channel;
 mod clock;
 mod control;
 mod machine;
+mod nic_monitor;
 mod queues;
 mod tenants;
 mod transmitter;
 
-use std::panic;
+use std::{env, panic};
 
 use pacer_admin::{MAX_REGIONS, Ready, Reply, UNASKED};
-use pacer_nic::Nic;
+use pacer_nic::{Mac, Nic};
 use pacer_timing::CycleClock;
 
 use crate::channel::Channel;
@@ -53,9 +54,7 @@ fn discover() -> Result<(Hardware, Ready), String> {
     entropy::check()?;
     let clock = CycleClock::new(hermit::counter_hertz())
         .ok_or("the cycle counter's frequency is unknown: put `-freq MHZ` on the kernel's command line")?;
-    let mut random = [0; 6];
-    entropy::fill(&mut random);
-    let nic = pacer_nic::probe::<Bus>(random).map_err(|error| error.to_string())?;
+    let nic = pacer_nic::probe::<Bus>(fallback_mac()?).map_err(|error| error.to_string())?;
     let regions = ivshmem::regions(MAX_REGIONS)?;
 
     let cpus = hermit::cores();
@@ -80,6 +79,19 @@ fn discover() -> Result<(Hardware, Ready), String> {
         warnings: weaknesses.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.into()).collect(),
     };
     Ok((Hardware { nic, regions, clock, shared_core: cpus == 1 }, ready))
+}
+
+/// The address for a NIC whose host gives it none: the supervisor's choice, or else a random one.
+fn fallback_mac() -> Result<Mac, String> {
+    let Ok(text) = env::var("PACER_MAC") else {
+        let mut random = [0; 6];
+        entropy::fill(&mut random);
+        return Ok(random);
+    };
+    let bytes: Option<Vec<_>> = text.split(':').map(|digits| u8::from_str_radix(digits, 16).ok()).collect();
+    (bytes.and_then(|bytes| bytes.try_into().ok())).ok_or_else(|| {
+        format!("PACER_MAC on the kernel's command line is {text:?}, and not like 02:00:00:00:00:01")
+    })
 }
 
 /// Tells the supervisor too why the shaper will not start.

@@ -7,7 +7,7 @@ use crossbeam_queue::ArrayQueue;
 use pacer_abi::Fault;
 use pacer_admin::{Reply, Settings, Tenant};
 use pacer_engine::{Job, Outcome};
-use pacer_nic::SendError;
+use pacer_nic::{Reset, SendError};
 use x86_64::instructions::interrupts::without_interrupts;
 
 /// At least the engine's limit on outstanding jobs, so that an outcome always has room.
@@ -29,7 +29,10 @@ pub(crate) enum LogEvent {
     Added { region: usize },
     Removed { region: usize },
     CutOff { region: usize, fault: Fault },
-    SendFailed(SendError),
+    // Each `total` counts frames since the boot: those never sent, or those dropped on arrival.
+    SendFailed { error: SendError, total: u64 },
+    NicReset { reset: Reset, total: u64 },
+    Shed { total: u64 },
     Link { up: bool },
 }
 

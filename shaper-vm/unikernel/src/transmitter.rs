@@ -9,12 +9,13 @@ use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
 use pacer_admin::{Reply, Settings, Status};
 use pacer_engine::{Batch, Engine, TenantId};
 use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
-use pacer_nic::{Device, Gateways, Link, Nic, SendError};
+use pacer_nic::{Device, Gateways, Link, Nic};
 use pacer_timing::{Clock, CycleClock, Grid, ReleaseBarrier, Wait};
 
 use crate::clock::CoreClock;
 use crate::machine::ivshmem::Region;
 use crate::machine::{entropy, hermit};
+use crate::nic_monitor::NicMonitor;
 use crate::queues::{ControlRequest, LogEvent, Queues, put, take};
 use crate::tenants::Tenants;
 
@@ -83,7 +84,7 @@ fn serve(
     let link = Link::new(nic.mac(), Gateways { v4: settings.gateway, v6: settings.gateway6 });
     let mut transmitter = Transmitter {
         queues,
-        link_up: nic.link_up(),
+        monitor: NicMonitor::new(&mut nic),
         nic,
         clock,
         grid,
@@ -91,9 +92,7 @@ fn serve(
         next_poll: 0,
         tenants: Tenants::new(link, &regions),
         control_staged: false,
-        send_error: None,
         fault_checks: RateLimit::default(),
-        send_warnings: RateLimit::default(),
     };
     queues.log(LogEvent::Configured { halts: clock.halts });
     queues.reply(Reply::Done);
@@ -117,27 +116,11 @@ struct Transmitter<'a> {
     tenants: Tenants,
     /// Whether the link layer has staged frames of its own for the next batch.
     control_staged: bool,
-    send_error: Option<SendError>,
-    link_up: bool,
+    monitor: NicMonitor,
     fault_checks: RateLimit<SECONDS>,
-    send_warnings: RateLimit<{ 10 * SECONDS }>,
 }
 
 impl Transmitter<'_> {
-    /// Logs a failed send, a change of the link's state, and guests that have been cut off.
-    fn report(&mut self, engine: &Engine<Region>, now: Nanos) {
-        if let Some(error) = self.send_error.take().filter(|_| self.send_warnings.allows(now)) {
-            self.queues.log(LogEvent::SendFailed(error));
-        }
-        if self.fault_checks.allows(now) {
-            let up = self.nic.link_up();
-            if std::mem::replace(&mut self.link_up, up) != up {
-                self.queues.log(LogEvent::Link { up });
-            }
-            self.tenants.log_faults(engine, self.queues);
-        }
-    }
-
     /// Returns whether the request calls for a batch, or why it is refused.
     fn handle(
         &mut self,
@@ -161,7 +144,7 @@ impl Transmitter<'_> {
             ControlRequest::Drain => self.queues.reply(Reply::Draining(engine.drain())),
             ControlRequest::Status => {
                 let Control { epochs, missed, margin, .. } = *control;
-                let (link, tenants) = (self.link_up, self.tenants.status(engine));
+                let (link, tenants) = (self.monitor.link_up(), self.tenants.status(engine));
                 self.queues.reply(Reply::Status(Status { epochs, missed, margin, link, tenants }));
                 return Ok(false);
             }
@@ -190,12 +173,11 @@ impl Platform for Transmitter<'_> {
         // The last boundary, so that the stamp does not show how long the last send took.
         let (next, mut any) = (self.grid.after(self.clock.now()), false);
         let stamp = next.saturating_sub(self.grid.epoch());
-        self.nic.receive(limit, |frame| {
-            if let Some((tenant, from, datagram)) = self.tenants.link.receive(frame, stamp) {
-                deliver(tenant, from, datagram, stamp);
-                any = true;
-            }
+        let shed = self.tenants.link.receive_from(&mut self.nic, limit, stamp, |tenant, from, datagram| {
+            deliver(tenant, from, datagram, stamp);
+            any = true;
         });
+        self.monitor.count_shed(shed);
         let due = std::mem::replace(&mut self.next_poll, self.grid.after(self.clock.now() + self.rest));
         any.then_some(due)
     }
@@ -209,7 +191,11 @@ impl Platform for Transmitter<'_> {
         while let Some(job) = engine.poll_job() {
             put(&self.queues.jobs, job);
         }
-        self.report(engine, now);
+        let boundary = self.grid.after(now).saturating_sub(self.grid.epoch());
+        self.monitor.check(&mut self.nic, boundary, self.queues);
+        if self.fault_checks.allows(now) {
+            self.tenants.log_faults(engine, self.queues);
+        }
         match take(&self.queues.requests).map(|request| self.handle(request, engine, control)) {
             Some(Ok(calls_for_batch)) => input_pending |= calls_for_batch,
             Some(Err(reason)) => self.queues.reply(Reply::Refused(reason)),
@@ -229,7 +215,7 @@ impl Platform for Transmitter<'_> {
             if let Err(error) =
                 link.stage_datagram(&mut self.nic, packet.tenant, packet.to, datagram, boundary)
             {
-                self.send_error = Some(error);
+                self.monitor.count_unsent(error);
             }
         }
         Some(StagedFrames { nic: &mut self.nic, bytes: batch.bytes().len() })

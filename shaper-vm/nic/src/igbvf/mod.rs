@@ -1,4 +1,4 @@
-//! A virtual function of the Intel 82576, with one pair of queues and no offloads.
+//! A virtual function of the Intel 82576 or I350, with one pair of queues and no offloads.
 //!
 //! The function owns only its rings. Its address and filters belong to the host's driver for the
 //! physical function (PF), and are asked for through a mailbox.
@@ -15,7 +15,8 @@ use core::time::Duration;
 pub(crate) use registers::Bar;
 
 use crate::pci::Function;
-use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform};
+use crate::watchdog::{Progress, Watchdog};
+use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform, Reset, ResetCause};
 use mailbox::Mailbox;
 use registers::*;
 use rings::{RxRing, TxRing};
@@ -43,8 +44,11 @@ pub(crate) struct IgbVf<R> {
     mac: Mac,
     tx: TxRing,
     rx: RxRing,
-    /// False from a reset by the PF until this function has restarted.
+    /// False from a reset until this function has restarted.
     running: bool,
+    /// Whether the PF has answered since the last attempt to restart.
+    pf_answers: bool,
+    watchdog: Watchdog,
     /// The message that sets the multicast filter.
     filter: Vec<u32>,
     filter_state: FilterState,
@@ -66,6 +70,8 @@ impl<R: Registers> IgbVf<R> {
             tx: TxRing::new::<P>()?,
             rx: RxRing::new::<P>()?,
             running: false,
+            pf_answers: false,
+            watchdog: Watchdog::default(),
             filter: mailbox::set_multicast(&[]),
             filter_state: FilterState::Unsent,
         };
@@ -109,6 +115,49 @@ impl<R: Registers> IgbVf<R> {
         Ok(())
     }
 
+    /// Keeps the card from sending what it still holds. Unlike a restart, this does not block, and needs no PF.
+    fn stop(&mut self, cause: ResetCause) {
+        if core::mem::take(&mut self.running) {
+            self.registers.write(TX + DCTL, 0);
+            self.registers.write(RX + DCTL, 0);
+            self.registers.write(CTRL, CTRL_RESET);
+            self.watchdog.record_reset(cause, self.tx.clear().into());
+        }
+    }
+
+    /// Returns whether there is a link. The card sends nothing without one, so it is stopped if it holds frames.
+    fn check_link(&mut self) -> bool {
+        let status = self.registers.read(STATUS);
+        // A card that is gone reads as all ones.
+        let is_present = status != u32::MAX;
+        if is_present {
+            self.read_mailbox();
+        }
+        let is_up = is_present && status & STATUS_LINK_UP != 0;
+        self.tx.reclaim();
+        if !is_up && self.tx.oldest_held().is_some() {
+            self.stop(ResetCause::LinkLost);
+        }
+        is_up
+    }
+
+    /// Asks the PF for a sign of life, and does not wait for it. A restart would wait a second for a PF that is down.
+    fn is_pf_ready(&mut self) -> bool {
+        if !self.pf_answers && !self.mailbox.pf_is_resetting(&mut self.registers) {
+            self.mailbox.try_send(&mut self.registers, &[mailbox::RESET]);
+            self.read_mailbox();
+        }
+        core::mem::take(&mut self.pf_answers)
+    }
+
+    fn poll(&mut self, limit: usize, keep: impl FnMut(usize) -> bool, take: impl FnMut(&mut [u8])) -> usize {
+        if self.running && self.filter_state == FilterState::Unsent {
+            self.send_filter();
+        }
+        self.tx.reclaim();
+        if self.running { self.rx.poll(&mut self.registers, limit, keep, take) } else { 0 }
+    }
+
     fn request_accepted(&mut self, message: &[u32], refusal: &'static str) -> Result<(), Error> {
         let reply = self.mailbox.request(&mut self.registers, message).ok_or(NO_ANSWER)?;
         if reply.accepted() { Ok(()) } else { Err(Error::VirtualFunction(refusal)) }
@@ -116,10 +165,13 @@ impl<R: Registers> IgbVf<R> {
 
     fn read_mailbox(&mut self) {
         if self.mailbox.take_pf_reset(&mut self.registers) {
-            self.running = false;
+            self.stop(ResetCause::Host);
         }
         if let Some(message) = self.mailbox.try_receive(&mut self.registers) {
-            self.running &= message.clear_to_send();
+            self.pf_answers |= !self.running && message.answers(mailbox::RESET);
+            if !message.clear_to_send() {
+                self.stop(ResetCause::Host);
+            }
             if self.filter_state == FilterState::Sent && message.answers(mailbox::SET_MULTICAST) {
                 self.filter_state = FilterState::Set;
             }
@@ -144,19 +196,25 @@ impl<R: Registers> Nic for IgbVf<R> {
     }
 
     fn link_up(&mut self) -> bool {
-        let status = self.registers.read(STATUS);
-        // A card that is gone reads as all ones.
-        if status == u32::MAX || status & STATUS_LINK_UP == 0 {
+        if !self.check_link() {
             return false;
         }
-        self.read_mailbox();
         if !self.running {
-            return !self.mailbox.pf_is_resetting(&mut self.registers) && self.restart().is_ok();
+            return self.is_pf_ready() && self.restart().is_ok();
         }
         if self.filter_state != FilterState::Set {
             self.send_filter();
         }
-        true
+        self.running
+    }
+
+    fn watch(&mut self, now: u64) -> Option<Reset> {
+        self.tx.reclaim();
+        let progress = self.watchdog.check(self.tx.oldest_held(), now);
+        if progress != Progress::Moving && self.check_link() && progress == Progress::Hung {
+            self.stop(ResetCause::Hung);
+        }
+        self.watchdog.take_reset()
     }
 
     fn set_multicast(&mut self, groups: &[Mac]) {
@@ -185,10 +243,18 @@ impl<R: Registers> Nic for IgbVf<R> {
     }
 
     fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize {
-        if self.running && self.filter_state == FilterState::Unsent {
-            self.send_filter();
-        }
-        self.tx.reclaim();
-        self.rx.poll(&mut self.registers, limit, take)
+        self.poll(limit, |_| true, take)
+    }
+
+    fn is_backlogged(&self) -> bool {
+        self.running && self.rx.is_backlogged()
+    }
+
+    fn peek(&self, see: impl FnMut(&[u8])) {
+        self.rx.peek(see);
+    }
+
+    fn receive_chosen(&mut self, count: usize, keep: impl FnMut(usize) -> bool, take: impl FnMut(&mut [u8])) {
+        self.poll(count, keep, take);
     }
 }

@@ -2,6 +2,8 @@
 //! and fetches no others. Progress is read from each descriptor's done bit, so no index comes from
 //! the card.
 
+use alloc::vec;
+use alloc::vec::Vec;
 use core::sync::atomic::{Ordering, fence};
 
 use super::MAX_FRAME;
@@ -10,7 +12,10 @@ use crate::memory::{FrameBuffers, Mapping};
 use crate::{ETHERNET_HEADER, Error, Platform};
 
 pub(super) const TX_SLOTS: u16 = 512;
-pub(super) const RX_SLOTS: u16 = 256;
+/// At 1 Gbit/s, the smallest frames take 0.69 ms to fill these.
+pub(super) const RX_SLOTS: u16 = 1024;
+/// A jumbo frame spans several.
+const RX_BUFFER_KIB: u16 = 2;
 
 /// A descriptor is a buffer's address and one word more, which the card overwrites when it is done.
 const DESCRIPTOR: u16 = 16;
@@ -35,9 +40,9 @@ struct Ring {
 }
 
 impl Ring {
-    fn new<P: Platform>(slots: u16) -> Result<Self, Error> {
+    fn new<P: Platform>(slots: u16, buffer_size: u16) -> Result<Self, Error> {
         let descriptors = Mapping::allocate::<P>((slots * DESCRIPTOR).into())?;
-        Ok(Self { descriptors, buffers: FrameBuffers::allocate::<P>(slots, MAX_FRAME.into())?, slots })
+        Ok(Self { descriptors, buffers: FrameBuffers::allocate::<P>(slots, buffer_size.into())?, slots })
     }
 
     fn write_descriptor(&mut self, slot: u16, word: u64) {
@@ -77,11 +82,11 @@ pub(super) struct TxRing {
 
 impl TxRing {
     pub(super) fn new<P: Platform>() -> Result<Self, Error> {
-        Ok(Self { ring: Ring::new::<P>(TX_SLOTS)?, oldest: 0, tail: 0, next: 0 })
+        Ok(Self { ring: Ring::new::<P>(TX_SLOTS, MAX_FRAME)?, oldest: 0, tail: 0, next: 0 })
     }
 
+    /// The ring must be new, or cleared.
     pub(super) fn start(&mut self, registers: &mut impl Registers) -> Result<(), Error> {
-        (self.oldest, self.tail, self.next) = (0, 0, 0);
         let control = registers.read(TXCTL);
         registers.write(TXCTL, control & !TXCTL_RELAXED_WRITE_BACK);
         registers.write(TDWBAL, 0);
@@ -92,6 +97,19 @@ impl TxRing {
         while self.oldest != self.tail && self.ring.status(self.oldest) & TX_DONE != 0 {
             self.oldest = (self.oldest + 1) % TX_SLOTS;
         }
+    }
+
+    /// The slot of the oldest frame that the card holds.
+    pub(super) fn oldest_held(&self) -> Option<u16> {
+        (self.oldest != self.tail).then_some(self.oldest)
+    }
+
+    /// Forgets the frames of a queue that has been stopped, and returns how many had not been sent.
+    pub(super) fn clear(&mut self) -> u16 {
+        self.reclaim();
+        let unsent = TX_SLOTS - 1 - self.free();
+        (self.oldest, self.tail, self.next) = (0, 0, 0);
+        unsent
     }
 
     /// One slot stays unused, since a full ring would look empty to the card.
@@ -121,56 +139,108 @@ impl TxRing {
 pub(super) struct RxRing {
     ring: Ring,
     next: u16,
-    /// Inside a frame that spans buffers, and so is above the MTU.
-    discarding: bool,
+    /// A private copy of the frame that is being read, which the card cannot change under the parser.
+    frame: Vec<u8>,
 }
 
 impl RxRing {
     pub(super) fn new<P: Platform>() -> Result<Self, Error> {
-        Ok(Self { ring: Ring::new::<P>(RX_SLOTS)?, next: 0, discarding: false })
+        let ring = Ring::new::<P>(RX_SLOTS, RX_BUFFER_KIB * 1024)?;
+        Ok(Self { ring, next: 0, frame: vec![0; MAX_FRAME.into()] })
     }
 
     pub(super) fn start(&mut self, registers: &mut impl Registers) -> Result<(), Error> {
-        (self.next, self.discarding) = (0, false);
+        self.next = 0;
         (0..RX_SLOTS).for_each(|slot| self.ring.write_descriptor(slot, 0));
-        let kib = u32::from(MAX_FRAME).div_ceil(1024);
-        registers.write(SRRCTL, SRRCTL_DROP_WHEN_FULL | SRRCTL_ADVANCED_ONE_BUFFER | kib);
+        registers
+            .write(SRRCTL, SRRCTL_DROP_WHEN_FULL | SRRCTL_ADVANCED_ONE_BUFFER | u32::from(RX_BUFFER_KIB));
         self.ring.enable(registers, RX)?;
         self.write_tail(registers);
         Ok(())
     }
 
+    pub(super) fn is_backlogged(&self) -> bool {
+        self.ring.status(self.slot(RX_SLOTS / 2)) & RX_DONE != 0
+    }
+
+    pub(super) fn peek(&self, mut see: impl FnMut(&[u8])) {
+        let mut start = 0;
+        while let Some(buffers) = self.buffers_of_frame(start, RX_SLOTS - 1) {
+            let slot = self.slot(start);
+            self.ring.buffers.peek(slot, 0, length(self.ring.status(slot)), &mut see);
+            start += buffers;
+        }
+    }
+
+    /// Takes up to `limit` frames, and returns how many of them were kept and valid.
     pub(super) fn poll(
         &mut self,
         registers: &mut impl Registers,
         limit: usize,
+        mut keep: impl FnMut(usize) -> bool,
         mut take: impl FnMut(&mut [u8]),
     ) -> usize {
-        let (first, mut taken) = (self.next, 0);
-        for _ in 0..limit.min(usize::from(RX_SLOTS) - 1) {
-            let status = self.ring.status(self.next);
-            if status & RX_DONE == 0 {
-                break;
-            }
-            let last = status & RX_END_OF_PACKET != 0;
-            let len = (status >> RX_LEN_SHIFT & 0xffff) as usize;
-            let is_valid = last && !self.discarding && status & RX_FRAME_ERROR == 0 && len >= ETHERNET_HEADER;
-            if is_valid && let Some(frame) = self.ring.buffers.load(self.next, len) {
+        let (mut held, mut taken) = (RX_SLOTS - 1, 0);
+        for index in 0..limit {
+            let Some(buffers) = self.buffers_of_frame(0, held) else { break };
+            if keep(index)
+                && let Some(frame) = self.gather(buffers)
+            {
                 take(frame);
                 taken += 1;
             }
-            self.discarding = !last;
-            self.ring.write_descriptor(self.next, 0);
-            self.next = (self.next + 1) % RX_SLOTS;
+            (0..buffers).for_each(|ahead| self.ring.write_descriptor(self.slot(ahead), 0));
+            (self.next, held) = (self.slot(buffers), held - buffers);
         }
-        if self.next != first {
+        if held != RX_SLOTS - 1 {
             self.write_tail(registers);
         }
         taken
+    }
+
+    fn slot(&self, ahead: u16) -> u16 {
+        (self.next + ahead) % RX_SLOTS
+    }
+
+    /// How many buffers the frame `start` slots ahead has, if it is complete within the `held` slots that the card has.
+    /// One that fills the whole ring counts as complete, since it could never end.
+    fn buffers_of_frame(&self, start: u16, held: u16) -> Option<u16> {
+        for ahead in start..held {
+            let status = self.ring.status(self.slot(ahead));
+            if status & RX_DONE == 0 {
+                return None;
+            } else if status & RX_END_OF_PACKET != 0 || ahead - start == RX_SLOTS - 2 {
+                return Some(ahead - start + 1);
+            }
+        }
+        None
+    }
+
+    /// Copies the next frame out of its buffers, unless it is damaged or of an impossible length.
+    fn gather(&mut self, buffers: u16) -> Option<&mut [u8]> {
+        let mut len = 0;
+        for ahead in 0..buffers {
+            let slot = self.slot(ahead);
+            let status = self.ring.status(slot);
+            // The card reports errors only in a frame's last descriptor.
+            let is_damaged =
+                ahead == buffers - 1 && status & (RX_END_OF_PACKET | RX_FRAME_ERROR) != RX_END_OF_PACKET;
+            if is_damaged || length(status) > self.ring.buffers.size() {
+                return None;
+            }
+            self.ring.buffers.read(slot, self.frame.get_mut(len..len + length(status))?);
+            len += length(status);
+        }
+        (len >= ETHERNET_HEADER).then(|| &mut self.frame[..len])
     }
 
     fn write_tail(&self, registers: &mut impl Registers) {
         fence(Ordering::Release);
         registers.write(RX + TAIL, ((self.next + RX_SLOTS - 1) % RX_SLOTS).into());
     }
+}
+
+/// The bytes that a receive descriptor claims to have in its buffer.
+fn length(status: u64) -> usize {
+    (status >> RX_LEN_SHIFT & 0xffff) as usize
 }

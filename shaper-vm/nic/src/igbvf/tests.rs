@@ -31,6 +31,7 @@ struct State {
     max_frame: u32,
     multicast: Vec<u32>,
     tail_writes: u32,
+    waited: Duration,
 }
 
 impl State {
@@ -127,7 +128,9 @@ impl Registers for Card {
         state.registers.insert(register, value);
     }
 
-    fn delay(&mut self, _: Duration) {}
+    fn delay(&mut self, time: Duration) {
+        self.0.borrow_mut().waited += time;
+    }
 }
 
 impl Fake for Card {
@@ -153,13 +156,25 @@ impl Fake for Card {
 
     fn deliver(&mut self, frame: &[u8]) -> bool {
         let state = &mut *self.0.borrow_mut();
-        let Some(at) = state.take(RX) else { return false };
-        assert_eq!((state.get(0x280c), get(at + 8, 8)), (0x8200_0009, 0));
         assert!(frame.len() + 4 <= state.max_frame as usize);
-        write(get(at, 8), frame);
-        put(at, 8, 0);
-        put(at + 8, 8, (frame.len() as u64) << 32 | 0b11);
+        let mut pieces = frame.chunks(2048).peekable();
+        while let Some(piece) = pieces.next() {
+            let Some(at) = state.take(RX) else { return false };
+            assert_eq!((state.get(0x280c), get(at + 8, 8)), (0x8200_0002, 0));
+            write(get(at, 8), piece);
+            put(at, 8, 0);
+            put(at + 8, 8, (piece.len() as u64) << 32 | u64::from(pieces.peek().is_none()) << 1 | 1);
+        }
         true
+    }
+
+    fn set_link(&mut self, up: bool) {
+        self.0.borrow_mut().link_down = !up;
+    }
+
+    /// The PF has been reset, and says that it is done.
+    fn demand_reset(&mut self) {
+        self.0.borrow_mut().events |= 0x80;
     }
 
     fn signals(&self) -> Vec<u8> {
@@ -231,11 +246,39 @@ fn a_reset_of_the_host_is_survived() {
 }
 
 #[test]
-fn split_damaged_and_impossible_frames_are_dropped() {
+fn a_host_that_is_down_is_not_waited_for() {
     let (mut nic, mut card) = Card::start();
-    for (len, flags) in [(9216, 0b01), (100, 0b11), (100, 1 << 31 | 0b11), (0xffff, 0b11), (3, 0b11)] {
+    card.demand_reset();
+    card.0.borrow_mut().pf_down = true;
+    let waited = card.0.borrow().waited;
+    assert!((0..10).all(|_| !nic.link_up()));
+    assert_eq!(card.0.borrow().waited, waited);
+    // Its answer comes between two checks.
+    card.0.borrow_mut().pf_down = false;
+    card.0.borrow_mut().serve();
+    assert!(nic.link_up() && stage(&mut nic, &frame(0)));
+}
+
+#[test]
+fn oversized_damaged_and_impossible_frames_are_dropped() {
+    let (mut nic, mut card) = Card::start();
+    let oversized = [(2048, 0b01), (2048, 0b01), (2048, 0b01), (2048, 0b01), (2048, 0b11)];
+    let others = [(2048, 0b01), (100, 1 << 31 | 0b11), (2049, 0b11), (0xffff, 0b11), (3, 0b11)];
+    for (len, flags) in oversized.into_iter().chain(others) {
         card.report(len << 32 | flags);
     }
     assert!(card.deliver(&frame(1)));
+    assert_eq!(receive(&mut nic, 8), [frame(1)]);
+}
+
+#[test]
+fn a_frame_is_read_once_it_is_whole_and_an_endless_one_is_dropped() {
+    let (mut nic, mut card) = Card::start();
+    card.report(2048 << 32 | 0b01);
+    assert!(receive(&mut nic, 8).is_empty());
+    card.report(100 << 32 | 0b11);
+    assert_eq!(receive(&mut nic, 8).concat().len(), 2148);
+    (0..1023).for_each(|_| card.report(1 << 32 | 0b01));
+    assert!(receive(&mut nic, 8).is_empty() && card.deliver(&frame(1)));
     assert_eq!(receive(&mut nic, 8), [frame(1)]);
 }

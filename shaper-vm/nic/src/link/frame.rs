@@ -23,9 +23,9 @@ const MIN_FRAME: usize = 60;
 
 /// A frame's source and destination.
 #[derive(Clone, Copy)]
-pub(super) struct MacPair {
-    pub(super) from: Mac,
-    pub(super) to: Mac,
+pub(crate) struct MacPair {
+    pub(crate) from: Mac,
+    pub(crate) to: Mac,
 }
 
 /// Whether `ip` can name one host on a network.
@@ -45,16 +45,16 @@ pub(super) fn multicast_mac(group: Ipv6Addr) -> Mac {
 }
 
 /// The size of the IP packet that carries `payload` bytes of UDP.
-pub(super) fn packet_len(ip: IpAddr, payload: usize) -> usize {
+pub(crate) fn packet_len(ip: IpAddr, payload: usize) -> usize {
     payload.saturating_add(UDP_HEADER_LEN + if ip.is_ipv4() { IPV4_HEADER_LEN } else { IPV6_HEADER_LEN })
 }
 
-pub(super) fn frame_len(packet_len: usize) -> usize {
+pub(crate) fn frame_len(packet_len: usize) -> usize {
     (ETHERNET_HEADER + packet_len).max(MIN_FRAME)
 }
 
 /// Writes all of `frame`, which has the `frame_len` of the datagram. The addresses are of one family.
-pub(super) fn datagram(frame: &mut [u8], macs: MacPair, from: SocketAddr, to: SocketAddr, payload: &[u8]) {
+pub(crate) fn datagram(frame: &mut [u8], macs: MacPair, from: SocketAddr, to: SocketAddr, payload: &[u8]) {
     let (source, destination) = (from.ip().into(), to.ip().into());
     let header = IpRepr::new(source, destination, IpProtocol::Udp, UDP_HEADER_LEN + payload.len(), HOP_LIMIT);
     UdpRepr { src_port: from.port(), dst_port: to.port() }.emit(
@@ -68,7 +68,7 @@ pub(super) fn datagram(frame: &mut [u8], macs: MacPair, from: SocketAddr, to: So
 }
 
 /// An ARP request or a neighbour solicitation for `target`.
-pub(super) fn solicitation(mac: Mac, source: IpAddr, target: IpAddr) -> Option<Vec<u8>> {
+pub(crate) fn solicitation(mac: Mac, source: IpAddr, target: IpAddr) -> Option<Vec<u8>> {
     match (source, target) {
         (IpAddr::V4(source), IpAddr::V4(target)) => {
             Some(arp(MacPair { from: mac, to: BROADCAST }, ArpOperation::Request, source, target))

@@ -1,10 +1,11 @@
 //! Ethernet, ARP, neighbour discovery, ICMP echo and UDP over IPv4 and IPv6.
 
 mod addresses;
-mod frame;
+pub(crate) mod frame;
 mod inbound;
 mod neighbours;
 mod replies;
+mod shedding;
 
 use alloc::vec;
 use alloc::vec::Vec;
@@ -17,6 +18,7 @@ use addresses::{Address, Addresses};
 use frame::MacPair;
 use neighbours::Neighbours;
 use replies::ReplyQueue;
+use shedding::Shares;
 
 const SECOND: u64 = 1_000_000_000;
 
@@ -50,8 +52,8 @@ pub enum SendError {
     /// The next hop has not answered, and no more datagrams can wait for it.
     #[error("the neighbour {0} does not answer")]
     Unresolved(IpAddr),
-    /// The card has no room.
-    #[error("the NIC's transmit ring is full")]
+    /// The card has no room, or has been stopped.
+    #[error("the NIC's transmit ring is full or stopped")]
     Full,
 }
 
@@ -69,6 +71,7 @@ pub struct Link<T> {
     /// A separate queue from `echo_replies`, so that a flood of pings cannot silence ARP and neighbour discovery.
     neighbour_replies: ReplyQueue,
     echo_replies: ReplyQueue,
+    shares: Shares,
 }
 
 /// A frame that waits for its next hop's Ethernet address.
@@ -90,6 +93,7 @@ impl<T: Copy + Eq> Link<T> {
             pending: Vec::new(),
             neighbour_replies: ReplyQueue::new(NEIGHBOUR_REPLIES_PER_SECOND),
             echo_replies: ReplyQueue::new(ECHO_REPLIES_PER_SECOND),
+            shares: Shares::default(),
         }
     }
 

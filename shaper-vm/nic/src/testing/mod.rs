@@ -1,6 +1,8 @@
 //! The tests that every driver must pass, against a fake device that polls its rings.
 
+pub(crate) mod flood;
 pub(crate) mod machine;
+pub(crate) mod stalls;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -11,12 +13,19 @@ use crate::{Device, Nic, probe};
 pub(crate) trait Fake: Sized {
     type Driver: Nic;
     fn start() -> (Self::Driver, Self);
+    /// With an MTU of 9,000.
+    fn start_jumbo() -> (Self::Driver, Self) {
+        Self::start()
+    }
     /// Sends every frame that is available, kicked or not.
     fn transmit(&mut self) -> Vec<Vec<u8>>;
     /// Receives a frame, if it has a buffer.
     fn deliver(&mut self, frame: &[u8]) -> bool;
     /// All that tells the device which frames are available.
     fn signals(&self) -> Vec<u8>;
+    fn set_link(&mut self, up: bool);
+    /// Fails in the way that only a restart by the driver mends.
+    fn demand_reset(&mut self);
     /// Writes nonsense where the driver expects a report.
     fn corrupt(&mut self, place: u16, value: u64);
 }
@@ -25,7 +34,7 @@ pub(crate) trait Fake: Sized {
 macro_rules! driver_tests {
     ($fake:ty) => {
         crate::testing::driver_tests!(
-            $fake: a_batch_is_invisible_until_its_release,
+            $fake, crate::testing: a_batch_is_invisible_until_its_release,
             an_early_release_is_caught,
             a_full_ring_refuses_and_recovers,
             frames_survive_the_wrap_of_rings_and_counters,
@@ -33,9 +42,20 @@ macro_rules! driver_tests {
             sizes_up_to_the_mtu_pass_within_the_memory_budget,
             a_lying_device_causes_no_panic
         );
+        crate::testing::driver_tests!(
+            $fake, crate::testing::stalls: frames_queued_when_the_link_fails_never_leave,
+            a_hung_ring_is_reset_after_a_second,
+            a_reset_that_the_host_demands_is_noticed_at_once,
+            a_slow_ring_and_a_paused_vm_are_left_alone
+        );
+        crate::testing::driver_tests!(
+            $fake, crate::testing::flood: a_flood_of_three_quarters_of_the_ring_costs_others_nothing,
+            reading_in_order_loses_others_frames_to_the_same_flood,
+            a_burst_of_half_the_ring_is_not_shed
+        );
     };
-    ($fake:ty: $($name:ident),*) => {
-        $(#[test] fn $name() { crate::testing::$name::<$fake>() })*
+    ($fake:ty, $module:path: $($name:ident),*) => {
+        $(#[test] fn $name() { use $module as tests; tests::$name::<$fake>() })*
     };
 }
 pub(crate) use driver_tests;
@@ -116,7 +136,7 @@ pub(crate) fn receiving_keeps_to_its_limit_and_refills<F: Fake>() {
     let (mut nic, mut device) = F::start();
     for _ in 0..3 {
         let frames: Vec<_> = (0..).map(frame).take_while(|frame| device.deliver(frame)).collect();
-        assert!(frames.len() >= 255);
+        assert!(frames.len() >= 1023);
         assert_eq!(receive(&mut nic, 10), frames[..10]);
         assert_eq!(receive(&mut nic, usize::MAX), frames[10..]);
     }
@@ -124,7 +144,7 @@ pub(crate) fn receiving_keeps_to_its_limit_and_refills<F: Fake>() {
 
 pub(crate) fn sizes_up_to_the_mtu_pass_within_the_memory_budget<F: Fake>() {
     let before = machine::allocated();
-    let (mut nic, mut device) = F::start();
+    let (mut nic, mut device) = F::start_jumbo();
     assert!(machine::allocated() - before < 8 << 20);
     let jumbo: Vec<_> = (0..20).map(|n| vec![n; 9014]).collect();
     assert!(jumbo.iter().all(|frame| stage(&mut nic, frame) && device.deliver(frame)));
@@ -138,7 +158,7 @@ pub(crate) fn sizes_up_to_the_mtu_pass_within_the_memory_budget<F: Fake>() {
 pub(crate) fn a_lying_device_causes_no_panic<F: Fake>() {
     let config =
         Config { cases: 8, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-    let plausible = (0..20_000u64, 0..600u64).prop_map(|(high, low)| high << 32 | low);
+    let plausible = (0..4_000u64, 0..1200u64).prop_map(|(high, low)| high << 32 | low);
     let reports = prop::collection::vec((any::<u16>(), prop_oneof![any::<u64>(), plausible]), 5000);
     let outcome = TestRunner::new(config).run(&reports, |reports| {
         let (mut nic, mut device) = F::start();
@@ -150,6 +170,7 @@ pub(crate) fn a_lying_device_causes_no_panic<F: Fake>() {
                 nic.release();
             }
             prop_assert!(nic.room() <= room);
+            nic.peek(|head| assert!(head.len() <= 64));
             let frames = receive(&mut nic, 8);
             prop_assert!(frames.iter().all(|frame| (14..=9216).contains(&frame.len())));
             received += frames.len();
@@ -168,5 +189,5 @@ fn probing_names_what_it_found_and_what_it_supports() {
     let outcome: Result<Device, _> = sendable(probe::<machine::Machine>([0; 6]));
     let message = outcome.err().unwrap().to_string();
     assert!(message.starts_with("no supported NIC: found 8086:100e at 03:00.0;"), "{message}");
-    assert!(message.contains("virtio-net") && message.contains("8086:10ca"));
+    assert!(["virtio-net", "8086:10ca", "8086:1520"].iter().all(|card| message.contains(card)));
 }

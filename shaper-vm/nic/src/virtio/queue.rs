@@ -24,7 +24,7 @@ const AVAIL_F_NO_INTERRUPT: u16 = 1;
 const USED_F_NO_NOTIFY: u16 = 1;
 
 /// The counters run freely, and `oldest <= published <= added <= oldest + size`.
-pub(super) struct Queue {
+pub(crate) struct Queue {
     pub(super) buffers: FrameBuffers,
     descriptors: Mapping,
     available: Mapping,
@@ -84,6 +84,28 @@ impl Queue {
         self.size - self.added.wrapping_sub(self.oldest)
     }
 
+    /// The count at which the oldest buffer that the device holds was added.
+    pub(super) fn oldest_held(&self) -> Option<u16> {
+        (self.oldest != self.published).then_some(self.oldest)
+    }
+
+    /// Forgets every buffer, and returns how many had not come back. The device must have been told to reset.
+    pub(super) fn clear(&mut self) -> usize {
+        self.reclaim();
+        let returned = self.returned.iter().filter(|&&returned| returned).count();
+        let held = usize::from(self.size - self.free()).saturating_sub(returned);
+        (self.oldest, self.published, self.added, self.last_used_index) = (0, 0, 0, 0);
+        self.returned.fill(false);
+        held
+    }
+
+    /// Makes a cleared queue's rings as new. The device must have finished its reset, so that it writes no more.
+    pub(super) fn rewind(&mut self) {
+        self.available.write(INDEX, 0_u16);
+        self.used.write(FLAGS, 0_u16);
+        self.used.write(INDEX, 0_u16);
+    }
+
     /// Takes the next slot, if it is free, for a buffer of `len` bytes.
     pub(super) fn add(&mut self, len: usize) -> Option<u16> {
         let len = u32::try_from(len).ok().filter(|_| self.free() > 0)?;
@@ -107,28 +129,41 @@ impl Queue {
         self.used.read::<u16>(FLAGS) & USED_F_NO_NOTIFY == 0
     }
 
-    /// The next slot that the device has returned, and the length that it claims to have written.
-    /// An index or an entry that covers a buffer which the device does not hold is ignored.
-    pub(super) fn pop(&mut self) -> Option<(u16, usize)> {
-        let in_flight = self.published.wrapping_sub(self.oldest);
+    /// The entries of the used ring that are still to be read. An index beyond what the device holds is ignored.
+    pub(super) fn waiting(&self) -> u16 {
         let waiting = self.used.read::<u16>(INDEX).wrapping_sub(self.last_used_index);
-        if waiting > in_flight {
+        fence(Ordering::Acquire);
+        if waiting <= self.published.wrapping_sub(self.oldest) { waiting } else { 0 }
+    }
+
+    /// The slot in an entry that is waiting, if there is such a slot, and the length that the device claims to have
+    /// written there.
+    pub(super) fn entry(&self, ahead: u16) -> Option<(u16, usize)> {
+        let entry = RING + usize::from(self.last_used_index.wrapping_add(ahead) % self.size) * 8;
+        let slot = u16::try_from(self.used.read::<u32>(entry)).ok().filter(|&slot| slot < self.size)?;
+        Some((slot, self.used.read::<u32>(entry + 4) as usize))
+    }
+
+    /// Consumes the first entry, which must be waiting. Returns it unless the device did not hold its buffer.
+    pub(super) fn consume(&mut self) -> Option<(u16, usize)> {
+        let entry = self.entry(0);
+        self.last_used_index = self.last_used_index.wrapping_add(1);
+        let (slot, _) = entry?;
+        let age = slot.wrapping_sub(self.oldest) % self.size;
+        if age >= self.published.wrapping_sub(self.oldest) || self.returned[usize::from(slot)] {
             return None;
         }
-        fence(Ordering::Acquire);
-        for _ in 0..waiting {
-            let entry = RING + usize::from(self.last_used_index % self.size) * 8;
-            self.last_used_index = self.last_used_index.wrapping_add(1);
-            let Ok(slot) = u16::try_from(self.used.read::<u32>(entry)) else { continue };
-            let age = slot.wrapping_sub(self.oldest) % self.size;
-            if slot < self.size && age < in_flight && !self.returned[usize::from(slot)] {
-                self.returned[usize::from(slot)] = true;
-                while core::mem::take(&mut self.returned[usize::from(self.oldest % self.size)]) {
-                    self.oldest = self.oldest.wrapping_add(1);
-                }
-                return Some((slot, self.used.read::<u32>(entry + 4) as usize));
-            }
+        self.returned[usize::from(slot)] = true;
+        while core::mem::take(&mut self.returned[usize::from(self.oldest % self.size)]) {
+            self.oldest = self.oldest.wrapping_add(1);
         }
-        None
+        entry
+    }
+
+    /// Takes back every buffer that the device has returned.
+    pub(super) fn reclaim(&mut self) {
+        for _ in 0..self.waiting() {
+            self.consume();
+        }
     }
 }

@@ -6,6 +6,7 @@ use core::time::Duration;
 use virtio_drivers::transport::pci::PciTransport;
 use virtio_drivers::transport::{DeviceStatus, Transport};
 
+use super::queue::Queue;
 use super::{Control, RECEIVE, TRANSMIT, Virtio};
 use crate::memory::Mapping;
 use crate::pci::Function;
@@ -15,21 +16,31 @@ const FEATURE_MTU: u64 = 1 << 3;
 const FEATURE_MAC: u64 = 1 << 5;
 const FEATURE_STATUS: u64 = 1 << 16;
 const FEATURE_VERSION_1: u64 = 1 << 32;
+/// A device behind an IOMMU, as every vDPA device is, requires it. The VM has no IOMMU of its own to program.
 const FEATURE_ACCESS_PLATFORM: u64 = 1 << 33;
+/// A real card wants the barriers that suit DMA. On x86-64 those are the ones that the queues use between processors.
+const FEATURE_ORDER_PLATFORM: u64 = 1 << 36;
+const FEATURES: u64 = FEATURE_MTU
+    | FEATURE_MAC
+    | FEATURE_STATUS
+    | FEATURE_VERSION_1
+    | FEATURE_ACCESS_PLATFORM
+    | FEATURE_ORDER_PLATFORM;
 
 const CONFIG_STATUS: usize = 6;
 const CONFIG_MTU: usize = 10;
 const LINK_UP: u16 = 1;
 
 const STANDARD_MTU: usize = 1500;
-const MAX_QUEUE_SIZES: [u16; 2] = [256, 512];
+const MAX_QUEUE_SIZES: [u16; 2] = [1024, 512];
 
 /// A started device's transport.
 pub(crate) struct Pci {
     /// Never dropped, since its drop waits on the device without a limit.
     transport: ManuallyDrop<PciTransport>,
     doorbells: [Mapping; 2],
-    reports_link: bool,
+    /// The features agreed, and the MTU.
+    terms: (u64, usize),
 }
 
 impl Control for Pci {
@@ -40,8 +51,34 @@ impl Control for Pci {
 
     fn link_up(&mut self) -> bool {
         let status = || self.transport.read_config_space::<u16>(CONFIG_STATUS);
-        !self.transport.get_status().contains(DeviceStatus::DEVICE_NEEDS_RESET)
-            && (!self.reports_link || status().is_ok_and(|status| status & LINK_UP != 0))
+        self.terms.0 & FEATURE_STATUS == 0 || status().is_ok_and(|status| status & LINK_UP != 0)
+    }
+
+    fn needs_reset(&mut self) -> bool {
+        self.transport.get_status().contains(DeviceStatus::DEVICE_NEEDS_RESET)
+    }
+
+    fn reset(&mut self) {
+        self.transport.set_status(DeviceStatus::empty());
+    }
+
+    fn renegotiate(&mut self) -> bool {
+        if !self.transport.get_status().is_empty() {
+            return false;
+        }
+        let is_same = negotiate(&mut self.transport) == Ok(self.terms);
+        if !is_same {
+            self.reset();
+        }
+        is_same
+    }
+
+    fn start(&mut self, [rx, tx]: [&Queue; 2]) {
+        for (number, queue) in [(RECEIVE, rx), (TRANSMIT, tx)] {
+            let [descriptors, available, used] = queue.areas();
+            self.transport.queue_set(number, queue.size().into(), descriptors, available, used);
+        }
+        self.transport.finish_init();
     }
 }
 
@@ -59,16 +96,7 @@ pub(crate) fn start<P: Platform>(card: &Function<P>, fallback: Mac) -> Result<Vi
     }
     let sizes = [queue_size(&mut transport, RECEIVE)?, queue_size(&mut transport, TRANSMIT)?];
     let doorbells = [doorbell(card, RECEIVE)?, doorbell(card, TRANSMIT)?];
-    let control = Pci { transport, doorbells, reports_link: features & FEATURE_STATUS != 0 };
-
-    let mut nic = Virtio::new::<P>(control, mac, mtu, sizes)?;
-    for (number, queue) in [(RECEIVE, &nic.rx), (TRANSMIT, &nic.tx)] {
-        let [descriptors, available, used] = queue.areas();
-        nic.control.transport.queue_set(number, queue.size().into(), descriptors, available, used);
-    }
-    nic.control.transport.finish_init();
-    nic.refill();
-    Ok(nic)
+    Virtio::new::<P>(Pci { transport, doorbells, terms: (features, mtu) }, mac, mtu, sizes)
 }
 
 const SHORT_CONFIG: Error = Error::Virtio("the device's configuration lacks a field that it offers");
@@ -88,8 +116,7 @@ fn reset<P: Platform>(transport: &mut PciTransport) -> Result<(), Error> {
 fn negotiate(transport: &mut PciTransport) -> Result<(u64, usize), Error> {
     let found = DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER;
     transport.set_status(found);
-    let mut features = transport.read_device_features()
-        & (FEATURE_MTU | FEATURE_MAC | FEATURE_STATUS | FEATURE_VERSION_1 | FEATURE_ACCESS_PLATFORM);
+    let mut features = transport.read_device_features() & FEATURES;
     if features & FEATURE_VERSION_1 == 0 {
         return Err(Error::Virtio("the device is legacy only: set disable-modern=off"));
     }
