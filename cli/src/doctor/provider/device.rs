@@ -1,10 +1,12 @@
-//! The IOMMU, and the virtual function that the VM is to own.
+//! The IOMMU, and the NIC that the VM is to have: a virtual function, a vDPA device or a tap.
+
+use std::path::Path;
 
 use super::host::Host;
 use crate::doctor::report::Finding;
 
-/// The vendor and device numbers that the VM has drivers for: the 82576's VF, and virtio-net.
-const SUPPORTED: [&str; 3] = ["8086:10ca", "1af4:1000", "1af4:1041"];
+/// The vendor and device numbers that the VM has drivers for: the 82576's VF, the I350's, and virtio-net.
+const SUPPORTED: [&str; 4] = ["8086:10ca", "8086:1520", "1af4:1000", "1af4:1041"];
 /// Drivers of bridges, which VFIO lets share a group.
 const BRIDGES: [&str; 2] = ["pcieport", "shpchp"];
 
@@ -45,6 +47,51 @@ pub(super) fn virtual_function(host: &Host, address: &str, has_libvirt: bool) ->
     ]
 }
 
+/// `device` is a directory of the vDPA bus, or a node in `/dev`.
+pub(super) fn vdpa(host: &Host, device: &Path) -> Finding {
+    const BUS: &str = "sys/bus/vdpa/devices";
+    let wanted = device.file_name().unwrap_or_default().to_string_lossy();
+    let node_of = |name: &str| {
+        host.list(&format!("{BUS}/{name}")).into_iter().find(|entry| entry.starts_with("vhost-vdpa-"))
+    };
+    let is_wanted = |name: &String| {
+        if device.starts_with("/dev") {
+            node_of(name).is_some_and(|node| node == wanted)
+        } else {
+            *name == wanted
+        }
+    };
+    let Some(name) = host.list(BUS).into_iter().find(is_wanted) else {
+        return Finding::failure(
+            format!("there is no vDPA device {wanted}"),
+            "run `vdpa dev add name NAME mgmtdev pci/ADDRESS mac MAC`, with a function from `vdpa mgmtdev show`",
+        );
+    };
+    match node_of(&name) {
+        Some(node) => Finding::ok(format!("{name} is /dev/{node}")),
+        None => Finding::failure(
+            format!("{name} is not bound to vhost_vdpa"),
+            format!("run `modprobe vhost_vdpa` and `driverctl -b vdpa set-override {name} vhost_vdpa`"),
+        ),
+    }
+}
+
+pub(super) fn tap(host: &Host, name: &str) -> Finding {
+    if host.read(&format!("sys/class/net/{name}/tun_flags")).is_none() {
+        Finding::failure(
+            format!("there is no tap {name}"),
+            format!("run `ip tuntap add dev {name} mode tap user pacer`, and put it on a bridge"),
+        )
+    } else if host.read("sys/class/misc/vhost-net/dev").is_none() {
+        Finding::warning(
+            "vhost-net is not loaded, and without it each batch waits for QEMU's main thread",
+            "run `modprobe vhost_net`, and add it to /etc/modules",
+        )
+    } else {
+        Finding::ok(format!("{name} is a tap, and vhost-net is loaded"))
+    }
+}
+
 fn path(address: &str, name: &str) -> String {
     format!("sys/bus/pci/devices/{address}/{name}")
 }
@@ -53,7 +100,7 @@ fn kind(host: &Host, address: &str, id: &str) -> Finding {
     match host.link(&path(address, "physfn")) {
         _ if !SUPPORTED.contains(&id) => Finding::failure(
             format!("{address} is a {id}, for which the VM has no driver"),
-            r#"use a virtual function of an Intel 82576, or network = "tap:NAME""#,
+            r#"use a virtual function of an Intel 82576 or I350, or network = "vdpa:DEVICE" or "tap:NAME""#,
         ),
         Some(parent) => Finding::ok(format!("{address} is a virtual function of {parent}")),
         None => Finding::warning(

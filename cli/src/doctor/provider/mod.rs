@@ -11,7 +11,7 @@ mod tests;
 
 use std::path::Path;
 
-use pacer_control::config::{Config, DEFAULT_PATH, Network, Regions, Vm};
+use pacer_control::config::{Backend, Config, DEFAULT_PATH, Regions, Vm};
 
 use self::host::Host;
 use super::checks::CONFIGURATION;
@@ -35,13 +35,15 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
 }
 
 fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
-    let mut findings = match &config.vm {
-        Some(Vm { network: Network::Vfio(address), libvirt, .. }) => {
+    let mut findings = match config.vm.as_ref().map(|vm| (vm.network.backend(), &vm.libvirt)) {
+        Some((Backend::Vfio(address), libvirt)) => {
             let function = device::virtual_function(host, address, libvirt.is_some())
                 .into_iter()
                 .map(|finding| ("VF", finding));
             [("IOMMU", device::iommu(host))].into_iter().chain(function).collect()
         }
+        Some((Backend::Vdpa(device), _)) => vec![("vDPA", device::vdpa(host, device))],
+        Some((Backend::Tap(name), _)) => vec![("tap", device::tap(host, name))],
         _ => {
             let text = "the shaper sends through this host's kernel, so it needs neither";
             let fix = r#"to give it a NIC, set network = "vfio:ADDRESS" in [vm]"#;

@@ -130,6 +130,35 @@ fn a_function_must_be_bound_beforehand_only_without_libvirt() {
 }
 
 #[test]
+fn each_kind_of_nic_is_checked() {
+    let vdpa = "sys/bus/vdpa/devices/vdpa0/vhost-vdpa-3/dev 240:3";
+    let tap = "sys/class/net/tap0/tun_flags 0x1002";
+    let with = |network| VM.replace("vfio:01:10.0", network);
+    for (network, changes) in [
+        ("vfio:01:10.0", "VF/device 0x1520"),
+        ("vdpa:vdpa0", vdpa),
+        ("vdpa:/dev/vhost-vdpa-3", vdpa),
+        ("tap:tap0", &format!("{tap}\nsys/class/misc/vhost-net/dev 10:238")),
+    ] {
+        assert!(
+            findings(&with(network), changes).iter().all(|(_, it)| it.verdict == Verdict::Ok),
+            "{network}"
+        );
+    }
+    expect(&with("vdpa:vdpa1"), vdpa, "vDPA", Failure, "vdpa dev add");
+    expect(&with("vdpa:/dev/vhost-vdpa-0"), vdpa, "vDPA", Failure, "no vDPA device vhost-vdpa-0");
+    expect(
+        &with("vdpa:vdpa0"),
+        "sys/bus/vdpa/devices/vdpa0/virtio1/device 1",
+        "vDPA",
+        Failure,
+        "set-override",
+    );
+    expect(&with("tap:tap1"), tap, "tap", Failure, "ip tuntap add dev tap1");
+    expect(&with("tap:tap0"), tap, "tap", Warning, "modprobe vhost_net");
+}
+
+#[test]
 fn the_configuration_says_what_is_checked() {
     expect(
         "[vm]\nimage = '.'\nnetwork = 'vfio:01:10.0'",

@@ -3,6 +3,7 @@
 mod directories;
 mod libvirt;
 mod metrics;
+mod network;
 mod quota;
 mod tenant;
 mod vm;
@@ -17,9 +18,10 @@ use pacer_config::table::{Entry, Result, Source, Table, read_text};
 pub use self::directories::Directories;
 pub use self::libvirt::Libvirt;
 pub use self::metrics::Metering;
+pub use self::network::{Backend, Network};
 pub use self::tenant::{Origin, Tenant};
 use self::vm::size;
-pub use self::vm::{Accel, Network, Regions, Vm};
+pub use self::vm::{Accel, Regions, Vm};
 
 /// The file that provider commands read unless they are given another.
 pub const DEFAULT_PATH: &str = "/etc/pacer/shaper.toml";

@@ -8,7 +8,7 @@ use pacer_admin::MAX_REGIONS;
 use pacer_config::table::{Entry, Result};
 use pacer_config::units;
 
-use super::{Libvirt, read_path};
+use super::{Libvirt, Network, network, read_path};
 
 /// The router of QEMU's user networking.
 pub(super) const USER_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
@@ -67,19 +67,6 @@ pub enum Regions {
     Files,
 }
 
-/// The VM's way to the network.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Network {
-    /// virtio-net on QEMU's own network stack, which needs no privilege.
-    User,
-    /// virtio-net on this tap device.
-    Tap(String),
-    /// The PCI function at this address, which is bound to `vfio-pci`.
-    Vfio(String),
-    /// Whatever `qemu_args` adds.
-    None,
-}
-
 impl Vm {
     pub(super) fn read(entry: &Entry<'_>, base: &Path) -> Result<Self> {
         let mut table = entry.table("[vm]")?;
@@ -126,9 +113,7 @@ impl Vm {
             entry.choice(&[("sealed", Regions::Sealed), ("files", Regions::Files)])
         })?;
         table.set("reuse_regions", &mut vm.reuse_regions, Entry::flag)?;
-        table.set("network", &mut vm.network, |entry| {
-            entry.text(r#""user", "tap:NAME", "vfio:0000:01:10.0" or "none""#, Network::parse)
-        })?;
+        table.set("network", &mut vm.network, |entry| entry.text(network::FORMS, Network::parse))?;
         vm.gateway = table.take("gateway", |entry| {
             entry.text(r#"an IPv4 address, such as "192.0.2.1""#, |text| text.trim().parse().ok())
         })?;
@@ -145,29 +130,6 @@ impl Vm {
             vm.gateway6.get_or_insert(USER_GATEWAY6);
         }
         Ok(vm)
-    }
-}
-
-impl Network {
-    fn parse(text: &str) -> Option<Self> {
-        let (kind, name) =
-            text.split_once(':').map_or((text, None), |(kind, name)| (kind, Some(name.trim())));
-        match (kind.trim().to_lowercase().as_str(), name) {
-            ("user", None) => Some(Self::User),
-            ("none", None) => Some(Self::None),
-            // Linux's limit on the name of an interface.
-            ("tap", Some(name)) if (1..16).contains(&name.len()) => Some(Self::Tap(name.into())),
-            ("vfio", Some(address)) => {
-                let shape = address.replace(|c: char| c.is_ascii_hexdigit(), "0");
-                let domain = match shape.as_str() {
-                    "0000:00:00.0" => "",
-                    "00:00.0" => "0000:",
-                    _ => return None,
-                };
-                Some(Self::Vfio(format!("{domain}{}", address.to_lowercase())))
-            }
-            _ => None,
-        }
     }
 }
 

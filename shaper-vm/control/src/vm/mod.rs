@@ -3,10 +3,12 @@
 mod channel;
 mod frequency;
 pub mod libvirt;
+mod mac;
 mod monitor;
 mod pool;
 mod process;
 mod qemu;
+mod vhost;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -22,6 +24,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use self::channel::Channel;
+use self::mac::Mac;
 use self::monitor::Monitor;
 pub(crate) use self::pool::Pool;
 use self::process::Qemu;
@@ -90,10 +93,12 @@ impl Machine {
         time_limit: Duration,
     ) -> Result<Self, Failure> {
         let started = Instant::now();
+        let vhost = vhost::prepare(vm, regions.len())?;
         let (qemu, control, monitor) = match &vm.libvirt {
             Some(settings) => libvirt::spawn((vm, settings), accel, megahertz, regions, run_dir).await?,
             None => Qemu::spawn(&vm.qemu, |control, monitor| {
-                qemu::Launch { vm, accel, megahertz, regions, control, monitor }.arguments()
+                let (mac, vhost) = (Mac::of_vm(run_dir, &vm.network), vhost.as_deref());
+                qemu::Launch { vm, accel, megahertz, regions, mac, vhost, control, monitor }.arguments()
             })
             .map(|(qemu, control, monitor)| (qemu, control, Monitor::new(monitor)))?,
         };
@@ -104,8 +109,7 @@ impl Machine {
                 Ok(ready) => ready,
                 Err(failure) => return Err(qemu.explain(failure).await),
             };
-        let mac = mac.map(|byte| format!("{byte:02x}")).join(":");
-        let took = started.elapsed().as_millis();
+        let (mac, took) = (Mac(mac), started.elapsed().as_millis());
         info!("the VM booted in {took} ms: Pacer {version}, {cpus} vCPUs, {nic} at {mac}");
         warnings.iter().for_each(|warning| warn!("the VM warns: {warning}"));
         // Regions are known by their order, so a stray one would give a tenant another's.

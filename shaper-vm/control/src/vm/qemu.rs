@@ -3,9 +3,10 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::RawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::config::{Accel, Network, Vm};
+use super::mac::Mac;
+use crate::config::{Accel, Backend, Vm};
 
 pub(super) const LOADER: &str = "pacer-loader";
 pub(super) const SHAPER: &str = "pacer-shaper";
@@ -15,12 +16,18 @@ pub(super) const SHAPER: &str = "pacer-shaper";
 pub(super) const FIRST_REGION_SLOT: usize = 8;
 pub(super) const FUNCTIONS: usize = 8;
 
+/// The most that QEMU allows. A vDPA device keeps QEMU's default of 256, since many take no more.
+pub(super) const RX_QUEUE_SIZE: u16 = 1024;
+
 /// All that one start of the VM depends on.
 pub(super) struct Launch<'a> {
     pub vm: &'a Vm,
     pub accel: Accel,
     pub megahertz: u64,
     pub regions: &'a [PathBuf],
+    pub mac: Mac,
+    /// The node of vhost-net or of the vDPA device, if the NIC has one.
+    pub vhost: Option<&'a Path>,
     /// Connected sockets that QEMU inherits.
     pub control: RawFd,
     pub monitor: RawFd,
@@ -28,7 +35,7 @@ pub(super) struct Launch<'a> {
 
 impl Launch<'_> {
     pub(super) fn arguments(&self) -> Vec<OsString> {
-        let Self { vm, accel, megahertz, regions, control, monitor } = *self;
+        let Self { vm, accel, megahertz, regions, mac, vhost, control, monitor } = *self;
         let (accel, best_cpu) = match accel {
             Accel::Kvm => ("kvm", "host,+invtsc"),
             Accel::Tcg => ("tcg", "max"),
@@ -45,7 +52,7 @@ impl Launch<'_> {
         // These two are paths and not lists of options, so a comma in them is plain text.
         add("-kernel", &vm.image.join(LOADER));
         add("-initrd", &vm.image.join(SHAPER));
-        add("-append", &format!("-freq {megahertz}"));
+        add("-append", &kernel_arguments(megahertz, mac));
         add("-device", &"isa-debug-exit,iobase=0xf4,iosize=0x04");
 
         add("-serial", &"stdio");
@@ -55,17 +62,24 @@ impl Launch<'_> {
         add("-mon", &"chardev=monitor,mode=control");
 
         let virtio = "virtio-net-pci,netdev=net,disable-legacy=on,romfile=";
-        match &vm.network {
-            Network::User => {
+        match vm.network.backend() {
+            Backend::User => {
                 add("-netdev", &"user,id=net");
-                add("-device", &virtio);
+                add("-device", &format!("{virtio},rx_queue_size={RX_QUEUE_SIZE}"));
             }
-            Network::Tap(name) => {
-                add("-netdev", &ending_in("tap,id=net,script=no,downscript=no,ifname=", name));
-                add("-device", &virtio);
+            Backend::Tap(name) => {
+                let vhost = if vhost.is_some() { "on" } else { "off" };
+                let options = format!("tap,id=net,script=no,downscript=no,vhost={vhost},ifname=");
+                add("-netdev", &ending_in(&options, name));
+                add("-device", &format!("{virtio},rx_queue_size={RX_QUEUE_SIZE},mac={mac}"));
             }
-            Network::Vfio(address) => add("-device", &ending_in("vfio-pci,rombar=0,host=", address)),
-            Network::None => {}
+            Backend::Vdpa(device) => {
+                add("-netdev", &ending_in("vhost-vdpa,id=net,vhostdev=", vhost.unwrap_or(device)));
+                // With a page for each doorbell, QEMU can map the card's own into the VM.
+                add("-device", &format!("{virtio},page-per-vq=on,mac={mac}"));
+            }
+            Backend::Vfio(address) => add("-device", &ending_in("vfio-pci,rombar=0,host=", address)),
+            Backend::None => {}
         }
 
         for (number, path) in regions.iter().enumerate() {
@@ -78,6 +92,11 @@ impl Launch<'_> {
         all.extend(vm.qemu_args.iter().map(Into::into));
         all
     }
+}
+
+/// The unikernel's command line. It takes `mac` if its NIC has no address.
+pub(super) fn kernel_arguments(megahertz: u64, mac: Mac) -> String {
+    format!("-freq {megahertz} env=PACER_MAC={mac}")
 }
 
 /// Completes a list of options with a value, in which QEMU reads two commas as one and all else as it is.
@@ -94,7 +113,8 @@ mod tests {
     fn arguments(settings: &str, accel: Accel, regions: &[PathBuf]) -> Vec<String> {
         let text = format!("[vm]\nimage = 'a,b c'\n{settings}");
         let vm = &Config::parse(&text, "/etc/shaper.toml".as_ref()).unwrap().vm.unwrap();
-        let launch = Launch { vm, accel, megahertz: 2900, regions, control: 5, monitor: 6 };
+        let (mac, vhost) = (Mac([2, 0, 0, 0, 0, 0xab]), None);
+        let launch = Launch { vm, accel, megahertz: 2900, regions, mac, vhost, control: 5, monitor: 6 };
         launch.arguments().into_iter().map(|argument| argument.into_string().unwrap()).collect()
     }
 
@@ -116,7 +136,7 @@ mod tests {
         assert_eq!(values(&all, "-device")[1..], ["vfio-pci,rombar=0,host=0000:01:1a.0"]);
         assert!(values(&all, "-netdev").is_empty());
         assert_eq!(values(&all, "-accel"), ["kvm"]);
-        assert_eq!(values(&all, "-append"), ["-freq 2900"]);
+        assert_eq!(values(&all, "-append"), ["-freq 2900 env=PACER_MAC=02:00:00:00:00:ab"]);
         assert_eq!(all[all.len() - 2..], ["-L", "x"]);
     }
 

@@ -58,7 +58,7 @@ fn check_regions(file: &Path, tenants: &[&str]) -> Result<()> {
 }
 
 pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
-    for network in ["vfio:0000:01:1a.7", "tap:pacer0", "user", "none"] {
+    for network in ["vfio:0000:01:1a.7", "tap:pacer0", "vdpa:/dev/vhost-vdpa-3", "user", "none"] {
         let config = scratch.write("shaper.toml", config(HOSTILE, network, &TENANTS))?;
         let xml = print(pacer, &config, &[])?;
         let file = scratch.write("domain.xml", &xml)?;
@@ -72,6 +72,12 @@ pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
         ensure!(value(&file, "//vcpupin[@vcpu=1]/@cpuset")? == "3", "the transmitter is not pinned");
         let slot = value(&file, "//hostdev/source/address/@slot")?;
         ensure!(slot == if network.starts_with("vfio") { "0x1a" } else { "" }, "the VF's slot is {slot:?}");
+        let (mac, node) = (value(&file, "//mac/@address")?, value(&file, "//interface/source/@dev")?);
+        ensure!(
+            value(&file, "//cmdline")?.ends_with(&mac) && !mac.starts_with("52:54:00:12"),
+            "the MAC is {mac}"
+        );
+        ensure!(node == network.strip_prefix("vdpa:").unwrap_or_default(), "the vDPA device is {node:?}");
         let misspelt = scratch.write("misspelt.xml", xml.replace("vcpupin", "vcpupun"))?;
         ensure!(validate(&misspelt).is_err(), "virt-xml-validate accepts a misspelt domain");
     }

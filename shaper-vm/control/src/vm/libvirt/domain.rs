@@ -9,7 +9,8 @@ use serde_json::json;
 use super::xml::{Element, utf8};
 use super::{CONSOLE, CONTROL, LOADER, QEMU_NAMESPACE, SHAPER, interface, pass, region_socket, uuid};
 use crate::config::{Accel, Libvirt, Vm};
-use crate::vm::qemu::{FIRST_REGION_SLOT, FUNCTIONS};
+use crate::vm::mac::Mac;
+use crate::vm::qemu::{self, FIRST_REGION_SLOT, FUNCTIONS};
 
 /// The most bytes in a socket's address.
 const MAX_SOCKET_PATH: usize = 107;
@@ -45,7 +46,7 @@ impl Domain<'_> {
         os.add("type", &[("arch", &"x86_64"), ("machine", &"q35")]).text("hvm");
         os.add("kernel", &[]).text(utf8(&self.run_dir.join(LOADER))?);
         os.add("initrd", &[]).text(utf8(&self.run_dir.join(SHAPER))?);
-        os.add("cmdline", &[]).text(format!("-freq {megahertz}"));
+        os.add("cmdline", &[]).text(qemu::kernel_arguments(megahertz, Mac::of_vm(self.run_dir, &vm.network)));
         let features = domain.add("features", &[]);
         features.add("acpi", &[]);
         features.add("apic", &[]);
@@ -109,7 +110,7 @@ impl Domain<'_> {
                 ],
             );
         }
-        interface::add_device(devices, self.vm)
+        interface::add_device(devices, self.vm, Mac::of_vm(self.run_dir, &self.vm.network))
     }
 
     /// What libvirt has no element for.

@@ -4,19 +4,20 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use super::pass;
-use super::xml::{Attributes, Element};
-use crate::config::{Network, Vm};
+use super::xml::{Attributes, Element, utf8};
+use crate::config::{Backend, Network, Vm};
+use crate::vm::mac::Mac;
+use crate::vm::qemu::RX_QUEUE_SIZE;
+use crate::vm::vhost;
 
-/// QEMU's default. libvirt would draw another at each start, which neighbours take a while to learn.
-const MAC: &str = "52:54:00:12:34:56";
 /// On the root bus, below the regions and above any port that libvirt adds.
 const NIC_SLOT: usize = 3;
 
 /// Adds a NIC that libvirt has an element for to `<devices>`.
-pub(super) fn add_device(devices: &mut Element, vm: &Vm) -> Result<()> {
+pub(super) fn add_device(devices: &mut Element, vm: &Vm, mac: Mac) -> Result<()> {
     let place: Attributes<'_> = &[("type", &"pci"), ("bus", &0), ("slot", &NIC_SLOT), ("function", &0)];
-    match &vm.network {
-        Network::Vfio(address) => {
+    match vm.network.backend() {
+        Backend::Vfio(address) => {
             let parts: Vec<_> = address.split([':', '.']).map(|part| format!("0x{part}")).collect();
             let [domain, bus, slot, function] = parts.as_array().context("a PCI address has four parts")?;
             let kind: Attributes<'_> = &[("mode", &"subsystem"), ("type", &"pci"), ("managed", &"yes")];
@@ -27,22 +28,40 @@ pub(super) fn add_device(devices: &mut Element, vm: &Vm) -> Result<()> {
             hostdev.add("rom", &[("bar", &"off")]);
             hostdev.add("address", place);
         }
-        Network::Tap(name) => {
+        Backend::Tap(name) => {
             ensure!(
                 name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte)),
                 "libvirt takes only letters, digits, `_`, `.` and `-` in a tap's name; rename {name:?}"
             );
-            let interface = devices.add("interface", &[("type", &"ethernet")]);
-            interface.add("mac", &[("address", &MAC)]);
-            interface.add("target", &[("dev", name), ("managed", &"no")]);
+            let interface = add_interface(devices, "ethernet", mac, place);
             interface.add("model", &[("type", &"virtio-non-transitional")]);
-            interface.add("driver", &[("name", &"qemu")]);
-            interface.add("rom", &[("enabled", &"no")]);
-            interface.add("address", place);
+            interface.add("target", &[("dev", &name), ("managed", &"no")]);
+            // With no driver named, libvirt uses vhost-net under KVM if it can open it.
+            interface.add("driver", &[("rx_queue_size", &RX_QUEUE_SIZE)]);
         }
-        Network::User | Network::None => {}
+        Backend::Vdpa(device) => {
+            let interface = add_interface(devices, "vdpa", mac, place);
+            // libvirt refuses any other model for vDPA.
+            interface.add("model", &[("type", &"virtio")]);
+            interface.add("source", &[("dev", &utf8(&vhost::vdpa_node(device)?)?)]);
+            interface.add("driver", &[("page_per_vq", &"on")]);
+        }
+        Backend::User | Backend::None => {}
     }
     Ok(())
+}
+
+fn add_interface<'a>(
+    devices: &'a mut Element,
+    kind: &str,
+    mac: Mac,
+    place: Attributes<'_>,
+) -> &'a mut Element {
+    let interface = devices.add("interface", &[("type", &kind)]);
+    interface.add("mac", &[("address", &mac)]);
+    interface.add("rom", &[("enabled", &"no")]);
+    interface.add("address", place);
+    interface
 }
 
 /// Adds any other to `<qemu:commandline>`.
@@ -51,7 +70,7 @@ pub(super) fn add_arguments(line: &mut Element, vm: &Vm) {
         pass(line, "-netdev", "user,id=net");
         let nic = json!({
             "driver": "virtio-net-pci", "netdev": "net", "disable-legacy": "on", "romfile": "",
-            "bus": "pcie.0", "addr": format!("{NIC_SLOT:x}"),
+            "rx_queue_size": RX_QUEUE_SIZE, "bus": "pcie.0", "addr": format!("{NIC_SLOT:x}"),
         });
         pass(line, "-device", nic);
     }

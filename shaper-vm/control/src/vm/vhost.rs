@@ -1,0 +1,82 @@
+//! The host kernel's backends for virtio-net: vhost-net behind a tap, and vhost-vdpa.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::{Resource, getrlimit};
+use tracing::warn;
+
+use crate::config::{Backend, Vm};
+
+const VHOST_NET: &str = "/dev/vhost-net";
+/// The firmware's memory, which is pinned along with the VM's.
+const FIRMWARE: u64 = 1 << 20;
+
+/// Finds what QEMU is to open for the VM's NIC, if anything. It fails if the NIC could not work, and warns if a tap
+/// must do without vhost-net. libvirt opens the device itself, as root, and sets its own limits.
+pub(super) fn prepare(vm: &Vm, regions: usize) -> Result<Option<PathBuf>> {
+    let check = |node: &Path| match vm.libvirt {
+        Some(_) => fs::metadata(node).map(drop),
+        None => open(node),
+    };
+    match vm.network.backend() {
+        Backend::Tap(_) => Ok(check(VHOST_NET.as_ref())
+            .inspect_err(|error| {
+                warn!(
+                    "cannot use {VHOST_NET}: {error}. Each batch will wait for QEMU's main thread, whose delay \
+                     shows on the wire; run `modprobe vhost_net`, and let this user open the device"
+                );
+            })
+            .ok()
+            .map(|()| VHOST_NET.into())),
+        Backend::Vdpa(device) => {
+            let node = vdpa_node(device)?;
+            check(&node).with_context(|| {
+                format!("cannot open {}; it must be free, and open to this user", node.display())
+            })?;
+            if vm.libvirt.is_none() {
+                check_memory_lock(vm, regions)?;
+            }
+            Ok(Some(node))
+        }
+        Backend::User | Backend::Vfio(_) | Backend::None => Ok(None),
+    }
+}
+
+/// The node of a vDPA device. Its number depends on the order in which devices were made.
+pub(super) fn vdpa_node(device: &Path) -> Result<PathBuf> {
+    if device.starts_with("/dev") {
+        return Ok(device.into());
+    }
+    let name = device.file_name().unwrap_or_default().display();
+    let entries = fs::read_dir(device).map_err(|_| {
+        anyhow!("there is no vDPA device {name}; make it with `vdpa dev add name {name} ...`")
+    })?;
+    let mut names = entries.flatten().map(|entry| entry.file_name());
+    let node =
+        names.find(|entry| entry.as_encoded_bytes().starts_with(b"vhost-vdpa-")).with_context(|| {
+            format!(
+                "{name} is not bound to vhost_vdpa; run `driverctl -b vdpa set-override {name} vhost_vdpa`"
+            )
+        })?;
+    Ok(Path::new("/dev").join(node))
+}
+
+fn open(node: &Path) -> io::Result<()> {
+    File::options().read(true).write(true).open(node).map(drop)
+}
+
+/// vhost-vdpa pins the VM's memory and its regions, and holds even root to the limit.
+fn check_memory_lock(vm: &Vm, regions: usize) -> Result<()> {
+    let needed = (vm.memory + regions * vm.region_size) as u64 + FIRMWARE;
+    let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+    ensure!(
+        limit >= needed,
+        "a vDPA device pins {}M, but this process may lock only {}M; raise `ulimit -l`, or LimitMEMLOCK",
+        needed >> 20,
+        limit >> 20
+    );
+    Ok(())
+}
