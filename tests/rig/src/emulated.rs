@@ -1,20 +1,29 @@
 //! Judging the shape of traffic from an emulated shaper, whose clock is good to tens of milliseconds.
 
 use std::net::TcpStream;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use crate::admin::Admin;
 use crate::http::Page;
+use crate::pacer::Endpoint;
+use crate::process::{TIMEOUT, wait_until};
 use crate::shape::Shape;
-use crate::wire::{CELL_SIZE, Observer};
+use crate::wire::{CELL_SIZE, NOTE_SIZE, Observer, Packet};
+
+// The first byte of a packet, as the protocol's description gives it.
+const CELL: u8 = 3;
+const NOTE: u8 = 4;
 
 /// The cells of a request in [`Timing::class`].
 pub const REQUEST_CELLS: usize = 2;
 /// The cells of a response in [`Timing::class`].
 pub const CELLS: usize = 16;
 const QUIET: Duration = Duration::from_millis(100);
-/// Fetches of each page. A leak shows in every one and noise does not, so a noisy run goes on for longer.
+/// Fetches of each page. Counts and sizes must be right in all. A leak of time shows in every one and a stall does not,
+/// so a run whose times are noisy goes on for longer.
 const ROUNDS: std::ops::RangeInclusive<usize> = 2..=9;
 
 /// Times that suit an emulated machine, in milliseconds. The slow page's work, which a leak would show, is
@@ -52,28 +61,104 @@ impl Timing {
 /// A default class that carries about 290 kB/s each way.
 pub const STEADY_CLASS: &str = "[class.default]\nsteady = true\nspacing = \"4ms\"\n";
 
-/// Fetches the pages over connections from `open`, and checks their bytes. Fails unless `wire` shows one shape
-/// for all, with the class's counts.
-pub fn one_shape(timing: Timing, wire: &impl Observer, open: impl Fn() -> Result<TcpStream>) -> Result<()> {
-    let pages = timing.pages();
+/// The cells that a client, and then its tenant's shaper, have declared lost.
+pub fn cells_lost(client: &Endpoint, admin: &Admin<'_>, tenant: &str) -> Result<[u64; 2]> {
+    Ok([client.count("/traffic/cells_lost")?, admin.traffic(tenant, "cells_lost")?])
+}
+
+/// Checks the counts and sizes of every exchange in [`Timing::class`].
+///
+/// When an emulator stalls, an acknowledgement is late, and the sender declares a cell lost and replaces it. That is
+/// the network's doing, and it is counted. So a cell beyond the class's count passes only against such a loss.
+pub struct Exchanges<'a, W, L> {
+    wire: &'a W,
+    lost: L,
+    lost_before: [u64; 2],
+    /// The cells beyond the class's counts so far, up and down.
+    extra: [u64; 2],
+}
+
+impl<'a, W: Observer, L: FnMut() -> Result<[u64; 2]>> Exchanges<'a, W, L> {
+    /// `lost` reads the counters of both ends, as [`cells_lost`] does.
+    pub fn new(wire: &'a W, mut lost: L) -> Result<Self> {
+        Ok(Self { wire, lost_before: lost()?, lost, extra: [0; 2] })
+    }
+
+    /// Returns the shape of the one exchange that `action` starts, or fails if its counts or sizes are wrong.
+    pub fn observe(&mut self, action: impl FnOnce() -> Result<()>) -> Result<Shape> {
+        let before = self.wire.packets()?.len();
+        let packets = self.wire.during(QUIET, || {
+            action()?;
+            wait_until("all of the class's cells", || {
+                let (up, down) = cells(&self.wire.packets()?[before..]).counts();
+                Ok(up >= REQUEST_CELLS && down >= CELLS)
+            })
+        })?;
+        self.judge(&packets, TIMEOUT)
+    }
+
+    /// `patience` is the time that the counters have to show a loss.
+    fn judge(&mut self, packets: &[Packet], patience: Duration) -> Result<Shape> {
+        let odd = packets.iter().find(|packet| {
+            packet.payload.len() != if packet.payload.first() == Some(&NOTE) { NOTE_SIZE } else { CELL_SIZE }
+        });
+        ensure!(odd.is_none(), "a packet has the wrong size for its kind: {odd:?}");
+        let shape = cells(packets);
+        let (up, down) = shape.counts();
+        ensure!(up >= REQUEST_CELLS && down >= CELLS, "{up} cells up and {down} down are too few");
+        self.extra[0] += (up - REQUEST_CELLS) as u64;
+        self.extra[1] += (down - CELLS) as u64;
+        // After a loss and a long silence, a client also asks by a handshake whether its server is there.
+        let handshakes = packets.iter().filter(|packet| !packet.is_note()).count() - up - down;
+        let start = Instant::now();
+        while (up, down, handshakes) != (REQUEST_CELLS, CELLS, 0) {
+            let totals = (self.lost)()?;
+            let lost = [0, 1].map(|way| totals[way].saturating_sub(self.lost_before[way]));
+            if lost[0] >= self.extra[0].max((handshakes > 0).into()) && lost[1] >= self.extra[1] {
+                break;
+            }
+            ensure!(
+                start.elapsed() < patience,
+                "{up} cells up, {down} down and {handshakes} handshake messages: that makes {:?} cells too many so \
+                 far, and {lost:?} were declared lost",
+                self.extra
+            );
+            thread::sleep(QUIET);
+        }
+        Ok(shape)
+    }
+}
+
+fn cells(packets: &[Packet]) -> Shape {
+    Shape::of(packets.iter().filter(|packet| packet.payload.first() == Some(&CELL)))
+}
+
+/// Fetches the pages over connections from `open`, and checks their bytes. Fails unless every fetch has the class's
+/// counts and sizes, as [`Exchanges`] judges them, and the least delayed times of all pages agree.
+pub fn one_shape(
+    timing: Timing,
+    wire: &impl Observer,
+    lost: impl FnMut() -> Result<[u64; 2]>,
+    open: impl Fn() -> Result<TcpStream>,
+) -> Result<()> {
+    let (pages, mut exchanges) = (timing.pages(), Exchanges::new(wire, lost)?);
     let mut runs = pages.map(|_| Vec::new());
     loop {
+        let round = runs[0].len() + 1;
         for (page, runs) in pages.iter().zip(&mut runs) {
-            let packets = wire.during(QUIET, || page.fetch(open()?))?;
-            let odd = packets.iter().find(|packet| !packet.is_note() && packet.payload.len() != CELL_SIZE);
-            ensure!(odd.is_none(), "{} drew a packet that is neither a cell nor a note: {odd:?}", page.path);
-            runs.push(Shape::of_cells(&packets));
+            let shape = exchanges.observe(|| page.fetch(open()?));
+            runs.push(shape.with_context(|| format!("{} in round {round}", page.path))?);
         }
-        let rounds = runs[0].len();
-        let [empty, others @ ..] = runs.each_ref().map(|runs| Shape::least_delayed(runs));
-        match largest_difference(timing, &empty, &others) {
-            Ok(gap) if ROUNDS.contains(&rounds) => {
+        match largest_difference(timing, &runs) {
+            Ok(gap) if ROUNDS.contains(&round) => {
+                let replaced: u64 = exchanges.extra.iter().sum();
                 println!(
-                    "   {REQUEST_CELLS} cells up and {CELLS} down, within {gap:.1?} after {rounds} rounds"
+                    "   {REQUEST_CELLS} cells up and {CELLS} down in each of {round} rounds, and {replaced} for lost \
+                     ones; times within {gap:.1?}"
                 );
                 return Ok(());
             }
-            Err(error) if rounds == *ROUNDS.end() => {
+            Err(error) if round == *ROUNDS.end() => {
                 bail!("the pages differ: {error}{}", describe(&pages, &runs))
             }
             _ => {}
@@ -94,31 +179,79 @@ fn describe(pages: &[Page], runs: &[Vec<Shape>]) -> String {
     pages.iter().zip(runs).map(line).collect()
 }
 
-/// The largest difference in time between `shape` and any of `others`.
-fn largest_difference(timing: Timing, shape: &Shape, others: &[Shape]) -> Result<Duration> {
-    let counts = shape.counts();
-    ensure!(counts == (REQUEST_CELLS, CELLS), "{counts:?} cells are not the class's counts");
+/// The largest difference in time between the first page and any other. A fetch with a replaced cell gives no times.
+fn largest_difference(timing: Timing, runs: &[Vec<Shape>; 3]) -> Result<Duration> {
+    let [first, others @ ..] = runs.each_ref().map(|runs| {
+        let undisturbed = runs.iter().filter(|run| run.counts() == (REQUEST_CELLS, CELLS));
+        Shape::least_delayed(&undisturbed.cloned().collect::<Vec<_>>())
+    });
     let tolerance = Duration::from_millis(timing.tolerance);
-    others.iter().try_fold(Duration::ZERO, |largest, other| Ok(largest.max(shape.compare(other, tolerance)?)))
+    others.iter().try_fold(Duration::ZERO, |largest, other| Ok(largest.max(first.compare(other, tolerance)?)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::shape::TimedSize;
+    use crate::tcp::ANY_PORT;
+    use crate::wire::Direction;
 
-    fn fetch(late_ms: u64, cells: usize) -> Shape {
-        let packet = |ms| TimedSize { at: Duration::from_millis(ms), size: CELL_SIZE };
-        Shape { up: vec![packet(0); REQUEST_CELLS], down: vec![packet(700 + late_ms); cells] }
+    struct NoWire;
+
+    impl Observer for NoWire {
+        fn packets(&self) -> Result<Vec<Packet>> {
+            Ok(Vec::new())
+        }
+    }
+
+    fn fetch(late_ms: u64, cells: usize) -> Vec<Packet> {
+        let packet = |direction, ms| Packet {
+            at: Duration::from_millis(ms),
+            direction,
+            client: ANY_PORT,
+            payload: vec![CELL; CELL_SIZE],
+        };
+        [vec![packet(Direction::Up, 0); REQUEST_CELLS], vec![packet(Direction::Down, 700 + late_ms); cells]]
+            .concat()
+    }
+
+    /// Whether all these fetches pass, if so many cells are declared lost meanwhile.
+    fn pass(fetches: &[Vec<Packet>], lost: [u64; 2]) -> bool {
+        let mut exchanges =
+            Exchanges { wire: &NoWire, lost: || Ok(lost.map(|n| n + 5)), lost_before: [5; 2], extra: [0; 2] };
+        fetches.iter().all(|packets| exchanges.judge(packets, Duration::ZERO).is_ok())
+    }
+
+    #[test]
+    fn one_wrong_count_or_size_among_right_ones_fails() {
+        let right = fetch(0, CELLS);
+        let among = |wrong: &Vec<Packet>| [right.clone(), wrong.clone(), right.clone()];
+        let with = |payload| [&right[..], &[Packet { payload, ..right[0].clone() }]].concat();
+        assert!(pass(&among(&with(vec![NOTE; NOTE_SIZE])), [0, 0]));
+        for wrong in [fetch(0, CELLS + 1), with(vec![1; CELL_SIZE])] {
+            assert!(!pass(&among(&wrong), [0, 0]));
+        }
+        for wrong in [fetch(0, CELLS - 1), with(vec![CELL; NOTE_SIZE]), with(vec![NOTE; NOTE_SIZE + 1])] {
+            assert!(!pass(&among(&wrong), [9, 9]));
+        }
+    }
+
+    #[test]
+    fn a_loss_excuses_one_cell_in_its_own_direction() {
+        let longer = fetch(0, CELLS + 1);
+        assert!(pass(std::slice::from_ref(&longer), [0, 1]));
+        assert!(!pass(std::slice::from_ref(&longer), [1, 0]));
+        assert!(!pass(&[longer.clone(), longer], [0, 1]));
     }
 
     #[test]
     fn stalls_are_forgiven_and_leaks_are_not() {
-        let verdict = |runs: [Shape; 3]| {
-            largest_difference(Timing::EMULATED, &fetch(0, CELLS), &[Shape::least_delayed(&runs)])
+        let verdict = |runs: [(u64, usize); 3]| {
+            let prompt = vec![cells(&fetch(0, CELLS))];
+            let runs = runs.map(|(late_ms, count)| cells(&fetch(late_ms, count))).into();
+            largest_difference(Timing::EMULATED, &[prompt.clone(), runs, prompt])
         };
-        assert!(verdict([fetch(300, CELLS), fetch(10, CELLS), fetch(0, CELLS + 1)]).is_ok());
-        assert!(verdict([fetch(300, CELLS), fetch(250, CELLS), fetch(250, CELLS)]).is_err());
-        assert!(verdict([fetch(0, CELLS + 1), fetch(0, CELLS), fetch(0, CELLS + 1)]).is_err());
+        assert!(verdict([(300, CELLS), (10, CELLS), (0, CELLS + 1)]).is_ok());
+        assert!(verdict([(300, CELLS), (250, CELLS), (0, CELLS + 1)]).is_err());
+        assert!(verdict([(0, CELLS + 1); 3]).is_err());
     }
 }

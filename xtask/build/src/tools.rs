@@ -71,6 +71,7 @@ tools! {
     TC = "tc" from "iproute2";
     TCPDUMP = "tcpdump" from "tcpdump";
     UNSHARE = "unshare" from "util-linux";
+    VDPA = "vdpa" from "iproute2";
     VIRSH = "virsh" from "libvirt-clients";
     VIRT_XML_VALIDATE = "virt-xml-validate" from "libvirt-clients";
     WG = "wg" from "wireguard-tools";

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
-use pacer_rig::emulated::{self, Timing};
+use pacer_rig::emulated::{self, Exchanges, Timing};
 use pacer_rig::http::Page;
 use pacer_rig::process::{signal, wait_until};
 use pacer_rig::relay::UdpRelay;
@@ -109,20 +109,14 @@ pub(super) fn one_shape(system: &mut System<'_>) -> Result<()> {
 
     let wire = UdpRelay::start(system.address, 0.0)?;
     let client = system.connect(wire.address, "default")?;
-    emulated::one_shape(Timing::GUEST, &wire, || Ok(TcpStream::connect(client.address)?))?;
-    let (up, down) = (emulated::REQUEST_CELLS, emulated::CELLS);
-    // A stall of the emulator can add a probe to any one exchange, but a paused guest would take cells away.
-    let mut counts = Vec::new();
-    while counts.len() < 4 && !counts.contains(&(up, down)) {
-        let before = client.count("/traffic/cells_received")?;
-        let exchange = || {
-            let _download = Download::start(client.address, Timing::GUEST.pages()[2])?;
-            wait_until("the dummies", || Ok(client.count("/traffic/cells_received")? >= before + down as u64))
-        };
-        counts.push(Shape::of_cells(&paused(system, || wire.during(QUIET, exchange))?).counts());
-    }
-    ensure!(counts.contains(&(up, down)), "a paused guest's exchanges had {counts:?} cells");
-    Ok(())
+    let lost = || emulated::cells_lost(&client, &system.provider.admin, TENANT);
+    emulated::one_shape(Timing::GUEST, &wire, lost, || Ok(TcpStream::connect(client.address)?))?;
+    let (mut exchanges, before) = (Exchanges::new(&wire, lost)?, client.count("/traffic/cells_received")?);
+    let exchange = || {
+        let _download = Download::start(client.address, Timing::GUEST.pages()[2])?;
+        client.wait_for_count("/traffic/cells_received", before + emulated::CELLS as u64).map(drop)
+    };
+    paused(system, || exchanges.observe(exchange)).context("with the guest paused").map(drop)
 }
 
 pub(super) fn loss(system: &mut System<'_>) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The shaping VM under `pacer shaper run`, in the installed QEMU. It is emulated even where KVM would work.
 
 mod boot;
+mod flood;
 mod network;
 mod tenants;
 
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use pacer_build::image;
-use pacer_build::tools::{self, BUSYBOX, IP, NSENTER, QEMU};
+use pacer_build::tools::{self, BUSYBOX, IP, NFT, NSENTER, QEMU};
 use pacer_rig::emulated::{self, STEADY_CLASS, Timing};
 use pacer_rig::http;
 use pacer_rig::pacer::{Endpoint, Pacer};
@@ -36,23 +37,35 @@ const CHECKS: &[(&str, Check)] = &[
     ("VM: a guest cannot free its region's pages", tenants::pages_stay),
     ("VM: no key is in a log, a status or a command line", tenants::keys_stay_private),
     ("VM: a tap device carries IPv4, IPv6 and ping", network::tap),
+    ("VM: two on one LAN have their own MACs, and keep them", network::two_on_a_lan),
+    ("VM: a flood at one tenant costs another no cell", flood::spares_others),
 ];
 
-fn require() -> Result<()> {
-    tools::require(&[BUSYBOX, IP, NSENTER, QEMU])?;
+/// Fails unless this machine has what the suite and [`slow_groups`] need.
+pub fn require() -> Result<()> {
+    tools::require(&[BUSYBOX, IP, NFT, NSENTER, QEMU])?;
     pacer_rig::require_root()
 }
 
 fn groups() -> Vec<Group> {
     vec![
         Group::serial([Test::new("VM: rustfmt and clippy", image::lint).time_limit(BUILD_TIME_LIMIT)]),
-        Group::with_fixture(CHECKS.iter().map(|(name, _)| *name), |pacer, session| {
-            let image = &image::build()?;
-            session
-                .serve(|index| Scratch::with(|scratch| CHECKS[index].1(&Host { pacer, scratch, image })))
-                .map(drop)
-        }),
+        with_image(CHECKS),
     ]
+}
+
+/// The tests that are too slow for `--all`.
+pub fn slow_groups() -> Vec<Group> {
+    vec![with_image(&[("VM: the rate of flood at which another tenant loses cells", flood::sweep)])]
+}
+
+fn with_image(checks: &'static [(&str, Check)]) -> Group {
+    Group::with_fixture(checks.iter().map(|(name, _)| *name), move |pacer, session| {
+        let image = &image::build()?;
+        session
+            .serve(|index| Scratch::with(|scratch| checks[index].1(&Host { pacer, scratch, image })))
+            .map(drop)
+    })
 }
 
 /// What each check starts from.
@@ -74,6 +87,7 @@ impl<'a> Host<'a> {
 
 /// A tenant that serves pages in an exchange class, its client, and an observer between the two.
 struct WebTenant {
+    name: String,
     key: PathBuf,
     client: Endpoint,
     wire: UdpRelay,
@@ -86,15 +100,17 @@ impl WebTenant {
         let origin = http::serve_locally(&Timing::EMULATED.pages())?;
         let (key, wire) = (host.pacer.keygen(host.scratch)?, UdpRelay::start(address, 0.0)?);
         let server = provider.serve(name, origin.address, &key, &Timing::EMULATED.class())?;
-        Ok(Self { client: provider.connect(wire.address, &key)?, key, wire, server, _origin: origin })
+        let client = provider.connect(wire.address, &key)?;
+        Ok(Self { name: name.into(), client, key, wire, server, _origin: origin })
     }
 
     fn open(&self) -> Result<TcpStream> {
         Ok(TcpStream::connect(self.client.address)?)
     }
 
-    fn one_shape(&self) -> Result<()> {
-        emulated::one_shape(Timing::EMULATED, &self.wire, || self.open())
+    fn one_shape(&self, provider: &Provider) -> Result<()> {
+        let lost = || emulated::cells_lost(&self.client, &provider.admin, &self.name);
+        emulated::one_shape(Timing::EMULATED, &self.wire, lost, || self.open())
     }
 }
 

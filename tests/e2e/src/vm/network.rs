@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, TcpListener, TcpStream};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use pacer_build::tools::BUSYBOX;
 use pacer_rig::netns::Namespace;
-use pacer_rig::process::CommandExt;
+use pacer_rig::process::{self, CommandExt};
 use pacer_rig::provider::{PORT, Provider};
 use pacer_rig::tcp::ANY_PORT;
 use pacer_rig::transfer::Transfer;
@@ -51,5 +52,39 @@ pub(super) fn tap(host: &Host) -> Result<()> {
             .finish()
             .with_context(|| format!("to {tenant}"))?;
     }
+    Ok(())
+}
+
+/// Two VMs on one bridge. With one address between them, the bridge would send both's frames to the last that spoke.
+pub(super) fn two_on_a_lan(host: &Host) -> Result<()> {
+    let lan = Namespace::new()?;
+    for line in ["link add br0 type bridge", "address add 192.0.2.1/24 dev br0", "link set dev br0 up"] {
+        lan.ip(line)?;
+    }
+    let tenants = ["192.0.2.7", "192.0.2.8"];
+    let mut providers = Vec::new();
+    for (tap, tenant) in ["tap0", "tap1"].into_iter().zip(tenants) {
+        lan.ip(&format!("tuntap add dev {tap} mode tap"))?;
+        lan.ip(&format!("link set dev {tap} master br0 up"))?;
+        let mut config = host.config();
+        config.set("network", format!("tap:{tap}")).set("gateway", "192.0.2.1");
+        config.tenant("alice", &format!("address = \"{tenant}/24\""));
+        providers.push(Provider::spawn(host.pacer, host.scratch, &config, |command| lan.enter(&command))?);
+    }
+    providers.iter_mut().try_for_each(|provider| provider.wait_until_ready(1))?;
+    let mac_of = |tenant: &str| {
+        lan.ip("neighbour flush dev br0")?;
+        lan.enter(&BUSYBOX.command()).args(["ping", "-c", "1", "-w", "20", tenant]).read()?;
+        let entry = lan.ip(&format!("neighbour show {tenant}"))?;
+        let mac = entry.split(' ').skip_while(|word| *word != "lladdr").nth(1);
+        mac.map(str::to_owned).with_context(|| format!("{tenant} has no address: {entry}"))
+    };
+    let [first, second] = [mac_of(tenants[0])?, mac_of(tenants[1])?];
+    ensure!(first != second, "both VMs are at {first}");
+
+    process::signal(providers[0].admin.shaper_pid()?, Signal::SIGKILL)?;
+    providers[0].wait_until_ready(2)?;
+    let again = mac_of(tenants[0])?;
+    ensure!(again == first, "a VM was at {first}, and after its restart at {again}");
     Ok(())
 }

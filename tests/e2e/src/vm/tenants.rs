@@ -29,7 +29,7 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
     let region = File::options().write(true).open(provider.region("mallory"))?;
     let mallory = BulkTenant::start(host, &provider, "mallory", addresses[1])?;
     let transfer = mallory.transfer(BulkTenant::ENDLESS)?;
-    alice.one_shape().context("beside a busy tenant")?;
+    alice.one_shape(&provider).context("beside a busy tenant")?;
     transfer.reach(BulkTenant::MANY_WINDOWS)?;
     ensure!(provider.admin.tenant("mallory")?["fault"].is_null(), "mallory was cut off for nothing");
 
@@ -39,7 +39,7 @@ pub(super) fn corruption(host: &Host) -> Result<()> {
         let fault = || Ok(provider.admin.tenant("mallory")?["fault"].as_str().map(str::to_owned));
         println!("   mallory: {}", wait_for("mallory to be cut off", fault)?);
         let sent = provider.admin.traffic("mallory", "cells_sent")?;
-        alice.one_shape().context("beside a corrupt tenant")?;
+        alice.one_shape(&provider).context("beside a corrupt tenant")?;
         let dummies = provider.admin.traffic("mallory", "cells_sent")? - sent;
         ensure!(dummies >= 100, "mallory's schedule should go on with dummies, but only {dummies} left");
         Ok(())
