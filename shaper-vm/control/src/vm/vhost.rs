@@ -11,6 +11,8 @@ use tracing::warn;
 use crate::config::{Backend, Vm};
 
 const VHOST_NET: &str = "/dev/vhost-net";
+const IOTLB_LIMIT: &str = "/sys/module/vhost_vdpa/parameters/max_iotlb_entries";
+const PAGE_SIZE: u64 = 4096;
 /// The firmware's memory, which is pinned along with the VM's.
 const FIRMWARE: u64 = 1 << 20;
 
@@ -36,9 +38,12 @@ pub(super) fn prepare(vm: &Vm, regions: usize) -> Result<Option<PathBuf>> {
             check(&node).with_context(|| {
                 format!("cannot open {}; it must be free, and open to this user", node.display())
             })?;
+            // vhost-vdpa pins the VM's memory and its regions. If it cannot, QEMU complains and carries on.
+            let pinned = (vm.memory + regions * vm.region_size) as u64 + FIRMWARE;
             if vm.libvirt.is_none() {
-                check_memory_lock(vm, regions)?;
+                check_memory_lock(pinned)?;
             }
+            check_iotlb(pinned);
             Ok(Some(node))
         }
         Backend::User | Backend::Vfio(_) | Backend::None => Ok(None),
@@ -68,9 +73,20 @@ fn open(node: &Path) -> io::Result<()> {
     File::options().read(true).write(true).open(node).map(drop)
 }
 
-/// vhost-vdpa pins the VM's memory and its regions, and holds even root to the limit.
-fn check_memory_lock(vm: &Vm, regions: usize) -> Result<()> {
-    let needed = (vm.memory + regions * vm.region_size) as u64 + FIRMWARE;
+/// Newer kernels limit the physically contiguous pieces that a device can have, and at worst each page is one.
+fn check_iotlb(pinned: u64) {
+    let pages = pinned / PAGE_SIZE;
+    let limit = fs::read_to_string(IOTLB_LIMIT).ok().and_then(|text| text.trim().parse::<u64>().ok());
+    if let Some(limit) = limit.filter(|&limit| limit < pages) {
+        warn!(
+            "vhost_vdpa maps at most {limit} pieces of memory, and the VM may have {pages}, so its NIC may not \
+             work; load the module with max_iotlb_entries={pages} or more"
+        );
+    }
+}
+
+/// vhost-vdpa holds even root to the limit.
+fn check_memory_lock(needed: u64) -> Result<()> {
     let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
     ensure!(
         limit >= needed,

@@ -126,7 +126,8 @@ impl<'a> Host<'a> {
             cpus: 2,
             memory_mib: 768,
             // The vDPA simulator is to use pinned pages, as a card does.
-            kernel_args: "intel_iommu=on lockdep.prove_locking=0 tsc=reliable vdpa_sim.use_va=0",
+            kernel_args: "intel_iommu=on lockdep.prove_locking=0 tsc=reliable vdpa_sim.use_va=0 \
+                          vdpa_sim.max_iotlb_entries=65536 vhost_vdpa.max_iotlb_entries=65536",
             qemu_args: hardware(wire, address, &monitor),
             root,
         };
@@ -241,7 +242,18 @@ impl<'a> Host<'a> {
     /// Fetches a large page, and checks the shape of the small ones.
     pub(super) fn carry_pages(&mut self) -> Result<()> {
         let bulk = self.connect(self.address, "bulk")?;
-        LARGE.fetch(TcpStream::connect(bulk.address)?)?;
+        let stalls = || anyhow::Ok(self.log()?.matches("lost the shaper").count());
+        let before = stalls()?;
+        if let Err(error) = LARGE.fetch(TcpStream::connect(bulk.address)?) {
+            // Only a guest that gave up on a stalled emulator, and so reset its flows, earns a second try.
+            let is_reset = format!("{error:#}").contains("Connection reset");
+            ensure!(is_reset && stalls()? > before, error);
+            println!("   the emulator stalled until the guest reset its flows, so the page is fetched again");
+            wait_until("a new flow", || {
+                Ok(Timing::NESTED.pages()[0].fetch(TcpStream::connect(bulk.address)?).is_ok())
+            })?;
+            LARGE.fetch(TcpStream::connect(bulk.address)?)?;
+        }
         drop(bulk);
         let wire = UdpRelay::start(self.address, 0.0)?;
         let client = self.connect(wire.address, "default")?;
@@ -274,8 +286,13 @@ impl<'a> Host<'a> {
     }
 
     pub(super) fn check_dma(&self) -> Result<()> {
-        match self.linux.process.log()?.lines().find(|line| line.contains("DMAR") && line.contains("fault")) {
-            Some(line) => bail!("the NIC touched memory that is not the shaping VM's: {line}"),
+        let is_fault = |line: &&str| {
+            line.contains("DMAR") && line.contains("fault") || line.contains("DMA mapping failed")
+        };
+        match self.linux.process.log()?.lines().find(is_fault) {
+            Some(line) => bail!(
+                "the NIC touched memory that is not the shaping VM's, or was denied some that is: {line}"
+            ),
             None => Ok(()),
         }
     }
