@@ -22,7 +22,7 @@ use self::host::{Host, Software, Wire};
 /// `cargo xtask test vf`.
 pub const SUITE: Suite = Suite {
     name: "vf",
-    about: "The shaping VM on an emulated virtual function and on vDPA (the first run builds a Linux kernel)",
+    about: "The shaping VM on an emulated virtual function (the first run builds a Linux kernel)",
     require,
     groups,
 };
@@ -40,7 +40,6 @@ fn groups() -> Vec<Group> {
         &[
             ("VF: pages cross a virtual function intact, in one shape", function::one_shape),
             ("VF: a link flap and a reset of the PF lose no byte and send no stale frame", recovery::outages),
-            ("vDPA: the VM boots on a simulated device, and frames pass both ways", vhost::simulated_vdpa),
         ],
     )]
 }
@@ -53,6 +52,10 @@ pub fn slow_groups() -> Vec<Group> {
             &[
                 ("VF: a hung transmit ring is reset, and its frames are dropped", recovery::hang),
                 ("VF: a function with the I350's ID serves, and keeps its MAC", function::i350_and_mac),
+                (
+                    "vDPA: the VM boots on a simulated device, and frames pass both ways",
+                    vhost::simulated_vdpa,
+                ),
             ],
         ),
         on_one_host(

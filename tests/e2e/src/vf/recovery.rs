@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pacer_engine::wire::{Header, payload_size};
-use pacer_rig::process::wait_until;
+use pacer_rig::process::{wait_for, wait_until};
 use pacer_rig::relay::UdpRelay;
 use pacer_rig::tcp;
 use pacer_rig::wire::{CELL_SIZE, Direction, Observer};
@@ -128,17 +128,16 @@ impl Tunnel {
         Ok(())
     }
 
-    /// While the card cannot send, waits until the VM has released more.
+    /// While the card cannot send, waits until the VM has released more, and a cell is missing.
     fn outage(&self, host: &mut Host<'_>) -> Result<Stale> {
         let at_first = host.traffic(SENT)?;
-        let mut sent = at_first;
-        wait_until("the VM to send", || {
-            sent = host.traffic(SENT)?;
-            Ok(sent != at_first)
-        })?;
-        let seen = self.numbers()?;
-        Ok([0, 1]
-            .map(|kind| seen[kind].last().map_or(0, |last| last + 1)..sent[kind] - self.sent_before[kind]))
+        wait_for("the VM to send", || {
+            let (sent, seen) = (host.traffic(SENT)?, self.numbers()?);
+            let stale = [0, 1].map(|kind| {
+                seen[kind].last().map_or(0, |last| last + 1)..sent[kind] - self.sent_before[kind]
+            });
+            Ok((sent != at_first && !stale[0].is_empty()).then_some(stale))
+        })
     }
 
     fn check_recovery(&mut self, host: &Host<'_>, stale: &Stale, cause: &str) -> Result<()> {
@@ -148,7 +147,6 @@ impl Tunnel {
             ensure!(late.is_empty(), "{kind} {late:?} were released during the outage, and left after it");
             ensure!(seen.is_sorted_by(|a, b| a < b), "{kind} left twice or out of order: {seen:?}");
         }
-        ensure!(!stale[0].is_empty(), "the outage caught no cell");
         println!("   {cause}: cells {:?} and notes {:?} never left", stale[0], stale[1]);
         host.wait_for_log(&format!("reset the NIC, as {cause}: "))
     }
