@@ -3,6 +3,7 @@
 mod boot;
 mod flood;
 mod network;
+mod stall;
 mod tenants;
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -39,6 +40,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("VM: a tap device carries IPv4, IPv6 and ping", network::tap),
     ("VM: two on one LAN have their own MACs, and keep them", network::two_on_a_lan),
     ("VM: a flood at one tenant costs another no cell", flood::spares_others),
+    ("VM: a hung virtio device is reset, and serves again", stall::hung_virtio),
 ];
 
 /// Fails unless this machine has what the suite and [`slow_groups`] need.
