@@ -110,12 +110,15 @@ impl<'a, W: Observer, L: FnMut() -> Result<[u64; 2]>> Exchanges<'a, W, L> {
         self.extra[1] += (down - CELLS) as u64;
         // After a loss and a long silence, a client also asks by a handshake whether its server is there.
         let handshakes = packets.iter().filter(|packet| !packet.is_note()).count() - up - down;
+        if (up, down, handshakes) == (REQUEST_CELLS, CELLS, 0) {
+            return Ok(shape);
+        }
         let start = Instant::now();
-        while (up, down, handshakes) != (REQUEST_CELLS, CELLS, 0) {
+        loop {
             let totals = (self.lost)()?;
             let lost = [0, 1].map(|way| totals[way].saturating_sub(self.lost_before[way]));
             if lost[0] >= self.extra[0].max((handshakes > 0).into()) && lost[1] >= self.extra[1] {
-                break;
+                return Ok(shape);
             }
             ensure!(
                 start.elapsed() < patience,
@@ -125,7 +128,6 @@ impl<'a, W: Observer, L: FnMut() -> Result<[u64; 2]>> Exchanges<'a, W, L> {
             );
             thread::sleep(QUIET);
         }
-        Ok(shape)
     }
 }
 
