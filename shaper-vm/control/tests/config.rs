@@ -101,5 +101,5 @@ async fn the_printed_domain_has_no_more_regions_than_a_vm_takes() {
     let text =
         "[vm]\nimage = 'i'\nnetwork = 'none'\nspare_regions = 128\n[tenant.a]\naddress = '192.0.2.7/24'";
     let domain = pacer_control::libvirt::domain(&parse(text).unwrap()).await.unwrap();
-    assert_eq!(domain.matches("ivshmem-plain").count(), 128);
+    assert_eq!(domain.matches("<shmem ").count(), 128);
 }

@@ -1,5 +1,5 @@
 //! The provider's guide, followed on a stock Debian host under emulation: real systemd, Debian's own kernel with its
-//! default sysctls, and AppArmor.
+//! default sysctls, and AppArmor. The slow tests of NICs and stock guests run here too.
 
 mod guide;
 mod host;
@@ -13,11 +13,12 @@ use pacer_rig::runner::{BUILD_TIME_LIMIT, Group, Suite, Test};
 use pacer_rig::scratch::Scratch;
 
 use self::host::Host;
+use crate::{system, vf};
 
 /// `cargo xtask test reach`.
 pub const SUITE: Suite = Suite {
     name: "reach",
-    about: "The provider's guide on an emulated Debian host (needs root; slow, so not in --all)",
+    about: "The provider's guide on an emulated Debian host, NICs and stock guests (needs root; slow, so not in --all)",
     require,
     groups,
 };
@@ -34,11 +35,13 @@ const CHECKS: [(&str, Check); 4] = [
 fn require() -> Result<()> {
     package::require()?;
     DebianHost::require()?;
-    pacer_rig::require_root()
+    pacer_rig::system::require()?;
+    vf::require()?;
+    crate::vm::require()
 }
 
 fn groups() -> Vec<Group> {
-    vec![Group::serial(CHECKS.map(|(name, check)| {
+    let guide = Group::serial(CHECKS.map(|(name, check)| {
         Test::with_pacer(name, move |pacer| {
             Scratch::with(|scratch| {
                 let mut host = Host::boot(pacer, scratch)?;
@@ -46,5 +49,9 @@ fn groups() -> Vec<Group> {
             })
         })
         .time_limit(BUILD_TIME_LIMIT)
-    }))]
+    }));
+    [vec![guide], vf::slow_groups(), crate::vm::slow_groups(), system::slow_groups()]
+        .into_iter()
+        .flatten()
+        .collect()
 }

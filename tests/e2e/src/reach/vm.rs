@@ -26,6 +26,7 @@ pub(super) fn install(host: &mut Host) -> Result<()> {
     check_confined(host)?;
     guest_gets_only_its_region(host)?;
     region_outlasts_a_restart(host)?;
+    tap_carries_a_request(host)?;
     sealed_regions_need_no_rule(host)
 }
 
@@ -87,6 +88,15 @@ fn region_outlasts_a_restart(host: &mut Host) -> Result<()> {
     host.run("systemctl restart pacer-shaper")?;
     host.expect(INODE, &inode)?;
     host.fetch()
+}
+
+fn tap_carries_a_request(host: &mut Host) -> Result<()> {
+    host.run("systemctl stop pacer-connect@alice; ip address flush to 192.0.2.1")?;
+    host.run("ip tuntap add dev pacer0 mode tap user pacer; ip address add 192.0.2.1/24 dev pacer0")?;
+    host.run("ip link set pacer0 up; sed -i 's/vfio:[0-9:.]*/tap:pacer0/' /etc/pacer/shaper.toml")?;
+    host.run("systemctl restart pacer-shaper; systemctl start pacer-connect@alice")?;
+    host.fetch()?;
+    check_confined(host)
 }
 
 /// With another name the domain has only the profile that libvirt makes. User networking needs the monitor too.
