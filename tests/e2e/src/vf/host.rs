@@ -121,10 +121,11 @@ impl<'a> Host<'a> {
         root.copy("/srv/alice.key", &key)?;
         if wire == Wire::Virtio {
             root.copy("/vp_vdpa.ko", &software.vp_vdpa(scratch)?)?;
+            super::libvirt::install(&mut root)?;
         }
         let spec = MachineSpec {
             cpus: 2,
-            memory_mib: 768,
+            memory_mib: 1024,
             // The vDPA simulator is to use pinned pages, as a card does.
             kernel_args: "intel_iommu=on lockdep.prove_locking=0 tsc=reliable vdpa_sim.use_va=0 \
                           vdpa_sim.max_iotlb_entries=65536 vhost_vdpa.max_iotlb_entries=65536",

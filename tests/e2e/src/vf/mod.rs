@@ -9,6 +9,7 @@
 
 mod function;
 mod host;
+mod libvirt;
 mod recovery;
 mod vhost;
 
@@ -63,6 +64,7 @@ pub fn slow_groups() -> Vec<Group> {
             &[
                 ("tap: vhost-net carries the frames where the host has it", vhost::tap),
                 ("vDPA: pages cross a PCI device intact, in one shape", vhost::pci_vdpa),
+                ("vDPA: they do so under libvirt too", libvirt::vdpa),
             ],
         ),
     ]

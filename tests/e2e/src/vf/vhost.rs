@@ -5,6 +5,8 @@ use pacer_rig::process::wait_until;
 
 use super::host::{CARD, DEVICES, Host, TENANT};
 
+const NODE: &str = "ls /dev/vhost-vdpa-*";
+
 /// The simulator returns each broadcast to its sender, and counts what its queues have carried.
 pub(super) fn simulated_vdpa(host: &mut Host<'_>) -> Result<()> {
     let config = Host::config("vdpa:sim0");
@@ -38,7 +40,17 @@ fn packets(host: &mut Host<'_>, queue: u8) -> Result<u64> {
 
 /// The card does its own DMA through the IOMMU, as a virtual function behind vDPA does.
 pub(super) fn pci_vdpa(host: &mut Host<'_>) -> Result<()> {
+    let node = card_as_vdpa(host)?;
+    host.serve(&Host::config(&format!("vdpa:{node}")))?;
+    host.carry_pages()
+}
+
+/// Returns the device's node.
+pub(super) fn card_as_vdpa(host: &mut Host<'_>) -> Result<String> {
     host.stop()?;
+    if let Ok(node) = host.linux.run(NODE) {
+        return Ok(node);
+    }
     for line in [
         format!("insmod /vp_vdpa.ko; echo vp-vdpa > {DEVICES}/{CARD}/driver_override"),
         format!("echo {CARD} > {DEVICES}/{CARD}/driver/unbind; echo {CARD} > /sys/bus/pci/drivers_probe"),
@@ -46,9 +58,7 @@ pub(super) fn pci_vdpa(host: &mut Host<'_>) -> Result<()> {
     ] {
         host.linux.run(&line)?;
     }
-    let node = host.linux.run("ls /dev/vhost-vdpa-*")?;
-    host.serve(&Host::config(&format!("vdpa:{node}")))?;
-    host.carry_pages()
+    host.linux.run(NODE)
 }
 
 pub(super) fn tap(host: &mut Host<'_>) -> Result<()> {
