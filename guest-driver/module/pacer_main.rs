@@ -120,7 +120,7 @@ impl pci::Driver for Driver {
         // SAFETY: Either this function drops the region, or `UnbindGuard` does, which is part of
         // the driver's data and so is dropped before the device is unbound.
         #[allow(unsafe_code)]
-        let region = unsafe { Region::map(pdev) }?;
+        let mut region = unsafe { Region::map(pdev) }?;
         if !region.is_write_back() && module_parameters::allow_uncached.value() == 0 {
             dev_err!(
                 pdev,
@@ -130,6 +130,7 @@ impl pci::Driver for Driver {
             );
             return Err(ENXIO);
         }
+        region.claim()?;
         let guard = UnbindGuard(Device::new(region)?);
         let thread = PollThread::spawn(c"pacer", guard.0.clone())?;
         let node = Node::register(pdev.as_ref(), guard.0.clone())?;

@@ -6,7 +6,6 @@ use core::{ops::Deref, ptr, sync::atomic::Ordering};
 
 use kernel::{
     device::Bound,
-    io::Io,
     pci,
     prelude::*,
     sync::{
@@ -19,7 +18,7 @@ use pacer_abi::{
     word::join,
 };
 
-use crate::abstractions::pci::MemoryBar;
+use crate::abstractions::pci::{peek, MemoryBar};
 
 /// ivshmem's BAR of shared memory.
 const BAR: u32 = 2;
@@ -32,8 +31,8 @@ pub(crate) fn is_marked(pdev: &pci::Device<Bound>) -> Result<bool> {
     if pdev.resource_len(BAR)? < size_of::<Header>() as u64 {
         return Ok(false);
     }
-    let bar = pdev.iomap_region_sized::<{ size_of::<Header>() }>(BAR, c"pacer")?;
-    Ok(join(bar.read32(4), bar.read32(0)) == MAGIC)
+    let [low, high] = peek(pdev, BAR)?;
+    Ok(join(high, low) == MAGIC)
 }
 
 /// A word of a region.
@@ -79,7 +78,11 @@ impl Region {
     /// The region is dropped before the device is unbound.
     pub(crate) unsafe fn map(pdev: &pci::Device<Bound>) -> Result<Self> {
         // SAFETY: By this function's contract.
-        unsafe { MemoryBar::map(pdev, BAR, c"pacer") }.map(Self)
+        unsafe { MemoryBar::map(pdev, BAR) }.map(Self)
+    }
+
+    pub(crate) fn claim(&mut self) -> Result {
+        self.0.claim(c"pacer")
     }
 
     pub(crate) fn is_write_back(&self) -> bool {

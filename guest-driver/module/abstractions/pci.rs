@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! A PCI device that is disabled again, and a BAR of memory that is mapped cached.
+//! A PCI device that is disabled again, a look into a BAR, and a BAR of memory that is mapped cached.
+//!
+//! With `IO_STRICT_DEVMEM`, claiming a BAR takes away every mapping that a program has of it
+//! through sysfs. So nothing here claims one before its caller asks.
 
 use core::{
     ops::Deref,
@@ -40,6 +43,26 @@ impl Drop for Enabled<'_> {
     }
 }
 
+/// Reads the first two 32-bit words of the BAR `index`. `pci::Bar` would claim it.
+pub(crate) fn peek(pdev: &pci::Device<Bound>, index: u32) -> Result<[u32; 2]> {
+    const SIZE: usize = size_of::<[u32; 2]>();
+    if pdev.resource_len(index)? < SIZE as u64 {
+        return Err(ENODEV);
+    }
+    let raw = ptr::from_ref(pdev).cast_mut().cast();
+    // SAFETY: `pci::Device` is a transparent wrapper of `struct pci_dev`, and `resource_len` has
+    // checked the index.
+    let start = unsafe { bindings::pci_iomap(raw, c_int::try_from(index)?, SIZE) };
+    if start.is_null() {
+        return Err(ENOMEM);
+    }
+    // SAFETY: `SIZE` bytes are mapped at `start`, in a device that stays bound during this call.
+    let words = [0, 4].map(|offset| unsafe { bindings::ioread32(start.wrapping_byte_add(offset)) });
+    // SAFETY: The mapping is ours, and is not used again.
+    unsafe { bindings::pci_iounmap(raw, start) };
+    Ok(words)
+}
+
 /// A BAR that is ordinary memory, shared with another processor. `pci::Bar` maps uncached, and
 /// offers no atomics.
 ///
@@ -49,39 +72,48 @@ impl Drop for Enabled<'_> {
 pub(crate) struct MemoryBar {
     words: NonNull<Atomic<u64>>,
     len: usize,
-    _claim: resource::Region,
+    start: u64,
+    claim: Option<resource::Region>,
 }
 
 // SAFETY: The mapping belongs to no thread, and is only reached through atomics.
 unsafe impl Send for MemoryBar {}
 
 impl MemoryBar {
-    /// Claims and maps the BAR `index`.
+    /// Maps the BAR `index`.
     ///
     /// # Safety
     ///
     /// The result is dropped before the device is unbound, after which another device could be
     /// given its addresses. `Devres` cannot see to that for a user that sleeps, since it lends
     /// its contents under RCU.
-    pub(crate) unsafe fn map(pdev: &pci::Device<Bound>, index: u32, name: &CStr) -> Result<Self> {
+    pub(crate) unsafe fn map(pdev: &pci::Device<Bound>, index: u32) -> Result<Self> {
         let (start, size) = (pdev.resource_start(index)?, pdev.resource_len(index)?);
         let bytes = usize::try_from(size)?;
         if bytes == 0 || !start.is_multiple_of(PAGE_SIZE as u64) {
             return Err(ENODEV);
         }
-        // SAFETY: `iomem_resource` is a static that lives, and stays valid, for ever, and
-        // `Resource` is a transparent wrapper of its type.
-        let root = unsafe { &*(&raw const bindings::iomem_resource).cast::<Resource>() };
-        let (name, flags) = (name.to_cstring()?, resource::Flags::IORESOURCE_MEM);
-        let claim = root.request_region(start, size, name, flags).ok_or(EBUSY)?;
-        // SAFETY: The range is a BAR of a bound device, and we have just claimed it.
+        // SAFETY: The range is a BAR of a bound device.
         let words = unsafe { bindings::memremap(start, bytes, bindings::MEMREMAP_WB as usize) };
         // INVARIANT: `memremap` keeps the page alignment of `start`, and mapped `bytes` bytes.
         Ok(Self {
             words: NonNull::new(words.cast()).ok_or(ENOMEM)?,
             len: bytes / size_of::<u64>(),
-            _claim: claim,
+            start,
+            claim: None,
         })
+    }
+
+    /// Keeps others out of the BAR until this is dropped.
+    pub(crate) fn claim(&mut self, name: &CStr) -> Result {
+        // SAFETY: `iomem_resource` is a static that lives, and stays valid, for ever, and
+        // `Resource` is a transparent wrapper of its type.
+        let root = unsafe { &*(&raw const bindings::iomem_resource).cast::<Resource>() };
+        let (name, flags) = (name.to_cstring()?, resource::Flags::IORESOURCE_MEM);
+        let size = (self.len * size_of::<u64>()) as u64;
+        let claim = root.request_region(self.start, size, name, flags);
+        self.claim = Some(claim.ok_or(EBUSY)?);
+        Ok(())
     }
 
     /// Whether the mapping really is write-back. `memremap` silently gives an uncached one where

@@ -13,7 +13,7 @@ use pacer_timing::{Clock, Nanos};
 use crate::bind::any_udp_port;
 use crate::clock::Monotonic;
 use crate::control::{ControlQueue, Reply, Request};
-use crate::net::{Datagram, Inbox, Outbox, Socket};
+use crate::net::{Datagram, Inbox, Outbox, Refused, Socket};
 use crate::poller::Poller;
 use crate::region::Region;
 use crate::settings::Settings;
@@ -39,6 +39,8 @@ pub(crate) struct Linux {
     stopping: bool,
     fault_checks: RateLimit<{ 100 * MILLIS }>,
     send_warnings: RateLimit<{ 10 * SECONDS }>,
+    /// The last refusal since the last warning.
+    unlogged: Option<Refused>,
 }
 
 impl Linux {
@@ -65,6 +67,7 @@ impl Linux {
             stopping: false,
             fault_checks: RateLimit::default(),
             send_warnings: RateLimit::default(),
+            unlogged: None,
         }
     }
 
@@ -175,11 +178,11 @@ impl Linux {
         self.gauges.missed.store(control.missed, Relaxed);
         self.gauges.margin.store(control.margin, Relaxed);
         if let Some(refused) = self.outbox.refused.take() {
-            let total =
-                self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed) + refused.count as u64;
-            if self.send_warnings.allows(now) {
-                self.worker.log(LogEvent::SendFailed { to: refused.to, error: refused.error, total });
-            }
+            self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed);
+            self.unlogged = Some(refused);
+        }
+        if let Some(Refused { to, error, .. }) = self.unlogged.take_if(|_| self.send_warnings.allows(now)) {
+            self.worker.log(LogEvent::SendFailed { to, error, total: self.gauges.send_errors.load(Relaxed) });
         }
         if !self.fault_checks.allows(now) {
             return;

@@ -77,11 +77,19 @@ pub(super) fn vdpa(host: &Host, device: &Path) -> Finding {
 }
 
 pub(super) fn tap(host: &Host, name: &str) -> Finding {
-    if host.read(&format!("sys/class/net/{name}/tun_flags")).is_none() {
+    const IFF_UP: u32 = 0x1;
+    const IFF_TAP: u32 = 0x2;
+    const IFF_MULTI_QUEUE: u32 = 0x100;
+    let flags = |file| {
+        u32::from_str_radix(host.read(&format!("sys/class/net/{name}/{file}"))?.strip_prefix("0x")?, 16).ok()
+    };
+    if flags("tun_flags").is_none_or(|kind| kind & (IFF_TAP | IFF_MULTI_QUEUE) != IFF_TAP) {
         Finding::failure(
-            format!("there is no tap {name}"),
+            format!("there is no tap {name} with a single queue"),
             format!("run `ip tuntap add dev {name} mode tap user pacer`, and put it on a bridge"),
         )
+    } else if flags("flags").is_some_and(|flags| flags & IFF_UP == 0) {
+        Finding::warning(format!("{name} is down"), format!("run `ip link set {name} up`"))
     } else if host.read("sys/class/misc/vhost-net/dev").is_none() {
         Finding::warning(
             "vhost-net is not loaded, and without it each batch waits for QEMU's main thread",

@@ -1,6 +1,8 @@
 //! What the kernel, its security module and libvirt let the shaper do.
 
-use pacer_control::config::{Config, Libvirt};
+use std::path::Path;
+
+use pacer_control::config::{Backend, Libvirt, Regions, Vm};
 use pacer_control::libvirt::uuid;
 use pacer_hosted::{RealtimeLimit, SOCKET_BUFFER};
 
@@ -59,22 +61,30 @@ pub(super) fn libvirt_groups(host: &Host) -> Finding {
     }
 }
 
-/// libvirt's own profile covers all but regions that are files.
-pub(super) fn apparmor(host: &Host, config: &Config, libvirt: &Libvirt) -> Finding {
+/// libvirt's own profile covers all but regions that are files, and a vDPA device.
+pub(super) fn apparmor(host: &Host, run_dir: &Path, vm: &Vm, libvirt: &Libvirt) -> Finding {
     let uses_profiles = host.list(PROFILES).iter().any(|name| name == "TEMPLATE.qemu");
     if !uses_profiles || !host.has_value("sys/module/apparmor/parameters/enabled", "Y") {
         return Finding::ok("libvirt does not use it here");
     }
-    let profile = format!("{PROFILES}/libvirt-{}", uuid(libvirt));
-    let pattern = config.run_dir.join("*.{region,spare-region}").display().to_string();
-    let has_rule = |line: &str| !line.trim_start().starts_with('#') && line.contains(&pattern);
-    if host.read(&profile).is_some_and(|text| text.lines().any(has_rule)) {
-        return Finding::ok("the domain's profile lets QEMU use the regions");
+    if ["/etc", "/usr"].iter().any(|system| run_dir.starts_with(system)) {
+        let text = format!("libvirt lets QEMU use no file in {}", run_dir.display());
+        return Finding::failure(text, r#"set run_dir = "/run/pacer""#);
     }
-    Finding::failure(
-        format!("/{profile} has no rule for the regions, so QEMU cannot use them"),
-        format!(
-            "add the line `\"{pattern}\" rw,` to it; libvirt makes it at the first attempt to start the VM"
+    let profile = format!("{PROFILES}/libvirt-{}", uuid(libvirt));
+    let text = host.read(&profile).unwrap_or_default();
+    let needed = [
+        (vm.regions == Regions::Files).then(|| run_dir.join("*.{region,spare-region}").display().to_string()),
+        matches!(vm.network.backend(), Backend::Vdpa(_)).then(|| "/dev/vhost-vdpa-*".into()),
+    ];
+    let rules = || text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    match needed.into_iter().flatten().find(|pattern| !rules().any(|rule| rule.contains(pattern))) {
+        Some(pattern) => Finding::failure(
+            format!("/{profile} has no rule for {pattern}, so QEMU cannot use it"),
+            format!(
+                "add the line `\"{pattern}\" rw,` to it; libvirt makes it at the first attempt to start the VM"
+            ),
         ),
-    )
+        None => Finding::ok("the domain's profile has the rules that it needs"),
+    }
 }

@@ -11,7 +11,7 @@ mod tests;
 
 use std::path::Path;
 
-use pacer_control::config::{Backend, Config, DEFAULT_PATH, Regions, Vm};
+use pacer_control::config::{Backend, Config, DEFAULT_PATH, Vm};
 
 use self::host::Host;
 use super::checks::CONFIGURATION;
@@ -60,12 +60,10 @@ fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
     }
     findings.push(("cycle counter", cores::cycle_counter(host)));
     match &config.vm {
-        Some(Vm { libvirt: Some(libvirt), regions, .. }) => {
-            findings.push(("libvirt", limits::libvirt_groups(host)));
-            if *regions == Regions::Files {
-                findings.push(("AppArmor", limits::apparmor(host, config, libvirt)));
-            }
-        }
+        Some(vm @ Vm { libvirt: Some(libvirt), .. }) => findings.extend([
+            ("libvirt", limits::libvirt_groups(host)),
+            ("AppArmor", limits::apparmor(host, &config.run_dir, vm, libvirt)),
+        ]),
         Some(_) => {}
         None => {
             findings.extend(config.shaper.settings.realtime.then(|| ("real time", limits::real_time(host))));

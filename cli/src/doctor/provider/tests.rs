@@ -72,7 +72,7 @@ fn expect(config: &str, changes: &str, check: &str, verdict: Verdict, words: &st
 #[test]
 fn a_healthy_host_passes_every_check() {
     let findings = findings(VM, "");
-    assert!(findings.len() == 9 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
+    assert!(findings.len() == 10 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
 }
 
 #[test]
@@ -156,6 +156,10 @@ fn each_kind_of_nic_is_checked() {
     );
     expect(&with("tap:tap1"), tap, "tap", Failure, "ip tuntap add dev tap1");
     expect(&with("tap:tap0"), tap, "tap", Warning, "modprobe vhost_net");
+    for unusable in ["0x1001", "0x1102"] {
+        expect(&with("tap:tap0"), &tap.replace("0x1002", unusable), "tap", Failure, "single queue");
+    }
+    expect(&with("tap:tap0"), &format!("{tap}\nsys/class/net/tap0/flags 0x1002"), "tap", Warning, "is down");
 }
 
 #[test]
@@ -204,5 +208,8 @@ fn regions_that_are_files_need_the_packaged_profile_or_its_rule() {
     }
     expect(&config, APPARMOR, "AppArmor", Failure, name);
     expect(&config.replace("/run/pacer", "/run/other"), &packaged, "AppArmor", Failure, "/run/other/*");
+    expect(&config.replace("/run/pacer", "/etc/pacer/run"), &packaged, "AppArmor", Failure, "set run_dir");
+    let vdpa = format!("{packaged}\nsys/bus/vdpa/devices/v/vhost-vdpa-3/dev 240:3");
+    expect(&config.replace("vfio:01:10.0", "vdpa:v"), &vdpa, "AppArmor", Failure, "/dev/vhost-vdpa-*");
     expect(&(config + "\nname = 'second'"), &packaged, "AppArmor", Failure, "has no rule");
 }

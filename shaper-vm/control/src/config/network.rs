@@ -3,7 +3,8 @@
 use std::path::Path;
 
 /// What `network` may be, for error messages.
-pub(super) const FORMS: &str = r#""user", "tap:NAME", "vfio:0000:01:10.0", "vdpa:DEVICE" or "none""#;
+pub(super) const FORMS: &str =
+    r#""user", "tap:NAME" with up to 15 bytes of name, "vfio:0000:01:10.0", "vdpa:DEVICE" or "none""#;
 
 const VDPA_BUS: &str = "/sys/bus/vdpa/devices/";
 const VDPA_NODE: &str = "/dev/vhost-vdpa-";
@@ -57,8 +58,7 @@ impl Network {
         match (kind.trim().to_lowercase().as_str(), name) {
             ("user", None) => Some(Self::User),
             ("none", None) => Some(Self::None),
-            // Linux's limit on the name of an interface. The path of a vDPA device is always longer.
-            ("tap", Some(name)) if (1..16).contains(&name.len()) => Some(Self::Tap(name.into())),
+            ("tap", Some(name)) if is_interface_name(name) => Some(Self::Tap(name.into())),
             ("vdpa", Some(device)) => vdpa_path(device).map(Self::Tap),
             ("vfio", Some(address)) => {
                 let shape = address.replace(|c: char| c.is_ascii_hexdigit(), "0");
@@ -72,6 +72,11 @@ impl Network {
             _ => None,
         }
     }
+}
+
+/// By Linux's rules. The path of a vDPA device never is one.
+fn is_interface_name(name: &str) -> bool {
+    (1..16).contains(&name.len()) && !name.contains(|c: char| c == '/' || c.is_ascii_whitespace())
 }
 
 /// Reads the name that `vdpa dev add` gave a device, or the path of its node.
@@ -99,6 +104,8 @@ mod tests {
             ("tap:/dev/vhost-vdpa-0", None),
             ("vdpa:/dev/vhost-vdpa-0/../sda", None),
             ("vdpa:/dev/sda", None),
+            ("tap:a b", None),
+            ("tap:a/b", None),
             ("vdpa:..", None),
             ("vdpa:", None),
             ("vdpa", None),

@@ -22,7 +22,9 @@ impl Mac {
     pub(super) fn of_vm(run_dir: &Path, network: &Network) -> Self {
         let mut ids = HOST_IDS.iter().filter_map(|file| fs::read(file).ok());
         let host_id = ids.find(|id| !id.trim_ascii().is_empty()).unwrap_or_default();
-        Self::derive(host_id.trim_ascii(), run_dir, network)
+        // However it is spelt. `pacer shaper libvirt` may run before it exists.
+        let run_dir = fs::canonicalize(run_dir).unwrap_or_else(|_| run_dir.components().collect());
+        Self::derive(host_id.trim_ascii(), &run_dir, network)
     }
 
     /// The host's ID is the key of a hash, because machine-id(5) forbids showing it on a network.
@@ -51,6 +53,13 @@ mod tests {
 
     fn mac(host_id: &str, run_dir: &str, tap: &str) -> Mac {
         Mac::derive(host_id.as_bytes(), run_dir.as_ref(), &Network::Tap(tap.into()))
+    }
+
+    #[test]
+    fn the_spelling_of_the_directory_does_not_count() {
+        let of = |run_dir: &str| Mac::of_vm(run_dir.as_ref(), &Network::User);
+        assert_eq!([of("/proc/"), of("//proc/sys/..")], [of("/proc"); 2]);
+        assert_eq!(of("/absent//run/"), of("/absent/run"));
     }
 
     /// Neighbours and switches know a VM by its address, so an upgrade must not change it.

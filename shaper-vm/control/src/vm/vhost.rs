@@ -5,6 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
 use rustix::process::{Resource, getrlimit};
 use tracing::warn;
 
@@ -24,7 +26,9 @@ pub(super) fn prepare(vm: &Vm, regions: usize) -> Result<Option<PathBuf>> {
         None => open(node),
     };
     match vm.network.backend() {
-        Backend::Tap(_) => Ok(check(VHOST_NET.as_ref())
+        Backend::Tap(name) => {
+            check_tap(name);
+            Ok(check(VHOST_NET.as_ref())
             .inspect_err(|error| {
                 warn!(
                     "cannot use {VHOST_NET}: {error}. Each batch will wait for QEMU's main thread, whose delay \
@@ -32,7 +36,8 @@ pub(super) fn prepare(vm: &Vm, regions: usize) -> Result<Option<PathBuf>> {
                 );
             })
             .ok()
-            .map(|()| VHOST_NET.into())),
+            .map(|()| VHOST_NET.into()))
+        }
         Backend::Vdpa(device) => {
             let node = vdpa_node(device)?;
             check(&node).with_context(|| {
@@ -67,6 +72,16 @@ pub(super) fn vdpa_node(device: &Path) -> Result<PathBuf> {
             )
         })?;
     Ok(Path::new("/dev").join(node))
+}
+
+/// As root, QEMU makes a tap that is missing. The VM then has a link that leads nowhere.
+fn check_tap(name: &str) {
+    let Ok(mut interfaces) = getifaddrs() else { return };
+    if !interfaces.any(|it| it.interface_name == name && it.flags.contains(InterfaceFlags::IFF_UP)) {
+        warn!(
+            "the tap {name} is missing or down, so no client can reach the VM; `pacer doctor --provider` has the fix"
+        );
+    }
 }
 
 fn open(node: &Path) -> io::Result<()> {

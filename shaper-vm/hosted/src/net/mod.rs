@@ -10,7 +10,7 @@ mod sys;
 
 pub(crate) use group::SocketGroup;
 pub(crate) use inbox::Inbox;
-pub(crate) use outbox::{Datagram, Outbox};
+pub(crate) use outbox::{Datagram, Outbox, Refused};
 pub use socket::SOCKET_BUFFER;
 pub(crate) use socket::Socket;
 

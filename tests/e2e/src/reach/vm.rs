@@ -79,7 +79,8 @@ fn guest_gets_only_its_region(host: &mut Host) -> Result<()> {
     ))?;
     host.run("virsh start --paused guest; virsh destroy guest")?;
     host.run(&define("carol"))?;
-    refused(host)
+    refused(host)?;
+    host.expect("dmesg --read-clear | grep DENIED", "/run/pacer/carol.region")
 }
 
 fn region_outlasts_a_restart(host: &mut Host) -> Result<()> {

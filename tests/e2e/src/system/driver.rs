@@ -191,7 +191,12 @@ pub(super) fn mapped(system: &mut System<'_>) -> Result<()> {
     system.kill_server()?;
     system.guest.run(&tell_driver("unbind"))?;
     let node = std::mem::replace(&mut system.device, PCI_ADDRESS);
-    let bound = system.serve().map(|_| system.guest.run(&tell_driver("bind")).is_ok());
+    let bound = system.serve().and_then(|server| {
+        let bound = system.guest.run(&tell_driver("bind")).is_ok();
+        // It polls its region every few milliseconds, and would die of SIGBUS if that had been unmapped.
+        system.guest.run(&format!("sleep 1; grep '^State:.[^Z]' /proc/{server}/status"))?;
+        Ok(bound)
+    });
     system.device = node;
     system.kill_server()?;
     ensure!(!bound?, "the driver bound a region that pacer serve had mapped");
