@@ -140,7 +140,9 @@ pub(crate) fn advice_without_a_node() -> String {
         Some(addresses) => {
             format!("load pacer.ko, or name the region by its PCI address: ivshmem is at {addresses}")
         }
-        None => format!("{NO_IVSHMEM}, and then load pacer.ko or name that device by its PCI address"),
+        None => format!(
+            "{NO_IVSHMEM}, and then load pacer.ko or name that device by its PCI address, such as 0000:01:00.0"
+        ),
     }
 }
 
