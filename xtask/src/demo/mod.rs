@@ -8,7 +8,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use pacer_build::image;
 use pacer_build::tools::{self, QEMU};
 use pacer_build::workspace;
@@ -54,6 +54,8 @@ const VM_ROUNDS: usize = 15;
 const TOLERANCE: Duration = Duration::from_millis(15);
 /// Two of the VM's epochs, and less than the two results differ by when plain.
 const VM_TOLERANCE: Duration = Duration::from_millis(45);
+const BUSY_ADVICE: &str = ". Their counts and sizes agree. A shaper that has to share its processor misses deadlines, \
+                           and those can show the server's work, so run this on an idle machine";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -106,6 +108,13 @@ impl View {
             if rounds >= most_rounds || rounds >= ROUNDS && are_alike {
                 if rounds > ROUNDS {
                     println!("The first fetches disagreed, so each page was fetched {rounds} times");
+                }
+                let is_odd = |run: &&Shape| run.counts() != shapes[0].counts();
+                let odd = runs.iter().flatten().filter(is_odd).count();
+                if are_alike && odd > 0 {
+                    println!(
+                        "Left out: {odd} fetches with other counts of packets, as after a loss or a stall"
+                    );
                 }
                 return Ok(Self { title, shapes, tolerance });
             }
@@ -165,7 +174,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut largest = Duration::ZERO;
     for (page, shape) in PAGES.iter().zip(&shaped.shapes) {
         let gap = shaped.shapes[0].compare(shape, shaped.tolerance);
-        largest = largest.max(gap.with_context(|| format!("{} and {} differ", PAGES[0].path, page.path))?);
+        let is_only_late = shaped.shapes[0].compare(shape, Duration::MAX).is_ok();
+        let advice = if is_only_late { BUSY_ADVICE } else { "" };
+        let gap = gap.map_err(|error| anyhow!("{} and {} differ: {error}{advice}", PAGES[0].path, page.path));
+        largest = largest.max(gap?);
     }
     println!(
         "Every page arrived intact. Through Pacer, counts and sizes are equal and times agree within {largest:.1?}."
