@@ -207,6 +207,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_region_is_wiped_even_if_its_tenant_could_not_be_served() {
+        const KEPT: &[u8] = b"PACERSHMkeys";
         for (user, obstacle) in [("no-such-user", "unrelated"), ("0", "a.sock")] {
             let home = tempfile::tempdir().unwrap();
             let vm = "[vm]\nimage = '.'\nnetwork = 'none'\nregions = 'files'\nregion_size = '4M'";
@@ -214,17 +215,17 @@ mod tests {
             let config = Config::parse(&text, &home.path().join("shaper.toml")).unwrap();
             let run_dir = RunDir::claim(&config.run_dir).unwrap();
             let (region, mapped) = (config.run_dir.join("a.region"), home.path().join("mapped"));
-            fs::write(&region, "keys").unwrap();
+            fs::write(&region, KEPT).unwrap();
             fs::hard_link(&region, &mapped).unwrap();
             fs::create_dir(config.run_dir.join(obstacle)).unwrap();
 
             let mut tenants = Tenants::new(&config, &run_dir).unwrap();
             for _ in 0..2 {
                 tenants.reconcile(&config.tenants, &run_dir, None).await.unwrap();
-                assert!(tenants.refusals().count() == 1 && fs::read(&region).unwrap().starts_with(b"keys"));
+                assert!(tenants.refusals().count() == 1 && fs::read(&region).unwrap().starts_with(KEPT));
             }
             tenants.reconcile(&[], &run_dir, None).await.unwrap();
-            assert!(!region.exists() && fs::read(&mapped).unwrap().starts_with(&[0; 4]));
+            assert!(!region.exists() && fs::read(&mapped).unwrap().starts_with(&[0; KEPT.len()]));
         }
     }
 }
