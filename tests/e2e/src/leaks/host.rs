@@ -85,7 +85,7 @@ impl RawGuest {
 }
 
 /// Pins the calling thread to the first of its processors, or to the last, which is a default shaper's.
-pub(super) fn pin_thread(is_shapers: bool) -> Result<()> {
+pub(crate) fn pin_thread(is_shapers: bool) -> Result<()> {
     let allowed = sched_getaffinity(None)?;
     let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
     ensure!(cores.len() > 1, "this needs two cores");

@@ -17,6 +17,8 @@ use pacer_rig::runner::{Group, Suite, Test};
 
 pub(crate) use self::stalls::free_pages;
 
+pub(crate) use self::host::pin_thread;
+
 /// `cargo xtask test leaks`.
 pub const SUITE: Suite = Suite {
     name: "leaks",

@@ -16,10 +16,12 @@ use pacer_rig::pacer::Pacer;
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use self::site::{PAGES, PORT, Site};
 use super::row::{Accuracy, Leaks, Pair, Row, measure};
 use super::{Mode, Service};
+use crate::leaks::pin_thread;
 
 pub(super) const SERVICE: Service = Service {
     name: "browsing",
@@ -35,18 +37,18 @@ const GAP: Duration = Duration::from_millis(100);
 
 fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
     let link = mode.link()?;
-    let site = Site::start(scratch, &link.server)?;
+    let site = off_the_shapers_core(mode, || Site::start(scratch, &link.server))?;
     let recipe = Recipe::open("browsing", pacer, scratch)?;
     let browse = |more: &[&str]| {
         let mut command = recipe.command(&link.client, "chromium")?;
         command.arg(format!("--ignore-certificate-errors-spki-list={}", site.nginx.key_digest()?)).args(more);
-        Chromium::start(scratch, &command)
+        off_the_shapers_core(mode, || Chromium::start(scratch, &command))
     };
 
     recipe.run(&link.client, "keygen")?;
     let mut browser = browse(&[])?;
     let recorder = recipe.start(&link.server, "--record")?;
-    let client = recipe.start(&link.client, "connect")?;
+    let client = off_the_shapers_core(mode, || recipe.start(&link.client, "connect"))?;
     for page in shuffled(&PAGES, if mode == Mode::Short { 3 } else { 10 }) {
         site.load(&mut browser, page)?;
         thread::sleep(PAUSE);
@@ -56,7 +58,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
     let lease = double_lease(&recipe.dir.join("classes.toml"))?;
 
     let server = recipe.start(&link.server, "--classes classes.toml")?;
-    let client = recipe.start(&link.client, "connect")?;
+    let client = off_the_shapers_core(mode, || recipe.start(&link.client, "connect"))?;
     for page in &PAGES {
         site.load(&mut browser, page)?;
     }
@@ -112,6 +114,18 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
         leaks,
         audit: Some(Accuracy::judge("pages", &plain.2, &shaped.2)?),
     }])
+}
+
+/// Starts a program that handles the pages. The check leaves the server's shaper a core of its own, as a deployment must:
+/// on a shared one, the page moves its packets by half a microsecond. The benchmarks time loads, and use every core.
+fn off_the_shapers_core<T>(mode: Mode, start: impl FnOnce() -> Result<T>) -> Result<T> {
+    let all = sched_getaffinity(None)?;
+    if mode == Mode::Short {
+        pin_thread(false)?;
+    }
+    let started = start();
+    sched_setaffinity(None, &all)?;
+    started
 }
 
 /// The one step of the recipe that is no command. Returns the new lease.
