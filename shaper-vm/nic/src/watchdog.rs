@@ -54,6 +54,13 @@ pub(crate) enum Progress {
     Hung,
 }
 
+impl Progress {
+    /// Whether the ring has hung with its link up. `check_link` runs for any stall, since it deals with the other causes.
+    pub(crate) fn is_hang(self, check_link: impl FnOnce() -> bool) -> bool {
+        self != Self::Moving && check_link() && self == Self::Hung
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Watchdog {
     stall: Option<Stall>,

@@ -15,7 +15,7 @@ use core::time::Duration;
 pub(crate) use registers::Bar;
 
 use crate::pci::Function;
-use crate::watchdog::{Progress, Watchdog};
+use crate::watchdog::Watchdog;
 use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform, Reset, ResetCause};
 use mailbox::Mailbox;
 use registers::*;
@@ -210,8 +210,7 @@ impl<R: Registers> Nic for IgbVf<R> {
 
     fn watch(&mut self, now: u64) -> Option<Reset> {
         self.tx.reclaim();
-        let progress = self.watchdog.check(self.tx.oldest_held(), now);
-        if progress != Progress::Moving && self.check_link() && progress == Progress::Hung {
+        if self.watchdog.check(self.tx.oldest_held(), now).is_hang(|| self.check_link()) {
             self.stop(ResetCause::Hung);
         }
         self.watchdog.take_reset()

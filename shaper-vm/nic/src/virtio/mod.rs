@@ -7,7 +7,7 @@ mod tests;
 
 pub(crate) use start::{Pci, start};
 
-use crate::watchdog::{Progress, Watchdog};
+use crate::watchdog::Watchdog;
 use crate::{ETHERNET_HEADER, Error, Mac, Nic, Platform, Reset, ResetCause};
 use queue::Queue;
 
@@ -162,8 +162,7 @@ impl<C: Control> Nic for Virtio<C> {
 
     fn watch(&mut self, now: u64) -> Option<Reset> {
         self.tx.reclaim();
-        let progress = self.watchdog.check(self.tx.oldest_held(), now);
-        if progress != Progress::Moving && self.check_link() && progress == Progress::Hung {
+        if self.watchdog.check(self.tx.oldest_held(), now).is_hang(|| self.check_link()) {
             self.stop(ResetCause::Hung);
         }
         self.watchdog.take_reset()

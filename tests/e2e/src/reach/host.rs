@@ -97,13 +97,13 @@ impl Host {
         self.append("/etc/pacer/shaper.toml", &format!("[shaper]\n{SLOW_GUEST}{SLOW_EPOCH}{settings}"))
     }
 
-    /// What `pacer doctor --provider` finds. Only the emulated processor's cycle counter may fail.
-    pub(super) fn doctor(&mut self) -> Result<String> {
+    /// Runs `pacer doctor --provider`. Only the emulated processor's cycle counter may fail.
+    pub(super) fn doctor(&mut self) -> Result<()> {
         let report = self.run("pacer doctor --provider || true")?;
         let mut complaints =
             report.lines().filter(|line| line.starts_with("FAIL") || line.starts_with("warn"));
         ensure!(complaints.all(|line| line.contains("cycle counter")), "the doctor complains: {report}");
-        Ok(report)
+        Ok(())
     }
 
     /// The end of step 2. An emulated host cannot be calibrated.

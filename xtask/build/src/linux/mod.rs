@@ -1,6 +1,6 @@
 //! What the Linux virtual machines of the tests need: a kernel with Rust, a stock kernel, and a recent QEMU.
 //!
-//! All come from Debian's archive and stay in the cache. Nothing is installed, so none of this needs root.
+//! All come from Debian's archive and stay in the cache. Only [`debian_host`] needs root.
 
 mod backports;
 pub mod debian_host;

@@ -28,6 +28,7 @@ pub(super) struct Domain<'a> {
 impl Domain<'_> {
     pub(super) fn xml(&self) -> Result<String> {
         let Self { vm, libvirt, accel, megahertz, .. } = *self;
+        let mac = Mac::of_vm(self.run_dir, &vm.network);
         let kind = if accel == Accel::Kvm { "kvm" } else { "qemu" };
         let mut domain = Element::new("domain", &[("type", &kind), QEMU_NAMESPACE]);
         domain.add("name", &[]).text(&libvirt.name);
@@ -46,7 +47,7 @@ impl Domain<'_> {
         os.add("type", &[("arch", &"x86_64"), ("machine", &"q35")]).text("hvm");
         os.add("kernel", &[]).text(utf8(&self.run_dir.join(LOADER))?);
         os.add("initrd", &[]).text(utf8(&self.run_dir.join(SHAPER))?);
-        os.add("cmdline", &[]).text(qemu::kernel_arguments(megahertz, Mac::of_vm(self.run_dir, &vm.network)));
+        os.add("cmdline", &[]).text(qemu::kernel_arguments(megahertz, mac));
         let features = domain.add("features", &[]);
         features.add("acpi", &[]);
         features.add("apic", &[]);
@@ -54,7 +55,7 @@ impl Domain<'_> {
         for event in ["on_poweroff", "on_reboot", "on_crash"] {
             domain.add(event, &[]).text("destroy");
         }
-        self.devices(domain.add("devices", &[]))?;
+        self.devices(domain.add("devices", &[]), mac)?;
 
         // Only the supervisor's user can open the regions and the sockets.
         let label = domain.add("seclabel", &[("type", &"static"), ("model", &"dac"), ("relabel", &"yes")]);
@@ -83,7 +84,7 @@ impl Domain<'_> {
         };
     }
 
-    fn devices(&self, devices: &mut Element) -> Result<()> {
+    fn devices(&self, devices: &mut Element, mac: Mac) -> Result<()> {
         if self.vm.qemu.is_absolute() {
             devices.add("emulator", &[]).text(utf8(&self.vm.qemu)?);
         }
@@ -110,7 +111,7 @@ impl Domain<'_> {
                 ],
             );
         }
-        interface::add_device(devices, self.vm, Mac::of_vm(self.run_dir, &self.vm.network))
+        interface::add_device(devices, self.vm, mac)
     }
 
     /// What libvirt has no element for.
