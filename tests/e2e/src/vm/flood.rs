@@ -62,6 +62,8 @@ struct Lan<'a> {
     provider: Provider<'a>,
     epoch: Duration,
     key: PathBuf,
+    /// That of a client.
+    shaper_table: String,
     _server: (Endpoint, TcpListener),
 }
 
@@ -87,7 +89,8 @@ impl<'a> Lan<'a> {
         provider.wait_until_ready(1)?;
         let (origin, key) = (TcpListener::bind(ANY_PORT)?, host.pacer.keygen(host.scratch)?);
         let server = provider.serve("alice", origin.local_addr()?, &key, STEADY_CLASS)?;
-        Ok(Self { host, router, provider, epoch, key, _server: (server, origin) })
+        let shaper_table = config.tolerant_shaper_table();
+        Ok(Self { host, router, provider, epoch, key, shaper_table, _server: (server, origin) })
     }
 
     /// The bystander's cells that have gone onto the tap, and those that have reached it.
@@ -102,8 +105,12 @@ impl<'a> Lan<'a> {
     fn flood(&self, per_epoch: u32, time: Duration) -> Result<Outcome> {
         const BURSTS: u32 = 10;
         let before = self.cells()?;
+        // A late client sends several cells at once, and nft would count an offloaded batch as one packet.
+        let settings =
+            self.host.scratch.write("client.toml", format!("{}\noffload = false\n", self.shaper_table))?;
+        let server = (BYSTANDER.parse::<IpAddr>()?, PORT).into();
         let mut command =
-            self.router.enter(&self.provider.client((BYSTANDER.parse::<IpAddr>()?, PORT).into(), &self.key));
+            self.router.enter(self.host.pacer.connect(server, &self.key).arg("--config").arg(settings));
         let mut client = self.host.pacer.dial(self.host.scratch, &mut command)?;
         let socket = self.router.open(|| UdpSocket::bind((ROUTER, 0)))?;
         socket.connect((VICTIM, PORT))?;
