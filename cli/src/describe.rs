@@ -1,27 +1,35 @@
 //! Classes and quantities in words.
 
-use pacer_abi::{Class, Exchange, Nanos, Schedule, Steady};
+use pacer_abi::{Class, ClassOptions, Exchange, Nanos, Phase, Phases, Schedule, Steady};
 use pacer_core::cell_capacity;
 use pacer_engine::{Config, DEFAULT_CELL_SIZE, payload_size};
 
 const SECOND: f64 = 1e9;
 
-/// What a class carries and what it costs, for cells with `payload` bytes of plaintext.
+/// What a class carries and what it costs, for cells with `payload` bytes of plaintext unless it has its own size.
 ///
 /// Data use counts UDP payload, before losses, notes and IP headers. If the settings of the server's shaper are known,
 /// the figures allow for its `batch_limit`.
-pub(crate) fn class(class: &Class, payload: usize, shaper: Option<&Config>) -> String {
-    let cell = Cell { capacity: cell_capacity(payload) as f64, wire_size: cell_size(payload) as f64 };
+pub(crate) fn class(
+    class: &Class,
+    options: &ClassOptions,
+    payload: usize,
+    shaper: Option<&Config>,
+) -> String {
+    let size = options.cell_size.map_or(cell_size(payload), usize::from);
+    let cell = Cell { capacity: cell_capacity(payload_size(size)) as f64, wire_size: size as f64 };
     let least = shaper.map_or(0, |shaper| shaper.epoch.div_ceil(shaper.batch_limit as u64));
-    let (Schedule::Exchange(Exchange { spacing: own, .. }) | Schedule::Steady(Steady { spacing: own, .. })) =
+    let (Schedule::Exchange(Exchange { spacing: rest, .. }) | Schedule::Steady(Steady { spacing: rest, .. })) =
         class.schedule;
-    let spacing = own.max(least);
+    let limited = options.phases.iter().map(|phase| Phase { spacing: phase.spacing.max(least), ..phase });
+    let (down, up) = (Phases::new(limited).unwrap_or(options.phases), options.up_phases);
+    let (own, spacing) = (options.phases.quickest(rest), rest.max(least));
     let figures = match class.schedule {
-        Schedule::Exchange(schedule) => exchange(&Exchange { spacing, ..schedule }, &cell),
-        Schedule::Steady(schedule) => steady(&Steady { spacing, ..schedule }, &cell),
+        Schedule::Exchange(schedule) => exchange(&Exchange { spacing, ..schedule }, [down, up], &cell),
+        Schedule::Steady(schedule) => steady(&Steady { spacing, ..schedule }, [down, up], &cell),
     };
     let limit = match shaper {
-        Some(_) if spacing > own => "; `batch_limit` holds it below its `spacing`",
+        Some(_) if least > own => "; `batch_limit` holds it below its `spacing`",
         None if own < Config::default().epoch / Config::default().batch_limit as u64 => {
             "; that is if the server has raised its `batch_limit`"
         }
@@ -47,26 +55,34 @@ impl Cell {
     }
 }
 
-fn exchange(schedule: &Exchange, cell: &Cell) -> String {
+fn exchange(schedule: &Exchange, [phases, request_phases]: [Phases; 2], cell: &Cell) -> String {
     let (down, up) = (f64::from(schedule.cells), f64::from(schedule.request_cells));
-    let request = schedule.request_delay as f64 + (up - 1.0) * schedule.request_spacing as f64;
-    let response = schedule.delay as f64 + (down - 1.0) * schedule.spacing as f64;
+    let last_slot =
+        |phases: Phases, cells: u32, spacing| phases.time_of(u64::from(cells) - 1, spacing) as f64;
+    let request = schedule.request_delay as f64
+        + last_slot(request_phases, schedule.request_cells, schedule.request_spacing);
+    let response = schedule.delay as f64 + last_slot(phases, schedule.cells, schedule.spacing);
     format!(
         "capacity {} down and {} up; duration {} and a round trip; top speed {}; data use {} per exchange",
         bytes(down * cell.capacity),
         bytes(up * cell.capacity),
         time(request + response),
-        cell.speed(schedule.spacing),
+        cell.speed(phases.quickest(schedule.spacing)),
         bytes((down + up) * cell.wire_size),
     )
 }
 
-fn steady(schedule: &Steady, cell: &Cell) -> String {
+fn steady(schedule: &Steady, [phases, up_phases]: [Phases; 2], cell: &Cell) -> String {
     let per_nanosecond =
         cell.wire_size / schedule.spacing as f64 + cell.wire_size / schedule.up_spacing as f64;
-    let (duration, data_use) = match schedule.lease.map(|lease| lease as f64) {
+    let (duration, data_use) = match schedule.lease {
         Some(lease) => {
-            (format!("{} a lease", time(lease)), format!("{} per lease", bytes(per_nanosecond * lease)))
+            let cells = phases.slots_within(0, lease, schedule.spacing)
+                + up_phases.slots_within(0, lease, schedule.up_spacing);
+            (
+                format!("{} a lease", time(lease as f64)),
+                format!("{} per lease", bytes(cells as f64 * cell.wire_size)),
+            )
         }
         None => {
             let hourly = bytes(per_nanosecond * 3600.0 * SECOND);
@@ -75,8 +91,8 @@ fn steady(schedule: &Steady, cell: &Cell) -> String {
     };
     format!(
         "steady; capacity unlimited; duration {duration}; top speed {} down and {} up; data use {data_use}",
-        cell.speed(schedule.spacing),
-        cell.speed(schedule.up_spacing),
+        cell.speed(phases.quickest(schedule.spacing)),
+        cell.speed(up_phases.quickest(schedule.up_spacing)),
     )
 }
 
@@ -112,6 +128,7 @@ mod tests {
     fn describe(schedule: Schedule) -> String {
         class(
             &Class { name: Name::DEFAULT, schedule },
+            &ClassOptions::NONE,
             payload_size(DEFAULT_CELL_SIZE),
             Some(&Config::default()),
         )
@@ -134,6 +151,18 @@ mod tests {
             describe(Schedule::Steady(Steady { lease: Some(2_000_000_000), ..steady })),
             "class default: steady; capacity unlimited; duration 2 s a lease; \
              top speed 18.6 Mbit/s down and 928 kbit/s up; data use 5.17 MB per lease"
+        );
+    }
+
+    #[test]
+    fn phases_and_a_class_s_own_cells_count() {
+        let text = "[class.default]\nsteady = true\nspacing = '100ms'\nlease = '2s'\ncell_size = 400\n\
+                    phases = [{ cells = 1000, spacing = '1ms' }]";
+        let (own, options) = pacer_config::ClassSet::parse(text, "c.toml").unwrap().iter().next().unwrap();
+        assert_eq!(
+            class(&own, &options, payload_size(DEFAULT_CELL_SIZE), None),
+            "class default: steady; capacity unlimited; duration 2 s a lease; \
+             top speed 2.62 Mbit/s down and 26.2 kbit/s up; data use 412 kB per lease"
         );
     }
 

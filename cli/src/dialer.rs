@@ -83,7 +83,8 @@ impl<'a> Dialer<'a> {
         let Args { server, class, .. } = self.args;
         match state {
             TunnelState::Up(tunnel) => {
-                let description = describe::class(&tunnel.class, tunnel.payload, None);
+                let description =
+                    describe::class(&tunnel.class, &self.client.class_options(), tunnel.payload, None);
                 if self.logged_class.as_ref() != Some(&description) {
                     info!("{description}");
                     let is_leased =

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use pacer_config::text::read_text;
 use pacer_engine::Config as EngineConfig;
 use pacer_proxy::{Http, ServerProxy};
-use pacer_user::{Class, Config, Key, Listener, Name, Policy, ShaperConfig};
+use pacer_user::{ClassSet, Key, Listener, Name, ShaperConfig};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
@@ -25,8 +25,8 @@ pub(crate) struct Files {
 
 /// What the files hold.
 pub(crate) struct Contents {
-    pub config: Config,
-    pub policy: Policy,
+    pub classes: ClassSet,
+    pub shaper: ShaperConfig,
     pub keys: Vec<Key>,
     /// What the log calls the holder of each key.
     pub names: Vec<String>,
@@ -35,25 +35,22 @@ pub(crate) struct Contents {
 
 impl Files {
     pub(crate) fn read(&self) -> Result<Contents> {
-        let (config, mut policy) = Config::parse_with_policy(&read_text(&self.classes)?, &self.classes)?;
-        policy.keys_per_client = keys::KEYS_PER_CLIENT;
+        let (mut classes, shaper) = ShaperConfig::parse_server(&read_text(&self.classes)?, &self.classes)?;
+        classes.policy.keys_per_client = keys::KEYS_PER_CLIENT;
         let (keys, names) = keys::load(&self.keys)?;
-        let http = self.http.load(&config.classes, &self.classes)?;
-        Ok(Contents { config, policy, keys, names, http })
+        let http = self.http.load(&classes.classes, &self.classes)?;
+        Ok(Contents { classes, shaper, keys, names, http })
     }
 }
 
 /// Logs the classes on offer, except those already in `before`.
-pub(crate) fn log_classes(
-    classes: &[Class],
-    before: &[Class],
-    payload: usize,
-    shaper: Option<&EngineConfig>,
-) {
-    for class in classes.iter().filter(|class| !before.contains(class)) {
-        info!("{}", describe::class(class, payload, shaper));
+pub(crate) fn log_classes(set: &ClassSet, before: &ClassSet, payload: usize, shaper: Option<&EngineConfig>) {
+    for (class, options) in set.iter() {
+        if !before.classes.contains(&class) || before.options_of(class.name) != options {
+            info!("{}", describe::class(&class, &options, payload, shaper));
+        }
     }
-    if classes.iter().all(|class| class.name != Name::DEFAULT) {
+    if set.classes.iter().all(|class| class.name != Name::DEFAULT) {
         warn!("no class is named `default`, so each client must name one with --class");
     }
 }
@@ -63,8 +60,10 @@ pub(crate) struct Reloader<'a> {
     pub files: Arc<Files>,
     pub listener: &'a Listener,
     pub proxy: &'a ServerProxy,
-    /// The classes in force, and the `[shaper]` table as it was at the start.
-    pub config: Config,
+    /// Those in force.
+    pub classes: ClassSet,
+    /// The `[shaper]` table as it was at the start.
+    pub shaper_table: ShaperConfig,
     pub payload: usize,
     /// The settings of its shaper, unless that is a provider's.
     pub shaper: Option<EngineConfig>,
@@ -93,21 +92,20 @@ impl Reloader<'_> {
     async fn reload(&mut self) -> Result<String> {
         // This thread hands cells to the shaper, so it must not wait for a disk.
         let files = Arc::clone(&self.files);
-        let Contents { config: Config { classes, shaper }, policy, keys, names, http } =
-            spawn_blocking(move || files.read()).await??;
+        let Contents { classes, shaper, keys, names, http } = spawn_blocking(move || files.read()).await??;
         let file = self.files.classes.display();
         ensure!(
-            !self.is_recording || classes == self.config.classes,
+            !self.is_recording || classes.iter().eq(self.classes.iter()),
             "the log of --record describes the classes as they were; undo the change to {file}, or restart"
         );
-        let applied = self.listener.reconfigure_with(&classes, &keys, policy).await;
+        let applied = self.listener.reconfigure_with(&classes, &keys).await;
         applied.with_context(|| format!("cannot serve {file}"))?;
         self.listener.name_keys(names)?;
         if let Some((current, next)) = self.proxy.http().zip(http) {
             current.replace(next);
         }
-        log_classes(&classes, &self.config.classes, self.payload, self.shaper.as_ref());
-        self.config.classes = classes;
+        log_classes(&classes, &self.classes, self.payload, self.shaper.as_ref());
+        self.classes = classes;
         self.proxy.refresh_names().await;
         Ok(self.summary(keys::client_count(&keys), &shaper))
     }
@@ -115,9 +113,8 @@ impl Reloader<'_> {
     fn summary(&self, clients: usize, shaper: &ShaperConfig) -> String {
         let count = |number, one, many| format!("{number} {}", if number == 1 { one } else { many });
         let (keys, classes) =
-            (count(clients, "key", "keys"), count(self.config.classes.len(), "class", "classes"));
-        let rest =
-            if *shaper == self.config.shaper { "" } else { "; the change to [shaper] takes a restart" };
+            (count(clients, "key", "keys"), count(self.classes.classes.len(), "class", "classes"));
+        let rest = if *shaper == self.shaper_table { "" } else { "; the change to [shaper] takes a restart" };
         format!("reloaded {keys} and {classes}{rest}")
     }
 }

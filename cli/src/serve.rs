@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
 use pacer_proxy::{Address, AllowList, AllowRule, Hold, ServerProxy};
-use pacer_user::{Leak, Listener, ShaperConfig};
+use pacer_user::{ClassSet, Leak, Listener, ShaperConfig};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
 use tracing::warn;
@@ -57,35 +57,35 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
-    let Contents { config, policy, keys, names, http } = files.read()?;
+    let Contents { classes, shaper: shaper_table, keys, names, http } = files.read()?;
     ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
-    let hold = args.hold.build(&config.classes, files.http.is_http())?;
+    let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
     let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await);
     let (reload_sender, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
 
-    if args.listen.is_empty() && config.shaper != ShaperConfig::server() {
+    if args.listen.is_empty() && shaper_table != ShaperConfig::server() {
         warn!("[shaper] in {} has no effect: the provider sets it", args.classes.display());
     }
-    let shaper = (!args.listen.is_empty()).then_some(config.shaper.settings.engine);
+    let shaper = (!args.listen.is_empty()).then_some(shaper_table.settings.engine);
     let (mut uplink, listener) = match (&args.device, args.shaper) {
-        (Some(device), _) => (None, Listener::device_with(device, &config.classes, &keys, policy).await),
+        (Some(device), _) => (None, Listener::device_with(device, &classes, &keys).await),
         (None, socket) => {
             let listen = Address::resolve_local(&args.listen).await?;
             let source =
-                socket.map_or(Source::Child { listen, config: config.shaper.clone() }, Source::Provider);
+                socket.map_or(Source::Child { listen, config: shaper_table.clone() }, Source::Provider);
             let (uplink, attachment) = Uplink::open(source).await?;
-            (Some(uplink), Listener::attach_with(attachment, &config.classes, &keys, policy).await)
+            (Some(uplink), Listener::attach_with(attachment, &classes, &keys).await)
         }
     };
     let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
     drop(keys);
     listener.name_keys(names)?;
-    let payload = listener.payload_size().unwrap_or(payload_size(config.shaper.settings.engine.cell_size));
-    let record = |path| Recorder::start(path, &listener, &config.classes, payload);
+    let payload = listener.payload_size().unwrap_or(payload_size(shaper_table.settings.engine.cell_size));
+    let record = |path| Recorder::start(path, &listener, &classes.flatten(), payload);
     let recorder = args.record.as_deref().map(record).transpose()?;
-    reload::log_classes(&config.classes, &[], payload, shaper.as_ref());
+    reload::log_classes(&classes, &ClassSet::default(), payload, shaper.as_ref());
     let endpoint =
         args.device.map_or(listener.local_addr().to_string(), |device| device.display().to_string());
     match &uplink {
@@ -93,12 +93,20 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         None => listening_on(&[&endpoint]),
     }?;
 
-    if config.shaper.settings.realtime {
+    if shaper_table.settings.realtime {
         crate::runtime::raise_priority();
     }
     let is_recording = recorder.is_some();
-    let reloader =
-        Reloader { files, listener: &listener, proxy: &proxy, config, payload, shaper, is_recording };
+    let reloader = Reloader {
+        files,
+        listener: &listener,
+        proxy: &proxy,
+        classes,
+        shaper_table,
+        payload,
+        shaper,
+        is_recording,
+    };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
     loop {

@@ -1,10 +1,10 @@
 //! Reads the `[class.NAME]` tables.
 
-use pacer_abi::{Calls, Class, Exchange, Name, Release, Schedule, Steady};
+use pacer_abi::{Calls, Class, ClassOptions, Exchange, Name, Phase, Phases, Release, Schedule, Steady};
 
 use crate::table::{Entry, Result, Table};
 
-pub(crate) fn parse(entry: &Entry<'_>) -> Result<Class> {
+pub(crate) fn parse(entry: &Entry<'_>) -> Result<(Class, ClassOptions)> {
     let name = Name::new(entry.name).ok_or_else(|| {
         entry.error(format!(
             "{:?} cannot name a class; use 1 to 32 letters, digits, `.`, `_` or `-`",
@@ -12,13 +12,43 @@ pub(crate) fn parse(entry: &Entry<'_>) -> Result<Class> {
         ))
     })?;
     let mut table = entry.table("[class.default]")?;
-    let schedule = match table.take("steady", Entry::flag)? {
-        Some(true) => Schedule::Steady(steady(entry, table)?),
-        _ => Schedule::Exchange(exchange(entry, table)?),
+    let is_steady = table.take("steady", Entry::flag)? == Some(true);
+    let options = options(&mut table, is_steady)?;
+    let schedule = if is_steady {
+        Schedule::Steady(steady(entry, table)?)
+    } else {
+        Schedule::Exchange(exchange(entry, table)?)
     };
     let class = Class { name, schedule };
-    class.validate().map_err(|error| entry.error(format!("class `{}`: {error}", entry.name)))?;
-    Ok(class)
+    let checked = class.validate().and_then(|()| options.validate(&class));
+    checked.map_err(|error| entry.error(format!("class `{}`: {error}", entry.name)))?;
+    Ok((class, options))
+}
+
+fn options(table: &mut Table<'_>, is_steady: bool) -> Result<ClassOptions> {
+    let mut options = ClassOptions::NONE;
+    let sizes = ClassOptions::MIN_CELL_SIZE.into()..=ClassOptions::MAX_CELL_SIZE.into();
+    options.cell_size = table.take("cell_size", |entry| entry.number(sizes))?;
+    table.set("phases", &mut options.phases, phases)?;
+    table.set(if is_steady { "up_phases" } else { "request_phases" }, &mut options.up_phases, phases)?;
+    if is_steady {
+        options.poll = table.take("poll", Entry::duration)?;
+    }
+    Ok(options)
+}
+
+fn phases(entry: &Entry<'_>) -> Result<Phases> {
+    const FORM: &str = r#"a list such as [{ cells = 100, spacing = "1ms" }]"#;
+    let phase = |mut table: Table<'_>| {
+        let (cells, spacing) = (table.take("cells", Entry::count)?, table.take("spacing", Entry::duration)?);
+        table.finish("in a phase")?;
+        cells
+            .zip(spacing)
+            .map(|(cells, spacing)| Phase { cells, spacing })
+            .ok_or_else(|| entry.expected(FORM))
+    };
+    let phases = entry.tables(FORM)?.into_iter().map(phase).collect::<Result<Vec<_>>>()?;
+    Phases::new(phases).map_err(|error| entry.error(format!("`{}`: {error}", entry.name)))
 }
 
 fn exchange(class: &Entry<'_>, mut table: Table<'_>) -> Result<Exchange> {

@@ -2,18 +2,22 @@
 
 use std::fmt::Write;
 
-use pacer_abi::{Class, Exchange, Nanos, Release, Schedule};
+use pacer_abi::{Class, ClassOptions, Exchange, Nanos, Phase, Phases, Release, Schedule};
 
 use crate::units::format_duration;
 
 /// A classes file. It leaves out the settings that have their default.
 pub fn classes_toml(classes: &[Class]) -> String {
+    tables(classes.iter().map(|&class| (class, ClassOptions::NONE)))
+}
+
+pub(crate) fn tables(classes: impl Iterator<Item = (Class, ClassOptions)>) -> String {
     let mut text = String::new();
-    for class in classes {
+    for (class, options) in classes {
         // A dot in a bare key would open another table.
         let quote = if class.name.as_str().contains('.') { "\"" } else { "" };
         let _ = writeln!(text, "[class.{quote}{}{quote}]", class.name);
-        for (name, value) in settings(&class.schedule) {
+        for (name, value) in settings(&class.schedule).into_iter().chain(option_settings(&class, &options)) {
             text.extend(value.map(|value| format!("{name} = {value}\n")));
         }
         text.push('\n');
@@ -56,6 +60,21 @@ fn settings(schedule: &Schedule) -> Vec<(&'static str, Option<String>)> {
             ]
         }
     }
+}
+
+fn option_settings(class: &Class, options: &ClassOptions) -> [(&'static str, Option<String>); 4] {
+    let list = |phases: &Phases| {
+        let phase =
+            |Phase { cells, spacing }| format!("{{ cells = {cells}, spacing = {} }}", duration(spacing));
+        (!phases.is_empty()).then(|| format!("[{}]", phases.iter().map(phase).collect::<Vec<_>>().join(", ")))
+    };
+    let up_name = if matches!(class.schedule, Schedule::Steady(_)) { "up_phases" } else { "request_phases" };
+    [
+        ("phases", list(&options.phases)),
+        (up_name, list(&options.up_phases)),
+        ("poll", options.poll.map(duration)),
+        ("cell_size", options.cell_size.map(|size| size.to_string())),
+    ]
 }
 
 fn duration(nanos: Nanos) -> String {

@@ -2,54 +2,69 @@
 
 use std::path::Path;
 
-use pacer_abi::{Class, MAX_CLASSES, Policy};
+use pacer_abi::{Class, ClassOptions, MAX_CLASSES, Schedule};
 
 use crate::table::{Entry, Result, Source};
-use crate::text::read_text;
-use crate::{class, policy};
+use crate::{ClassSet, class, policy};
 
 /// Reads the classes of a file, for a program whose shaper runs elsewhere. Its `[shaper]` table is skipped.
+///
+/// They come [without their options](ClassOptions::flatten). [`ClassSet::load`] keeps those.
 pub fn load_classes(path: impl AsRef<Path>) -> Result<Vec<Class>> {
-    let source = Source { path: path.as_ref(), text: &read_text(path.as_ref())? };
-    require_class(source, parse(source, |_| Ok(()))?.0)
+    Ok(ClassSet::load(path)?.flatten())
 }
 
-/// Reads the tables `[queue]`, `[client]` and `[path]` of a classes file.
-pub fn load_policy(path: impl AsRef<Path>) -> Result<Policy> {
-    let source = Source { path: path.as_ref(), text: &read_text(path.as_ref())? };
-    Ok(parse(source, |_| Ok(()))?.1)
-}
-
-pub(crate) fn require_class(source: Source<'_>, classes: Vec<Class>) -> Result<Vec<Class>> {
+pub(crate) fn require_class(source: Source<'_>, set: ClassSet) -> Result<ClassSet> {
     let fix = "defines no class; add [class.default] with a `delay`, a `spacing` and `cells`";
-    if classes.is_empty() { Err(source.error(None, fix)) } else { Ok(classes) }
+    if set.classes.is_empty() { Err(source.error(None, fix)) } else { Ok(set) }
 }
 
-/// Returns the classes in the file's order and the policy, and gives `read_shaper` the `[shaper]` table if there is one.
+/// Reads all but the `[shaper]` table, which it gives to `read_shaper` if there is one.
 pub(crate) fn parse(
     source: Source<'_>,
     read_shaper: impl FnOnce(&Entry<'_>) -> Result<()>,
-) -> Result<(Vec<Class>, Policy)> {
+) -> Result<ClassSet> {
     source.read(r#"[class.default], delay = "10ms" or cells = 400"#, |mut top| {
         top.take("shaper", read_shaper)?;
         let groups = top.take_all("class");
         let policy = policy::parse(&mut top)?;
         top.finish("outside [class.NAME], [queue], [client], [path] and [shaper]")?;
 
-        let mut classes: Vec<Class> = Vec::new();
+        let mut set = ClassSet { policy, ..ClassSet::default() };
         for group in groups {
             for entry in group.table("[class.default]")?.into_entries() {
-                let class = class::parse(&entry)?;
-                if classes.iter().any(|other| other.name == class.name) {
+                let (class, options) = class::parse(&entry)?;
+                if set.classes.iter().any(|other| other.name == class.name) {
                     return Err(entry.error(format!("class `{}` is defined twice; rename one", entry.name)));
                 }
-                if classes.len() == MAX_CLASSES {
+                if set.classes.len() == MAX_CLASSES {
                     let limit = format!("more than the limit of {MAX_CLASSES} classes; merge some");
                     return Err(entry.error(limit));
                 }
-                classes.push(class);
+                check_cell_size(&entry, &class, &options, &set)?;
+                set.push(class, options);
             }
         }
-        Ok((classes, policy))
+        Ok(set)
+    })
+}
+
+/// A response in a named class has the cells of its tunnel, so that class must be sized for those.
+fn check_cell_size(
+    entry: &Entry<'_>,
+    class: &Class,
+    options: &ClassOptions,
+    earlier: &ClassSet,
+) -> Result<()> {
+    let conflicts = |(other, other_options): &(Class, ClassOptions)| match (&class.schedule, &other.schedule)
+    {
+        (Schedule::Exchange(a), Schedule::Exchange(b)) => {
+            options.cell_size != other_options.cell_size && (a.may_name(b) || b.may_name(a))
+        }
+        _ => false,
+    };
+    earlier.iter().find(conflicts).map_or(Ok(()), |(other, _)| {
+        let pair = format!("classes `{}` and `{}`", other.name, class.name);
+        Err(entry.error(format!("one of the {pair} may name the other; give both the same `cell_size`")))
     })
 }

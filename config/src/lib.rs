@@ -3,6 +3,7 @@
 //! The feature `hosted` adds the `[shaper]` table, and with it the hosted shaper.
 
 mod class;
+mod class_set;
 mod class_writer;
 mod classes_file;
 mod error;
@@ -15,8 +16,9 @@ pub mod table;
 pub mod text;
 pub mod units;
 
+pub use class_set::ClassSet;
 pub use class_writer::classes_toml;
-pub use classes_file::{load_classes, load_policy};
+pub use classes_file::load_classes;
 pub use error::FileError;
 pub use map::Map;
 pub use policy::queue_toml;

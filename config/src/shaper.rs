@@ -9,14 +9,14 @@ use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
 use pacer_hosted::{Attachment, Settings, Shaper};
 use serde::{Deserialize, Serialize};
 
-use crate::classes_file;
 use crate::table::{Entry, Result, Source};
 use crate::text::read_text;
+use crate::{ClassSet, classes_file};
 
 /// What a server needs besides its keys.
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// The classes on offer, in the file's order.
+    /// The classes on offer, in the file's order and [without their options](ClassSet::flatten).
     pub classes: Vec<Class>,
     /// The settings of the server's hosted shaper.
     pub shaper: ShaperConfig,
@@ -30,14 +30,8 @@ impl Config {
 
     /// Reads the text of a classes file. Errors call it `path`.
     pub fn parse(text: &str, path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::parse_with_policy(text, path)?.0)
-    }
-
-    /// Like [`parse`](Self::parse), and also returns what the tables `[queue]`, `[client]` and `[path]` say.
-    pub fn parse_with_policy(text: &str, path: impl AsRef<Path>) -> Result<(Self, Policy)> {
-        let (source, mut shaper) = (Source { path: path.as_ref(), text }, ShaperConfig::server());
-        let (classes, policy) = classes_file::parse(source, |entry| shaper.read(entry))?;
-        Ok((Self { classes: classes_file::require_class(source, classes)?, shaper }, policy))
+        let (set, shaper) = ShaperConfig::parse_server(text, path)?;
+        Ok(Self { classes: set.flatten(), shaper })
     }
 }
 
@@ -74,6 +68,14 @@ impl ShaperConfig {
         Self { tunnels: 4, lanes: 128, depth: 1024, cells: 2048, ..Self::new(Settings::client(), true) }
     }
 
+    /// Reads the whole text of a classes file: its `[shaper]` table over a server's defaults, and the rest. Errors call
+    /// it `path`.
+    pub fn parse_server(text: &str, path: impl AsRef<Path>) -> Result<(ClassSet, Self)> {
+        let (source, mut shaper) = (Source { path: path.as_ref(), text }, Self::server());
+        let set = classes_file::parse(source, |entry| shaper.read(entry))?;
+        Ok((classes_file::require_class(source, set)?, shaper))
+    }
+
     /// Reads a file's `[shaper]` table over a client's defaults. Classes in it are checked but not
     /// used, since a client learns its class from the server.
     pub fn load_client(path: impl AsRef<Path>) -> Result<Self> {
@@ -83,9 +85,8 @@ impl ShaperConfig {
     /// Like [`load_client`](Self::load_client), and also returns the file's policy, of which a client uses `[path]`.
     pub fn load_client_with_policy(path: impl AsRef<Path>) -> Result<(Self, Policy)> {
         let (path, mut shaper) = (path.as_ref(), Self::client());
-        let (_, policy) =
-            classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
-        Ok((shaper, policy))
+        let set = classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
+        Ok((shaper, set.policy))
     }
 
     fn new(settings: Settings, outward: bool) -> Self {

@@ -85,6 +85,14 @@ impl<'a> Entry<'a> {
         }
     }
 
+    /// Reads a list of tables. `what` completes "must be ...".
+    pub fn tables(&self, what: &str) -> Result<Vec<Table<'a>>> {
+        let table =
+            |item: &'a Spanned<DeValue<'a>>| Some(Table::new(self.source, item.get_ref().as_table()?));
+        let items = self.value.as_array();
+        items.and_then(|items| items.iter().map(table).collect()).ok_or_else(|| self.expected(what))
+    }
+
     /// Reads quoted text with `parse`. `what` completes "must be ...".
     pub fn text<T>(&self, what: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
         self.value.as_str().and_then(parse).ok_or_else(|| self.expected(what))

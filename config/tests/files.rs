@@ -3,7 +3,7 @@
 use std::fs;
 
 use pacer_abi::{Calls, Class, Exchange, Key, MICROS, MILLIS, Name, Release, SECONDS, Schedule, Steady};
-use pacer_config::{Config, ShaperConfig, classes_toml, key, load_classes};
+use pacer_config::{ClassSet, Config, ShaperConfig, classes_toml, key, load_classes};
 use tempfile::{NamedTempFile, TempDir};
 
 const PLAIN: &str = "[class.default]\ndelay = \"10ms\"\nspacing = \"200us\"\ncells = 400\n";
@@ -201,15 +201,13 @@ fn what_is_written_is_read_back() {
 #[test]
 fn the_queue_and_the_shares_are_read_and_checked() {
     let parse = |tables: &str| {
-        Config::parse_with_policy(
-            &format!("[class.default]\nsteady = true\nspacing = '1ms'\n{tables}"),
-            "c.toml",
-        )
+        let text = format!("[class.default]\nsteady = true\nspacing = '1ms'\n{tables}");
+        ClassSet::parse(&text, "c.toml").map(|set| set.policy)
     };
-    let (_, policy) = parse("[Queue]\nper-response = '2ms'\n[client]\nlanes = 7\nmemory = '64m'\n").unwrap();
+    let policy = parse("[Queue]\nper-response = '2ms'\n[client]\nlanes = 7\nmemory = '64m'\n").unwrap();
     assert_eq!((policy.per_response, policy.per_cell), (2_000_000, 16_000));
     assert_eq!((policy.lanes, policy.memory, policy.flows), (Some(7), Some(64 << 20), None));
-    assert_eq!(parse(&pacer_config::queue_toml(&policy)).unwrap().1.per_response, policy.per_response);
+    assert_eq!(parse(&pacer_config::queue_toml(&policy)).unwrap().per_response, policy.per_response);
     for (tables, words) in [
         ("[queue]\nper_cell = '1s'", "c.toml:5: `per_cell` must be at most 10ms"),
         ("[client]\nflows = 0", "c.toml:5: `flows` must be a whole number from 1"),
@@ -217,6 +215,52 @@ fn the_queue_and_the_shares_are_read_and_checked() {
         ("[client]\nlane = 1", "did you mean `lanes`?"),
     ] {
         let message = parse(tables).unwrap_err().to_string();
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+const PHASED: &str = "[class.chat]\nsteady = true\nspacing = \"20ms\"\nup_spacing = \"80ms\"\nlease = \"15s\"\n\
+    phases = [{ cells = 250, spacing = \"8ms\" }, { cells = 200, spacing = \"14ms\" }]\n\
+    up_phases = [{ cells = 80, spacing = \"3ms\" }]\npoll = \"250ms\"\ncell_size = 480\n\n\
+    [class.page]\ndelay = \"10ms\"\nspacing = \"1ms\"\ncells = 9\n\
+    phases = [{ cells = 2, spacing = \"5ms\" }]\nrequest_phases = [{ cells = 1, spacing = \"100us\" }]\n";
+
+#[test]
+fn options_are_written_as_they_were_read() {
+    assert_eq!(ClassSet::parse(PHASED, "c.toml").unwrap().classes_toml(), PHASED);
+    let as_tables = "[class.a]\nsteady = true\nspacing = '9ms'\nlease = '1s'\n[[class.a.Phases]]\nCells = 3\nspacing = '1ms'\n";
+    let text = ClassSet::parse(as_tables, "c.toml").unwrap().classes_toml();
+    assert!(text.ends_with("phases = [{ cells = 3, spacing = \"1ms\" }]\n"), "{text}");
+}
+
+#[test]
+fn a_program_that_knows_no_options_gets_classes_that_carry_as_much() {
+    let [Schedule::Steady(chat), Schedule::Exchange(page)] = schedules(PHASED)[..] else { panic!() };
+    assert_eq!((chat.spacing, chat.up_spacing), (8 * MILLIS, 3 * MILLIS));
+    assert_eq!((page.spacing, page.request_spacing, page.cells), (5 * MILLIS, MILLIS, 9));
+}
+
+#[test]
+fn options_that_do_not_suit_their_class_are_refused() {
+    let (steady, phase) = ("[class.a]\nsteady = true\nspacing = '1ms'\n", "{ cells = 1, spacing = '1ms' },");
+    let named = "delay = '1s'\nspacing = '1ms'\ncells = 1\nindicator_at = '1ms'\nnameable = true\n";
+    for (text, words) in [
+        (format!("{steady}phases = [{phase}]"), "c.toml:1: class `a`: phases need a lease"),
+        (format!("{steady}poll = '1s'"), "poll needs a lease"),
+        (format!("{steady}lease = '1s'\npoll = '2s'"), "poll must be from 10 ms to the length of the lease"),
+        (format!("{steady}cell_size = 300"), "c.toml:4: `cell_size` must be a whole number from 304 to 1232"),
+        (format!("{steady}phases = [{}]", phase.repeat(5)), "c.toml:4: `phases`: there may be at most 4"),
+        (format!("{steady}phases = [{{ cells = 1 }}]"), "`phases` must be a list such as"),
+        (format!("{steady}phases = '1ms'"), "`phases` must be a list such as"),
+        (format!("{steady}phases = [{{ cell = 1 }}]"), "in a phase; did you mean `cells`?"),
+        (
+            format!("{steady}lease = '1s'\nphases = [{{ cells = 1, spacing = '2s' }}]"),
+            "no longer than the lease",
+        ),
+        (format!("[class.a]\n{named}poll = '1s'"), "unknown setting `poll`"),
+        (format!("[class.a]\n{named}[class.b]\n{named}cell_size = 400"), "give both the same `cell_size`"),
+    ] {
+        let message = ClassSet::parse(&text, "c.toml").unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
 }

@@ -61,6 +61,20 @@ struct pacer_class {
 	__u64 reserved;
 };
 
+/* A run of slots with a spacing of their own. Unused ones are zero, and come last. */
+struct pacer_phase {
+	__u64 cells;
+	__u64 spacing;
+};
+
+/* Zero leaves a setting unset. */
+struct pacer_class_options {
+	__u64 cell_size;
+	__u64 poll;
+	struct pacer_phase phases[4];
+	struct pacer_phase up_phases[4];	/* an exchange's request_phases */
+};
+
 #define PACER_ATTACHED (1 << 0)
 #define PACER_CONFIGURED (1 << 1)
 #define PACER_WRITE_BACK (1 << 2)
@@ -77,6 +91,11 @@ struct pacer_configuration {
 	__u64 class_count;
 	__u64 keys;		/* the address of an array of struct pacer_key */
 	__u64 key_count;
+};
+
+struct pacer_full_configuration {
+	struct pacer_configuration base;
+	__u64 options;		/* the address of a struct pacer_class_options for each class */
 };
 
 #define PACER_CONGESTION_BBR 0
@@ -295,6 +314,8 @@ struct pacer_records {
 #define PACER_IOC_LEASE_GRID _IOW(PACER_IOC_TYPE, 17, __u64)
 #define PACER_IOC_POLICY _IOW(PACER_IOC_TYPE, 18, struct pacer_policy)
 #define PACER_IOC_REFUSALS _IOR(PACER_IOC_TYPE, 19, struct pacer_refusals)
+#define PACER_IOC_CONFIGURE_FULL _IOW(PACER_IOC_TYPE, 20, struct pacer_full_configuration)
+#define PACER_IOC_CLASS_OPTIONS _IOR(PACER_IOC_TYPE, 21, struct pacer_class_options)
 
 /*
  * The numbers of version 0.1.0, whose type byte CXL uses too. They differ from

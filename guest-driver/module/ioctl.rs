@@ -38,8 +38,9 @@ const _: () = {
 };
 
 /// The ioctls that need `CAP_NET_ADMIN`.
-const PRIVILEGED: [u32; 7] = [
+const PRIVILEGED: [u32; 8] = [
     uapi::IOC_CONFIGURE.number(),
+    uapi::IOC_CONFIGURE_FULL.number(),
     uapi::IOC_DIAL.number(),
     uapi::IOC_NOTICE.number(),
     uapi::IOC_TRACE.number(),
@@ -89,6 +90,7 @@ impl Argument {
 }
 
 /// Copies in an array of at most `max` items, and checks each into `items`.
+#[inline(never)]
 fn read_array<R: Plain, T>(
     (address, count): (u64, u64),
     max: usize,
@@ -130,7 +132,13 @@ impl Descriptor {
             c if c == uapi::IOC_INFO.number() => {
                 argument.write(uapi::IOC_INFO, &self.device.inspect(info)?)
             }
-            c if c == uapi::IOC_CONFIGURE.number() => self.configure(&argument),
+            c if c == uapi::IOC_CONFIGURE.number() => {
+                self.configure(&argument.read(uapi::IOC_CONFIGURE)?, None)
+            }
+            c if c == uapi::IOC_CONFIGURE_FULL.number() => {
+                let full = argument.read(uapi::IOC_CONFIGURE_FULL)?;
+                self.configure(&full.base, Some(full.options))
+            }
             c if c == uapi::IOC_POLICY.number() => self.policy(&argument),
             c if c == uapi::IOC_REFUSALS.number() => self.refusals(&argument),
             c if c == uapi::IOC_LISTEN.number() => self.take_role(listen),
@@ -149,6 +157,7 @@ impl Descriptor {
                 self.on_flow(false, |guest, flow| guest.indicate(flow, class))
             }
             c if c == uapi::IOC_TUNNEL.number() => self.tunnel(&argument),
+            c if c == uapi::IOC_CLASS_OPTIONS.number() => self.class_options(&argument),
             c if c == uapi::IOC_FAILURE.number() => self.failure(&argument),
             c if c == uapi::IOC_COUNTERS.number() => self.counters(&argument),
             c if c == uapi::IOC_NOTICE.number() => self.notice(&argument),
@@ -186,23 +195,34 @@ impl Descriptor {
     }
 
     #[inline(never)]
-    fn configure(&self, argument: &Argument) -> Result {
-        let arrays = argument.read(uapi::IOC_CONFIGURE)?;
-        let (mut classes, mut keys) = (KVVec::new(), Keys(KVVec::new()));
+    fn configure(&self, arrays: &uapi::Configuration, options_array: Option<u64>) -> Result {
+        let (mut classes, mut options, mut keys) = (KVVec::new(), KVVec::new(), Keys(KVVec::new()));
         read_array(
             (arrays.classes, arrays.class_count),
             MAX_CLASSES,
             uapi::Class::check,
             &mut classes,
         )?;
+        if let Some(address) = options_array {
+            read_array(
+                (address, arrays.class_count),
+                MAX_CLASSES,
+                uapi::ClassOptions::check,
+                &mut options,
+            )?;
+        }
         read_array(
             (arrays.keys, arrays.key_count),
             MAX_KEYS,
             |key: &uapi::Key| Some(Key(key.bytes)),
             &mut keys.0,
         )?;
-        self.device
-            .call(|state| state.guest.configure(&classes, &keys.0).map_err(errno))
+        self.device.call(|state| {
+            state
+                .guest
+                .configure_with(&classes, &options, &keys.0)
+                .map_err(errno)
+        })
     }
 
     #[inline(never)]
@@ -238,6 +258,17 @@ impl Descriptor {
         };
         self.device
             .call(|state| state.guest.set_lease_grid(dial, period).map_err(errno))
+    }
+
+    #[inline(never)]
+    fn class_options(&self, argument: &Argument) -> Result {
+        let Some(Role::Tunnel(dial)) = self.role() else {
+            return Err(EINVAL);
+        };
+        let options = self
+            .device
+            .inspect(|state| state.guest.class_options(dial))?;
+        argument.write(uapi::IOC_CLASS_OPTIONS, &options.ok_or(ENOTCONN)?.into())
     }
 
     fn accept(&self, file: &File, argument: &Argument, block: bool) -> Result<isize> {

@@ -219,7 +219,11 @@ const EXTEND: u64 = 1 << 5;
 const ANCHORED: u64 = 1 << 6;
 
 const MAX_DURATION: Nanos = 3600 * SECONDS;
-const MAX_CELLS: u32 = 1 << 24;
+pub(crate) const MAX_CELLS: u32 = 1 << 24;
+
+pub(crate) fn is_spacing(spacing: Nanos) -> bool {
+    (100..=const { 60 * SECONDS }).contains(&spacing)
+}
 
 impl Class {
     /// The length of an encoded class.
@@ -227,7 +231,6 @@ impl Class {
 
     /// Checks the limits, which keep every time that a schedule computes far from overflow.
     pub fn validate(&self) -> Result<(), ClassError> {
-        let is_spacing = |spacing| (100..=const { 60 * SECONDS }).contains(&spacing);
         let require = |holds: bool, rule| if holds { Ok(()) } else { Err(ClassError(rule)) };
         match self.schedule {
             Schedule::Exchange(e) => {

@@ -208,6 +208,8 @@ pub enum Event {
 pub(crate) const PAYLOAD: u32 = 0x100;
 /// The kind of the command that carries a [`Policy`](crate::Policy), from version 2.
 pub(crate) const POLICY: u32 = 7;
+/// The kind of the command that carries a class and its [`ClassOptions`](crate::ClassOptions), from version 2.
+pub(crate) const CLASS_WITH_OPTIONS: u32 = 8;
 /// An absent index.
 pub(crate) const NO_INDEX: u32 = u32::MAX;
 

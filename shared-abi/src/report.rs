@@ -2,7 +2,7 @@
 
 use crate::message::{Body, index, take};
 use crate::word::{join, split};
-use crate::{Limit, Nanos, Refusal};
+use crate::{ClassOptions, Limit, Nanos, Refusal};
 
 /// From the shaper to the guest, in order with its [`Event`](crate::Event)s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +55,20 @@ pub enum Report {
         /// The least time since the restart.
         ago: Nanos,
     },
+    /// A steady lane whose class has phases goes on at another spacing: from the slot that has just left, or else from its next.
+    Spacing {
+        /// The exchange.
+        lane: u32,
+        /// From each slot to the next.
+        spacing: Nanos,
+    },
+    /// Follows `TunnelUp` if the tunnel is outward and its class has options.
+    Options {
+        /// The tunnel.
+        tunnel: u32,
+        /// As its server gave them.
+        options: ClassOptions,
+    },
 }
 
 impl Report {
@@ -71,13 +85,15 @@ impl Report {
             Self::Refused(limit, refusal) => (17, body.put(&[limit as u64]).put(&refusal.encode())),
             Self::Silence { tunnel, is_silent } => (18, body.put(&[tunnel.into(), is_silent.into()])),
             Self::Restarted { tunnel, ago } => (19, body.put(&[tunnel.into(), ago])),
+            Self::Spacing { lane, spacing } => (20, body.put(&[lane.into(), spacing])),
+            Self::Options { tunnel, options } => (21, body.put(&[tunnel.into()]).put(&options.encode())),
         }
         .0
     }
 
     /// Whether a record of this kind is a report.
     pub(crate) fn has_kind(kind: u32) -> bool {
-        (13..=19).contains(&kind)
+        (13..=21).contains(&kind)
     }
 
     pub(crate) fn decode(kind: u32, words: &mut impl Iterator<Item = u64>) -> Option<Self> {
@@ -98,6 +114,8 @@ impl Report {
             17 => Self::Refused(Limit::from_code(words.next()?)?, Refusal::decode(words)?),
             18 => Self::Silence { tunnel: index(words)?, is_silent: words.next()? != 0 },
             19 => Self::Restarted { tunnel: index(words)?, ago: words.next()? },
+            20 => Self::Spacing { lane: index(words)?, spacing: words.next()? },
+            21 => Self::Options { tunnel: index(words)?, options: ClassOptions::decode(take(words)?)? },
             _ => return None,
         };
         words.next().is_none().then_some(report)

@@ -5,12 +5,12 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD, POLICY, take};
+use crate::message::{BODY_WORDS, Body, CLASS_WITH_OPTIONS, NO_INDEX, PAYLOAD, POLICY, take};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{Word, copy_out, join, split};
 use crate::{
-    Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION, Nanos, OLDEST_VERSION,
-    Policy, Report, Traffic, VERSION,
+    Baseline, Class, ClassOptions, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION,
+    Nanos, OLDEST_VERSION, Policy, Report, Traffic, VERSION,
 };
 
 crate::coded! {
@@ -53,6 +53,8 @@ pub struct ShaperEnd<M> {
     version: u32,
     /// The policy that the guest has sent for its next configuration.
     policy: Option<Policy>,
+    /// Those of the last class that it has sent.
+    options: ClassOptions,
     generation: u64,
     heartbeat: u64,
     session: u64,
@@ -89,6 +91,7 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             newest,
             version: OLDEST_VERSION,
             policy: None,
+            options: ClassOptions::NONE,
             generation: generation.max(1),
             heartbeat: 0,
             session: 0,
@@ -203,7 +206,12 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
                 self.commands.release(&ring);
                 continue;
             }
-            let Some(command) = Command::decode(record.kind, &mut record) else { break Fault::Command };
+            let decoded = match record.kind {
+                CLASS_WITH_OPTIONS if self.version >= 2 => decode_class(&mut record),
+                kind => Command::decode(kind, &mut record).map(|command| (command, ClassOptions::NONE)),
+            };
+            let Some((command, options)) = decoded else { break Fault::Command };
+            self.options = options;
             if matches!(command, Command::Key(_) | Command::Dial { .. }) {
                 self.commands.wipe(&ring, BODY_WORDS);
             }
@@ -212,6 +220,11 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
         };
         self.cut_off(fault);
         None
+    }
+
+    /// The options of the [`Command::Class`] that [`poll_command`](Self::poll_command) has just returned.
+    pub fn class_options(&self) -> ClassOptions {
+        self.options
     }
 
     /// The policy that the guest has sent since the last call. Call it at each [`Command::Commit`].
@@ -436,4 +449,9 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             word.store(value, Relaxed);
         }
     }
+}
+
+fn decode_class(words: &mut impl Iterator<Item = u64>) -> Option<(Command, ClassOptions)> {
+    let (class, options) = (Class::decode(take(words)?)?, ClassOptions::decode(take(words)?)?);
+    (options.validate(&class).is_ok() && words.next().is_none()).then_some((Command::Class(class), options))
 }

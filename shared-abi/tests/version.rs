@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
-    Class, Command, DialError, Ending, Event, Exchange, Fault, Geometry, GuestEnd, Handle, Key, Leak, Ledger,
-    Limit, MEMO_BYTES, NEWEST_VERSION, Name, Policy, Received, Refusal, Rejection, Release, Report, Schedule,
-    ShaperEnd, Steady, Traffic, TunnelUp, uapi,
+    Class, ClassOptions, Command, DialError, Ending, Event, Exchange, Fault, Geometry, GuestEnd, Handle, Key,
+    Leak, Ledger, Limit, MEMO_BYTES, NEWEST_VERSION, Name, Phase, Phases, Policy, Received, Refusal,
+    Rejection, Release, Report, Schedule, ShaperEnd, Steady, Traffic, TunnelUp, uapi,
 };
 
 /// A released version's line never changes. Add a line, and raise `NEWEST_VERSION`.
-const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0x726f_2a65_5073_173a)];
+const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0xa326_dac5_5d39_7fd5)];
 
 const GEOMETRY: Geometry = Geometry {
     payload: 256,
@@ -146,8 +146,17 @@ fn additions() -> Vec<u64> {
     assert!(guest.send_policy(&policy) && guest.send(&Command::Commit));
     assert_eq!((shaper.poll_command(), shaper.take_policy()), (Some(Command::Commit), Some(policy)));
 
+    let (mut options, [_, steady]) = (ClassOptions::NONE, classes());
+    [options.phases, options.up_phases] =
+        [18, 19].map(|cells| Phases::new([Phase { cells, spacing: 200 }]).unwrap());
+    options.cell_size = Some(400);
+    assert!(guest.send_class(&steady, &options));
+    assert_eq!((shaper.poll_command(), shaper.class_options()), (Some(Command::Class(steady)), options));
+
     let lane = LANE.index;
     for report in [
+        Report::Spacing { lane, spacing: 20 },
+        Report::Options { tunnel: 1, options },
         Report::Waiting { lane },
         Report::Postponed { lane, by: 8 },
         Report::LastSlot { lane, slot: 9, time: 10, standby: Some(11) },

@@ -100,7 +100,7 @@ async fn check_tunnel(
         let Some(client) = report.require(CONFIGURATION, dialled, "correct [shaper]") else { return Ok(()) };
         match handshake::outcome(&client).await? {
             Ok(tunnel) => {
-                let class = describe::class(&tunnel.class, tunnel.payload, None);
+                let class = describe::class(&tunnel.class, &client.class_options(), tunnel.payload, None);
                 report
                     .add(REACHABILITY, Finding::ok(format!("{server} completed a handshake, with {class}")));
                 let route = mtu::route(server, describe::cell_size(tunnel.payload));

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
 use anyhow::Result;
 use pacer_abi::{Class, Schedule};
+use pacer_config::text::read_text;
 use pacer_engine::payload_size;
 use pacer_proxy::{Address, AllowList, AllowRule, Hold};
 use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
@@ -56,15 +57,17 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
 
 fn check_classes(args: &Args, report: &mut Report) -> Option<Config> {
     let fix = "correct the file, or have `pacer init` write one";
-    let config = report.require(CONFIGURATION, Config::load(&args.classes), fix)?;
+    let file = read_text(&args.classes).and_then(|text| ShaperConfig::parse_server(&text, &args.classes));
+    let (set, shaper) = report.require(CONFIGURATION, file, fix)?;
+    let config = Config { classes: set.flatten(), shaper };
     let engine = &config.shaper.settings.engine;
-    for class in &config.classes {
+    for ((class, options), flat) in set.iter().zip(&config.classes) {
         report.add(
             CONFIGURATION,
-            Finding::ok(describe::class(class, payload_size(engine.cell_size), Some(engine))),
+            Finding::ok(describe::class(&class, &options, payload_size(engine.cell_size), Some(engine))),
         );
         let limit = engine.batch_limit as u64;
-        if !args.listen.is_empty() && cells_in(class, engine.epoch) > limit {
+        if !args.listen.is_empty() && cells_in(flat, engine.epoch) > limit {
             let text = format!("class `{}` is faster than the shaper's {limit} cells an epoch", class.name);
             let fix = "raise its `spacing`, or `batch_limit` in [shaper]";
             report.add(CONFIGURATION, Finding::warning(text, fix));

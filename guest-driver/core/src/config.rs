@@ -1,11 +1,13 @@
 //! The tenant's classes and keys. The guest keeps them, so that it can install them again when the shaper restarts.
 
-use pacer_abi::{Class, Command, Key, MAX_CLASSES, MAX_KEYS, Name, Policy, Schedule};
+use pacer_abi::{Class, ClassOptions, Command, Key, MAX_CLASSES, MAX_KEYS, Name, Policy, Schedule};
 
 use crate::{Clock, Error, Outcome, Region, ShaperLink, Storage};
 
 struct Version<S: Storage> {
     classes: S::Table<Class>,
+    /// One for each class, or none at all.
+    options: S::Table<ClassOptions>,
     keys: S::Table<Key>,
     policy: Policy,
     has_exchange_class: bool,
@@ -38,14 +40,25 @@ impl<S: Storage> Config<S> {
         next_policy: Policy::DEFAULT,
     };
 
-    pub(crate) fn replace(&mut self, classes: &[Class], keys: &[Key], storage: &S) -> Result<(), Error> {
+    pub(crate) fn replace(
+        &mut self,
+        classes: &[Class],
+        options: &[ClassOptions],
+        keys: &[Key],
+        storage: &S,
+    ) -> Result<(), Error> {
         if classes.len() > MAX_CLASSES || keys.len() > MAX_KEYS {
             return Err(Error::TooMany);
         }
         classes.iter().try_for_each(Class::validate).map_err(|_| Error::Invalid)?;
+        let suits = |(options, class): (&ClassOptions, &Class)| options.validate(class).is_ok();
+        if !(options.is_empty() || options.len() == classes.len() && options.iter().zip(classes).all(suits)) {
+            return Err(Error::Invalid);
+        }
         let has_exchange_class = classes.iter().any(|class| matches!(class.schedule, Schedule::Exchange(_)));
-        let (classes, keys) = (copy_of(classes, storage)?, copy_of(keys, storage)?);
-        self.next = Some(Version { classes, keys, policy: self.next_policy, has_exchange_class });
+        let (classes, options) = (copy_of(classes, storage)?, copy_of(options, storage)?);
+        let keys = copy_of(keys, storage)?;
+        self.next = Some(Version { classes, options, keys, policy: self.next_policy, has_exchange_class });
         Ok(())
     }
 
@@ -109,7 +122,11 @@ impl<S: Storage> Config<S> {
                 shaper.send_policy(self.policy(), clock)?;
                 self.policy_sent = true;
             }
-            shaper.send(&command, clock)?;
+            let options = self.current.as_ref().and_then(|current| current.options.get(self.commands_sent));
+            match (&command, options) {
+                (Command::Class(class), Some(options)) => shaper.send_class(class, options, clock),
+                _ => shaper.send(&command, clock),
+            }?;
             self.commands_sent = self.commands_sent.wrapping_add(1);
         }
     }

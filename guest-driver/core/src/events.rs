@@ -85,6 +85,13 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
                     count(&mut monitor.counters.payload_cells, 1);
                 }
             }
+            Report::Spacing { lane, spacing } => {
+                lanes.get_mut(LaneIndex(lane)).ok_or(Skip::Malformed)?.on_spacing(spacing, self.cx.clock.now);
+                lanes.busy.push(ALL, LaneIndex(lane));
+            }
+            Report::Options { tunnel, options } => {
+                self.cx.tunnels.get_mut(TunnelIndex(tunnel)).ok_or(Skip::Malformed)?.options = options
+            }
             Report::Expired { tunnel, token } => self.requester(token, TunnelIndex(tunnel))?.on_expired(),
             Report::Refused(limit, refusal) => monitor.refusals.add(limit, refusal),
             Report::Silence { tunnel, is_silent } => self.on_silence(TunnelIndex(tunnel), is_silent)?,

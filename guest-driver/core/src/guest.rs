@@ -5,8 +5,8 @@ use core::ops::Deref;
 
 use pacer_abi::word::Word;
 use pacer_abi::{
-    Baseline, Class, DialError, Ending, Geometry, Incoming, Key, Ledger, MAX_DIALS, MILLIS, Name, Nanos,
-    Policy, Received, Refusals, SECONDS, Traffic, Trouble,
+    Baseline, Class, ClassOptions, DialError, Ending, Geometry, Incoming, Key, Ledger, MAX_DIALS, MILLIS,
+    Name, Nanos, Policy, Received, Refusals, SECONDS, Traffic, Trouble,
 };
 
 use crate::buffer::Fifo;
@@ -119,7 +119,23 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     /// Replaces the classes and the keys. Tunnels keep the class that they started with, and end if their key
     /// is gone.
     pub fn configure(&mut self, classes: &[Class], keys: &[Key]) -> Result<(), Error> {
-        self.cx.config.replace(classes, keys, &self.flows.memory.budget.storage)
+        self.configure_with(classes, &[], keys)
+    }
+
+    /// Like [`configure`](Self::configure), with options for each class or for none. A shaper of version 1 gets the
+    /// classes [without them](ClassOptions::flatten).
+    pub fn configure_with(
+        &mut self,
+        classes: &[Class],
+        options: &[ClassOptions],
+        keys: &[Key],
+    ) -> Result<(), Error> {
+        self.cx.config.replace(classes, options, keys, &self.flows.memory.budget.storage)
+    }
+
+    /// Whether it is attached to a shaper of version 1, which has no use for options or a policy.
+    pub fn has_old_shaper(&self) -> bool {
+        self.is_attached() && !self.shaper.is_version_2()
     }
 
     /// Sets the policy for the next call of [`configure`](Self::configure) and all later ones. A shaper of version 1 has
@@ -199,6 +215,11 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     /// A dial's tunnel, while it is up.
     pub fn tunnel(&self, id: DialId) -> Option<TunnelInfo> {
         Some(self.cx.tunnels.get(self.dials.get(id)?.tunnel?)?.info(&[]))
+    }
+
+    /// The options of that tunnel's class.
+    pub fn class_options(&self, id: DialId) -> Option<ClassOptions> {
+        Some(self.cx.tunnels.get(self.dials.get(id)?.tunnel?)?.options)
     }
 
     /// The next thing to log. Only the last 64 are kept.

@@ -106,9 +106,7 @@ impl Lane {
         let mut lane = Self { handle, tunnel: tunnel.index(), guest_delay, since: now, ..Self::default() };
         match (tunnel.up.class.schedule, tunnel.is_client()) {
             (Schedule::Steady(class), is_client) => {
-                let spacing = if is_client { class.up_spacing } else { class.spacing };
-                lane.set_lookahead(spacing);
-                lane.sparse_spacing = Some(spacing).filter(|spacing| spacing >> 1 >= guest_delay);
+                lane.set_spacing(if is_client { class.up_spacing } else { class.spacing });
                 lane.lease = if class.lease.is_some() { Lease::Lapsed } else { Lease::Running };
             }
             (Schedule::Exchange(class), false) => {
@@ -124,6 +122,17 @@ impl Lane {
             }
         }
         lane
+    }
+
+    fn set_spacing(&mut self, spacing: Nanos) {
+        self.set_lookahead(spacing);
+        self.sparse_spacing = Some(spacing).filter(|spacing| spacing >> 1 >= self.guest_delay);
+    }
+
+    /// A steady lane has entered another phase.
+    pub(crate) fn on_spacing(&mut self, spacing: Nanos, now: Instant) {
+        self.set_spacing(spacing);
+        self.last_slot = self.last_slot.and(Some(now));
     }
 
     /// Keeps enough cells queued to last for twice the guest's delay.

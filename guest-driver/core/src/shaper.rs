@@ -3,7 +3,7 @@
 use core::ops::Deref;
 
 use pacer_abi::word::Word;
-use pacer_abi::{Attachment, Command, Geometry, GuestEnd, Policy, Trouble};
+use pacer_abi::{Attachment, Class, ClassOptions, Command, Geometry, GuestEnd, Policy, Trouble};
 
 use crate::clock::RETRY_INTERVAL;
 use crate::frame::Preamble;
@@ -109,6 +109,16 @@ impl<M: Region> ShaperLink<M> {
     pub(crate) fn send(&mut self, command: &Command, clock: &mut Clock) -> Outcome {
         self.doorbell = true;
         self.end.send(command).then_some(()).ok_or(Skip::Full).inspect_err(|_| clock.retry_soon())
+    }
+
+    /// Like [`send`](Self::send), for a class with options.
+    pub(crate) fn send_class(&mut self, class: &Class, options: &ClassOptions, clock: &mut Clock) -> Outcome {
+        self.doorbell = true;
+        self.end
+            .send_class(class, options)
+            .then_some(())
+            .ok_or(Skip::Full)
+            .inspect_err(|_| clock.retry_soon())
     }
 
     /// Like [`send`](Self::send), for a policy.

@@ -1,6 +1,6 @@
 //! The tunnels that are up, and the queues of flows in each.
 
-use pacer_abi::{Exchange, Geometry, Key, Nanos, SECONDS, Schedule, TunnelUp};
+use pacer_abi::{ClassOptions, Exchange, Geometry, Key, Nanos, SECONDS, Schedule, TunnelUp};
 
 use crate::client_leaks::ClientLeaks;
 use crate::{
@@ -83,6 +83,8 @@ pub(crate) struct Peer {
 #[derive(Debug)]
 pub(crate) struct Tunnel {
     pub(crate) up: TunnelUp,
+    /// Those of an outward tunnel's class.
+    pub(crate) options: ClassOptions,
     pub(crate) client: ClientIndex,
     /// A leased tunnel at a server has none while it is idle.
     pub(crate) steady_lane: Option<LaneIndex>,
@@ -196,6 +198,7 @@ impl<S: Storage> Tunnels<S> {
         let (steady_lane, next_flow_number, peer, lease_grid, client_leaks) = Default::default();
         Ok(entry.insert(Tunnel {
             up: *up,
+            options: ClassOptions::NONE,
             client,
             steady_lane,
             next_flow_number,

@@ -7,9 +7,9 @@ use std::process::Command;
 
 use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
-    Class, Congestion, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, Limit, MAX_CLASSES,
-    MAX_KEYS, Name, Policy, Refusal, Refusals, Rejection, Release, Schedule, Steady, Traffic, Trouble,
-    VERSION, uapi,
+    Class, ClassOptions, Congestion, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, Limit,
+    MAX_CLASSES, MAX_KEYS, Name, Phase, Phases, Policy, Refusal, Refusals, Rejection, Release, Schedule,
+    Steady, Traffic, Trouble, VERSION, uapi,
 };
 use pacer_core::report::{
     decode_counters, decode_failure, decode_notice, encode_counters, encode_failure, encode_notice,
@@ -265,10 +265,22 @@ fn shares(cases: &mut Cases) {
     cases.add("struct pacer_refusals", &text, &refusals.encode());
 }
 
+fn options(cases: &mut Cases) {
+    let phases = |cells| Phases::new([100, 200].map(|spacing| Phase { cells, spacing })).unwrap();
+    let mut options = ClassOptions::NONE;
+    (options.cell_size, options.poll, options.phases, options.up_phases) =
+        (Some(1), Some(2), phases(3), phases(4));
+    let text = "{ .cell_size = 1, .poll = 2, .phases = { { .cells = 3, .spacing = 100 }, { 3, 200 } }, \
+                .up_phases = { { 4, 100 }, { 4, 200 } } }";
+    cases.add("struct pacer_class_options", text, &options.encode());
+}
+
 #[test]
 fn the_c_header_agrees_with_rust() {
     let mut cases = Cases::default();
-    [constants, variants, layouts, arguments, reports, shares].iter().for_each(|add| add(&mut cases));
+    [constants, variants, layouts, arguments, reports, shares, options]
+        .iter()
+        .for_each(|add| add(&mut cases));
     assert_eq!(cases.mismatches("all"), Vec::<String>::new());
 }
 

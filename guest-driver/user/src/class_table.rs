@@ -8,7 +8,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use pacer_abi::{Class, MAX_CLASSES, Name, Schedule};
-use pacer_config::key;
+use pacer_config::{ClassSet, key};
 use pacer_core::Error;
 
 use crate::error::io_error;
@@ -24,8 +24,14 @@ impl ClassTable {
         Self(classes.iter().map(|&class| (class, None)).collect())
     }
 
-    /// The list to install.
-    pub(crate) fn classes(&self) -> Vec<Class> {
+    /// `set`, with its classes in this table's order and the tombstones among them.
+    pub(crate) fn arrange(&self, set: &ClassSet) -> ClassSet {
+        let mut arranged = set.clone();
+        arranged.classes = self.classes();
+        arranged
+    }
+
+    fn classes(&self) -> Vec<Class> {
         self.0.iter().map(|&(class, _)| class).collect()
     }
 

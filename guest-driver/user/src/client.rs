@@ -193,6 +193,11 @@ impl Client {
         self.current().0.state()
     }
 
+    /// The options of the tunnel's class, while it is up.
+    pub fn class_options(&self) -> pacer_abi::ClassOptions {
+        self.current().0.class_options().unwrap_or_default()
+    }
+
     /// Waits for a change that no earlier call has returned: the tunnel came up, or ended, or an attempt
     /// failed. Only the latest change is kept, and only one caller gets it.
     pub async fn next_change(&self) -> io::Result<TunnelState> {

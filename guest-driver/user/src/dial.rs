@@ -87,6 +87,13 @@ impl Dial {
         }
     }
 
+    pub(crate) fn class_options(&self) -> Option<pacer_abi::ClassOptions> {
+        match &self.handle {
+            Handle::Local(driver, id) => driver.inspect(|state| state.guest.class_options((*id)?)),
+            Handle::Kernel(tunnel) => tunnel.class_options(),
+        }
+    }
+
     pub(crate) fn status(&self) -> io::Result<Status> {
         match &self.handle {
             Handle::Local(driver, _) => driver.status(),

@@ -91,7 +91,7 @@ impl Driver {
             guest: Guest::new(region, Heap, limits).ok_or(io::ErrorKind::OutOfMemory)?,
             notices: NoticeLog::default(),
             accepting: false,
-            poll_interval: PollInterval::new(&[]),
+            poll_interval: PollInterval::new(&pacer_config::ClassSet::default()),
             link,
             upgrade: None,
             past_leaks: Ledger::default(),

@@ -49,12 +49,12 @@ mod stream;
 mod uplink;
 
 pub use pacer_abi::{
-    Baseline, Class, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Policy, Refusal, Refusals,
-    Schedule, Traffic,
+    Baseline, Class, ClassOptions, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Phase, Phases,
+    Policy, Refusal, Refusals, Schedule, Traffic,
 };
+pub use pacer_config::{ClassSet, FileError, key, load_classes, table};
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};
-pub use pacer_config::{FileError, key, load_classes, load_policy, table};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::Client;

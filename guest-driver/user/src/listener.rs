@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pacer_abi::{Class, Key, MAX_KEYS, Policy};
+use pacer_abi::{Class, ClassOptions, Key, MAX_KEYS};
+use pacer_config::ClassSet;
 use pacer_core::{Error, Limits, Record, TunnelInfo};
 use tokio::sync::Mutex;
 #[cfg(feature = "hosted")]
@@ -29,7 +30,7 @@ use crate::uplink::Uplink;
 pub struct Listener {
     core: Core,
     /// What is installed, locked throughout a reconfiguration.
-    installed: Mutex<(ClassTable, Keys, Policy)>,
+    installed: Mutex<(ClassTable, ClassSet, Keys)>,
 }
 
 struct Keys(Box<[Key]>);
@@ -51,16 +52,15 @@ enum Core {
 
 impl Core {
     /// Returns once the shaper has the classes and keys, or there is no shaper to wait for.
-    async fn install(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
+    async fn install(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
         self.take_refusal()?;
         match self {
             Self::Local(driver) => driver.call(|state| {
                 // Tunnels keep the classes that they started with.
-                state.poll_interval = state.poll_interval.min(PollInterval::new(classes));
-                state.guest.set_policy(policy)?;
-                state.guest.configure(classes, keys)
+                state.poll_interval = state.poll_interval.min(PollInterval::new(set));
+                configure_guest(state, set, keys)
             })?,
-            Self::Kernel(listener) => listener.configure(classes, keys, policy)?,
+            Self::Kernel(listener) => listener.configure(set, keys)?,
         }
         while self.is_installing()? {
             tokio::time::sleep(POLL_PERIOD).await;
@@ -69,6 +69,14 @@ impl Core {
         tokio::time::sleep(POLL_PERIOD).await;
         self.take_refusal()?
             .map_or(Ok(()), |refusal| Err(io::Error::new(io::ErrorKind::InvalidInput, refusal)))
+    }
+
+    fn warn_of_unused_options(&self, set: &ClassSet) {
+        if !set.options.is_empty()
+            && matches!(self, Self::Local(driver) if driver.inspect(|state| state.guest.has_old_shaper()))
+        {
+            tracing::warn!("the provider's shaper {}", kernel::LACKS_OPTIONS);
+        }
     }
 
     fn is_installing(&self) -> io::Result<bool> {
@@ -91,6 +99,12 @@ impl Core {
     }
 }
 
+fn configure_guest(state: &mut State, set: &ClassSet, keys: &[Key]) -> Result<(), Error> {
+    let options: Vec<ClassOptions> = set.iter().map(|(_, options)| options).collect();
+    state.guest.set_policy(set.policy)?;
+    state.guest.configure_with(&set.classes, &options, keys)
+}
+
 impl Listener {
     /// Listens on a UDP address, with a hosted shaper on threads of this process.
     ///
@@ -98,25 +112,19 @@ impl Listener {
     /// stops. To keep the two apart, run the shaper elsewhere and use [`Listener::attach`].
     #[cfg(feature = "hosted")]
     pub async fn bind(address: SocketAddr, config: &Config, keys: &[Key]) -> io::Result<Self> {
-        Self::configure(Uplink::listen(&config.shaper, address)?, &config.classes, keys, Policy::DEFAULT)
-            .await
+        Self::configure(Uplink::listen(&config.shaper, address)?, &ClassSet::new(&config.classes), keys).await
     }
 
     /// Listens through a shaper that is already running. Returns once it has the classes and keys.
     #[cfg(feature = "hosted")]
     pub async fn attach(attachment: Attachment, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Self::attach_with(attachment, classes, keys, Policy::DEFAULT).await
+        Self::attach_with(attachment, &ClassSet::new(classes), keys).await
     }
 
-    /// Like [`attach`](Self::attach), with the pace of its queue and the shares of its clients.
+    /// Like [`attach`](Self::attach), with the classes' options, the pace of its queue and the shares of its clients.
     #[cfg(feature = "hosted")]
-    pub async fn attach_with(
-        attachment: Attachment,
-        classes: &[Class],
-        keys: &[Key],
-        policy: Policy,
-    ) -> io::Result<Self> {
-        Self::configure(Uplink::attach(attachment)?, classes, keys, policy).await
+    pub async fn attach_with(attachment: Attachment, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
+        Self::configure(Uplink::attach(attachment)?, set, keys).await
     }
 
     /// Listens in a guest VM, and returns once its shaper has the classes and keys.
@@ -125,38 +133,32 @@ impl Listener {
     /// `0000:01:00.0`. The kernel driver takes `CAP_NET_ADMIN`, and keeps flows moving while this process is stopped.
     /// Without it this process maps the region, and no other can use it meanwhile.
     pub async fn device(path: impl AsRef<Path>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Self::device_with(path, classes, keys, Policy::DEFAULT).await
+        Self::device_with(path, &ClassSet::new(classes), keys).await
     }
 
-    /// Like [`device`](Self::device), with the pace of its queue and the shares of its clients.
-    pub async fn device_with(
-        path: impl AsRef<Path>,
-        classes: &[Class],
-        keys: &[Key],
-        policy: Policy,
-    ) -> io::Result<Self> {
+    /// Like [`device`](Self::device), with the classes' options, the pace of its queue and the shares of its clients.
+    pub async fn device_with(path: impl AsRef<Path>, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
         match device::open(path.as_ref())? {
             Opened::Node(node) => {
-                let listener = kernel::Listener::open(&node, classes, keys, policy).await?;
-                Ok(Self::new(Core::Kernel(listener), classes, keys, policy))
+                let listener = kernel::Listener::open(&node, set, keys).await?;
+                Ok(Self::new(Core::Kernel(listener), set, keys))
             }
-            Opened::Bar(bar) => Self::configure(Uplink::pci(bar), classes, keys, policy).await,
+            Opened::Bar(bar) => Self::configure(Uplink::pci(bar), set, keys).await,
         }
     }
 
-    fn new(core: Core, classes: &[Class], keys: &[Key], policy: Policy) -> Self {
-        Self { core, installed: Mutex::new((ClassTable::new(classes), Keys(keys.into()), policy)) }
+    fn new(core: Core, set: &ClassSet, keys: &[Key]) -> Self {
+        Self { core, installed: Mutex::new((ClassTable::new(&set.classes), set.clone(), Keys(keys.into()))) }
     }
 
-    async fn configure(uplink: Uplink, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<Self> {
+    async fn configure(uplink: Uplink, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
         let driver = Driver::spawn(uplink, Limits { flows: SERVER_FLOWS, ..Limits::default() })?;
         driver.call(|state| {
             state.accepting = true;
-            state.guest.set_policy(policy)?;
-            state.poll_interval = PollInterval::new(classes);
-            state.guest.configure(classes, keys)
+            state.poll_interval = PollInterval::new(set);
+            configure_guest(state, set, keys)
         })?;
-        let listener = Self::new(Core::Local(Arc::clone(&driver)), classes, keys, policy);
+        let listener = Self::new(Core::Local(Arc::clone(&driver)), set, keys);
         poll_fn(|cx| {
             driver.poll(cx, Topic::Endpoint, |state| match state.notices.refusal.take() {
                 Some(refusal) => Ok(Err(io::Error::new(io::ErrorKind::InvalidInput, refusal))),
@@ -165,6 +167,7 @@ impl Listener {
             })
         })
         .await??;
+        listener.core.warn_of_unused_options(set);
         Ok(listener)
     }
 
@@ -173,30 +176,37 @@ impl Listener {
     ///
     /// If a class is invalid or the provider refuses it, the old classes and keys stay. This is not safe to cancel.
     pub async fn reconfigure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
-        let (.., policy) = *self.installed.lock().await;
-        self.reconfigure_with(classes, keys, policy).await
+        let mut set = ClassSet::new(classes);
+        set.policy = self.installed.lock().await.1.policy;
+        self.reconfigure_with(&set, keys).await
     }
 
-    /// Like [`reconfigure`](Self::reconfigure), and also replaces the policy.
-    pub async fn reconfigure_with(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
-        if !policy.is_valid() {
+    /// Like [`reconfigure`](Self::reconfigure), with the classes' options and a new policy.
+    pub async fn reconfigure_with(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+        if !set.policy.is_valid() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "the policy is outside its limits"));
         }
-        classes.iter().try_for_each(Class::validate).map_err(|_| io_error(Error::Invalid))?;
+        let validate =
+            |(class, options): (Class, ClassOptions)| class.validate().and(options.validate(&class));
+        set.iter().try_for_each(validate).map_err(|_| io_error(Error::Invalid))?;
         if keys.len() > MAX_KEYS {
             return Err(io_error(Error::TooMany));
         }
-        let (old_table, old_keys, old_policy) = &mut *self.installed.lock().await;
-        let table = old_table.next(classes, Instant::now())?;
+        let (old_table, old_set, old_keys) = &mut *self.installed.lock().await;
+        let table = old_table.next(&set.classes, Instant::now())?;
+        let set = table.arrange(set);
         // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
-        if table.classes() != old_table.classes()
-            && let Err(error) = self.core.install(&table.classes(), &old_keys.0, *old_policy).await
+        let mut trial = set.clone();
+        trial.policy = old_set.policy;
+        if trial != *old_set
+            && let Err(error) = self.core.install(&trial, &old_keys.0).await
         {
-            self.core.install(&old_table.classes(), &old_keys.0, *old_policy).await?;
+            self.core.install(old_set, &old_keys.0).await?;
             return Err(error);
         }
-        (*old_table, *old_keys, *old_policy) = (table, Keys(keys.into()), policy);
-        self.core.install(&old_table.classes(), keys, policy).await
+        (*old_table, *old_set, *old_keys) = (table, set, Keys(keys.into()));
+        self.core.warn_of_unused_options(old_set);
+        self.core.install(old_set, keys).await
     }
 
     /// Says what the log calls the holder of each key.

@@ -1,6 +1,7 @@
 //! How often to poll a region whose shaper cannot wake its guest.
 
 use pacer_abi::{Class, MICROS, MILLIS, Nanos, Schedule};
+use pacer_config::ClassSet;
 
 /// A request waits for at most its class's delay divided by this before it is seen.
 const DELAY_DIVISOR: Nanos = 8;
@@ -19,15 +20,15 @@ pub(crate) struct PollInterval {
 }
 
 impl PollInterval {
-    pub(crate) fn new(classes: &[Class]) -> Self {
+    pub(crate) fn new(set: &ClassSet) -> Self {
         let deadline = |class: &Class| match class.schedule {
             Schedule::Exchange(exchange) => Some(exchange.indicator_at.unwrap_or(exchange.delay)),
             Schedule::Steady(_) => None,
         };
-        let soonest = classes.iter().filter_map(deadline).min().unwrap_or(Nanos::MAX);
+        let soonest = set.classes.iter().filter_map(deadline).min().unwrap_or(Nanos::MAX);
         let idle = (soonest / DELAY_DIVISOR).clamp(SHORTEST, LONGEST_IDLE);
         // Twice for each cell of the fastest class. A client has no classes of its own, and assumes a fast one.
-        let spacing = classes.iter().map(Class::least_spacing).min().unwrap_or(0);
+        let spacing = set.iter().map(|(class, options)| options.least_spacing(&class)).min().unwrap_or(0);
         Self { idle, busy: (spacing / 2).clamp(EPOCH, LONGEST_BUSY).min(idle) }
     }
 
@@ -41,10 +42,9 @@ impl PollInterval {
     }
 }
 
-#[cfg(all(test, feature = "hosted"))]
+#[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Config;
 
     #[test]
     fn the_soonest_deadline_sets_the_interval() {
@@ -57,7 +57,7 @@ mod tests {
             let text = format!(
                 "[class.a]\nsteady = true\nspacing = '100us'\n[class.b]\nspacing = '1ms'\ncells = 1\n{timing}"
             );
-            let poll_interval = PollInterval::new(&Config::parse(&text, "classes.toml").unwrap().classes);
+            let poll_interval = PollInterval::new(&ClassSet::parse(&text, "classes.toml").unwrap());
             assert_eq!((poll_interval.period(true), poll_interval.period(false)), (idle, busy), "{timing}");
         }
     }
@@ -66,13 +66,13 @@ mod tests {
     fn only_slow_classes_slow_the_polls_of_a_busy_guest() {
         let of = |spacings: &str| {
             let text = format!("[class.a]\nsteady = true\n{spacings}");
-            PollInterval::new(&Config::parse(&text, "classes.toml").unwrap().classes)
+            PollInterval::new(&ClassSet::parse(&text, "classes.toml").unwrap())
         };
         let (slow, fast_up) = (of("spacing = '20ms'"), of("spacing = '20ms'\nup_spacing = '1ms'"));
         assert_eq!(
             [slow, fast_up, slow.min(fast_up)].map(|it| it.period(false)),
             [2 * MILLIS, 500 * MICROS, 500 * MICROS]
         );
-        assert_eq!(PollInterval::new(&[]).period(false), EPOCH);
+        assert_eq!(PollInterval::new(&ClassSet::default()).period(false), EPOCH);
     }
 }

@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use pacer_abi::{Class, MAX_CLASSES, MAX_KEYS, Name, Policy, Rejection, Schedule};
+use pacer_abi::{Class, ClassOptions, MAX_CLASSES, MAX_KEYS, Name, Policy, Rejection, Schedule};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{KeyId, PublicDirectory, Sharing};
 
@@ -20,8 +20,9 @@ pub(crate) fn key_id(key: &Secret) -> KeyId {
 #[derive(Default)]
 pub(crate) struct Directory {
     /// By number. A rejected class keeps its place, so that the guest's numbers hold.
-    classes: Vec<Option<Class>>,
-    names: BTreeMap<Name, Class>,
+    classes: Vec<Option<(Class, ClassOptions)>>,
+    /// The number of each class.
+    names: BTreeMap<Name, usize>,
     /// Each with its number. Boxed, because the tree moves its values and would leave copies.
     keys: BTreeMap<KeyId, (Box<Secret>, u32)>,
     /// The keys' names, by number.
@@ -33,20 +34,28 @@ impl Directory {
     /// The most heap that one takes.
     pub(crate) fn footprint(limits: &TenantConfig) -> usize {
         let classes = limits.max_classes.min(MAX_CLASSES);
-        vector::<Option<Class>>(classes)
-            + tree::<(Name, Class)>(classes)
+        vector::<Option<(Class, ClassOptions)>>(classes)
+            + tree::<(Name, usize)>(classes)
             + tree::<(KeyId, (Box<Secret>, u32))>(MAX_KEYS)
             + vector::<KeyId>(MAX_KEYS)
             + MAX_KEYS * size_of::<Secret>()
     }
 
-    pub(crate) fn add_class(&mut self, class: Class, limits: &TenantConfig) -> Result<(), Rejection> {
+    pub(crate) fn add_class(
+        &mut self,
+        class: Class,
+        options: ClassOptions,
+        limits: &TenantConfig,
+    ) -> Result<(), Rejection> {
         if self.classes.len() >= limits.max_classes.min(MAX_CLASSES) {
             return Err(Rejection::TooManyClasses);
         }
-        let allowed = Some(class).filter(|class| class.least_spacing() >= limits.min_spacing);
-        self.classes.push(allowed);
-        self.names.insert(class.name, allowed.ok_or(Rejection::Spacing)?);
+        if options.least_spacing(&class) < limits.min_spacing {
+            self.classes.push(None);
+            return Err(Rejection::Spacing);
+        }
+        self.names.insert(class.name, self.classes.len());
+        self.classes.push(Some((class, options)));
         Ok(())
     }
 
@@ -60,7 +69,7 @@ impl Directory {
 
     /// What the planner needs to know of it.
     pub(crate) fn sharing(&self) -> Sharing {
-        let nameable = self.classes.iter().flatten().filter_map(|class| match class.schedule {
+        let nameable = self.classes.iter().flatten().filter_map(|(class, _)| match class.schedule {
             Schedule::Exchange(class) if class.nameable => Some(class.cells),
             _ => None,
         });
@@ -71,8 +80,8 @@ impl Directory {
         }
     }
 
-    pub(crate) fn class_named(&self, name: &Name) -> Option<&Class> {
-        self.names.get(name)
+    pub(crate) fn class_named(&self, name: &Name) -> Option<&(Class, ClassOptions)> {
+        self.classes[*self.names.get(name)?].as_ref()
     }
 
     pub(crate) fn key(&self, id: KeyId) -> Option<&Secret> {
@@ -86,7 +95,7 @@ impl Directory {
 }
 
 impl PublicDirectory for Directory {
-    fn class(&self, number: u32) -> Option<&Class> {
+    fn class(&self, number: u32) -> Option<&(Class, ClassOptions)> {
         self.classes.get(number as usize)?.as_ref()
     }
 

@@ -2,12 +2,12 @@
 //!
 //! Integers are little-endian. A parser returns either nothing or a value whose fields are all valid.
 
-use pacer_abi::MEMO_BYTES;
+use pacer_abi::{ClassOptions, MEMO_BYTES};
 pub use pacer_plan::{Ack, ControlFrame, ControlFrame as Remark, NOTE_SIZE};
 
 /// A cell's UDP payload by default: what the smallest IPv6 path carries.
 pub const DEFAULT_CELL_SIZE: usize = 1232;
-/// The smallest cell.
+/// The smallest that a shaper's `cell_size` may be. A class may have smaller cells.
 pub const MIN_CELL_SIZE: usize = 1232;
 /// The largest cell: a 9,000-byte IPv4 packet.
 pub const MAX_CELL_SIZE: usize = 8972;
@@ -29,6 +29,8 @@ pub(crate) mod kind {
 
 const _: () = assert!(NOTE_SIZE == HEADER + Note::SIZE + MEMO_BYTES + TAG);
 const _: () = assert!(payload_size(DEFAULT_CELL_SIZE) == 1184);
+const _: () = assert!(payload_size(ClassOptions::MIN_CELL_SIZE as usize) == 256);
+const _: () = assert!(ClassOptions::MAX_CELL_SIZE as usize == MIN_CELL_SIZE);
 
 /// The bytes of a cell that the guest fills.
 pub const fn payload_size(cell_size: usize) -> usize {
@@ -49,7 +51,7 @@ impl Reader<'_> {
         self.bytes().map(u8::from_le_bytes)
     }
 
-    fn u16(&mut self) -> Option<u16> {
+    pub(crate) fn u16(&mut self) -> Option<u16> {
         self.bytes().map(u16::from_le_bytes)
     }
 
@@ -63,6 +65,14 @@ impl Reader<'_> {
 
     pub(crate) fn u64(&mut self) -> Option<u64> {
         self.bytes().map(u64::from_le_bytes)
+    }
+
+    pub(crate) fn words<const N: usize>(&mut self) -> Option<[u64; N]> {
+        let mut words = [0; N];
+        for word in &mut words {
+            *word = self.u64()?;
+        }
+        Some(words)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_vocabulary::{Exchange as ExchangeClass, MILLIS, Nanos, SECONDS, Steady};
+use pacer_vocabulary::{ClassOptions, Exchange as ExchangeClass, MILLIS, Nanos, Phases, SECONDS, Steady};
 
 use crate::number_set::NumberSet;
 use crate::{ClientId, Instant, Label, Source, TunnelId};
@@ -54,7 +54,7 @@ pub(crate) enum Phase {
     AwaitingIndicator,
     /// Slots are due at their spacing.
     Running,
-    /// A lease has run out. A server asks its guest for data again once every lease length.
+    /// A lease has run out. A server asks its guest for data again at each poll.
     Lapsed,
     /// Only replacement slots are left.
     Spent,
@@ -76,9 +76,14 @@ pub(crate) enum Queue {
 
 #[derive(Debug)]
 pub(crate) struct Lease {
-    pub(crate) length: Nanos,
+    /// The time between a resting server's questions to its guest.
+    pub(crate) poll: Nanos,
     pub(crate) linger: Nanos,
     slots: u64,
+    /// The running one's first slot.
+    first_slot: u64,
+    /// The spacing that the guest expects.
+    announced: Nanos,
     /// When the running one ends.
     until: Instant,
     /// Leases begun. Cells carry it, so that a lease that either end begins runs in both directions.
@@ -114,7 +119,9 @@ pub(crate) struct Exchange {
     last_sent: Option<Instant>,
     /// Set while the response may still get more slots.
     extension: Option<Extension>,
+    /// The spacing after the last phase.
     spacing: Nanos,
+    phases: Phases,
     slot: u64,
     /// The slot at which the schedule or the lease ends.
     end: u64,
@@ -135,8 +142,14 @@ pub(crate) struct Exchange {
 
 impl Exchange {
     /// A client's half of an exchange whose first slot is at `start`.
-    pub(crate) fn request(tunnel: TunnelId, id: u32, class: &ExchangeClass, start: Instant) -> Self {
-        let mut exchange = Self { tunnel, id, ..Self::default() };
+    pub(crate) fn request(
+        tunnel: TunnelId,
+        id: u32,
+        class: &ExchangeClass,
+        phases: Phases,
+        start: Instant,
+    ) -> Self {
+        let mut exchange = Self { tunnel, id, phases, ..Self::default() };
         exchange.run(start, class.request_spacing, class.request_cells);
         exchange
     }
@@ -147,26 +160,37 @@ impl Exchange {
     }
 
     /// Either half of the one exchange that a steady tunnel has.
-    pub(crate) fn steady(tunnel: TunnelId, class: &Steady, is_client: bool, now: Instant) -> Self {
-        let spacing = if is_client { class.up_spacing } else { class.spacing };
+    pub(crate) fn steady(
+        tunnel: TunnelId,
+        class: &Steady,
+        options: &ClassOptions,
+        is_client: bool,
+        now: Instant,
+    ) -> Self {
+        let (spacing, phases) =
+            if is_client { (class.up_spacing, options.up_phases) } else { (class.spacing, options.phases) };
         let lease = class.lease.map(|length| Lease {
-            length,
+            poll: options.poll.unwrap_or(length),
             linger: class.linger,
-            slots: length.div_ceil(spacing),
+            slots: phases.slots_within(0, length, spacing),
+            first_slot: 0,
+            announced: phases.spacing_after(0, spacing),
             until: now,
             term: 0,
             peer_end: 0,
         });
         let phase = if lease.is_some() { Phase::Lapsed } else { Phase::Running };
-        let next = match class.lease {
+        let next = match &lease {
             Some(_) if is_client => Instant::NEVER,
-            lease => now + lease.unwrap_or(0),
+            Some(lease) => now + lease.poll,
+            None => now,
         };
         Self {
             tunnel,
             phase,
             lease,
             spacing,
+            phases,
             next,
             end: u64::MAX,
             expected: Some(u64::MAX),
@@ -180,7 +204,8 @@ impl Exchange {
     }
 
     /// Starts a response, whose request was complete at `anchor`.
-    pub(crate) fn respond(&mut self, anchor: Instant, class: &ExchangeClass) {
+    pub(crate) fn respond(&mut self, anchor: Instant, class: &ExchangeClass, phases: Phases) {
+        self.phases = phases;
         self.extension = class.extend.map(|budget| Extension { budget, cells: class.cells, doublings: 0 });
         self.run(anchor + class.delay, class.spacing, class.cells + u32::from(self.extension.is_some()));
     }
@@ -239,12 +264,38 @@ impl Exchange {
 
     fn join_lease(&mut self, term: u8, now: Instant) {
         let Some(lease) = &mut self.lease else { return };
-        lease.term = term;
+        (lease.term, lease.first_slot) = (term, self.slot);
         self.end = self.slot + lease.slots;
         if self.phase == Phase::Lapsed {
             (self.phase, self.next) = (Phase::Running, now);
         }
-        lease.until = self.next + lease.slots * self.spacing;
+        lease.until = self.next + self.phases.time_of(lease.slots, self.spacing);
+    }
+
+    /// The time from a slot to the next.
+    #[inline]
+    fn spacing_after(&self, slot: u64) -> Nanos {
+        if self.phases.is_empty() {
+            return self.spacing;
+        }
+        let first_slot = self.lease.as_ref().map_or(0, |lease| lease.first_slot);
+        self.phases.spacing_after(slot.saturating_sub(first_slot), self.spacing)
+    }
+
+    /// The spacing of a lease's present phase. A lease that has lapsed gives the one that the next will begin with.
+    pub(crate) fn lease_spacing(&self) -> Option<Nanos> {
+        self.lease.as_ref().filter(|_| !self.phases.is_empty())?;
+        Some(match self.phase {
+            Phase::Lapsed => self.phases.spacing_after(0, self.spacing),
+            _ => self.spacing_after(self.last_slot()),
+        })
+    }
+
+    /// The [`lease_spacing`](Self::lease_spacing), if it has changed since the last call.
+    #[inline]
+    pub(crate) fn take_new_spacing(&mut self) -> Option<Nanos> {
+        let spacing = self.lease_spacing()?;
+        (core::mem::replace(&mut self.lease.as_mut()?.announced, spacing) != spacing).then_some(spacing)
     }
 
     /// Whether a slot is due.
@@ -277,7 +328,7 @@ impl Exchange {
                 (slot, Source::Repair(number))
             }
             None => {
-                self.next = self.next + self.spacing;
+                self.next = self.next + self.spacing_after(self.slot);
                 self.slot += 1;
                 self.skip_to(now.saturating_sub(MAX_CATCH_UP));
                 (self.slot - 1, Source::Fresh)
@@ -305,7 +356,8 @@ impl Exchange {
         if self.next < time {
             self.next = time;
             if let Some(lease) = &self.lease {
-                self.end = self.end.min(self.slot + lease.until.since(time).div_ceil(self.spacing));
+                let (sent, left) = (self.slot - lease.first_slot, lease.until.since(time));
+                self.end = self.end.min(self.slot + self.phases.slots_within(sent, left, self.spacing));
             }
         }
     }

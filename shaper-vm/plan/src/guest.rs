@@ -3,7 +3,9 @@
 use alloc::collections::BTreeMap;
 use core::mem::take;
 
-use pacer_vocabulary::{Class, Ending, Leak, LeakBudget, Ledger, Nanos, absence_bits, code_bits};
+use pacer_vocabulary::{
+    Class, ClassOptions, Ending, Leak, LeakBudget, Ledger, Nanos, absence_bits, code_bits,
+};
 
 use crate::{Health, Instant, KeyId, LaneId, Role, TunnelId};
 
@@ -33,8 +35,8 @@ pub enum PublicCommand {
 
 /// The public part of the configuration that a guest's commands have installed.
 pub trait PublicDirectory {
-    /// The class with this number.
-    fn class(&self, number: u32) -> Option<&Class>;
+    /// The class with this number, and its options.
+    fn class(&self, number: u32) -> Option<&(Class, ClassOptions)>;
 
     /// Whether this key is installed.
     fn has_key(&self, id: KeyId) -> bool;
@@ -162,4 +164,5 @@ pub enum Notice {
     Arrived { lane: LaneId },
     Ended { lane: LaneId },
     Lease { lane: LaneId, running: bool },
+    Spacing { lane: LaneId, spacing: Nanos },
 }

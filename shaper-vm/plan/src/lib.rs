@@ -30,6 +30,7 @@
 
 extern crate alloc;
 
+mod ack_frequency;
 mod clients;
 mod congestion;
 mod exchange;

@@ -13,7 +13,10 @@ use alloc::collections::VecDeque;
 
 use pacer_vocabulary::{Congestion, MICROS, Nanos, SECONDS};
 
-use crate::congestion::{Acknowledged, Controller, DeliveryState, Pacer, RateSampler, controller};
+use crate::ack_frequency::CELLS_PER_NOTE;
+use crate::congestion::{
+    Acknowledged, Controller, DeliveryState, MAXIMUM_WINDOW, Pacer, RateSampler, controller,
+};
 use crate::reordering::Reordering;
 use crate::rtt::RttEstimator;
 use crate::{Ack, Instant, LaneId};
@@ -76,7 +79,7 @@ pub(crate) struct Recovery {
     /// One more than the largest number acknowledged.
     acked_end: u64,
     in_flight: u32,
-    /// A copy of the controller's.
+    /// The controller's, and room for the cells whose acknowledgement the peer may be holding.
     window: u32,
     /// The number of the next cell, when the window last held one back.
     window_limited: Option<u64>,
@@ -208,7 +211,9 @@ impl Recovery {
     }
 
     fn read_controller(&mut self) {
-        (self.window, self.pacer.interval) = (self.controller.window(), self.controller.pacing_interval());
+        let held = if self.rtt.peer_holds_acks() { CELLS_PER_NOTE - 1 } else { 0 };
+        self.window = (self.controller.window() + u32::from(held)).min(MAXIMUM_WINDOW);
+        self.pacer.interval = self.controller.pacing_interval();
     }
 
     /// When [`on_timeout`](Self::on_timeout) has work: the loss time, or else the probe timeout.

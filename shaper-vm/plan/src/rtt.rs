@@ -15,13 +15,32 @@ pub(crate) struct RttEstimator {
     rttvar: Nanos,
     /// `None` until the first sample of a path.
     min: Option<Nanos>,
+    /// The peer's delay, unless it holds an acknowledgement for more cells.
+    peer_ack_delay: Nanos,
     max_ack_delay: Nanos,
 }
 
 impl RttEstimator {
     pub(crate) fn new(initial: Nanos, peer_ack_delay: Nanos) -> Self {
         let max_ack_delay = peer_ack_delay + ACK_SLACK;
-        Self { latest: initial, smoothed: initial, rttvar: initial / 2, min: None, max_ack_delay }
+        Self {
+            latest: initial,
+            smoothed: initial,
+            rttvar: initial / 2,
+            min: None,
+            peer_ack_delay,
+            max_ack_delay,
+        }
+    }
+
+    /// Allows for a peer that [holds](crate::ack_frequency) an acknowledgement for up to this long.
+    pub(crate) fn with_hold(self, hold: Nanos) -> Self {
+        Self { max_ack_delay: self.peer_ack_delay.max(hold) + ACK_SLACK, ..self }
+    }
+
+    /// Whether the peer waits for more cells before it acknowledges one.
+    pub(crate) fn peer_holds_acks(&self) -> bool {
+        self.max_ack_delay > self.peer_ack_delay + ACK_SLACK
     }
 
     pub(crate) fn smoothed(&self) -> Nanos {
@@ -32,9 +51,9 @@ impl RttEstimator {
         self.min.unwrap_or(self.smoothed)
     }
 
-    /// The longest that the peer says it holds an acknowledgement.
+    /// The longest that the peer says it delays the acknowledgement of a whole window.
     pub(crate) fn peer_ack_delay(&self) -> Nanos {
-        self.max_ack_delay - ACK_SLACK
+        self.peer_ack_delay
     }
 
     /// Takes a sample (section 5.3).

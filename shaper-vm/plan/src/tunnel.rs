@@ -4,8 +4,9 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
 use core::net::SocketAddr;
 
-use pacer_vocabulary::{Class, Congestion, Ending, MILLIS, Nanos};
+use pacer_vocabulary::{Class, ClassOptions, Congestion, Ending, MILLIS, Nanos};
 
+use crate::ack_frequency::{self, CELLS_PER_NOTE};
 use crate::exchange::Exchange;
 use crate::follow_up::FollowUpGrid;
 use crate::liveness::Liveness;
@@ -37,8 +38,12 @@ pub struct KeyId(pub u64);
 /// What a handshake negotiates, as one end sees it.
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
+    /// The newest version of the protocol that both ends speak.
+    pub version: u8,
     /// The class that the client named.
     pub class: Class,
+    /// Its options.
+    pub options: ClassOptions,
     /// A cell's UDP payload.
     pub cell_size: usize,
     /// The time between notes while the tunnel is idle.
@@ -128,6 +133,8 @@ pub struct Tunnel {
     last_note: Instant,
     /// When a note is due that acknowledges a cell or answers a challenge.
     reply_due: Option<Instant>,
+    /// The cells that have arrived since the last note.
+    unacknowledged: u8,
     trailing_notes: u32,
     candidate: Option<Candidate>,
     /// A challenge to answer.
@@ -138,7 +145,8 @@ impl Tunnel {
     pub(crate) fn new(established: Established, congestion: Congestion, epoch: Nanos, now: Instant) -> Self {
         let Established { role, peer, terms, rtt } = established;
         let rtt =
-            RttEstimator::new(if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT }, terms.peer_ack_delay);
+            RttEstimator::new(if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT }, terms.peer_ack_delay)
+                .with_hold(ack_frequency::hold(&terms, matches!(role, Role::Client { .. })));
         Self {
             role,
             peer,
@@ -165,6 +173,7 @@ impl Tunnel {
             last_note: now,
             // The first note leaves at once. A client's proves to the server that its hello was no replay.
             reply_due: Some(now),
+            unacknowledged: 0,
             trailing_notes: 0,
             candidate: None,
             response: None,
@@ -190,7 +199,10 @@ impl Tunnel {
     pub(crate) fn on_cell(&mut self, number: u64, label: &Label, stamp: Instant, settings: &Settings) {
         let may_wait = self.received.is_next(number) && !label.last;
         let longer = if may_wait { (self.recovery.rtt.min() / 16).min(MAX_ACK_DELAY) } else { 0 };
-        self.reply_by(stamp + settings.ack_delay.max(longer));
+        self.unacknowledged = self.unacknowledged.saturating_add(1);
+        let is_held = may_wait && self.unacknowledged < CELLS_PER_NOTE;
+        let hold = if is_held { ack_frequency::hold(&self.terms, !self.is_client()) } else { 0 };
+        self.reply_by(stamp + settings.ack_delay.max(longer).max(hold));
         self.received.insert(number, stamp);
     }
 
@@ -207,7 +219,7 @@ impl Tunnel {
         match frame {
             ControlFrame::Challenge(token) => {
                 self.response = Some(token);
-                self.reply_due.get_or_insert(stamp + settings.ack_delay);
+                self.reply_by(stamp + settings.ack_delay);
             }
             ControlFrame::Response(token) => {
                 if self.candidate.take_if(|c| c.address == from && c.token == token).is_some() {
@@ -295,7 +307,7 @@ impl Tunnel {
                 (candidate.address, ControlFrame::Challenge(candidate.token))
             }
             None => {
-                (self.last_note, self.reply_due) = (now, None);
+                (self.last_note, self.reply_due, self.unacknowledged) = (now, None, 0);
                 self.trailing_notes = self.trailing_notes.saturating_sub(1);
                 let frame = match self.response.take() {
                     Some(token) => ControlFrame::Response(token),

@@ -27,7 +27,7 @@ fn the_planner_depends_on_no_crate_that_can_name_a_region() {
 #[test]
 fn the_vocabulary_exports_only_types_that_hold_public_values() {
     const ALLOWED: &str = "Calls Class Exchange Name Release Schedule Steady Ending Leak Ledger Traffic absence_bits \
-                           code_bits Congestion LeakBudget Limit Policy share_left MICROS MILLIS Nanos SECONDS";
+                           code_bits ClassOptions Phases Congestion LeakBudget Limit Policy share_left MICROS MILLIS Nanos SECONDS";
     let lines = include_str!("../vocabulary/src/lib.rs").lines();
     for line in lines.filter(|line| !line.is_empty() && !line.starts_with("//") && *line != "#![no_std]") {
         let names = line.strip_prefix("pub use pacer_abi::{").and_then(|rest| rest.strip_suffix("};"));

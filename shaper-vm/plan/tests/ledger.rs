@@ -6,7 +6,9 @@ use pacer_plan::{
     Declassified, Established, Instant, KeyId, Label, LaneId, Limits, MoreQuery, Planner, PublicDirectory,
     Role, Settings, Subject, Terms, TunnelId,
 };
-use pacer_vocabulary::{Class, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady};
+use pacer_vocabulary::{
+    Class, ClassOptions, Exchange, Leak, Ledger, MICROS, MILLIS, Name, SECONDS, Schedule, Steady,
+};
 
 /// A guest for which data waits in every eighth lane.
 struct Sparse;
@@ -22,7 +24,7 @@ impl Declassified for Sparse {
 }
 
 impl PublicDirectory for Sparse {
-    fn class(&self, _: u32) -> Option<&Class> {
+    fn class(&self, _: u32) -> Option<&(Class, ClassOptions)> {
         None
     }
 
@@ -45,7 +47,15 @@ fn ledger(schedule: Schedule) -> Ledger {
     (sharing.policy.per_response, sharing.policy.per_cell) = (0, 0);
     planner.configure(sharing, Instant(0));
     let (class, peer) = (Class { name: Name::DEFAULT, schedule }, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
-    let terms = Terms { class, cell_size: 1232, heartbeat: SECONDS, exchanges: 1, peer_ack_delay: 0 };
+    let terms = Terms {
+        version: 2,
+        class,
+        options: ClassOptions::NONE,
+        cell_size: 1232,
+        heartbeat: SECONDS,
+        exchanges: 1,
+        peer_ack_delay: 0,
+    };
     for id in (0..64).map(TunnelId) {
         let role = Role::Server { key: KeyId(7) };
         planner.open_tunnel(id, Established { role, peer, terms, rtt: MILLIS }, &Sparse, Instant(0));

@@ -2,7 +2,7 @@
 //!
 //! An argument has the words that the same value has in a region, so one decoder checks both.
 
-use super::{Class, Dial, Name, Plain, Policy, Refusals, Tunnel};
+use super::{Class, ClassOptions, Dial, Name, Plain, Policy, Refusals, Tunnel};
 use crate::ioctl;
 
 macro_rules! conversions {
@@ -25,6 +25,7 @@ macro_rules! conversions {
 conversions! {
     Name: crate::Name,
     Class: crate::Class,
+    ClassOptions: crate::ClassOptions,
     Policy: crate::Policy,
     Dial: ioctl::Dial,
     Tunnel: ioctl::TunnelInfo,

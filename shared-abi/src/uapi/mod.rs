@@ -132,4 +132,8 @@ ioctls! {
     IOC_POLICY: Ioctl<In, Policy> = iow(18);
     /// Gets how often each limit was met. Needs `CAP_NET_ADMIN`.
     IOC_REFUSALS: Ioctl<Out, Refusals> = ior(19);
+    /// Like [`IOC_CONFIGURE`], for classes that have options. Needs `CAP_NET_ADMIN`.
+    IOC_CONFIGURE_FULL: Ioctl<In, FullConfiguration> = iow(20);
+    /// Gets the options of an outward tunnel's class.
+    IOC_CLASS_OPTIONS: Ioctl<Out, ClassOptions> = ior(21);
 }

@@ -60,6 +60,28 @@ plain_structs! {
         pub reserved: u64,
     }
 
+    /// A run of slots with a spacing of their own.
+    #[derive(Debug)]
+    pub struct Phase {
+        /// How many slots it has. 0 in a phase that is not used.
+        pub cells: u64,
+        /// From each of them to the slot that follows.
+        pub spacing: u64,
+    }
+
+    /// The further settings of a class. 0 leaves one unset.
+    #[derive(Debug)]
+    pub struct ClassOptions {
+        /// The UDP payload of its cells.
+        pub cell_size: u64,
+        /// How often a server whose lease has lapsed looks for data.
+        pub poll: u64,
+        /// Those with which the server's slots begin.
+        pub phases: [Phase; 4],
+        /// Those with which the client's slots begin.
+        pub up_phases: [Phase; 4],
+    }
+
     /// The state of a device.
     #[derive(Debug)]
     pub struct Info {
@@ -84,6 +106,15 @@ plain_structs! {
         pub keys: u64,
         /// Its length.
         pub key_count: u64,
+    }
+
+    /// The classes with their options, and the keys.
+    #[derive(Debug)]
+    pub struct FullConfiguration {
+        /// The classes and the keys.
+        pub base: Configuration,
+        /// The address of an array of [`ClassOptions`], one for each class.
+        pub options: u64,
     }
 
     /// The pace of the queue, and the shares of clients. A share of 0 is dynamic.

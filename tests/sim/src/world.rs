@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 
-use pacer_abi::{Class, Geometry, Key, Name, Nanos, Policy};
+use pacer_abi::{Class, ClassOptions, Geometry, Key, Name, Nanos, Policy};
 use pacer_core::{DialId, Limits};
 use pacer_engine::{Config, TenantConfig, payload_size};
 
@@ -20,6 +20,8 @@ pub const KEY: Key = Key([7; 32]);
 pub struct Setup {
     /// The server's classes.
     pub classes: Vec<Class>,
+    /// Those of each class, or of none.
+    pub options: Vec<ClassOptions>,
     /// The class that each client names. Every second client uses IPv6.
     pub clients: Vec<Name>,
     /// How many keys a server has. The clients take them in turn.
@@ -45,6 +47,7 @@ impl Setup {
         let payload = payload_size(config.cell_size).try_into().expect("a payload is small");
         Self {
             classes: vec![class],
+            options: Vec::new(),
             clients: vec![class.name],
             keys: 1,
             policy: Policy::DEFAULT,
@@ -124,7 +127,7 @@ impl World {
     fn configure(&mut self, node: usize, classes: &[Class]) {
         let keys: Vec<_> = (0..self.setup.keys.into()).map(|place| self.key(place)).collect();
         self.nodes[node].guest.set_policy(self.setup.policy).expect("a valid policy");
-        self.nodes[node].guest.configure(classes, &keys).expect("valid classes");
+        self.nodes[node].guest.configure_with(classes, &self.setup.options, &keys).expect("valid classes");
     }
 
     /// The key of the client at this place.

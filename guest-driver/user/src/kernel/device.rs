@@ -8,8 +8,9 @@ use std::path::Path;
 use std::ptr;
 use std::task::{Context, Poll, ready};
 
+use pacer_abi::Key;
 use pacer_abi::uapi::{self, ByValue, In, Ioctl, Out, Plain};
-use pacer_abi::{Class, Key};
+use pacer_config::ClassSet;
 use pacer_core::Record;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{Mode, OFlags};
@@ -130,16 +131,23 @@ impl Device {
         unsafe { self.numbers.call(self.fd.as_fd(), ioctl, ptr::without_provenance_mut(value)) }
     }
 
-    pub(super) fn configure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
-        let classes: Vec<uapi::Class> = classes.iter().map(|&class| class.into()).collect();
+    pub(super) fn configure(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+        let (classes, options): (Vec<uapi::Class>, Vec<uapi::ClassOptions>) = set
+            .iter()
+            .map(|(class, options)| (uapi::Class::from(class), uapi::ClassOptions::from(options)))
+            .unzip();
         let keys = Zeroizing::new(keys.iter().map(|key| key.0).collect::<Box<[_]>>());
-        let configuration = uapi::Configuration {
+        let base = uapi::Configuration {
             classes: classes.as_ptr().expose_provenance() as u64,
             class_count: classes.len() as u64,
             keys: keys.as_ptr().expose_provenance() as u64,
             key_count: keys.len() as u64,
         };
-        self.set(uapi::IOC_CONFIGURE, configuration)
+        if set.options.is_empty() {
+            return self.set(uapi::IOC_CONFIGURE, base);
+        }
+        let options = options.as_ptr().expose_provenance() as u64;
+        self.set(uapi::IOC_CONFIGURE_FULL, uapi::FullConfiguration { base, options })
     }
 
     pub(super) fn read_trace(&self) -> io::Result<Vec<Record>> {

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 use pacer_abi::ioctl::Dial;
 use pacer_abi::uapi::Plain;
-use pacer_abi::{Class, Key, Name, Nanos, Policy, Refusals, uapi};
+use pacer_abi::{ClassOptions, Key, Name, Nanos, Policy, Refusals, uapi};
+use pacer_config::ClassSet;
 use pacer_core::{Error, Record, TunnelInfo, report};
 use rustix::event::epoll::EventFlags;
 use tokio::task::JoinHandle;
@@ -106,6 +107,21 @@ fn refusals(device: &Device) -> Refusals {
     device.get(uapi::IOC_REFUSALS).map(|refusals| Refusals::from(&refusals)).unwrap_or_default()
 }
 
+/// Completes a warning about a shaper or a driver of version 0.1.0.
+pub(crate) const LACKS_OPTIONS: &str = "is too old for `phases`, `cell_size` and `poll`; until it is upgraded, those classes run at one rate and cost more";
+
+fn configure(device: &Device, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+    set_policy(device, set.policy)?;
+    let result = match device.configure(set, keys) {
+        Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+            tracing::warn!("this pacer.ko {LACKS_OPTIONS}");
+            device.configure(&ClassSet::new(&set.flatten()), keys)
+        }
+        result => result,
+    };
+    result.map_err(explain_refusal)
+}
+
 fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
     match device.set(uapi::IOC_POLICY, policy.into()) {
         Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
@@ -135,18 +151,12 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Returns once the shaper has the classes and the keys.
-    pub(crate) async fn open(
-        path: &Path,
-        classes: &[Class],
-        keys: &[Key],
-        policy: Policy,
-    ) -> io::Result<Self> {
+    pub(crate) async fn open(path: &Path, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
         let (device, control, mut notices) = (Device::open(path)?, Device::open(path)?, NoticeLog::default());
         device.act(uapi::IOC_LISTEN).map_err(explain_refusal)?;
         // Discard the notices from before this program started.
         while control.get(uapi::IOC_NOTICE).is_ok() {}
-        set_policy(&control, policy)?;
-        control.configure(classes, keys).map_err(explain_refusal)?;
+        configure(&control, set, keys)?;
         if !status(&control)?.attached {
             tracing::info!("waiting for a shaper on {}", path.display());
         }
@@ -179,9 +189,8 @@ impl Listener {
         Ok(Self { device, notices, logger })
     }
 
-    pub(crate) fn configure(&self, classes: &[Class], keys: &[Key], policy: Policy) -> io::Result<()> {
-        set_policy(&self.device, policy)?;
-        self.device.configure(classes, keys).map_err(explain_refusal)
+    pub(crate) fn configure(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+        configure(&self.device, set, keys)
     }
 
     pub(crate) fn name_keys(&self, names: Vec<String>) {
@@ -254,6 +263,10 @@ impl Tunnel {
             }
             _ => error,
         })
+    }
+
+    pub(crate) fn class_options(&self) -> Option<ClassOptions> {
+        self.0.get(uapi::IOC_CLASS_OPTIONS).ok()?.check()
     }
 
     pub(crate) fn connect(&self) -> io::Result<Flow> {

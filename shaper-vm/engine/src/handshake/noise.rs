@@ -3,7 +3,7 @@
 use alloc::boxed::Box;
 use alloc::sync::Arc;
 
-use pacer_abi::{Class, DialError, Name, Nanos, SECONDS, Schedule};
+use pacer_abi::{Class, ClassOptions, DialError, Name, Nanos, SECONDS, Schedule};
 use pacer_plan::{KeyId, Room, Terms};
 use snow::HandshakeState;
 use snow::params::{CipherChoice, DHChoice, HashChoice};
@@ -15,10 +15,12 @@ use crate::TenantId;
 use crate::config::HEARTBEATS;
 use crate::directory::{Directory, key_id};
 use crate::keys::{Keys, Secret};
-use crate::wire::{HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, Reader, Writer, kind};
+use crate::wire::{HANDSHAKE_SIZE, MAX_CELL_SIZE, Reader, Writer, kind};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
-const PROTOCOL_VERSION: u8 = 1;
+/// A hello's header always has this version, since a server drops any other. Its body says which the client prefers.
+const FIRST_VERSION: u8 = 1;
+const NEWEST_VERSION: u8 = 2;
 /// An ephemeral key and a tag.
 const NOISE_OVERHEAD: usize = 32 + 16;
 
@@ -28,30 +30,35 @@ const JOB_STACK: usize = 32 << 10;
 const HELLO_HEADER: usize = 16;
 const HELLO_BODY: usize = 32 + 4 + 8;
 const WELCOME_HEADER: usize = 8;
-const WELCOME_BODY: usize = 16 + 16 + 8 * Class::WORDS;
+/// The bytes of a welcome's body before its class.
+const WELCOME_TERMS: usize = 16 + 16;
+const WELCOME_BODY: usize = welcome_body(NEWEST_VERSION);
+
+const fn welcome_body(version: u8) -> usize {
+    WELCOME_TERMS + 8 * Class::WORDS + if version > FIRST_VERSION { 8 * ClassOptions::WORDS } else { 0 }
+}
 
 /// A client's first message, without the zeros that pad it on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Hello(pub(crate) [u8; HELLO_HEADER + NOISE_OVERHEAD + HELLO_BODY]);
 
-/// The server's reply, without its padding.
+/// The server's reply, with no more padding than makes it as long as one of the newest version.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Welcome(pub(crate) [u8; WELCOME_HEADER + NOISE_OVERHEAD + WELCOME_BODY]);
 
-/// The message at the front of a handshake packet, and the wire ID in its header.
-fn unpad<const N: usize>(packet: &[u8], kind: u8) -> Option<([u8; N], u32)> {
+/// The first `N` bytes of a handshake packet whose message has `len`, and the wire ID in its header.
+fn unpad<const N: usize>(packet: &[u8], kind: u8, version: u8, len: usize) -> Option<([u8; N], u32)> {
     let mut r = Reader(packet);
-    let (message, padding) = packet.split_first_chunk()?;
     // Noise does not cover the padding, so only one value of it is valid.
     let valid = packet.len() == HANDSHAKE_SIZE
-        && r.bytes()? == [kind, PROTOCOL_VERSION, 0, 0]
-        && padding.iter().all(|&byte| byte == 0);
-    valid.then_some((*message, r.u32()?))
+        && r.bytes()? == [kind, version, 0, 0]
+        && packet[len..].iter().all(|&byte| byte == 0);
+    valid.then_some((*packet.first_chunk()?, r.u32()?))
 }
 
 impl Hello {
     pub(crate) fn parse(packet: &[u8]) -> Option<(Self, KeyId)> {
-        let (hello, _) = unpad(packet, kind::HELLO)?;
+        let (hello, _) = unpad(packet, kind::HELLO, FIRST_VERSION, size_of::<Self>())?;
         Some((Self(hello), KeyId(Reader(&packet[8..]).u64()?)))
     }
 }
@@ -59,7 +66,13 @@ impl Hello {
 impl Welcome {
     /// The message, and the client's wire ID for the tunnel.
     pub(crate) fn parse(packet: &[u8]) -> Option<(Self, u32)> {
-        unpad(packet, kind::WELCOME).map(|(welcome, tunnel)| (Self(welcome), tunnel))
+        let version = *packet.get(1).filter(|version| (FIRST_VERSION..=NEWEST_VERSION).contains(version))?;
+        let (welcome, tunnel) = unpad(packet, kind::WELCOME, version, Self::len(version))?;
+        Some((Self(welcome), tunnel))
+    }
+
+    fn len(version: u8) -> usize {
+        WELCOME_HEADER + NOISE_OVERHEAD + welcome_body(version)
     }
 }
 
@@ -96,6 +109,10 @@ impl Session {
 }
 
 /// The work of a [`Job`].
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would be one more allocation for each packet of a flood"
+)]
 pub(crate) enum Task {
     /// Write a hello.
     WriteHello { to: Arc<Destination>, parameters: Parameters },
@@ -105,6 +122,7 @@ pub(crate) enum Task {
     ReadWelcome { state: Box<HandshakeState>, welcome: Welcome, parameters: Parameters },
 }
 
+#[expect(clippy::large_enum_variant, reason = "as for `Task`")]
 pub(crate) enum TaskResult {
     HelloWritten(Hello, Box<HandshakeState>),
     /// With an error, the welcome is a refusal.
@@ -157,13 +175,16 @@ fn write_hello(key: &Secret, class: Name, parameters: &Parameters, entropy: &Sec
     let mut hello = Hello([0; _]);
     let (header, message) = hello.0.split_at_mut(HELLO_HEADER);
     Writer(header)
-        .put(&[kind::HELLO, PROTOCOL_VERSION, 0, 0])
+        .put(&[kind::HELLO, FIRST_VERSION, 0, 0])
         .put(&parameters.wire_id.to_le_bytes())
         .put(&key_id(key).0.to_le_bytes());
+    // A server of version 1 reads the version as part of the cell size, and it must refuse a probe.
+    let version = if parameters.cell_size == 0 { 0 } else { NEWEST_VERSION };
     let mut body = [0; HELLO_BODY];
     Writer(&mut body)
         .put(&class.to_bytes())
-        .put(&u32::try_from(parameters.cell_size).ok()?.to_le_bytes())
+        .put(&u16::try_from(parameters.cell_size).ok()?.to_le_bytes())
+        .put(&[version, 0])
         .put(&parameters.ack_delay.to_le_bytes());
     let mut state = builder(key, header, entropy)?.build_initiator().ok()?;
     state.write_message(&body, message).ok()?;
@@ -184,36 +205,48 @@ fn answer_hello(
     state.read_message(message, &mut body).ok()?;
     let peer_wire_id = Reader(&header[4..]).u32()?;
     let mut r = Reader(&body);
-    let (name, largest_cell, peer_ack_delay) = (Name::from_bytes(r.bytes()?)?, r.u32()?, r.u64()?);
+    let (name, largest_cell) = (Name::from_bytes(r.bytes()?)?, usize::from(r.u16()?));
+    let ([version, _], peer_ack_delay) = (r.bytes()?, r.u64()?);
+    let version = version.clamp(FIRST_VERSION, NEWEST_VERSION);
+
+    let offer = directory.class_named(&name);
+    let own_size = offer.and_then(|(_, options)| options.cell_size).filter(|_| version > FIRST_VERSION);
+    let cell_size = own_size.map_or(parameters.cell_size, usize::from);
     let needs_lane = |class: &Class| matches!(class.schedule, Schedule::Steady(steady) if steady.lease.is_none() || room.leases_need_lane);
-    let class = match directory.class_named(&name) {
+    let terms = match offer {
         None => Err(DialError::UnknownClass),
-        Some(_) if (largest_cell as usize) < parameters.cell_size => Err(DialError::CellSize),
-        Some(class) if room.tunnel.is_err() || needs_lane(class) && room.lane.is_err() => {
+        Some(_) if largest_cell < cell_size => Err(DialError::CellSize),
+        Some((class, _)) if room.tunnel.is_err() || needs_lane(class) && room.lane.is_err() => {
             Err(DialError::Full)
         }
-        Some(class) => Ok(*class),
+        Some(&(class, options)) => {
+            let (heartbeat, exchanges) = (parameters.heartbeat, room.exchanges);
+            Ok(Terms { version, class, options, cell_size, heartbeat, exchanges, peer_ack_delay })
+        }
     };
 
     // A refusal has the uptime in place of the class.
     let mut refusal = [0; Class::WORDS];
     refusal[0] = parameters.uptime;
+    let (class, options) = match terms {
+        Err(_) => (refusal, ClassOptions::NONE),
+        Ok(Terms { class, options, .. }) if version > FIRST_VERSION => (class.encode(), options),
+        Ok(Terms { class, options, .. }) => (options.flatten(class).encode(), ClassOptions::NONE),
+    };
     let mut body = [0; WELCOME_BODY];
     Writer(&mut body)
-        .put(&class.err().map_or(0, |error| error as u32).to_le_bytes())
+        .put(&terms.err().map_or(0, |error| error as u32).to_le_bytes())
         .put(&parameters.wire_id.to_le_bytes())
-        .put(&u32::try_from(parameters.cell_size).ok()?.to_le_bytes())
+        .put(&u32::try_from(cell_size).ok()?.to_le_bytes())
         .put(&room.exchanges.to_le_bytes())
         .put(&parameters.heartbeat.to_le_bytes())
         .put(&parameters.ack_delay.to_le_bytes())
-        .put(class.map_or(refusal, |class| class.encode()).map(u64::to_le_bytes).as_flattened());
+        .put(class.map(u64::to_le_bytes).as_flattened())
+        .put(options.encode().map(u64::to_le_bytes).as_flattened());
     let mut welcome = Welcome([0; _]);
     let (header, message) = welcome.0.split_at_mut(WELCOME_HEADER);
-    Writer(header).put(&[kind::WELCOME, PROTOCOL_VERSION, 0, 0]).put(&peer_wire_id.to_le_bytes());
-    state.write_message(&body, message).ok()?;
-
-    let (Parameters { cell_size, heartbeat, .. }, exchanges) = (*parameters, room.exchanges);
-    let terms = class.map(|class| Terms { class, cell_size, heartbeat, exchanges, peer_ack_delay });
+    Writer(header).put(&[kind::WELCOME, version, 0, 0]).put(&peer_wire_id.to_le_bytes());
+    state.write_message(&body[..welcome_body(version)], message).ok()?;
     Some(TaskResult::HelloAnswered(
         welcome,
         terms.map(|terms| derive_session(&mut state, terms, peer_wire_id, entropy)),
@@ -226,23 +259,24 @@ fn read_welcome(
     parameters: &Parameters,
     entropy: &Secret,
 ) -> TaskResult {
-    let mut body = [0; WELCOME_BODY];
-    if state.read_message(&welcome.0[WELCOME_HEADER..], &mut body).is_err() {
+    // The version sets the length, so Noise vouches for it too. A shorter body leaves the options 0.
+    let (version, mut body) = (welcome.0[1], [0; WELCOME_BODY]);
+    if state.read_message(&welcome.0[WELCOME_HEADER..Welcome::len(version)], &mut body).is_err() {
         return TaskResult::Failed(Some(state));
     }
     // An authentic reply with invalid terms is treated as no reply.
-    match read_terms(&body, parameters).unwrap_or(Err(DialError::Silence)) {
+    match read_terms(version, &body, parameters).unwrap_or(Err(DialError::Silence)) {
         Ok((terms, peer_wire_id)) => {
             TaskResult::WelcomeRead(derive_session(&mut state, terms, peer_wire_id, entropy))
         }
         Err(error) => {
-            let uptime = Reader(&body[WELCOME_BODY - 8 * Class::WORDS..]).u64();
+            let uptime = Reader(&body[WELCOME_TERMS..]).u64();
             TaskResult::RefusalRead(error, uptime.filter(|&uptime| uptime > 0 && error != DialError::Silence))
         }
     }
 }
 
-fn read_terms(body: &[u8], parameters: &Parameters) -> Option<Result<(Terms, u32), DialError>> {
+fn read_terms(version: u8, body: &[u8], parameters: &Parameters) -> Option<Result<(Terms, u32), DialError>> {
     let mut r = Reader(body);
     let status = r.u32()?;
     if status != 0 {
@@ -250,15 +284,18 @@ fn read_terms(body: &[u8], parameters: &Parameters) -> Option<Result<(Terms, u32
     }
     let (peer_wire_id, cell_size, exchanges) = (r.u32()?, r.u32()? as usize, r.u32()?);
     let (heartbeat, peer_ack_delay) = (r.u64()?, r.u64()?);
-    let mut words = [0; Class::WORDS];
-    for word in &mut words {
-        *word = r.u64()?;
-    }
-    let terms = Terms { class: Class::decode(words)?, cell_size, heartbeat, exchanges, peer_ack_delay };
-    let valid = (MIN_CELL_SIZE..=parameters.cell_size.min(MAX_CELL_SIZE)).contains(&cell_size)
+    let (class, options) = (Class::decode(r.words()?)?, ClassOptions::decode(r.words()?)?);
+    let valid = (ClassOptions::MIN_CELL_SIZE.into()..=MAX_CELL_SIZE).contains(&cell_size)
+        && options.validate(&class).is_ok()
         && HEARTBEATS.contains(&heartbeat)
         && exchanges > 0;
-    valid.then_some(Ok((terms, peer_wire_id)))
+    let terms = Terms { version, class, options, cell_size, heartbeat, exchanges, peer_ack_delay };
+    // A server of version 1 cannot read this client's largest cell, and so does not refuse it.
+    valid.then_some(if cell_size > parameters.cell_size {
+        Err(DialError::CellSize)
+    } else {
+        Ok((terms, peer_wire_id))
+    })
 }
 
 fn derive_session(

@@ -148,7 +148,15 @@ impl Run {
 
         let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
         let exchanges = scenario.requests;
-        let terms = Terms { class, cell_size: config.cell_size, heartbeat, exchanges, peer_ack_delay: EPOCH };
+        let terms = Terms {
+            version: 2,
+            class,
+            options: pacer_abi::ClassOptions::NONE,
+            cell_size: config.cell_size,
+            heartbeat,
+            exchanges,
+            peer_ack_delay: EPOCH,
+        };
         let role = Role::Server { key: key_id(&Secret(KEY.0)) };
         let tunnel = Established { role, peer: CLIENT, terms, rtt: EPOCH };
         tenant.planner.open_tunnel(TUNNEL, tunnel, &*tenant.directory, Instant(0));

@@ -3,7 +3,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
+use pacer_abi::{ClassOptions, Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
 use pacer_plan::{Health, LaneId, Notice, Planner, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
@@ -88,7 +88,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             Notice::Opened { lane, tunnel, token } => {
                 // Announcing a steady tunnel binds its lane.
                 if self.announce(tunnel, public) && self.lane(lane).is_none() {
-                    self.bind(lane, tunnel, token);
+                    self.bind(lane, tunnel, token, public.planner);
                 }
             }
             Notice::Waiting { lane } => self.report(lane, Report::Waiting { lane: lane.0 }),
@@ -118,6 +118,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                 self.lanes[lane.index()].binding.told = 0;
             }
             Notice::Lease { lane, running } => self.tell(lane, Event::Lease { lane: lane.0, running }),
+            Notice::Spacing { lane, spacing } => self.report(lane, Report::Spacing { lane: lane.0, spacing }),
         }
     }
 
@@ -162,8 +163,11 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             heartbeat: tunnel.terms.heartbeat,
             class: tunnel.terms.class,
         }));
+        if tunnel.is_client() && tunnel.terms.options != ClassOptions::NONE {
+            self.end.report(&Report::Options { tunnel: id.0, options: tunnel.terms.options });
+        }
         if let Some((lane, running)) = planner.steady_lane(id) {
-            self.bind(lane, id, 0);
+            self.bind(lane, id, 0, planner);
             if running {
                 self.tell(lane, Event::Lease { lane: lane.0, running });
             }
@@ -172,7 +176,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     }
 
     /// Tells the guest of an exchange, under a new serial of its lane.
-    fn bind(&mut self, id: LaneId, tunnel: TunnelId, token: u64) {
+    fn bind(&mut self, id: LaneId, tunnel: TunnelId, token: u64, planner: &Planner) {
         let Some(incarnation) = self.end.incarnation() else { return };
         let state = &mut self.lanes[id.index()];
         *state = Lane { binding: state.binding.next(incarnation), ..Lane::default() };
@@ -180,5 +184,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         self.interval.iter_mut().for_each(|interval| interval.offers[id.index()] = Offer::default());
         self.end.reset(lane);
         self.end.send(&Event::Opened { lane, tunnel: tunnel.0, token });
+        if let Some(spacing) = planner.lease_spacing(id) {
+            self.end.report(&Report::Spacing { lane: id.0, spacing });
+        }
     }
 }

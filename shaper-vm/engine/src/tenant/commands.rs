@@ -46,7 +46,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     fn handle_command(&mut self, command: Command, now: Instant) -> Result<(), Fault> {
         let (mut installed, mut public) = (Ok(()), None);
         match command {
-            Command::Class(class) => installed = self.draft.add_class(class, &self.limits),
+            Command::Class(class) => {
+                installed = self.draft.add_class(class, self.port.end.class_options(), &self.limits)
+            }
             Command::Key(key) => installed = self.draft.add_key(Box::new(Secret(key.0))),
             Command::Commit => {
                 self.draft.policy = self.port.end.take_policy().unwrap_or_default();

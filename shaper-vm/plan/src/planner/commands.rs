@@ -109,7 +109,8 @@ impl Planner {
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return None };
         let busy = if class.anchored.is_some() { 0 } else { TIME_PER_EXCHANGE * tunnel.lanes.len() as Nanos };
         let start = tunnel.follow_up.start(now) + class.request_delay.max(busy);
-        let exchange = Exchange::request(id, tunnel.opened.floor().try_into().ok()?, &class, start);
+        let number = tunnel.opened.floor().try_into().ok()?;
+        let exchange = Exchange::request(id, number, &class, tunnel.terms.options.up_phases, start);
         let lane = self.open_exchange(exchange)?;
         self.notices.push_back(Notice::Opened { lane, tunnel: id, token });
         Some(lane)

@@ -1,6 +1,6 @@
 //! Renewing a steady tunnel's lease, and letting it lapse.
 //!
-//! At a server, a tunnel whose lease has lapsed for a whole lease length becomes *dormant*: its exchange gives up its
+//! At a server, a tunnel whose lease has lapsed and whose next poll finds no data becomes *dormant*: its exchange gives up its
 //! lane, and takes one again when either end begins a lease.
 
 use alloc::boxed::Box;
@@ -20,7 +20,7 @@ impl Planner {
         if running {
             exchange.begin_lease(now);
         } else {
-            exchange.next = if is_client { Instant::NEVER } else { now + lease.length };
+            exchange.next = if is_client { Instant::NEVER } else { now + lease.poll };
             exchange.phase = Phase::Lapsed;
         }
         if running != was_running {
@@ -39,11 +39,11 @@ impl Planner {
         false
     }
 
-    /// Asks a dormant tunnel's guest for data once in each lease length, if the tunnel could have a lane.
+    /// Asks a dormant tunnel's guest for data at each poll, if the tunnel could have a lane.
     pub(super) fn poll_dormant(&mut self, id: TunnelId, now: Instant, guest: &impl Declassified) {
         let dormant = active(&mut self.tunnels, id).and_then(|tunnel| tunnel.dormant.as_deref_mut());
         let Some(exchange) = dormant.filter(|exchange| exchange.next <= now) else { return };
-        exchange.next = now + exchange.lease.as_ref().map_or(0, |lease| lease.length);
+        exchange.next = now + exchange.lease.as_ref().map_or(0, |lease| lease.poll);
         if self.tunnel(id).is_some_and(|tunnel| self.lanes_left(self.lanes_held(tunnel)).is_ok())
             && self.meter.ask_renewal(guest, Subject::Tunnel(id), 0)
             && let Some(lane) = self.wake(id)

@@ -14,7 +14,7 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
-use pacer_vocabulary::{Ending, Ledger, Limit, Schedule, Traffic};
+use pacer_vocabulary::{Ending, Ledger, Limit, Nanos, Schedule, Traffic};
 use slab::Slab;
 
 use self::anchored::Anchored;
@@ -137,6 +137,11 @@ impl Planner {
         Some((lane, self.exchanges[lane.index()].phase == Phase::Running))
     }
 
+    /// The spacing at which a steady lane runs or will start, if its class has phases.
+    pub fn lease_spacing(&self, lane: LaneId) -> Option<Nanos> {
+        self.exchanges.get(lane.index())?.lease_spacing()
+    }
+
     /// What leases and extensions have been charged.
     pub fn ledger(&self) -> Ledger {
         self.meter.ledger()
@@ -182,7 +187,9 @@ impl Planner {
     ) {
         let mut tunnel = Tunnel::new(established, self.sharing.policy.congestion, self.settings.epoch, now);
         let steady = match tunnel.terms.class.schedule {
-            Schedule::Steady(class) => Some(Exchange::steady(id, &class, tunnel.is_client(), now)),
+            Schedule::Steady(class) => {
+                Some(Exchange::steady(id, &class, &tunnel.terms.options, tunnel.is_client(), now))
+            }
             Schedule::Exchange(_) => None,
         };
         self.traffic.exchanges += u64::from(steady.is_some());

@@ -7,11 +7,11 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_vocabulary::{Exchange as Class, Limit, Nanos, Schedule, share_left};
+use pacer_vocabulary::{Exchange as Class, Limit, Nanos, Phases, Schedule, share_left};
 
 use super::active;
 use crate::exchange::{Exchange, Phase, Turn, length, patience};
-use crate::{ClientId, Instant, LaneId, Notice, Planner, TunnelId};
+use crate::{ClientId, Instant, LaneId, Notice, Planner, Terms, TunnelId};
 
 #[derive(Debug, Default)]
 pub(super) struct ResponseQueue {
@@ -117,6 +117,7 @@ impl Planner {
     /// Fixes a response's slots, if its request is complete and has had its turn or has lost it.
     pub(super) fn anchor(&mut self, lane: LaneId, now: Instant) {
         let class = self.class_of(lane);
+        let phases = self.terms_of(lane).options.phases;
         let exchange = &mut self.exchanges[lane.index()];
         if exchange.phase != Phase::AwaitingRequest || !exchange.is_received() {
             return;
@@ -132,7 +133,7 @@ impl Planner {
                         (exchange.phase, exchange.next) =
                             (Phase::AwaitingIndicator, now + offset + postponed / 4);
                     }
-                    None => exchange.respond(now + postponed, &class),
+                    None => exchange.respond(now + postponed, &class, phases),
                 }
                 self.anchors.push(now);
                 self.notices.push_back(Notice::Anchored { lane, postponed });
@@ -142,7 +143,7 @@ impl Planner {
     }
 
     /// Starts the slots of a response in the class that its indicator chose, and charges the model for that class.
-    pub(super) fn respond_as(&mut self, lane: LaneId, own: &Class, named: &Class) {
+    pub(super) fn respond_as(&mut self, lane: LaneId, own: &Class, named: &Class, phases: Phases) {
         let (new_work, new_cells) = (self.work_for(named.cells), self.buffers_for(named.cells));
         let (exchange, queue) = (&mut self.exchanges[lane.index()], &mut self.queue);
         let Turn::Taken { work: old_work, postponed, .. } = exchange.turn else { return };
@@ -150,7 +151,7 @@ impl Planner {
         let cells = named.cells.min(self.limits.depth);
         queue.typical_cells = Some(queue.typical_cells.map_or(cells, |typical| (7 * typical + cells) / 8));
         let anchor = exchange.next.saturating_sub(own.indicator_at.unwrap_or(0) + postponed / 4);
-        exchange.respond(anchor + postponed, named);
+        exchange.respond(anchor + postponed, named, phases);
         self.set_work(lane, new_work);
         self.keep_buffers(lane, new_cells);
     }
@@ -222,14 +223,16 @@ impl Planner {
         }
     }
 
+    fn terms_of(&self, lane: LaneId) -> &Terms {
+        let tunnel = self.tunnels[self.exchanges[lane.index()].tunnel.index()].as_ref();
+        &tunnel.expect("an exchange ends before its tunnel").terms
+    }
+
     /// The class that a response's client named.
     fn class_of(&self, lane: LaneId) -> Class {
-        match self.tunnels[self.exchanges[lane.index()].tunnel.index()]
-            .as_ref()
-            .map(|t| t.terms.class.schedule)
-        {
-            Some(Schedule::Exchange(class)) => class,
-            _ => unreachable!("a response is in a tunnel of an exchange class"),
+        match self.terms_of(lane).class.schedule {
+            Schedule::Exchange(class) => class,
+            Schedule::Steady(_) => unreachable!("a response is in a tunnel of an exchange class"),
         }
     }
 

@@ -1,13 +1,14 @@
 //! Step 2 of an epoch: running the timers, and choosing the packets that leave.
 
 use pacer_cpu::prefetch;
-use pacer_vocabulary::{Ending, Schedule};
+use pacer_vocabulary::{Class, Ending, Schedule};
 
 use super::active;
 use crate::exchange::{Phase, Queue};
 use crate::recovery::Slot;
 use crate::{
-    Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Role, TunnelId,
+    Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Role, Terms,
+    TunnelId,
 };
 
 /// The most cells that one exchange sends before another has its turn. Runs suit segmentation offload.
@@ -110,17 +111,19 @@ impl Planner {
 
     /// Chooses a response's class: the one that the guest names, if it may, and otherwise the client's.
     fn read_indicator(&mut self, lane: LaneId, directory: &impl PublicDirectory, guest: &impl Declassified) {
-        let Some(own) = self.tunnel(self.exchanges[lane.index()].tunnel).map(|tunnel| tunnel.terms.class)
-        else {
-            return;
-        };
+        let terms = self.tunnel(self.exchanges[lane.index()].tunnel).map(|tunnel| &tunnel.terms);
+        let Some(&Terms { class: own, options, .. }) = terms else { return };
         let Schedule::Exchange(default) = own.schedule else { return };
         let named = guest.indicator(lane).and_then(|number| directory.class(number));
-        let (class, schedule) = match named.map(|class| (class, class.schedule)) {
-            Some((class, Schedule::Exchange(schedule))) if default.may_name(&schedule) => (*class, schedule),
-            _ => (own, default),
+        let (class, schedule, phases) = match named {
+            Some((class @ Class { schedule: Schedule::Exchange(schedule), .. }, options))
+                if default.may_name(schedule) =>
+            {
+                (*class, *schedule, options.phases)
+            }
+            _ => (own, default, options.phases),
         };
-        self.respond_as(lane, &default, &schedule);
+        self.respond_as(lane, &default, &schedule, phases);
         self.queue.look_again();
         self.notices.push_back(Notice::Scheduled { lane, class });
     }
@@ -184,6 +187,7 @@ impl Planner {
         }
         self.traffic.cells_sent += planned as u64;
         self.traffic.bytes_sent += (planned * size) as u64;
+        self.notices.extend(exchange.take_new_spacing().map(|spacing| Notice::Spacing { lane, spacing }));
         let is_newly_spent = exchange.phase == Phase::Spent && phase != Phase::Spent;
         if is_newly_spent {
             self.notices.push_back(Notice::Spent { lane, slot: exchange.last_slot() });

@@ -5,7 +5,7 @@
 
 #![no_std]
 
-pub use pacer_abi::{Calls, Class, Exchange, Name, Release, Schedule, Steady};
+pub use pacer_abi::{Calls, Class, ClassOptions, Exchange, Name, Phases, Release, Schedule, Steady};
 pub use pacer_abi::{Congestion, LeakBudget, Limit, Policy, share_left};
 pub use pacer_abi::{Ending, Leak, Ledger, Traffic, absence_bits, code_bits};
 pub use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};

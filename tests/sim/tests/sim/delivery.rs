@@ -8,6 +8,7 @@ use pacer_core::{Error, Reason};
 use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, World};
 use proptest::prelude::*;
 
+use crate::options::any_options;
 use crate::{CELL, UP, exchange, seeded, steady, succeed, timetable};
 
 /// Slow guests on the worst path need a quarter of an hour.
@@ -111,13 +112,15 @@ proptest! {
     #[test]
     fn whatever_goes_wrong_every_flow_ends(
         (link, seed) in link(20),
-        class in any_class(),
+        (class, options) in any_class().prop_flat_map(|class| {
+            (Just(class), prop::option::of(any_options(class, &[304, 1000, 1232])))
+        }),
         mut flows in flows(60 * CELL, 40 * MILLIS, 200),
         slow_reader in any::<bool>(),
         latencies in [prop_oneof![Just(0), 0..30 * MILLIS], prop_oneof![Just(0), 0..30 * MILLIS]],
         (node, mishap, at, pause) in (0..2usize, 0..6u8, 0..4 * SECONDS, 0..5 * SECONDS),
     ) {
-        let mut setup = Setup { link, seed, ..Setup::new(class) };
+        let mut setup = Setup { link, seed, options: options.into_iter().collect(), ..Setup::new(class) };
         (setup.geometry.event_words, setup.geometry.cells) = (1 << 13, 128);
         flows[0].reading = slow_reader.then_some(Reading(700, 3 * MILLIS));
         let mut world = World::new(&setup, flows);

@@ -8,6 +8,7 @@ mod floods;
 mod interval;
 mod lateness;
 mod noninterference;
+mod options;
 mod overload;
 mod paths;
 mod shares;

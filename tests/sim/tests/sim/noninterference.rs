@@ -6,6 +6,7 @@ use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, Sighting, Start, 
 use proptest::prelude::*;
 use proptest::test_runner::{TestError, TestRunner};
 
+use crate::options::any_options;
 use crate::stalls::stall;
 use crate::{CELL, exchange, name, seeded, steady, timetable};
 
@@ -249,6 +250,33 @@ proptest! {
             let of_client = |client| flows.iter().map(move |flow| Flow { client, ..flow.clone() });
             secrets.flows = (0..9).flat_map(|turn| of_client(turn % 3)).collect();
         }
+        compare(&setup, &pair[0], &pair[1], |_| ())?;
+    }
+
+    #[test]
+    fn phases_and_small_cells_hide_as_much(
+        link in link(),
+        starts in starts(),
+        options in any_options(exchange(timetable()), &[304, 555, 1232]),
+        a in secrets(any_flow(900, CAPACITY)),
+        b in secrets(any_flow(900, CAPACITY)),
+    ) {
+        let setup = Setup { options: vec![options], ..setup(exchange(timetable()), link) };
+        compare(&setup, &starting(a, &starts), &starting(b, &starts), |_| ())?;
+    }
+
+    #[test]
+    fn a_lease_with_options_hides_all_that_ends_within_it(
+        link in link(),
+        options in any_options(steady(2 * MILLIS, 5 * MILLIS, Some(END)), &[304, 555, 1232]),
+        mut pair in [secrets(any_flow(20_000, 50_000)), secrets(any_flow(20_000, 50_000))],
+        starts in [starts(), starts()],
+    ) {
+        for (secrets, mut starts) in pair.iter_mut().zip(starts) {
+            starts[0] = 0;
+            *secrets = starting(secrets.clone(), &starts);
+        }
+        let setup = Setup { options: vec![options], ..setup(steady(2 * MILLIS, 5 * MILLIS, Some(END)), link) };
         compare(&setup, &pair[0], &pair[1], |_| ())?;
     }
 
