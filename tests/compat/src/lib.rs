@@ -47,7 +47,10 @@ const PAIRINGS: [([&str; 2], &str, Pairing); 6] = [
     (["provider's commands", "supervisor"], "add, list, remove and drain", provider::commands),
 ];
 
-const COMPARISONS: [(&str, Comparison); 9] = [
+const COMPARISONS: [(&str, Comparison); 12] = [
+    ("its client, today's server: classes with options", tunnel::options),
+    ("today's serve, its provider's shaper: classes with options", provider::options),
+    ("today's client, its server: cells that are too large", tunnel::large_cells),
     ("keys and classes", files::keys_and_classes),
     ("the classes that init, cluster and profile write", files::written_classes),
     ("maps", files::maps),

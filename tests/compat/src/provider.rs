@@ -46,16 +46,12 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Starts `guest`'s server as the tenant `site`.
-    fn serve(&self, guest: &Pacer, site: &Site<'_>) -> Result<Endpoint> {
+    fn serve(&self, guest: &Pacer, site: &Site<'_>, classes: &str) -> Result<Endpoint> {
         let mut serve = guest.command();
         serve
             .args(["serve", "--to", &site.backend.local_addr()?.to_string(), "--shaper"])
             .arg(self.socket("site"));
-        serve
-            .arg("--key")
-            .arg(&site.key)
-            .arg("--classes")
-            .arg(self.scratch.write("classes.toml", tunnel::classes())?);
+        serve.arg("--key").arg(&site.key).arg("--classes").arg(self.scratch.write("classes.toml", classes)?);
         guest.start(self.scratch, "serve", &mut serve)
     }
 
@@ -72,12 +68,21 @@ impl<'a> Supervisor<'a> {
 pub(crate) fn tunnels(scratch: &Scratch, guest: &Pacer, provider: &Pacer) -> Result<()> {
     let (supervisor, site) =
         (Supervisor::start(scratch, provider, &configure(scratch)?)?, Site::new(scratch, guest)?);
-    let server = supervisor.serve(guest, &site)?;
+    let server = supervisor.serve(guest, &site, &tunnel::classes())?;
     site.converse(&site.connect(provider, &server, &[])?, ROUND_TRIP)?;
 
     let mut outward = guest.connect(server.address, &site.key);
     outward.args(["--class", "steady", "--shaper"]).arg(supervisor.socket("caller"));
     site.transfer(&guest.dial(scratch, &mut outward)?)
+}
+
+/// The release's shaper serves each class at one rate, and `serve` says so.
+pub(crate) fn options(&Versions { released, today, scratch }: &Versions<'_>) -> Result<()> {
+    let (supervisor, site) =
+        (Supervisor::start(scratch, released, &configure(scratch)?)?, Site::new(scratch, today)?);
+    let mut server = supervisor.serve(today, &site, &tunnel::classes_with_options())?;
+    server.process.wait_for_line("is too old for `phases`")?;
+    site.transfer(&site.connect(today, &server, &["--class", "steady"])?)
 }
 
 /// The protocol of `admin.socket`. An upgrade replaces the command while the old supervisor runs.
@@ -104,7 +109,7 @@ pub(crate) fn stored_state(&Versions { released, today, scratch }: &Versions<'_>
     let run = |admin: &Admin<'_>, changes: &[&str]| -> Result<[Value; 3]> {
         let supervisor = Supervisor::start(scratch, admin.pacer, &file)?;
         changes.iter().try_for_each(|change| admin.run(change).map(drop))?;
-        let server = supervisor.serve(admin.pacer, &site)?;
+        let server = supervisor.serve(admin.pacer, &site, &tunnel::classes())?;
         site.transfer(&site.connect(admin.pacer, &server, &["--class", "steady"])?)?;
         let stored: Value = toml::from_str(&fs::read_to_string(file.with_file_name("kept/tenants.toml"))?)?;
         let tenants = json!({ "in force": tenant_terms(admin)?, "tenants.toml": stored["tenant"] });

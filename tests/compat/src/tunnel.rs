@@ -13,6 +13,8 @@ use pacer_rig::scratch::Scratch;
 use pacer_rig::tcp::{self, ANY_PORT};
 use pacer_rig::transfer::Transfer;
 
+use crate::Versions;
+
 /// The timing of every exchange class here.
 pub(crate) const DELAYS: &str =
     "delay = '1500ms'\nspacing = '1ms'\nrequest_delay = '250ms'\ngreeting_delay = '1min'\n";
@@ -36,6 +38,17 @@ pub(crate) fn classes() -> String {
     )
 }
 
+/// Classes with options, which no release knows. The slow spacings would not finish a transfer in time.
+pub(crate) fn classes_with_options() -> String {
+    let quick = "[{ cells = 10000, spacing = '2ms' }]";
+    format!(
+        "[class.default]\n{DELAYS}cells = 130\ncell_size = 400\nphases = [{{ cells = 9, spacing = '2ms' }}]\n\
+         request_cells = 10\nrequest_phases = [{{ cells = 2, spacing = '3ms' }}]\n\
+         [class.steady]\nsteady = true\nspacing = '5s'\nlease = '30s'\ncell_size = 1000\npoll = '1s'\n\
+         phases = {quick}\nup_phases = {quick}\n{SHAPER}"
+    )
+}
+
 /// A key, and a back end for the test to play.
 pub(crate) struct Site<'a> {
     scratch: &'a Scratch,
@@ -52,7 +65,11 @@ impl<'a> Site<'a> {
 
     /// Starts a server with [`classes`] and more `flags`.
     pub(crate) fn serve(&self, pacer: &Pacer, flags: &[&str]) -> Result<Endpoint> {
-        let classes = self.scratch.write("classes.toml", classes())?;
+        self.serve_classes(pacer, &classes(), flags)
+    }
+
+    fn serve_classes(&self, pacer: &Pacer, classes: &str, flags: &[&str]) -> Result<Endpoint> {
+        let classes = self.scratch.write("classes.toml", classes)?;
         let mut serve = pacer.serve(ANY_PORT, self.backend.local_addr()?, &self.key, &classes);
         pacer.start(self.scratch, "serve", serve.args(flags))
     }
@@ -140,6 +157,24 @@ pub(crate) fn steady(scratch: &Scratch, client: &Pacer, server: &Pacer) -> Resul
         wait_until("a key renewal", || Ok(end.count("/traffic/key_renewals")? > 0))?;
     }
     site.transfer(&client)
+}
+
+/// The release's client gets each class at one rate, and in cells of the usual size.
+pub(crate) fn options(&Versions { released, today, scratch }: &Versions<'_>) -> Result<()> {
+    let site = Site::new(scratch, today)?;
+    let server = site.serve_classes(today, &classes_with_options(), &[])?;
+    site.converse(&site.connect(released, &server, &[])?, ROUND_TRIP)?;
+    site.transfer(&site.connect(released, &server, &["--class", "steady"])?)
+}
+
+/// The release's server misreads the field that has today's client's largest cell, so the client has to refuse.
+pub(crate) fn large_cells(&Versions { released, today, scratch }: &Versions<'_>) -> Result<()> {
+    let site = Site::new(scratch, today)?;
+    let server = site.serve_classes(released, &format!("{}cell_size = 4000\n", classes()), &[])?;
+    site.transfer(&site.connect(today, &server, &["--class", "steady"])?)?;
+    let mut small = today.connect(server.address, &site.key);
+    small.arg("--config").arg(scratch.write("small.toml", format!("{SHAPER}cell_size = 1232\n"))?);
+    today.start(scratch, "connect", &mut small)?.process.wait_for_line("raise `cell_size`").map(drop)
 }
 
 /// A SOCKS client derives another key, and names its destination inside the flow.

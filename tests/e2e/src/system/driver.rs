@@ -114,7 +114,7 @@ fn probe(system: &mut System<'_>, mode: &str, rest: &str) -> Result<()> {
 
 /// Starts a server on this machine, for the guest to dial.
 fn serve_outside(system: &System<'_>, origin: SocketAddr) -> Result<Endpoint> {
-    let classes = "[class.default]\nsteady = true\nspacing = \"5ms\"\n[shaper]\nack_delay = \"40ms\"\n";
+    let classes = "[class.default]\nsteady = true\nspacing = \"5ms\"\ncell_size = 999\n[shaper]\nack_delay = \"40ms\"\n";
     system.pacer.serve_locally(system.scratch, origin, &system.key, classes)
 }
 
@@ -124,12 +124,16 @@ pub(super) fn fetch_outward(system: &mut System<'_>) -> Result<()> {
     let origin = http::serve_locally(&[PAGE])?;
     let server = serve_outside(system, origin.address)?;
     let arguments = format!("connect 10.0.2.2:{} --listen 127.0.0.1:9000", server.address.port());
-    let connect = system.guest.spawn(&system.command(&arguments))?;
+    let connect = system.guest.spawn(&format!("(exec {} 2>/connect.log)", system.command(&arguments)))?;
     system
         .guest
         .run(&format!("until netstat -ltn | grep -q :9000; do kill -0 {connect}; sleep 0.1; done"))?;
     let body = system.guest.run(&format!("wget -qO- http://127.0.0.1:9000{}; echo", PAGE.path))?;
     PAGE.check(body.lines().last().unwrap_or_default().as_bytes())?;
+    // Only the class's options give the exact size of its cells.
+    system.guest.run(
+        "until grep 'data use' /connect.log; do sleep 0.1; done; grep '1.44 GB per hour' /connect.log",
+    )?;
     system.kill(connect)
 }
 

@@ -33,11 +33,12 @@ const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/t
 
 type Check = fn(&mut System<'_>) -> Result<()>;
 
-const CHECKS: [(&str, Check); 18] = [
+const CHECKS: [(&str, Check); 19] = [
     ("KUnit passes", driver::kunit),
     ("the region is write-back", driver::write_back),
     ("an idle driver does not spin", driver::idle),
     ("100 flows at once", traffic::many_flows),
+    ("a class's phases and cell size reach its client", traffic::options),
     ("nginx's pages have one shape, also while the guest is paused", traffic::one_shape),
     ("the module repairs 5% loss while the application is stopped", traffic::loss),
     ("the guest is paused in mid-transfer", traffic::guest_paused),
@@ -84,7 +85,7 @@ fn boot_and_serve(pacer: &Pacer, session: &Session) -> Result<()> {
         let programs = PROGRAMS.iter().map(|source| compile(scratch, source)).collect::<Result<Vec<_>>>()?;
         let plan = SystemSpec {
             pages: &[&Timing::GUEST.pages()[..], &traffic::PAGES].concat(),
-            classes: &(Timing::GUEST.class() + traffic::BULK_CLASS),
+            classes: &(Timing::GUEST.class() + traffic::BULK_CLASS + traffic::PHASED_CLASS),
             kernel_args: "kmemleak=on",
             programs: &programs,
         };

@@ -87,6 +87,19 @@ fn paused<T>(system: &System<'_>, action: impl FnOnce() -> Result<T>) -> Result<
     signal(system.guest.process.id(), Signal::SIGCONT).and(result)
 }
 
+/// Its lease has 100 + 96 cells down and 50 up.
+pub(super) const PHASED_CLASS: &str = "[class.phased]\nsteady = true\nspacing = '100ms'\nup_spacing = '200ms'\n\
+    lease = '10s'\ncell_size = 1000\nphases = [{ cells = 100, spacing = '4ms' }]\n";
+
+/// The client can only know the cost if the options have crossed the driver, the region and the handshake.
+pub(super) fn options(system: &mut System<'_>) -> Result<()> {
+    system.serve()?;
+    let mut client = system.connect(system.address, "phased")?;
+    client.process.wait_for_line("data use 246 kB per lease")?;
+    ensure!(Download::start(client.address, SMALL)?.finish()?, "the flow was reset");
+    Ok(())
+}
+
 pub(super) fn many_flows(system: &mut System<'_>) -> Result<()> {
     system.serve()?;
     let client = system.connect(system.address, "bulk")?;

@@ -31,12 +31,13 @@ pub(super) const SERVICE: Service = Service {
     run,
 };
 
-/// The preset's time between the server's slots.
+/// The preset's longest time between the server's slots.
 const SLOT: Duration = Duration::from_millis(20);
 /// An audit in the preset's own leases would take minutes, so the benchmark shortens them.
 const SHORTER: [(&str, &str); 2] =
     [(r#"lease = "15s""#, r#"lease = "4s""#), (r#"linger = "2s""#, r#"linger = "1s""#)];
-const LEASE_CELLS: u64 = 200;
+/// The server's slots in one of those: two seconds at 8 ms, and two at 14 ms.
+const LEASE_CELLS: u64 = 250 + 143;
 /// Where nginx also listens, for the runs without Pacer.
 const PLAIN: SocketAddr = SocketAddr::new(Link::SERVER_V4, 8081);
 /// Numbers of those leases, and lengths of answers that last as many.
