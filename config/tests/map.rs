@@ -26,10 +26,26 @@ fn targets_find_their_files() {
 }
 
 #[test]
+fn only_a_map_with_a_fallback_needs_version_2() {
+    let [small, large] = ["small", "large"].map(|name| Name::new(name).unwrap());
+    let mut map = Map::default();
+    map.insert("/*", small);
+    assert_eq!(map.text(), "# pacer-map 1\n/*\tsmall\n");
+    map.set_fallback(large);
+    assert_eq!(map.text(), "# pacer-map 2\n*\tlarge\n/*\tsmall\n");
+    assert_eq!(load("/* small\r\n *   large \r\n").unwrap(), map);
+    assert_eq!((map.get(b"/other"), map.classes()), (None, [small, large].into()));
+}
+
+#[test]
 fn a_bad_line_is_named() {
-    for (text, complaint) in
-        [("/a x\n/a y", "line 2"), ("a x", "a path and a class"), ("# pacer-map 2", "version 2")]
-    {
+    for (text, complaint) in [
+        ("/a x\n/a y", "line 2"),
+        ("* x\n* y", "line 2"),
+        ("a x", "a path and a class"),
+        ("*.css x", "a path and a class"),
+        ("# pacer-map 3", "version 3"),
+    ] {
         assert!(format!("{:#}", load(text).unwrap_err()).contains(complaint), "{text}");
     }
 }

@@ -1,8 +1,11 @@
 //! `serve --http` and `--map`, with the test as the client and the HTTP server.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
 use std::net::{Shutdown, TcpListener, TcpStream};
+
+use rustix::process::Signal;
 
 use crate::rig::{Home, Rig, SERVE, SHAPER, expect, expect_end, expect_reset, pattern};
 
@@ -99,6 +102,50 @@ fn a_held_response_takes_the_class_of_its_path_or_its_header() {
     expect(&server, GET);
     server.write_all(&response("Pacer-Class: large\r\n")).unwrap();
     expect(&client, &response(""));
+}
+
+#[test]
+fn with_the_files_of_cluster_only_a_document_that_the_map_lacks_takes_the_largest_class() {
+    let home = Home::new();
+    fs::write(home.path("sizes.csv"), "path,bytes\n/small,1000\n/medium,10000\n/large,100000\n").unwrap();
+    let cluster = "cluster sizes.csv --min-size 1 --delay 500ms --classes site.toml --map site.map";
+    assert!(home.run(cluster).status.success());
+    let classes = fs::read_to_string(home.path("site.toml")).unwrap();
+    let classes = classes.replace("indicator_at", "request_delay = '100ms'\nindicator_at");
+    fs::write(home.path("classes.toml"), [SHAPER, &classes].concat()).unwrap();
+    let mut rig = Rig::with(home, "--to {} --map site.map --record log", "");
+
+    // One connection each, so that they wait for their schedules together.
+    let cases = [
+        ("GET /absent", 404, 500, "c2"),
+        ("GET /docs", 301, 0, "c2"),
+        ("GET /absent", 404, 5_000, "c10"),
+        ("GET /medium", 404, 0, "c10"),
+        ("GET /new", 200, 90_000, "c88"),
+        ("GET /new", 200, 1, "c88"),
+        ("POST /login", 403, 0, "c88"),
+    ];
+    let mut answers = Vec::new();
+    for (request, status, length, _) in cases {
+        let (client, mut server) = ask(&rig, format!("{request} HTTP/1.1\r\n\r\n").as_bytes());
+        let head = format!("HTTP/1.1 {status} \r\nContent-Length: {length}\r\n\r\n");
+        let response = [head.into(), pattern(length)].concat();
+        server.write_all(&response).unwrap();
+        answers.push((client, server, response));
+    }
+    answers.iter().for_each(|(client, _, response)| expect(client, response));
+    rig.serve.signal(Signal::TERM);
+    rig.serve.exit();
+
+    let log = fs::read_to_string(rig.home.path("log")).unwrap();
+    let names: Vec<_> =
+        log.lines().filter_map(|line| line.strip_prefix("class ")?.split(' ').next()).collect();
+    let last_named: BTreeMap<u64, _> = (log.lines().filter_map(|line| line.split_once(" indicator ")))
+        .map(|(start, class)| {
+            (start.rsplit(' ').next().unwrap().parse().unwrap(), names[class.parse::<usize>().unwrap()])
+        })
+        .collect();
+    assert_eq!(Vec::from_iter(last_named.into_values()), cases.map(|case| case.3));
 }
 
 #[test]

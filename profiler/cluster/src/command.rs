@@ -115,9 +115,13 @@ fn write_configuration(args: &Args, partition: &Partition<'_>) -> Result<Option<
     if args.classes.is_none() && args.map.is_none() {
         return Ok(None);
     }
-    let classes = classes::classes(&args.wire, partition)?;
+    let mut classes = classes::classes(&args.wire, partition)?;
     if let Some(path) = &args.map {
-        write_file(path, classes::map(&args.wire, partition)?.text().as_bytes())?;
+        let mut map = classes::map(&args.wire, partition)?;
+        if args.classes.is_some() {
+            pacer_profiler::shrink_default(&mut classes, &mut map);
+        }
+        write_file(path, map.text().as_bytes())?;
     }
     if let Some(path) = &args.classes {
         write_file(path, args.wire.classes_file(&classes).as_bytes())?;

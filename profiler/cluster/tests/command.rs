@@ -141,8 +141,14 @@ fn each_file_fits_a_class_that_a_server_may_name() {
     for (target, ceiling) in [("/empty", 137), ("/a%20b", 137), ("/100%2541", 90_000), ("/docs/", 90_000)] {
         let class = exchange(map.get(target.as_bytes()).unwrap());
         assert_eq!(class.cells, u32::div_ceil(ceiling + 1024, 1160));
-        assert!(default.may_name(&class) && default.cells >= class.cells);
+        assert!(default.may_name(&class));
     }
+    assert_eq!((default.cells, map.fallback()), (2, map.get(b"/docs/")));
+
+    // With no map to name a larger class, `default` must hold every file.
+    run_in(dir.path(), "@site --min-size 2 --classes @alone").unwrap();
+    let alone = pacer_config::load_classes(dir.path().join("alone")).unwrap();
+    assert!(matches!(alone[0].schedule, Schedule::Exchange(default) if default.cells == 79));
 }
 
 #[test]

@@ -17,4 +17,4 @@ pub use page::Page;
 pub use plot::Plot;
 pub use rounding::Rounding;
 pub use webroot::WebRoot;
-pub use wire::{Wire, class_name};
+pub use wire::{Wire, class_name, shrink_default};

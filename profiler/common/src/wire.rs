@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use pacer_abi::{Class, Exchange, Name, Nanos, Schedule};
-use pacer_config::{classes_toml, units};
+use pacer_config::{Map, classes_toml, units};
 use pacer_engine::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, payload_size};
 
 /// How a response goes on the wire.
@@ -67,6 +67,25 @@ impl Wire {
             size => format!("[shaper]\ncell_size = {size}\n\n"),
         };
         format!("version = 1\n\n{shaper}{}", classes_toml(classes))
+    }
+}
+
+/// Gives `default` the cells of the smallest class in `map`, and makes the largest one the map's fallback.
+///
+/// An exchange in which nothing is named, as for a connection that sends nothing, then looks like a fetch of one of the
+/// smallest files. The classes can no longer be served without this map.
+pub fn shrink_default(classes: &mut [Class], map: &mut Map) {
+    let names = map.classes();
+    let mapped = classes.iter().filter_map(|class| match class.schedule {
+        Schedule::Exchange(exchange) if names.contains(&class.name) => Some((exchange.cells, class.name)),
+        _ => None,
+    });
+    let Some(((fewest, _), (_, largest))) = mapped.clone().min().zip(mapped.max()) else { return };
+    map.set_fallback(largest);
+    for class in classes {
+        if let (Name::DEFAULT, Schedule::Exchange(default)) = (class.name, &mut class.schedule) {
+            default.cells = fewest;
+        }
     }
 }
 

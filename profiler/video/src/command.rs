@@ -25,7 +25,10 @@ pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
     );
     let costs = Costs::new(&corpus);
     let (paper, ours) = both(&costs, min_size);
-    let plan = Plan::new(&corpus, &ours, &wire)?;
+    let mut plan = Plan::new(&corpus, &ours, &wire)?;
+    if options.classes.is_some() && options.map.is_some() {
+        pacer_profiler::shrink_default(&mut plan.classes, &mut plan.map);
+    }
     if let Some(path) = &options.classes {
         write_file(path, wire.classes_file(&plan.classes).as_bytes())?;
     }

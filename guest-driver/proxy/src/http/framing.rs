@@ -4,7 +4,10 @@ use std::borrow::Cow;
 use std::{io, mem};
 
 use httparse::{Header, Status};
+use itertools::Itertools;
 use tracing::warn;
+
+use super::list::field_elements;
 
 /// The most bytes in a head, in a chunk's size line, or in a message's trailers.
 pub(super) const MAX_HEAD: usize = 64 << 10;
@@ -54,27 +57,35 @@ pub(super) enum Body {
 impl Body {
     /// The body that a head's fields declare, if they declare one.
     pub(super) fn declared(version: Option<u8>, fields: &[Header<'_>]) -> Result<Option<Self>, ParseError> {
-        let list = |name: &'static str| {
-            let named = fields.iter().filter(move |field| field.name.eq_ignore_ascii_case(name));
-            named.flat_map(|field| field.value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
-        };
-        let mut lengths = list("content-length").map(|digits| {
-            let digits = str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'));
-            digits.and_then(|digits| digits.parse::<u64>().ok())
-        });
-        match (list("transfer-encoding").next_back(), lengths.next()) {
+        match (field_elements(fields, "transfer-encoding"), field_elements(fields, "content-length")) {
             (None, None) => Ok(None),
-            (None, Some(Some(length))) if lengths.all(|other| other == Some(length)) => {
-                Ok(Some(Self::Length(length)))
-            }
-            (Some(coding), None) if version == Some(1) => {
-                Ok(Some(if coding.eq_ignore_ascii_case(b"chunked") {
+            (None, Some(lengths)) => Self::of_lengths(&lengths).map(Some).ok_or(ParseError::Length),
+            (Some(codings), None) if version == Some(1) => Self::of_codings(&codings).map(Some),
+            // The two ends might frame this differently from each other, and from us.
+            _ => Err(ParseError::Length),
+        }
+    }
+
+    /// A length may be repeated (RFC 9112 §6.3).
+    fn of_lengths(lengths: &[&[u8]]) -> Option<Self> {
+        let parse =
+            |digits| str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'))?.parse().ok();
+        lengths.iter().copied().map(parse).all_equal_value().ok()?.map(Self::Length)
+    }
+
+    /// `chunked` frames the body only as the last coding. It comes at most once (§6.1), with no parameter (§7.1).
+    fn of_codings(codings: &[&[u8]]) -> Result<Self, ParseError> {
+        let is_chunked = |coding: &[u8]| coding.trim_ascii().eq_ignore_ascii_case(b"chunked");
+        let names_chunked =
+            |coding: &&[u8]| coding.split(|&byte| byte == b';').next().is_some_and(is_chunked);
+        match codings.iter().copied().filter(names_chunked).at_most_one() {
+            Ok(chunked) if chunked.is_none_or(is_chunked) => {
+                Ok(if codings.last().copied().is_some_and(is_chunked) {
                     Self::Chunked
                 } else {
                     Self::UntilClose
-                }))
+                })
             }
-            // The two ends might frame this differently from each other, and from us.
             _ => Err(ParseError::Length),
         }
     }

@@ -38,7 +38,7 @@ impl<I: Indicators> HeldHttp<I> {
         let mut on_event = |event: Event<'_>| {
             match event {
                 Event::RequestPath(target) => target.clone_into(path),
-                Event::ClassHeader(_) => {}
+                Event::ClassHeader(_) | Event::NoDocument { .. } => {}
                 // A header's class may be secret, so it never chooses the request type.
                 Event::RequestEnd => {
                     queue.push_request(path, indicators.classify(Event::RequestPath(path)).or(*tunnel_class));

@@ -3,6 +3,7 @@
 mod framing;
 pub(crate) mod held;
 mod indicator;
+mod list;
 pub(crate) mod parser;
 #[cfg(test)]
 mod tests;
@@ -21,13 +22,13 @@ use pacer_core::Reason;
 use pacer_user::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsAcceptor;
 use tracing::warn;
 
 use self::framing::MAX_HEAD;
 use self::held::{HeldHttp, Indicators};
 use self::indicator::Classifier;
 use self::parser::{Event, Parser};
+use self::tls::Tls;
 use crate::hold::{self, Hold};
 use crate::relay::{Filter, is_reset, relay_through};
 
@@ -40,7 +41,7 @@ pub struct Http(Mutex<Arc<Settings>>);
 
 struct Settings {
     classifier: Classifier,
-    tls: Option<TlsAcceptor>,
+    tls: Option<Tls>,
 }
 
 impl Http {
@@ -53,7 +54,7 @@ impl Http {
         classes_file: &Path,
     ) -> Result<Self> {
         let classifier = Classifier::new(map, classes, classes_file)?;
-        let tls = tls.map(|(certificate, key)| tls::acceptor(certificate, key)).transpose()?;
+        let tls = tls.map(|(certificate, key)| Tls::load(certificate, key)).transpose()?;
         Ok(Self(Mutex::new(Arc::new(Settings { classifier, tls }))))
     }
 
@@ -73,15 +74,22 @@ impl Http {
         flow: Stream,
         hold: Option<&Hold>,
     ) -> io::Result<()> {
+        let tls = self.settings().tls.clone();
         let shared = HttpFlow {
             http: self,
             flow: &flow,
+            is_tls: tls.is_some(),
             hold,
             parser: Mutex::new(Parser::new()),
             path: Mutex::default(),
         };
-        let Some(tls) = self.settings().tls.clone() else { return shared.relay(connect, &flow, &flow).await };
-        let stream = tls.accept(&flow).await.inspect_err(|error| {
+        let Some(tls) = tls else { return shared.relay(connect, &flow, &flow).await };
+        let name_class = || {
+            if let Some(class) = self.settings().classifier.smallest_holding(&flow, tls.handshake_length) {
+                (&shared).indicate(class);
+            }
+        };
+        let stream = tls.accept(&flow, name_class).await.inspect_err(|error| {
             if error.kind() == ErrorKind::InvalidData {
                 warn!("reset a flow: its TLS handshake failed: {error}");
             }
@@ -95,6 +103,7 @@ impl Http {
 struct HttpFlow<'a> {
     http: &'a Http,
     flow: &'a Stream,
+    is_tls: bool,
     hold: Option<&'a Hold>,
     parser: Mutex<Parser>,
     /// The start of the last request's path.
@@ -159,7 +168,7 @@ impl Indicators for &HttpFlow<'_> {
             let path = target.iter().take_while(|&&byte| byte != b'?').take(LOGGED_PATH);
             *self.path.lock().unwrap_or_else(PoisonError::into_inner) = path.copied().collect();
         }
-        self.http.settings().classifier.classify(event)
+        self.http.settings().classifier.classify(self.flow, self.is_tls, event)
     }
 
     fn indicate(&self, class: Name) {

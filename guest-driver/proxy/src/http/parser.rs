@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::framing::{Body, Framer, MAX_HEAD, ParseError, Piece, header_slots, lines};
+use super::list::{elements, field_elements};
 
 const CLASS_FIELD: &[u8] = b"pacer-class:";
 /// The most requests that may await their responses.
@@ -18,6 +19,9 @@ pub(crate) enum Event<'a> {
     RequestPath(&'a [u8]),
     /// The value of a response's `Pacer-Class`.
     ClassHeader(&'a [u8]),
+    /// A `GET` or `HEAD` for `target` has been answered with a status of 300 or more, in `length` bytes. The response
+    /// has no `Pacer-Class`, and no other was awaited with it. [`ResponseEnd`](Self::ResponseEnd) follows.
+    NoDocument { target: &'a [u8], length: u64 },
     /// A request is complete.
     RequestEnd,
     /// A request's response ends at this length of the output. One that switches protocols ends with its head.
@@ -38,12 +42,20 @@ impl PendingRequest {
     }
 }
 
+/// A request that may yet lead to an [`Event::NoDocument`].
+struct LoneFetch {
+    target: Vec<u8>,
+    /// The bytes that the client has been given since, interim responses included.
+    response_length: u64,
+}
+
 pub(super) struct Parser {
     requests: Framer,
     responses: Framer,
     unanswered: VecDeque<PendingRequest>,
     /// The path of a request whose body is still coming, unless a header has overruled it.
     upload_path: Option<Vec<u8>>,
+    lone_fetch: Option<LoneFetch>,
     /// What followed a request to switch protocols. Only the response tells whether it is HTTP.
     after_upgrade: Vec<u8>,
     /// A request's head has been parsed, and its [`Event::RequestEnd`] is still to come.
@@ -60,6 +72,7 @@ impl Parser {
             responses: Framer::responses(),
             unanswered: VecDeque::new(),
             upload_path: None,
+            lone_fetch: None,
             after_upgrade: Vec::new(),
             in_request: false,
             in_response: false,
@@ -106,6 +119,7 @@ impl Parser {
         emit: &mut impl FnMut(Event<'_>),
     ) -> Result<(), ParseError> {
         while let Some(piece) = self.responses.next(&mut input)? {
+            let start = output.len();
             match piece {
                 Piece::Head(head) => {
                     if let Some(class) = strip_class(&head, output) {
@@ -113,6 +127,7 @@ impl Parser {
                         if self.unanswered.len() == 1 {
                             self.upload_path = None;
                         }
+                        self.lone_fetch = None;
                         emit(Event::ClassHeader(class));
                     }
                     self.response_head(&head, emit)?;
@@ -121,8 +136,14 @@ impl Parser {
                 Piece::Trailers(trailers) => _ = strip_class(&trailers, output),
                 Piece::Other(bytes) => output.extend_from_slice(&bytes),
             }
+            if let Some(fetch) = &mut self.lone_fetch {
+                fetch.response_length += (output.len() - start) as u64;
+            }
             if (self.has_switched || self.responses.is_between_messages()) && mem::take(&mut self.in_response)
             {
+                if let Some(LoneFetch { target, response_length }) = self.lone_fetch.take() {
+                    emit(Event::NoDocument { target: &target, length: response_length });
+                }
                 emit(Event::ResponseEnd(output.len()));
             }
         }
@@ -152,14 +173,21 @@ impl Parser {
         if self.unanswered.len() == MAX_PIPELINED {
             return Err(ParseError::Backlog);
         }
+        // Pipelined responses can share an exchange, so one of them must not choose a class by its own length.
+        let is_lone = self.unanswered.is_empty() && !self.in_response;
+        let is_fetch = matches!(request.method, Some("GET" | "HEAD")) && body == Body::Length(0);
+        let path = request.path.and_then(path_of);
+        self.lone_fetch = (path.clone().filter(|_| is_lone && is_fetch))
+            .map(|target| LoneFetch { target, response_length: 0 });
         self.unanswered.push_back(PendingRequest {
             head: request.method == Some("HEAD"),
             connect: request.method == Some("CONNECT"),
-            upgrade: request.headers.iter().any(|field| field.name.eq_ignore_ascii_case("upgrade")),
+            upgrade: field_elements(request.headers, "upgrade")
+                .is_some_and(|protocols| !protocols.is_empty()),
         });
         self.requests.expect(body);
         self.in_request = true;
-        if let Some(path) = request.path.and_then(path_of) {
+        if let Some(path) = path {
             emit(Event::RequestPath(&path));
             self.upload_path = (body != Body::Length(0)).then_some(path);
         }
@@ -175,6 +203,7 @@ impl Parser {
             self.responses.expect(Body::Length(0));
             return Ok(());
         }
+        self.lone_fetch.take_if(|_| status < 300);
         // A server may send a response without a request, such as 408.
         self.in_response = !self.unanswered.is_empty();
         let request = self.unanswered.pop_front().unwrap_or_default();
@@ -207,14 +236,16 @@ fn path_of(target: &str) -> Option<Vec<u8>> {
     Some(format!("/{}", path.strip_prefix('/').unwrap_or(path)).into())
 }
 
-/// Appends all lines of `block` but its `Pacer-Class` fields, and returns the value of the last of those.
+/// Appends all lines of `block` but its `Pacer-Class` fields, and returns the last class that those name.
 ///
 /// A field is one line: the parser refuses folded ones, and white space before the colon.
 fn strip_class<'a>(block: &'a [u8], output: &mut Vec<u8>) -> Option<&'a [u8]> {
     let mut class = None;
     for line in lines(block) {
         match line.split_at_checked(CLASS_FIELD.len()) {
-            Some((name, value)) if name.eq_ignore_ascii_case(CLASS_FIELD) => class = Some(value.trim_ascii()),
+            Some((name, value)) if name.eq_ignore_ascii_case(CLASS_FIELD) => {
+                class = elements(value).last().or(class)
+            }
             _ => output.extend_from_slice(line),
         }
     }

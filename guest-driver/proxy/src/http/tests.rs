@@ -29,6 +29,23 @@ struct Seen {
     answered: Vec<usize>,
 }
 
+/// The target and the length of each [`Event::NoDocument`] in a conversation.
+fn without_documents(turns: &[(&str, &str)]) -> Vec<(String, u64)> {
+    let (mut parser, mut found) = (Parser::new(), Vec::new());
+    let mut emit = |event: Event<'_>| {
+        if let Event::NoDocument { target, length } = event {
+            found.push((target.escape_ascii().to_string(), length));
+        }
+    };
+    for (up, down) in turns {
+        parser.handle_request(up.as_bytes(), &mut emit).unwrap();
+        for piece in down.as_bytes().chunks(5) {
+            parser.handle_response(piece, &mut Vec::new(), &mut emit).unwrap();
+        }
+    }
+    found
+}
+
 struct Player {
     parser: Parser,
     seen: Seen,
@@ -44,6 +61,7 @@ impl Player {
         let mut emit = |event: Event<'_>| match event {
             Event::RequestPath(path) => paths.push(path.into()),
             Event::ClassHeader(class) => classes.push(class.into()),
+            Event::NoDocument { .. } => {}
             Event::RequestEnd => *asked += 1,
             Event::ResponseEnd(end) => answered.push(end),
         };
@@ -154,7 +172,7 @@ impl Script {
                 let name = rng.choice(["Pacer-Class: ", "pacer-class:", "PACER-cLASS:\t "]).unwrap();
                 let value = rng.choice(["small", "Large", "", "no such class"]).unwrap();
                 self.down.extend(format!("{name}{value} {end}").bytes());
-                class = Some(value);
+                class = Some(value).filter(|value| !value.is_empty()).or(class);
             }
         }
         self.expected.classes.extend(class.filter(|_| in_head).map(Vec::from));
@@ -232,6 +250,59 @@ fn a_path_is_reported_at_the_last_byte_of_its_head_and_yields_to_a_header() {
 }
 
 #[test]
+fn empty_elements_of_a_list_do_not_count() {
+    let chunked = [
+        "chunked,",
+        ", chunked",
+        "gzip,,\tChunked , ,",
+        "chunked\r\nTransfer-Encoding:",
+        "a;b=\"\\\",\", chunked",
+    ];
+    let chunked = chunked.map(|codings| format!("Transfer-Encoding: {codings}\r\n\r\n1\r\nx\r\n0\r\n\r\n"));
+    let sized = ["1,", ",1 , ,01", "\r\nContent-Length: 1"]
+        .map(|lengths| format!("Content-Length: {lengths}\r\n\r\nx"));
+    for rest in chunked.iter().chain(&sized) {
+        let (up, down) = (format!("PUT / HTTP/1.1\r\n{rest}"), format!("HTTP/1.1 200 OK\r\n{rest}"));
+        let seen = Player::play(up.repeat(2).as_bytes(), down.repeat(2).as_bytes(), || 7).unwrap();
+        assert_eq!((seen.asked, seen.answered), (2, vec![down.len(), 2 * down.len()]), "{rest}");
+    }
+
+    let up = ["GET / HTTP/1.1\r\nUpgrade: ,\r\n\r\n", GET].concat();
+    assert_eq!(Player::play(up.as_bytes(), b"", || 7).unwrap().asked, 2);
+    let down = b"HTTP/1.1 204 None\r\nPacer-Class: a, b,\r\nPacer-Class: ,\r\n\r\n";
+    assert_eq!(Player::play(GET.as_bytes(), down, || 7).unwrap().classes, [b"b"]);
+}
+
+#[test]
+fn a_response_whose_last_coding_is_not_chunked_ends_at_the_close() {
+    for codings in ["chunked, gzip,", ",", "a;b=\", chunked,\"", "a;b=\"\\\", chunked"] {
+        let down = format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: {codings}\r\n\r\n0\r\n\r\n");
+        let seen = Player::play(GET.as_bytes(), down.as_bytes(), || 7).unwrap();
+        assert_eq!((seen.output, seen.answered), (down.into_bytes(), vec![]), "{codings}");
+    }
+}
+
+#[test]
+fn only_an_error_or_a_redirect_for_a_lone_fetch_is_measured() {
+    const MISSING: &str = "HTTP/1.1 404 No\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nno\r\n0\r\n\r\n";
+    const MOVED: &str = "HTTP/1.1 103 Hint\r\n\r\nHTTP/1.1 301 Moved\r\nContent-Length: 9\r\n\r\n";
+    const FOUND: &str = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n";
+    assert_eq!(
+        without_documents(&[(GET, MISSING), (GET, FOUND), ("HEAD /a?b HTTP/1.1\r\n\r\n", MOVED)]),
+        [("/".into(), MISSING.len() as u64), ("/a?b".into(), MOVED.len() as u64)]
+    );
+    let (start, rest) = MISSING.split_at(MISSING.len() - 3);
+    for turns in [
+        &[("POST /login HTTP/1.1\r\n\r\n", MISSING)][..],
+        &[(GET, "HTTP/1.1 404 No\r\nPacer-Class: a\r\nContent-Length: 0\r\n\r\n")],
+        &[(GET, ""), (GET, MISSING), ("", MISSING)],
+        &[(GET, start), (GET, rest), ("", MISSING)],
+    ] {
+        assert_eq!(without_documents(turns), [], "{turns:?}");
+    }
+}
+
+#[test]
 fn what_cannot_be_followed_is_refused() {
     use httparse::Error::{HeaderName, Token, Version};
 
@@ -248,6 +319,9 @@ fn what_cannot_be_followed_is_refused() {
         (post("Content-Length: 18446744073709551616"), ParseError::Length),
         (post("Content-Length: 1\r\nTransfer-Encoding: chunked"), ParseError::Length),
         (post("Transfer-Encoding: gzip"), ParseError::Length),
+        (post("Transfer-Encoding: ,"), ParseError::Length),
+        (post("Content-Length: ,"), ParseError::Length),
+        (post("Content-Length: 1\r\nTransfer-Encoding: ,"), ParseError::Length),
         (GET.repeat(MAX_PIPELINED + 1), ParseError::Backlog),
         (UPGRADE.to_owned() + &"x".repeat(MAX_HEAD + 1), ParseError::Backlog),
     ];
@@ -257,6 +331,8 @@ fn what_cannot_be_followed_is_refused() {
         (ok("Pacer-Class:\r\n a\r\n\r\n"), ParseError::Syntax(HeaderName)),
         (ok(&"A: b\r\n".repeat(MAX_HEAD / 6)), ParseError::TooLong),
         (ok("Pacer-Class: a"), ParseError::Truncated),
+        (ok("Transfer-Encoding: chunked, chunked\r\n\r\n"), ParseError::Length),
+        (ok("Transfer-Encoding: chunked ;a=b\r\n\r\n"), ParseError::Length),
         (chunked("\r\n"), ParseError::Chunk),
         (chunked("1\r\nab\r\n"), ParseError::Chunk),
         (chunked("10000000000000000\r\n"), ParseError::Chunk),

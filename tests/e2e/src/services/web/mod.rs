@@ -94,7 +94,7 @@ fn short(site: &Site) -> Result<()> {
     hosts.fetch(Variant::Unshaped, &[site.first])?;
     ensure!(start.elapsed() >= 3 * ROUND_TRIP, "TCP, TLS and a request took less than three round trips");
 
-    let handshake = site.clusters[2].cells;
+    let handshake = site.clusters[0].cells;
     for cluster in &site.clusters {
         let [smallest, .., largest] = cluster.four_by_size();
         let before = hosts.slots()?;

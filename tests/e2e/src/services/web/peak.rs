@@ -97,7 +97,7 @@ fn with_hosts<T>(site: &Site, work: Duration, measure: impl FnOnce(&Hosts) -> Re
 /// Raises the load, and returns the peak.
 fn sweep(hosts: &Hosts, variant: Variant, name: &str) -> Result<Option<Load>> {
     hosts.load(variant, 4, 1)?;
-    // Through Pacer each TLS handshake takes the largest class, and a run must outlast those.
+    // Through Pacer each TLS handshake takes a whole exchange, and a run must outlast those.
     let seconds = |count| if variant == Variant::Shaped { 2 + count / 8 } else { 2 };
     let loads = CONNECTIONS
         .iter()
