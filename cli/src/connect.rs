@@ -1,4 +1,4 @@
-//! `pacer connect`: keeps a tunnel up, and relays local TCP connections, or its own input and output, through it.
+//! `pacer connect`: keeps its tunnels up, and relays local TCP connections, or its own input and output, through them.
 
 use std::path::PathBuf;
 use std::pin::pin;
@@ -6,16 +6,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use pacer_abi::MILLIS;
-use pacer_config::units;
-use pacer_core::MAX_LEASE_GRID;
-use pacer_proxy::{Address, ClientProxy, relay_stdio, socks_key};
-use pacer_user::{Key, Name, Policy, ShaperConfig, TunnelState, key};
+use anyhow::{Result, bail, ensure};
+use pacer_config::ClientFile;
+use pacer_proxy::{Address, ClientProxy, Routes, TunnelSpec, parse_lease_grid, relay_stdio};
+use pacer_user::{Name, ShaperConfig, TunnelState};
 use tracing::warn;
 
 use crate::dialer::Dialer;
-use crate::status::{Report, Role, StatusSocket};
+use crate::status::{Report, Role, StatusSocket, TunnelReport};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -23,7 +21,7 @@ pub(crate) struct Args {
     #[arg(value_name = "SERVER:PORT")]
     pub server: Address,
     /// The TCP address on which to accept connections; port 0 picks a free one; repeat it for more
-    #[arg(long, value_name = "HOST:PORT", required_unless_present = "stdio")]
+    #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["stdio", "config"])]
     pub listen: Vec<Address>,
     /// Be a SOCKS5 proxy there, to the destinations that the server allows
     #[arg(long)]
@@ -40,31 +38,60 @@ pub(crate) struct Args {
     /// Start leases only at multiples of this, so that a program's timing does not show when its answers came
     #[arg(long, value_name = "TIME", value_parser = lease_grid)]
     pub lease_grid: Option<Duration>,
-    /// A TOML file whose `[shaper]` and `[path]` tables tune this end's shaper
+    /// The client's file, in TOML: more forwards and SOCKS destinations, each with a class, and this end's shaper
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Send through a provider's shaper, at the socket of a tenant that has `outward = true`
-    #[arg(long, value_name = "SOCKET", conflicts_with = "config")]
+    #[arg(long, value_name = "SOCKET")]
     pub shaper: Option<PathBuf>,
     /// Send through a guest VM's device: /dev/pacer0, or a PCI address such as 0000:01:00.0
-    #[arg(long, value_name = "DEVICE", conflicts_with_all = ["config", "shaper"])]
+    #[arg(long, value_name = "DEVICE", conflicts_with = "shaper")]
     pub device: Option<PathBuf>,
     /// The socket for `pacer status` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
 }
 
+/// What the flags and the client's file ask for together.
+pub(crate) struct Settings {
+    /// It has at least one tunnel.
+    pub routes: Routes,
+    pub file: ClientFile,
+    /// What in them has no effect.
+    pub warnings: Vec<String>,
+}
+
 impl Args {
-    /// The key to dial with.
-    pub(crate) fn load_key(&self) -> Result<Key> {
-        let key = key::load(&self.key)?;
-        Ok(if self.socks { socks_key(&key) } else { key })
+    pub(crate) fn load(&self) -> Result<Settings> {
+        let own =
+            TunnelSpec { class: self.class, lease_grid: self.lease_grid, names_destinations: self.socks };
+        let mut routes = Routes::default();
+        if !self.listen.is_empty() {
+            routes.add(&self.listen, own);
+        }
+        let load = |path| ClientFile::load(path, |top| routes.take_from(top, own));
+        let file = self.config.as_ref().map(load).transpose()?.unwrap_or_default();
+        // With --stdio, a tunnel lasts as long as its one flow, so the file's routes are left to another process.
+        if self.stdio || routes.tunnels().is_empty() {
+            routes = Routes::default();
+            routes.add(&[], own);
+        } else {
+            ensure!(
+                !self.socks || !self.listen.is_empty(),
+                "--socks needs --listen; in the file, use [socks]"
+            );
+        }
+        let mut warnings: Vec<_> = file.warnings.iter().map(ToString::to_string).collect();
+        if let Some(path) =
+            self.config.as_ref().filter(|_| self.has_provider() && file.shaper != ShaperConfig::client())
+        {
+            warnings.push(format!("[shaper] in {} has no effect: the provider sets it", path.display()));
+        }
+        Ok(Settings { routes, file, warnings })
     }
 
-    pub(crate) fn load_config(&self) -> Result<(ShaperConfig, Option<Policy>)> {
-        let Some(file) = &self.config else { return Ok((ShaperConfig::client(), None)) };
-        let (config, policy) = ShaperConfig::load_client_with_policy(file)?;
-        Ok((config, Some(policy)))
+    pub(crate) fn has_provider(&self) -> bool {
+        self.shaper.is_some() || self.device.is_some()
     }
 }
 
@@ -73,18 +100,20 @@ fn class_name(text: &str) -> Result<Name, &'static str> {
 }
 
 fn lease_grid(text: &str) -> Result<Duration, &'static str> {
-    (units::duration(text)
-        .filter(|period| (MILLIS..=MAX_LEASE_GRID).contains(period))
-        .map(Duration::from_nanos))
-    .ok_or("give a time with its unit, from 1ms to 1h")
+    parse_lease_grid(text).ok_or("give a time with its unit, from 1ms to 1h")
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let proxy = ClientProxy::bind(&args.listen, args.socks).await?;
-    let addresses = proxy.local_addrs()?;
+    let settings = args.load()?;
+    let proxy = ClientProxy::bind(&settings.routes).await?;
+    let addresses = proxy.local_addrs();
+    ensure!(
+        !addresses.is_empty(),
+        "the file of --config has no [[forward]] or [socks]; add one, or give --listen"
+    );
     let mut status = StatusSocket::bind(args.status.clone(), None)?;
-    let mut dialer = Dialer::dial(&args).await?;
-    let client = Arc::clone(&dialer.client);
+    let mut dialer = Dialer::dial(&args, &settings).await?;
+    let clients = Arc::clone(&dialer.clients);
     for address in addresses.iter().filter(|address| !address.ip().to_canonical().is_loopback()) {
         warn!(
             "{address} is not a loopback address: whoever reaches it can use the tunnel, unshaped up to here"
@@ -92,14 +121,18 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     crate::output::listening_on(&addresses)?;
 
-    let mut relaying = pin!(proxy.run(Arc::clone(&client)));
+    let mut relaying = pin!(proxy.run(Arc::clone(&clients)));
     loop {
         tokio::select! {
             state = dialer.next_state() => state.map(drop)?,
             never = &mut relaying => match never {},
             Some(request) = status.request() => {
-                let mut report = Report::new(Role::Connect, &addresses[0], &client.status()?);
-                report.tunnel = Some(client.tunnel().into());
+                let mut report = Report::new(Role::Connect, &addresses[0], &clients[0].status()?);
+                report.tunnel = Some(clients[0].tunnel().into());
+                for (index, (spec, client)) in settings.routes.tunnels().iter().zip(&*clients).enumerate() {
+                    let (class, routes) = (spec.class.to_string(), proxy.routes_to(index));
+                    report.tunnels.push(TunnelReport { class, routes, tunnel: client.tunnel().into() });
+                }
                 request.answer(async { report });
             }
         }
@@ -108,7 +141,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
 /// Waits for the outcome of the first attempt at a tunnel, and relays one flow.
 pub(crate) async fn run_stdio(args: Args) -> Result<ExitCode> {
-    let mut dialer = Dialer::dial(&args).await?;
+    let mut dialer = Dialer::dial(&args, &args.load()?).await?;
     loop {
         match dialer.next_state().await? {
             TunnelState::Up(_) => break,
@@ -116,5 +149,5 @@ pub(crate) async fn run_stdio(args: Args) -> Result<ExitCode> {
             TunnelState::Failed(reason) => bail!("no tunnel to {}: {reason}", args.server),
         }
     }
-    relay_stdio(dialer.client.connect()?).await
+    relay_stdio(dialer.clients[0].connect()?).await
 }

@@ -1,35 +1,33 @@
-//! Keeping the tunnel of `pacer connect` up: finding its server, and following its shaper.
+//! Keeping the tunnels of `pacer connect` up: finding their server, and following their shaper.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_proxy::Resolved;
-use pacer_user::{Client, DialError, Schedule, TunnelState};
+use pacer_abi::Policy;
+use pacer_proxy::{Address, Resolved, TunnelSpec, socks_key};
+use pacer_user::{Client, DialError, Key, Schedule, TunnelInfo, TunnelState, key};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
-use crate::connect::Args;
+use crate::connect::{Args, Settings};
 use crate::describe;
 use crate::uplink::{Source, Uplink};
 
-/// A client, and what it takes to keep its tunnel up.
-pub(crate) struct Dialer<'a> {
-    args: &'a Args,
-    pub(crate) client: Arc<Client>,
+/// A client for each tunnel, all on one shaper, and what it takes to keep them up.
+pub(crate) struct Dialer {
+    pub(crate) clients: Arc<[Arc<Client>]>,
     uplink: Option<Uplink>,
-    name: Arc<Resolved>,
-    /// Runs [`search`] while the tunnel is not up.
-    searching: JoinSet<io::Result<()>>,
-    /// The description of the class that was last logged. `None` until a tunnel has been up.
-    logged_class: Option<String>,
+    /// Each waits for the next change of one tunnel.
+    keepers: JoinSet<Result<(Keeper, TunnelState)>>,
 }
 
-impl<'a> Dialer<'a> {
-    /// Starts to dial at once, so that the tunnel's start says nothing of its first use.
-    pub(crate) async fn dial(args: &'a Args) -> Result<Self> {
-        let key = args.load_key()?;
+impl Dialer {
+    /// Starts to dial every tunnel at once, so that a tunnel's start says nothing of its first use.
+    pub(crate) async fn dial(args: &Args, settings: &Settings) -> Result<Self> {
+        settings.warnings.iter().for_each(|warning| warn!("{warning}"));
+        let key = key::load(&args.key)?;
         ensure!(
             args.server.port() != 0,
             "{} has no port; give the one that `pacer serve` printed",
@@ -41,38 +39,97 @@ impl<'a> Dialer<'a> {
         }
         let name = Arc::new(Resolved::new(args.server.clone()));
         name.refresh().await;
-        let unknown = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
-        let (server, class) = (name.addresses().first().copied().unwrap_or(unknown), args.class);
-        let (client, uplink) = if let Some(device) = &args.device {
-            (Client::device(device, server, key, class)?, None)
-        } else if let Some(socket) = &args.shaper {
-            let (uplink, attachment) = Uplink::open(Source::Provider(socket.clone())).await?;
-            (Client::attach(attachment, server, key, class)?, Some(uplink))
-        } else {
-            let (config, policy) = args.load_config()?;
-            let mut client = Client::dial(server, key, class, &config).context("cannot start the shaper")?;
-            if let Some(policy) = policy {
-                client = client.with_congestion(policy.congestion)?;
-            }
-            if config.settings.realtime {
-                crate::runtime::raise_priority();
-            }
-            (client, None)
-        };
-        let client = Arc::new(client.with_lease_grid(args.lease_grid.unwrap_or_default())?);
-        let searching = JoinSet::from_iter([search(Arc::clone(&client), Arc::clone(&name))]);
-        Ok(Self { args, client, uplink, name, searching, logged_class: None })
+        let server = name.addresses().first().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+
+        let specs = settings.routes.tunnels();
+        let (first, uplink) = first_client(args, settings, server, &key).await?;
+        let others: Vec<_> =
+            specs[1..].iter().map(|spec| first.another(key_for(spec, &key), spec.class)).collect();
+        let (mut clients, mut keepers) = (Vec::new(), JoinSet::new());
+        for (client, &spec) in [Ok(first)].into_iter().chain(others).zip(specs) {
+            let client = Arc::new(client?.with_lease_grid(spec.lease_grid.unwrap_or_default())?);
+            keepers.spawn(Keeper::new(Arc::clone(&client), spec, &args.server, &name).next_state());
+            clients.push(client);
+        }
+        Ok(Self { clients: clients.into(), uplink, keepers })
     }
 
-    /// Waits for the tunnel's state to change, and acts on it. This is safe to cancel.
+    /// Waits for any tunnel's state to change. This is safe to cancel.
     pub(crate) async fn next_state(&mut self) -> Result<TunnelState> {
+        loop {
+            tokio::select! {
+                Some(outcome) = self.keepers.join_next() => {
+                    let (keeper, state) = outcome??;
+                    self.keepers.spawn(keeper.next_state());
+                    return Ok(state);
+                }
+                Some(attachment) = async { Some(self.uplink.as_mut()?.changed().await) } => {
+                    self.clients[0].reattach(attachment?)?;
+                }
+            }
+        }
+    }
+}
+
+/// The key with which the holder of `key` dials this tunnel.
+pub(crate) fn key_for(spec: &TunnelSpec, key: &Key) -> Key {
+    if spec.names_destinations { socks_key(key) } else { *key }
+}
+
+/// Starts or joins the shaper, with the client of the first tunnel.
+async fn first_client(
+    args: &Args,
+    Settings { routes, file, .. }: &Settings,
+    server: SocketAddr,
+    key: &Key,
+) -> Result<(Client, Option<Uplink>)> {
+    let specs = routes.tunnels();
+    let (key, class) = (key_for(&specs[0], key), specs[0].class);
+    let (mut client, uplink) = if let Some(device) = &args.device {
+        (Client::device(device, server, key, class)?, None)
+    } else if let Some(socket) = &args.shaper {
+        let (uplink, attachment) = Uplink::open(Source::Provider(socket.clone())).await?;
+        (Client::attach(attachment, server, key, class)?, Some(uplink))
+    } else {
+        let config = file.shaper.clone().for_tunnels(specs.len().try_into()?);
+        let client = Client::dial(server, key, class, &config).context("cannot start the shaper")?;
+        if config.settings.realtime {
+            crate::runtime::raise_priority();
+        }
+        (client, None)
+    };
+    if file.congestion != Policy::DEFAULT.congestion {
+        let fix =
+            "cannot apply [path]; with the kernel driver, only the device's `pacer serve` can choose it";
+        client = client.with_congestion(file.congestion).context(fix)?;
+    }
+    Ok((client, uplink))
+}
+
+/// Keeps one tunnel up.
+struct Keeper {
+    client: Arc<Client>,
+    spec: TunnelSpec,
+    server: Address,
+    name: Arc<Resolved>,
+    /// Runs [`search`] while the tunnel is not up.
+    searching: JoinSet<io::Result<()>>,
+    /// The description of the class that was last logged. `None` until a tunnel has been up.
+    logged_class: Option<String>,
+}
+
+impl Keeper {
+    fn new(client: Arc<Client>, spec: TunnelSpec, server: &Address, name: &Arc<Resolved>) -> Self {
+        let searching = JoinSet::from_iter([search(Arc::clone(&client), Arc::clone(name))]);
+        Self { client, spec, server: server.clone(), name: Arc::clone(name), searching, logged_class: None }
+    }
+
+    /// Waits for the tunnel's state to change, and acts on it.
+    async fn next_state(mut self) -> Result<(Self, TunnelState)> {
         let state = loop {
             tokio::select! {
                 state = self.client.next_change() => break state?,
                 Some(result) = self.searching.join_next() => result??,
-                Some(attachment) = async { Some(self.uplink.as_mut()?.changed().await) } => {
-                    self.client.reattach(attachment?)?;
-                }
             }
         };
         if matches!(state, TunnelState::Up(_)) {
@@ -80,31 +137,35 @@ impl<'a> Dialer<'a> {
         } else if self.searching.is_empty() {
             self.searching.spawn(search(Arc::clone(&self.client), Arc::clone(&self.name)));
         }
-        let Args { server, class, .. } = self.args;
         match state {
-            TunnelState::Up(tunnel) => {
-                let description =
-                    describe::class(&tunnel.class, &self.client.class_options(), tunnel.payload, None);
-                if self.logged_class.as_ref() != Some(&description) {
-                    info!("{description}");
-                    let is_leased =
-                        matches!(tunnel.class.schedule, Schedule::Steady(steady) if steady.lease.is_some());
-                    if self.args.lease_grid.is_some() && !is_leased {
-                        warn!("class {class} has no lease, so --lease-grid has no effect");
-                    }
-                }
-                self.logged_class = Some(description);
-            }
-            // Before the first tunnel, this is a wrong flag. Later, the server's file may be in the middle of an edit.
+            TunnelState::Up(tunnel) => self.log_class(&tunnel),
+            // Before the first tunnel, this is a wrong setting. Later, the server's file may be in the middle of an edit.
             TunnelState::Failed(DialError::UnknownClass) if self.logged_class.is_none() => {
-                bail!("{server} has no class `{class}`; name one from its classes file with --class");
+                let (server, class) = (self.server, self.spec.class);
+                bail!(
+                    "{server} has no class `{class}`; name one from its classes file with --class or in --config"
+                );
             }
             TunnelState::Failed(DialError::Forbidden) if self.logged_class.is_none() => {
                 bail!("this tenant may not open tunnels; its provider must set `outward = true` for it");
             }
             TunnelState::Failed(_) | TunnelState::Dialing => {}
         }
-        Ok(state)
+        Ok((self, state))
+    }
+
+    /// Describes the class, unless it is as it was.
+    fn log_class(&mut self, tunnel: &TunnelInfo) {
+        let description = describe::class(&tunnel.class, &self.client.class_options(), tunnel.payload, None);
+        if self.logged_class.as_ref() != Some(&description) {
+            info!("{description}");
+            let is_leased =
+                matches!(tunnel.class.schedule, Schedule::Steady(steady) if steady.lease.is_some());
+            if self.spec.lease_grid.is_some() && !is_leased {
+                warn!("class {} has no lease, so a lease grid has no effect on it", self.spec.class);
+            }
+        }
+        self.logged_class = Some(description);
     }
 }
 

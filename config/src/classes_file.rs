@@ -4,7 +4,7 @@ use std::path::Path;
 
 use pacer_abi::{Class, ClassOptions, MAX_CLASSES, Schedule};
 
-use crate::table::{Entry, Result, Source};
+use crate::table::{Entry, Result, Source, Table};
 use crate::{ClassSet, class, policy};
 
 /// Reads the classes of a file, for a program whose shaper runs elsewhere. Its `[shaper]` table is skipped.
@@ -24,29 +24,38 @@ pub(crate) fn parse(
     source: Source<'_>,
     read_shaper: impl FnOnce(&Entry<'_>) -> Result<()>,
 ) -> Result<ClassSet> {
-    source.read(r#"[class.default], delay = "10ms" or cells = 400"#, |mut top| {
-        top.take("shaper", read_shaper)?;
-        let groups = top.take_all("class");
-        let policy = policy::parse(&mut top)?;
-        top.finish("outside [class.NAME], [queue], [client], [path] and [shaper]")?;
-
-        let mut set = ClassSet { policy, ..ClassSet::default() };
-        for group in groups {
-            for entry in group.table("[class.default]")?.into_entries() {
-                let (class, options) = class::parse(&entry)?;
-                if set.classes.iter().any(|other| other.name == class.name) {
-                    return Err(entry.error(format!("class `{}` is defined twice; rename one", entry.name)));
-                }
-                if set.classes.len() == MAX_CLASSES {
-                    let limit = format!("more than the limit of {MAX_CLASSES} classes; merge some");
-                    return Err(entry.error(limit));
-                }
-                check_cell_size(&entry, &class, &options, &set)?;
-                set.push(class, options);
-            }
-        }
-        Ok(set)
+    source.read(r#"[class.default], delay = "10ms" or cells = 400"#, |top| {
+        read(top, "outside [class.NAME], [queue], [client], [path] and [shaper]", read_shaper)
     })
+}
+
+/// Like [`parse`], for what is left of a file. `place` completes "unknown setting ... ".
+pub(crate) fn read(
+    mut top: Table<'_>,
+    place: &str,
+    read_shaper: impl FnOnce(&Entry<'_>) -> Result<()>,
+) -> Result<ClassSet> {
+    top.take("shaper", read_shaper)?;
+    let groups = top.take_all("class");
+    let policy = policy::parse(&mut top)?;
+    top.finish(place)?;
+
+    let mut set = ClassSet { policy, ..ClassSet::default() };
+    for group in groups {
+        for entry in group.table("[class.default]")?.into_entries() {
+            let (class, options) = class::parse(&entry)?;
+            if set.classes.iter().any(|other| other.name == class.name) {
+                return Err(entry.error(format!("class `{}` is defined twice; rename one", entry.name)));
+            }
+            if set.classes.len() == MAX_CLASSES {
+                let limit = format!("more than the limit of {MAX_CLASSES} classes; merge some");
+                return Err(entry.error(limit));
+            }
+            check_cell_size(&entry, &class, &options, &set)?;
+            set.push(class, options);
+        }
+    }
+    Ok(set)
 }
 
 /// A response in a named class has the cells of its tunnel, so that class must be sized for those.

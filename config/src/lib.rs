@@ -6,6 +6,8 @@ mod class;
 mod class_set;
 mod class_writer;
 mod classes_file;
+#[cfg(feature = "hosted")]
+mod client_file;
 mod error;
 pub mod key;
 mod map;
@@ -19,6 +21,8 @@ pub mod units;
 pub use class_set::ClassSet;
 pub use class_writer::classes_toml;
 pub use classes_file::load_classes;
+#[cfg(feature = "hosted")]
+pub use client_file::ClientFile;
 pub use error::FileError;
 pub use map::Map;
 pub use policy::queue_toml;

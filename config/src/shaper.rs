@@ -4,7 +4,7 @@ use std::io;
 use std::net::UdpSocket;
 use std::path::Path;
 
-use pacer_abi::{Class, Geometry, Policy};
+use pacer_abi::{Class, Geometry};
 use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
 use pacer_hosted::{Attachment, Settings, Shaper};
 use serde::{Deserialize, Serialize};
@@ -79,14 +79,17 @@ impl ShaperConfig {
     /// Reads a file's `[shaper]` table over a client's defaults. Classes in it are checked but not
     /// used, since a client learns its class from the server.
     pub fn load_client(path: impl AsRef<Path>) -> Result<Self> {
-        Ok(Self::load_client_with_policy(path)?.0)
+        let (path, mut shaper) = (path.as_ref(), Self::client());
+        classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
+        Ok(shaper)
     }
 
-    /// Like [`load_client`](Self::load_client), and also returns the file's policy, of which a client uses `[path]`.
-    pub fn load_client_with_policy(path: impl AsRef<Path>) -> Result<(Self, Policy)> {
-        let (path, mut shaper) = (path.as_ref(), Self::client());
-        let set = classes_file::parse(Source { path, text: &read_text(path)? }, |entry| shaper.read(entry))?;
-        Ok((shaper, set.policy))
+    /// For `count` clients that share one shaper. Each gets the `tunnels`, `lanes` and `cells` that one would have.
+    #[must_use]
+    pub fn for_tunnels(self, count: u32) -> Self {
+        let [tunnels, lanes, cells] =
+            [self.tunnels, self.lanes, self.cells].map(|each| each.saturating_mul(count));
+        Self { tunnels, lanes, cells, ..self }
     }
 
     fn new(settings: Settings, outward: bool) -> Self {

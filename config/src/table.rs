@@ -175,6 +175,16 @@ impl<'a> Table<'a> {
         self.entries
     }
 
+    /// The first entry that is left, as a place for an error about the whole table.
+    pub fn first(&self) -> Option<&Entry<'a>> {
+        self.entries.first()
+    }
+
+    /// The first spelling of `name`, which stays in the table.
+    pub fn peek(&self, name: &str) -> Option<&Entry<'a>> {
+        self.entries.iter().find(|entry| entry.is(name))
+    }
+
     /// Takes every spelling of `name`.
     pub fn take_all(&mut self, name: &'static str) -> Vec<Entry<'a>> {
         self.known.push(name);

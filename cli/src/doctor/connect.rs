@@ -7,11 +7,12 @@ use anyhow::Result;
 use clap::builder::Resettable;
 use pacer_engine::HANDSHAKE_SIZE;
 use pacer_proxy::Address;
-use pacer_user::{Client, Key, Name, ShaperConfig};
+use pacer_user::{Client, DialError, Key, Name, ShaperConfig, key};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report, Verdict};
 use super::{backend, device, handshake, mtu};
+use crate::dialer::key_for;
 use crate::{connect, describe};
 
 // With no `--listen`, there is merely no address to check.
@@ -27,15 +28,22 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report: &mut Report) -> Result<()> {
-    let key = report.require(CONFIGURATION, args.load_key(), "copy this client's key from the server");
+    let key = report.require(CONFIGURATION, key::load(&args.key), "copy this client's key from the server");
     if key.is_some() {
         report.add(CONFIGURATION, Finding::ok("the key loads"));
         check_key_is_private(&args.key, report);
     }
-    let config = report.require(CONFIGURATION, args.load_config(), "correct the file, or leave out --config");
-    let listen = Address::resolve_local(&args.listen).await;
-    for address in report.require(CONFIGURATION, listen, "correct --listen").unwrap_or_default() {
-        report.add(CONFIGURATION, check_listen_address(address));
+    let settings = report.require(CONFIGURATION, args.load(), "correct the file, or leave out --config");
+    for warning in settings.iter().flat_map(|settings| &settings.warnings) {
+        report.add(CONFIGURATION, Finding::warning(warning, "remove it"));
+    }
+    for listen in
+        settings.as_ref().map_or(vec![&args.listen[..]], |settings| settings.routes.listen().collect())
+    {
+        let listen = Address::resolve_local(listen).await;
+        for address in report.require(CONFIGURATION, listen, "correct that address").unwrap_or_default() {
+            report.add(CONFIGURATION, check_listen_address(address));
+        }
     }
     if let Some(path) = &args.device {
         device::check(path, report).await;
@@ -47,11 +55,16 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     if servers[0].port() == 0 {
         let fix = "give the one that `pacer serve` printed";
         report.add(REACHABILITY, Finding::failure(format!("{} has no port", args.server), fix));
-    } else if args.shaper.is_some() || args.device.is_some() {
+    } else if args.has_provider() {
         let text = "no handshake was tried, since the provider's shaper may be in use";
         report.add(REACHABILITY, Finding::skipped(text, "start `pacer connect`, and see `pacer status`"));
-    } else if let (Some(key), Some((config, _))) = (key, config) {
-        check_tunnel(&servers, key, args.class, &config, report).await?;
+    } else if let (Some(key), Some(settings)) = (key, settings) {
+        for spec in settings.routes.tunnels() {
+            if !check_tunnel(&servers, key_for(spec, &key), spec.class, &settings.file.shaper, report).await?
+            {
+                break;
+            }
+        }
     } else {
         report.add(REACHABILITY, handshake::skipped());
     }
@@ -73,7 +86,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
 fn check_listen_address(listen: SocketAddr) -> Finding {
     if !listen.ip().to_canonical().is_loopback() {
         let text = format!("whoever reaches {listen} can use the tunnel, unshaped up to here");
-        return Finding::warning(text, "give --listen a loopback address");
+        return Finding::warning(text, "listen on a loopback address");
     }
     let fix = "choose another port";
     match TcpListener::bind(listen) {
@@ -86,18 +99,21 @@ fn check_listen_address(listen: SocketAddr) -> Finding {
     }
 }
 
-/// Tries the server's addresses in turn. Those that fail count only if all do.
+/// Tries the server's addresses in turn. Those that fail count only if all do. Returns whether any answered,
+/// so that another class is worth trying.
 async fn check_tunnel(
     servers: &[SocketAddr],
     key: Key,
     class: Name,
     config: &ShaperConfig,
     report: &mut Report,
-) -> Result<()> {
+) -> Result<bool> {
     let mut failures = Vec::new();
     for &server in servers {
         let dialled = Client::dial(server, key, class, config);
-        let Some(client) = report.require(CONFIGURATION, dialled, "correct [shaper]") else { return Ok(()) };
+        let Some(client) = report.require(CONFIGURATION, dialled, "correct [shaper]") else {
+            return Ok(false);
+        };
         match handshake::outcome(&client).await? {
             Ok(tunnel) => {
                 let class = describe::class(&tunnel.class, &client.class_options(), tunnel.payload, None);
@@ -109,14 +125,15 @@ async fn check_tunnel(
                 if fits {
                     report.add(MTU, mtu::path(&client, &tunnel).await?);
                 }
-                return Ok(());
+                return Ok(true);
             }
             Err(error) => failures.push((server, error)),
         }
     }
+    let has_answered = failures.iter().any(|&(_, error)| error != DialError::Silence);
     for (server, error) in failures {
         report.add(REACHABILITY, handshake::failure(server, class, error));
         report.add(MTU, mtu::route(server, HANDSHAKE_SIZE));
     }
-    Ok(())
+    Ok(has_answered)
 }

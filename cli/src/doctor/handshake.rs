@@ -36,7 +36,7 @@ pub(super) fn failure(server: SocketAddr, class: Name, error: DialError) -> Find
             "a server is silent to a key that it lacks, so check that it holds this one; then that \
              `pacer serve` listens on this address, and that UDP passes both ways with an MTU of 1,280"
         }
-        DialError::UnknownClass => "name a class from the server's classes file with --class",
+        DialError::UnknownClass => "name a class from the server's classes file with --class or in --config",
         DialError::Full => "raise `tunnels` in the server's [shaper] table",
         DialError::CellSize => "raise `cell_size` in this end's [shaper] table",
         DialError::Forbidden => "ask the provider to allow outward tunnels",

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
-pub(crate) use self::report::{Report, Role};
+pub(crate) use self::report::{Report, Role, TunnelReport};
 use self::socket::ReloadReply;
 pub(crate) use self::socket::{ReloadRequest, StatusSocket};
 

@@ -28,7 +28,10 @@ pub(crate) struct Report {
     pub shaper_pid: Option<u32>,
     listen: String,
     attached: bool,
+    /// The first of `tunnels`.
     pub tunnel: Option<Tunnel>,
+    #[serde(default)]
+    pub tunnels: Vec<TunnelReport>,
     pub shaper: Option<pacer_hosted::Status>,
     traffic: Numbers,
     counters: Numbers,
@@ -55,6 +58,15 @@ pub(crate) enum Tunnel {
     Failed { reason: String },
 }
 
+/// One of a client's tunnels.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TunnelReport {
+    pub class: String,
+    /// The local addresses and the SOCKS destinations that lead to it.
+    pub routes: Vec<String>,
+    pub tunnel: Tunnel,
+}
+
 #[derive(Serialize, Deserialize)]
 struct Charge {
     count: u64,
@@ -75,6 +87,7 @@ impl Report {
             listen: listen.to_string(),
             attached: status.attached,
             tunnel: None,
+            tunnels: Vec::new(),
             shaper: status.shaper,
             traffic: numbers!(
                 status.traffic,
@@ -143,6 +156,23 @@ impl From<TunnelState> for Tunnel {
     }
 }
 
+impl fmt::Display for Tunnel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dialing => f.write_str("dialling"),
+            Self::Up { server, class } => write!(f, "up, to {server}, class {class}"),
+            Self::Failed { reason } => write!(f, "down, {reason}"),
+        }
+    }
+}
+
+impl fmt::Display for TunnelReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tunnel for {}: {}", self.routes.join(", "), self.tunnel)?;
+        if matches!(self.tunnel, Tunnel::Up { .. }) { Ok(()) } else { write!(f, ", class {}", self.class) }
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (command, protocol) = match self.role {
@@ -151,11 +181,10 @@ impl fmt::Display for Report {
             Role::Connect => ("connect", "TCP"),
         };
         writeln!(f, "pacer {command}, pid {}, on {protocol} {}", self.pid, self.listen)?;
-        match &self.tunnel {
-            Some(Tunnel::Dialing) => writeln!(f, "  Tunnel: dialling")?,
-            Some(Tunnel::Up { server, class }) => writeln!(f, "  Tunnel: up, to {server}, class {class}")?,
-            Some(Tunnel::Failed { reason }) => writeln!(f, "  Tunnel: down, {reason}")?,
-            None => {}
+        match (&self.tunnels[..], &self.tunnel) {
+            ([_, _, ..], _) => self.tunnels.iter().try_for_each(|tunnel| writeln!(f, "  {tunnel}"))?,
+            (_, Some(tunnel)) => writeln!(f, "  Tunnel: {tunnel}")?,
+            (_, None) => {}
         }
         self.write_shaper(f)?;
         let mut refusals = self.refusals.clone();

@@ -10,7 +10,7 @@ use crate::rig::{Home, Process};
 
 /// Runs the doctor, and checks that a line starts with each label and holds its words. Only those may fail.
 #[track_caller]
-fn expect(home: &Home, line: &str, findings: &[(&str, &str)]) {
+pub(crate) fn expect(home: &Home, line: &str, findings: &[(&str, &str)]) {
     let output = home.run(&format!("doctor {line}"));
     let report = String::from_utf8(output.stdout).unwrap();
     let lines: Vec<_> = report.lines().collect();

@@ -14,6 +14,7 @@ mod provider;
 mod record;
 mod reload;
 mod rig;
+mod routes;
 mod socks;
 mod stdio;
 mod transfers;

@@ -227,7 +227,7 @@ pub(crate) fn accept(backend: &TcpListener) -> TcpStream {
     patient(backend.accept().unwrap().0)
 }
 
-fn patient(stream: TcpStream) -> TcpStream {
+pub(crate) fn patient(stream: TcpStream) -> TcpStream {
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     stream.set_write_timeout(Some(PATIENCE)).unwrap();
     stream

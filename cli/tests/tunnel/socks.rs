@@ -1,10 +1,10 @@
 //! `connect --socks` and `serve --allow`, with the test as the browser and as each destination.
 
 use std::io::Write;
-use std::net::{Shutdown, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 
 use crate::rig::{
-    Home, Process, Rig, SERVE, accept, backend, expect, expect_end, expect_reset, pattern, refuses,
+    Home, Process, Rig, SERVE, accept, backend, expect, expect_end, expect_reset, patient, pattern, refuses,
 };
 
 const GRANTED: &[u8] = &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0];
@@ -13,8 +13,8 @@ fn rig(routes: &str, options: &str) -> Rig {
     Rig::with(Home::new(), routes, options)
 }
 
-fn greet(connect: &Process) -> TcpStream {
-    let mut client = connect.open();
+fn greet(proxy: SocketAddr) -> TcpStream {
+    let mut client = patient(TcpStream::connect(proxy).unwrap());
     client.write_all(&[5, 2, 2, 0]).unwrap();
     expect(&client, &[5, 0]);
     client
@@ -25,7 +25,11 @@ fn counted(host: &str) -> Vec<u8> {
 }
 
 fn open(connect: &Process, host: &str, port: u16) -> TcpStream {
-    let mut client = greet(connect);
+    open_at(connect.address, host, port)
+}
+
+pub(crate) fn open_at(proxy: SocketAddr, host: &str, port: u16) -> TcpStream {
+    let mut client = greet(proxy);
     client.write_all(&[&[5, 1, 0, 3][..], &counted(host), &port.to_be_bytes()].concat()).unwrap();
     expect(&client, GRANTED);
     client
@@ -56,7 +60,7 @@ fn a_destination_may_speak_first_or_not_at_all() {
     for class in ["default", "steady"] {
         let rig = rig("--allow {}", &format!("--socks --class {class}"));
         for greeting in [&b"220 ready"[..], b""] {
-            let mut client = greet(&rig.connect);
+            let mut client = greet(rig.connect.address);
             let port = rig.backend.local_addr().unwrap().port().to_be_bytes();
             client.write_all(&[&[5, 1, 0, 1, 127, 0, 0, 1][..], &port].concat()).unwrap();
             expect(&client, GRANTED);
@@ -146,7 +150,7 @@ fn bad_requests_are_refused_before_the_tunnel() {
         (b"\x05\x01\0\x03\x03a\nb\0\x50", 4),
         (b"\x05\x01\0\x03\0\0\x50", 4),
     ] {
-        let mut client = greet(&rig.connect);
+        let mut client = greet(rig.connect.address);
         client.write_all(request).unwrap();
         expect_end(&client, &[5, code, 0, 1, 0, 0, 0, 0, 0, 0]);
     }

@@ -11,7 +11,7 @@ use tokio::net::lookup_host;
 
 /// `HOST:PORT`, where the host is a name, an IPv4 address, or an IPv6 address in brackets. That may have a zone, which
 /// is an interface's name or number.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     /// Without brackets.
     pub(crate) host: String,

@@ -9,6 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::Result;
+use itertools::Itertools;
 use pacer_abi::Ending;
 use pacer_core::{Error, Reason};
 use pacer_user::Client;
@@ -18,6 +19,7 @@ use tracing::{debug, warn};
 
 use crate::address::Address;
 use crate::relay::{is_reset, open_flow, relay};
+use crate::routes::{Route, Routes, Target};
 use crate::{socks, tcp};
 
 /// The wait after a failed `accept`. If descriptors have run out, an immediate retry would fail too.
@@ -26,36 +28,60 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// The resets that come from a limit, and not from an application.
 const REFUSALS: [Reason; 4] = [Reason::Uncalled, Reason::Unsent, Reason::NoMemory, Reason::Unknown];
 
-/// Local TCP ports whose connections go through a tunnel.
+/// Local TCP ports whose connections go through tunnels.
 pub struct ClientProxy {
-    listeners: Vec<TcpListener>,
-    is_socks: bool,
+    ports: Vec<Port>,
+}
+
+struct Port {
+    listener: TcpListener,
+    address: SocketAddr,
+    route: Arc<Route>,
 }
 
 impl ClientProxy {
-    /// Listens on all of `addresses`. With `is_socks`, each connection starts with a SOCKS5 request.
-    pub async fn bind(addresses: &[Address], is_socks: bool) -> Result<Self> {
-        Ok(Self { listeners: tcp::listen(&Address::resolve_local(addresses).await?)?, is_socks })
+    /// Listens on the addresses of all `routes`.
+    pub async fn bind(routes: &Routes) -> Result<Self> {
+        let mut ports = Vec::new();
+        for route in routes.routes.iter().cloned().map(Arc::new) {
+            for listener in tcp::listen(&Address::resolve_local(&route.listen).await?)? {
+                ports.push(Port { address: listener.local_addr()?, listener, route: Arc::clone(&route) });
+            }
+        }
+        Ok(Self { ports })
     }
 
-    /// The addresses that it listens on.
-    pub fn local_addrs(&self) -> io::Result<Vec<SocketAddr>> {
-        self.listeners.iter().map(TcpListener::local_addr).collect()
+    /// The addresses that it listens on, in the order of their routes.
+    pub fn local_addrs(&self) -> Vec<SocketAddr> {
+        self.ports.iter().map(|port| port.address).collect()
     }
 
-    /// Spawns a task for each connection, for ever. For SOCKS, `client` must have dialled with a
-    /// [`socks_key`](crate::socks_key).
-    pub async fn run(&self, client: Arc<Client>) -> Infallible {
+    /// The local addresses and the SOCKS destinations that lead to the tunnel with this index in [`Routes::tunnels`].
+    pub fn routes_to(&self, tunnel: usize) -> Vec<String> {
+        let addresses =
+            self.ports.iter().filter(|port| port.route.tunnel == tunnel).map(|port| port.address.to_string());
+        let patterns =
+            self.ports.iter().flat_map(|port| port.route.patterns()).filter(|&(_, index)| index == tunnel);
+        addresses.chain(patterns.map(|(pattern, _)| pattern.to_string())).unique().collect()
+    }
+
+    /// Spawns a task for each connection, for ever.
+    ///
+    /// # Panics
+    ///
+    /// Unless `clients` has one for each of [`Routes::tunnels`], in that order.
+    pub async fn run(&self, clients: Arc<[Arc<Client>]>) -> Infallible {
         // Each listener has its turn first, so that a busy one cannot starve another.
-        let mut turns = self.listeners.iter().cycle();
+        let mut turns = self.ports.iter().cycle();
         loop {
             let accept = poll_fn(|cx| {
-                let mut polls =
-                    turns.by_ref().take(self.listeners.len()).map(|listener| listener.poll_accept(cx));
-                polls.find(Poll::is_ready).unwrap_or(Poll::Pending)
+                let poll = |port: &Port| {
+                    port.listener.poll_accept(cx).map_ok(|found| (found, Arc::clone(&port.route)))
+                };
+                turns.by_ref().take(self.ports.len()).map(poll).find(Poll::is_ready).unwrap_or(Poll::Pending)
             });
             match accept.await {
-                Ok((tcp, from)) => _ = tokio::spawn(forward(tcp, from, Arc::clone(&client), self.is_socks)),
+                Ok(((tcp, from), route)) => _ = tokio::spawn(forward(tcp, from, route, Arc::clone(&clients))),
                 Err(error) => {
                     warn!(
                         "cannot accept a connection: {error}; {}",
@@ -68,18 +94,26 @@ impl ClientProxy {
     }
 }
 
-async fn forward(tcp: TcpStream, from: SocketAddr, client: Arc<Client>, is_socks: bool) {
-    let result = if is_socks {
-        socks::client::relay(tcp, from, &client).await
-    } else {
-        async { relay(tcp, open_flow(&client, from)?).await }.await
-    };
+async fn forward(mut tcp: TcpStream, from: SocketAddr, route: Arc<Route>, clients: Arc<[Arc<Client>]>) {
+    let client = &clients[route.tunnel];
+    let result = async {
+        match &route.target {
+            Target::Backend => relay(tcp, open_flow(client, from)?).await,
+            Target::Destination(destination) => socks::client::relay(tcp, from, destination, client).await,
+            Target::Socks(_) => {
+                let destination = socks::client::accept(&mut tcp, from).await?;
+                socks::client::relay(tcp, from, &destination, &clients[route.tunnel_for(&destination)]).await
+            }
+        }
+    }
+    .await;
+    let is_plain = matches!(route.target, Target::Backend);
     let never_answered = || client.status().is_ok_and(|status| status.counters.bytes_read == 0);
     match result {
         Ok(()) => debug!("the connection from {from} ended cleanly"),
-        Err(error) if !is_socks && is_reset(&error, Reason::Aborted) && never_answered() => warn!(
+        Err(error) if is_plain && is_reset(&error, Reason::Aborted) && never_answered() => warn!(
             "the connection from {from} was reset by the server, which has yet to answer any. Likely causes: \
-             its back end is down; it has --allow and no --to, and so takes only `connect --socks`"
+             its back end is down; it has --allow and no --to, and so takes only `connect --socks` and forwards with a `to`"
         ),
         Err(error) if is_refusal(&error) => {
             warn!("the connection from {from} failed: {error}")

@@ -67,14 +67,15 @@ impl Resolved {
         false
     }
 
-    /// Looks the name up often, until its addresses change.
+    /// Looks the name up often, until its addresses change. Several tasks may wait for that.
     pub async fn changed(&self) {
         if self.name.is_fixed() {
             return std::future::pending().await;
         }
-        sleep(RETRY_PERIOD).await;
-        while !self.refresh().await {
+        let known = self.addresses();
+        while self.addresses() == known {
             sleep(RETRY_PERIOD).await;
+            self.refresh().await;
         }
     }
 

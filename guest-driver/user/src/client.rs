@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, ready};
 use std::time::Duration;
@@ -21,8 +22,8 @@ use {
 
 use crate::device::{self, Opened};
 use crate::dial::{Core, Dial};
+use crate::dial_log::DialLog;
 use crate::driver::{Driver, Topic};
-use crate::notices::NoticeLog;
 use crate::status::{Status, TunnelState};
 use crate::stream::Stream;
 use crate::uplink::Uplink;
@@ -34,8 +35,10 @@ use crate::uplink::Uplink;
 /// A client that is given port 0 for its server dials nothing until [`race`](Self::race) or [`redirect`](Self::redirect).
 pub struct Client {
     core: Core,
-    /// With a kernel driver, also the log of its changes.
-    current: Mutex<(Dial, NoticeLog)>,
+    /// Tells it from the other clients of its core.
+    number: u64,
+    /// With a kernel driver, also the log of its changes. A core in this process keeps that itself.
+    current: Mutex<(Dial, DialLog)>,
     key: Key,
     class: Name,
     lease_grid: Nanos,
@@ -44,6 +47,10 @@ pub struct Client {
 impl Drop for Client {
     fn drop(&mut self) {
         self.key.wipe();
+        if let Core::Local(driver) = &self.core {
+            // A driver that has stopped logs nothing more.
+            let _ = driver.call(|state| Ok(state.notices.dials.remove(&self.number)));
+        }
     }
 }
 
@@ -95,10 +102,19 @@ impl Client {
         Self::start(core, server, key, class)
     }
 
+    /// Starts another client, which keeps a tunnel of its own to the same server through the same shaper.
+    ///
+    /// The two share their [`status`](Self::status) and their congestion control, and one [`reattach`](Self::reattach)
+    /// moves both. A shaper of this process needs room for each: see `ShaperConfig::for_tunnels`.
+    pub fn another(&self, key: Key, class: Name) -> io::Result<Self> {
+        Self::start(self.core.clone(), self.server(), key, class)
+    }
+
     fn start(core: Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+        static STARTED: AtomicU64 = AtomicU64::new(0);
         let none = Dial::start(&core, (server.ip(), 0).into(), key, class)?;
-        let client =
-            Self { core, current: Mutex::new((none, NoticeLog::default())), key, class, lease_grid: 0 };
+        let (number, log) = (STARTED.fetch_add(1, Ordering::Relaxed), DialLog::new(server, class, None));
+        let client = Self { core, number, current: Mutex::new((none, log)), key, class, lease_grid: 0 };
         client.switch_to(client.start_dial(server)?)?;
         Ok(client)
     }
@@ -160,23 +176,16 @@ impl Client {
 
     /// Opens new flows through `next`, and lets the old tunnel close after its last flow.
     pub(crate) fn switch_to(&self, next: Dial) -> io::Result<()> {
-        let (current, notices) = &mut *self.current();
+        let (current, own_log) = &mut *self.current();
+        let log = DialLog::new(next.server, self.class, next.id());
         match &self.core {
-            Core::Local(driver) => {
-                driver.call(|state| {
-                    state.notices.dialing(next.server, self.class, next.id());
-                    // A dial that has been hung up has no flows to hand over.
-                    let _ = current.id().zip(next.id()).map(|(from, to)| state.guest.hand_over(from, to));
-                    Ok(())
-                })?;
-                let tunnel = next.state();
-                driver.call(|state| {
-                    state.notices.observe(tunnel);
-                    state.wake(Topic::Endpoint);
-                    Ok(())
-                })?;
-            }
-            Core::Kernel(_) => notices.dialing(next.server, self.class, None),
+            Core::Local(driver) => driver.call(|state| {
+                state.notices.dials.insert(self.number, log);
+                // A dial that has been hung up has no flows to hand over.
+                let _ = current.id().zip(next.id()).map(|(from, to)| state.guest.hand_over(from, to));
+                Ok(())
+            })?,
+            Core::Kernel(_) => *own_log = log,
         }
         *current = next;
         Ok(())
@@ -204,12 +213,14 @@ impl Client {
         let mut ticker = None;
         poll_fn(|cx| match &self.core {
             Core::Local(driver) => driver.poll(cx, Topic::Endpoint, |state| {
-                state.notices.unread_change.take().ok_or(Error::WouldBlock)
+                let log = state.notices.dials.get_mut(&self.number);
+                log.and_then(|log| log.unread_change.take()).ok_or(Error::WouldBlock)
             }),
             Core::Kernel(_) => loop {
-                let (dial, notices) = &mut *self.current();
-                notices.observe(dial.state());
-                if let Some(state) = notices.unread_change.take() {
+                // The device's notices are left to its listener, since each can be read only once.
+                let (dial, log) = &mut *self.current();
+                log.observe(dial.state());
+                if let Some(state) = log.unread_change.take() {
                     break Poll::Ready(Ok(state));
                 }
                 ready!(ticker.get_or_insert_with(|| interval(POLL_PERIOD)).poll_tick(cx));
@@ -223,7 +234,7 @@ impl Client {
         self.current().0.status()
     }
 
-    fn current(&self) -> MutexGuard<'_, (Dial, NoticeLog)> {
+    fn current(&self) -> MutexGuard<'_, (Dial, DialLog)> {
         self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

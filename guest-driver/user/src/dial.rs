@@ -8,12 +8,13 @@ use std::sync::Arc;
 use pacer_abi::{Key, Name, Nanos, ioctl};
 use pacer_core::DialId;
 
-use crate::driver::{self, Driver};
+use crate::driver::{self, Driver, Guest};
 use crate::status::{Status, TunnelState};
 use crate::stream::Flow;
 use crate::{clock, kernel};
 
 /// Where a client's guest core runs.
+#[derive(Clone)]
 pub(crate) enum Core {
     Local(Arc<Driver>),
     Kernel(Arc<Path>),
@@ -79,10 +80,7 @@ impl Dial {
 
     pub(crate) fn state(&self) -> TunnelState {
         match &self.handle {
-            Handle::Local(driver, id) => driver.inspect(|state| {
-                let failed = id.and_then(|id| state.guest.dial_error(id)).map(TunnelState::Failed);
-                failed.or_else(|| state.guest.tunnel((*id)?).map(TunnelState::Up)).unwrap_or_default()
-            }),
+            Handle::Local(driver, id) => driver.inspect(|state| state_of(&state.guest, *id)),
             Handle::Kernel(tunnel) => tunnel.state(),
         }
     }
@@ -100,6 +98,13 @@ impl Dial {
             Handle::Kernel(tunnel) => tunnel.status(),
         }
     }
+}
+
+/// The state of a dial of a core in this process.
+pub(crate) fn state_of(guest: &Guest, dial: Option<DialId>) -> TunnelState {
+    let state =
+        |id| guest.dial_error(id).map(TunnelState::Failed).or_else(|| guest.tunnel(id).map(TunnelState::Up));
+    dial.and_then(state).unwrap_or_default()
 }
 
 impl Drop for Dial {

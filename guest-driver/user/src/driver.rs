@@ -15,6 +15,7 @@ use pacer_core::{Error, FlowId, Limits, Notice, Storage};
 use tokio::task::coop;
 
 use crate::clock::{self, Timer};
+use crate::dial;
 use crate::error::io_error;
 use crate::notices::NoticeLog;
 use crate::poll_interval::PollInterval;
@@ -309,6 +310,9 @@ impl State {
             } else {
                 self.notices.record(notice);
             }
+        }
+        for log in self.notices.dials.values_mut() {
+            had_notice |= log.observe(dial::state_of(&self.guest, log.dial));
         }
         self.notices.limits.record(self.guest.refusals());
         while !self.accepting

@@ -34,6 +34,7 @@ mod client;
 mod clock;
 mod device;
 mod dial;
+mod dial_log;
 mod driver;
 mod error;
 mod kernel;

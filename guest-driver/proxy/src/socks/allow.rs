@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 
-use super::destination::{Destination, Host};
+use super::destination::Destination;
+use super::pattern::{Pattern, PatternError, best_match};
 use super::status::Refusal;
 use crate::address::Address;
 use crate::resolved::Resolved;
@@ -14,38 +15,14 @@ use crate::resolved::Resolved;
 /// the `HOST:PORT` to connect to in its place.
 #[derive(Clone, Debug)]
 pub struct AllowRule {
-    pattern: Destination,
-    /// Whether it matches the pattern's subdomains, and not the pattern's own name.
-    wildcard: bool,
+    pattern: Pattern,
     to: Option<Address>,
 }
 
 impl AllowRule {
     /// Where its flows go, as `HOST:PORT`. With a wildcard, that may be no single server.
     pub fn target(&self) -> String {
-        self.to.as_ref().map_or_else(|| self.pattern_text(), Address::to_string)
-    }
-
-    fn pattern_text(&self) -> String {
-        format!("{}{}", if self.wildcard { "*." } else { "" }, self.pattern)
-    }
-
-    fn covers(&self, destination: &Destination) -> bool {
-        self.pattern.port == destination.port
-            && match (&self.pattern.host, &destination.host) {
-                (Host::Name(parent), Host::Name(name)) if self.wildcard => {
-                    name.strip_suffix(parent).is_some_and(|labels| labels.ends_with('.'))
-                }
-                (own, host) => own == host,
-            }
-    }
-
-    /// Of the rules that cover a name, the one with the longest pattern is the most specific, and wins.
-    fn specificity(&self) -> usize {
-        match &self.pattern.host {
-            Host::Name(name) => name.len(),
-            Host::Ip(_) => 0,
-        }
+        self.to.as_ref().map_or_else(|| self.pattern.to_string(), Address::to_string)
     }
 }
 
@@ -56,19 +33,14 @@ impl FromStr for AllowRule {
         const EXPECTED: &str = "expected HOST:PORT or HOST:PORT=HOST:PORT, such as example.com:443, \
                                 '*.example.com:443' or example.com:443=127.0.0.1:8443";
         let (pattern, to) = text.split_once('=').map_or((text, None), |(pattern, to)| (pattern, Some(to)));
-        let (host, port) = pattern.rsplit_once(':').ok_or(EXPECTED)?;
-        let port = port.parse().ok().filter(|&port| port != 0).ok_or(EXPECTED)?;
-        let (host, wildcard) = host.strip_prefix("*.").map_or((host, false), |parent| (parent, true));
-        let is_ambiguous = host.contains(':') && !host.starts_with('[');
-        let host = Host::parse(host.as_bytes()).filter(|_| !is_ambiguous).ok_or(EXPECTED)?;
-        // The resolver reads a name that ends in a number, such as `127.1`, as an address.
-        let is_domain = matches!(&host, Host::Name(name)
-            if name.rsplit('.').next().is_some_and(|last| !last.starts_with(|c: char| c.is_ascii_digit())));
-        if wildcard && !is_domain {
-            return Err("a wildcard covers names, not addresses; give each address its own --allow");
-        }
+        let pattern = Pattern::parse(pattern).map_err(|error| match error {
+            PatternError::Syntax => EXPECTED,
+            PatternError::WildcardAddress => {
+                "a wildcard covers names, not addresses; give each address its own --allow"
+            }
+        })?;
         let to = to.map(str::parse).transpose().map_err(|_| EXPECTED)?;
-        Ok(Self { pattern: Destination { host, port }, wildcard, to })
+        Ok(Self { pattern, to })
     }
 }
 
@@ -80,14 +52,9 @@ impl AllowList {
     pub fn new(rules: &[AllowRule]) -> Result<Self> {
         let mut list: Vec<(AllowRule, _)> = Vec::new();
         for rule in rules {
-            let is_same =
-                |other: &AllowRule| (&other.pattern, other.wildcard) == (&rule.pattern, rule.wildcard);
-            ensure!(
-                !list.iter().any(|(other, _)| is_same(other)),
-                "--allow names {} twice; give it once",
-                rule.pattern_text()
-            );
-            let to = rule.to.clone().or_else(|| (!rule.wildcard).then(|| rule.pattern.address()));
+            let is_new = list.iter().all(|(other, _)| other.pattern != rule.pattern);
+            ensure!(is_new, "--allow names {} twice; give it once", rule.pattern);
+            let to = rule.to.clone().or_else(|| rule.pattern.exact().map(Destination::address));
             list.push((rule.clone(), to.map(|to| Arc::new(Resolved::new(to)))));
         }
         Ok(Self(list))
@@ -100,11 +67,11 @@ impl AllowList {
 
     /// Where a destination's flows go. DNS is asked now only for a name under a wildcard that has no `=`.
     pub(super) async fn resolve(&self, destination: &Destination) -> Result<Arc<Resolved>, Refusal> {
-        let covering = self.0.iter().filter(|(rule, _)| rule.covers(destination));
+        let rules = self.0.iter().map(|(rule, to)| (&rule.pattern, to));
         let refusal = if self.0.is_empty() { Refusal::NO_LIST } else { Refusal::NOT_ALLOWED };
-        let to = match covering.max_by_key(|(rule, _)| rule.specificity()).ok_or(refusal)? {
-            (_, Some(to)) => Arc::clone(to),
-            (_, None) => Arc::new(Resolved::once(destination.address()).await),
+        let to = match best_match(rules, destination).ok_or(refusal)? {
+            Some(to) => Arc::clone(to),
+            None => Arc::new(Resolved::once(destination.address()).await),
         };
         if to.addresses().is_empty() { Err(Refusal::UNRESOLVED) } else { Ok(to) }
     }
@@ -113,6 +80,7 @@ impl AllowList {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::socks::destination::Host;
 
     #[tokio::test]
     async fn the_most_exact_rule_decides() {

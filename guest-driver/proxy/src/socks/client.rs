@@ -40,17 +40,25 @@ const GREETING_DELAY: Duration = Duration::from_millis(100);
 /// The most application bytes sent with the preamble. Any flow accepts more than this in one write.
 const FIRST_WRITE: usize = 16 << 10;
 
-/// Relays one SOCKS connection through `client`, which must have dialled with [`super::socks_key`].
-pub(crate) async fn relay(mut tcp: TcpStream, from: SocketAddr, client: &Client) -> io::Result<()> {
+/// Answers the SOCKS request that a connection starts with, and returns its destination.
+pub(crate) async fn accept(tcp: &mut TcpStream, from: SocketAddr) -> io::Result<Destination> {
     let timed_out = || io::Error::new(ErrorKind::TimedOut, "it sent no SOCKS request");
-    let destination =
-        (timeout(HANDSHAKE_TIMEOUT, handshake(&mut tcp)).await.unwrap_or_else(|_| Err(timed_out())))
-            .inspect_err(|error| {
-                if error.kind() == ErrorKind::InvalidData {
-                    warn!("refused a connection from {from}: {error}");
-                }
-            })?;
+    timeout(HANDSHAKE_TIMEOUT, handshake(tcp)).await.unwrap_or_else(|_| Err(timed_out())).inspect_err(
+        |error| {
+            if error.kind() == ErrorKind::InvalidData {
+                warn!("refused a connection from {from}: {error}");
+            }
+        },
+    )
+}
 
+/// Relays one connection to `destination` through `client`, which must have dialled with [`super::socks_key`].
+pub(crate) async fn relay(
+    mut tcp: TcpStream,
+    from: SocketAddr,
+    destination: &Destination,
+    client: &Client,
+) -> io::Result<()> {
     let mut first = destination.preamble();
     first.reserve(FIRST_WRITE);
     // As on a plain flow, an early close does not start the exchange any sooner.
@@ -63,7 +71,7 @@ pub(crate) async fn relay(mut tcp: TcpStream, from: SocketAddr, client: &Client)
     relay_through(
         tcp,
         &flow,
-        StatusReader { flow: &flow, pending_status: Some(&destination) },
+        StatusReader { flow: &flow, pending_status: Some(destination) },
         &flow,
         Unchanged,
     )

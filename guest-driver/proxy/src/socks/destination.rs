@@ -42,12 +42,19 @@ impl From<IpAddr> for Host {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Destination {
-    pub host: Host,
-    pub port: u16,
+pub(crate) struct Destination {
+    pub(super) host: Host,
+    pub(super) port: u16,
 }
 
 impl Destination {
+    /// Reads `HOST:PORT`, with an IPv6 address in brackets.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (host, port) =
+            text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.starts_with('['))?;
+        Some(Self { host: Host::parse(host.as_bytes())?, port: port.parse().ok().filter(|&port| port != 0)? })
+    }
+
     pub(super) fn address(&self) -> Address {
         let host = match &self.host {
             Host::Ip(ip) => ip.to_string(),

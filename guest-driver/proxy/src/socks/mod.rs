@@ -15,6 +15,7 @@
 mod allow;
 pub(crate) mod client;
 mod destination;
+pub(crate) mod pattern;
 pub(crate) mod server;
 mod status;
 
@@ -22,6 +23,7 @@ use pacer_user::{Key, TunnelInfo};
 use ring::hmac;
 
 pub use self::allow::{AllowList, AllowRule};
+pub(crate) use self::destination::Destination;
 
 /// The key that the holder of `key` dials with to use SOCKS.
 pub fn socks_key(key: &Key) -> Key {
