@@ -26,7 +26,7 @@ pub(crate) struct Args {
     /// The UDP address at which clients will reach `pacer serve`
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:7443", value_parser = address)]
     server: Address,
-    /// The TCP address of the service [default: 127.0.0.1:8080, or 127.0.0.1:22 for ssh]
+    /// The TCP address of the service [default: 127.0.0.1:8080, with port 22 for ssh and 5432 for database]
     #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     to: Option<Address>,
 }

@@ -19,6 +19,10 @@ pub(super) enum Preset {
     Video,
     /// ssh and scp
     Ssh,
+    /// Files sent to the server
+    Upload,
+    /// Queries to PostgreSQL or another database
+    Database,
 }
 
 /// A preset's files and commands, filled in for one server.
@@ -33,7 +37,8 @@ impl Preset {
     pub(super) fn backend(self) -> &'static str {
         match self {
             Self::Ssh => "127.0.0.1:22",
-            Self::Web | Self::Api | Self::Llm | Self::Video => "127.0.0.1:8080",
+            Self::Database => "127.0.0.1:5432",
+            Self::Web | Self::Api | Self::Llm | Self::Video | Self::Upload => "127.0.0.1:8080",
         }
     }
 
@@ -44,6 +49,8 @@ impl Preset {
             Self::Llm => include_str!("presets/llm.toml"),
             Self::Video => include_str!("presets/video.toml"),
             Self::Ssh => include_str!("presets/ssh.toml"),
+            Self::Upload => include_str!("presets/upload.toml"),
+            Self::Database => include_str!("presets/database.toml"),
         }
     }
 
@@ -54,7 +61,7 @@ impl Preset {
 
         let destination = match self {
             Self::Web => format!("--allow site.internal:80={backend}"),
-            Self::Api | Self::Llm | Self::Video | Self::Ssh => format!("--to {backend}"),
+            _ => format!("--to {backend}"),
         };
         let serve = format!("serve --listen {server} {destination} --key keys --classes classes.toml");
         let on_server = vec![format!("pacer doctor {serve}"), format!("pacer {serve} &")];
@@ -68,6 +75,10 @@ impl Preset {
             Self::Llm => ("--listen 127.0.0.1:9000", "curl --no-buffer http://127.0.0.1:9000/"),
             Self::Video => ("--listen 127.0.0.1:9000", "ffplay http://127.0.0.1:9000/video.m3u8"),
             Self::Ssh => ("--stdio", "ssh -F ssh_config pacer"),
+            Self::Upload => {
+                ("--listen 127.0.0.1:9000", "curl --upload-file photo.jpg http://127.0.0.1:9000/")
+            }
+            Self::Database => ("--listen 127.0.0.1:9000", "psql --host 127.0.0.1 --port 9000"),
         };
         let connect = format!("connect {server} {local_end} --key {KEY}");
         let mut on_client = vec![format!("pacer doctor {connect}")];

@@ -10,6 +10,7 @@ mod hold;
 mod host;
 mod http;
 mod limits;
+mod presets;
 mod provider;
 mod record;
 mod reload;

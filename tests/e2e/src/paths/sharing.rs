@@ -65,14 +65,14 @@ pub(super) fn fairness(pacer: &Pacer, length: Length) -> Result<()> {
     Ok(())
 }
 
-/// One small fetch in the `web` preset, whose class asks for seven times the link.
+/// One small fetch in the `web` preset's class `long`, which asks for seven times the link.
 pub(super) fn bufferbloat(pacer: &Pacer, _: Length) -> Result<()> {
     const LEASE: Duration = Duration::from_secs(4);
     let preset = std::fs::read_to_string(workspace::root().join("cli/src/init/presets/web.toml"))?;
     let bottleneck = Some(Bottleneck { megabits: 3, queue: 1000, varies: false });
     over(Path { bottleneck, ..Path::clean(Duration::from_millis(40)) }, pacer, |rig| {
         let (origin, other) = (back_end(rig)?, plain(rig, "cubic")?);
-        let ends = (rig.serve(origin.address, &preset)?, rig.connect("default")?);
+        let ends = (rig.serve(origin.address, &preset)?, rig.connect("long")?);
         let probe = connect(rig, other.address)?;
         let idle = median((0..5).map(|_| ask(&probe, 1)).collect::<Result<Vec<_>>>()?);
 
