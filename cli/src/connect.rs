@@ -107,10 +107,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let settings = args.load()?;
     let proxy = ClientProxy::bind(&settings.routes).await?;
     let addresses = proxy.local_addrs();
-    ensure!(
-        !addresses.is_empty(),
-        "the file of --config has no [[forward]] or [socks]; add one, or give --listen"
-    );
+    if let Some(path) = args.config.as_ref().filter(|_| addresses.is_empty()) {
+        bail!("{} has no [[forward]] or [socks]; add one, or give --listen", path.display());
+    }
     let mut status = StatusSocket::bind(args.status.clone(), None)?;
     let mut dialer = Dialer::dial(&args, &settings).await?;
     let clients = Arc::clone(&dialer.clients);

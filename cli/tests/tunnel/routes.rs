@@ -120,7 +120,7 @@ fn what_is_wrong_or_useless_in_the_file_is_named() {
     let home = Home::new();
     let (serve, _backends) = serve(&home);
     let line = format!("connect {} --key alice.key --config client.toml", serve.address);
-    refuses(&home, &line, "no [[forward]] or [socks]");
+    refuses(&home, &line, "client.toml has no [[forward]] or [socks]");
 
     let text = [SHAPER, "[queue]\n[client]\n", &ROUTES.replace("\"large\"", "\"absent\"")].concat();
     fs::write(home.path("client.toml"), text).unwrap();

@@ -26,7 +26,7 @@ const SITE: [(Page, usize); 6] = [
     (Page::new("/misnamed", 100, 0), DEFAULT),
     (Page::new("/both", 100, 0), MEDIUM),
 ];
-const MAP: &str = "# pacer-map 1\n/mapped medium\n/mapped-empty medium\n/both large\n";
+const MAP: &str = "/mapped medium\n/mapped-empty medium\n/both large\n";
 const HEADERS: &str = "location = /named { add_header Pacer-Class large always; }
     location = /misnamed { add_header PACER-CLASS absent; }
     location = /both { add_header pacer-class medium; }";
@@ -57,17 +57,19 @@ pub(super) fn nginx(rig: &mut Rig) -> Result<()> {
     ];
     // A response's last cell is cut this long before the first slot, and a busy machine can stall the guest.
     rig.server.shaper = "guest_delay = \"150ms\"".into();
-    let map = rig.scratch.write("site.map", MAP)?;
     let capture = rig.capture()?;
 
-    for scheme in ["http", "https"] {
+    for (scheme, has_fallback) in [("http", false), ("https", false), ("https", true)] {
+        let map =
+            rig.scratch.write("site.map", [MAP, if has_fallback { "* large\n" } else { "" }].concat())?;
         let mut command = rig.server_command(origin, &classes.concat())?;
         command.arg("--map").arg(&map);
-        let mut expected = SITE.map(|(_, cells)| cells).to_vec();
+        let mut expected =
+            SITE.map(|(_, cells)| if has_fallback && cells == DEFAULT { LARGE } else { cells }).to_vec();
         if scheme == "https" {
             command.arg("--tls-cert").arg(&certificate).arg("--tls-key").arg(&key);
-            // The handshake takes one exchange of the client's class.
-            expected.insert(0, DEFAULT);
+            // The handshake takes one exchange, of the client's class or else of the map's smallest.
+            expected.insert(0, if has_fallback { MEDIUM } else { DEFAULT });
         }
         let _server = rig.pacer.start(rig.scratch, "serve", &mut command)?;
         let client = rig.connect("default")?;
