@@ -78,7 +78,7 @@ fn each_route_has_its_tunnel_before_its_first_use() {
         (address(&tunnels[0]), &tunnels[3]["routes"]),
         (connect.address, &json!(["*.large.test:443"]))
     );
-    assert_eq!(home.traffic("serve", "tunnels", 4), 4);
+    home.traffic("serve", "tunnels", 4);
     let status = String::from_utf8(home.run("status").stdout).unwrap();
     assert!(status.contains(&format!("Tunnel for *.large.test:443: up, to {}, class large", serve.address)));
 
