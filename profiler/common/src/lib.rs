@@ -15,6 +15,7 @@ pub use output::{
 pub use pacer_config::{Map, classes_toml};
 pub use page::Page;
 pub use plot::Plot;
+pub use read::har;
 pub use rounding::Rounding;
 pub use webroot::WebRoot;
 pub use wire::{Wire, class_name, shrink_default};

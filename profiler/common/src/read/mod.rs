@@ -1,6 +1,7 @@
 //! Reads tables, logs and lists. [`objects`] tells the formats apart by their content.
 
 mod columns;
+pub mod har;
 mod input;
 mod list;
 mod log;
