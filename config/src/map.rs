@@ -56,6 +56,11 @@ impl Map {
         self.paths.values().copied().chain(self.fallback).collect()
     }
 
+    /// Each line's path, which is not percent-encoded, and its class.
+    pub fn lines(&self) -> impl Iterator<Item = (&[u8], Name)> {
+        self.paths.iter().map(|(path, &class)| (path.as_slice(), class))
+    }
+
     /// The file's text.
     pub fn text(&self) -> String {
         let start = match self.fallback {

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_profiler::{Output, Wire, ignore_broken_pipe, progress, read, refuse_overwrite, write_file};
+use pacer_profiler::read::{self, Aliases};
+use pacer_profiler::{
+    Output, Wire, ignore_broken_pipe, progress, refuse_overwrite, refuse_same_file, warn_if_alone, write_file,
+};
 
 use crate::compare::Score;
 use crate::report::Summary;
@@ -14,7 +17,7 @@ use crate::{Corpus, Factor, Objective, Partition, classes, fewest_clusters, leas
 /// The command's arguments.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A directory, a list of sizes, a CSV, or an nginx or Apache access log; `-` is standard input
+    /// A directory, a list of sizes, a CSV, an access log or a HAR file; `-` is standard input
     input: PathBuf,
     /// The fewest objects in a cluster
     #[arg(long, value_name = "K", default_value_t = 8)]
@@ -48,8 +51,10 @@ pub struct Args {
 
 /// Runs the command.
 pub fn run(args: Args) -> Result<ExitCode> {
+    let outputs = [&args.classes, &args.map, &args.output.report];
+    refuse_same_file(outputs)?;
     for input in args.reading.weights.iter().chain([&args.input]) {
-        refuse_overwrite(input, [&args.classes, &args.map, &args.output.report])?;
+        refuse_overwrite(input, outputs)?;
     }
     if args.videos || !args.documents && pacer_video::recognises(&args.input) {
         videos(args)?;
@@ -75,8 +80,15 @@ fn videos(args: Args) -> Result<()> {
 
 /// Clusters documents, writes the files that `args` names, and prints the result to `out`.
 pub fn documents(args: &Args, out: impl Write) -> Result<()> {
-    let read::Objects { sizes, weights, paths, undecodable, notes } =
-        read::objects(&args.input, &args.reading)?;
+    let mut objects = read::objects(&args.input, &args.reading)?;
+    let aliases = Aliases::take(&mut objects, &args.input, &args.reading)?;
+    let read::Objects { sizes, weights, paths, undecodable, mut notes } = objects;
+    if let Some(manifest) = paths.iter().find(|path| !args.documents && pacer_video::is_manifest(path)) {
+        notes.push(format!(
+            "{manifest:?} is a video's manifest, but each file was clustered by itself, so a video's sequence of \
+             sizes still identifies it; give the site's folder with --videos"
+        ));
+    }
     if let (Some(problem), Some(_)) = (undecodable, &args.map) {
         bail!(problem);
     }
@@ -99,7 +111,7 @@ pub fn documents(args: &Args, out: impl Write) -> Result<()> {
         min_size: args.max_factor.is_none().then_some(args.min_size),
         objective: args.max_factor.is_none().then_some(objective),
         max_factor: args.max_factor.map(Factor::approximate),
-        class_count: write_configuration(args, &partition)?,
+        class_count: write_configuration(args, &partition, &aliases)?,
         score: Score::of(&partition),
         comparison: Score::of_rules(&corpus, args.wire.capacity()),
         clusters: &partition,
@@ -111,13 +123,17 @@ pub fn documents(args: &Args, out: impl Write) -> Result<()> {
 }
 
 /// Writes neither file unless both can be made. Returns the number of classes, if any were wanted.
-fn write_configuration(args: &Args, partition: &Partition<'_>) -> Result<Option<usize>> {
+fn write_configuration(args: &Args, partition: &Partition<'_>, aliases: &Aliases) -> Result<Option<usize>> {
     if args.classes.is_none() && args.map.is_none() {
         return Ok(None);
     }
     let mut classes = classes::classes(&args.wire, partition)?;
     if let Some(path) = &args.map {
         let mut map = classes::map(&args.wire, partition)?;
+        if let Some(warning) = warn_if_alone(&map, |path| path) {
+            eprintln!("warning: {warning}; a --min-size of 2 or more hides each");
+        }
+        aliases.add_to(&mut map)?;
         if args.classes.is_some() {
             pacer_profiler::shrink_default(&mut classes, &mut map);
         }

@@ -1,9 +1,10 @@
 //! Where a command's results go.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -62,6 +63,17 @@ pub fn refuse_overwrite<'a>(
     for path in outputs.into_iter().flatten() {
         let is_input = identity(path).is_some_and(|file| identity(input) == Some(file));
         ensure!(!is_input, "{} is an input; write to another file", path.display());
+    }
+    Ok(())
+}
+
+/// Fails if two of `outputs` are one file, since the second would replace the first.
+pub fn refuse_same_file<'a>(outputs: impl IntoIterator<Item = &'a Option<PathBuf>>) -> Result<()> {
+    let mut seen = HashSet::new();
+    // A device, such as /dev/stdout, takes one after the other.
+    for path in outputs.into_iter().flatten().filter(|path| path.is_file() || !path.exists()) {
+        let place = path.canonicalize().or_else(|_| path::absolute(path))?;
+        ensure!(seen.insert(place), "{} is named for two outputs; give each its own file", path.display());
     }
     Ok(())
 }

@@ -1,12 +1,13 @@
 //! From clusters to classes, and to the map that names one for each path.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::Path;
 
 use anyhow::Result;
 use pacer_abi::{Class, MAX_CLASSES};
-use pacer_profiler::{Map, Wire, class_name};
+use pacer_profiler::{Map, Wire, class_name, warn_if_alone};
 
-use crate::corpus::{Cluster, Corpus};
+use crate::corpus::{Cluster, Corpus, File};
 
 pub(crate) struct Plan {
     /// The first is `default`, which can carry any of the files.
@@ -25,9 +26,11 @@ impl Plan {
                 cells[video] = corpus.placed(video).map(|(at, _)| wire.cells(ceilings[at])).collect();
             }
         }
-        // A manifest's size could name its video, so all of them share a class.
-        let extra = corpus.extras.iter().map(|file| wire.cells(file.bytes)).max();
-        let counts = limit_counts(&cells.iter().flatten().copied().chain(extra).collect(), MAX_CLASSES - 1);
+        let mut groups = groups(corpus, wire);
+        groups.retain(|files| !files.is_empty());
+        let need = |files: &Vec<&File>| files.iter().map(|file| wire.cells(file.bytes)).fold(1, u32::max);
+        let counts = cells.iter().flatten().copied().chain(groups.iter().map(need)).collect();
+        let counts = limit_counts(&counts, MAX_CLASSES - 1);
         let round = |cells: u32| counts[counts.partition_point(|&count| count < cells)];
         cells.iter_mut().flatten().for_each(|cells| *cells = round(*cells));
 
@@ -35,11 +38,50 @@ impl Plan {
         for (video, cells) in corpus.videos.iter().zip(&cells) {
             video.segments().zip(cells).for_each(|(file, &cells)| map.insert(&file.path, class_name(cells)));
         }
-        if let Some(extra) = extra {
-            corpus.extras.iter().for_each(|file| map.insert(&file.path, class_name(round(extra))));
+        for files in &groups {
+            let class = class_name(round(need(files)));
+            files.iter().for_each(|file| map.insert(&file.path, class));
         }
         Ok(Self { classes: wire.classes(&counts)?, map, cells })
     }
+
+    /// What became of the files that no manifest lists.
+    pub(crate) fn notes(corpus: &Corpus, wire: &Wire) -> impl Iterator<Item = String> {
+        let (mapped, too_large) = corpus.unlisted.iter().partition(|file| fits(file, wire));
+        [
+            (mapped, "files in no manifest, with a class for each type"),
+            (too_large, "files too large for any class"),
+        ]
+        .into_iter()
+        .filter_map(|(files, what): (Vec<&File>, _)| {
+            let largest = files.iter().max_by_key(|file| file.bytes)?;
+            Some(format!("{what}: {}, of which the largest is {:?}", files.len(), largest.path))
+        })
+    }
+
+    /// A warning about classes that hold nothing but one video's segments, or one other file.
+    pub(crate) fn warn_if_alone(&self, corpus: &Corpus) -> Option<String> {
+        let mut videos = HashMap::new();
+        for (index, video) in corpus.videos.iter().enumerate() {
+            videos.extend(video.segments().map(|file| (file.path.as_bytes(), index)));
+        }
+        warn_if_alone(&self.map, |path| videos.get(path).ok_or(path))
+    }
+}
+
+/// The files other than segments, in groups that share a class. The size of a manifest or a poster could name
+/// its video, so all manifests are one group, and so are all unlisted files of one type.
+fn groups<'a>(corpus: &'a Corpus, wire: &Wire) -> Vec<Vec<&'a File>> {
+    let mut by_type = BTreeMap::<_, Vec<_>>::new();
+    for file in corpus.unlisted.iter().filter(|file| fits(file, wire)) {
+        let extension = Path::new(&file.path).extension().map(|extension| extension.to_ascii_lowercase());
+        by_type.entry(extension).or_default().push(file);
+    }
+    by_type.into_values().chain([corpus.extras.iter().collect()]).collect()
+}
+
+fn fits(file: &File, wire: &Wire) -> bool {
+    wire.classes(&[wire.cells(file.bytes)]).is_ok()
 }
 
 /// At most `most` of the counts, rising, so that rounding up to one of them grows a count by the least factor.

@@ -10,7 +10,7 @@ use crate::compare::{self, Method};
 use crate::corpus::{Cluster, Corpus};
 use crate::padding::Costs;
 use crate::report::{Group, Point, Summary};
-use crate::{Options, paper, read, search};
+use crate::{Options, paper, read, search, twins};
 
 /// Clusters a segment table or a folder of streams, writes the files that are wanted, and prints the result.
 pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
@@ -26,6 +26,11 @@ pub fn run(input: &Path, options: &Options, output: &Output) -> Result<()> {
     let costs = Costs::new(&corpus);
     let (paper, ours) = both(&costs, min_size);
     let mut plan = Plan::new(&corpus, &ours, &wire)?;
+    Plan::notes(&corpus, &wire).for_each(|note| eprintln!("note: {note}"));
+    let alone = options.map.as_ref().and_then(|_| plan.warn_if_alone(&corpus));
+    for warning in twins::warning(&corpus, &ours, min_size).into_iter().chain(alone) {
+        eprintln!("warning: {warning}");
+    }
     if options.classes.is_some() && options.map.is_some() {
         pacer_profiler::shrink_default(&mut plan.classes, &mut plan.map);
     }

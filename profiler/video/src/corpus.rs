@@ -28,9 +28,21 @@ pub(crate) enum Kind {
 /// One encoding of a video, in playing order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Track {
+    /// 0, or 1 in the HLS packaging of a video that also has a DASH one with other segments.
+    pub packaging: u8,
     pub kind: Kind,
     pub bitrate: u64,
     pub segments: Vec<File>,
+}
+
+impl Track {
+    pub(crate) fn new(kind: Kind, bitrate: u64, segments: Vec<File>) -> Self {
+        Self { packaging: 0, kind, bitrate, segments }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.segments.iter().map(|file| file.bytes).sum()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -63,6 +75,8 @@ pub(crate) struct Corpus {
     pub videos: Vec<Video>,
     /// Manifests and initialisation segments.
     pub extras: Vec<File>,
+    /// The files of a site that no manifest lists, such as its player and its posters.
+    pub unlisted: Vec<File>,
     /// The positions of each rung of the bitrate ladder.
     pub rungs: Vec<Range<usize>>,
     /// For each video and track, the position of its first segment.
@@ -79,7 +93,7 @@ impl Corpus {
         );
         videos.sort_by(|a, b| a.name.cmp(&b.name));
         for video in &mut videos {
-            video.tracks.sort_by_key(|track| (track.kind, track.bitrate));
+            video.tracks.sort_by_key(|track| (track.packaging, track.kind, track.bitrate));
         }
         let keys = rung_keys(&videos);
         let mut rungs = BTreeMap::<_, Range<usize>>::new();
@@ -99,7 +113,7 @@ impl Corpus {
             videos.len()
         );
         let starts = keys.iter().map(|keys| keys.iter().map(|key| rungs[key].start).collect()).collect();
-        Ok(Self { videos, extras, rungs: rungs.into_values().collect(), starts })
+        Ok(Self { videos, extras, unlisted: Vec::new(), rungs: rungs.into_values().collect(), starts })
     }
 
     pub(crate) fn positions(&self) -> usize {
@@ -123,14 +137,15 @@ impl Corpus {
 }
 
 /// Tracks match by bitrate if one video has every bitrate, and otherwise by rank from the lowest.
-fn rung_keys(videos: &[Video]) -> Vec<Vec<(Kind, u64, usize)>> {
-    let ladder = |video: &Video| video.tracks.iter().map(|t| (t.kind, t.bitrate)).collect::<BTreeSet<_>>();
+fn rung_keys(videos: &[Video]) -> Vec<Vec<(impl Ord + use<>, usize)>> {
+    let exact = |track: &Track| (track.packaging, track.kind, track.bitrate);
+    let ladder = |video: &Video| video.tracks.iter().map(exact).collect::<BTreeSet<_>>();
     let all: BTreeSet<_> = videos.iter().flat_map(ladder).collect();
     let shared = videos.iter().any(|video| ladder(video) == all);
-    let rung = |track: &Track| (track.kind, if shared { track.bitrate } else { 0 });
+    let rung = |track: &Track| (track.packaging, track.kind, if shared { track.bitrate } else { 0 });
     let keys = |video: &Video| {
         let groups = video.tracks.chunk_by(|a, b| rung(a) == rung(b));
-        groups.flat_map(|group| group.iter().map(rung).zip(0..)).map(|((k, b), rank)| (k, b, rank)).collect()
+        groups.flat_map(|group| group.iter().map(rung).zip(0..)).collect()
     };
     videos.iter().map(keys).collect()
 }
@@ -142,10 +157,7 @@ impl Corpus {
         let video = |(index, sizes): (usize, &[u64])| {
             let file = |(&bytes, number)| File { path: format!("/{index}/{number}"), bytes };
             let segments = sizes.iter().zip(0..).map(file).collect();
-            Video {
-                name: format!("{index:04}"),
-                tracks: vec![Track { kind: Kind::Video, bitrate: 0, segments }],
-            }
+            Video { name: format!("{index:04}"), tracks: vec![Track::new(Kind::Video, 0, segments)] }
         };
         Self::new(sizes.iter().map(AsRef::as_ref).enumerate().map(video).collect(), Vec::new()).unwrap()
     }

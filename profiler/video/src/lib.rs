@@ -12,11 +12,12 @@ mod paper;
 mod read;
 mod report;
 mod search;
+mod twins;
 
 use std::path::PathBuf;
 
 use pacer_profiler::Wire;
-pub use read::recognises;
+pub use read::{is_manifest, recognises};
 
 /// How to cluster, and what to write.
 #[derive(Clone, Debug)]

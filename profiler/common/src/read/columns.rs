@@ -1,12 +1,13 @@
 //! A table of objects, with or without a header: finds its delimiter, and which column is which.
 
 use anyhow::{Context, Result, bail, ensure};
+use chrono::NaiveDate;
 use pacer_config::text::is_blank;
 
 use super::input::Input;
 use super::number::{self, is_numeric, quoted};
 use super::objects::{Objects, Options, Role};
-use super::table::{self, DELIMITERS, column_name, is_total};
+use super::table::{self, DELIMITERS, column_name, is_total, names_other_unit};
 
 /// Names of columns, the likeliest first, in lower case and without punctuation.
 const SIZES: &[&str] =
@@ -15,7 +16,25 @@ const WEIGHTS: &[&str] =
     &["weight", "weights", "views", "pageviews", "hits", "requests", "popularity", "downloads", "count"];
 const PATHS: &[&str] =
     &["path", "url", "uri", "filepath", "file", "filename", "page", "object", "key", "name"];
-const OTHER_UNITS: &[&str] = &["kb", "kib", "mb", "mib", "gb", "gib", "bits"];
+const STATUSES: &[&str] = &["status", "statuscode", "httpstatus", "scstatus", "responsecode"];
+/// Words that show a column of numbers to be no size.
+const OTHER_MEASURES: &[&str] = &[
+    "id",
+    "inode",
+    "rank",
+    "line",
+    "lines",
+    "words",
+    "year",
+    "date",
+    "time",
+    "timestamp",
+    "mtime",
+    "duration",
+    "latency",
+    "ms",
+    "seconds",
+];
 
 /// How many rows show the layout.
 const SAMPLE: usize = 50;
@@ -47,15 +66,25 @@ pub(super) fn read(input: Input, delimiter: u8, role: Role, options: &Options) -
     let titles = sample.iter().take(layout.skip - usize::from(!layout.header.is_empty()));
     objects.notes.extend(titles.map(|row| format!("left out the line {}", quoted(&row.join(" ")))));
 
-    let (mut seen, mut unweighted) = (0, 0);
+    objects.notes.extend(layout.assumed_size.iter().map(|name| format!("took the column {name:?} as bytes")));
+
+    let (mut seen, mut unweighted, mut failed) = (0, 0, 0);
     for row in table::rows(input.stream, delimiter) {
         let table::Row { line, cells } = row?;
         let Some(row) = clean(cells) else { continue };
         seen += 1;
-        if seen > layout.skip && row != layout.header {
+        if seen <= layout.skip || row == layout.header {
+            continue;
+        }
+        if layout.has_other_status(&row) {
+            failed += 1;
+        } else {
             let place = || format!("row {seen}, which starts with {}", quoted(&row[0]));
             layout.take(line, &row, &mut objects, &mut unweighted).with_context(place)?;
         }
+    }
+    if failed > 0 {
+        objects.notes.push(format!("rows left out for a status other than 200: {failed}"));
     }
     if unweighted > 0 {
         objects.notes.push(format!("weights that are empty or -1, taken as never fetched: {unweighted}"));
@@ -92,6 +121,9 @@ struct Layout {
     size: Option<usize>,
     weight: Option<usize>,
     path: Option<usize>,
+    status: Option<usize>,
+    /// The name of the column of sizes, if it was chosen only for being the one with numbers.
+    assumed_size: Option<String>,
 }
 
 impl Layout {
@@ -118,19 +150,29 @@ impl Layout {
         let path = column(options.path_column.as_ref().filter(|_| sizes), PATHS)?.or_else(|| {
             (0..first.len()).find(|&i| {
                 let cell = &first[i];
-                let text = !cell.is_empty() && !is_numeric(cell);
+                let text = !cell.is_empty() && !is_numeric(cell) && !is_date(cell);
                 cell.starts_with('/') || cell.contains("://") || text && unnamed(i) && first.len() <= 3
             })
         });
 
+        let is_path = |cell: &&String| cell.starts_with('/') || cell.starts_with("./");
+        if let Some(path) = path.and_then(|i| header.get(i)).filter(is_path) {
+            bail!("the row of {} has no size; write a whole number of bytes, or remove it", quoted(path));
+        }
+        let status = column(None, STATUSES)?.filter(|&i| ![size, weight].contains(&Some(i)));
+        let mut assumed_size = None;
+
         // A numeric column under an empty name is an index, as pandas and R write it.
         let free: Vec<usize> = (0..first.len())
-            .filter(|&i| is_numeric(&first[i]) && ![size, weight, path].contains(&Some(i)))
+            .filter(|&i| is_numeric(&first[i]) && ![size, weight, path, status].contains(&Some(i)))
             .filter(|&i| header.get(i).is_none_or(|name| !name.is_empty()))
             .collect();
         match (role, size, weight, &free[..]) {
             (Role::Sizes, Some(_), ..) | (Role::Weights, _, Some(_), _) => {}
-            (Role::Sizes, _, _, &[only]) => size = Some(only),
+            (Role::Sizes, _, _, &[only]) if !header.get(only).is_some_and(|name| is_other_measure(name)) => {
+                size = Some(only);
+                assumed_size = (!unnamed(only)).then(|| header[only].clone());
+            }
             (Role::Sizes, _, None, &[a, b]) if path == Some(0) && unnamed(a) && unnamed(b) => {
                 (size, weight) = (Some(a), Some(b));
             }
@@ -144,15 +186,24 @@ impl Layout {
         }
         let size = size.filter(|_| sizes);
         if let Some(name) = size.and_then(|i| header.get(i)) {
-            let other = OTHER_UNITS.iter().any(|unit| column_name(name).ends_with(unit));
-            ensure!(!other, "the column {name:?} is not in bytes; convert it, and name it `bytes`");
+            ensure!(
+                !names_other_unit(name),
+                "the column {name:?} is not in bytes; convert it, and name it `bytes`"
+            );
         }
-        Ok(Self { skip, header, width, size, weight: weight.filter(|_| weights), path })
+        Ok(Self { skip, header, width, size, weight: weight.filter(|_| weights), path, status, assumed_size })
+    }
+
+    /// A crawler's export lists redirects and errors too, which are not the site's objects.
+    fn has_other_status(&self, row: &Row) -> bool {
+        let status = self.status.and_then(|i| row.get(i)?.parse::<u16>().ok());
+        status.is_some_and(|status| (100..600).contains(&status) && status != 200)
     }
 
     fn take(&self, line: u64, row: &Row, objects: &mut Objects, unweighted: &mut usize) -> Result<()> {
         let cell = |i: usize| row.get(i).map_or("", String::as_str);
-        if row.iter().find(|cell| !cell.is_empty()).is_some_and(|label| is_total(label)) {
+        let label = row.iter().find(|cell| !cell.is_empty()).map(String::as_str);
+        if label.into_iter().chain(self.path.map(cell)).any(is_total) {
             objects.notes.push(format!("left out the line {}", quoted(&row.join(" "))));
             return Ok(());
         }
@@ -172,6 +223,17 @@ impl Layout {
         }
         Ok(())
     }
+}
+
+/// Such as `2026-03-01 09:00`, which `du --time` puts before the path.
+fn is_date(cell: &str) -> bool {
+    NaiveDate::parse_and_remainder(cell, "%Y-%m-%d").is_ok_and(|(_, rest)| !rest.contains(['/', '.', '-']))
+}
+
+fn is_other_measure(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.split(|c: char| !c.is_alphanumeric()).any(|word| OTHER_MEASURES.contains(&word))
+        && !["size", "byte"].iter().any(|word| name.contains(word))
 }
 
 /// The first row of data: after a header that we know, or else the first with a number.

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use chrono::DateTime;
+use chrono::{DateTime, Utc};
 use pacer_config::text;
 use serde::Deserialize;
 
@@ -98,7 +98,7 @@ struct Content {
 
 impl Record {
     fn entry(self) -> Result<Entry> {
-        let started = DateTime::parse_from_rfc3339(&self.started_date_time).ok().with_context(|| {
+        let started = self.started_date_time.parse::<DateTime<Utc>>().ok().with_context(|| {
             format!("{:?} is not a startedDateTime such as 2026-03-01T09:00:00.120Z", self.started_date_time)
         })?;
         let time = self.time.and_then(|millis| Duration::try_from_secs_f64(millis / 1e3).ok());
@@ -125,6 +125,33 @@ impl Response {
             (_, Some(0), _) if known(self.content.size) > Some(0) => None,
             (_, Some(body), _) => Some(body),
             (_, None, total) => Some(total?.saturating_sub(known(self.headers_size).unwrap_or(0))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_has_its_page_and_its_times() {
+        for started in
+            ["1970-01-01T00:00:01.250Z", "1970-01-01T01:00:01.25+01:00", "1970-01-01T01:00:01.250+0100"]
+        {
+            let archive = format!(
+                r#"{{"log": {{"entries": [{{"pageref": "p", "startedDateTime": "{started}", "time": 62.5,
+                "request": {{"method": "GET", "url": "http://a/"}}, "response": {{"status": 304, "bodySize": 90}}}}]}}}}"#
+            );
+            let expected = Entry {
+                page: Some("p".into()),
+                started: SystemTime::UNIX_EPOCH + Duration::from_millis(1250),
+                time: Duration::from_micros(62_500),
+                method: "GET".into(),
+                url: "http://a/".into(),
+                status: 304,
+                body_bytes: Some(0),
+            };
+            assert_eq!(parse(archive.as_bytes()).unwrap(), [expected]);
         }
     }
 }

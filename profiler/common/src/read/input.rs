@@ -7,6 +7,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use pacer_config::text::{self, LineEnd, Lines};
 
+use super::foreign;
+
 const HEAD: u64 = 1 << 16;
 const MAX_LINE: u64 = 1 << 20;
 
@@ -27,18 +29,17 @@ impl Input {
         });
         let mut start = Vec::new();
         rest.by_ref().take(HEAD).read_to_end(&mut start)?;
-        ensure!(!start.starts_with(&[0x1f, 0x8b]), "it is compressed; use `zcat FILE | pacer cluster -`");
-        ensure!(!start.contains(&0), "it is not text; save it as CSV in UTF-8");
+        foreign::refuse_binary(&start)?;
         Ok(Self { head: text::lossy(&start).into(), stream: Box::new(Cursor::new(start).chain(rest)) })
     }
 
-    /// Visits each line that is neither blank nor a comment, trimmed, and adds its number to any error.
+    /// Visits each line that is not blank, trimmed, and adds its number to any error.
     pub(super) fn each_line(self, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
         let mut lines = Lines::new(BufReader::new(self.stream), MAX_LINE + 1);
         while let Some(text::Line { number, bytes, end }) = lines.next_line()? {
             ensure!(end != LineEnd::TooLong, "line {number} is longer than 1 MiB; put one entry on a line");
             let line = bytes.trim_ascii();
-            if line.first().is_some_and(|&first| first != b'#') {
+            if !line.is_empty() {
                 visit(number, line).with_context(|| format!("line {number}"))?;
             }
         }

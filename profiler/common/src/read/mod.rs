@@ -1,25 +1,33 @@
-//! Reads tables, logs and lists. [`objects`] tells the formats apart by their content.
+//! Reads tables, logs and lists. [`objects`] tells the formats apart by their content, and refuses what it
+//! does not recognise.
 
+mod aliases;
 mod columns;
+mod du;
+mod foreign;
 pub mod har;
 mod input;
 mod list;
 mod log;
 mod number;
 mod objects;
+mod path;
 pub mod table;
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
+pub use self::aliases::Aliases;
 use self::input::Input;
 pub use self::number::MAX_SIZE;
 use self::objects::Role;
-pub use self::objects::{Objects, Options, decode_path, without_origin};
+pub use self::objects::{Objects, Options};
+pub use self::path::{decode_path, map_path, without_origin};
 use crate::webroot::WebRoot;
 
-/// Reads objects from a directory, a list, a table or an access log, and their weights if those are named.
+/// Reads objects from a directory, a list, a table, an access log or a HAR file, and their weights if those
+/// are named. Each has a line of its own in a map; [`Aliases`] finds those that are still one object.
 pub fn objects(input: &Path, options: &Options) -> Result<Objects> {
     let mut objects = read(input, Role::Sizes, options).with_context(|| input.display().to_string())?;
     objects.merge_repeats();
@@ -31,21 +39,28 @@ pub fn objects(input: &Path, options: &Options) -> Result<Objects> {
     Ok(objects)
 }
 
-/// Picks the reader for a file. A list is whatever no other reader recognises.
+/// Picks the reader for a file.
 fn read_file(path: &Path, role: Role, options: &Options) -> Result<Objects> {
     let input = Input::open(path)?;
+    if let Some(format) = log::Format::of(&input.head) {
+        return format.read(input, path, role, options.keep_query);
+    }
     let names_columns = options.size_column.is_some()
         || options.path_column.is_some()
         || options.weights.is_none() && options.weight_column.is_some();
-    if input.head.lines().any(log::is_entry) {
-        log::read(input, path, options.keep_query)
-    } else if let Some(delimiter) = columns::delimiter(&input.head) {
-        columns::read(input, delimiter, role, options)
-    } else if role == Role::Sizes && names_columns {
-        columns::read(input, b',', role, options)
-    } else {
-        list::read(input, role)
+    if !names_columns {
+        foreign::refuse(&input.head)?;
     }
+    let delimiter =
+        columns::delimiter(&input.head).or((role == Role::Sizes && names_columns).then_some(b','));
+    let mut objects = match delimiter {
+        Some(delimiter) => columns::read(input, delimiter, role, options)?,
+        None => list::read(input, role)?,
+    };
+    if role == Role::Sizes && objects.paths.len() == objects.sizes.len() {
+        du::leave_out_folders(&mut objects)?;
+    }
+    Ok(objects)
 }
 
 fn read(path: &Path, role: Role, options: &Options) -> Result<Objects> {
@@ -65,7 +80,7 @@ fn read(path: &Path, role: Role, options: &Options) -> Result<Objects> {
     let notes: String = objects.notes.iter().map(|note| format!(" ({note})")).collect();
     ensure!(
         count > 0,
-        "found no {what}{notes}; expected files, a number on each line, a CSV or an access log"
+        "found no {what}{notes}; expected files, a number on each line, a CSV, an access log or a HAR file"
     );
     ensure!(
         objects.paths.is_empty() || objects.paths.len() == count,

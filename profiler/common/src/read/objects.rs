@@ -1,12 +1,12 @@
 //! What every reader of objects takes and returns.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use pacer_config::text;
-use percent_encoding::percent_decode_str;
+use anyhow::{Result, bail, ensure};
+
+use super::path::{self, decode_path, key};
 
 /// How to read the input.
 #[derive(Clone, Debug, Default, PartialEq, Eq, clap::Args)]
@@ -25,7 +25,7 @@ pub struct Options {
     /// Its column of weights, or that of --weights
     #[arg(long, value_name = "COLUMN")]
     pub weight_column: Option<String>,
-    /// In a log, count each query string as an object of its own
+    /// Count each query string as an object of its own
     #[arg(long)]
     pub keep_query: bool,
 }
@@ -61,28 +61,43 @@ impl Objects {
         self.paths.push(path.to_owned());
     }
 
-    /// A path is one object however often it is listed, or it could fill a cluster by itself.
+    /// A path is one object however often it is listed or spelled, or it could fill a cluster by itself.
     pub(super) fn merge_repeats(&mut self) {
-        let mut seen = HashMap::with_capacity(self.paths.len());
-        let mut keep = Vec::with_capacity(self.paths.len());
-        for (i, path) in self.paths.iter().enumerate() {
-            let first = *seen.entry(path.as_str()).or_insert(i);
-            keep.push(first == i);
-            if first != i {
-                self.sizes[first] = self.sizes[first].max(self.sizes[i]);
-                if let Some(&weight) = self.weights.get(i) {
-                    self.weights[first] += weight;
-                }
+        let firsts = firsts(self.paths.iter().map(|path| key(path)));
+        for (i, &first) in firsts.iter().enumerate() {
+            // The line for `/docs/index.html` serves `/docs/` too, but not the other way round.
+            if path::is_folder(&self.paths[first]) {
+                self.paths.swap(first, i);
             }
         }
-        let repeats = self.paths.len() - seen.len();
+        let repeats = self.merge(&firsts);
         if repeats > 0 {
             self.notes
                 .push(format!("rows that repeat a path: {repeats}; a path counts once, at its largest"));
-            retain(&mut self.sizes, &keep);
-            retain(&mut self.weights, &keep);
-            retain(&mut self.paths, &keep);
         }
+    }
+
+    /// Merges each object into the one that [`firsts`] names for it. Returns how many have gone.
+    pub(super) fn merge(&mut self, firsts: &[usize]) -> usize {
+        let mut merged = 0;
+        for (i, &first) in firsts.iter().enumerate().filter(|&(i, &first)| i != first) {
+            merged += 1;
+            self.sizes[first] = self.sizes[first].max(self.sizes[i]);
+            if let Some(&weight) = self.weights.get(i) {
+                self.weights[first] += weight;
+            }
+        }
+        if merged > 0 {
+            self.retain(|i| firsts[i] == i);
+        }
+        merged
+    }
+
+    /// Keeps the objects whose index passes.
+    pub(super) fn retain(&mut self, keep: impl Fn(usize) -> bool) {
+        retain(&mut self.sizes, &keep);
+        retain(&mut self.weights, &keep);
+        retain(&mut self.paths, &keep);
     }
 
     /// Takes weights by path or, where a file has no paths, by position.
@@ -114,28 +129,13 @@ impl Objects {
     }
 }
 
-fn retain<T>(column: &mut Vec<T>, keep: &[bool]) {
-    let mut keep = keep.iter();
-    column.retain(|_| keep.next() == Some(&true));
+/// For each key, the index of the first that equals it.
+pub(super) fn firsts<K: Eq + Hash>(keys: impl ExactSizeIterator<Item = K>) -> Vec<usize> {
+    let mut seen = HashMap::with_capacity(keys.len());
+    keys.enumerate().map(|(i, key)| *seen.entry(key).or_insert(i)).collect()
 }
 
-/// What the spellings of one path have in common.
-fn key(path: &str) -> Vec<u8> {
-    let path = without_origin(path);
-    percent_decode_str(path.strip_prefix("./").unwrap_or(path).trim_start_matches('/')).collect()
-}
-
-/// A URL's path and query. Anything else stays as it is.
-pub fn without_origin(url: &str) -> &str {
-    match url.strip_prefix("http://").or(url.strip_prefix("https://")) {
-        Some(rest) => rest.find('/').map_or("/", |slash| &rest[slash..]),
-        None => url,
-    }
-}
-
-/// Undoes the percent-encoding of a path from a file, and fails unless the result is UTF-8.
-pub fn decode_path(path: &str) -> Result<Cow<'_, str>> {
-    text::check_decoded(path)?;
-    let decoded = percent_decode_str(path).decode_utf8().ok();
-    decoded.with_context(|| format!("the path {path:?} is not UTF-8; leave it out of the input"))
+fn retain<T>(column: &mut Vec<T>, keep: impl Fn(usize) -> bool) {
+    let mut indices = 0..;
+    column.retain(|_| indices.next().is_some_and(&keep));
 }

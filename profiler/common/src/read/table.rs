@@ -57,3 +57,11 @@ pub fn column_name(cell: &str) -> String {
 pub fn is_total(label: &str) -> bool {
     ["total", "sum", "grand total"].iter().any(|word| label.trim_end_matches(':').eq_ignore_ascii_case(word))
 }
+
+/// Whether a heading such as `size_kb` or `Size (MiB)` ends with a unit other than bytes.
+pub(super) fn names_other_unit(heading: &str) -> bool {
+    const UNITS: [&str; 11] =
+        ["kb", "kib", "mb", "mib", "gb", "gib", "bits", "blocks", "kbytes", "kilobytes", "megabytes"];
+    let name = column_name(heading);
+    UNITS.iter().any(|unit| name.ends_with(unit))
+}

@@ -67,7 +67,7 @@ impl<'a> Representation<'a> {
             ensure!(kind == Kind::Text, RANGES);
             vec![self.site.file(&self.base)?]
         };
-        Ok(Track { kind, bitrate: number(self.node.attribute("bandwidth"), 0)?, segments })
+        Ok(Track::new(kind, number(self.node.attribute("bandwidth"), 0)?, segments))
     }
 
     fn templated(&self, media: &str, duration: Option<f64>) -> Result<Vec<File>> {

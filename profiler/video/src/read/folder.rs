@@ -8,7 +8,7 @@ use pacer_config::text;
 use pacer_profiler::WebRoot;
 use percent_encoding::percent_decode_str;
 
-use super::{dash, hls};
+use super::{dash, hls, title};
 use crate::corpus::{Corpus, File, MAX_BYTES, Track, Video};
 
 const MANIFESTS: &[&str] = &["mpd", "m3u8"];
@@ -51,12 +51,46 @@ impl<'a> Site<'a> {
     fn with(&self, extensions: &[&str]) -> impl Iterator<Item = &String> {
         self.sizes.keys().filter(|path| has_extension(path, extensions))
     }
+
+    /// What each manifest lists.
+    fn streams(&self) -> Result<Vec<(File, Stream)>> {
+        let stream = |path: &String| {
+            let manifest = self.file(path)?;
+            let read = if is_dash(path) { dash::read } else { hls::read };
+            let stream = read(self, &manifest).with_context(|| path[1..].to_owned())?;
+            let empty =
+                stream.tracks.is_empty() || stream.tracks.iter().any(|track| track.segments.is_empty());
+            ensure!(!empty, "{} has a track without segments; package it again, or remove it", &path[1..]);
+            Ok((manifest, stream))
+        };
+        self.with(MANIFESTS).map(stream).collect()
+    }
+
+    /// The files that are none of these manifests, and in none of them.
+    fn unlisted(&self, streams: &[(File, Stream)]) -> Vec<File> {
+        let mut unlisted = self.sizes.clone();
+        for (manifest, Stream { tracks, extras }) in streams {
+            for file in tracks.iter().flat_map(|track| &track.segments).chain(extras).chain([manifest]) {
+                unlisted.remove(&file.path);
+            }
+        }
+        unlisted.into_iter().map(|(path, bytes)| File { path, bytes }).collect()
+    }
 }
 
 /// Reads a manifest or a table, in whose titles a stray byte does no harm.
 pub(super) fn read_text(path: &Path) -> Result<String> {
     let bytes = text::read_file(path, 256, "split it").map_err(|error| anyhow!(error.message))?;
     Ok(text::lossy(&bytes).into())
+}
+
+/// Whether a path is that of a DASH or HLS manifest.
+pub fn is_manifest(path: &str) -> bool {
+    has_extension(path, MANIFESTS)
+}
+
+pub(super) fn is_dash(manifest: &str) -> bool {
+    has_extension(manifest, &["mpd"])
 }
 
 fn has_extension(path: &str, extensions: &[&str]) -> bool {
@@ -83,48 +117,58 @@ pub(super) fn resolve(base: &str, reference: &str) -> String {
     parts.join("/")
 }
 
+/// Whether most files are manifests or media, by their extensions or else by being in a manifest.
 pub(super) fn recognises(root: &Path) -> bool {
     Site::new(root).is_ok_and(|site| {
-        let manifests = site.with(MANIFESTS).count();
-        manifests > 0 && 2 * (manifests + site.with(MEDIA).count()) > site.sizes.len()
+        let (manifests, all) = (site.with(MANIFESTS).count(), site.sizes.len());
+        let mostly_listed = || site.streams().is_ok_and(|streams| 2 * site.unlisted(&streams).len() < all);
+        manifests > 0 && (2 * (manifests + site.with(MEDIA).count()) > all || mostly_listed())
     })
 }
 
 pub(super) fn read(root: &Path) -> Result<Corpus> {
     let site = Site::new(root)?;
-    let mut streams = Vec::new();
-    for path in site.with(MANIFESTS) {
-        let manifest = site.file(path)?;
-        let read = if has_extension(path, &["mpd"]) { dash::read } else { hls::read };
-        let stream = read(&site, &manifest).with_context(|| path[1..].to_owned())?;
-        let empty = stream.tracks.is_empty() || stream.tracks.iter().any(|track| track.segments.is_empty());
-        ensure!(!empty, "{} has a track without segments; package it again, or remove it", &path[1..]);
-        streams.push((manifest, stream));
-    }
+    let mut streams = site.streams()?;
     ensure!(!streams.is_empty(), "found no .mpd or .m3u8 file");
+    let unlisted = site.unlisted(&streams);
 
-    // The fullest manifest of a video stands for it. Others, such as the playlist of one bitrate, add nothing.
+    // The fullest manifest of a video stands for it. Others, such as the playlist of one bitrate, may add nothing.
     streams.sort_by_key(|(_, stream)| {
         std::cmp::Reverse(stream.tracks.iter().map(|track| track.segments.len()).sum::<usize>())
     });
-    let (mut videos, mut extras, mut taken) = (Vec::new(), Vec::new(), BTreeSet::new());
+    let (mut titles, mut extras, mut taken) = (BTreeMap::<_, Vec<Video>>::new(), Vec::new(), BTreeSet::new());
     for (manifest, stream) in streams {
-        let video = Video { name: manifest.path[1..].to_owned(), tracks: stream.tracks };
+        let mut part = Video { name: manifest.path[1..].to_owned(), tracks: stream.tracks };
         extras.extend(stream.extras.into_iter().chain([manifest]));
-        if video.segments().all(|file| taken.contains(&file.path)) {
+        let is_taken = |track: &Track| track.segments.iter().all(|file| taken.contains(&file.path));
+        if part.tracks.iter().all(is_taken) {
             continue;
         }
-        for File { path, .. } in video.segments() {
+        let parts = titles.entry(title::of(&part.name)).or_default();
+        if !parts.is_empty() {
+            part.tracks.retain(|track| !is_taken(track));
+        }
+        for File { path, .. } in part.segments() {
             ensure!(
                 taken.insert(path.clone()),
                 "{} lists {path:?}, which has another place too; a path has one class, so copy the file",
-                video.name
+                part.name
             );
         }
-        videos.push(video);
+        parts.push(part);
     }
     extras.retain(|file| !taken.contains(&file.path));
-    Corpus::new(videos, extras)
+
+    let joined: Vec<_> = titles.values().filter(|parts| parts.len() > 1).collect();
+    if let Some([first, second, ..]) = joined.first().map(|parts| &parts[..]) {
+        let (count, first, second) = (joined.len(), &first.name, &second.name);
+        eprintln!(
+            "note: videos that are packaged more than once: {count}, such as {first:?} with {second:?}"
+        );
+    }
+    let mut corpus = Corpus::new(titles.into_values().map(title::join).collect(), extras)?;
+    corpus.unlisted = unlisted;
+    Ok(corpus)
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ pub(super) fn read(site: &Site<'_>, manifest: &File) -> Result<Stream> {
         Playlist::MasterPlaylist(master) => master,
         Playlist::MediaPlaylist(media) => {
             let segments = segments(site, manifest, &media, &mut stream.extras)?;
-            stream.tracks.push(Track { kind: Kind::Video, bitrate: 0, segments });
+            stream.tracks.push(Track::new(Kind::Video, 0, segments));
             return Ok(stream);
         }
     };
@@ -39,7 +39,7 @@ pub(super) fn read(site: &Site<'_>, manifest: &File) -> Result<Stream> {
             Playlist::MasterPlaylist(_) => bail!("expected segments, and found more playlists"),
         };
         let segments = read().with_context(|| file.path.clone())?;
-        stream.tracks.push(Track { kind, bitrate, segments });
+        stream.tracks.push(Track::new(kind, bitrate, segments));
         stream.extras.push(file);
     }
     Ok(stream)

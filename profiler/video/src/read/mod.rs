@@ -4,6 +4,7 @@ mod dash;
 mod folder;
 mod hls;
 mod table;
+mod title;
 
 use std::fs::File;
 use std::io::Read;
@@ -12,6 +13,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use pacer_config::text;
 
+pub use self::folder::is_manifest;
 use crate::corpus::Corpus;
 
 /// A table's header lies within this many bytes of its start.

@@ -160,7 +160,7 @@ fn video(name: String, tracks: Tracks) -> Result<Video> {
         if let Some((last, _)) = segments.keys().zip(segments.keys().skip(1)).find(|&(a, b)| b - a > 1) {
             bail!("video {name:?} lacks segment {} at bitrate {bitrate}; add its row", last + 1);
         }
-        Ok(Track { kind: Kind::Video, bitrate, segments: segments.into_values().collect() })
+        Ok(Track::new(Kind::Video, bitrate, segments.into_values().collect()))
     };
     let tracks = tracks.into_iter().map(track).collect::<Result<_>>()?;
     Ok(Video { name, tracks })
