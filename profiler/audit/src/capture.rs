@@ -1,12 +1,14 @@
 //! Reading pcap and pcapng files.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pcap_parser::{self as pcap, Block, nom};
 
-use crate::frame::{Frame, Packet, Wire};
+use crate::frame::{Content, Frame};
+use crate::packet::Datagram;
 
 const MAX_FILE: u64 = 1 << 30;
 /// In one capture, and in all together.
@@ -14,30 +16,52 @@ pub(crate) const MAX_PACKETS: usize = 40_000_000;
 const SECOND: i64 = 1_000_000_000;
 const SECTION: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
 
-/// The TCP and UDP packets of a file, in order of time. There is at least one.
-pub(crate) fn read(path: &Path, wire: Wire) -> Result<Vec<Packet>> {
+/// The TCP and UDP traffic of a file, on `port` if one is given, in order of time. There is some.
+pub(crate) fn read(path: &Path, port: Option<u16>) -> Result<Vec<Datagram>> {
     let read = || {
         ensure!(path.metadata()?.len() <= MAX_FILE, "it is over 1 GiB; capture headers alone, with `-s 160`");
-        parse(&fs::read(path)?, wire)
+        parse(&fs::read(path)?, port)
     };
     read().with_context(|| path.display().to_string())
 }
 
-fn parse(bytes: &[u8], wire: Wire) -> Result<Vec<Packet>> {
+fn parse(bytes: &[u8], port: Option<u16>) -> Result<Vec<Datagram>> {
     ensure!(!bytes.is_empty(), "the file is empty; capture it again, or remove it");
     ensure!(!bytes.starts_with(&[0x1f, 0x8b]), "the file is compressed; unpack it with gunzip");
-    let (mut packets, mut frames) = (Vec::new(), 0u64);
+    let (mut datagrams, mut opaque, mut frames) = (Vec::new(), BTreeMap::<String, u64>::new(), 0u64);
     let mut take = |frame: Frame| {
         frames += 1;
-        ensure!(packets.len() < MAX_PACKETS, "it has over {MAX_PACKETS} packets");
-        frame.unpack(wire, &mut packets).with_context(|| format!("frame {frames}"))
+        ensure!(datagrams.len() < MAX_PACKETS, "it has over {MAX_PACKETS} packets");
+        match frame.unpack(port).with_context(|| format!("frame {frames}"))? {
+            Content::Datagram(datagram) => datagrams.push(datagram),
+            Content::Opaque(name) => *opaque.entry(name).or_default() += 1,
+            Content::Other => {}
+        }
+        Ok(())
     };
     if bytes.starts_with(&SECTION) { pcapng(bytes, &mut take) } else { pcap(bytes, &mut take) }?;
     ensure!(frames > 0, "it holds no packets; capture it again, or remove it");
-    let port = wire.port.map(|port| format!(" on port {port}")).unwrap_or_default();
-    ensure!(!packets.is_empty(), "none of its {frames} frames is TCP or UDP{port}");
-    packets.sort_by_key(|packet| packet.at);
-    Ok(packets)
+    if datagrams.is_empty() {
+        let port = port.map(|port| format!(" on port {port}")).unwrap_or_default();
+        let hint = opaque.iter().max_by_key(|&(_, count)| count).map(|(name, count)| {
+            format!(
+                "; {count} of them hold {name}, which is not read: capture whole headers, inside any tunnel"
+            )
+        });
+        bail!("none of its {frames} frames is TCP or UDP{port}{}", hint.unwrap_or_default());
+    }
+    drop_wrapped_copies(&mut datagrams);
+    datagrams.sort_by_key(|datagram| datagram.at);
+    Ok(datagrams)
+}
+
+/// A capture of all interfaces has each packet twice: inside its tunnel, and bare.
+fn drop_wrapped_copies(datagrams: &mut Vec<Datagram>) {
+    let mut least = BTreeMap::new();
+    for &Datagram { from, to, depth, .. } in &*datagrams {
+        least.entry((from, to)).and_modify(|least| *least = depth.min(*least)).or_insert(depth);
+    }
+    datagrams.retain(|datagram| datagram.depth == least[&(datagram.from, datagram.to)]);
 }
 
 fn pcap(file: &[u8], take: &mut impl FnMut(Frame) -> Result<()>) -> Result<()> {
@@ -112,7 +136,7 @@ mod tests {
     use etherparse::PacketBuilder;
 
     use super::*;
-    use crate::frame::Kind;
+    use crate::packet::{Kind, Packet, Wire};
 
     const WIRE: Wire = Wire { port: None, mtu: 1500, cell_size: 1232 };
     const AT: u64 = 1_700_000_000_123_456_789;
@@ -147,6 +171,11 @@ mod tests {
         let words = [&section[..], &interface, &[6, 32 + length, 0, high, low, length, length]].concat();
         let head = words.into_iter().flat_map(u32::to_le_bytes);
         head.chain(frame.iter().copied()).chain((32 + length).to_le_bytes()).collect()
+    }
+
+    fn parse(file: &[u8], wire: Wire) -> Result<Vec<Packet>> {
+        let datagrams = super::parse(file, wire.port)?;
+        Ok(datagrams.into_iter().flat_map(|datagram| datagram.packets(wire)).collect())
     }
 
     fn sizes(file: &[u8]) -> Vec<(u32, Kind)> {
@@ -209,19 +238,28 @@ mod tests {
         assert!(complaint(&pcapng(9, AT, &tcp(100))[..99]).contains("truncated"));
         assert!(complaint(b"12:00:00.000 IP a > b: UDP, length 1232").contains("neither pcap"));
         assert!(complaint(&pcap(101, &tcp(100), 50)).contains("-s 160"));
-        assert!(complaint(&pcap(105, &tcp(100), 160)).contains("link type 105"));
+        assert!(complaint(&pcap(105, &tcp(100), 160)).contains("link type 105 (raw 802.11)"));
     }
 
     #[test]
     fn damage_gives_packets_or_an_error() {
         let mut random = fastrand::Rng::with_seed(1);
-        for file in [pcap(101, &tcp(100), 160), pcapng(9, AT, &udp(4, 200))] {
+        let mut tunnelled = Vec::new();
+        let geneve = [&[0, 0, 0x88, 0x47, 0, 0, 0, 0, 0, 0, 1, 9], &udp(3, 400)[..]].concat();
+        PacketBuilder::ipv4([1; 4], [2; 4], 9).udp(9, 6081).write(&mut tunnelled, &geneve).unwrap();
+        let on_port = Wire { port: Some(7443), ..WIRE };
+        for (file, wire) in [
+            (pcap(101, &tcp(100), 160), WIRE),
+            (pcapng(9, AT, &udp(4, 200)), WIRE),
+            (pcap(101, &tunnelled, 160), on_port),
+        ] {
+            assert_eq!(parse(&file, wire).unwrap().len(), 1);
             for _ in 0..20_000 {
                 let mut file = file.clone();
                 for _ in 0..3 {
                     file[random.usize(..120)] = random.u8(..);
                 }
-                assert!(parse(&file, WIRE).map_or(true, |packets| !packets.is_empty()));
+                assert!(parse(&file, wire).map_or(true, |packets| !packets.is_empty()));
             }
         }
     }

@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pacer_profiler::{Output, Page, refuse_overwrite};
+use pacer_profiler::{Output, Page, refuse_overwrite, refuse_same_file};
 
 use crate::dataset::Dataset;
-use crate::frame::Wire;
+use crate::packet::Wire;
 use crate::{Audit, export, fetch, urls};
 
 /// The arguments of `pacer audit`.
@@ -29,7 +29,7 @@ pub struct Args {
     /// Decides the order of fetches, the folds and the forests
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// Also write the captures for other classifiers, as a NumPy archive in WFlib's layout
+    /// Also write the captures for other classifiers, as a new NumPy archive in WFlib's layout
     #[arg(long, value_name = "FILE.npz", conflicts_with = "dry_run")]
     export: Option<PathBuf>,
     #[command(flatten)]
@@ -55,10 +55,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 pub fn audit(args: &Args) -> Result<Audit> {
     let gap = Duration::from_millis(args.gap);
     // Capturing takes minutes, so these come first.
-    ensure!(
-        args.export.is_none() || args.export != args.output.report,
-        "give --export and --report different files"
-    );
+    refuse_same_file([&args.export, &args.output.report])?;
+    if let Some(path) = &args.export {
+        ensure!(!path.is_file(), "{} exists; remove it, or give --export a new file", path.display());
+    }
     for file in [&args.export, &args.output.report].into_iter().flatten() {
         let has_folder = path::absolute(file)?.parent().is_some_and(Path::is_dir);
         ensure!(has_folder, "cannot write {}, because its directory does not exist", file.display());

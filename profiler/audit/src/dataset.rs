@@ -13,7 +13,7 @@ use crate::capture::{self, MAX_PACKETS};
 use crate::classify::FOLDS;
 use crate::export;
 use crate::features::{self, Feature, Shape};
-use crate::frame::{End, Packet, Wire};
+use crate::packet::{Datagram, End, Packet, Wire};
 
 pub(crate) const MAX_LABELS: usize = 256;
 pub(crate) const MAX_CAPTURES: usize = 20_000;
@@ -74,13 +74,19 @@ impl Dataset {
         ensure!(files.len() <= MAX_CAPTURES, "{} has over {MAX_CAPTURES} captures", dir.display());
 
         let bar = progress("reading", files.len() as u64);
+        let too_many = || format!("{} has over {MAX_PACKETS} packets", dir.display());
         let (mut captures, mut total) = (Vec::new(), 0);
         for (_, path) in bar.wrap_iter(files.iter()) {
-            let packets = capture::read(path, wire)?;
-            total += packets.len();
-            ensure!(total <= MAX_PACKETS, "{} has over {MAX_PACKETS} packets", dir.display());
-            captures.push(packets);
+            let datagrams = capture::read(path, wire.port)?;
+            total += datagrams.len();
+            ensure!(total <= MAX_PACKETS, too_many());
+            captures.push(datagrams);
         }
+        let wire = wire.fitted_to(captures.iter().flatten());
+        let split = |datagram: Datagram| datagram.packets(wire);
+        ensure!(captures.iter().flatten().copied().flat_map(split).nth(MAX_PACKETS).is_none(), too_many());
+        let captures: Vec<Vec<_>> =
+            captures.into_iter().map(|datagrams| datagrams.into_iter().flat_map(split).collect()).collect();
         let ports = Ports::of(&captures, wire.port);
         let is_down = |packet: &Packet| ports.is_down(packet);
         let sample = |(&(label, _), packets): (&(usize, PathBuf), Vec<Packet>)| {

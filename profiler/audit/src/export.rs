@@ -11,7 +11,7 @@ use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
 use crate::dataset::Dataset;
-use crate::frame::Packet;
+use crate::packet::Packet;
 
 /// Packets in a row. WFlib's models take no more.
 const LONGEST: usize = 10_000;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::time::Duration;
 
-use crate::frame::{Kind, Packet};
+use crate::packet::{Kind, Packet};
 
 /// The value of a feature that a capture has too few packets for.
 pub(crate) const ABSENT: i64 = -1;

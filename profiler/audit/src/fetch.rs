@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use pacer_profiler::progress;
 
 use crate::dataset::{MAX_CAPTURES, directory_name};
-use crate::frame::{Kind, Wire};
+use crate::frame::Content;
+use crate::packet::{Kind, Wire};
 use crate::program::{Fetcher, TIMEOUT};
 use crate::tcpdump::Tcpdump;
 use crate::urls::Target;
@@ -121,7 +122,7 @@ impl Watch {
         let end = window
             .map_or(Ok(i64::MAX), |window| i64::try_from(window.as_nanos()).map(|nanos| start + nanos))?;
 
-        let (mut records, mut packets, mut has_data) = (Vec::new(), Vec::new(), false);
+        let (mut records, mut has_data) = (Vec::new(), false);
         let mut deadline = window.map_or(fetched, |window| began + window) + self.gap;
         // Silence at first may be tcpdump waiting for a processor.
         while let Some(record) =
@@ -138,8 +139,9 @@ impl Watch {
                     .map_or(Ok(()), |file| file.write_all(&record))?;
                 continue;
             }
-            frame.unpack(self.wire, &mut packets)?;
-            if packets.drain(..).any(|packet| packet.kind == Kind::Data) {
+            if let Content::Datagram(datagram) = frame.unpack(self.wire.port)?
+                && datagram.packets(self.wire).any(|packet| packet.kind == Kind::Data)
+            {
                 has_data = true;
                 if window.is_none() {
                     ensure!(
