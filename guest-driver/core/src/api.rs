@@ -124,10 +124,7 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
             && let Some(lane) = cx.lanes.get_mut(lane)
         {
             if lane.slots.is_none() {
-                lane.indicator = Some((number, class));
-                if let Schedule::Exchange(named) = named.schedule {
-                    lane.expected_slots = named.cells;
-                }
+                lane.indicate(number, &named);
                 self.shaper.end.indicate(lane.handle, number);
                 return Ok(());
             }

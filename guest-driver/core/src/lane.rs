@@ -2,7 +2,7 @@
 
 use core::cmp::Ordering;
 
-use pacer_abi::{Geometry, GuestEnd, Handle, Name, Nanos, Schedule};
+use pacer_abi::{Class, Geometry, GuestEnd, Handle, Name, Nanos, Schedule};
 
 use crate::pool::Pool;
 use crate::table::CellIndex;
@@ -77,6 +77,8 @@ pub(crate) struct Lane {
     pub(crate) request_bytes: u64,
     /// The number and the name of the class that the application indicated.
     pub(crate) indicator: Option<(u32, Name)>,
+    /// Whether it has taken that from the exchange that it continues, and the shaper has yet to be told.
+    pub(crate) inherits_indicator: bool,
     pub(crate) lease: Lease,
     /// Whether a lease has run in it.
     pub(crate) had_lease: bool,
@@ -139,6 +141,14 @@ impl Lane {
     pub(crate) fn set_lookahead(&mut self, spacing: Nanos) {
         let cells = self.guest_delay.saturating_mul(2).checked_div(spacing).unwrap_or(0);
         self.lookahead = u32::try_from(cells).unwrap_or(u32::MAX).saturating_add(2);
+    }
+
+    /// Records the class that is named for the response, and its number.
+    pub(crate) fn indicate(&mut self, number: u32, class: &Class) {
+        self.indicator = Some((number, class.name));
+        if let Schedule::Exchange(named) = class.schedule {
+            self.expected_slots = named.cells;
+        }
     }
 
     /// Holds back partial cells until shortly before the first slot, which is `delay` from `now`.

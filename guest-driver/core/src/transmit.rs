@@ -55,7 +55,11 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
 
     /// Returns whether the next poll must serve the lane again.
     fn serve_lane(&mut self, index: LaneIndex, scratch: &mut [u8]) -> Outcome<bool> {
-        let taken = self.lane_and_tunnel(index)?.0.taken;
+        let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Bug)?;
+        if let Some((number, _)) = lane.indicator.filter(|_| core::mem::take(&mut lane.inherits_indicator)) {
+            self.shaper.end.indicate(lane.handle, number);
+        }
+        let taken = lane.taken;
         self.cx.lanes.reclaim(index, &self.shaper.end, self.cx.clock.now, &mut self.cx.monitor)?;
         // A flow that could need a continuation keeps its bytes until their cells are taken. Its review frees them.
         let (lane, _) = self.lane_and_tunnel(index)?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use pacer_abi::{Class, MAX_CLASSES};
-use pacer_profiler::read::{decode_path, without_origin};
+use pacer_profiler::read::map_path;
 use pacer_profiler::{Map, Wire, class_name};
 
 use crate::corpus::Partition;
@@ -30,9 +30,7 @@ pub(crate) fn map(wire: &Wire, partition: &Partition<'_>) -> Result<Map> {
     for cluster in partition.clusters() {
         let class = class_name(wire.cells(cluster.ceiling));
         for path in &paths[cluster.members] {
-            let decoded = decode_path(without_origin(path))?;
-            let relative = decoded.strip_prefix("./").or(decoded.strip_prefix('/')).unwrap_or(&decoded);
-            map.insert(&format!("/{relative}"), class);
+            map.insert(&map_path(path)?, class);
         }
     }
     Ok(map)

@@ -205,6 +205,13 @@ impl<S: Storage> FlowMut<'_, S> {
                 flow.awaits_turn = true;
             }
         }
+        // A continuation keeps its response's class, which is public already. The client's own may be far too small.
+        if let Some(number) = flow.indicated_class.filter(|_| flow.continuation.asked().is_some())
+            && let Some(class) = self.cx.config.classes().get(number as usize)
+        {
+            lane.indicate(number, class);
+            lane.inherits_indicator = true;
+        }
         (flow.exchange, flow.had_exchange, flow.indicated_class) = (ExchangeState::Active(index), true, None);
         flow.continuation.on_exchange();
         Ok(())

@@ -1,10 +1,10 @@
 //! A guest that wakes late, and a response that comes late.
 
-use pacer_abi::{Exchange, Leak, MILLIS, Nanos, SECONDS};
+use pacer_abi::{Class, Exchange, Leak, MILLIS, Nanos, SECONDS, Schedule};
 use pacer_core::{Error, Notice, Overrun, Reason};
 use pacer_sim::{Flow, Link, Round, Setup, World};
 
-use crate::{CELL, UP, cell_times, exchange, succeed, timetable};
+use crate::{CELL, UP, cell_times, exchange, name, succeed, timetable};
 
 const OVERRUN: Option<Result<(), Error>> = Some(Err(Error::Reset(Reason::Overrun)));
 
@@ -85,6 +85,21 @@ fn a_guest_that_was_stopped_says_how_late_it_really_was() {
 fn paused(start: Nanos, pauses: [Nanos; 2], part: u64) -> Flow {
     let round = |request, think| Round { request, think, response: part, indicator: None };
     Flow { rounds: vec![round(4, pauses[0]), round(0, pauses[1])], ..Flow::new(start, 0, 0) }
+}
+
+#[test]
+fn a_continuation_keeps_the_class_that_was_named_and_so_hides_the_size() {
+    let [small, large] = [10, 35].map(|cells| {
+        let named = Exchange { extend: Some(256), nameable: true, ..timetable() };
+        let mut setup = near(Exchange { cells: 2, indicator_at: Some(4 * MILLIS), ..named });
+        setup.classes.push(Class { name: name("named"), schedule: Schedule::Exchange(named) });
+        let mut flow = paused(UP, [300 * MILLIS, 0], cells * CELL / 2);
+        flow.rounds[0].indicator = Some((name("named"), 0));
+        let mut world = World::new(&setup, vec![flow]);
+        succeed(&mut world);
+        cell_times(&world, 0)
+    });
+    assert_eq!((small.len(), &small), (2 * 41, &large));
 }
 
 #[test]
