@@ -40,7 +40,10 @@ fn options(table: &mut Table<'_>, is_steady: bool) -> Result<ClassOptions> {
 fn phases(entry: &Entry<'_>) -> Result<Phases> {
     const FORM: &str = r#"a list such as [{ cells = 100, spacing = "1ms" }]"#;
     let phase = |mut table: Table<'_>| {
-        let (cells, spacing) = (table.take("cells", Entry::count)?, table.take("spacing", Entry::duration)?);
+        let (cells, spacing) = (
+            table.take("cells", |entry| entry.number(1..=1 << 24))?,
+            table.take("spacing", Entry::duration)?,
+        );
         table.finish("in a phase")?;
         cells
             .zip(spacing)

@@ -60,7 +60,7 @@ pub(super) async fn path(client: &Client, tunnel: &TunnelInfo) -> Result<Finding
     let cell = cell_size(tunnel.payload);
     if cell <= HANDSHAKE_SIZE {
         return Ok(Finding::ok(format!(
-            "the handshake, as large as a cell ({cell} bytes), passed both ways"
+            "the handshake, at least as large as a cell ({cell} bytes), passed both ways"
         )));
     }
     let first_cell = Duration::from_nanos(match tunnel.class.schedule {

@@ -99,6 +99,10 @@ impl PublicDirectory for Directory {
         self.classes.get(number as usize)?.as_ref()
     }
 
+    fn options(&self, name: &Name) -> Option<&ClassOptions> {
+        self.class_named(name).map(|(_, options)| options)
+    }
+
     fn has_key(&self, id: KeyId) -> bool {
         self.keys.contains_key(&id)
     }

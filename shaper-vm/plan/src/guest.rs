@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use core::mem::take;
 
 use pacer_vocabulary::{
-    Class, ClassOptions, Ending, Leak, LeakBudget, Ledger, Nanos, absence_bits, code_bits,
+    Class, ClassOptions, Ending, Leak, LeakBudget, Ledger, Name, Nanos, absence_bits, code_bits,
 };
 
 use crate::{Health, Instant, KeyId, LaneId, Role, TunnelId};
@@ -37,6 +37,9 @@ pub enum PublicCommand {
 pub trait PublicDirectory {
     /// The class with this number, and its options.
     fn class(&self, number: u32) -> Option<&(Class, ClassOptions)>;
+
+    /// The options of the class with this name.
+    fn options(&self, name: &Name) -> Option<&ClassOptions>;
 
     /// Whether this key is installed.
     fn has_key(&self, id: KeyId) -> bool;

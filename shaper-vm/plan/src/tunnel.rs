@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
 use core::net::SocketAddr;
 
-use pacer_vocabulary::{Class, ClassOptions, Congestion, Ending, MILLIS, Nanos};
+use pacer_vocabulary::{Class, ClassOptions, Congestion, Ending, MILLIS, Nanos, Schedule};
 
 use crate::ack_frequency::{self, CELLS_PER_NOTE};
 use crate::exchange::Exchange;
@@ -15,7 +15,9 @@ use crate::packet::NUMBER_SPACE;
 use crate::received::ReceivedCells;
 use crate::recovery::Recovery;
 use crate::rtt::RttEstimator;
-use crate::{ClientId, ControlFrame, Credit, DialId, Form, Instant, Label, LaneId, Settings};
+use crate::{
+    ClientId, ControlFrame, Credit, DialId, Form, Instant, Label, LaneId, PublicDirectory, Settings,
+};
 
 /// A client repeats its hello, and then its first note, this often until the server answers.
 pub const REPEAT_PERIOD: Nanos = 400 * MILLIS;
@@ -282,6 +284,18 @@ impl Tunnel {
         let poll = self.dormant.as_ref().map(|exchange| exchange.next);
         let timers = [note, poll, self.unblock_at, self.recovery.deadline()];
         timers.into_iter().flatten().fold(self.liveness.deadline(), Instant::min)
+    }
+
+    /// Whether its responses may be given classes that have since been counted in cells of another size.
+    pub(crate) fn is_outdated(&self, directory: &impl PublicDirectory) -> bool {
+        let Terms { class, options: ClassOptions { cell_size: own @ Some(_), .. }, .. } = &self.terms else {
+            return false;
+        };
+        let names_classes =
+            matches!(class.schedule, Schedule::Exchange(class) if class.indicator_at.is_some());
+        names_classes
+            && !self.is_client()
+            && directory.options(&class.name).is_none_or(|now| now.cell_size != *own)
     }
 
     /// Why the tunnel cannot go on, if it cannot. `may_wait` says whether it may outlast an outage.

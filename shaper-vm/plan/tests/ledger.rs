@@ -28,6 +28,10 @@ impl PublicDirectory for Sparse {
         None
     }
 
+    fn options(&self, _: &Name) -> Option<&ClassOptions> {
+        None
+    }
+
     fn has_key(&self, _: KeyId) -> bool {
         true
     }

@@ -88,9 +88,8 @@ impl Planner {
     ) {
         let Some(tunnel) = self.tunnel(id) else { return };
         let revoked = matches!(tunnel.role, Role::Server { key } if !directory.has_key(key));
-        if let Some(ending) =
-            tunnel.failure(|| self.may_wait(tunnel), now).or(revoked.then_some(Ending::Revoked))
-        {
+        let ending = tunnel.failure(|| self.may_wait(tunnel), now).or(revoked.then_some(Ending::Revoked));
+        if let Some(ending) = ending.or_else(|| tunnel.is_outdated(directory).then_some(Ending::Closed)) {
             return self.close_tunnel(id, ending, now);
         }
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };

@@ -110,6 +110,22 @@ fn a_class_s_cells_have_its_size_in_both_directions() {
     assert_eq!(sizes, [304; 44]);
 }
 
+/// The classes that it could name would no longer hold their responses.
+#[test]
+fn a_tunnel_that_names_classes_starts_over_when_their_cells_change() {
+    for (indicator_at, tunnels) in [(Some(MILLIS), 2), (None, 1)] {
+        let setup = setup(exchange(Exchange { indicator_at, ..timetable() }), |options| {
+            options.cell_size = Some(304)
+        });
+        let mut world = World::new(&setup, Vec::new());
+        world.run_until(UP);
+        world.nodes[0].guest.configure(&setup.classes, &[pacer_sim::KEY]).unwrap();
+        world.nodes[0].poll_guest(UP);
+        world.run_until(UP + 5 * SECONDS);
+        assert_eq!(world.nodes[1].traffic().tunnels, tunnels);
+    }
+}
+
 #[test]
 fn a_resting_server_finds_data_at_its_next_poll_and_pays_for_the_finer_time() {
     let push = |think: Nanos, poll: Option<Nanos>| {
