@@ -133,6 +133,8 @@ fn with_the_files_of_cluster_only_a_document_that_the_map_lacks_takes_the_larges
         server.write_all(&response).unwrap();
         answers.push((client, server, response));
     }
+    // The start of a long request names no class, so it adds nothing to the log's indicators.
+    let _upload = ask(&rig, b"POST /form HTTP/1.1\r\nContent-Length: 9000\r\n\r\n");
     answers.iter().for_each(|(client, _, response)| expect(client, response));
     rig.serve.signal(Signal::TERM);
     rig.serve.exit();

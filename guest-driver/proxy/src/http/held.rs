@@ -37,7 +37,7 @@ impl<I: Indicators> HeldHttp<I> {
         let (Self { indicators, parser, tunnel_class, path }, is_response) = (self, output.is_some());
         let mut on_event = |event: Event<'_>| {
             match event {
-                Event::RequestPath(target) => target.clone_into(path),
+                Event::RequestPath(target) | Event::UploadPath(target) => target.clone_into(path),
                 Event::ClassHeader(_) | Event::NoDocument { .. } => {}
                 // A header's class may be secret, so it never chooses the request type.
                 Event::RequestEnd => {

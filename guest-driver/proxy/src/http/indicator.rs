@@ -75,6 +75,8 @@ impl Classifier {
         match event {
             Event::RequestEnd | Event::ResponseEnd(_) => None,
             Event::RequestPath(target) => self.map.get(target).or(self.map.fallback()),
+            // An exchange that holds only the start of a request has no response to make room for.
+            Event::UploadPath(target) => self.map.get(target),
             // A revalidation must look like the document itself.
             Event::NoDocument { target, .. } if self.map.get(target).is_some() => None,
             Event::NoDocument { length, .. } => {

@@ -163,7 +163,7 @@ impl HttpFlow<'_> {
 
 impl Indicators for &HttpFlow<'_> {
     fn classify(&self, event: Event<'_>) -> Option<Name> {
-        if let Event::RequestPath(target) = event {
+        if let Event::RequestPath(target) | Event::UploadPath(target) = event {
             // A query can hold credentials.
             let path = target.iter().take_while(|&&byte| byte != b'?').take(LOGGED_PATH);
             *self.path.lock().unwrap_or_else(PoisonError::into_inner) = path.copied().collect();

@@ -17,6 +17,8 @@ pub(super) const MAX_PIPELINED: usize = 1 << 16;
 pub(crate) enum Event<'a> {
     /// A request's path and query.
     RequestPath(&'a [u8]),
+    /// The same, for a request whose body is still to come. [`RequestPath`](Self::RequestPath) follows the body.
+    UploadPath(&'a [u8]),
     /// The value of a response's `Pacer-Class`.
     ClassHeader(&'a [u8]),
     /// A `GET` or `HEAD` for `target` has been answered with a status of 300 or more, in `length` bytes. The response
@@ -188,8 +190,9 @@ impl Parser {
         self.requests.expect(body);
         self.in_request = true;
         if let Some(path) = path {
-            emit(Event::RequestPath(&path));
-            self.upload_path = (body != Body::Length(0)).then_some(path);
+            let is_upload = body != Body::Length(0);
+            emit(if is_upload { Event::UploadPath(&path) } else { Event::RequestPath(&path) });
+            self.upload_path = is_upload.then_some(path);
         }
         Ok(())
     }

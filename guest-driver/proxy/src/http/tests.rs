@@ -59,7 +59,7 @@ impl Player {
     fn feed(&mut self, is_request: bool, bytes: &[u8]) -> Result<(), ParseError> {
         let Seen { output, paths, classes, asked, answered } = &mut self.seen;
         let mut emit = |event: Event<'_>| match event {
-            Event::RequestPath(path) => paths.push(path.into()),
+            Event::RequestPath(path) | Event::UploadPath(path) => paths.push(path.into()),
             Event::ClassHeader(class) => classes.push(class.into()),
             Event::NoDocument { .. } => {}
             Event::RequestEnd => *asked += 1,
