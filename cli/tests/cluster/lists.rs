@@ -71,3 +71,19 @@ fn a_column_is_not_a_size_just_for_holding_numbers() {
         "Address;Status Code;Size\nhttps://a/old;301;162\n".to_owned() + &lines("https://aPATH;200;SIZE");
     gives_the_site(&crawl).says("other than 200: 1");
 }
+
+#[test]
+fn statuses_and_other_units_are_not_taken_for_bytes() {
+    is_refused(&lines("https://example.comPATH,200,SIZE"), &["HTTP statuses", "url,status,bytes"]);
+    gives_the_site(&format!("url,status,bytes\n{}", lines("https://example.comPATH,200,SIZE")));
+    is_refused(&format!("path,size,unit\n{}", lines("PATH,SIZE,KB")), &["\"KB\"", "convert"]);
+    gives_the_site(&format!("path,size,unit\n{}", lines("PATH,SIZE,B")));
+}
+
+#[test]
+fn paths_of_a_disk_become_a_site_s_or_are_named() {
+    gives_the_site(&lines("SIZE .PATH").replace('/', "\\"));
+    for line in ["SIZE /srv/wwwPATH", "SIZE C:/inetpubPATH"] {
+        gives_the_site(&lines(line)).says("match no request");
+    }
+}

@@ -47,7 +47,7 @@ fn a_w3c_log_names_its_columns() {
         + "900 404 - /gone GET\n900 200 - /form POST\n900 20";
     let clustered = gives_the_site(&iis);
     assert!(clustered.map.contains_key("/a%20b/index.html"));
-    clustered.says("lines left out: 1; line 14");
+    clustered.says("left out line 14");
 
     is_refused("#Fields: date cs-uri-stem sc-bytes\n2026-03-01 /a 5\n", &["line 1", "lacks `sc-status`"]);
 }
@@ -150,4 +150,12 @@ fn a_har_file_gives_the_site_s_own_objects_as_they_were_sent() {
     gives_the_site(&format!("{har:#}")).says("for want of a size: 1");
     is_refused(&format!("{har:#}")[..900], &["not a whole HAR file", "line"]);
     is_refused(&format!("{entries:#}", entries = har["log"]["entries"]), &["JSON document", "jq"]);
+}
+
+#[test]
+fn a_last_line_that_stops_within_its_size_is_left_out() {
+    let start = r#"192.0.2.9 - - [01/Mar/2026:09:00:00 +0000] "GET PATH HTTP/1.1" 200 SIZE"#;
+    let cut = start.replace("PATH", "/large").replace("SIZE", "98");
+    gives_the_site(&(lines(&format!(r#"{start} "-" "curl""#)) + &cut)).says("left out line 5");
+    gives_the_site(lines(start).trim_end());
 }

@@ -1,9 +1,9 @@
 //! From padded sizes to classes, for documents and videos alike.
 
 use anyhow::{Result, anyhow};
-use pacer_abi::{Class, Exchange, Name, Nanos, Schedule};
-use pacer_config::{Map, classes_toml, units};
-use pacer_engine::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, payload_size};
+use pacer_abi::{Class, ClassOptions, Exchange, Name, Nanos, Schedule};
+use pacer_config::{ClassSet, Map, units};
+use pacer_engine::{DEFAULT_CELL_SIZE, MAX_CELL_SIZE, payload_size};
 
 /// How a response goes on the wire.
 #[derive(Clone, Copy, Debug, clap::Args)]
@@ -18,10 +18,10 @@ pub struct Wire {
     /// Room in each response for HTTP headers, and for any chunk or TLS framing
     #[arg(long, value_name = "BYTES", default_value_t = 1024)]
     pub header_bytes: u32,
-    /// The shaper's cell_size
+    /// A cell's UDP payload
     #[arg(long, value_name = "BYTES", default_value_t = DEFAULT_CELL_SIZE)]
     #[arg(value_parser = clap::builder::RangedU64ValueParser::<usize>::new()
-        .range(MIN_CELL_SIZE as u64..=MAX_CELL_SIZE as u64))]
+        .range(u64::from(ClassOptions::MIN_CELL_SIZE)..=MAX_CELL_SIZE as u64))]
     pub cell_size: usize,
 }
 
@@ -40,7 +40,10 @@ impl Wire {
     /// `default`, which fits the largest of `counts`, and a class that it may name for each.
     pub fn classes(&self, counts: &[u32]) -> Result<Vec<Class>> {
         let extend = Some(Exchange::SMALL_LEAK_BUDGET);
-        let exchange = |cells| Exchange { extend, ..Exchange::new(self.delay, self.spacing, cells) };
+        let exchange = |cells| {
+            let plain = Exchange::new(self.delay, self.spacing, cells);
+            Exchange { extend, request_cells: self.as_many_bytes_as(plain.request_cells), ..plain }
+        };
         let largest = counts.iter().copied().max().unwrap_or(1);
         let default = Exchange { indicator_at: Some(self.delay), ..exchange(largest) };
         let named =
@@ -60,13 +63,23 @@ impl Wire {
             .collect()
     }
 
-    /// The file for `classes`. It sets the cell size that they were counted in.
+    /// At least `cells`, and enough to carry what that many cells of the default size do.
+    fn as_many_bytes_as(&self, cells: u32) -> u32 {
+        let bytes = u64::from(cells) * Self { cell_size: DEFAULT_CELL_SIZE, ..*self }.capacity();
+        bytes.div_ceil(self.capacity()).try_into().unwrap_or(u32::MAX).max(cells)
+    }
+
+    /// The file for `classes`. It sets the cell size that they were counted in: a large one for the shaper, and a small
+    /// one for each class.
     pub fn classes_file(&self, classes: &[Class]) -> String {
-        let shaper = match self.cell_size {
-            DEFAULT_CELL_SIZE => String::new(),
-            size => format!("[shaper]\ncell_size = {size}\n\n"),
-        };
-        format!("version = 1\n\n{shaper}{}", classes_toml(classes))
+        let (mut shaper, mut options, mut set) = (String::new(), ClassOptions::NONE, ClassSet::default());
+        match self.cell_size {
+            DEFAULT_CELL_SIZE => {}
+            size @ ..DEFAULT_CELL_SIZE => options.cell_size = size.try_into().ok(),
+            size => shaper = format!("[shaper]\ncell_size = {size}\n\n"),
+        }
+        classes.iter().for_each(|&class| set.push(class, options));
+        format!("version = 1\n\n{shaper}{}", set.classes_toml())
     }
 }
 
@@ -106,5 +119,15 @@ mod tests {
     fn cells_are_whole_and_never_none() {
         let wire = Wire { delay: 0, spacing: 0, header_bytes: 0, cell_size: 1232 };
         assert_eq!([0, 1160, 1161, u64::MAX].map(|bytes| wire.cells(bytes)), [1, 1, 2, u32::MAX]);
+    }
+
+    #[test]
+    fn small_cells_are_each_class_s_own_and_hold_as_long_a_request() {
+        let wire = Wire { delay: 0, spacing: 1000, header_bytes: 0, cell_size: 480 };
+        let text = wire.classes_file(&wire.classes(&[wire.cells(4080)]).unwrap());
+        assert_eq!(ClassSet::parse(&text, "c.toml").unwrap().classes.len(), 2);
+        for line in ["\ncells = 10\n", "request_cells = 12\n", "cell_size = 480\n"] {
+            assert_eq!(text.matches(line).count(), 2, "{text}");
+        }
     }
 }

@@ -174,6 +174,11 @@ impl Layout {
                 assumed_size = (!unnamed(only)).then(|| header[only].clone());
             }
             (Role::Sizes, _, None, &[a, b]) if path == Some(0) && unnamed(a) && unnamed(b) => {
+                ensure!(
+                    !sample[skip..].iter().all(|row| row.get(a).is_some_and(|cell| is_status(cell))),
+                    "the second column looks like HTTP statuses, as from `curl -w`; add a header such as \
+                     `url,status,bytes`, or pass --size-column"
+                );
                 (size, weight) = (Some(a), Some(b));
             }
             (Role::Sizes, ..) => bail!(
@@ -189,6 +194,15 @@ impl Layout {
             ensure!(
                 !names_other_unit(name),
                 "the column {name:?} is not in bytes; convert it, and name it `bytes`"
+            );
+        }
+        let unit = column(None, &["unit", "units", "sizeunit"])?.filter(|_| size.is_some());
+        if let Some(unit) = unit.and_then(|i| {
+            sample[skip..].iter().filter_map(|row| row.get(i)).find(|cell| names_other_unit(cell))
+        }) {
+            bail!(
+                "a row gives its size in {}; convert the sizes to bytes, and remove the column of units",
+                quoted(unit)
             );
         }
         Ok(Self { skip, header, width, size, weight: weight.filter(|_| weights), path, status, assumed_size })
@@ -223,6 +237,11 @@ impl Layout {
         }
         Ok(())
     }
+}
+
+fn is_status(cell: &str) -> bool {
+    ["200", "204", "206", "301", "302", "304", "307", "308", "401", "403", "404", "500", "502", "503"]
+        .contains(&cell)
 }
 
 /// Such as `2026-03-01 09:00`, which `du --time` puts before the path.

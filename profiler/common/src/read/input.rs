@@ -35,12 +35,20 @@ impl Input {
 
     /// Visits each line that is not blank, trimmed, and adds its number to any error.
     pub(super) fn each_line(self, mut visit: impl FnMut(u64, &[u8]) -> Result<()>) -> Result<()> {
+        self.each_line_and_end(|number, line, _| visit(number, line))
+    }
+
+    /// Like [`each_line`](Self::each_line), and also says how each line ends.
+    pub(super) fn each_line_and_end(
+        self,
+        mut visit: impl FnMut(u64, &[u8], LineEnd) -> Result<()>,
+    ) -> Result<()> {
         let mut lines = Lines::new(BufReader::new(self.stream), MAX_LINE + 1);
         while let Some(text::Line { number, bytes, end }) = lines.next_line()? {
             ensure!(end != LineEnd::TooLong, "line {number} is longer than 1 MiB; put one entry on a line");
             let line = bytes.trim_ascii();
             if !line.is_empty() {
-                visit(number, line).with_context(|| format!("line {number}"))?;
+                visit(number, line, end).with_context(|| format!("line {number}"))?;
             }
         }
         Ok(())

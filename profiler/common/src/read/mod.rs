@@ -57,6 +57,7 @@ fn read_file(path: &Path, role: Role, options: &Options) -> Result<Objects> {
         Some(delimiter) => columns::read(input, delimiter, role, options)?,
         None => list::read(input, role)?,
     };
+    objects.review_listed_paths();
     if role == Role::Sizes && objects.paths.len() == objects.sizes.len() {
         du::leave_out_folders(&mut objects)?;
     }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
+use super::foreign::LIST_FILES;
 use super::path::{self, decode_path, key};
 
 /// How to read the input.
@@ -59,6 +60,24 @@ impl Objects {
             self.undecodable.get_or_insert_with(|| format!("line {line}: {error}"));
         }
         self.paths.push(path.to_owned());
+    }
+
+    /// Turns the paths of a listing from Windows into a site's, and says if they seem to start above the site's root.
+    pub(super) fn review_listed_paths(&mut self) {
+        if self.paths.iter().all(|path| !path.contains('/')) {
+            self.paths.iter_mut().for_each(|path| *path = path.replace('\\', "/"));
+        }
+        let is_on_disk = |path: &String| {
+            ["/srv/", "/var/", "/usr/", "/opt/", "/home/", "/tmp/", "/Users/"]
+                .iter()
+                .any(|top| path.starts_with(top))
+                || path.get(1..3) == Some(":/")
+        };
+        if let Some(path) = self.paths.first().filter(|_| self.paths.iter().all(is_on_disk)) {
+            self.notes.push(format!(
+                "paths such as {path:?} look like places on a disk, and a map would match no request; {LIST_FILES}"
+            ));
+        }
     }
 
     /// A path is one object however often it is listed or spelled, or it could fill a cluster by itself.

@@ -8,7 +8,7 @@ use crate::read::number;
 type Object = Map<String, Value>;
 
 /// The names of each field, the most exact first. Letter case and underscores do not matter.
-const METHOD: &[&str] = &["request_method", "http_method", "method"];
+const METHOD: &[&str] = &["request_method", "http_method", "method", "verb"];
 const TARGET: &[&str] = &["request_uri", "RequestPath", "uri", "request_url", "url", "path"];
 const QUERY: &[&str] = &["args", "query_string", "query"];
 const STATUS: &[&str] = &["DownstreamStatus", "status", "status_code", "response_status", "response_code"];

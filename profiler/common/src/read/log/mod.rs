@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use std::path::Path;
 
 use anyhow::Result;
-use pacer_config::text;
+use pacer_config::text::{self, LineEnd};
 
 use self::tally::Tally;
 use super::input::Input;
@@ -58,8 +58,8 @@ impl Format {
     pub(super) fn read(self, input: Input, file: &Path, role: Role, keep_query: bool) -> Result<Objects> {
         let mut tally = Tally::new(file, keep_query);
         let mut w3c = w3c::Reader::default();
-        match self {
-            Self::Har => archive::read(input, &mut tally)?,
+        let cut = match self {
+            Self::Har => archive::read(input, &mut tally).map(|()| None)?,
             Self::Clf => each_line(input, |number, line| {
                 clf::read(number, line, &mut tally);
                 Ok(())
@@ -69,8 +69,10 @@ impl Format {
                 tally.add_line(number, line, json::parse(line));
                 Ok(())
             })?,
-        }
-        tally.objects(role, self.how_to_record_sizes())
+        };
+        let mut objects = tally.objects(role, self.how_to_record_sizes())?;
+        objects.notes.extend(cut.map(|line| format!("left out line {line}, which stops within a number")));
+        Ok(objects)
     }
 
     fn how_to_record_sizes(self) -> &'static str {
@@ -86,11 +88,22 @@ impl Format {
     }
 }
 
-fn each_line(input: Input, mut visit: impl FnMut(u64, &str) -> Result<()>) -> Result<()> {
-    input.each_line(|number, line| match trim(&text::lossy(line)) {
-        "" => Ok(()),
-        line => visit(number, line),
-    })
+/// Returns the number of a last line that it left out. A log that is being written can stop in the middle of a size.
+fn each_line(input: Input, mut visit: impl FnMut(u64, &str) -> Result<()>) -> Result<Option<u64>> {
+    let (mut cut, mut may_end_in_digit) = (None, true);
+    input.each_line_and_end(|number, line, end| {
+        let line = text::lossy(line);
+        let line = trim(&line);
+        let ends_in_digit = line.ends_with(|c: char| c.is_ascii_digit());
+        if end == LineEnd::EndOfFile && ends_in_digit && !may_end_in_digit {
+            cut = Some(number);
+        } else if !line.is_empty() {
+            may_end_in_digit = ends_in_digit;
+            visit(number, line)?;
+        }
+        Ok(())
+    })?;
+    Ok(cut)
 }
 
 fn trim(line: &str) -> &str {
