@@ -75,9 +75,14 @@ impl Map {
 
     /// Reads a file.
     pub fn load(path: &Path) -> Result<Self> {
-        let mut map = Self::default();
         let bytes = text::read_file(path, u32::MAX, "is this the right file?")?;
-        for (line, number) in text::strict(path, bytes)?.lines().zip(1..) {
+        Self::parse(&text::strict(path, bytes)?, path)
+    }
+
+    /// Reads the text of a file. Errors call it `path`.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        let mut map = Self::default();
+        for (line, number) in text.lines().zip(1..) {
             map.read_line(line.trim()).with_context(|| format!("{}, line {number}", path.display()))?;
         }
         Ok(map)

@@ -14,9 +14,12 @@ mod frame;
 mod packet;
 mod program;
 mod report;
+mod sighting;
 mod stages;
 mod statistics;
 mod tcpdump;
 mod urls;
 
 pub use report::{Audit, Verdict};
+pub use sighting::Sighting;
+pub use urls::read_urls;

@@ -55,7 +55,7 @@ pub struct Audit {
     confusion: Vec<Vec<u64>>,
     clues: Vec<Clue>,
     #[serde(flatten)]
-    findings: Findings,
+    pub(crate) findings: Findings,
     /// Why it is inconclusive.
     doubt: Option<String>,
     /// What may have misled it.
@@ -105,7 +105,8 @@ impl Audit {
         })
     }
 
-    pub(crate) fn text(&self) -> String {
+    /// What `pacer audit` prints.
+    pub fn text(&self) -> String {
         let mut lines = vec![format!("{}.", self.headline())];
         lines.extend(self.explanation());
         if self.verdict == Verdict::Leak {

@@ -23,7 +23,24 @@ pub(crate) fn load(path: &Path) -> Result<Vec<Target>> {
     parse(&text).with_context(|| path.display().to_string())
 }
 
+/// The URLs of a list of any length, without their labels.
+pub fn read_urls(path: &Path) -> Result<Vec<String>> {
+    let text = text::strict(path, text::read_file(path, 16, "list a sample of the site")?)?;
+    let targets = targets(&text, usize::MAX).with_context(|| path.display().to_string())?;
+    Ok(targets.into_iter().map(|target| target.url).collect())
+}
+
 fn parse(text: &str) -> Result<Vec<Target>> {
+    let targets = targets(text, MAX_LABEL)?;
+    let count = targets.iter().map(|target| &target.label).collect::<BTreeSet<_>>().len();
+    ensure!(
+        (2..=MAX_LABELS).contains(&count),
+        "it has {count} URLs or labels, and an audit takes 2 to {MAX_LABELS}"
+    );
+    Ok(targets)
+}
+
+fn targets(text: &str, max_label: usize) -> Result<Vec<Target>> {
     let (mut targets, mut labels) = (Vec::new(), BTreeMap::new());
     let mut table = None;
     for (line, number) in text.lines().zip(1..) {
@@ -37,6 +54,10 @@ fn parse(text: &str) -> Result<Vec<Target>> {
         };
         let target = target.with_context(|| format!("line {number}"))?;
         let Some(target) = target else { continue };
+        ensure!(
+            directory_name(&target.label).len() <= max_label,
+            "line {number}: put a shorter label before this URL"
+        );
         match labels.insert(target.url.clone(), target.label.clone()) {
             None => targets.push(target),
             Some(label) => {
@@ -44,11 +65,6 @@ fn parse(text: &str) -> Result<Vec<Target>> {
             }
         }
     }
-    let count = labels.values().collect::<BTreeSet<_>>().len();
-    ensure!(
-        (2..=MAX_LABELS).contains(&count),
-        "it has {count} URLs or labels, and an audit takes 2 to {MAX_LABELS}"
-    );
     Ok(targets)
 }
 
@@ -119,7 +135,6 @@ fn parse_line(line: &str, may_be_title: bool) -> Result<Option<Target>> {
     );
     text::check_decoded(url)?;
     let label = if label.is_empty() { url } else { label };
-    ensure!(directory_name(label).len() <= MAX_LABEL, "put a shorter label before this URL");
     Ok(Some(Target { label: label.into(), url: url.into() }))
 }
 
