@@ -15,7 +15,7 @@ pub(crate) struct HttpArgs {
     http: bool,
     /// Take each response's class from its request's path, by a map from `pacer cluster`; implies --http
     #[arg(long, value_name = "FILE")]
-    map: Option<PathBuf>,
+    pub map: Option<PathBuf>,
     /// End TLS here with this certificate chain, in PEM, and relay plain HTTP; implies --http
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,

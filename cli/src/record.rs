@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use pacer_core::cell_capacity;
-use pacer_schedule::log::{self, Header};
-use pacer_user::{Class, Listener, Step};
+use pacer_schedule::{Server, log};
+use pacer_user::{Listener, Step};
 use tracing::warn;
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(50);
@@ -33,11 +33,12 @@ impl Recorder {
     pub(crate) fn start(
         path: &Path,
         listener: &Arc<Listener>,
-        classes: &[Class],
+        classes_file: String,
         payload: usize,
+        has_map: bool,
     ) -> Result<Self> {
         listener.start_trace(TRACE_CAPACITY).context("cannot start the trace for --record")?;
-        let header = Header { capacity: cell_capacity(payload) as u64, classes: classes.to_vec() };
+        let header = Server::new(classes_file, cell_capacity(payload) as u64, has_map)?;
         let file = (OpenOptions::new().write(true).create_new(true).mode(0o600).open(path))
             .and_then(|mut file| file.write_all(header.to_string().as_bytes()).and(Ok(file)))
             .with_context(|| format!("cannot create {}; give --record a new file", path.display()))?;

@@ -26,6 +26,7 @@ pub(crate) struct Files {
 /// What the files hold.
 pub(crate) struct Contents {
     pub classes: ClassSet,
+    pub classes_text: String,
     pub shaper: ShaperConfig,
     pub keys: Vec<Key>,
     /// What the log calls the holder of each key.
@@ -35,11 +36,12 @@ pub(crate) struct Contents {
 
 impl Files {
     pub(crate) fn read(&self) -> Result<Contents> {
-        let (mut classes, shaper) = ShaperConfig::parse_server(&read_text(&self.classes)?, &self.classes)?;
+        let classes_text = read_text(&self.classes)?;
+        let (mut classes, shaper) = ShaperConfig::parse_server(&classes_text, &self.classes)?;
         classes.policy.keys_per_client = keys::KEYS_PER_CLIENT;
         let (keys, names) = keys::load(&self.keys)?;
         let http = self.http.load(&classes.classes, &self.classes)?;
-        Ok(Contents { classes, shaper, keys, names, http })
+        Ok(Contents { classes, classes_text, shaper, keys, names, http })
     }
 }
 
@@ -92,7 +94,8 @@ impl Reloader<'_> {
     async fn reload(&mut self) -> Result<String> {
         // This thread hands cells to the shaper, so it must not wait for a disk.
         let files = Arc::clone(&self.files);
-        let Contents { classes, shaper, keys, names, http } = spawn_blocking(move || files.read()).await??;
+        let Contents { classes, shaper, keys, names, http, .. } =
+            spawn_blocking(move || files.read()).await??;
         let file = self.files.classes.display();
         ensure!(
             !self.is_recording || classes.iter().eq(self.classes.iter()),

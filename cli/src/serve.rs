@@ -57,7 +57,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
-    let Contents { classes, shaper: shaper_table, keys, names, http } = files.read()?;
+    let Contents { classes, classes_text, shaper: shaper_table, keys, names, http } = files.read()?;
     ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
     let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
@@ -83,7 +83,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     drop(keys);
     listener.name_keys(names)?;
     let payload = listener.payload_size().unwrap_or(payload_size(shaper_table.settings.engine.cell_size));
-    let record = |path| Recorder::start(path, &listener, &classes.flatten(), payload);
+    let record = |path| Recorder::start(path, &listener, classes_text, payload, files.http.map.is_some());
     let recorder = args.record.as_deref().map(record).transpose()?;
     reload::log_classes(&classes, &ClassSet::default(), payload, shaper.as_ref());
     let endpoint =

@@ -25,6 +25,5 @@ pub use classes_file::load_classes;
 pub use client_file::ClientFile;
 pub use error::FileError;
 pub use map::Map;
-pub use policy::queue_toml;
 #[cfg(feature = "hosted")]
 pub use shaper::{Config, ShaperConfig};

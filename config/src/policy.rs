@@ -46,9 +46,3 @@ fn at_most(entry: &Entry<'_>, limit: Nanos) -> Result<Nanos> {
     let time = entry.duration()?;
     if time <= limit { Ok(time) } else { Err(entry.expected(&format!("at most {}", format_duration(limit)))) }
 }
-
-/// The `[queue]` table for a policy's pace.
-pub fn queue_toml(policy: &Policy) -> String {
-    let [response, cell] = [policy.per_response, policy.per_cell].map(format_duration);
-    format!("[queue]\nper_response = \"{response}\"\nper_cell = \"{cell}\"\n")
-}

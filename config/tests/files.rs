@@ -207,7 +207,6 @@ fn the_queue_and_the_shares_are_read_and_checked() {
     let policy = parse("[Queue]\nper-response = '2ms'\n[client]\nlanes = 7\nmemory = '64m'\n").unwrap();
     assert_eq!((policy.per_response, policy.per_cell), (2_000_000, 16_000));
     assert_eq!((policy.lanes, policy.memory, policy.flows), (Some(7), Some(64 << 20), None));
-    assert_eq!(parse(&pacer_config::queue_toml(&policy)).unwrap().per_response, policy.per_response);
     for (tables, words) in [
         ("[queue]\nper_cell = '1s'", "c.toml:5: `per_cell` must be at most 10ms"),
         ("[client]\nflows = 0", "c.toml:5: `flows` must be a whole number from 1"),

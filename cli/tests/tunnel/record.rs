@@ -31,7 +31,8 @@ fn a_recorded_exchange_becomes_a_class() {
     assert!(!home.run("profile site.log --out site.log").status.success());
 
     let printed = String::from_utf8(home.run("profile site.log --recipe paper").stdout).unwrap();
-    let classes = Config::parse(&printed, "standard output").unwrap().classes;
+    let Config { classes, shaper } = Config::parse(&printed, "standard output").unwrap();
+    assert_eq!(shaper, Config::load(home.path("classes.toml")).unwrap().shaper);
     let Schedule::Exchange(fitted) = classes[0].schedule else { panic!("{printed}") };
     assert_eq!((fitted.cells, fitted.request_cells), (29, 1));
     let mut recorded = Config::load(home.path("classes.toml")).unwrap().classes;

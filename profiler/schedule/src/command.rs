@@ -8,11 +8,12 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::value_parser;
 use pacer_abi::{Exchange, MICROS, MILLIS, Schedule};
-use pacer_config::queue_toml;
-use pacer_profiler::{Output, classes_toml, progress, refuse_overwrite, write_file};
+use pacer_config::ClassSet;
+use pacer_config::units::format_duration;
+use pacer_profiler::{Output, progress, refuse_overwrite, write_file};
 
 use crate::pace::{BusyTimes, MIN_OVERLAPS, Pace};
-use crate::{Goal, Model, Profile, Recipe, Recording, report};
+use crate::{ClassesFile, Goal, Model, Profile, Recipe, Recording, Server, report};
 
 /// The command's arguments.
 #[derive(Debug, clap::Args)]
@@ -57,7 +58,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     refuse_overwrite(&args.log, [&args.out, &args.output.report])?;
     let place = || format!("cannot profile {}", args.log.display());
     let mut busy = BusyTimes::default();
-    let recording = read(&args.log, &mut busy).with_context(place)?;
+    let (recording, server) = read(&args.log, &mut busy).with_context(place)?;
     let model = Model { capacity: recording.header.capacity, lead: args.lead * MICROS };
     let least_spacing = (8 * model.capacity * MICROS).div_ceil(args.top_speed);
     let goal = Goal {
@@ -65,23 +66,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         slowdown: args.slowdown,
         ..Goal::new(model, args.overrun_rate, least_spacing)
     };
-    let mut profile = Profile::new(&recording, args.recipe, &goal).with_context(place)?;
-    for class in &mut profile.fitted {
-        if let Schedule::Exchange(class) = &mut class.schedule {
-            class.extend.get_or_insert(Exchange::SMALL_LEAK_BUDGET);
-        }
-    }
+    let (profile, fitted) =
+        Profile::with_classes(&recording, &server, args.recipe, &goal).with_context(place)?;
     let pace = busy.fit(&profile);
     for warning in &profile.warnings {
         eprintln!("warning: {warning}");
     }
 
-    let classes = format!(
-        "# For cells that carry {} bytes. If the recorded server had a [shaper] or [client] table, add it.\n\n{}{}",
-        model.capacity,
-        classes_toml(&profile.fitted),
-        if profile.classes.is_empty() { String::new() } else { queue(pace) }
-    );
+    let mut classes = classes_file(&server, fitted, pace).with_context(place)?;
+    if !profile.classes.is_empty() {
+        classes += &pace_comment(pace);
+    }
     if let Some(path) = &args.out {
         write_file(path, classes.as_bytes())?;
     }
@@ -92,31 +87,60 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     };
     args.output.emit(&Document { profile: &profile, queue: pace }, text, || {
-        report::page(&profile, &recording, &model)
+        report::page(&profile, &recording, &server, &goal)
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// The `[queue]` table, under a comment on what it is worth.
-fn queue(pace: Option<Pace>) -> String {
+/// The server's classes file, with the fitted classes and pace.
+fn classes_file(server: &Server, mut fitted: ClassSet, pace: Option<Pace>) -> Result<String> {
+    let text = server.file.clone().unwrap_or_else(|| {
+        format!(
+            "# For cells that carry {} bytes. If the recorded server had a [shaper], [client] or [path] table, add it.\n\n{}",
+            server.header.capacity,
+            server.classes.classes_toml()
+        )
+    });
+    let text: String =
+        text.lines().filter(|line| !line.starts_with(PACE_COMMENT)).flat_map(|line| [line, "\n"]).collect();
+    let mut file = ClassesFile::parse(&format!("{}\n", text.trim_end()), "the fitted classes")?;
+    for class in &mut fitted.classes {
+        if let Schedule::Exchange(schedule) = &mut class.schedule
+            && !file.states(class.name, "overrun")
+        {
+            schedule.extend = Some(Exchange::SMALL_LEAK_BUDGET);
+        }
+    }
+    file.update(&server.classes, &fitted)?;
+    if let Some(policy) = pace.map(Pace::policy) {
+        file.set("queue", "per_response", format_duration(policy.per_response));
+        file.set("queue", "per_cell", format_duration(policy.per_cell));
+    }
+    file.classes().and(Ok(file.to_string()))
+}
+
+/// How the comment on the pace begins, so that the next fit can replace it.
+const PACE_COMMENT: &str = "# pacer profile:";
+
+/// What the `[queue]` table is worth.
+fn pace_comment(pace: Option<Pace>) -> String {
     let Some(pace) = pace else {
         return format!(
-            "\n# To fit a [queue] too, record under load: {MIN_OVERLAPS} or more responses must overlap.\n"
+            "\n{PACE_COMMENT} to fit a [queue] too, record under load: {MIN_OVERLAPS} or more responses must overlap.\n"
         );
     };
     let caveat =
         if pace.is_recorded_rate { " That is the recorded load; the server may manage more." } else { "" };
     format!(
-        "\n# About {} responses a second.{caveat}\n{}",
-        pace.responses_per_second,
-        queue_toml(&pace.policy())
+        "\n{PACE_COMMENT} the [queue] passes about {} responses a second.{caveat}\n",
+        pace.responses_per_second
     )
 }
 
-fn read(path: &Path, busy: &mut BusyTimes) -> Result<Recording> {
+fn read(path: &Path, busy: &mut BusyTimes) -> Result<(Recording, Server)> {
     let file = File::open(path)?;
     let bar = progress("reading", file.metadata()?.len());
-    Recording::read_and_show(BufReader::new(bar.wrap_read(file)), |record| busy.take(record))
+    Recording::read_with_server(BufReader::new(bar.wrap_read(file)), |record| busy.take(record))
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
@@ -124,8 +148,9 @@ fn factor(text: &str) -> Result<f64, &'static str> {
     factor.ok_or("give a factor from 1 to 100, such as 1.5")
 }
 
+/// Reads the value of `--overrun-rate`.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range is checked")]
-fn parts_per_million(text: &str) -> Result<u64, &'static str> {
+pub fn parts_per_million(text: &str) -> Result<u64, &'static str> {
     let (number, scale) = text.strip_suffix('%').map_or((text, 1e6), |percent| (percent, 1e4));
     let parts = number.trim().parse().map(|number: f64| (number * scale).round()).ok();
     let parts = parts.filter(|parts| (1.0..=250_000.0).contains(parts));

@@ -1,11 +1,13 @@
 //! Choosing schedules.
 
 use anyhow::{Context, Result};
-use pacer_abi::{Class, Exchange, MICROS, Nanos, SECONDS, Schedule};
+use pacer_abi::{Class, Exchange, MICROS, Nanos, Phases, SECONDS, Schedule};
+use pacer_config::ClassSet;
 use serde::Serialize;
 
+use crate::log::Header;
 use crate::sample::exchange;
-use crate::{Model, Sample};
+use crate::{Model, Sample, Server};
 
 /// How many delays are tried at each spacing.
 const DELAYS: u64 = 96;
@@ -45,6 +47,16 @@ impl Goal {
         Self { model, overruns_ppm, least_spacing, idle: SECONDS, slowdown: 2.0 }
     }
 
+    /// The same goal for one of a server's classes, whose cells may have a size of their own.
+    pub(crate) fn in_class(&self, server: &Server, number: usize) -> Self {
+        if server.options(number).cell_size.is_none() {
+            return *self;
+        }
+        let capacity = server.capacity(number);
+        let least_spacing = (self.least_spacing * capacity).div_ceil(self.model.capacity);
+        Self { model: Model { capacity, ..self.model }, least_spacing, ..*self }
+    }
+
     /// How many of `count` samples may overrun. A bound that `k` of `n` samples exceed is exceeded by a new one
     /// with probability `(k + 1) / (n + 1)`. `None` if they are too few for any bound.
     pub(crate) fn allowance(&self, count: usize) -> Option<usize> {
@@ -63,42 +75,86 @@ pub fn fit(
     goal: &Goal,
     tick: impl Fn(),
 ) -> Result<Vec<Class>> {
-    let mut classes = recorded.to_vec();
-    for (number, class) in classes.iter_mut().enumerate() {
+    let server = Header { capacity: goal.model.capacity, classes: recorded.to_vec() }.into();
+    Ok(fit_exchanges(&server, samples, recipe, goal, tick)?.classes)
+}
+
+/// Like [`fit`], for all that is known of the server. A fitted response has no phases.
+pub(crate) fn fit_exchanges(
+    server: &Server,
+    samples: &[&Sample],
+    recipe: Recipe,
+    goal: &Goal,
+    tick: impl Fn(),
+) -> Result<ClassSet> {
+    let mut set = server.classes.clone();
+    for (number, class) in set.classes.iter_mut().enumerate() {
         if let Schedule::Exchange(client) = &mut class.schedule {
             let own: Vec<_> = samples.iter().copied().filter(|sample| sample.client == number).collect();
-            fit_request(client, &own, goal);
+            let has_phases = !server.options(number).up_phases.is_empty();
+            fit_request(client, &own, has_phases, &goal.in_class(server, number));
         }
     }
-    for number in 0..classes.len() {
+    let mapped = server.mapped();
+    let all: Vec<_> = (0..mapped.len()).map(|number| cases(&set.classes, samples, number)).collect();
+    let pool: Vec<_> =
+        all.iter().zip(&mapped).filter(|(_, mapped)| **mapped).flat_map(|(own, _)| own).copied().collect();
+    for (number, own) in all.iter().enumerate() {
         tick();
-        let (Some(before), Some(mut class)) = (exchange(recorded, number), exchange(&classes, number)) else {
-            continue;
-        };
-        // Each client class that could name this class must still be able to.
-        let earliest = (0..classes.len())
-            .filter(|&other| {
-                other == number || exchange(recorded, other).is_some_and(|c| c.may_name(&before))
-            })
-            .filter_map(|other| exchange(&classes, other)?.indicator_at)
-            .max()
-            .unwrap_or(0);
-        let cases = cases(&classes, samples, number);
+        let Some(mut class) = exchange(&set.classes, number) else { continue };
+        let goal = &goal.in_class(server, number);
+        let mut least = Least { delay: earliest(server, &set.classes, number), cells: 1 };
+        class.delay = class.delay.max(least.delay);
+        if mapped[number] {
+            least.cells = class.cells.into();
+            if let Some(start) = mapped_start(own, &pool, least.cells, goal) {
+                least.delay = least.delay.max(start);
+                class.delay = least.delay;
+            }
+        }
         let fitted = match recipe {
-            Recipe::Replay => shortest(&cases, earliest, goal.allowance(cases.len()).unwrap_or(0), goal),
-            Recipe::Paper => percentiles(&cases, earliest, goal),
+            Recipe::Replay => shortest(own, least, goal.allowance(own.len()).unwrap_or(0), goal),
+            Recipe::Paper => percentiles(own, least, goal),
         };
-        class.delay = class.delay.max(earliest);
+        let Class { name, schedule } = &mut set.classes[number];
         if let Some(Slots { delay, spacing, cells }) = fitted {
             (class.delay, class.spacing, class.cells) = (delay, spacing, saturate(cells));
+            set.options.entry(*name).and_modify(|options| options.phases = Phases::NONE);
         }
-        let fitted = &mut classes[number];
-        fitted.schedule = Schedule::Exchange(class);
+        *schedule = Schedule::Exchange(class);
+        let fitted = set.classes[number];
         fitted
             .validate()
             .with_context(|| format!("the traffic of class `{}` needs a steady class", fitted.name))?;
     }
-    Ok(classes)
+    Ok(set)
+}
+
+/// The least delay at which each client class that could name this class still can.
+pub(crate) fn earliest(server: &Server, fitted: &[Class], number: usize) -> Nanos {
+    let recorded = &server.header.classes;
+    let could_name = |other| {
+        exchange(recorded, other).zip(exchange(recorded, number)).is_some_and(|(a, b)| a.may_name(&b))
+    };
+    let clients = (0..fitted.len()).filter(|&other| other == number || could_name(other));
+    clients.filter_map(|other| exchange(fitted, other)?.indicator_at).max().unwrap_or(0)
+}
+
+/// The delay of a mapped class. A file that fills it can miss no slot, though the log may show only small responses.
+///
+/// How soon a server begins to answer depends little on the file. So a class with too few responses of its own also keeps to
+/// the rate on the `pool`, which holds those of all mapped classes.
+fn mapped_start(own: &[Case<'_>], pool: &[Case<'_>], cells: u64, goal: &Goal) -> Option<Nanos> {
+    let quantile = |cases: &[Case<'_>]| {
+        let whole = cases.iter().filter(|(sample, _)| !sample.censored);
+        let mut starts: Vec<_> = whole
+            .map(|(sample, client)| goal.model.start(sample, client, goal.least_spacing, cells))
+            .collect();
+        let allowance = goal.allowance(cases.len()).unwrap_or(0).saturating_sub(cases.len() - starts.len());
+        upper_quantile(&mut starts, allowance)
+    };
+    let pooled = goal.allowance(own.len()).is_none().then(|| quantile(pool)).flatten();
+    quantile(own).max(pooled).map(|start| start.next_multiple_of(MICROS))
 }
 
 /// The responses in a class. An exchange without one fits any schedule, and would only dilute the rate.
@@ -112,16 +168,19 @@ pub(crate) fn cases<'a>(classes: &[Class], samples: &[&'a Sample], number: usize
 pub(crate) fn as_reliable_as(baseline: Exchange, cases: &[Case<'_>], goal: &Goal) -> Option<Exchange> {
     let allowance =
         cases.iter().filter(|(sample, client)| !goal.model.carries(sample, client, &baseline)).count();
-    let earliest = cases.iter().filter_map(|(_, client)| client.indicator_at).max().unwrap_or(0);
-    let Slots { delay, spacing, cells } = shortest(cases, earliest, allowance, goal)?;
+    let delay = cases.iter().filter_map(|(_, client)| client.indicator_at).max().unwrap_or(0);
+    let Slots { delay, spacing, cells } = shortest(cases, Least { delay, cells: 1 }, allowance, goal)?;
     let class = Exchange { delay, spacing, cells: saturate(cells), ..baseline };
     Class { schedule: Schedule::Exchange(class), ..Class::default() }.validate().ok().map(|()| class)
 }
 
-/// Sizes a client's request slots, and reads its indicator as early as half of the overrun rate allows.
-fn fit_request(client: &mut Exchange, samples: &[&Sample], goal: &Goal) {
+/// Sizes a client's request slots, unless its user has given them phases. Also reads its indicator as early as half of the
+/// overrun rate allows.
+fn fit_request(client: &mut Exchange, samples: &[&Sample], has_phases: bool, goal: &Goal) {
     let Some(largest) = samples.iter().map(|sample| sample.request).max() else { return };
-    client.request_cells = saturate((largest + largest / 10) / goal.model.capacity + 1);
+    if !has_phases {
+        client.request_cells = saturate((largest + largest / 10) / goal.model.capacity + 1);
+    }
     let due = |sample: &&Sample| {
         Some((sample.indicator? + goal.model.lead).saturating_sub(goal.model.anchor(sample, client)))
     };
@@ -130,6 +189,13 @@ fn fit_request(client: &mut Exchange, samples: &[&Sample], goal: &Goal) {
     if let Some(time) = upper_quantile(&mut times, late) {
         client.indicator_at = Some(time.next_multiple_of(MICROS));
     }
+}
+
+/// What a schedule must have, whatever its responses need.
+#[derive(Clone, Copy)]
+struct Least {
+    delay: Nanos,
+    cells: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -146,7 +212,7 @@ impl Slots {
 }
 
 /// The recipe of the paper's section 5.4. The cells of one write have no time between them.
-fn percentiles(cases: &[Case<'_>], earliest: Nanos, goal: &Goal) -> Option<Slots> {
+fn percentiles(cases: &[Case<'_>], least: Least, goal: &Goal) -> Option<Slots> {
     let model = &goal.model;
     let (mut delays, mut gaps, mut all_gaps, mut most) = (Vec::new(), Vec::new(), 0, 0);
     for (sample, client) in cases.iter().filter(|(sample, _)| !sample.censored) {
@@ -159,19 +225,19 @@ fn percentiles(cases: &[Case<'_>], earliest: Nanos, goal: &Goal) -> Option<Slots
     let delay = upper_quantile(&mut delays, late)?;
     let spacing = upper_quantile(&mut gaps, usize::try_from(all_gaps / 10).ok()?).unwrap_or(0);
     Some(Slots {
-        delay: delay.max(earliest).next_multiple_of(MICROS),
+        delay: delay.max(least.delay).next_multiple_of(MICROS),
         spacing: spacing.max(goal.least_spacing).next_multiple_of(MICROS),
-        cells: most + most.div_ceil(10),
+        cells: (most + most.div_ceil(10)).max(least.cells),
     })
 }
 
 /// Tries delays and spacings, each with the fewest cells that let no more than `allowance` overrun.
 ///
 /// There is always room for the largest response: otherwise the overruns would all fall on one page, which would fail every time.
-fn shortest(cases: &[Case<'_>], earliest: Nanos, allowance: usize, goal: &Goal) -> Option<Slots> {
-    let model = &goal.model;
+fn shortest(cases: &[Case<'_>], least: Least, allowance: usize, goal: &Goal) -> Option<Slots> {
+    let (model, earliest) = (&goal.model, least.delay);
     let whole = cases.iter().filter(|(sample, _)| !sample.censored);
-    let largest = whole.map(|(sample, _)| model.cells(sample.response())).max()?;
+    let largest = whole.map(|(sample, _)| model.cells(sample.response())).max()?.max(least.cells);
     let with = |delay, spacing| {
         let mut needs: Vec<_> =
             cases.iter().filter_map(|(sample, client)| model.slots(sample, client, delay, spacing)).collect();
@@ -201,7 +267,7 @@ fn shortest(cases: &[Case<'_>], earliest: Nanos, allowance: usize, goal: &Goal) 
 }
 
 /// The least value that no more than `above` of them exceed, if there are more than that.
-fn upper_quantile(values: &mut [u64], above: usize) -> Option<u64> {
+pub(crate) fn upper_quantile(values: &mut [u64], above: usize) -> Option<u64> {
     let rank = values.len().checked_sub(above + 1)?;
     Some(*values.select_nth_unstable(rank).1)
 }

@@ -1,17 +1,16 @@
-//! Sizing a leased steady class: replaying loads at slower rates, and choosing the cheapest that is quick enough.
+//! Fitting a steady class to the page loads in a log, and the figures of the result.
 
 use std::collections::VecDeque;
 
-use pacer_abi::{Class, MICROS, MILLIS, Name, Nanos, Schedule, Steady};
+use pacer_abi::{Name, Nanos, Phases, Steady};
 use serde::Serialize;
 
+use crate::lease_fit::mean_time;
 use crate::profile::divide;
-use crate::{Goal, Load, Model};
+use crate::{Goal, LeaseGoal, Link, Load, Machine, Model, Replay, SteadyClass, Transfer};
 
 /// The bytes of framing that a transfer may add to a cell.
 const FRAMING: u64 = 16;
-/// The spacings that are tried in each direction. Each is a fifth longer than the last.
-const SPACINGS: usize = 48;
 
 impl Model {
     /// How long a load that was recorded under one class takes under another that is no faster: from the start
@@ -20,33 +19,76 @@ impl Model {
     /// The log does not say what caused what. So a request is taken to wait for all that had been sent before
     /// it, and a write for all that had arrived, which errs on the long side.
     pub fn load_time(&self, load: &Load, recorded: &Steady, class: &Steady) -> Nanos {
-        let (mut sent_before, mut sent, mut arrived) = (0u64, 0u64, 0u64);
-        // How much later than in the log the client acts, and the server.
-        let (mut client, mut server) = (0, 0);
-        // For each write that the client has yet to act on: when it had left in the log, and when it does now.
-        let mut unseen = VecDeque::new();
-        for transfer in &load.0 {
-            let (time, bytes) = (transfer.time, transfer.bytes + FRAMING);
-            let pass = |queue: Nanos, ready: Nanos, spacing: Nanos| {
-                queue.max(ready).saturating_add(bytes.saturating_mul(spacing) / self.capacity)
-            };
-            let later = |shift: Nanos, wait: Nanos| time.saturating_add(shift).saturating_add(wait);
-            if transfer.is_down {
-                let wait = class.spacing.saturating_sub(recorded.spacing);
-                sent_before = pass(sent_before, time, recorded.spacing);
-                sent = pass(sent, later(server, wait), class.spacing);
-                unseen.push_back((sent_before, sent));
+        let [recorded, class] =
+            [recorded, class].map(|&schedule| SteadyClass::plain(schedule, self.capacity));
+        class.time(&Recorded::new(load, &recorded, self.lead), Machine::Usual)
+    }
+}
+
+/// A load from a log, with what the class that it was recorded in did to it.
+struct Recorded {
+    steps: Vec<Step>,
+    lead: Nanos,
+}
+
+struct Step {
+    /// With its framing.
+    transfer: Transfer,
+    /// For how long before it the tunnel had nothing to send.
+    pause: Nanos,
+    /// How long it spent in the tunnel: after its time if it is a write, and before if it is an arrival.
+    transit: Nanos,
+    /// For an arrival, how many of the load's writes the client had seen.
+    seen: usize,
+}
+
+impl Recorded {
+    fn new(load: &Load, class: &SteadyClass, lead: Nanos) -> Self {
+        let mut link = Link::new(class, Machine::Usual);
+        let (mut last, mut seen, mut unseen) = (0, 0, VecDeque::new());
+        let step = |&Transfer { time, bytes, is_down }: &Transfer| {
+            let (bytes, pause) = (bytes + FRAMING, time.saturating_sub(link.down.busy_until().max(last)));
+            let transit = if is_down {
+                let left = link.down.send(time, bytes);
+                unseen.push_back(link.down.busy_until());
+                left.saturating_sub(time)
             } else {
-                while let Some((was, is)) = unseen.pop_front_if(|(was, _)| *was <= time + recorded.spacing) {
-                    client = is.saturating_sub(was).max(client);
+                while unseen.pop_front_if(|sent| *sent <= time + link.down.spacing_at(time)).is_some() {
+                    seen += 1;
                 }
-                let wait = class.up_spacing.saturating_sub(recorded.up_spacing);
-                arrived = pass(arrived, 0, class.up_spacing).max(later(client, wait));
-                server = arrived - time;
+                link.up.spacing_at(time).saturating_mul(class.capacity + bytes) / class.capacity
+            };
+            last = time;
+            Step { transfer: Transfer { time, bytes, is_down }, pause, transit, seen }
+        };
+        Self { steps: load.0.iter().map(step).collect(), lead }
+    }
+}
+
+impl Replay for Recorded {
+    fn replay(&self, link: &mut Link) -> Nanos {
+        // How much later than in the log the client acts, and the server. The first slot up may be too soon for the first bytes.
+        let (mut client, mut server) = (link.up.spacing_at(0) + self.lead, 0);
+        // For each write so far, the most by which it or an earlier one was late.
+        let (mut lateness, mut end) = (vec![0], 0);
+        for &Step { transfer: Transfer { time, bytes, is_down }, pause, transit, seen } in &self.steps {
+            let longer = link.pause(pause) - pause;
+            if is_down {
+                server = longer.saturating_add(server);
+                let left = link.down.send(time.saturating_add(server), bytes);
+                lateness.push(
+                    left.saturating_sub(time.saturating_add(transit)).max(lateness[lateness.len() - 1]),
+                );
+                end = left.max(end);
+            } else {
+                client = client.max(lateness[seen]).saturating_add(longer);
+                let unhindered = time.saturating_add(client);
+                let arrived = link.up.send(unhindered.saturating_sub(transit), bytes).max(unhindered);
+                server = server.max(arrived - time);
+                end = arrived.max(end);
             }
         }
-        // The first slot up may be too soon for the first bytes, and the last bytes down wait for theirs.
-        sent.max(arrived).saturating_add(recorded.up_spacing + class.spacing + self.lead)
+        end
     }
 }
 
@@ -67,7 +109,9 @@ pub struct LeaseProfile {
     pub fitted: Lease,
     /// One fitted to two thirds of them and replayed on the rest, if there are enough to divide.
     pub trial: Option<Lease>,
-    /// Each load's time under the fitted schedule, and its bytes down.
+    /// The bytes of a flow in one of its cells.
+    pub(crate) cell_capacity: u64,
+    /// Each load's time in the fitted class on a busy machine, and its bytes down.
     #[serde(skip)]
     pub(crate) points: Vec<(Nanos, u64)>,
 }
@@ -75,9 +119,9 @@ pub struct LeaseProfile {
 /// A steady schedule's figures, on some loads.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Lease {
-    /// Between the server's slots.
+    /// Between the server's slots, in its quickest phase.
     pub spacing_ns: Nanos,
-    /// Between the client's slots.
+    /// Between the client's slots, likewise.
     pub up_spacing_ns: Nanos,
     /// The lease, if it has one.
     pub lease_ns: Option<Nanos>,
@@ -89,110 +133,61 @@ pub struct Lease {
     pub load_ns: Nanos,
     /// The loads that it was judged on.
     pub loads: usize,
-    /// Those that need more than one lease.
+    /// Those that need more than one lease on a busy machine.
     pub renewals: usize,
 }
 
-/// Fits a steady class to loads, of which there is at least one.
-pub(crate) struct Fitter<'a> {
-    pub(crate) recorded: Steady,
-    pub(crate) goal: &'a Goal,
-}
-
-impl Fitter<'_> {
-    /// The fitted class and its figures, unless the loads are too long for any lease.
-    pub(crate) fn profile(
-        &self,
+impl LeaseProfile {
+    /// The fitted class and its figures, unless the loads are too long for any lease. There is at least one load.
+    pub(crate) fn new(
         name: Name,
-        loads: &[Load],
-        left_out: usize,
-    ) -> Option<(Class, LeaseProfile)> {
-        let all: Vec<_> = loads.iter().collect();
+        recorded: &SteadyClass,
+        (loads, left_out): (Vec<Load>, usize),
+        goal: &Goal,
+    ) -> Option<(SteadyClass, Self)> {
+        let replays: Vec<_> =
+            loads.iter().map(|load| Recorded::new(load, recorded, goal.model.lead)).collect();
+        let all: Vec<_> = replays.iter().collect();
         let (held_out, training) = divide(&all);
-        let fitted = self.fit(&all)?;
-        let trial = (!held_out.is_empty() && !training.is_empty()).then(|| self.fit(&training)).flatten();
+        let fitted = fit(recorded, &all, goal)?;
+        let trial = (!held_out.is_empty()).then(|| fit(recorded, &training, goal)).flatten();
         let bytes: u64 = loads.iter().map(|load| load.bytes(true) + load.bytes(false)).sum();
-        let sizes = loads.iter().map(|load| load.bytes(true));
-        let profile = LeaseProfile {
+        let point =
+            |(replay, load): (&Recorded, &Load)| (fitted.time(replay, Machine::Busy), load.bytes(true));
+        let profile = Self {
             name: name.to_string(),
             loads: loads.len(),
             left_out,
             mean_bytes: bytes / loads.len() as u64,
-            recorded: self.judge(&self.recorded, &all),
-            fitted: self.judge(&fitted, &all),
-            trial: trial.map(|class| self.judge(&class, &held_out)),
-            points: self.times(&fitted, &all).into_iter().zip(sizes).collect(),
+            recorded: judge(recorded, &all),
+            fitted: judge(&fitted, &all),
+            trial: trial.map(|class| judge(&class, &held_out)),
+            cell_capacity: recorded.capacity,
+            points: replays.iter().zip(&loads).map(point).collect(),
         };
-        Some((Class { name, schedule: Schedule::Steady(fitted) }, profile))
-    }
-
-    /// The class with the fewest cells in a lease, of those that keep to the slowdown. The fastest is always a candidate.
-    fn fit(&self, loads: &[&Load]) -> Option<Steady> {
-        let spacings = |recorded: Nanos| {
-            let longer = |spacing: &Nanos| Some((spacing + spacing / 5).next_multiple_of(MICROS));
-            std::iter::successors(Some(recorded.max(self.goal.least_spacing)), longer).take(SPACINGS)
-        };
-        let limit = mean(&self.times(&self.recorded, loads)) as f64 * self.goal.slowdown;
-        let answer = loads.iter().map(|load| load.longest_answer()).max()?;
-        let mut candidates = Vec::new();
-        for spacing in spacings(self.recorded.spacing) {
-            let before = candidates.len();
-            for up_spacing in spacings(self.recorded.up_spacing) {
-                let class = Steady::new(spacing, up_spacing);
-                let times = self.times(&class, loads);
-                if mean(&times) as f64 > limit && !candidates.is_empty() {
-                    break;
-                }
-                candidates.push(self.leased(class, times, answer));
-            }
-            if candidates.len() == before {
-                break;
-            }
-        }
-        candidates.retain(|&class| {
-            Class { name: Name::DEFAULT, schedule: Schedule::Steady(class) }.validate().is_ok()
-        });
-        candidates.into_iter().min_by_key(cells)
-    }
-
-    /// Gives `class` the shortest lease that keeps to the rate.
-    ///
-    /// A lease that lapses while the server works on a request holds the answer back for a whole lease. So it
-    /// lingers for the server's longest `answer`, but for at most a tenth of the longest load.
-    fn leased(&self, class: Steady, mut times: Vec<Nanos>, answer: Nanos) -> Steady {
-        let allowed = self.goal.allowance(times.len()).unwrap_or(0);
-        let longest = *times.select_nth_unstable_by(allowed, |a, b| b.cmp(a)).1;
-        let headroom = if allowed == 0 { longest / 10 } else { 0 };
-        let linger = (answer + self.goal.model.lead).min(longest / 10) / MILLIS * MILLIS;
-        let lease = longest.saturating_add(headroom + linger).div_ceil(MILLIS).saturating_mul(MILLIS);
-        Steady { lease: Some(lease), linger, ..class }
-    }
-
-    fn judge(&self, class: &Steady, loads: &[&Load]) -> Lease {
-        let times = self.times(class, loads);
-        let renews =
-            |time: &&Nanos| class.lease.is_some_and(|lease| **time > lease.saturating_sub(class.linger));
-        Lease {
-            spacing_ns: class.spacing,
-            up_spacing_ns: class.up_spacing,
-            lease_ns: class.lease,
-            linger_ns: class.linger,
-            cells: cells(class),
-            load_ns: mean(&times),
-            loads: loads.len(),
-            renewals: times.iter().filter(renews).count(),
-        }
-    }
-
-    fn times(&self, class: &Steady, loads: &[&Load]) -> Vec<Nanos> {
-        loads.iter().map(|load| self.goal.model.load_time(load, &self.recorded, class)).collect()
+        Some((fitted, profile))
     }
 }
 
-fn cells(class: &Steady) -> Option<u64> {
-    class.lease.map(|lease| lease.div_ceil(class.spacing) + lease.div_ceil(class.up_spacing))
+fn fit(recorded: &SteadyClass, loads: &[&Recorded], goal: &Goal) -> Option<SteadyClass> {
+    let Steady { spacing, up_spacing, .. } = recorded.quickest();
+    let schedule = Steady::new(spacing.max(goal.least_spacing), up_spacing.max(goal.least_spacing));
+    let mut fastest = SteadyClass { schedule, ..*recorded };
+    (fastest.options.phases, fastest.options.up_phases) = (Phases::NONE, Phases::NONE);
+    LeaseGoal { fastest, slowdown: goal.slowdown, renewals: goal.allowance(loads.len()).unwrap_or(0) }
+        .fit(loads)
 }
 
-fn mean(times: &[Nanos]) -> Nanos {
-    times.iter().fold(0, |sum: Nanos, &time| sum.saturating_add(time)) / times.len() as u64
+fn judge(class: &SteadyClass, loads: &[&Recorded]) -> Lease {
+    let Steady { spacing, up_spacing, .. } = class.quickest();
+    Lease {
+        spacing_ns: spacing,
+        up_spacing_ns: up_spacing,
+        lease_ns: class.schedule.lease,
+        linger_ns: class.schedule.linger,
+        cells: class.cells(),
+        load_ns: mean_time(class, loads),
+        loads: loads.len(),
+        renewals: loads.iter().filter(|load| class.leases(**load) > 1).count(),
+    }
 }

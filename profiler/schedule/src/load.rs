@@ -29,12 +29,6 @@ impl Load {
     pub fn bytes(&self, is_down: bool) -> u64 {
         self.0.iter().filter(|transfer| transfer.is_down == is_down).map(|transfer| transfer.bytes).sum()
     }
-
-    /// The longest that the server took to write, after the transfer before.
-    pub(crate) fn longest_answer(&self) -> Nanos {
-        let answers = self.0.windows(2).filter(|pair| pair[1].is_down);
-        answers.map(|pair| pair[1].time - pair[0].time).max().unwrap_or(0)
-    }
 }
 
 /// The schedule of the class with this number, if it is steady.

@@ -1,13 +1,18 @@
 //! The log: a header that describes the server, then one line for each record of its trace.
 //!
 //! ```text
-//! pacer-log 1
+//! pacer-log 2
 //! cell_capacity 1160
-//! class default exchange delay=10000000 spacing=200000 cells=400 request_delay=5000000 ...
+//! mapped
+//! | [class.default]
+//! | delay = "10ms"
 //! 81000250000 1 arrival 78
 //! ```
 //!
 //! A record is a time in nanoseconds, a flow, a step and a value. Classes are numbered from 0.
+//!
+//! The lines that start with `|` are the server's classes file. In their place, version 1 has a line for each class, such as
+//! `class default steady spacing=500000 up_spacing=4000000`.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
@@ -18,8 +23,12 @@ use pacer_abi::{Calls, Class, Exchange, MAX_CLASSES, Name, Release, Schedule, St
 use pacer_config::text::{self, Line, LineEnd, Lines};
 use pacer_core::{Record, Step};
 
-const VERSION: u64 = 1;
-const MAX_LINE: u64 = 1024;
+use crate::Server;
+
+const VERSION: u64 = 2;
+/// A classes file has at most 1 MiB, which may be one line, and may grow by half if it was in UTF-16.
+const MAX_FILE: usize = 2 << 20;
+const MAX_LINE: u64 = MAX_FILE as u64;
 const MAX_RECORDS: u64 = 20_000_000;
 /// No call moves more bytes than the largest window.
 const MAX_BYTES: u64 = 1 << 30;
@@ -36,7 +45,7 @@ const STEPS: [(Step, &str); 9] = [
     (Step::Tunnel, "tunnel"),
 ];
 
-/// The server that was recorded. It prints as the first lines of a log.
+/// The classes of the server that was recorded, without their options. It prints as the first lines of a log of version 1.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// The bytes of a flow in one cell.
@@ -47,7 +56,7 @@ pub struct Header {
 
 impl fmt::Display for Header {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "pacer-log {VERSION}\ncell_capacity {}", self.capacity)?;
+        writeln!(f, "pacer-log 1\ncell_capacity {}", self.capacity)?;
         for class in &self.classes {
             let (kind, settings) = settings(&class.schedule);
             write!(f, "class {} {kind}", class.name)?;
@@ -57,6 +66,17 @@ impl fmt::Display for Header {
             writeln!(f)?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(file) = &self.file else { return self.header.fmt(f) };
+        writeln!(f, "pacer-log {VERSION}\ncell_capacity {}", self.header.capacity)?;
+        if self.has_map {
+            writeln!(f, "mapped")?;
+        }
+        file.lines().try_for_each(|line| writeln!(f, "| {line}"))
     }
 }
 
@@ -72,6 +92,10 @@ pub fn lines(records: &[Record]) -> String {
 
 /// Reads a log, and hands each record to `each`. A last line that a crash cut short is left out.
 pub fn read(input: impl BufRead, mut each: impl FnMut(&Header, Record)) -> Result<Header> {
+    Ok(read_with_server(input, |server, record| each(&server.header, record))?.header)
+}
+
+pub(crate) fn read_with_server(input: impl BufRead, mut each: impl FnMut(&Server, Record)) -> Result<Server> {
     let mut reader = Reader::default();
     let mut lines = Lines::new(text::decode(input), MAX_LINE);
     while let Some(Line { number, bytes, end }) = lines.next_line()? {
@@ -80,38 +104,56 @@ pub fn read(input: impl BufRead, mut each: impl FnMut(&Header, Record)) -> Resul
             "line {number} is over {MAX_LINE} bytes long; give a log from `pacer serve --record`"
         );
         match reader.line(&text::lossy(bytes)) {
-            Ok(Some(record)) => each(&reader.header, record),
+            Ok(Some(record)) => each(&reader.server, record),
             Ok(None) => {}
             Err(_) if end == LineEnd::EndOfFile && reader.records > 0 => {}
             Err(error) => return Err(error.context(format!("line {number}"))),
         }
     }
-    ensure!(reader.has_version, "it is empty; record a log with `pacer serve --record`");
-    Ok(reader.header)
+    ensure!(reader.version.is_some(), "it is empty; record a log with `pacer serve --record`");
+    if reader.records == 0 {
+        reader.end_header()?;
+    }
+    Ok(reader.server)
 }
 
 #[derive(Default)]
 struct Reader {
+    version: Option<u64>,
+    /// The header so far.
     header: Header,
-    has_version: bool,
+    file: String,
+    has_map: bool,
+    /// What the header says, once it has ended.
+    server: Server,
     records: u64,
 }
 
 impl Reader {
     fn line(&mut self, line: &str) -> Result<Option<Record>> {
-        let line = line.trim_start_matches(text::is_blank).split('#').next().unwrap_or_default();
-        let words: Vec<_> = line.split_whitespace().collect();
+        let line = line.trim_start_matches(text::is_blank);
+        let in_header_of = |version| self.version == Some(version) && self.records == 0;
+        if let Some(line) = line.strip_prefix('|').filter(|_| in_header_of(2)) {
+            self.file.extend([line.strip_prefix(' ').unwrap_or(line).trim_end_matches(['\r', '\n']), "\n"]);
+            ensure!(self.file.len() <= MAX_FILE, "the classes file in the header is over 2 MiB");
+            return Ok(None);
+        }
+        let words: Vec<_> = line.split('#').next().unwrap_or_default().split_whitespace().collect();
         let is = str::eq_ignore_ascii_case;
         match words[..] {
             [] => {}
             [word, version] if is(word, "pacer-log") => {
-                ensure!(!self.has_version, "a second log starts here; profile one at a time");
-                ensure!(number(version)? == VERSION, "this log has version {version}; use a newer pacer");
-                self.has_version = true;
+                ensure!(self.version.is_none(), "a second log starts here; profile one at a time");
+                let version = *self.version.insert(number(version)?);
+                ensure!(
+                    (1..=VERSION).contains(&version),
+                    "this log has version {version}; use a newer pacer"
+                );
             }
-            _ if !self.has_version => {
+            _ if self.version.is_none() => {
                 bail!("expected `pacer-log {VERSION}`; give a log from `pacer serve --record`")
             }
+            [word] if is(word, "mapped") && in_header_of(2) => self.has_map = true,
             [word, bytes] if is(word, "cell_capacity") && self.records == 0 => {
                 self.header.capacity = number(bytes)?;
                 ensure!(
@@ -119,7 +161,7 @@ impl Reader {
                     "cell_capacity must be from 1 to 65535"
                 );
             }
-            [word, name, kind, ref settings @ ..] if is(word, "class") && self.records == 0 => {
+            [word, name, kind, ref settings @ ..] if is(word, "class") && in_header_of(1) => {
                 let (class, classes) = (class(name, kind, settings)?, &mut self.header.classes);
                 ensure!(classes.len() < MAX_CLASSES, "more than {MAX_CLASSES} classes");
                 ensure!(classes.iter().all(|other| other.name != class.name), "`{name}` is defined twice");
@@ -131,15 +173,29 @@ impl Reader {
         Ok(None)
     }
 
+    fn end_header(&mut self) -> Result<()> {
+        self.server = match self.version {
+            Some(1) => self.header.clone().into(),
+            _ => Server::new(self.file.clone(), self.header.capacity, self.has_map)?,
+        };
+        Ok(())
+    }
+
     fn record(&mut self, time: &str, flow: &str, step: &str, value: &str) -> Result<Record> {
         ensure!(self.header.capacity > 0, "the header lacks a line such as `cell_capacity 1160`");
+        if self.records == 0 {
+            self.end_header()?;
+        }
         let known = STEPS.iter().find(|(_, word)| word.eq_ignore_ascii_case(step));
         let (step, _) = *known.with_context(|| format!("{step:?} is not a step, such as `write`"))?;
         let record = Record { time: number(time)?, flow: number(flow)?, step, value: number(value)? };
         match step {
             // A flow whose class the guest does not know has the largest number.
             Step::Open | Step::Indicator if record.value != u64::MAX => {
-                ensure!(record.value < self.header.classes.len() as u64, "the header has no class {value}");
+                ensure!(
+                    record.value < self.server.header.classes.len() as u64,
+                    "the header has no class {value}"
+                );
             }
             Step::Arrival | Step::Write => ensure!(record.value <= MAX_BYTES, "{value} is over 1 GiB"),
             _ => {}

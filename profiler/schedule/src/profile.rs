@@ -1,15 +1,17 @@
 //! Fitting a whole log, and judging the result on exchanges that it was not fitted to.
 
 use anyhow::{Context, Result, bail};
-use pacer_abi::{Class, Exchange, Nanos};
+use pacer_abi::{Class, ClassOptions, Exchange, Nanos, Phases, Release, Schedule};
+use pacer_config::ClassSet;
 use pacer_profiler::progress;
 use serde::Serialize;
 
-use crate::fit::{Case, as_reliable_as, cases};
-use crate::lease::Fitter;
+use crate::fit::{Case, as_reliable_as, cases, earliest, fit_exchanges};
 use crate::load::steady;
+use crate::log::Header;
+use crate::replay::Timetable;
 use crate::sample::exchange;
-use crate::{Goal, LeaseProfile, Recipe, Recording, fit};
+use crate::{Goal, LeaseProfile, Recipe, Recording, Server, SteadyClass, early_start};
 
 /// The fitted classes, and how well each does.
 #[derive(Debug, Serialize)]
@@ -30,7 +32,7 @@ pub struct Profile {
     pub leases: Vec<LeaseProfile>,
     /// What the user should know before relying on them.
     pub warnings: Vec<String>,
-    /// Every class, fitted or not, for a classes file.
+    /// Every class, fitted or not, [without its options](ClassOptions::flatten).
     #[serde(skip)]
     pub fitted: Vec<Class>,
 }
@@ -74,10 +76,16 @@ pub struct Shape {
     pub duration_ns: Nanos,
 }
 
-impl From<Exchange> for Shape {
-    fn from(Exchange { delay, spacing, cells, request_cells, .. }: Exchange) -> Self {
-        let duration_ns = delay + spacing * u64::from(cells.saturating_sub(1));
+impl Shape {
+    fn new(Exchange { delay, spacing, cells, request_cells, .. }: Exchange, phases: Phases) -> Self {
+        let duration_ns = Timetable { delay, phases, spacing }.time_of(cells.saturating_sub(1).into());
         Self { delay_ns: delay, spacing_ns: spacing, cells, request_cells, duration_ns }
+    }
+}
+
+impl From<Exchange> for Shape {
+    fn from(class: Exchange) -> Self {
+        Self::new(class, Phases::NONE)
     }
 }
 
@@ -94,19 +102,53 @@ pub struct Trial {
 }
 
 impl Profile {
-    /// Fits and judges.
+    /// Fits and judges. [`with_classes`](Self::with_classes) also gives the phases, with which a lease costs less.
     pub fn new(recording: &Recording, recipe: Recipe, goal: &Goal) -> Result<Self> {
-        let recorded = &recording.header.classes;
+        Ok(Self::fit(recording, &recording.header.clone().into(), recipe, goal)?.0)
+    }
+
+    /// Fits and judges, and also returns all of the server's classes, fitted or not, with their options.
+    pub fn with_classes(
+        recording: &Recording,
+        server: &Server,
+        recipe: Recipe,
+        goal: &Goal,
+    ) -> Result<(Self, ClassSet)> {
+        let (mut profile, mut set) = Self::fit(recording, server, recipe, goal)?;
+        let samples: Vec<_> = recording.samples.iter().collect();
+        for ClassProfile { number, fitted, .. } in
+            profile.classes.iter_mut().filter(|_| recipe == Recipe::Replay)
+        {
+            let (own, goal) = (cases(&set.classes, &samples, *number), goal.in_class(server, *number));
+            if own.iter().all(|(_, client)| client.release == Release::Immediate)
+                && let Some(flat) = exchange(&set.classes, *number)
+                && let Some((class, phases)) =
+                    early_start::fit(flat, &own, earliest(server, &set.classes, *number), &goal)
+            {
+                let mut options = server.options(*number);
+                options.phases = phases;
+                replace(&mut set, *number, Schedule::Exchange(class), options);
+                *fitted = Shape::new(class, phases);
+            }
+        }
+        Ok((profile, set))
+    }
+
+    fn fit(recording: &Recording, server: &Server, recipe: Recipe, goal: &Goal) -> Result<(Self, ClassSet)> {
+        let recorded = &server.classes.classes;
         let all: Vec<_> = recording.samples.iter().collect();
         let (held_out, training) = divide(&all);
         let bar = progress("fitting", 3 * recorded.len() as u64);
-        let fit = |samples, recipe| fit(recorded, samples, recipe, goal, || bar.inc(1));
-        let mut fitted = fit(&all, recipe)?;
-        let leases = fit_leases(recording, goal, &mut fitted)?;
+        let fit = |samples, recipe| fit_exchanges(server, samples, recipe, goal, || bar.inc(1));
+        let mut set = fit(&all, recipe)?;
+        let leases = fit_leases(recording, server, goal, &mut set)?;
+        let fitted = set.flatten();
         // A recipe that finds no valid class has no trial.
-        let [by_replay, by_paper] = [Recipe::Replay, Recipe::Paper].map(|recipe| fit(&training, recipe).ok());
+        let [by_replay, by_paper] = [Recipe::Replay, Recipe::Paper]
+            .map(|recipe| fit(&training, recipe).ok().map(|set| set.flatten()));
 
         let describe = |number: usize| {
+            let goal = &goal.in_class(server, number);
             let own = Some(cases(&fitted, &all, number)).filter(|own| !own.is_empty())?;
             let was_fitted = cases(recorded, &training, number).iter().any(|(sample, _)| !sample.censored);
             let entry = |classes: &Option<Vec<Class>>| {
@@ -121,7 +163,7 @@ impl Profile {
                 name: recorded[number].name.to_string(),
                 responses: own.len(),
                 censored: own.iter().filter(|(sample, _)| sample.censored).count(),
-                recorded: exchange(recorded, number)?.into(),
+                recorded: Shape::new(exchange(recorded, number)?, server.options(number).phases),
                 fitted: exchange(&fitted, number)?.into(),
                 replay,
                 paper: paper.as_ref().map(|(class, unseen)| judge(*class, unseen, goal)),
@@ -146,11 +188,11 @@ impl Profile {
             warnings: Vec::new(),
             fitted,
         };
-        profile.warnings = profile.fit_warnings(goal);
-        Ok(profile)
+        profile.warnings = profile.fit_warnings(&server.mapped(), goal);
+        Ok((profile, set))
     }
 
-    fn fit_warnings(&self, goal: &Goal) -> Vec<String> {
+    fn fit_warnings(&self, mapped: &[bool], goal: &Goal) -> Vec<String> {
         let mut fit_warnings = Vec::new();
         if self.dropped_records > 0 || self.incomplete > 0 {
             fit_warnings.push(format!(
@@ -171,9 +213,17 @@ impl Profile {
                     .push(format!("class `{name}` now has a lease, which shows when each page load starts"));
             }
         }
+        let pooled: usize =
+            self.classes.iter().filter(|class| mapped[class.number]).map(|class| class.responses).sum();
+        if mapped.contains(&true) && goal.allowance(pooled).is_none() {
+            fit_warnings.push(format!(
+                "the mapped classes had {pooled} responses in all; record {enough} or more to vouch for the overrun rate"
+            ));
+        }
         for (number, class) in self.fitted.iter().enumerate() {
             let (Some(schedule), name) = (exchange(&self.fitted, number), class.name) else { continue };
             match self.classes.iter().find(|class| class.number == number) {
+                None if mapped[number] => {}
                 None => fit_warnings
                     .push(format!("class `{name}` had no responses, so it keeps its response slots")),
                 Some(class) if class.censored > goal.allowance(class.responses).unwrap_or(0) => {
@@ -183,7 +233,7 @@ impl Profile {
                         class.censored, class.responses
                     ));
                 }
-                Some(class) if goal.allowance(class.responses).is_none() => fit_warnings.push(format!(
+                Some(class) if !mapped[number] && goal.allowance(class.responses).is_none() => fit_warnings.push(format!(
                     "class `{name}` had {} responses; record {enough} or more to vouch for the overrun rate",
                     class.responses
                 )),
@@ -201,21 +251,33 @@ impl Profile {
 }
 
 /// Fits each steady class that had loads.
-fn fit_leases(recording: &Recording, goal: &Goal, classes: &mut [Class]) -> Result<Vec<LeaseProfile>> {
+fn fit_leases(
+    recording: &Recording,
+    server: &Server,
+    goal: &Goal,
+    set: &mut ClassSet,
+) -> Result<Vec<LeaseProfile>> {
     let mut leases = Vec::new();
-    for (number, class) in classes.iter_mut().enumerate() {
-        let Some(recorded) = steady(&recording.header.classes, number) else { continue };
-        let (loads, left_out) = recording.steady.loads(&recording.header, number, goal.idle);
-        if !loads.is_empty() {
-            let (fitted, profile) = (Fitter { recorded, goal }.profile(class.name, &loads, left_out))
-                .with_context(|| {
-                    format!("the loads of class `{}` outlast any lease; lower --idle", class.name)
-                })?;
-            *class = fitted;
+    for (number, &Class { name, .. }) in server.classes.classes.iter().enumerate() {
+        let Some(schedule) = steady(&server.classes.classes, number) else { continue };
+        let goal = &goal.in_class(server, number);
+        let recorded =
+            SteadyClass { schedule, options: server.options(number), capacity: goal.model.capacity };
+        let header = Header { capacity: server.capacity(number), classes: recording.header.classes.clone() };
+        let loads = recording.steady.loads(&header, number, goal.idle);
+        if !loads.0.is_empty() {
+            let (fitted, profile) = LeaseProfile::new(name, &recorded, loads, goal)
+                .with_context(|| format!("the loads of class `{name}` outlast any lease; lower --idle"))?;
+            replace(set, number, Schedule::Steady(fitted.schedule), fitted.options);
             leases.push(profile);
         }
     }
     Ok(leases)
+}
+
+fn replace(set: &mut ClassSet, number: usize, schedule: Schedule, options: ClassOptions) {
+    set.classes[number].schedule = schedule;
+    set.options.insert(set.classes[number].name, options);
 }
 
 const EXTEND: &str = "record again with more `cells` and a longer `delay`, or with overrun = \"extend\"";

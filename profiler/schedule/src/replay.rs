@@ -1,6 +1,8 @@
 //! Replaying an exchange on a schedule, cutting cells as the guest core does.
 
-use pacer_abi::{Exchange, MILLIS, Nanos};
+use std::ops::Range;
+
+use pacer_abi::{Exchange, MILLIS, Nanos, Phases};
 
 use crate::Sample;
 
@@ -26,29 +28,51 @@ impl Model {
     /// The slots that the response needs, with those that it misses or leaves part empty. `None` if no number
     /// is known to do, because it is censored or its indicator comes too late.
     pub fn slots(&self, sample: &Sample, client: &Exchange, delay: Nanos, spacing: Nanos) -> Option<u64> {
+        Some(self.run(sample, client, Timetable::flat(delay, spacing))?.slots)
+    }
+
+    /// Like [`slots`](Self::slots), for a schedule that may have phases.
+    pub(crate) fn run(&self, sample: &Sample, client: &Exchange, slots: Timetable) -> Option<Run> {
         let anchor = self.anchor(sample, client);
         let indicator = sample.indicator.map(|time| (time + self.lead).saturating_sub(anchor));
         if sample.censored || indicator > client.indicator_at {
             return None;
         }
-        let first = client.indicator_at.unwrap_or(delay);
-        let mut lane =
-            Lane { delay, spacing, lead: self.lead, used: 0, hold: first - GUEST_DELAY.min(first / 2) };
+        let first = client.indicator_at.unwrap_or(slots.delay);
+        let hold = first - GUEST_DELAY.min(first / 2);
+        let mut lane = Lane { slots, model: *self, used: 0, hold, departures: 0 };
         let (mut waiting, mut since) = (0, 0);
         for &(time, bytes) in &sample.writes {
             let time = time.saturating_sub(anchor);
             // The guest may poll between any two writes, even two with the same time.
             if waiting > 0 && lane.hold <= time {
-                lane.cut_partial(since);
+                lane.cut_partial(since, waiting);
                 waiting = 0;
             }
-            lane.cut(time, (waiting + bytes) / self.capacity);
-            (waiting, since) = ((waiting + bytes) % self.capacity, time);
+            let all = waiting + bytes;
+            (waiting, since) = (all % self.capacity, time);
+            lane.cut(time, all - waiting);
         }
         if waiting > 0 {
-            lane.cut_partial(since);
+            lane.cut_partial(since, waiting);
         }
-        Some(lane.used.max(self.cells(sample.response())))
+        let mean_departure =
+            (lane.departures / u128::from(sample.response().max(1))).try_into().unwrap_or(Nanos::MAX);
+        Some(Run { slots: lane.used.max(self.cells(sample.response())), mean_departure })
+    }
+
+    /// The least delay at which the response's first `cells` are all written in time for their slots.
+    pub(crate) fn start(&self, sample: &Sample, client: &Exchange, spacing: Nanos, cells: u64) -> Nanos {
+        let (mut written, mut start) = (0, 0);
+        for &(time, bytes) in &sample.writes {
+            let slot = written / self.capacity;
+            if slot >= cells {
+                break;
+            }
+            start = (time + self.lead).saturating_sub(slot.saturating_mul(spacing)).max(start);
+            written += bytes;
+        }
+        start.saturating_sub(self.anchor(sample, client))
     }
 
     /// The anchor on a sample's clock: it waits for the request slots that the request does not need.
@@ -62,26 +86,70 @@ impl Model {
     }
 }
 
+/// When a response's slots leave, from its anchor.
+#[derive(Clone, Copy)]
+pub(crate) struct Timetable {
+    pub(crate) delay: Nanos,
+    pub(crate) phases: Phases,
+    pub(crate) spacing: Nanos,
+}
+
+impl Timetable {
+    pub(crate) fn flat(delay: Nanos, spacing: Nanos) -> Self {
+        Self { delay, phases: Phases::NONE, spacing }
+    }
+
+    pub(crate) fn time_of(&self, slot: u64) -> Nanos {
+        self.phases.time_of(slot, self.spacing).saturating_add(self.delay)
+    }
+
+    /// The mean time of some slots. Within a phase, that is halfway between the first and the last.
+    fn mean_time_of(&self, slots: Range<u64>) -> u128 {
+        let (mut first, mut phase_end, mut sum) = (slots.start, 0u64, 0);
+        for cells in self.phases.iter().map(|phase| phase.cells.into()).chain([u64::MAX]) {
+            phase_end = phase_end.saturating_add(cells);
+            let end = phase_end.min(slots.end);
+            if first < end {
+                sum +=
+                    u128::from(end - first) * u128::from(self.time_of(first).midpoint(self.time_of(end - 1)));
+                first = end;
+            }
+        }
+        sum / u128::from(slots.end - slots.start)
+    }
+}
+
+/// What became of a response on a schedule.
+pub(crate) struct Run {
+    pub(crate) slots: u64,
+    /// When its bytes left, on average.
+    pub(crate) mean_departure: Nanos,
+}
+
 struct Lane {
-    delay: Nanos,
-    spacing: Nanos,
-    lead: Nanos,
+    slots: Timetable,
+    model: Model,
     /// The slots up to the last one that has a cell.
     used: u64,
     /// No partial cell is cut before this: shortly before the first slot, then when the last one has left.
     hold: Nanos,
+    /// The sum over all bytes of when they leave.
+    departures: u128,
 }
 
 impl Lane {
-    fn cut(&mut self, time: Nanos, cells: u64) {
-        if cells > 0 {
-            let missed = time.saturating_add(self.lead).saturating_sub(self.delay).div_ceil(self.spacing);
+    fn cut(&mut self, time: Nanos, bytes: u64) {
+        if bytes > 0 {
+            let late = time.saturating_add(self.model.lead).saturating_sub(self.slots.delay);
+            let (missed, cells) =
+                (self.slots.phases.slots_within(0, late, self.slots.spacing), self.model.cells(bytes));
             self.used = self.used.max(missed) + cells;
+            self.departures += u128::from(bytes) * self.slots.mean_time_of(self.used - cells..self.used);
         }
     }
 
-    fn cut_partial(&mut self, written: Nanos) {
-        self.cut(self.hold.max(written), 1);
-        self.hold = (self.used - 1).saturating_mul(self.spacing).saturating_add(self.delay);
+    fn cut_partial(&mut self, written: Nanos, bytes: u64) {
+        self.cut(self.hold.max(written), bytes);
+        self.hold = self.slots.time_of(self.used - 1);
     }
 }

@@ -6,7 +6,7 @@ use pacer_abi::Nanos;
 use pacer_profiler::{Page, Plot};
 
 use crate::fit::cases;
-use crate::{ClassProfile, Lease, LeaseProfile, Model, Profile, Recording, Shape, Trial};
+use crate::{ClassProfile, Goal, Lease, LeaseProfile, Model, Profile, Recording, Server, Shape, Trial};
 
 /// The most classes with plots, and the most responses in one plot.
 const MAX_PLOTS: usize = 24;
@@ -16,7 +16,8 @@ const HEAD: [&str; 6] =
     ["schedule", "delay, ms", "spacing, ms", "cells", "duration, ms", "held-out overruns"];
 const LEASE_HEAD: [&str; 8] =
     ["schedule", "spacing, ms", "up, ms", "lease, ms", "cells", "padding", "mean load, ms", "renewals"];
-const METHOD: &str = "Trials are fitted to two thirds of the responses or loads and replayed on the rest.";
+const METHOD: &str = "Trials are fitted to two thirds of the responses or loads and replayed on the rest. \
+    Renewals are those on a busy machine.";
 
 pub(crate) fn text(profile: &Profile) -> String {
     let mut text = String::new();
@@ -32,7 +33,7 @@ pub(crate) fn text(profile: &Profile) -> String {
     for class in &profile.leases {
         let _ = writeln!(text, "class {}: {}", class.name, lease_counts(class));
         for [name, spacing, up, lease, cells, padding, load, renewals] in
-            [LEASE_HEAD.map(String::from)].into_iter().chain(lease_rows(class, profile.cell_capacity))
+            [LEASE_HEAD.map(String::from)].into_iter().chain(lease_rows(class))
         {
             let line = format!(
                 "  {name:9}{spacing:>12}{up:>9}{lease:>11}{cells:>8}{padding:>9}{load:>15}  {renewals}"
@@ -43,7 +44,7 @@ pub(crate) fn text(profile: &Profile) -> String {
     text + METHOD + "\n"
 }
 
-pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> Page {
+pub(crate) fn page(profile: &Profile, recording: &Recording, server: &Server, goal: &Goal) -> Page {
     let mut page = Page::new("Schedules fitted to recorded traffic").paragraph(format!(
         "The target is that at most {}% of responses overrun, or of loads renew. {METHOD} This page shows what Pacer hides: keep \
          it private.",
@@ -56,7 +57,7 @@ pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> P
         page = (page.heading(format!("Class {}", class.name)).paragraph(counts(class) + "."))
             .table(&HEAD, rows(class).map(Vec::from).collect());
         if index < MAX_PLOTS {
-            page = page.plot(&plot(profile, class, recording, model)).paragraph(
+            page = page.plot(&plot(profile, class, recording, &goal.in_class(server, class.number).model)).paragraph(
                 "A dot is a response: when its last byte was written, and its size. A line is what a schedule \
                  can still carry from that time on, so a response above it overruns.",
             );
@@ -64,10 +65,10 @@ pub(crate) fn page(profile: &Profile, recording: &Recording, model: &Model) -> P
     }
     for (index, class) in profile.leases.iter().enumerate() {
         page = (page.heading(format!("Class {}", class.name)).paragraph(lease_counts(class) + "."))
-            .table(&LEASE_HEAD, lease_rows(class, profile.cell_capacity).map(Vec::from).collect());
+            .table(&LEASE_HEAD, lease_rows(class).map(Vec::from).collect());
         if index < MAX_PLOTS {
             page = page.plot(&lease_plot(class)).paragraph(
-                "A dot is a page load: how long it takes in the fitted class, and its size. One to the right of \
+                "A dot is a page load: how long it takes in the fitted class on a busy machine, and its size. One to the right of \
                  the line renews its lease.",
             );
         }
@@ -90,11 +91,12 @@ fn lease_counts(class: &LeaseProfile) -> String {
     format!("{loads} page loads, of {size:.0} kB on average; left out {left_out} one-sided or broken bursts")
 }
 
-fn lease_rows(class: &LeaseProfile, capacity: u64) -> impl Iterator<Item = [String; 8]> {
+fn lease_rows(class: &LeaseProfile) -> impl Iterator<Item = [String; 8]> {
     let row = move |(name, shape): (&str, Option<Lease>)| {
         let Lease { spacing_ns, up_spacing_ns, lease_ns, cells, load_ns, loads, renewals, .. } = shape?;
         let time = |nanos| format!("{:.3}", millis(nanos));
-        let padding = |cells| 100.0 * (cells as f64 * capacity as f64 / class.mean_bytes as f64 - 1.0);
+        let padding =
+            |cells| 100.0 * (cells as f64 * class.cell_capacity as f64 / class.mean_bytes as f64 - 1.0);
         Some([
             name.into(),
             time(spacing_ns),

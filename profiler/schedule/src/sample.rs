@@ -7,8 +7,8 @@ use anyhow::Result;
 use pacer_abi::{Class, Exchange, MILLIS, Nanos, SECONDS, Schedule};
 use pacer_core::{Record, Step};
 
-use crate::Traffic;
 use crate::log::{self, Header};
+use crate::{Server, Traffic};
 
 /// The most bytes that may follow a response without a slot, if a close comes with them: a TLS alert.
 const TAIL: u64 = 96;
@@ -63,18 +63,18 @@ pub struct Recording {
 impl Recording {
     /// Reads a log.
     pub fn read(input: impl BufRead) -> Result<Self> {
-        Self::read_and_show(input, |_| {})
+        Ok(Self::read_with_server(input, |_| {})?.0)
     }
 
-    /// Reads a log, and also gives `show` each record.
-    pub(crate) fn read_and_show(input: impl BufRead, mut show: impl FnMut(&Record)) -> Result<Self> {
+    /// Reads a log, with all that it says of its server. It also gives `show` each record.
+    pub fn read_with_server(input: impl BufRead, mut show: impl FnMut(&Record)) -> Result<(Self, Server)> {
         let mut splitter = Splitter::default();
-        let header = log::read(input, |header, record| {
+        let server = log::read_with_server(input, |server, record| {
             show(&record);
-            splitter.take(header, record);
+            splitter.take(server, record);
         })?;
-        splitter.interrupt(&header);
-        Ok(Self { header, ..splitter.recording })
+        splitter.interrupt(&server.header);
+        Ok((Self { header: server.header.clone(), ..splitter.recording }, server))
     }
 }
 
@@ -100,11 +100,14 @@ struct Flow {
     anchor: Option<Nanos>,
     /// The request's bytes in this exchange alone.
     arrived: u64,
+    /// The bytes in one of its cells.
+    capacity: u64,
     closed: bool,
 }
 
 impl Splitter {
-    fn take(&mut self, header: &Header, record: Record) {
+    fn take(&mut self, server: &Server, record: Record) {
+        let header = &server.header;
         let class = usize::try_from(record.value).unwrap_or(usize::MAX);
         self.recording.steady.take(header, record);
         match record.step {
@@ -113,7 +116,7 @@ impl Splitter {
                 self.interrupt(header);
             }
             Step::Open if exchange(&header.classes, class).is_some() => {
-                self.flows.insert(record.flow, Flow::new(class));
+                self.flows.insert(record.flow, Flow::new(class, server.capacity(class)));
             }
             step => match self.flows.get_mut(&record.flow) {
                 Some(flow) => self.recording.samples.extend(flow.take(header, record)),
@@ -136,9 +139,9 @@ impl Splitter {
 }
 
 impl Flow {
-    fn new(client: usize) -> Self {
+    fn new(client: usize, capacity: u64) -> Self {
         let sample = Sample { client, class: client, ..Sample::default() };
-        Self { sample, anchor: None, arrived: 0, closed: false }
+        Self { sample, anchor: None, arrived: 0, capacity, closed: false }
     }
 
     /// Takes in a record, and returns the exchange before it if it begins another.
@@ -147,11 +150,12 @@ impl Flow {
         let mut finished = None;
         // A quick application writes before the anchor, so it is the request that begins an exchange.
         if matches!(step, Step::Arrival | Step::Anchor) && self.anchor.is_some() {
-            let was_full = self.arrived >= u64::from(own.request_cells) * header.capacity;
+            let was_full = self.arrived >= u64::from(own.request_cells) * self.capacity;
             if was_full && self.sample.writes.is_empty() {
                 (self.anchor, self.arrived) = (None, 0);
             } else {
-                finished = std::mem::replace(self, Self::new(self.sample.client)).finish(header);
+                finished =
+                    std::mem::replace(self, Self::new(self.sample.client, self.capacity)).finish(header);
             }
         }
         let sample = &mut self.sample;
@@ -194,8 +198,7 @@ impl Flow {
         let Some(anchor) = self.anchor else {
             return sample.censored.then_some(Sample { indicator: None, ..sample });
         };
-        let spare =
-            u64::from(own.request_cells).saturating_sub(self.arrived.div_ceil(header.capacity).max(1));
+        let spare = u64::from(own.request_cells).saturating_sub(self.arrived.div_ceil(self.capacity).max(1));
         let origin = anchor.saturating_sub(spare * own.request_spacing);
         for time in sample.writes.iter_mut().map(|(time, _)| time).chain(&mut sample.indicator) {
             *time = time.saturating_sub(origin).min(LATEST);

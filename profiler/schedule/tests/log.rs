@@ -3,7 +3,7 @@
 use pacer_abi::{Class, Exchange, MILLIS, Name, Release, Schedule, Steady};
 use pacer_core::{Record, Step};
 use pacer_schedule::log::{self, Header};
-use pacer_schedule::{Goal, Model, Profile, Recipe, Recording, Sample};
+use pacer_schedule::{Goal, Model, Profile, Recipe, Recording, Sample, Server};
 
 const GOAL: Goal = Goal::new(Model { capacity: 1000, lead: MILLIS }, 10_000, MILLIS);
 
@@ -61,6 +61,111 @@ fn what_is_written_is_read_back() {
 }
 
 #[test]
+fn a_log_keeps_its_servers_classes_file() {
+    let file = "# Mine.\n\n[shaper]\n  spin = false\n[class.small]\ndelay = '9ms'\nspacing = '1ms'\ncells = 3\ncell_size = 304\n";
+    let server = Server::new(file.into(), 1160, true).unwrap();
+    // With 232 bytes in a cell, this request fills three of its four, so the anchor comes 1 ms after it.
+    let log = server.to_string()
+        + "0 1 open 0\n0 1 arrival 600\n5000000 1 anchor 0\n6000000 1 write 9\n6000000 1 close 0\n";
+    for text in [log.clone(), format!("\u{feff}{}", log.replace('\n', "\r\n"))] {
+        let (recording, read) = Recording::read_with_server(text.as_bytes(), |_| {}).unwrap();
+        assert_eq!((&read, &recording.samples[0].writes[..]), (&server, &[(2 * MILLIS, 9)][..]));
+    }
+}
+
+/// `default` and three classes that it may name, with a 304 for each of `responses`: its class, and its time in milliseconds.
+fn fit_revalidations(
+    names: [&str; 3],
+    has_map: bool,
+    responses: &[(u64, u64)],
+) -> (Vec<Exchange>, Vec<String>) {
+    let class =
+        |name, more| format!("[class.{name}]\ndelay = '900ms'\nspacing = '1ms'\ncells = 300\n{more}\n");
+    let file = class("default", "indicator_at = '900ms'")
+        + &names.map(|name| class(name, "nameable = true")).concat();
+    let flow = |(flow, (class, wait)): (u64, &(u64, u64))| {
+        let steps = [
+            (0, "open", 0),
+            (0, "arrival", 4000),
+            (0, "anchor", 0),
+            (0, "indicator", *class),
+            (*wait, "write", 200),
+            (*wait, "close", 0),
+        ];
+        steps
+            .map(|(time, step, value)| format!("{} {flow} {step} {value}\n", (flow * 2000 + time) * MILLIS))
+            .concat()
+    };
+    let log = Server::new(file, 1000, has_map).unwrap().to_string()
+        + &(1..).zip(responses).map(flow).collect::<String>();
+    let (recording, server) = Recording::read_with_server(log.as_bytes(), |_| {}).unwrap();
+    let (profile, _) = Profile::with_classes(&recording, &server, Recipe::Replay, &GOAL).unwrap();
+    let exchange = |class: &Class| match class.schedule {
+        Schedule::Exchange(exchange) => exchange,
+        Schedule::Steady(_) => panic!("{class:?}"),
+    };
+    (profile.fitted.iter().map(exchange).collect(), profile.warnings)
+}
+
+#[test]
+fn a_mapped_class_keeps_its_cells_however_small_its_responses_were() {
+    let cells = |names, has_map| {
+        let (classes, _) = fit_revalidations(names, has_map, &[[(0, 1)].as_slice(), &[(1, 1); 120]].concat());
+        classes.iter().map(|class| class.cells).collect::<Vec<_>>()
+    };
+    assert_eq!(cells(["a", "b", "c"], true), [300; 4]);
+    assert_eq!(cells(["c300", "c301", "c302"], false), [300; 4]);
+    assert_eq!(cells(["a", "b", "c"], false), [1, 1, 300, 300]);
+}
+
+#[test]
+fn mapped_classes_share_their_times_but_a_slow_one_keeps_its_own() {
+    let (classes, warnings) =
+        fit_revalidations(["a", "b", "c"], true, &[[(1, 10); 300].as_slice(), &[(2, 500)]].concat());
+    let [_, quick, slow, unused] = classes[..] else { panic!("{classes:?}") };
+    // The lead adds 1 ms, and a fifth request slot takes it off.
+    assert_eq!([quick.delay, unused.delay], [10 * MILLIS; 2]);
+    assert!(slow.delay > 500 * MILLIS && warnings.is_empty(), "{slow:?} {warnings:?}");
+    let (_, warnings) = fit_revalidations(["a", "b", "c"], true, &[(1, 10), (2, 10)]);
+    assert!(matches!(&warnings[..], [only] if only.contains("2 responses in all")), "{warnings:?}");
+}
+
+#[test]
+fn a_response_that_is_read_as_it_arrives_starts_early_with_phases() {
+    // A head of 20 cells is ready after 2 ms, and 5 more after 300 ms.
+    let flow = |n: u64| {
+        let steps = [
+            (0, "open", 0),
+            (0, "arrival", 900),
+            (0, "anchor", 0),
+            (2, "write", 20_000),
+            (300, "write", 5000),
+            (300, "close", 0),
+        ];
+        steps
+            .map(|(time, step, value)| format!("{} {n} {step} {value}\n", (n * 1000 + time) * MILLIS))
+            .concat()
+    };
+    let fit = |release| {
+        let file = format!(
+            "[class.default]\ndelay = '1s'\nspacing = '1ms'\ncells = 99\nrequest_cells = 1\nrelease = '{release}'\n"
+        );
+        let log =
+            Server::new(file, 1000, false).unwrap().to_string() + &(1..=200).map(flow).collect::<String>();
+        let (recording, server) = Recording::read_with_server(log.as_bytes(), |_| {}).unwrap();
+        let (profile, classes) = Profile::with_classes(&recording, &server, Recipe::Replay, &GOAL).unwrap();
+        (profile.classes[0].fitted, classes.options_of(Name::DEFAULT).phases)
+    };
+    let ((flat, none), (early, phases)) = (fit("end"), fit("immediate"));
+    assert!(none.is_empty() && flat.delay_ns > 250 * MILLIS, "{flat:?}");
+    assert!(phases.time_of(19, early.spacing_ns) + early.delay_ns < 25 * MILLIS, "{early:?} {phases:?}");
+    assert!(
+        early.cells <= 28 && (305 * MILLIS..320 * MILLIS).contains(&early.duration_ns),
+        "{early:?} {phases:?}"
+    );
+}
+
+#[test]
 fn a_log_that_was_edited_or_cut_off_reads_the_same() {
     let clean = text(ONE);
     let windows =
@@ -74,9 +179,10 @@ fn a_log_that_was_edited_or_cut_off_reads_the_same() {
 fn bad_logs_are_refused_with_the_place_and_the_cause() {
     for (text, expected) in [
         (String::new(), "it is empty"),
-        ("GET /\n".into(), "line 1: expected `pacer-log 1`"),
-        ("pacer-log 2\n".into(), "version 2"),
-        ("x".repeat(5000), "line 1 is over 1024 bytes"),
+        ("GET /\n".into(), "line 1: expected `pacer-log 2`"),
+        ("pacer-log 3\n".into(), "version 3"),
+        ("pacer-log 2\n| [class.a]\n| colour = 1\n".into(), "classes file:2"),
+        ("x".repeat(3 << 20), "line 1 is over 2097152 bytes"),
         (text("1 1 open 3"), "line 6: the header has no class 3"),
         (text("1 1 write 1.5"), "line 6: \"1.5\" is not a whole number"),
         (text(ONE).repeat(2), "line 11: a second log"),

@@ -195,6 +195,16 @@ pub(crate) fn record_logs(versions: &Versions<'_>) -> Result<()> {
         // Warnings are advice in prose, which follows the product. Their place in the output stays.
         let mut profile = json(pacer.command().arg("profile").arg(log))?;
         profile["warnings"] = profile["warnings"].is_array().into();
+        // The release's leases had no headroom, and told pages apart. What the log holds of each must stay.
+        for lease in profile["leases"].as_array_mut().into_iter().flatten() {
+            for schedule in ["recorded", "fitted", "trial"] {
+                let figures = lease[schedule].as_object_mut().into_iter().flatten();
+                let is_replayed = |name: &str| name == "load_ns" || schedule != "recorded" && name != "loads";
+                figures
+                    .filter(|(name, _)| is_replayed(name))
+                    .for_each(|(_, figure)| *figure = figure.is_number().into());
+            }
+        }
         Ok(profile)
     })
 }

@@ -94,6 +94,15 @@ pub(crate) fn pin_thread(is_shapers: bool) -> Result<()> {
     Ok(sched_setaffinity(None, &own)?)
 }
 
+/// Starts a program on the processors that a server's shaper does not take.
+pub(crate) fn off_the_shapers_core<T>(start: impl FnOnce() -> Result<T>) -> Result<T> {
+    let all = sched_getaffinity(None)?;
+    pin_thread(false)?;
+    let started = start();
+    sched_setaffinity(None, &all)?;
+    started
+}
+
 /// Runs `work` on a new thread, pinned as [`pin_thread`] does.
 pub(super) fn on_core<T: Send>(is_shapers: bool, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| scope.spawn(|| pin_thread(is_shapers).and_then(|()| work())).join())

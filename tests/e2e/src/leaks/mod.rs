@@ -17,7 +17,7 @@ use pacer_rig::runner::{Group, Suite, Test};
 
 pub(crate) use self::stalls::free_pages;
 
-pub(crate) use self::host::pin_thread;
+pub(crate) use self::host::off_the_shapers_core;
 
 /// `cargo xtask test leaks`.
 pub const SUITE: Suite = Suite {

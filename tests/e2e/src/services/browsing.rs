@@ -3,12 +3,13 @@
 mod site;
 
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
+use pacer_abi::{Schedule, Steady};
 use pacer_build::tools::{CHROMIUM, ETHTOOL, NGINX, OPENSSL, TCPDUMP};
-use pacer_config::units;
+use pacer_config::ClassSet;
 use pacer_rig::audit::{Audit, PLANTED, Sampler, shuffled, shuffled_with_plants};
 use pacer_rig::chromium::Chromium;
 use pacer_rig::netns::Link;
@@ -16,12 +17,11 @@ use pacer_rig::pacer::Pacer;
 use pacer_rig::recipe::Recipe;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::stats::median;
-use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use self::site::{PAGES, PORT, Site};
 use super::row::{Accuracy, Leaks, Pair, Row, measure};
 use super::{Mode, Service};
-use crate::leaks::pin_thread;
+use crate::leaks;
 
 pub(super) const SERVICE: Service = Service {
     name: "browsing",
@@ -32,7 +32,7 @@ pub(super) const SERVICE: Service = Service {
 
 /// Between recorded loads. It is longer than the recipe's `--idle`.
 const PAUSE: Duration = Duration::from_millis(500);
-/// The silence that ends an audited load.
+/// The least silence that ends an audited load.
 const GAP: Duration = Duration::from_millis(100);
 
 fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
@@ -55,19 +55,26 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
     }
     drop((client, recorder));
     let figures = recipe.run(&link.server, "profile")?;
-    let lease = double_lease(&recipe.dir.join("classes.toml"))?;
+    let (lease, gap) = lease_and_gap(&recipe.dir.join("classes.toml"))?;
 
     let server = recipe.start(&link.server, "--classes classes.toml")?;
     let client = off_the_shapers_core(mode, || recipe.start(&link.client, "connect"))?;
-    for page in &PAGES {
-        site.load(&mut browser, page)?;
-    }
+    site.load(&mut browser, &PAGES[0])?;
 
     println!("{figures}");
     let rules = format!("--host-resolver-rules=MAP *.example.test {}:{PORT}", Link::SERVER_V4);
     if mode == Mode::Mobile {
-        let time =
-            |browser: &mut _| measure(&link, 20, |round| site.load(browser, &PAGES[round % PAGES.len()]));
+        // Each load waits for the last one's lease to lapse, as a reader's would.
+        let time = |browser: &mut _| -> Result<_> {
+            let mut times = Vec::new();
+            thread::sleep(lease);
+            let (_, bytes) = measure(&link, 20, |round| {
+                times.push(site.load(browser, &PAGES[round % PAGES.len()])?);
+                thread::sleep(lease);
+                Ok(())
+            })?;
+            Ok((median(times), bytes))
+        };
         let (shaped, leaks) = (time(&mut browser)?, Leaks::of([&server, &client])?);
         drop((browser, client, server));
         return Ok(vec![Row::new(
@@ -78,7 +85,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
         )]);
     }
     let observe = |browser: &mut Chromium, port| -> Result<(Duration, u64, Audit)> {
-        let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, GAP)?;
+        let mut sampler = Sampler::start(scratch, &link.client, Link::DEVICE, port, gap)?;
         site.load(browser, &PAGES[0])?;
         sampler.wait_for_quiet()?;
         let rounds = if mode == Mode::Full { 100 } else { 20 };
@@ -89,7 +96,7 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
                 if is_planted {
                     let start = Instant::now();
                     site.load(browser, page)?;
-                    thread::sleep((lease + GAP).saturating_sub(start.elapsed()));
+                    thread::sleep((lease + gap).saturating_sub(start.elapsed()));
                 }
                 site.load(browser, page)
             };
@@ -119,23 +126,15 @@ fn run(pacer: &Pacer, scratch: &Scratch, mode: Mode) -> Result<Vec<Row>> {
 /// Starts a program that handles the pages. The check leaves the server's shaper a core of its own, as a deployment must:
 /// on a shared one, the page moves its packets by half a microsecond. The benchmarks time loads, and use every core.
 fn off_the_shapers_core<T>(mode: Mode, start: impl FnOnce() -> Result<T>) -> Result<T> {
-    let all = sched_getaffinity(None)?;
-    if mode == Mode::Short {
-        pin_thread(false)?;
-    }
-    let started = start();
-    sched_setaffinity(None, &all)?;
-    started
+    if mode == Mode::Short { leaks::off_the_shapers_core(start) } else { start() }
 }
 
-/// The one step of the recipe that is no command. Returns the new lease.
-fn double_lease(file: &Path) -> Result<Duration> {
-    let classes = fs::read_to_string(file)?;
-    let parts =
-        classes.split_once("\nlease = \"").and_then(|(before, rest)| Some((before, rest.split_once('"')?)));
-    let (before, (lease, after)) =
-        parts.with_context(|| format!("pacer profile wrote no lease:\n{classes}"))?;
-    let lease = 2 * Duration::from_nanos(units::duration(lease).context("the lease is no time")?);
-    fs::write(file, format!("{before}\nlease = \"{}us\"{after}", lease.as_micros()))?;
-    Ok(lease)
+/// The lease of the first class in a file, and a silence that its tail does not have in it.
+fn lease_and_gap(file: &Path) -> Result<(Duration, Duration)> {
+    match ClassSet::load(file)?.classes[0].schedule {
+        Schedule::Steady(Steady { lease: Some(lease), spacing, .. }) => {
+            Ok((Duration::from_nanos(lease), GAP.max(Duration::from_nanos(3 * spacing))))
+        }
+        other => bail!("{} has no lease: {other:?}", file.display()),
+    }
 }
