@@ -72,6 +72,8 @@ enum Command {
     Reload(status::ReloadArgs),
     /// Check the configuration, reachability, the path MTU and the back end's exposure, or a provider's host
     Doctor(doctor::Args),
+    /// Fit classes to a running site, try every URL through them, and audit them
+    Tune(pacer_tune::command::Args),
     /// Group a site's files or videos into size classes with the least padding
     Cluster(pacer_cluster::command::Args),
     /// Fit classes to a log from `serve --record`
@@ -128,6 +130,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Status(args) => status::run(&args),
         Command::Reload(args) => status::reload(args),
         Command::Doctor(args) => return block_on(doctor::run(args)),
+        Command::Tune(args) => return pacer_tune::command::run(&args, &std::env::current_exe()?),
         Command::Cluster(args) => return pacer_cluster::command::run(args),
         Command::Profile(args) => return pacer_schedule::command::run(args),
         Command::Audit(args) => return pacer_audit::command::run(args),

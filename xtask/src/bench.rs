@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG, WRK};
 use pacer_build::workspace;
-use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile};
+use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile, tune};
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
 use pacer_e2e::{load, paths, services};
@@ -19,7 +19,7 @@ pub(crate) struct Options {
     /// Run this benchmark [default: engine, goodput, latency and idle]
     #[arg(value_enum)]
     benchmark: Option<Benchmark>,
-    /// Run only the services whose names contain this, or this part of `masking`, `load` or `paths`
+    /// Run only the services whose names contain this, or this part of `masking`, `load`, `paths` or `tune`
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
     only: String,
     /// How many times to repeat each measurement of real processes
@@ -48,6 +48,8 @@ enum Benchmark {
     Hold,
     /// Schedules fitted to a recorded nginx beside the paper's recipe (needs root)
     Profile,
+    /// `pacer tune` on Python's documentation, under Chromium, beside the last release's fitted lease (needs root)
+    Tune,
     /// What `pacer audit` learns unshaped, through Pacer, and from a planted leak (needs root)
     Audit,
     /// Whether a neighbour that shares only a link can name a video: the paper's appendix A (needs root)
@@ -68,6 +70,7 @@ impl Benchmark {
             Self::Engine | Self::Masking | Self::Hold => return Ok(()),
             Self::Services | Self::Mobile => return services::require(),
             Self::Paths => return paths::require(),
+            Self::Tune => tune::require()?,
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
             Self::Bottleneck => {
@@ -103,6 +106,7 @@ impl Benchmark {
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
             Self::Hold => hold::run(&options.pacer.resolve()?),
             Self::Profile => profile::run(&options.pacer.resolve()?),
+            Self::Tune => tune::run(&options.pacer.resolve()?, &options.only),
             Self::Audit => audit::run(&options.pacer.resolve()?),
             Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
             Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),

@@ -19,4 +19,5 @@ mod routes;
 mod socks;
 mod stdio;
 mod transfers;
+mod tune;
 mod usage;

@@ -24,6 +24,11 @@ use pacer_rig::system;
 
 use self::release::{RELEASES, Release};
 
+/// The `pacer` command of the newest release, for a benchmark to compare with.
+pub fn released_pacer() -> Result<Pacer> {
+    RELEASES[RELEASES.len() - 1].pacer()
+}
+
 /// `cargo xtask test compat`.
 pub const SUITE: Suite = Suite {
     name: "compat",

@@ -62,6 +62,11 @@ impl Chromium {
         Ok(())
     }
 
+    /// Empties its HTTP cache.
+    pub fn clear_cache(&mut self) -> Result<()> {
+        self.call("Network.clearBrowserCache", json!({})).map(drop)
+    }
+
     /// The value of a JavaScript expression in the page.
     pub fn evaluate(&mut self, expression: &str) -> Result<Value> {
         let result =

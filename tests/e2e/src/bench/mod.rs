@@ -7,3 +7,4 @@ pub mod hold;
 pub mod idle;
 pub mod latency;
 pub mod profile;
+pub mod tune;
