@@ -120,9 +120,17 @@ fn files_get_exchange_classes_and_a_second_run_keeps_the_users_settings() {
         &fs::read_to_string(&file).unwrap(),
         &["request_delay = '50ms' # mine", "congestion = 'cubic'"],
     );
-    let name = Map::load(&home.path("tuned/site.map")).unwrap().get(b"/c?page=1").unwrap();
-    let class = ClassSet::load(&file).unwrap().classes.into_iter().find(|class| class.name == name).unwrap();
-    assert!(matches!(class.schedule, Schedule::Exchange(class) if class.cells * 1160 > 50_000), "{class:?}");
+    let map = Map::load(&home.path("tuned/site.map")).unwrap();
+    let classes = ClassSet::load(&file).unwrap().classes;
+    let slots = |name: Name| match classes.iter().find(|class| class.name == name).unwrap().schedule {
+        Schedule::Exchange(class) => (class.cells, class.delay, class.spacing),
+        Schedule::Steady(class) => panic!("{class:?}"),
+    };
+    assert!(
+        slots(map.get(b"/d").unwrap()).0 * 1160 > 50_000 && map.get(b"/c?page=1").is_some(),
+        "{classes:?}"
+    );
+    assert_eq!(slots(Name::DEFAULT), slots(map.get(b"/a").unwrap()));
 }
 
 #[test]

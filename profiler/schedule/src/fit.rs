@@ -127,7 +127,31 @@ pub(crate) fn fit_exchanges(
             .validate()
             .with_context(|| format!("the traffic of class `{}` needs a steady class", fitted.name))?;
     }
+    keep_alike(server, &mapped, &mut set.classes);
     Ok(set)
+}
+
+/// `pacer cluster` gives `default` the slots of its smallest class, so that an exchange in which nothing is named looks like a
+/// small file. Two mapped classes that looked alike in that way get slots that suit both.
+fn keep_alike(server: &Server, mapped: &[bool], fitted: &mut [Class]) {
+    let slots = |classes: &[Class], number| {
+        exchange(classes, number).map(|class| (class.delay, class.spacing, class.cells))
+    };
+    let recorded = &server.header.classes;
+    let mapped = || (0..recorded.len()).filter(|&number| mapped[number]);
+    for client in mapped().filter(|&number| exchange(recorded, number).is_some_and(|class| !class.nameable)) {
+        let twins: Vec<_> =
+            mapped().filter(|&other| slots(recorded, other) == slots(recorded, client)).collect();
+        // Classes that all had one generous guess were not meant to stay alike.
+        let [_, _] = twins[..] else { continue };
+        let all = twins.iter().filter_map(|&twin| slots(fitted, twin));
+        let Some(most) = all.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1), a.2.max(b.2))) else { continue };
+        for twin in twins {
+            if let Schedule::Exchange(class) = &mut fitted[twin].schedule {
+                (class.delay, class.spacing, class.cells) = most;
+            }
+        }
+    }
 }
 
 /// The least delay at which each client class that could name this class still can.

@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::io::{self, BufReader};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::Parser;
-use pacer_abi::{Exchange, MICROS, MILLIS, Name, Nanos, Schedule};
+use pacer_abi::{Class, Exchange, MICROS, MILLIS, Name, Nanos, Schedule};
 use pacer_config::{ClassSet, Map};
 use pacer_profiler::read::decode_path;
 use pacer_schedule::{ClassesFile, Model, Profile, Recipe, Recording, capacity_of};
@@ -43,10 +43,13 @@ pub(crate) fn fit(site: &Site, launcher: Launcher<'_>, goal: &Goal) -> Result<(C
     let (clustered, map) = cluster(&files, goal)?;
     let timed = record(site, &files, &clustered, &map, launcher, goal)?;
 
-    // A rate that lets a few responses be late must not let one slow file be late every time.
-    let mut slowest = BTreeMap::<Name, Nanos>::new();
+    // A rate that lets a few responses be late must not let one slow file be late every time. This goes by a class's cells,
+    // because `default` must stay like the smallest class.
+    let cells: BTreeMap<_, _> =
+        clustered.classes.iter().filter_map(|class| Some((class.name, as_exchange(class)?.cells))).collect();
+    let mut slowest = BTreeMap::<u32, Nanos>::new();
     for file in &files {
-        let wait = slowest.entry(class_of(&map, file)).or_default();
+        let wait = slowest.entry(cells[&class_of(&map, file)]).or_default();
         *wait = nanos(file.wait).max(*wait);
     }
     let mut classes = clustered;
@@ -54,9 +57,9 @@ pub(crate) fn fit(site: &Site, launcher: Launcher<'_>, goal: &Goal) -> Result<(C
         if let (Schedule::Exchange(own), Schedule::Exchange(timed)) = (&mut class.schedule, timed.schedule) {
             // Real clients send longer requests than this one, so those keep their slots.
             let Exchange { delay, spacing, cells, indicator_at, .. } = timed;
-            let least = slowest.get(&class.name).map_or(0, |wait| wait + HEADROOM);
+            let least = slowest.get(&own.cells).map_or(0, |wait| wait + HEADROOM);
             let delay = delay.max(least).next_multiple_of(MILLIS);
-            *own = Exchange { delay, spacing, request_spacing: spacing, cells, indicator_at, ..*own };
+            *own = Exchange { delay, spacing, cells, indicator_at, ..*own };
         }
     }
     Ok((classes, map))
@@ -169,11 +172,16 @@ fn record(
 
 /// The schedule of a class that the map names.
 pub(crate) fn schedule(classes: &ClassSet, name: Name) -> Result<Exchange> {
-    match classes.flatten().iter().find(|class| class.name == name).map(|class| class.schedule) {
-        Some(Schedule::Exchange(schedule)) => Ok(schedule),
-        _ => bail!(
-            "the map names `{name}`, which is no exchange class; undo that change, or give another --out"
-        ),
+    let class = classes.iter().find(|(class, _)| class.name == name);
+    class.and_then(|(class, options)| as_exchange(&options.flatten(class))).with_context(|| {
+        format!("the map names `{name}`, which is no exchange class; undo that change, or give another --out")
+    })
+}
+
+fn as_exchange(class: &Class) -> Option<Exchange> {
+    match class.schedule {
+        Schedule::Exchange(schedule) => Some(schedule),
+        Schedule::Steady(_) => None,
     }
 }
 

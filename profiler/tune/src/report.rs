@@ -143,11 +143,11 @@ impl Report {
         let mut lines = vec![("Classes", self.choice.clone()), ("Hidden", self.hidden())];
         lines.extend(self.visible().into_iter().map(|line| ("Visible", line)));
         let cost = format!(
-            "{} and {:.2} s on loopback for one of median size, {name}. Without Pacer, {} and {:.2} s.",
+            "{} and {} ms on loopback for one of median size, {name}. Without Pacer, {} and {} ms.",
             DecimalBytes(shaped.bytes),
-            shaped.time.as_secs_f64(),
+            shaped.time.as_millis(),
             DecimalBytes(plain.bytes),
-            plain.time.as_secs_f64()
+            plain.time.as_millis()
         );
         lines.extend([
             ("Cost", cost),

@@ -190,14 +190,18 @@ impl<'a> Bench<'a> {
         let addresses: Vec<_> = clients.iter().map(|client| client.address).chain([WEB]).collect();
         let mut sampler = Sampler::start(self.scratch, &self.link.client, Link::DEVICE, TUNNEL.port(), GAP)?;
         let (mut browser, mut loads) = (self.browser()?, vec![Vec::new(); addresses.len()]);
-        for page in &self.pages[..HELD_OUT] {
-            for (&address, loads) in addresses.iter().zip(&mut loads) {
-                let before = self.link.bytes()?;
-                let time = load(&mut browser, address, page, is_cold)?;
-                thread::sleep(GAP);
-                sampler.wait_for_quiet()?;
-                loads.push((time.as_secs_f64() * 1e3, self.link.bytes()? - before));
-            }
+        // The plain loads come last, since each change of host would cost Chromium a new process.
+        let (mut turns, plain) = (Vec::new(), clients.len());
+        for (place, page) in self.pages[..HELD_OUT].iter().enumerate() {
+            turns.extend((place..place + plain).map(|turn| (page, turn % plain)));
+        }
+        turns.extend(self.pages[..HELD_OUT].iter().map(|page| (page, plain)));
+        for (page, class) in turns {
+            let before = self.link.bytes()?;
+            let time = load(&mut browser, addresses[class], page, is_cold)?;
+            thread::sleep(GAP);
+            sampler.wait_for_quiet()?;
+            loads[class].push((time.as_secs_f64() * 1e3, self.link.bytes()? - before));
         }
 
         let cache = if is_cold { "An empty cache for each load" } else { "One cache for all loads" };
