@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_abi::{Name, Schedule};
+use pacer_abi::{Class, Name, Schedule};
 use pacer_build::tools::{self, CHROMIUM, CURL, ETHTOOL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP};
 use pacer_config::ClassSet;
 use pacer_rig::audit::{Audit, Sampler, shuffled};
@@ -46,21 +46,22 @@ pub fn require() -> Result<()> {
     tools::require(&[CHROMIUM, CURL, ETHTOOL, IP, NGINX, NSENTER, OPENSSL, TCPDUMP])
 }
 
-/// Tunes, and then runs the part named `only`, or all: `files`, `cold`, `warm` and `audit`.
+/// Tunes, and then runs the parts that `only` lists with commas, or all: `files`, `cold`, `warm` and `audit`.
 pub fn run(pacer: &Pacer, only: &str) -> Result<()> {
     const PARTS: [&str; 4] = ["files", "cold", "warm", "audit"];
-    ensure!(only.is_empty() || PARTS.contains(&only), "the parts are {}", PARTS.join(", "));
+    let parts: Vec<_> = if only.is_empty() { PARTS.into() } else { only.split(',').collect() };
+    ensure!(parts.iter().all(|part| PARTS.contains(part)), "the parts are {}", PARTS.join(", "));
     Scratch::with(|scratch| {
         let link = Link::new()?;
         link.disable_offloads()?;
         let directives = format!("listen {WEB}; root {ROOT}; include /etc/nginx/mime.types;");
         let _nginx = off_the_shapers_core(|| Nginx::start_with(scratch, &link.server, &[], &directives))?;
         let bench = Bench::new(pacer, scratch, &link)?;
-        let tuned = bench.tune()?;
-        PARTS.into_iter().filter(|part| part.contains(only)).try_for_each(|part| match part {
+        let (tuned, cheaper) = (bench.tune(0.01)?, bench.tune(0.05)?);
+        parts.into_iter().try_for_each(|part| match part {
             "files" => bench.fetch_files(&tuned),
             "audit" => bench.audit(&tuned),
-            cache => bench.compare(&tuned, cache == "cold"),
+            cache => bench.compare(&tuned, &cheaper, cache == "cold"),
         })
     })
 }
@@ -91,7 +92,7 @@ impl<'a> Bench<'a> {
     }
 
     /// Runs `pacer tune` on a root that lacks the held-out pages, and returns its classes.
-    fn tune(&self) -> Result<ClassSet> {
+    fn tune(&self, overrun_rate: f64) -> Result<ClassSet> {
         let (root, out) = (self.scratch.path("root"), self.scratch.path("tuned"));
         for file in self.files.iter().filter(|file| !self.pages[..HELD_OUT].contains(file)) {
             fs::create_dir_all(root.join(file).parent().context("a file has no folder")?)?;
@@ -99,8 +100,8 @@ impl<'a> Bench<'a> {
         }
         let (mut tune, start) = (self.pacer.command(), Instant::now());
         tune.args(["tune", "--to", &WEB.to_string(), "--root"]).arg(root).arg("--out").arg(&out);
-        // As many pages may renew as by default on the whole site.
-        let rate = 0.01 * self.pages.len() as f64 / (self.pages.len() - HELD_OUT) as f64;
+        // As many pages may renew as at this rate on the whole site.
+        let rate = overrun_rate * self.pages.len() as f64 / (self.pages.len() - HELD_OUT) as f64;
         self.link.server.enter(tune.args(["--overrun-rate", &rate.to_string()])).run()?;
         let classes = ClassSet::load(out.join("classes.toml"))?;
         println!("\n{}\npacer tune took {:.0?}", classes.classes_toml(), start.elapsed());
@@ -171,8 +172,10 @@ impl<'a> Bench<'a> {
     }
 
     /// Loads each held-out page in each class by turns, so that all meet the same machine.
-    fn compare(&self, tuned: &ClassSet, is_cold: bool) -> Result<()> {
+    fn compare(&self, tuned: &ClassSet, cheaper: &ClassSet, is_cold: bool) -> Result<()> {
         let (mut classes, fitted) = (tuned.clone(), self.fit_as_released(is_cold)?.classes[0]);
+        let name = Name::new("cheaper").context("a bad name")?;
+        classes.push(Class { name, ..cheaper.classes[0] }, cheaper.options_of(Name::DEFAULT));
         for (name, factor) in [("fitted", 1), ("doubled", 2)] {
             let (mut class, Schedule::Steady(mut steady)) = (fitted, fitted.schedule) else {
                 bail!("{fitted:?} is not steady")
@@ -209,8 +212,9 @@ impl<'a> Bench<'a> {
         println!(
             "| class | kB, mean | ms, median | ms, mean | loads of more than one lease |\n| --- | --- | --- | --- | --- |"
         );
-        for (name, loads) in
-            ["tuned", "released, as fitted", "released, doubled", "plain"].into_iter().zip(&loads)
+        for (name, loads) in ["tuned", "tuned for 5%", "released, as fitted", "released, doubled", "plain"]
+            .into_iter()
+            .zip(&loads)
         {
             let (times, bytes): (Vec<f64>, Vec<u64>) = loads.iter().copied().unzip();
             let one_lease = bytes.iter().min().copied().unwrap_or(0);
