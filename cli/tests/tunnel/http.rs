@@ -140,8 +140,8 @@ fn with_the_files_of_cluster_only_a_document_that_the_map_lacks_takes_the_larges
     rig.serve.exit();
 
     let log = fs::read_to_string(rig.home.path("log")).unwrap();
-    let names: Vec<_> =
-        log.lines().filter_map(|line| line.strip_prefix("class ")?.split(' ').next()).collect();
+    let header = pacer_schedule::log::read(log.as_bytes(), |_, _| {}).unwrap();
+    let names: Vec<_> = header.classes.iter().map(|class| class.name.as_str()).collect();
     let last_named: BTreeMap<u64, _> = (log.lines().filter_map(|line| line.split_once(" indicator ")))
         .map(|(start, class)| {
             (start.rsplit(' ').next().unwrap().parse().unwrap(), names[class.parse::<usize>().unwrap()])

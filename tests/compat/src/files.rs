@@ -82,6 +82,12 @@ impl Versions<'_> {
 
 /// The capacity of a cell, and the settings of each class by its name.
 fn log_header(log: &str) -> Result<Value> {
+    // Version 2 holds the classes file itself. This gives what it means, in the lines of version 1.
+    let log = if log.starts_with("pacer-log 1") {
+        log.into()
+    } else {
+        pacer_schedule::log::read(log.as_bytes(), |_, _| {})?.to_string()
+    };
     let mut header = json!({});
     for line in log.lines() {
         match line.split(' ').collect::<Vec<_>>()[..] {
