@@ -21,13 +21,16 @@ const MIN_PATIENCE: Nanos = 200 * MILLIS;
 const CHALLENGES: u8 = 5;
 /// Probe timeouts in a row, with a note before each, that end a tunnel.
 const STALLED_TIMEOUTS: u8 = 8;
+/// From so many of those on, each makes the peer suspect at once. Its heartbeats could otherwise come just after every
+/// one, and a client that is not heard would never try another port.
+const SUSPECT_TIMEOUTS: u8 = 3;
 
 /// What is known of a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
     /// It was heard lately.
     Alive,
-    /// Two attempts to get a cell to it have drawn no packet.
+    /// Two attempts to get a cell to it have drawn no packet, or several have drawn only heartbeats.
     Suspect,
     /// It has missed three heartbeats.
     Silent,
@@ -67,7 +70,8 @@ impl Liveness {
     pub(crate) fn on_probe_timeout(&mut self, count: u32, pto: Nanos, now: Instant) {
         if self.suspect_at.is_none() {
             self.stalled_timeouts = if count == 1 { 1 } else { self.stalled_timeouts.saturating_add(1) };
-            self.suspect_at = Some(now + pto.max(MIN_PATIENCE));
+            let patience = if self.stalled_timeouts < SUSPECT_TIMEOUTS { pto.max(MIN_PATIENCE) } else { 0 };
+            self.suspect_at = Some(now + patience);
         }
     }
 
@@ -126,5 +130,24 @@ impl Liveness {
 
     fn gives_up_at(&self) -> Option<Instant> {
         self.challenges.filter(|&(_, left)| left == 0).map(|(time, _)| time)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn heartbeats_in_step_with_the_timeouts_do_not_hide_a_peer_that_hears_nothing() {
+        let (mut liveness, mut suspicions) = (Liveness::new(SECONDS, Instant(0)), 0);
+        for count in 1..STALLED_TIMEOUTS {
+            let timeout = Instant(2 * SECONDS * u64::from(count));
+            liveness.on_packet(timeout.saturating_sub(950 * MILLIS));
+            liveness.on_probe_timeout(count.into(), 30 * MILLIS, timeout);
+            suspicions += u32::from(liveness.health_at(timeout + 49 * MILLIS) == Health::Suspect);
+            liveness.on_packet(timeout + 50 * MILLIS);
+        }
+        // A client takes a new port with its third probe.
+        assert_eq!(suspicions, 5);
     }
 }
