@@ -142,6 +142,7 @@ fn a_run_that_cannot_work_says_why_and_writes_nothing() {
     for (arguments, words) in [
         ("--root other --out tuned", "serves none of these URLs, such as /a.html (status 404)"),
         ("--root www --out tuned", "www has nothing to fetch"),
+        ("--root other --out other/tuned", "would publish the report"),
         ("--har classes.toml --out tuned", "not a whole HAR file"),
         ("--root other --out .", "classes.toml is not from `pacer tune`"),
     ] {

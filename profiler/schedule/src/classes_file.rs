@@ -70,6 +70,15 @@ impl ClassesFile {
         Ok(kept)
     }
 
+    /// Adds a class with the settings and the comments of another, if the file has that.
+    pub fn copy_class(&mut self, from: Name, to: Name) {
+        for group in self.tables("class") {
+            if let Some(class) = group.get(from.as_str()).cloned() {
+                group.insert(to.as_str(), class);
+            }
+        }
+    }
+
     /// Sets one value in a table such as `[queue]`, which is added if the file has none.
     pub fn set(&mut self, table: &str, key: &str, value: impl Into<Value>) {
         if self.tables(table).next().is_none() {

@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::value_parser;
 use pacer_abi::{MICROS, Nanos, SECONDS};
@@ -88,6 +88,13 @@ impl Goal {
 /// Runs the command. `program` is the `pacer` that serves the private tunnel. The exit status is the audit's.
 pub fn run(args: &Args, program: &Path) -> Result<ExitCode> {
     let folder = Folder::open(&args.out)?;
+    if let Some(root) = args.root.as_ref().and_then(|root| root.canonicalize().ok()) {
+        ensure!(
+            !folder.nearest.starts_with(root),
+            "{} is within --root, so the back end would publish the report; give another --out",
+            args.out.display()
+        );
+    }
     let back_end = find(&args.to)?;
     let input = match (&args.root, &args.urls) {
         (Some(root), _) => Input::from_root(root, args.host.as_ref().unwrap_or(&args.to))?,

@@ -17,7 +17,7 @@ use crate::http;
 use crate::replay::nanos;
 use crate::site::{Resource, Site};
 use crate::trial::{self, Fetching};
-use crate::tunnel::Launcher;
+use crate::tunnel::{Launcher, private_dir};
 
 /// A response may be this much later than in the recording, since a server in use is busier than one that is being tuned.
 const HEADROOM: Nanos = 20 * MILLIS;
@@ -78,7 +78,7 @@ fn cluster(files: &[&Resource], goal: &Goal) -> Result<(ClassSet, Map)> {
         args: pacer_cluster::command::Args,
     }
 
-    let dir = tempfile::tempdir()?;
+    let dir = private_dir()?;
     let [sizes, classes, map] = ["sizes.csv", "classes.toml", "site.map"].map(|name| dir.path().join(name));
     let copies = copies(files);
     // A target has no quotes: they are percent-encoded.
@@ -151,7 +151,7 @@ fn record(
         (0..count).map(|step| by_time[step * (by_time.len() - 1) / (count - 1)]).collect();
     fastrand::Rng::with_seed(1).shuffle(&mut sample);
 
-    let dir = tempfile::tempdir()?;
+    let dir = private_dir()?;
     let log = dir.path().join("site.log");
     let tunnels = launcher.start(&file, Some(&map.text()), Some(&log))?;
     trial::fetch_all(site, &sample, &tunnels, &FETCHING)?;

@@ -1,7 +1,8 @@
 //! The output folder. Its record of what the last run wrote shows what the user has changed since, and that is kept.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +12,14 @@ use pacer_profiler::write_file;
 use pacer_schedule::ClassesFile;
 use serde::{Deserialize, Serialize};
 
+use crate::edits::{Fitted, merge_classes, merge_maps};
+
 pub(crate) const CLASSES: &str = "classes.toml";
 pub(crate) const MAP: &str = "site.map";
 pub(crate) const REPORT: &str = "report.html";
 const RECORD: &str = "tune.json";
 const VERSION: u32 = 1;
-const MAX_RECORD_MEBIBYTES: u32 = 256;
+const MAX_MEBIBYTES: u32 = 256;
 const INTRODUCTION: &str =
     "# From `pacer tune`. Its next run keeps whatever you add or change here.\nversion = 1\n\n";
 
@@ -40,6 +43,8 @@ pub(crate) struct Entry {
 
 pub(crate) struct Folder {
     dir: PathBuf,
+    /// The folder itself or else the nearest one above it that exists, without links.
+    pub(crate) nearest: PathBuf,
     last: Option<Record>,
     /// The classes file as the user left it.
     file: Option<ClassesFile>,
@@ -63,8 +68,8 @@ impl Folder {
     pub(crate) fn open(dir: &Path) -> Result<Self> {
         ensure!(dir.is_dir() || !dir.exists(), "{} is not a directory; give another --out", dir.display());
         let nearest = path::absolute(dir)?.ancestors().find(|folder| folder.exists()).map(PathBuf::from);
-        tempfile::tempfile_in(nearest.unwrap_or_default())
-            .with_context(|| format!("cannot write to {}", dir.display()))?;
+        let nearest = nearest.unwrap_or_default().canonicalize()?;
+        tempfile::tempfile_in(&nearest).with_context(|| format!("cannot write to {}", dir.display()))?;
         let contents = contents(dir);
         let exists = |name| dir.join(name).symlink_metadata().is_ok();
         let last = exists(RECORD).then(|| read_record(&dir.join(RECORD))).transpose()?;
@@ -87,6 +92,7 @@ impl Folder {
         }
         Ok(Self {
             dir: dir.into(),
+            nearest,
             last,
             file,
             own_classes,
@@ -106,13 +112,27 @@ impl Folder {
 
     /// Applies the user's changes to newly fitted classes and their map.
     pub(crate) fn draft(&self, classes: &ClassSet, map: Option<&Map>) -> Result<Draft> {
-        let fitted_map = map.map(Map::text);
+        let (record, map_file) = (self.path(RECORD), self.path(MAP));
+        let last_text = self.last.as_ref().and_then(|last| last.map.clone());
+        let last_map = last_text.as_ref().map(|text| Map::parse(text, &record)).transpose()?;
+        let (merged, kept_paths) = match map.zip(last_map.as_ref()).filter(|_| map_file.exists()) {
+            Some((new, last)) => {
+                let own =
+                    text::lossy(&text::read_file(&map_file, MAX_MEBIBYTES, "is this a map?")?).into_owned();
+                let (merged, paths) = merge_maps((&Map::load(&map_file)?, &own), last, new);
+                (Some(merged), paths)
+            }
+            None => (map.map(Map::text), Vec::new()),
+        };
+
         let mut file =
             ClassesFile::parse(&(INTRODUCTION.to_owned() + &classes.classes_toml()), self.path(CLASSES))?;
         let mut kept = Vec::new();
         if let (Some(own), Some(last)) = (&self.file, &self.last) {
             file = own.clone();
-            kept = file.update(&ClassSet::parse(&last.classes, self.path(RECORD))?, classes)?;
+            let last = Fitted { classes: &ClassSet::parse(&last.classes, &record)?, map: last_map.as_ref() };
+            let merged = merged.as_ref().map(|text| Map::parse(text, &map_file)).transpose()?;
+            kept = merge_classes(&mut file, last, Fitted { classes, map }, merged.as_ref())?;
             file.classes().with_context(|| {
                 format!(
                     "your changes ({}) do not suit the new classes; undo them, or give another --out",
@@ -120,24 +140,15 @@ impl Folder {
                 )
             })?;
         }
-        let last_map = self.last.as_ref().and_then(|last| last.map.clone());
-        let mut map = fitted_map.clone();
-        if let (Some(text), Some(last)) = (&mut map, &last_map)
-            && self.path(MAP).exists()
-        {
-            let own = Map::load(&self.path(MAP))?.text();
-            let (merged, paths) = merge_maps(&own, last, text);
-            *text = merged;
-            kept.extend(paths);
-        }
+        kept.extend(kept_paths);
         // A map that this run has no use for stays where it is, and stays ours.
         let fitted = Record {
             version: VERSION,
             classes: classes.classes_toml(),
-            map: fitted_map.or(last_map),
+            map: map.map(Map::text).or(last_text),
             ..Record::default()
         };
-        Ok(Draft { classes: file, map, kept, fitted })
+        Ok(Draft { classes: file, map: merged, kept, fitted })
     }
 
     pub(crate) fn write(&self, draft: Draft, urls: Entries, report: &str) -> Result<()> {
@@ -147,11 +158,28 @@ impl Folder {
             self.dir.display()
         );
         fs::create_dir_all(&self.dir).with_context(|| format!("cannot create {}", self.dir.display()))?;
-        write_file(&self.path(CLASSES), draft.classes.to_string().as_bytes())?;
-        draft.map.map_or(Ok(()), |map| write_file(&self.path(MAP), map.as_bytes()))?;
+        write_for_server(&self.path(CLASSES), draft.classes.to_string().as_bytes())?;
+        draft.map.map_or(Ok(()), |map| write_for_server(&self.path(MAP), map.as_bytes()))?;
         write_file(&self.path(RECORD), &serde_json::to_vec_pretty(&Record { urls, ..draft.fitted })?)?;
         write_file(&self.path(REPORT), report.as_bytes())
     }
+}
+
+/// Replaces a file and keeps its owner and mode, which the user may have set so that the server can read it.
+fn write_for_server(path: &Path, contents: &[u8]) -> Result<()> {
+    let old = fs::metadata(path).ok();
+    write_file(path, contents)?;
+    let restore = |old: fs::Metadata| {
+        chown(path, Some(old.uid()), Some(old.gid()))
+            .and_then(|()| fs::set_permissions(path, old.permissions()))
+    };
+    if let Some(Err(error)) = old.map(restore) {
+        eprintln!(
+            "warning: only you can now read {}, since its owner could not be kept: {error}",
+            path.display()
+        );
+    }
+    Ok(())
 }
 
 /// The files that a user may edit, as far as they exist.
@@ -165,29 +193,17 @@ fn read_record(path: &Path) -> Result<Record> {
         version: u32,
     }
 
-    let text = text::strict(path, text::read_file(path, MAX_RECORD_MEBIBYTES, "is this the right folder?")?)?;
+    let text = text::strict(path, text::read_file(path, MAX_MEBIBYTES, "is this the right folder?")?)?;
     let damaged = || format!("{} is damaged; give another --out", path.display());
     let Versioned { version } = serde_json::from_str(&text).with_context(damaged)?;
     ensure!(version == VERSION, "{} has version {version}; use a newer pacer", path.display());
     serde_json::from_str(&text).with_context(damaged)
 }
 
-/// The map `new`, with each line that the user's map has and the `last` one lacked. Also returns the paths of those lines.
-/// All three are as [`Map::text`] writes them.
-fn merge_maps(own: &str, last: &str, new: &str) -> (String, Vec<String>) {
-    let last: BTreeSet<_> = last.lines().collect();
-    let edits: BTreeMap<_, _> =
-        own.lines().filter(|line| !last.contains(line)).filter_map(|line| line.split_once('\t')).collect();
-    let unedited =
-        new.lines().filter(|line| line.split_once('\t').is_none_or(|(path, _)| !edits.contains_key(path)));
-    let lines = unedited
-        .map(|line| format!("{line}\n"))
-        .chain(edits.iter().map(|(path, class)| format!("{path}\t{class}\n")));
-    (lines.collect(), edits.into_keys().map(String::from).collect())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
     use pacer_abi::Name;
 
     use super::*;
@@ -214,12 +230,46 @@ mod tests {
         run(dir.path(), 1, &["/a", "/b"]).unwrap();
         edit(CLASSES, "\"9ms\"", "\"1s\" # slow");
         edit(MAP, "/a\tdefault", "/a  mine");
+        fs::set_permissions(dir.path().join(MAP), fs::Permissions::from_mode(0o640)).unwrap();
         for cells in [2, 3] {
             assert_eq!(run(dir.path(), cells, &["/a", "/c"]).unwrap(), ["default.delay", "/a"]);
         }
         let [classes, map] = [CLASSES, MAP].map(|name| fs::read_to_string(dir.path().join(name)).unwrap());
         assert!(classes.contains("delay = \"1s\" # slow") && classes.contains("cells = 3"), "{classes}");
-        assert!(map.ends_with("\n/c\tdefault\n/a\tmine\n") && !map.contains("/b"), "{map}");
+        assert!(map.ends_with("\n/a\tmine\n/c\tdefault\n") && !map.contains("/b"), "{map}");
+        assert_eq!(fs::metadata(dir.path().join(MAP)).unwrap().mode() & 0o777, 0o640);
+    }
+
+    #[test]
+    fn changes_follow_a_class_that_is_renamed_and_one_that_the_map_names_stays() {
+        let dir = tempfile::tempdir().unwrap();
+        let run = |[small, large]: [u32; 2]| {
+            let table =
+                |cells| format!("[class.c{cells}]\ndelay = '9ms'\nspacing = '1ms'\ncells = {cells}\n");
+            let (classes, mut map) =
+                (ClassSet::parse(&(table(small) + &table(large)), "test").unwrap(), Map::default());
+            for (path, class) in [("/a", 0), ("/b", 0), ("/c", 0), ("/d", 1)] {
+                map.insert(path, classes.classes[class].name);
+            }
+            let folder = Folder::open(dir.path()).unwrap();
+            folder.write(folder.draft(&classes, Some(&map)).unwrap(), Entries::new(), "").unwrap();
+            [CLASSES, MAP].map(|name| fs::read_to_string(dir.path().join(name)).unwrap())
+        };
+        let [classes, map] = run([10, 50]);
+        let classes = classes.replace("[class.c10]\ndelay = \"9ms\"", "# Slow.\n[class.c10]\ndelay = '1s'");
+        fs::write(dir.path().join(CLASSES), classes).unwrap();
+        fs::write(dir.path().join(MAP), map.replace("/a\tc10\n/b\tc10", "# Secret.\n/a c50")).unwrap();
+
+        run([11, 55]);
+        let [classes, map] = run([12, 60]);
+        assert_eq!(map, "# pacer-map 1\n# Secret.\n/a\tc50\n/c\tc12\n/d\tc60\n");
+        assert!(
+            classes.contains("# Slow.\n[class.c12]\ndelay = '1s'\nspacing = \"1ms\"\ncells = 12\n"),
+            "{classes}"
+        );
+        let mut names: Vec<_> = classes.lines().filter(|line| line.starts_with("[class.")).collect();
+        names.sort_unstable();
+        assert_eq!(names, ["[class.c12]", "[class.c50]", "[class.c60]"]);
     }
 
     #[test]

@@ -120,7 +120,7 @@ impl Input {
 pub(crate) fn other_hosts(hosts: &BTreeSet<String>) -> Option<String> {
     (!hosts.is_empty()).then(|| {
         format!(
-            "objects on other hosts are not tunnelled, and can show the page: {}",
+            "objects on other hosts are not tunnelled, and can show the page: {}; with --root, --host names your own",
             crate::report::some_of(hosts)
         )
     })

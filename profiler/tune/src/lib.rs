@@ -12,6 +12,7 @@
 
 mod browser;
 pub mod command;
+mod edits;
 mod exchange;
 mod folder;
 mod http;

@@ -10,6 +10,8 @@ use crate::http::normalise;
 pub(crate) const HEAD_BYTES: usize = 16 << 10;
 /// Blocks of CSS that are nested deeper are skipped.
 const MAX_DEPTH: u32 = 32;
+/// The kinds of `link` that a browser fetches with the page, beside its icon.
+const FETCHED_LINKS: [&str; 5] = ["stylesheet", "preload", "modulepreload", "prefetch", "manifest"];
 
 /// An object that a response names.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,9 +40,15 @@ pub(crate) enum Role {
 struct Found {
     base: Url,
     references: Vec<Reference>,
+    /// Whether the last `video` or `audio` element is fetched before it is played.
+    preloads_media: bool,
 }
 
 impl Found {
+    fn new(base: &Url) -> Self {
+        Self { base: base.clone(), references: Vec::new(), preloads_media: false }
+    }
+
     fn add(&mut self, reference: &str, role: Role) {
         let reference = Some(reference.trim()).filter(|text| !text.is_empty() && !text.starts_with('#'));
         let url = reference.and_then(|text| normalise(&self.base.join(text).ok()?));
@@ -114,29 +122,47 @@ impl Found {
                 self.add(&get("href"), Role::Icon);
                 return true;
             }
-            b"link" if ["stylesheet", "preload", "modulepreload"].into_iter().any(|word| is("rel", word)) => {
-                self.add(&get("href"), role);
+            b"link" if FETCHED_LINKS.into_iter().any(|word| is("rel", word)) => {
+                self.add(last_candidate(&get("imagesrcset")).unwrap_or(&get("href")), role);
             }
-            b"img" => {
-                // The last candidate is the largest, by custom.
-                let candidates = get("srcset");
-                let last =
-                    candidates.rsplit(", ").find_map(|candidate| candidate.split_ascii_whitespace().next());
-                self.add(last.unwrap_or(&get("src")), role);
-            }
+            b"img" => self.add(last_candidate(&get("srcset")).unwrap_or(&get("src")), role),
+            // A browser takes one source of several. Which one depends on its screen, so all count.
+            b"source" if has("srcset") => self.add(last_candidate(&get("srcset")).unwrap_or_default(), role),
+            b"source" | b"track" if self.preloads_media => self.add(&get("src"), Role::Layout),
+            b"image" | b"use" => self.add(&get(if has("href") { "href" } else { "xlink:href" }), role),
+            b"body" | b"table" | b"td" | b"th" => self.add(&get("background"), Role::Layout),
             b"script" if !has("nomodule") => self.add(&get("src"), role),
             b"iframe" | b"frame" | b"embed" | b"input" => self.add(&get("src"), role),
             b"object" => self.add(&get("data"), role),
-            b"video" => self.add(&get("poster"), role),
+            b"video" | b"audio" => {
+                self.add(&get("poster"), role);
+                self.preloads_media = has("autoplay") || !is("preload", "none");
+                if self.preloads_media {
+                    self.add(&get("src"), Role::Layout);
+                }
+            }
             _ => {}
         }
         false
     }
 }
 
+/// The last URL of a `srcset`, which by custom is the largest. A URL may have commas in it, but not at its end.
+fn last_candidate(mut srcset: &str) -> Option<&str> {
+    let mut last = None;
+    loop {
+        srcset = srcset.trim_start_matches(|c: char| c == ',' || c.is_ascii_whitespace());
+        let Some(url) = srcset.split_ascii_whitespace().next() else { return last };
+        (last, srcset) = (Some(url.trim_end_matches(',')), &srcset[url.len()..]);
+        if !url.ends_with(',') {
+            srcset = srcset.split_once(',').map_or("", |(_descriptors, rest)| rest);
+        }
+    }
+}
+
 /// What the page at `url` names, in order. One that names no icon gets `/favicon.ico`.
 pub(crate) fn in_html(url: &Url, html: &[u8]) -> Vec<Reference> {
-    let mut found = Found { base: url.clone(), references: Vec::new() };
+    let mut found = Found::new(url);
     let mut emitter = DefaultEmitter::new_with_span();
     emitter.naively_switch_states(true);
     let (mut in_style, mut has_icon) = (false, false);
@@ -160,14 +186,14 @@ pub(crate) fn in_html(url: &Url, html: &[u8]) -> Vec<Reference> {
 
 /// What the style sheet at `url` names, whether or not a page uses the rule.
 pub(crate) fn in_css(url: &Url, css: &[u8]) -> Vec<Reference> {
-    let mut found = Found { base: url.clone(), references: Vec::new() };
+    let mut found = Found::new(url);
     found.add_css(String::from_utf8_lossy(css).trim_start_matches('\u{feff}'));
     found.references
 }
 
 /// Where a redirect from `url` leads.
 pub(crate) fn in_location(url: &Url, location: &str) -> Vec<Reference> {
-    let mut found = Found { base: url.clone(), references: Vec::new() };
+    let mut found = Found::new(url);
     found.add(location, Role::Location);
     found.references
 }
@@ -205,6 +231,22 @@ mod tests {
         ];
         assert_finds(in_html, &html, &expected);
         assert_finds(in_html, "<link rel='shortcut icon' href=data:,>", &[]);
+    }
+
+    #[test]
+    fn pictures_and_media_count_in_every_form() {
+        let html = "<link rel=icon href=data:,><picture><source srcset='no 1x,/a,b.webp 2x'><img src=/c.png></picture>\
+                    <video preload=none src=no poster=/d.png><source src=no></video><audio><source src=/e.ogg></audio>\
+                    <svg><use xlink:href='/f.svg#logo'/><use href=#no /></svg><link rel=prefetch href=/g.js>";
+        let expected = [
+            ("/a,b.webp", Head),
+            ("/c.png", Head),
+            ("/d.png", Head),
+            ("/e.ogg", Layout),
+            ("/f.svg", Head),
+            ("/g.js", Head),
+        ];
+        assert_finds(in_html, html, &expected);
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! A private `pacer serve` in front of the back end, and its clients, all on loopback and under keys of their own.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -25,6 +26,11 @@ use crate::tap::Tap;
 const CLIENTS: usize = 8;
 /// Nothing here is judged to the microsecond, so the shapers leave the machine to its other work.
 const CLIENT_SETTINGS: &str = "[shaper]\nrealtime = false\nepoch = \"1ms\"\n";
+
+/// A temporary folder that only this user can enter. Its files show what Pacer hides, and outlast a run that is killed.
+pub(crate) fn private_dir() -> Result<TempDir> {
+    Ok(tempfile::Builder::new().prefix("pacer-tune-").permissions(Permissions::from_mode(0o700)).tempdir()?)
+}
 
 /// What a private server is started from.
 #[derive(Clone, Copy)]
@@ -57,7 +63,7 @@ impl Launcher<'_> {
         map: Option<&str>,
         log: Option<&Path>,
     ) -> Result<Tunnels> {
-        let dir = tempfile::tempdir()?;
+        let dir = private_dir()?;
         let mut classes = classes.clone();
         classes.set("shaper", "spin", false);
         classes.set("shaper", "realtime", false);
