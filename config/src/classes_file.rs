@@ -65,6 +65,10 @@ fn check_cell_size(
     options: &ClassOptions,
     earlier: &ClassSet,
 ) -> Result<()> {
+    // Most files have no options, and need no search for each of thousands of classes.
+    if options.cell_size.is_none() && earlier.options.is_empty() {
+        return Ok(());
+    }
     let conflicts = |(other, other_options): &(Class, ClassOptions)| match (&class.schedule, &other.schedule)
     {
         (Schedule::Exchange(a), Schedule::Exchange(b)) => {
