@@ -20,6 +20,11 @@ const VERSION: u64 = 1;
 /// The outcome of reading a setting.
 pub type Result<T> = std::result::Result<T, FileError>;
 
+/// Whether `typed` stands for the setting `name`. Names ignore letter case, and take `-` for `_`.
+pub fn is_spelling(typed: &str, name: &str) -> bool {
+    typed.replace('-', "_").eq_ignore_ascii_case(name)
+}
+
 /// The text being parsed and the name that errors give it.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
@@ -72,9 +77,9 @@ impl<'a> Entry<'a> {
         self.error(format!("`{}` must be {what}", self.name))
     }
 
-    /// Setting names ignore letter case, and take `-` for `_`.
+    /// Whether it has this name, [however that is spelt](is_spelling).
     pub fn is(&self, name: &str) -> bool {
-        self.name.replace('-', "_").eq_ignore_ascii_case(name)
+        is_spelling(self.name, name)
     }
 
     /// Reads a table. `example` shows how one starts.

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use pacer_abi::MICROS;
+use pacer_config::table::is_spelling;
 use pacer_control::config::Config;
 use pacer_user::table::read_text;
 use tempfile::NamedTempFile;
@@ -63,7 +64,7 @@ fn edit(text: &str, tuned: Tuned) -> Result<String> {
 
 /// A setting, in whichever of its spellings the file has.
 fn entry<'a>(table: &'a mut dyn TableLike, name: &str, default: Item) -> &'a mut Item {
-    let spelt = table.iter().map(|(key, _)| key).find(|key| key.replace('-', "_").eq_ignore_ascii_case(name));
+    let spelt = table.iter().map(|(key, _)| key).find(|key| is_spelling(key, name));
     let key = spelt.unwrap_or(name).to_owned();
     table.entry(&key).or_insert(default)
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use pacer_abi::Name;
 use pacer_config::ClassSet;
+use pacer_config::table::is_spelling;
 use toml_edit::{DocumentMut, Item, Table, TableLike, Value};
 
 /// A valid classes file, with its comments and its layout. It prints as its text.
@@ -137,11 +138,6 @@ fn set(table: &mut dyn TableLike, key: &str, value: Option<Value>) {
         }
         (_, None) => drop(table.remove(&typed)),
     }
-}
-
-/// The names of settings ignore letter case, and take `-` for `_`.
-fn is_spelling(typed: &str, name: &str) -> bool {
-    typed.replace('-', "_").eq_ignore_ascii_case(name)
 }
 
 fn settings(classes: &ClassSet) -> Result<BTreeMap<Name, Settings>> {
