@@ -16,7 +16,7 @@ const KEY_STACK: usize = 64 << 10;
 /// The keys of one client.
 pub(crate) const KEYS_PER_CLIENT: u32 = 2;
 
-/// Reads key files and directories of them. Returns the [`listener_keys`] of each client, and the file of each of those.
+/// Reads key files and directories of them. Returns the [`listener_keys`] of each client, and the name of each of those: its file's, without the extension.
 pub(crate) fn load(paths: &[PathBuf]) -> Result<(Vec<Key>, Vec<String>)> {
     let keys = read(paths);
     zeroize::zeroize_stack::<KEY_STACK>();
@@ -36,7 +36,8 @@ fn read(paths: &[PathBuf]) -> Result<(Vec<Key>, Vec<String>)> {
         }
         keys.extend(listener_keys(&key));
     }
-    let names = files.iter().flat_map(|file| vec![file.display().to_string(); KEYS_PER_CLIENT as usize]);
+    let name = |file: &PathBuf| file.file_stem().unwrap_or_default().display().to_string();
+    let names = files.iter().flat_map(|file| vec![name(file); KEYS_PER_CLIENT as usize]);
     Ok((keys, names.collect()))
 }
 

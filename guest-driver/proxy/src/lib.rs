@@ -11,6 +11,7 @@ mod class;
 mod client;
 mod hold;
 mod http;
+mod peer;
 mod relay;
 mod resolved;
 mod routes;

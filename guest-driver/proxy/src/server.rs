@@ -2,16 +2,16 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
-use pacer_user::{Listener, Stream, TunnelInfo};
+use pacer_user::{Listener, Stream};
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
 use crate::address::Address;
 use crate::hold::{self, Hold, RawTcp};
 use crate::http::Http;
+use crate::peer::Peer;
 use crate::relay::relay;
 use crate::resolved::Resolved;
 use crate::socks::{self, AllowList};
@@ -66,16 +66,16 @@ impl ServerProxy {
         loop {
             let (flow, tunnel) = listener.accept().await?;
             flow.set_abort_on_drop(true);
-            tokio::spawn(Arc::clone(&self).forward(flow, tunnel));
+            let peer = Peer::of(&flow, &tunnel, listener);
+            tokio::spawn(Arc::clone(&self).forward(flow, peer));
         }
     }
 
-    async fn forward(self: Arc<Self>, flow: Stream, tunnel: TunnelInfo) {
-        let peer = tunnel.peer;
-        let result = if socks::is_socks_tunnel(&tunnel) {
-            socks::server::relay(flow, peer, &self.allowed).await
+    async fn forward(self: Arc<Self>, flow: Stream, peer: Peer) {
+        let result = if peer.names_destinations {
+            socks::server::relay(flow, &peer, &self.allowed).await
         } else if let Some(to) = &self.backend {
-            self.relay(flow, peer, to).await
+            self.relay(flow, &peer, to).await
         } else {
             return warn!(
                 "reset a flow from {peer}: it names no destination; give `pacer connect` --socks, or this \
@@ -88,7 +88,7 @@ impl ServerProxy {
         }
     }
 
-    async fn relay(&self, flow: Stream, peer: SocketAddr, to: &Resolved) -> io::Result<()> {
+    async fn relay(&self, flow: Stream, peer: &Peer, to: &Resolved) -> io::Result<()> {
         let tcp = async {
             to.connect().await.inspect_err(|error| {
                 let fix = local_fix(error).unwrap_or("check --to");

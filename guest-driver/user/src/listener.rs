@@ -209,7 +209,16 @@ impl Listener {
         self.core.install(old_set, keys).await
     }
 
-    /// Says what the log calls the holder of each key.
+    /// The name of the client that opened a flow, as [`name_keys`](Self::name_keys) gave it. It may hold any character.
+    pub fn client_name(&self, flow: &Stream) -> Option<String> {
+        let key = flow.tunnel()?.key as usize;
+        match &self.core {
+            Core::Local(driver) => driver.inspect(|state| state.notices.limits.names.get(key).cloned()),
+            Core::Kernel(listener) => listener.key_name(key),
+        }
+    }
+
+    /// Names the holder of each key.
     pub fn name_keys(&self, names: Vec<String>) -> io::Result<()> {
         match &self.core {
             Core::Local(driver) => driver.call(|state| {

@@ -1,6 +1,5 @@
 //! The server's end: relays a flow to the destination that it names, or says why not.
 
-use std::net::SocketAddr;
 use std::{io, mem};
 
 use pacer_user::Stream;
@@ -10,9 +9,10 @@ use tracing::warn;
 use super::allow::AllowList;
 use super::destination::Destination;
 use super::status::{ACCEPTED, Refusal};
+use crate::peer::Peer;
 use crate::relay::{Filter, relay_through};
 
-pub(crate) async fn relay(flow: Stream, peer: SocketAddr, allowed: &AllowList) -> io::Result<()> {
+pub(crate) async fn relay(flow: Stream, peer: &Peer, allowed: &AllowList) -> io::Result<()> {
     let (refusal, detail) = match Destination::read(&flow).await? {
         Err(refusal) => (refusal, String::new()),
         Ok(destination) => match allowed.resolve(&destination).await {

@@ -197,6 +197,10 @@ impl Listener {
         lock(&self.notices).limits.names = names;
     }
 
+    pub(crate) fn key_name(&self, key: usize) -> Option<String> {
+        lock(&self.notices).limits.names.get(key).cloned()
+    }
+
     /// Whether there is a shaper, and it has yet to take the last configuration.
     pub(crate) fn is_installing(&self) -> io::Result<bool> {
         let flags = self.device.get(uapi::IOC_INFO)?.flags;
