@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use pacer_config::ClientFile;
 use pacer_proxy::{Address, ClientProxy, Routes, TunnelSpec, parse_lease_grid, relay_stdio};
 use pacer_user::{Name, ShaperConfig, TunnelState};
@@ -14,6 +15,8 @@ use tracing::warn;
 
 use crate::dialer::Dialer;
 use crate::status::{Report, Role, StatusSocket, TunnelReport};
+
+const IS_LINUX: bool = cfg!(target_os = "linux");
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -42,10 +45,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Send through a provider's shaper, at the socket of a tenant that has `outward = true`
-    #[arg(long, value_name = "SOCKET")]
+    #[arg(long, value_name = "SOCKET", value_parser = linux_path(), hide = !IS_LINUX)]
     pub shaper: Option<PathBuf>,
     /// Send through a guest VM's device: /dev/pacer0, or a PCI address such as 0000:01:00.0
-    #[arg(long, value_name = "DEVICE", conflicts_with = "shaper")]
+    #[arg(long, value_name = "DEVICE", value_parser = linux_path(), hide = !IS_LINUX, conflicts_with = "shaper")]
     pub device: Option<PathBuf>,
     /// The socket for `pacer status` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
@@ -93,6 +96,12 @@ impl Args {
     pub(crate) fn has_provider(&self) -> bool {
         self.shaper.is_some() || self.device.is_some()
     }
+}
+
+/// The parser of a path that only a client on Linux can use.
+fn linux_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new()
+        .try_map(|path| IS_LINUX.then_some(path).ok_or("this flag needs Linux; leave it out"))
 }
 
 fn class_name(text: &str) -> Result<Name, &'static str> {

@@ -13,12 +13,12 @@ use tracing::{info, warn};
 
 use crate::connect::{Args, Settings};
 use crate::describe;
-use crate::uplink::{Source, Uplink};
+use crate::provider::Provider;
 
 /// A client for each tunnel, all on one shaper, and what it takes to keep them up.
 pub(crate) struct Dialer {
     pub(crate) clients: Arc<[Arc<Client>]>,
-    uplink: Option<Uplink>,
+    provider: Provider,
     /// Each waits for the next change of one tunnel.
     keepers: JoinSet<Result<(Keeper, TunnelState)>>,
 }
@@ -42,7 +42,7 @@ impl Dialer {
         let server = name.addresses().first().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
 
         let specs = settings.routes.tunnels();
-        let (first, uplink) = first_client(args, settings, server, &key).await?;
+        let (first, provider) = first_client(args, settings, server, &key).await?;
         let others: Vec<_> =
             specs[1..].iter().map(|spec| first.another(key_for(spec, &key), spec.class)).collect();
         let (mut clients, mut keepers) = (Vec::new(), JoinSet::new());
@@ -51,7 +51,7 @@ impl Dialer {
             keepers.spawn(Keeper::new(Arc::clone(&client), spec, &args.server, &name).next_state());
             clients.push(client);
         }
-        Ok(Self { clients: clients.into(), uplink, keepers })
+        Ok(Self { clients: clients.into(), provider, keepers })
     }
 
     /// Waits for any tunnel's state to change. This is safe to cancel.
@@ -63,9 +63,7 @@ impl Dialer {
                     self.keepers.spawn(keeper.next_state());
                     return Ok(state);
                 }
-                Some(attachment) = async { Some(self.uplink.as_mut()?.changed().await) } => {
-                    self.clients[0].reattach(attachment?)?;
-                }
+                moved = self.provider.follow(&self.clients[0]) => moved?,
             }
         }
     }
@@ -82,28 +80,25 @@ async fn first_client(
     Settings { routes, file, .. }: &Settings,
     server: SocketAddr,
     key: &Key,
-) -> Result<(Client, Option<Uplink>)> {
+) -> Result<(Client, Provider)> {
     let specs = routes.tunnels();
     let (key, class) = (key_for(&specs[0], key), specs[0].class);
-    let (mut client, uplink) = if let Some(device) = &args.device {
-        (Client::device(device, server, key, class)?, None)
-    } else if let Some(socket) = &args.shaper {
-        let (uplink, attachment) = Uplink::open(Source::Provider(socket.clone())).await?;
-        (Client::attach(attachment, server, key, class)?, Some(uplink))
+    let (mut client, provider) = if let Some(joined) = Provider::join(args, server, key, class).await? {
+        joined
     } else {
         let config = file.shaper.clone().for_tunnels(specs.len().try_into()?);
         let client = Client::dial(server, key, class, &config).context("cannot start the shaper")?;
         if config.settings.realtime {
             crate::runtime::raise_priority();
         }
-        (client, None)
+        (client, Provider::default())
     };
     if file.congestion != Policy::DEFAULT.congestion {
         let fix =
             "cannot apply [path]; with the kernel driver, only the device's `pacer serve` can choose it";
         client = client.with_congestion(file.congestion).context(fix)?;
     }
-    Ok((client, uplink))
+    Ok((client, provider))
 }
 
 /// Keeps one tunnel up.

@@ -1,13 +1,13 @@
 //! Key files: one pre-shared key each, as the line `pacer-key-v1` and 64 hexadecimal digits.
 
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use pacer_abi::Key;
 
 use crate::error::FileError;
+use crate::private;
 use crate::text::read_text;
 
 const PREFIX: &str = "pacer-key-";
@@ -33,7 +33,7 @@ pub fn save(path: impl AsRef<Path>, key: &Key) -> Result<(), FileError> {
         "# A secret shared by one Pacer client and its server.\n{PREFIX}{VERSION} {}\n",
         hex::encode(key.0)
     );
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map_err(fail)?;
+    let mut file = private::create(path).map_err(fail)?;
     file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).map_err(|error| {
         // A partly written file would make the next attempt fail.
         let _ = fs::remove_file(path);
@@ -47,7 +47,7 @@ pub fn save(path: impl AsRef<Path>, key: &Key) -> Result<(), FileError> {
 pub fn load(path: impl AsRef<Path>) -> Result<Key, FileError> {
     let path = path.as_ref();
     let key = parse(path, &read_text(path)?)?;
-    if fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o044 != 0) {
+    if private::others_can_read(path) == Some(true) {
         tracing::warn!("other users can read the key in {0}; run `chmod 600 {0}`", path.display());
     }
     Ok(key)

@@ -12,6 +12,7 @@ mod error;
 pub mod key;
 mod map;
 mod policy;
+pub mod private;
 #[cfg(feature = "hosted")]
 mod shaper;
 pub mod table;

@@ -1,13 +1,16 @@
 //! The `[shaper]` table, and the files that have one.
 
-use std::io;
-use std::net::UdpSocket;
 use std::path::Path;
 
 use pacer_abi::{Class, Geometry};
 use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
-use pacer_hosted::{Attachment, Settings, Shaper};
+use pacer_hosted::Settings;
 use serde::{Deserialize, Serialize};
+#[cfg(target_os = "linux")]
+use {
+    pacer_hosted::{Attachment, Shaper},
+    std::{io, net::UdpSocket},
+};
 
 use crate::table::{Entry, Result, Source};
 use crate::text::read_text;
@@ -50,6 +53,9 @@ pub struct ShaperConfig {
     pub cells: u32,
     /// Whether the guest dials, as a client does.
     outward: bool,
+    /// Whether a client on Linux has asked for the portable shaper.
+    #[serde(skip)]
+    portable: bool,
 }
 
 impl ShaperConfig {
@@ -94,14 +100,20 @@ impl ShaperConfig {
 
     fn new(settings: Settings, outward: bool) -> Self {
         let Geometry { tunnels, lanes, depth, cells, .. } = hosted_geometry(&settings);
-        Self { settings, tunnels, lanes, depth, cells, outward }
+        Self { settings, tunnels, lanes, depth, cells, outward, portable: false }
     }
 
     /// Starts the shaper's threads in this process, with one guest whose packets use `socket`.
+    #[cfg(target_os = "linux")]
     pub fn start(&self, socket: UdpSocket) -> io::Result<(Shaper, Attachment)> {
         let shaper = Shaper::start(self.settings.clone())?;
         let (_, attachment) = shaper.add_tenant(socket, self.tenant())?;
         Ok((shaper, attachment))
+    }
+
+    /// Whether a client runs the [portable shaper](pacer_hosted::portable), as it always does on Windows and macOS.
+    pub fn is_portable(&self) -> bool {
+        self.portable || !cfg!(target_os = "linux")
     }
 
     /// The limits of a guest.
@@ -139,6 +151,9 @@ impl ShaperConfig {
         table.set("realtime", &mut settings.realtime, Entry::flag)?;
         table.set("spin", &mut settings.spin, Entry::flag)?;
         table.set("offload", &mut settings.offload, Entry::flag)?;
+        if self.outward {
+            table.set("portable", &mut self.portable, Entry::flag)?;
+        }
         table.set("tunnels", &mut self.tunnels, Entry::count)?;
         table.set("lanes", &mut self.lanes, Entry::count)?;
         table.set("depth", &mut self.depth, Entry::count)?;

@@ -9,7 +9,7 @@ mod test;
 use std::process::ExitCode;
 
 use clap::Parser;
-use pacer_build::{image, linux};
+use pacer_build::{cross, image, linux};
 use pacer_e2e::soak;
 
 /// Builds, packages, tests, demos and benchmarks of the Pacer workspace.
@@ -26,6 +26,8 @@ enum Task {
     Soak(soak::Options),
     /// Build the Debian packages, and print their paths
     Dist(dist::Options),
+    /// Build the client for Windows, and print the path of pacer.exe
+    Windows,
     /// Build the image of the shaping VM, and print its directory
     Image,
     /// Build the Linux kernel and unpack the QEMU that the tests boot, into the cache
@@ -48,6 +50,7 @@ fn run(task: Task) -> anyhow::Result<ExitCode> {
         Task::Bench(options) => bench::run(&options)?,
         Task::Soak(options) => soak::run(&options)?,
         Task::Dist(options) => dist::run(&options)?,
+        Task::Windows => cross::run()?,
         Task::Image => image::run()?,
         Task::Linux => linux::run()?,
         Task::Module(options) => module::run(&options)?,

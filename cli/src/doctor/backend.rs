@@ -1,22 +1,12 @@
 //! Whether a back end answers, and whether it also answers those who do not come through Pacer.
 
-use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use procfs::net::TcpState;
 use procfs::{ProcError, ProcResult};
-use tokio::net::TcpStream;
-use tokio::time::timeout;
 
+use super::ports::{BIND_LOOPBACK, try_connect};
 use super::report::Finding;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const BIND_LOOPBACK: &str = "make the service listen on 127.0.0.1 or [::1] alone";
-
-async fn try_connect(address: SocketAddr) -> io::Result<()> {
-    timeout(CONNECT_TIMEOUT, TcpStream::connect(address)).await?.map(drop)
-}
 
 /// Like `serve`, this takes the first address that accepts.
 pub(super) async fn reachability(addresses: &[SocketAddr]) -> Finding {
@@ -38,17 +28,6 @@ pub(super) fn exposure(addresses: &[SocketAddr]) -> Finding {
             format!("cannot list this host's TCP sockets: {error}"),
             "run `pacer doctor connect --unshaped-port PORT` on a client",
         ),
-    }
-}
-
-/// Tries, from a client, one TCP port of the server.
-pub(super) async fn exposure_at(address: SocketAddr) -> Finding {
-    match try_connect(address).await {
-        Ok(()) => Finding::failure(
-            format!("TCP {address} accepts connections, which are not shaped"),
-            format!("{BIND_LOOPBACK}, or close the port in the server's firewall"),
-        ),
-        Err(error) => Finding::ok(format!("TCP {address} is closed from here: {error}")),
     }
 }
 

@@ -1,7 +1,8 @@
 //! The names under which findings are listed, and the check that `serve` and `connect` have in common.
 
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+
+use pacer_config::private::others_can_read;
 
 use super::report::{Finding, Report};
 
@@ -12,8 +13,16 @@ pub(super) const MTU: &str = "path MTU";
 pub(super) const EXPOSURE: &str = "exposure";
 
 pub(super) fn check_key_is_private(path: &Path, report: &mut Report) {
-    if path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o044 != 0) {
-        let text = format!("other users can read the key in {}", path.display());
-        report.add(CONFIGURATION, Finding::warning(text, "give it mode 600, or replace it if they may have"));
-    }
+    let finding = match others_can_read(path) {
+        Some(false) => return,
+        Some(true) => Finding::warning(
+            format!("other users can read the key in {}", path.display()),
+            "give it mode 600, or replace it if they may have",
+        ),
+        None => Finding::skipped(
+            format!("cannot tell who can read the key in {}", path.display()),
+            "keep it in a folder that only you can read, such as your profile",
+        ),
+    };
+    report.add(CONFIGURATION, finding);
 }

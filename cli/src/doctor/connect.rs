@@ -11,7 +11,7 @@ use pacer_user::{Client, DialError, Key, Name, ShaperConfig, key};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report, Verdict};
-use super::{backend, device, handshake, mtu};
+use super::{handshake, mtu, ports};
 use crate::dialer::key_for;
 use crate::{connect, describe};
 
@@ -45,8 +45,9 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
             report.add(CONFIGURATION, check_listen_address(address));
         }
     }
+    #[cfg(target_os = "linux")]
     if let Some(path) = &args.device {
-        device::check(path, report).await;
+        super::device::check(path, report).await;
     }
 
     let Some(servers) = report.require(REACHABILITY, args.server.resolve().await, "correct the name") else {
@@ -77,7 +78,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
         for &port in unshaped_ports {
             let mut address = server;
             address.set_port(port);
-            report.add(EXPOSURE, backend::exposure_at(address).await);
+            report.add(EXPOSURE, ports::exposure_at(address).await);
         }
     }
     Ok(())

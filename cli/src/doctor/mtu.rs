@@ -4,13 +4,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use nix::ifaddrs::getifaddrs;
+use anyhow::Result;
 use pacer_abi::Schedule;
 use pacer_engine::{HANDSHAKE_SIZE, MIN_CELL_SIZE};
 use pacer_user::{Client, TunnelInfo};
-use rustix::net::netdevice::name_to_index;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, recv, send, socket, sockopt};
 use tokio::time::{Instant, sleep};
 
 use super::report::Finding;
@@ -20,38 +17,24 @@ use crate::describe::cell_size;
 const SLACK: Duration = Duration::from_secs(3);
 const MAX_WAIT: Duration = Duration::from_secs(20);
 
-/// The MTU of each interface that a server at `listen` would use.
-pub(super) fn interfaces(listen: IpAddr, cell: usize) -> Vec<Finding> {
-    let findings = interface_addresses(listen).and_then(|found| {
-        let findings = found.iter().map(|(name, ip)| Ok(check_fit(name, interface_mtu(name)?, *ip, cell)));
-        findings.collect::<Result<Vec<_>>>()
-    });
-    let fix = "run `pacer doctor connect` on a client";
-    match findings {
-        Ok(findings) if findings.is_empty() => {
-            vec![Finding::skipped(format!("no interface here has the address {listen}"), fix)]
-        }
-        Ok(findings) => findings,
-        Err(error) => vec![Finding::skipped(error, fix)],
-    }
-}
-
 /// The MTU of the route to `server`, with what the kernel has learnt of the path. This sends nothing.
 pub(super) fn route(mut server: SocketAddr, cell: usize) -> Finding {
     server.set_ip(server.ip().to_canonical());
-    let mtu = || -> io::Result<u32> {
+    let mtu = || -> io::Result<Option<u32>> {
         let any: IpAddr =
             if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let socket = UdpSocket::bind((any, 0))?;
         socket.connect(server)?;
-        Ok(if server.is_ipv4() { sockopt::ip_mtu(&socket) } else { sockopt::ipv6_mtu(&socket) }?)
+        mtu_of(&socket)
     };
     let place = format!("the route to {}", server.ip());
     match mtu() {
-        Ok(mtu) => check_fit(&place, mtu as usize, server.ip(), cell),
-        Err(error) => {
-            Finding::failure(format!("cannot find {place}: {error}"), "check the address and `ip route`")
-        }
+        Ok(Some(mtu)) => check_fit(&place, mtu as usize, server.ip(), cell),
+        Ok(None) => Finding::ok(format!("{place} exists")),
+        Err(error) => Finding::failure(
+            format!("cannot find {place}: {error}"),
+            "check the address, and this machine's routes",
+        ),
     }
 }
 
@@ -87,7 +70,7 @@ pub(super) async fn path(client: &Client, tunnel: &TunnelInfo) -> Result<Finding
     ))
 }
 
-fn check_fit(place: &str, mtu: usize, ip: IpAddr, cell: usize) -> Finding {
+pub(super) fn check_fit(place: &str, mtu: usize, ip: IpAddr, cell: usize) -> Finding {
     let (version, headers) = if ip.is_ipv4() { (4, 20 + 8) } else { (6, 40 + 8) };
     let (needed, room) = (cell + headers, mtu.saturating_sub(headers));
     let text =
@@ -102,50 +85,16 @@ fn check_fit(place: &str, mtu: usize, ip: IpAddr, cell: usize) -> Finding {
     }
 }
 
-/// The interfaces that `listen` covers, once for each IP version.
-fn interface_addresses(listen: IpAddr) -> Result<Vec<(String, IpAddr)>> {
-    let (listen, mut found) = (listen.to_canonical(), Vec::<(String, IpAddr)>::new());
-    for interface in getifaddrs().context("cannot list the interfaces")? {
-        let Some(address) = interface.address else { continue };
-        let v4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
-        let Some(ip) = v4.or(address.as_sockaddr_in6().map(|address| address.ip().into())) else { continue };
-        let covered = ip == listen || listen.is_unspecified() && (listen.is_ipv6() || ip.is_ipv4());
-        // An IPv4 alias is listed as DEVICE:LABEL.
-        let name = interface.interface_name.split(':').next().unwrap_or_default();
-        if covered && !found.iter().any(|(other, seen)| other == name && seen.is_ipv4() == ip.is_ipv4()) {
-            found.push((name.to_owned(), ip));
-        }
-    }
-    Ok(found)
+#[cfg(target_os = "linux")]
+fn mtu_of(connected: &UdpSocket) -> io::Result<Option<u32>> {
+    use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
+    Ok(Some(if connected.peer_addr()?.is_ipv4() { ip_mtu(connected) } else { ipv6_mtu(connected) }?))
 }
 
-/// Asks rtnetlink(7), since `/sys/class/net` may belong to another network namespace.
-fn interface_mtu(name: &str) -> Result<usize> {
-    const RTM_GETLINK: u16 = 18;
-    const NLM_F_REQUEST: u16 = 1;
-    const IFLA_MTU: u16 = 4;
-    /// A `nlmsghdr` and an `ifinfomsg`.
-    const HEADERS: u8 = 32;
-
-    let netlink = socket(AddressFamily::NETLINK, SocketType::RAW, None)?;
-    let mut request = [0; HEADERS as usize];
-    request[..4].copy_from_slice(&u32::from(HEADERS).to_ne_bytes());
-    request[4..6].copy_from_slice(&RTM_GETLINK.to_ne_bytes());
-    request[6..8].copy_from_slice(&NLM_F_REQUEST.to_ne_bytes());
-    request[20..24].copy_from_slice(&name_to_index(&netlink, name)?.to_ne_bytes());
-    send(&netlink, &request, SendFlags::empty())?;
-
-    let mut reply = [0; 4096];
-    let (length, _) = recv(&netlink, &mut reply, RecvFlags::empty())?;
-    let mut attributes = reply.get(HEADERS.into()..length).unwrap_or_default();
-    while let Some((&[a, b, c, d], value)) = attributes.split_first_chunk() {
-        if let (IFLA_MTU, Some(mtu)) = (u16::from_ne_bytes([c, d]), value.first_chunk()) {
-            return Ok(u32::from_ne_bytes(*mtu) as usize);
-        }
-        let length = usize::from(u16::from_ne_bytes([a, b])).max(4).next_multiple_of(4);
-        attributes = attributes.get(length..).unwrap_or_default();
-    }
-    anyhow::bail!("the kernel gave no MTU for {name}")
+/// Other systems are not asked. [`path`] finds out whether cells pass.
+#[cfg(not(target_os = "linux"))]
+fn mtu_of(_: &UdpSocket) -> io::Result<Option<u32>> {
+    Ok(None)
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
-use super::{backend, device, handshake, mtu};
+use super::{backend, device, handshake, interfaces};
 use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
@@ -153,7 +153,7 @@ async fn check_listener(
         let text = format!("{listen} is a loopback address, which no other host can reach");
         report.add(REACHABILITY, Finding::warning(text, "give --listen the address that clients will use"));
     }
-    for finding in mtu::interfaces(listen.ip(), config.shaper.settings.engine.cell_size) {
+    for finding in interfaces::check(listen.ip(), config.shaper.settings.engine.cell_size) {
         report.add(MTU, finding);
     }
     Ok(())

@@ -1,5 +1,10 @@
 //! `pacer status` and `pacer reload`: the commands that speak to running processes.
 
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod os;
+#[cfg(windows)]
+mod private_pipe;
 mod report;
 mod socket;
 mod verdict;
@@ -11,7 +16,9 @@ use serde::Serialize;
 
 pub(crate) use self::report::{Report, Role, TunnelReport};
 use self::socket::ReloadReply;
-pub(crate) use self::socket::{ReloadRequest, StatusSocket};
+#[cfg(target_os = "linux")]
+pub(crate) use self::socket::ReloadRequest;
+pub(crate) use self::socket::StatusSocket;
 
 /// Rises when a field of the JSON changes its meaning or goes away.
 const VERSION: u32 = 1;

@@ -1,24 +1,22 @@
 //! Status sockets. A connection sends one line, `status` or `reload`, and gets one JSON value.
+//!
+//! The counters depend on secrets, so no other user can connect.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, process};
+use std::{fs, io, process};
 
-use anyhow::{Context, Result, ensure};
-use rustix::process::geteuid;
+use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixListener;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+use super::os::{Listener, Stream, connect, directory, is_socket, remove_if_stale};
 use super::report::Report;
+use crate::runtime::block_on;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Thousands of keys take a while to read and to install.
@@ -52,13 +50,11 @@ impl StatusSocket {
             }
             std::thread::sleep(Duration::from_millis(20));
         }
-        let listener = UnixListener::bind(&path).with_context(|| {
+        let listener = Listener::bind(&path).with_context(|| {
             format!("cannot make the status socket {}; name another with --status", path.display())
         })?;
         let (sender, requests) = channel(1);
-        let socket = Self { acceptor: tokio::spawn(accept(listener, sender, reloads)), requests, path };
-        fs::set_permissions(&socket.path, Permissions::from_mode(0o600))?;
-        Ok(socket)
+        Ok(Self { acceptor: tokio::spawn(accept(listener, sender, reloads)), requests, path })
     }
 
     /// Waits until somebody asks for a report. This is safe to cancel.
@@ -67,26 +63,21 @@ impl StatusSocket {
     }
 }
 
-/// Accepts only this user and root: the counters depend on secrets.
 async fn accept(
-    listener: UnixListener,
+    mut listener: Listener,
     requests: Sender<StatusRequest>,
     reloads: Option<Sender<ReloadRequest>>,
 ) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => {
-                if stream.peer_cred().is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid())) {
-                    tokio::spawn(dispatch(stream, requests.clone(), reloads.clone()));
-                }
-            }
+            Ok(stream) => _ = tokio::spawn(dispatch(stream, requests.clone(), reloads.clone())),
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
 async fn dispatch(
-    mut stream: tokio::net::UnixStream,
+    mut stream: Stream,
     requests: Sender<StatusRequest>,
     reloads: Option<Sender<ReloadRequest>>,
 ) -> Option<()> {
@@ -100,7 +91,7 @@ async fn dispatch(
     }
 }
 
-async fn send(mut stream: tokio::net::UnixStream, answer: impl Serialize) -> io::Result<()> {
+async fn send(mut stream: Stream, answer: impl Serialize) -> io::Result<()> {
     stream.write_all(&serde_json::to_vec(&answer)?).await
 }
 
@@ -113,7 +104,7 @@ impl Drop for StatusSocket {
 }
 
 /// A connection that waits for a report.
-pub(crate) struct StatusRequest(tokio::net::UnixStream);
+pub(crate) struct StatusRequest(Stream);
 
 impl StatusRequest {
     pub(crate) fn answer(self, report: impl Future<Output = Report> + Send + 'static) {
@@ -122,7 +113,7 @@ impl StatusRequest {
 }
 
 /// A connection that waits for the outcome of a reload.
-pub(crate) struct ReloadRequest(tokio::net::UnixStream);
+pub(crate) struct ReloadRequest(Stream);
 
 impl ReloadRequest {
     pub(crate) fn answer(self, outcome: &Result<String, String>) {
@@ -148,11 +139,14 @@ pub(super) fn reload(path: &Path) -> Result<ReloadReply> {
 }
 
 fn ask<T: DeserializeOwned>(path: &Path, line: &str, time_limit: Duration) -> Result<T> {
-    let mut stream = UnixStream::connect(path)?;
-    stream.set_read_timeout(Some(time_limit))?;
-    stream.write_all(line.as_bytes())?;
-    let mut text = String::new();
-    stream.take(MAX_REPORT).read_to_string(&mut text).context("no answer; is the process stopped?")?;
+    const SILENT: &str = "no answer; is the process stopped?";
+    let exchange = async {
+        let (mut stream, mut text) = (connect(path).await?, String::new());
+        stream.write_all(line.as_bytes()).await?;
+        stream.take(MAX_REPORT).read_to_string(&mut text).await.context(SILENT)?;
+        Ok(text)
+    };
+    let text = block_on(async { timeout(time_limit, exchange).await.context(SILENT)? })?;
     serde_json::from_str(&text).context("the answer is not Pacer's")
 }
 
@@ -167,35 +161,4 @@ pub(super) fn all() -> Result<Vec<PathBuf>> {
     }
     paths.sort();
     Ok(paths)
-}
-
-/// The private directory that holds sockets by default.
-fn directory() -> Result<PathBuf> {
-    let uid = geteuid().as_raw();
-    // After `su` or `sudo -E` the variable names another user's directory.
-    let runtime = env::var_os("XDG_RUNTIME_DIR")
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute() && fs::metadata(path).is_ok_and(|found| found.uid() == uid));
-    let path = runtime.map_or_else(|| format!("/tmp/pacer-{uid}").into(), |runtime| runtime.join("pacer"));
-    let found = match DirBuilder::new().mode(0o700).create(&path) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
-        _ => fs::symlink_metadata(&path),
-    }
-    .with_context(|| format!("cannot create {}", path.display()))?;
-    ensure!(
-        found.is_dir() && found.uid() == uid && found.mode() & 0o077 == 0,
-        "{} must be a directory of your own with mode 0700",
-        path.display()
-    );
-    Ok(path)
-}
-
-fn is_socket(path: &Path) -> bool {
-    fs::symlink_metadata(path).is_ok_and(|found| found.file_type().is_socket())
-}
-
-/// Removes the socket of a process that was killed, and says whether it did.
-fn remove_if_stale(path: &Path) -> bool {
-    let refused = |error: io::Error| error.kind() == ErrorKind::ConnectionRefused;
-    is_socket(path) && UnixStream::connect(path).is_err_and(refused) && fs::remove_file(path).is_ok()
 }

@@ -97,6 +97,7 @@ impl ClientProxy {
 async fn forward(mut tcp: TcpStream, from: SocketAddr, route: Arc<Route>, clients: Arc<[Arc<Client>]>) {
     let client = &clients[route.tunnel];
     let result = async {
+        tcp::prepare_accepted(&tcp)?;
         match &route.target {
             Target::Backend => relay(tcp, open_flow(client, from)?).await,
             Target::Destination(destination) => socks::client::relay(tcp, from, destination, client).await,

@@ -5,29 +5,42 @@
 //! of stream is passed on only after every byte; any other ending is a reset.
 //!
 //! Events are logged through `tracing`. Messages name a setting by its flag in the `pacer` command.
+//!
+//! Windows and macOS have only the client's end.
+
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "the server's end needs Linux"))]
 
 mod address;
+#[cfg(target_os = "linux")]
 mod class;
 mod client;
+#[cfg(target_os = "linux")]
 mod hold;
+#[cfg(target_os = "linux")]
 mod http;
+#[cfg(target_os = "linux")]
 mod peer;
 mod relay;
 mod resolved;
 mod routes;
+#[cfg(target_os = "linux")]
 mod server;
 mod socks;
 mod stdio;
+mod stdout;
 mod tcp;
 #[cfg(test)]
 mod tests;
 
 pub use crate::address::Address;
 pub use crate::client::ClientProxy;
+#[cfg(target_os = "linux")]
 pub use crate::hold::{Hold, HoldRule, HoldWarning};
+#[cfg(target_os = "linux")]
 pub use crate::http::Http;
 pub use crate::resolved::Resolved;
 pub use crate::routes::{Routes, TunnelSpec, parse_lease_grid};
+#[cfg(target_os = "linux")]
 pub use crate::server::ServerProxy;
 pub use crate::socks::{AllowList, AllowRule, listener_keys, socks_key};
 pub use crate::stdio::relay_stdio;

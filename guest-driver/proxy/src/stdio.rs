@@ -1,6 +1,5 @@
 //! Relays one flow between standard input and standard output.
 
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::pin::pin;
 use std::process::ExitCode;
@@ -9,10 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use pacer_core::Reason;
 use pacer_user::Stream;
-use rustix::net::Shutdown;
 use tokio::time::sleep;
 
 use crate::relay::{CopyError, Unchanged, copy, is_reset};
+use crate::stdout;
 
 const CLOSE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -40,7 +39,7 @@ pub async fn relay_stdio(flow: Stream) -> Result<ExitCode> {
         }
     };
     match output {
-        Ok(()) => close_stdout().context("cannot close standard output")?,
+        Ok(()) => stdout::close().context("cannot close standard output")?,
         Err(CopyError::Source(error)) => return Err(explain(error)),
         Err(CopyError::Sink(error, _)) if error.kind() == ErrorKind::BrokenPipe => {
             return Ok(ExitCode::FAILURE);
@@ -68,11 +67,4 @@ fn explain(error: io::Error) -> anyhow::Error {
     } else {
         error.into()
     }
-}
-
-/// Gives the reader of standard output an end of file, while standard input stays open.
-fn close_stdout() -> io::Result<()> {
-    // A socket may be standard input too, and then outlives this descriptor. On anything else this fails.
-    let _ = rustix::net::shutdown(io::stdout(), Shutdown::Write);
-    Ok(rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }

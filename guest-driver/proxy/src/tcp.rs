@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 
-/// Sets `TCP_NODELAY` and a zero `SO_LINGER`. Connections accepted on a socket inherit both.
+/// Sets `TCP_NODELAY` and a zero `SO_LINGER`. On Linux, connections accepted on a socket inherit both.
 fn prepare(socket: TcpSocket) -> io::Result<TcpSocket> {
     socket.set_nodelay(true)?;
     set_socket_linger(&socket, Some(Duration::ZERO))?;
@@ -28,6 +28,15 @@ pub(crate) fn listen(addresses: &[SocketAddr]) -> io::Result<Vec<TcpListener>> {
         prepare(TcpSocket::from_std_stream(socket))?.listen(BACKLOG)
     };
     bind_tcp(addresses)?.into_iter().map(listen).collect()
+}
+
+/// Gives an accepted connection its listener's options, where the system does not promise that.
+pub(crate) fn prepare_accepted(connection: &TcpStream) -> io::Result<()> {
+    if !cfg!(target_os = "linux") {
+        connection.set_nodelay(true)?;
+        set_socket_linger(connection, Some(Duration::ZERO))?;
+    }
+    Ok(())
 }
 
 /// Races the addresses (RFC 8305), and returns the first connection with its address. Each attempt starts when the one
@@ -62,9 +71,13 @@ pub(crate) fn local_fix(error: &io::Error) -> Option<&'static str> {
         Errno::MFILE => {
             Some("raise this process's limit on open files (`ulimit -n`, or LimitNOFILE in its unit)")
         }
+        #[cfg(target_os = "linux")]
         Errno::NFILE => Some("raise the machine's fs.file-max"),
+        #[cfg(target_os = "linux")]
         Errno::ADDRNOTAVAIL => Some("the machine may be out of ports; widen net.ipv4.ip_local_port_range"),
-        Errno::NOMEM | Errno::NOBUFS => Some("the machine is out of memory"),
+        errno if errno == Errno::NOBUFS || error.kind() == ErrorKind::OutOfMemory => {
+            Some("the machine is out of memory")
+        }
         _ => None,
     }
 }
@@ -73,7 +86,8 @@ pub(crate) fn local_fix(error: &io::Error) -> Option<&'static str> {
 ///
 /// Linux reports a reset once. If it follows the peer's FIN, a write gets `EPIPE`. Otherwise the
 /// write gets `ECONNRESET`, and the next read returns a clean end that the peer never sent. A
-/// failed shutdown (`ENOTCONN`) leaves the report for the read.
+/// failed shutdown (`ENOTCONN`) leaves the report for the read. Other systems use these errors for
+/// resets too, so there every failure counts as one.
 pub(crate) fn closed_cleanly(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::NotConnected)
+    cfg!(target_os = "linux") && matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::NotConnected)
 }

@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, ready};
@@ -11,16 +10,21 @@ use std::time::Duration;
 
 use pacer_abi::{Key, Name, Nanos};
 use pacer_core::{Error, Limits, MAX_LEASE_GRID};
+#[cfg(all(feature = "hosted", target_os = "linux"))]
+use pacer_hosted::Attachment;
 use tokio::time::interval;
+#[cfg(target_os = "linux")]
+use {
+    crate::device::{self, Opened},
+    std::path::PathBuf,
+};
 #[cfg(feature = "hosted")]
 use {
     crate::driver::Upgrade,
     pacer_abi::{Congestion, Policy},
     pacer_config::ShaperConfig,
-    pacer_hosted::Attachment,
 };
 
-use crate::device::{self, Opened};
 use crate::dial::{Core, Dial};
 use crate::dial_log::DialLog;
 use crate::driver::{Driver, Topic};
@@ -82,7 +86,7 @@ impl Client {
     }
 
     /// Like [`dial`](Self::dial), through a shaper that is already running and allows outward tunnels.
-    #[cfg(feature = "hosted")]
+    #[cfg(all(feature = "hosted", target_os = "linux"))]
     pub fn attach(attachment: Attachment, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         Self::start(
             Core::Local(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?),
@@ -94,6 +98,7 @@ impl Client {
 
     /// Starts to dial from a guest VM, whose provider must allow outward tunnels. `path` is as for
     /// [`Listener::device`](crate::Listener::device).
+    #[cfg(target_os = "linux")]
     pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
         let core = match device::open(&path.into())? {
             Opened::Node(node) => Core::Kernel(node.into()),
@@ -143,7 +148,7 @@ impl Client {
     }
 
     /// Moves to a new shaper after the old one has died, and dials again. Open flows are reset.
-    #[cfg(feature = "hosted")]
+    #[cfg(all(feature = "hosted", target_os = "linux"))]
     pub fn reattach(&self, attachment: Attachment) -> io::Result<()> {
         match &self.core {
             Core::Local(driver) => driver.reattach(attachment),

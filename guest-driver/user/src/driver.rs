@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::io::{self, Write};
+use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
@@ -156,7 +156,7 @@ impl Driver {
         lock(&self.state).advance()
     }
 
-    #[cfg(feature = "hosted")]
+    #[cfg(all(feature = "hosted", target_os = "linux"))]
     pub(crate) fn reattach(&self, attachment: pacer_hosted::Attachment) -> io::Result<()> {
         let uplink = Uplink::attach(attachment)?;
         self.call(|state| {
@@ -182,7 +182,7 @@ impl Driver {
                 baseline: guest.baseline(),
                 refusals: *guest.refusals(),
                 #[cfg(feature = "hosted")]
-                shaper: state.link.shaper.as_ref().map(pacer_hosted::Shaper::status),
+                shaper: state.link.shaper.as_ref().map(|shaper| shaper.status()),
             })
         })
     }
@@ -283,9 +283,9 @@ impl State {
         }
         self.timer.expire_by(deadline)?;
         if self.guest.take_doorbell()
-            && let Some(doorbell) = &mut self.link.doorbell
+            && let Some(doorbell) = &self.link.doorbell
         {
-            doorbell.write_all(&1u64.to_ne_bytes())?;
+            doorbell.ring()?;
         }
         // Only when the count has doubled, so that a bug in every poll cannot flood the log.
         let broken = self.guest.broken_invariants();

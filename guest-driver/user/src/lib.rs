@@ -28,21 +28,32 @@
 //! allocator that clears what is freed, such as the crate `zeroizing-alloc`.
 //!
 //! Without the default feature `hosted` no shaper is linked, and listeners and clients use the device of a guest VM.
+//!
+//! On Windows and macOS there are only clients, each with a shaper in its process.
 
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "listeners and devices need Linux"))]
+
+#[cfg(target_os = "linux")]
 mod class_table;
 mod client;
+#[cfg_attr(not(target_os = "linux"), path = "portable/clock.rs")]
 mod clock;
+#[cfg(target_os = "linux")]
 mod device;
 mod dial;
 mod dial_log;
 mod driver;
 mod error;
+#[cfg_attr(not(target_os = "linux"), path = "portable/kernel.rs")]
 mod kernel;
+#[cfg(target_os = "linux")]
 mod listener;
 mod notices;
+#[cfg(target_os = "linux")]
 mod pci;
 mod poll_interval;
 mod race;
+#[cfg(target_os = "linux")]
 mod readiness;
 mod refusals;
 mod status;
@@ -59,7 +70,9 @@ pub use pacer_config::{Config, ShaperConfig};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 
 pub use crate::client::Client;
+#[cfg(target_os = "linux")]
 pub use crate::device::{Examination, Route, examine};
+#[cfg(target_os = "linux")]
 pub use crate::listener::Listener;
 pub use crate::race::ATTEMPT_DELAY;
 pub use crate::status::{Status, TunnelState};

@@ -1,39 +1,27 @@
-//! The Pacer shaper as a Linux process.
+//! The Pacer shaper as a process.
 //!
-//! A [`Shaper`]'s *epoch thread* owns the engine and the sockets, and runs the loop of [`pacer_epoch`] over them.
-//! It takes no lock and allocates nothing per packet. The *worker* does key agreement and logging, and a *waker* for
-//! each tenant passes on its wake-ups. Whoever calls [`Shaper::add_tenant`] does the slow part of that, and gets an [`Attachment`] to hand to the
-//! guest, in this process or another.
+//! On Linux, a `Shaper` serves any number of tenants, in this process or in others. The [`portable`] shaper serves one
+//! client in this process, on Windows and macOS too. Both run the loop of [`pacer_epoch`] on an *epoch thread*, which
+//! takes no lock and allocates nothing per packet, and leave key agreement and logging to the same *worker*.
 
-mod attachment;
+mod address;
 mod bind;
-mod clock;
-mod control;
-mod net;
-mod notifier;
-mod platform;
-mod poller;
-mod region;
-mod rehearsal;
+mod entropy;
+#[cfg(target_os = "linux")]
+mod linux;
+pub mod portable;
 mod settings;
-mod shaper;
 mod status;
-mod tenant;
-mod tenants;
-mod throttling;
-mod tuning;
-mod waker;
 mod worker;
 
-pub use attachment::Attachment;
 pub use bind::{MAX_ADDRESSES, bind_tcp, bind_udp};
-pub use net::SOCKET_BUFFER;
-pub use pacer_engine::{Config, TenantConfig, TenantId};
-pub use region::{
-    Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,
+#[cfg(target_os = "linux")]
+pub use linux::{
+    Attachment, Mapping, RealtimeLimit, Region, Rehearsal, SOCKET_BUFFER, Shaper, check_region_protection,
+    check_region_size, protect_region, sealed_region,
 };
-pub use rehearsal::Rehearsal;
+pub use pacer_engine::{Config, TenantConfig, TenantId};
+#[cfg(not(target_os = "linux"))]
+pub use portable::region::check_region_size;
 pub use settings::Settings;
-pub use shaper::Shaper;
 pub use status::{Standing, Status};
-pub use throttling::RealtimeLimit;

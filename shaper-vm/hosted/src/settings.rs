@@ -7,9 +7,6 @@ use pacer_engine::{Config, MAX_CELL_SIZE};
 use pacer_timing::{ReleaseBarrier, Wait};
 use serde::{Deserialize, Serialize};
 
-use crate::tenant::invalid;
-use crate::tuning;
-
 /// How a shaper is to run. All of it is public.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -27,7 +24,7 @@ pub struct Settings {
     pub spin: bool,
     /// The processor to pin the epoch thread to, where permitted.
     pub core: Option<usize>,
-    /// Run the epoch thread under `SCHED_FIFO`, where permitted.
+    /// Run the epoch thread at real-time priority (`SCHED_FIFO` on Linux), where permitted.
     pub realtime: bool,
     /// Use UDP segmentation and receive offload (GSO and GRO), where the kernel has them.
     pub offload: bool,
@@ -41,7 +38,10 @@ impl Settings {
             margin: 40_000,
             max_margin: 120_000,
             spin: true,
-            core: tuning::spare_core(),
+            core: cfg_select! {
+                target_os = "linux" => crate::linux::tuning::spare_core(),
+                _ => None,
+            },
             realtime: true,
             offload: true,
         }
@@ -59,11 +59,23 @@ impl Settings {
         self.barrier(0).map(drop)
     }
 
-    /// The barrier that these settings describe, with a boundary at `origin`.
-    pub(crate) fn barrier(&self, origin: Nanos) -> io::Result<ReleaseBarrier> {
+    /// The barrier that these settings describe. A random origin keeps shapers on one machine from all wanting the same
+    /// instant. The kernel's tick wants the multiples of a millisecond, so a boundary there would be missed at each tick.
+    pub(crate) fn random_barrier(&self) -> io::Result<ReleaseBarrier> {
+        let epoch = self.engine.epoch;
+        self.barrier(epoch / 4 + getrandom::u64()? % (epoch / 2 + 1))
+    }
+
+    /// The barrier with a boundary at `origin`.
+    fn barrier(&self, origin: Nanos) -> io::Result<ReleaseBarrier> {
         let wait = if self.spin { Wait::Spin } else { Wait::Timer };
         pacer_epoch::barrier(self.engine.epoch, origin, (self.margin, self.max_margin), wait).map_err(invalid)
     }
+}
+
+/// An error in the caller's arguments.
+pub(crate) fn invalid(error: impl ToString) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, error.to_string())
 }
 
 #[cfg(test)]

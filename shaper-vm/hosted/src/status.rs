@@ -16,7 +16,7 @@ pub struct Status {
     pub thread: i32,
     /// The epoch thread is pinned to one processor.
     pub pinned: bool,
-    /// The epoch thread runs under `SCHED_FIFO`.
+    /// The epoch thread runs at real-time priority: on Linux, under `SCHED_FIFO`.
     pub realtime: bool,
     /// There are tenants, and all their sockets send with segmentation offload.
     pub gso: bool,

@@ -2,32 +2,40 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::thread::{self, JoinHandle, Thread};
 
 use pacer_abi::Fault;
 use pacer_engine::{Job, Outcome};
 use rtrb::{Consumer, Producer, RingBuffer};
-
-use crate::notifier::Notifier;
+use rustix::io::Errno;
 
 /// At least the engine's limit on outstanding jobs, so that an outcome always has room.
 const QUEUE: usize = 128;
 
 /// Something for the log. A tenant is named by the address that it listens on.
 pub(crate) enum LogEvent {
-    SendFailed { to: SocketAddr, error: io::Error, total: u64 },
-    SegmentationOff { tenant: SocketAddr },
-    CutOff { tenant: SocketAddr, fault: Fault },
+    SendFailed {
+        to: SocketAddr,
+        error: io::Error,
+        total: u64,
+    },
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has the offload"))]
+    SegmentationOff {
+        tenant: SocketAddr,
+    },
+    CutOff {
+        tenant: SocketAddr,
+        fault: Fault,
+    },
 }
 
 impl LogEvent {
     fn log(self) {
         match self {
-            Self::SendFailed { to, error, .. } if error.raw_os_error() == Some(libc::EMSGSIZE) => {
+            Self::SendFailed { to, error, .. } if Errno::from_io_error(&error) == Some(Errno::MSGSIZE) => {
                 tracing::warn!(%to, "cells are larger than the interface's MTU: raise it, or lower `cell_size`");
             }
-            Self::SendFailed { to, error, total } if error.raw_os_error() == Some(libc::ENOBUFS) => {
+            Self::SendFailed { to, error, total } if Errno::from_io_error(&error) == Some(Errno::NOBUFS) => {
                 tracing::warn!(%to, total, "the interface's queue drops packets: lengthen it, or lower `batch_limit`");
             }
             Self::SendFailed { to, error, total } => {
@@ -61,14 +69,14 @@ impl Drop for WakeOnDrop {
 }
 
 impl Worker {
-    /// Starts the thread, which notifies `wakeup` after each outcome.
-    pub(crate) fn spawn(wakeup: Arc<Notifier>) -> io::Result<(Self, JoinHandle<()>)> {
+    /// Starts the thread, which calls `notify` after each outcome.
+    pub(crate) fn spawn(notify: impl Fn() + Send + 'static) -> io::Result<(Self, JoinHandle<()>)> {
         let (jobs, waiting) = RingBuffer::new(QUEUE);
         let (events, to_log) = RingBuffer::new(QUEUE);
         let (done, outcomes) = RingBuffer::new(QUEUE);
         let handle = thread::Builder::new()
             .name("pacer-worker".into())
-            .spawn(move || run(waiting, to_log, done, &wakeup))?;
+            .spawn(move || run(waiting, to_log, done, notify))?;
         Ok((Self { jobs, events, outcomes, thread: WakeOnDrop(handle.thread().clone()) }, handle))
     }
 
@@ -101,7 +109,7 @@ fn run(
     mut jobs: Consumer<Job>,
     mut events: Consumer<LogEvent>,
     mut outcomes: Producer<Outcome>,
-    wakeup: &Notifier,
+    notify: impl Fn(),
 ) {
     loop {
         let last_round = jobs.is_abandoned();
@@ -109,7 +117,7 @@ fn run(
             let mut entropy = [0; 32];
             getrandom::fill(&mut entropy).expect("the kernel's generator worked at start-up");
             assert!(outcomes.push(job.run(entropy)).is_ok(), "the engine bounds its outstanding jobs");
-            wakeup.notify();
+            notify();
         }
         while let Ok(event) = events.pop() {
             event.log();

@@ -1,8 +1,9 @@
-//! The builds that cargo cannot do alone: the shaping VM's image, the test kernel, the guest driver and the Debian
-//! packages. `cargo xtask` and the end-to-end tests both call them.
+//! The builds that cargo cannot do alone: the shaping VM's image, the test kernel, the guest driver, the Debian
+//! packages, and the clients for Windows and macOS. `cargo xtask` and the end-to-end tests both call them.
 
 pub mod cache;
 pub mod command;
+pub mod cross;
 pub mod image;
 pub mod linux;
 pub mod module;

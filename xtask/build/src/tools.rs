@@ -47,6 +47,7 @@ tools! {
     LIBVIRTD = "libvirtd" from "libvirt-daemon";
     MAKE = "make" from "make";
     MEMCACHED = "memcached" from "memcached";
+    MINGW_GCC = "x86_64-w64-mingw32-gcc" from "gcc-mingw-w64-x86-64-win32";
     MKE2FS = "mke2fs" from "e2fsprogs";
     MMDEBSTRAP = "mmdebstrap" from "mmdebstrap";
     NFT = "nft" from "nftables";
@@ -75,6 +76,8 @@ tools! {
     VIRSH = "virsh" from "libvirt-clients";
     VIRT_XML_VALIDATE = "virt-xml-validate" from "libvirt-clients";
     WG = "wg" from "wireguard-tools";
+    WINE = "wine" from "wine wine64";
+    WINESERVER = "wineserver" from "wine wine64";
     WRK = "wrk" from "wrk";
     XMLLINT = "xmllint" from "libxml2-utils";
     XZ = "xz" from "xz-utils";

@@ -16,6 +16,7 @@ mod allow;
 pub(crate) mod client;
 mod destination;
 pub(crate) mod pattern;
+#[cfg(target_os = "linux")]
 pub(crate) mod server;
 mod status;
 

@@ -5,7 +5,7 @@
 mod hermit;
 mod ring;
 mod sources;
-mod toolchain;
+pub(crate) mod toolchain;
 
 use std::ffi::OsString;
 use std::fs::{self, File};

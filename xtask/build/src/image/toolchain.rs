@@ -1,4 +1,4 @@
-//! The compiler that builds the image, and how it is called.
+//! The compiler that builds the image and the clients for other systems, and how it is called.
 
 use std::env;
 use std::ffi::OsString;
@@ -27,13 +27,13 @@ const OVERRIDES: [&str; 9] = [
 ];
 
 /// Rust with the sources of its library, and LLVM's tools.
-pub(super) struct Toolchain {
+pub(crate) struct Toolchain {
     root: PathBuf,
 }
 
 impl Toolchain {
     /// Takes rustup's if it has the components, and otherwise installs conda-forge's into `cache`.
-    pub(super) fn find(cache: &Path) -> Result<Self> {
+    pub(crate) fn find(cache: &Path) -> Result<Self> {
         let own = Self { root: cache.join(format!("rust-{VERSION}")) };
         if let Some(found) = Self::of_rustup().filter(Self::is_complete) {
             return Ok(found);
@@ -41,7 +41,7 @@ impl Toolchain {
         if !own.is_complete() {
             own.install(cache).with_context(|| {
                 format!(
-                    "the image needs Rust {VERSION} with its sources and LLVM's tools. Either run `rustup \
+                    "this build needs Rust {VERSION} with its sources and LLVM's tools. Either run `rustup \
                      toolchain install {VERSION} -c rust-src -c llvm-tools -c clippy -c rustfmt`, or install \
                      micromamba, which then fetches them from conda-forge"
                 )
@@ -78,12 +78,20 @@ impl Toolchain {
             .map(drop)
     }
 
-    fn library(&self) -> PathBuf {
+    /// The sources of the standard library.
+    pub(crate) fn library(&self) -> PathBuf {
         self.root.join("lib/rustlib/src/rust/library")
     }
 
     fn llvm_path(&self, tool: &str) -> PathBuf {
         self.root.join("lib/rustlib").join(HOST).join("bin").join(tool)
+    }
+
+    /// The compiler, with unstable features allowed.
+    pub(crate) fn rustc(&self) -> Command {
+        let mut command = Command::new(self.root.join("bin/rustc"));
+        command.env_remove("LD_LIBRARY_PATH").env("RUSTC_BOOTSTRAP", "1");
+        command
     }
 
     /// One of LLVM's tools.
@@ -92,7 +100,7 @@ impl Toolchain {
     }
 
     /// Cargo in `dir`, set up so that its output depends on no path and on none of the caller's settings.
-    pub(super) fn cargo(&self, dir: &Path) -> Result<Command> {
+    pub(crate) fn cargo(&self, dir: &Path) -> Result<Command> {
         let bin = self.root.join("bin");
         let mut command = Command::new(bin.join("cargo"));
         for (name, _) in env::vars_os() {

@@ -1,0 +1,30 @@
+//! The shaper on Linux.
+//!
+//! A [`Shaper`]'s epoch thread owns the engine and the sockets, and a *waker* for each tenant passes on its wake-ups.
+//! Whoever calls [`Shaper::add_tenant`] does the slow part of that, and gets an [`Attachment`] to hand to the guest, in
+//! this process or another.
+
+mod attachment;
+mod clock;
+mod control;
+mod net;
+mod notifier;
+mod platform;
+mod poller;
+mod region;
+mod rehearsal;
+mod shaper;
+mod tenant;
+mod tenants;
+mod throttling;
+pub(crate) mod tuning;
+mod waker;
+
+pub use attachment::Attachment;
+pub use net::SOCKET_BUFFER;
+pub use region::{
+    Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,
+};
+pub use rehearsal::Rehearsal;
+pub use shaper::Shaper;
+pub use throttling::RealtimeLimit;

@@ -1,0 +1,191 @@
+//! Sending a batch: all the work is staged first, so that the release is one call per socket.
+
+use std::io;
+use std::net::SocketAddr;
+use std::ops::{IndexMut, Range};
+use std::os::fd::AsFd;
+
+use pacer_abi::{MICROS, Nanos};
+use pacer_epoch::Staged;
+
+use super::primer::Primer;
+use super::socket::Socket;
+use super::sys::{Messages, Route, Sender};
+use crate::address::{canonical, in_family_of};
+
+/// The most segments that every kernel with the offload accepts (`UDP_MAX_SEGMENTS`).
+const MOST_SEGMENTS: usize = 64;
+
+/// The largest UDP payload over IPv4, which also bounds a run before it is segmented.
+const MOST_BYTES: usize = 65_507;
+
+/// What the kernel may take to send a batch, from cold caches, and how much more for each message and each datagram.
+const SEND_TIME: Nanos = 50 * MICROS;
+const MESSAGE_TIME: Nanos = 10 * MICROS;
+const DATAGRAM_TIME: Nanos = 2 * MICROS;
+
+/// One datagram of a batch. The order of the fields is the order of sending: it brings each peer's
+/// datagrams together, and keeps their own order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Datagram {
+    /// An index into the sockets given to [`Outbox::stage`].
+    pub(crate) socket: usize,
+    pub(crate) to: SocketAddr,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+/// Datagrams of one size for one peer, which the kernel takes as one message.
+struct Run {
+    socket: usize,
+    route: Route,
+    datagrams: Range<usize>,
+}
+
+/// How many datagrams the kernel has refused, with the last one's destination and error.
+pub(crate) struct Refused {
+    pub(crate) count: usize,
+    pub(crate) to: SocketAddr,
+    pub(crate) error: io::Error,
+}
+
+pub(crate) struct Outbox {
+    datagrams: Vec<Datagram>,
+    runs: Vec<Run>,
+    sender: Sender,
+    primer: Option<Primer>,
+    /// Since this was last taken.
+    pub(crate) refused: Option<Refused>,
+}
+
+impl Outbox {
+    /// An outbox that takes `limit` datagrams at a time without allocating.
+    pub(crate) fn new(limit: usize, primes: bool) -> Self {
+        let primer = primes.then(Primer::new).transpose().unwrap_or_else(|error| {
+            tracing::warn!(
+                %error,
+                "cannot prime the kernel's send path, so programs on the shaper's core can move its packets by \
+                 microseconds: let it send UDP to itself at 127.0.0.1"
+            );
+            None
+        });
+        Self {
+            datagrams: Vec::with_capacity(limit),
+            runs: Vec::with_capacity(limit),
+            sender: Sender::new(limit),
+            primer,
+            refused: None,
+        }
+    }
+
+    /// Takes the next batch.
+    pub(crate) fn load(&mut self, datagrams: impl Iterator<Item = Datagram>) {
+        self.datagrams.clear();
+        self.datagrams.extend(datagrams);
+        self.datagrams.sort_unstable();
+    }
+
+    /// Gets ready to send that batch, which lies in `bytes`. The kernel sees nothing yet.
+    pub(crate) fn stage<'a, S: IndexMut<usize, Output = Socket> + ?Sized>(
+        &'a mut self,
+        sockets: &'a mut S,
+        bytes: &'a [u8],
+        now: Nanos,
+    ) -> impl Staged + 'a {
+        self.runs.clear();
+        let mut start = 0;
+        for alike in self.datagrams.chunk_by(|a, b| (a.socket, a.to, a.len) == (b.socket, b.to, b.len)) {
+            let Datagram { socket: index, to, len, .. } = alike[0];
+            let (socket, to) = (&mut sockets[index], canonical(to));
+            let source = socket.sources.as_mut().and_then(|sources| sources.choose(to, socket.dials, now));
+            let route = Route { to: in_family_of(socket.address, to), source };
+            let longest = if socket.gso { (MOST_BYTES / len.max(1)).clamp(1, MOST_SEGMENTS) } else { 1 };
+            for run in alike.chunks(longest) {
+                self.runs.push(Run { socket: index, route, datagrams: start..start + run.len() });
+                start += run.len();
+            }
+        }
+
+        let data = |datagram: &Datagram| &bytes[datagram.offset..][..datagram.len];
+        let messages =
+            self.runs.iter().map(|run| (run.route, self.datagrams[run.datagrams.clone()].iter().map(data)));
+        let (messages, primer) = (self.sender.stage(messages), self.primer.as_mut());
+        StagedBatch {
+            messages,
+            sockets,
+            runs: &self.runs,
+            bytes: bytes.len(),
+            primer,
+            refused: &mut self.refused,
+        }
+    }
+}
+
+struct StagedBatch<'a, S: ?Sized> {
+    messages: Messages<'a>,
+    sockets: &'a mut S,
+    runs: &'a [Run],
+    bytes: usize,
+    primer: Option<&'a mut Primer>,
+    refused: &'a mut Option<Refused>,
+}
+
+impl<S: IndexMut<usize, Output = Socket> + ?Sized> Staged for StagedBatch<'_, S> {
+    fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn needs_priming(&self) -> bool {
+        self.primer.is_some()
+    }
+
+    fn prime(&mut self) {
+        if let (Some(primer), Some(run)) = (&mut self.primer, self.runs.first()) {
+            primer.prime(self.sockets[run.socket].as_fd(), run.route, run.datagrams.len());
+        }
+    }
+
+    fn send_time(&self) -> Nanos {
+        let datagrams = self.runs.last().map_or(0, |run| run.datagrams.end);
+        SEND_TIME + MESSAGE_TIME * self.runs.len() as Nanos + DATAGRAM_TIME * datagrams as Nanos
+    }
+
+    /// A refused message does not hold up the rest.
+    fn send(mut self) {
+        let mut next = 0;
+        for group in self.runs.chunk_by(|a, b| a.socket == b.socket) {
+            let end = next + group.len();
+            while next < end {
+                match self.messages.send(self.sockets[group[0].socket].as_fd(), next..end) {
+                    Ok(sent) => next += sent.max(1),
+                    Err(error) => {
+                        self.retry_singly(next, error);
+                        next += 1;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<S: IndexMut<usize, Output = Socket> + ?Sized> StagedBatch<'_, S> {
+    /// Some devices and IPsec routes refuse segmentation, and say so only when it is tried. The same
+    /// codes have other causes, so the offload is given up only if doing without it helps.
+    fn retry_singly(&mut self, message: usize, error: io::Error) {
+        let run = &self.runs[message];
+        let (socket, count) = (&mut self.sockets[run.socket], run.datagrams.len());
+        let mut refuse = |more, error| {
+            let count = more + self.refused.as_ref().map_or(0, |refused| refused.count);
+            *self.refused = Some(Refused { count, to: canonical(run.route.to), error });
+        };
+        if count == 1 || !matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)) {
+            return refuse(count, error);
+        }
+        for datagram in 0..count {
+            if let Err(error) = self.messages.send_one(socket.as_fd(), message, datagram) {
+                return refuse(count - datagram, error);
+            }
+            socket.gso = false;
+        }
+    }
+}

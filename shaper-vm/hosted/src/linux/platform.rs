@@ -1,0 +1,293 @@
+//! The epoch thread: the epoch loop over UDP sockets, the monotonic clock and eventfds.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pacer_abi::{MICROS, MILLIS, SECONDS};
+use pacer_engine::{Batch, Engine, TenantConfig, TenantId};
+use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
+use pacer_timing::{Clock, Nanos};
+
+use super::clock::Monotonic;
+use super::control::{ControlQueue, Reply, Request};
+use super::net::{Datagram, Inbox, Outbox, Refused, Socket};
+use super::poller::Poller;
+use super::region::Region;
+use super::tenant::Resources;
+use super::tenants::{Tenant, Tenants};
+use super::throttling::Throttle;
+use super::waker::{Dispatcher, Waker};
+use crate::bind::any_udp_port;
+use crate::entropy::entropy;
+use crate::settings::{Settings, invalid};
+use crate::status::{Gauges, Standing};
+use crate::worker::{LogEvent, Worker};
+
+pub(crate) struct Linux {
+    poller: Poller,
+    requests: ControlQueue,
+    worker: Worker,
+    dispatcher: Dispatcher,
+    gauges: Arc<Gauges>,
+    inbox: Inbox,
+    outbox: Outbox,
+    tenants: Tenants,
+    /// Whether its one tenant has a port of the shaper's choosing, which may change.
+    owns_port: bool,
+    offload: bool,
+    stopping: bool,
+    fault_checks: RateLimit<{ 100 * MILLIS }>,
+    send_warnings: RateLimit<{ 10 * SECONDS }>,
+    /// The last refusal since the last warning.
+    unlogged: Option<Refused>,
+}
+
+impl Linux {
+    pub(crate) fn new(
+        settings: &Settings,
+        owns_port: bool,
+        poller: Poller,
+        requests: ControlQueue,
+        worker: Worker,
+        dispatcher: Dispatcher,
+        gauges: Arc<Gauges>,
+    ) -> Self {
+        Self {
+            poller,
+            requests,
+            worker,
+            dispatcher,
+            gauges,
+            inbox: Inbox::new(),
+            outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
+            tenants: Tenants::default(),
+            owns_port,
+            offload: settings.offload,
+            stopping: false,
+            fault_checks: RateLimit::default(),
+            send_warnings: RateLimit::default(),
+            unlogged: None,
+        }
+    }
+
+    /// Runs epochs until it has been told to stop and every tenant is gone.
+    pub(crate) fn run(
+        mut self,
+        mut epochs: EpochLoop,
+        mut engine: Engine<Region>,
+        mut throttle: Option<Throttle>,
+    ) {
+        while !(self.stopping && self.tenants.list.is_empty()) {
+            let pause = epochs.step(&mut engine, &mut self);
+            if let Some(throttle) = &mut throttle {
+                throttle.check();
+            }
+            match pause {
+                Pause::Sleep(until) if until > Monotonic.now() => Monotonic.sleep_until(until),
+                Pause::Listen(until) if !self.stopping => self.poller.wait(until),
+                Pause::Sleep(_) | Pause::Listen(_) => {}
+            }
+        }
+    }
+
+    /// Returns `None` if the reply has to wait for [`Platform::tenant_removed`], or nobody waits for one.
+    fn handle(
+        &mut self,
+        request: Request,
+        engine: &mut Engine<Region>,
+        control: &mut Control,
+    ) -> Option<Reply> {
+        Some(match request {
+            Request::Add { resources, config, generation } => self.add(engine, resources, config, generation),
+            Request::Remove(id) if self.tenants.find(id).is_none() => Reply::Removed(None),
+            Request::Remove(id) => {
+                control.remove_tenant(engine, id, Monotonic.now());
+                return None;
+            }
+            Request::Census(mut census) => {
+                census.extend(self.tenants.list.iter().filter_map(|&Tenant { id, .. }| {
+                    Some(Standing { tenant: id, traffic: engine.traffic(id)?, fault: engine.fault(id) })
+                }));
+                Reply::Census(census)
+            }
+            Request::Ledger => Reply::Ledger(Box::new(engine.ledger())),
+            Request::Drain => Reply::Draining(engine.drain()),
+            Request::Stop => {
+                self.stopping = true;
+                self.tenants
+                    .list
+                    .iter()
+                    .for_each(|tenant| control.remove_tenant(engine, tenant.id, Monotonic.now()));
+                return None;
+            }
+        })
+    }
+
+    fn add(
+        &mut self,
+        engine: &mut Engine<Region>,
+        resources: Box<Resources>,
+        config: TenantConfig,
+        generation: u64,
+    ) -> Reply {
+        let added = (self.poller.add(&resources, Tenants::first_socket(self.tenants.list.len())))
+            .and_then(|()| engine.add_tenant(resources.region.clone(), config, generation).map_err(invalid));
+        let id = match added {
+            Ok(id) => id,
+            Err(error) => {
+                self.poller.remove(&resources);
+                return Reply::Refused(error, resources);
+            }
+        };
+        let index = self.tenants.list.partition_point(|tenant| tenant.id < id);
+        let logged_gso = resources.group.sockets.iter().all(|socket| socket.gso);
+        self.tenants.list.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
+        self.renumber(index);
+        Reply::Added(id)
+    }
+
+    /// Moves the first tenant to a new source port.
+    fn change_port(&mut self) -> io::Result<()> {
+        let socket = Socket::new(any_udp_port()?, self.offload, true, 0)?;
+        self.poller.add_socket(&socket, 0)?;
+        self.poller.remove_socket(&std::mem::replace(&mut self.tenants[0], socket));
+        Ok(())
+    }
+
+    /// Updates the poller's tokens, after the tenants from `first` on have moved.
+    fn renumber(&mut self, first: usize) {
+        for (index, tenant) in self.tenants.list.iter().enumerate().skip(first) {
+            self.poller.moved(&tenant.resources, Tenants::first_socket(index));
+        }
+        self.publish_tenants();
+    }
+
+    fn publish_tenants(&self) {
+        let all = |has: fn(&Socket) -> bool| {
+            !self.tenants.list.is_empty() && self.tenants.list.iter().all(|tenant| tenant.has(has))
+        };
+        self.gauges.tenants.store(self.tenants.list.len() as u64, Relaxed);
+        self.gauges.gso.store(all(|socket| socket.gso), Relaxed);
+        self.gauges.gro.store(all(|socket| socket.gro), Relaxed);
+    }
+
+    /// Updates the gauges, and logs refused sends, lost offloads and guests that have been cut off.
+    fn report(&mut self, engine: &Engine<Region>, control: &Control, now: Nanos) {
+        self.gauges.epochs.store(control.epochs, Relaxed);
+        self.gauges.missed.store(control.missed, Relaxed);
+        self.gauges.margin.store(control.margin, Relaxed);
+        if let Some(refused) = self.outbox.refused.take() {
+            self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed);
+            self.unlogged = Some(refused);
+        }
+        if let Some(Refused { to, error, .. }) = self.unlogged.take_if(|_| self.send_warnings.allows(now)) {
+            self.worker.log(LogEvent::SendFailed { to, error, total: self.gauges.send_errors.load(Relaxed) });
+        }
+        if !self.fault_checks.allows(now) {
+            return;
+        }
+        for tenant in &mut self.tenants.list {
+            let (address, gso) = (tenant.resources.group.address(), tenant.has(|socket| socket.gso));
+            if std::mem::replace(&mut tenant.logged_gso, gso) != gso {
+                self.worker.log(LogEvent::SegmentationOff { tenant: address });
+            }
+            let fault = engine.fault(tenant.id);
+            if !std::mem::replace(&mut tenant.logged_fault, fault.is_some())
+                && let Some(fault) = fault
+            {
+                self.worker.log(LogEvent::CutOff { tenant: address, fault });
+            }
+        }
+        self.publish_tenants();
+    }
+}
+
+impl Platform for Linux {
+    type Region = Region;
+    type Clock = Monotonic;
+
+    const WAKE_TIME: Nanos = 20 * MICROS;
+
+    fn clock(&self) -> Monotonic {
+        Monotonic
+    }
+
+    fn entropy(&mut self) -> u64 {
+        entropy()
+    }
+
+    fn receive(
+        &mut self,
+        limit: usize,
+        mut deliver: impl FnMut(TenantId, SocketAddr, &mut [u8], Nanos) -> bool,
+    ) -> Option<Nanos> {
+        // A notifier does not say when it was written.
+        let mut since = Monotonic.now();
+        let any = self.poller.ready(|token, sources, has_errors| {
+            let (tenant, socket) = Tenants::locate(token);
+            let Tenant { id, resources, .. } = &mut self.tenants.list[tenant];
+            if has_errors {
+                resources.group.sockets[socket].discard_errors();
+            }
+            let count =
+                resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
+                    since = since.min(stamp);
+                    deliver(*id, from, datagram, stamp)
+                });
+            self.gauges.received.fetch_add(count as u64, Relaxed);
+        });
+        any.then_some(since)
+    }
+
+    fn control(&mut self, engine: &mut Engine<Region>, control: &mut Control) -> bool {
+        let mut input_pending = false;
+        while let Some(outcome) = self.worker.outcome() {
+            engine.finish(outcome);
+            input_pending = true;
+        }
+        self.worker.submit(|| engine.poll_job());
+        if self.owns_port
+            && self.tenants.list.first().is_some_and(|tenant| engine.take_port_change(tenant.id))
+        {
+            // If there is no other port to be had, the old one may still work.
+            let _ = self.change_port();
+        }
+        self.report(engine, control, Monotonic.now());
+        let Some(request) = self.requests.next() else { return input_pending };
+        if let Some(reply) = self.handle(request, engine, control) {
+            self.requests.reply(reply);
+        }
+        true
+    }
+
+    fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
+        self.outbox.load(batch.packets().iter().filter_map(|packet| {
+            let place = self.tenants.find(packet.tenant)?;
+            let socket = Tenants::first_socket(place)
+                + self.tenants.list[place].resources.group.choose(packet.to, boundary);
+            Some(Datagram { socket, to: packet.to, offset: packet.offset, len: packet.len })
+        }));
+        (!batch.is_empty()).then(|| self.outbox.stage(&mut self.tenants, batch.bytes(), boundary))
+    }
+
+    fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
+        let wakers =
+            tenants.filter_map(|id| Some(&self.tenants.list[self.tenants.find(id)?].resources.waker));
+        // A guest that is alone on its shaper can delay only itself, and is spared the detour.
+        if self.tenants.list.len() == 1 {
+            wakers.for_each(Waker::wake_directly)
+        } else {
+            self.dispatcher.wake(wakers)
+        }
+    }
+
+    fn tenant_removed(&mut self, tenant: TenantId) {
+        let Some(index) = self.tenants.find(tenant) else { return };
+        let resources = self.tenants.list.remove(index).resources;
+        self.poller.remove(&resources);
+        self.renumber(index);
+        self.requests.reply(Reply::Removed(Some(resources)));
+    }
+}

@@ -1,0 +1,179 @@
+//! The handle on a running shaper.
+
+use std::io;
+use std::net::UdpSocket;
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+
+use pacer_abi::{Ledger, Traffic};
+use pacer_engine::{Engine, TenantConfig, TenantId};
+use pacer_epoch::EpochLoop;
+
+use super::attachment::Attachment;
+use super::control::{self, ControlClient, Reply, Request};
+use super::notifier::Notifier;
+use super::platform::Linux;
+use super::poller::Poller;
+use super::region::Region;
+use super::tenant::Resources;
+use super::throttling::Throttle;
+use super::tuning::Tuning;
+use super::waker::Dispatcher;
+use crate::bind::any_udp_port;
+use crate::settings::{Settings, invalid};
+use crate::status::{Gauges, Standing, Status};
+use crate::worker::Worker;
+
+/// A running shaper. Dropping it tells each peer that its tunnel is closed, and ends its threads.
+pub struct Shaper {
+    caller: Mutex<ControlClient>,
+    gauges: Arc<Gauges>,
+    tuning: Tuning,
+    settings: Settings,
+    /// The epoch thread, then the worker.
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Shaper {
+    /// Starts a shaper with no tenants.
+    ///
+    /// A core or a priority that the system refuses is logged, and shows in [`Self::status`].
+    pub fn start(settings: Settings) -> io::Result<Self> {
+        Self::spawn(settings, false)
+    }
+
+    /// Starts a shaper for one guest in this process, which dials. Each new attempt leaves from a new port, since a NAT's
+    /// mapping can stick. Returns the guest's attachment, and the shaper's own mapping of the region.
+    pub fn start_client(settings: Settings, config: TenantConfig) -> io::Result<(Self, Attachment, Region)> {
+        let shaper = Self::spawn(settings, true)?;
+        let (_, attachment, region) = shaper.add_local_tenant(vec![any_udp_port()?], config)?;
+        Ok((shaper, attachment, region))
+    }
+
+    fn spawn(settings: Settings, owns_port: bool) -> io::Result<Self> {
+        let engine = Engine::new(settings.engine).map_err(invalid)?;
+        let barrier = settings.random_barrier()?;
+        let wakeup = Arc::new(Notifier::new()?);
+        let poller = Poller::new(&wakeup)?;
+        let (caller, requests) = control::channel(wakeup.clone());
+        // Started from here, so that it inherits neither the epoch thread's core nor its priority.
+        let (worker, worker_thread) = Worker::spawn(move || wakeup.notify())?;
+        let dispatcher = Dispatcher::spawn(&settings)?;
+        let gauges = Arc::new(Gauges { margin: barrier.margin().into(), ..Gauges::default() });
+
+        let (kept, (tuned, tuning), shared) = (settings.clone(), mpsc::channel(), gauges.clone());
+        let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
+            let epochs = EpochLoop::new(&settings.engine, barrier, 0);
+            let platform = Linux::new(&settings, owns_port, poller, requests, worker, dispatcher, shared);
+            let tuning = Tuning::apply(settings.core, settings.realtime);
+            let throttle = tuning.is_realtime().then(Throttle::new);
+            if tuned.send(tuning).is_ok() {
+                platform.run(epochs, engine, throttle);
+            }
+        })?;
+        let tuning = tuning.recv().map_err(|_| stopped())?;
+        tuning.log_refusals();
+        Ok(Self {
+            caller: Mutex::new(caller),
+            gauges,
+            tuning,
+            settings: kept,
+            threads: vec![epoch_thread, worker_thread],
+        })
+    }
+
+    /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should
+    /// keep a copy. The guest joins through the attachment.
+    pub fn add_tenant(&self, socket: UdpSocket, config: TenantConfig) -> io::Result<(TenantId, Attachment)> {
+        self.add_local_tenant(vec![socket], config).map(|(id, attachment, _)| (id, attachment))
+    }
+
+    /// Like [`add_tenant`](Self::add_tenant), with a socket for each of the guest's addresses. It also returns the
+    /// shaper's own mapping of the region, for a guest in this process.
+    pub fn add_local_tenant(
+        &self,
+        sockets: Vec<UdpSocket>,
+        config: TenantConfig,
+    ) -> io::Result<(TenantId, Attachment, Region)> {
+        let (resources, attachment) = Resources::new(sockets, &config, &self.settings)?;
+        let region = resources.region.clone();
+        match self.call(Request::Add {
+            resources: Box::new(resources),
+            config,
+            generation: getrandom::u64()?,
+        }) {
+            Some(Reply::Added(id)) => Ok((id, attachment, region)),
+            Some(Reply::Refused(error, resources)) => {
+                drop(resources);
+                Err(error)
+            }
+            _ => Err(stopped()),
+        }
+    }
+
+    /// Closes a tenant's tunnels, and returns once its socket is closed too. Others carry on.
+    pub fn remove_tenant(&self, tenant: TenantId) {
+        if let Some(Reply::Removed(resources)) = self.call(Request::Remove(tenant)) {
+            drop(resources);
+        }
+    }
+
+    /// Every tenant's counters and fault, read at one moment. It takes one epoch, however many there are.
+    pub fn census(&self) -> Vec<Standing> {
+        let census = Vec::with_capacity(usize::try_from(self.gauges.read().tenants).unwrap_or(0));
+        match self.call(Request::Census(census)) {
+            Some(Reply::Census(census)) => census,
+            _ => Vec::new(),
+        }
+    }
+
+    /// A tenant's public counters, or `None` if there is no such tenant or the shaper has stopped.
+    pub fn traffic(&self, tenant: TenantId) -> Option<Traffic> {
+        self.census().iter().find(|standing| standing.tenant == tenant).map(|standing| standing.traffic)
+    }
+
+    /// The shaper's own leak ledger, or `None` if it has stopped.
+    pub fn ledger(&self) -> Option<Ledger> {
+        match self.call(Request::Ledger)? {
+            Reply::Ledger(ledger) => Some(*ledger),
+            _ => None,
+        }
+    }
+
+    /// Winds the tenants down as [`Engine::drain`] does, and returns how many tunnels are left.
+    pub fn drain(&self) -> io::Result<usize> {
+        match self.call(Request::Drain) {
+            Some(Reply::Draining(tunnels)) => Ok(tunnels),
+            _ => Err(stopped()),
+        }
+    }
+
+    /// The shaper's state. Reading it does not disturb the epoch thread.
+    pub fn status(&self) -> Status {
+        Status {
+            running: !self.threads.iter().any(JoinHandle::is_finished),
+            thread: self.tuning.thread,
+            pinned: self.tuning.is_pinned(),
+            realtime: self.tuning.is_realtime(),
+            ..self.gauges.read()
+        }
+    }
+
+    fn call(&self, request: Request) -> Option<Reply> {
+        self.caller.lock().unwrap_or_else(PoisonError::into_inner).call(request, self.threads.first()?)
+    }
+}
+
+impl Drop for Shaper {
+    fn drop(&mut self) {
+        self.caller.get_mut().unwrap_or_else(PoisonError::into_inner).send(Request::Stop);
+        for thread in self.threads.drain(..) {
+            // A panic has been reported already, by the thread that had it.
+            let _ = thread.join();
+        }
+    }
+}
+
+fn stopped() -> io::Error {
+    io::Error::other("the shaper's epoch thread has stopped: the log says why")
+}

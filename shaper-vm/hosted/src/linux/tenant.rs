@@ -1,0 +1,77 @@
+//! What the shaper holds for one guest, outside the engine.
+
+use std::io;
+use std::net::UdpSocket;
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use pacer_engine::TenantConfig;
+
+use super::attachment::Attachment;
+use super::net::{SOCKET_BUFFER, SocketGroup};
+use super::notifier::Notifier;
+use super::region::{Mapping, Region, sealed_region};
+use super::waker::Waker;
+use crate::bind::MAX_ADDRESSES;
+use crate::settings::{Settings, invalid};
+
+/// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
+pub(crate) struct Resources {
+    pub(crate) group: SocketGroup,
+    pub(crate) region: Region,
+    pub(crate) waker: Waker,
+    /// Only ever watched for edges: the guest shares it, and could make a read block.
+    pub(crate) doorbell: Option<Notifier>,
+}
+
+impl Resources {
+    /// Makes the shaper's objects, and the guest's handles on them.
+    pub(crate) fn new(
+        sockets: Vec<UdpSocket>,
+        config: &TenantConfig,
+        settings: &Settings,
+    ) -> io::Result<(Self, Attachment)> {
+        if !(1..=MAX_ADDRESSES).contains(&sockets.len()) {
+            return Err(invalid(format!(
+                "{} addresses were given; give 1 to {MAX_ADDRESSES}",
+                sockets.len()
+            )));
+        }
+        let words = config.geometry.words().map_err(invalid)?;
+        let memory = sealed_region(words).map_err(|error| {
+            let message = format!("cannot make a shared region of {} MiB: {error}", words >> 17);
+            io::Error::new(error.kind(), message)
+        })?;
+        let mapping = Mapping::new(&memory)?;
+        if let Err(error) = mapping.lock() {
+            tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
+        }
+        let group =
+            SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        log_small_buffer(group.sockets[0].buffer()?, settings);
+        let ((waker, wake), doorbell) =
+            (Waker::spawn(settings.core)?, config.outward.then(Notifier::new).transpose()?);
+        let attachment = Attachment {
+            region: memory,
+            wake: Some(wake),
+            doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
+            address: group.address(),
+        };
+        Ok((Self { group, region: mapping.into(), waker, doorbell }, attachment))
+    }
+}
+
+/// Every socket gets the same, so this is said once. A client seldom needs more than it gets.
+fn log_small_buffer(size: usize, settings: &Settings) {
+    static SAID: AtomicBool = AtomicBool::new(false);
+    if size >= SOCKET_BUFFER || SAID.swap(true, Relaxed) {
+        return;
+    }
+    let message = format!(
+        "the kernel caps socket buffers at {} KiB, so bursts may be dropped: raise the sysctls net.core.rmem_max and \
+         net.core.wmem_max to {SOCKET_BUFFER}",
+        size >> 10
+    );
+    if settings.spin { tracing::warn!("{message}") } else { tracing::info!("{message}") }
+}
