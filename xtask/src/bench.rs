@@ -10,7 +10,7 @@ use pacer_build::workspace;
 use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile, tune};
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
-use pacer_e2e::{load, paths, services};
+use pacer_e2e::{load, paths, portable, services};
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
 
@@ -58,6 +58,8 @@ enum Benchmark {
     Load,
     /// Loss, reordering and shared bottlenecks, beside the kernel's TCP (needs root)
     Paths,
+    /// The timing and the cost of the portable shaper, on Linux and under Wine, beside Linux's own (needs root)
+    Portable,
     /// The recipes over a mobile network, plain and through Pacer (needs root)
     Mobile,
     /// The recipes on real programs, plain and through Pacer (needs root)
@@ -70,6 +72,7 @@ impl Benchmark {
             Self::Engine | Self::Masking | Self::Hold => return Ok(()),
             Self::Services | Self::Mobile => return services::require(),
             Self::Paths => return paths::require(),
+            Self::Portable => return portable::require(),
             Self::Tune => tune::require()?,
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
@@ -110,6 +113,7 @@ impl Benchmark {
             Self::Audit => audit::run(&options.pacer.resolve()?),
             Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
             Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),
+            Self::Portable => portable::bench(&options.pacer.resolve()?, options.rounds),
             Self::Mobile => services::bench(&options.pacer.resolve()?, Mode::Mobile, &options.only),
             Self::Services => services::bench(&options.pacer.resolve()?, Mode::Full, &options.only),
         }

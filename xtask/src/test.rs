@@ -6,7 +6,9 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use pacer_build::tools::{self, CHRT};
 use pacer_e2e::build_ahead::{self, BackgroundBuild};
-use pacer_e2e::{c, leaks, lint, load, net, paths, provider, reach, services, system, unit, vf, vm};
+use pacer_e2e::{
+    c, leaks, lint, load, net, paths, portable, provider, reach, services, system, unit, vf, vm,
+};
 use pacer_rig::runner::{self, Suite};
 
 /// In the order of `--all`, where those that mostly wait come before those that [`build_ahead`] compiles for.
@@ -21,6 +23,7 @@ const SUITES: &[&Suite] = &[
     &vm::SUITE,
     &vf::SUITE,
     &system::SUITE,
+    &portable::SUITE,
     &pacer_compat::SUITE,
     &c::SUITE,
     &lint::SUITE,

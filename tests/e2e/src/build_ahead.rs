@@ -11,7 +11,7 @@ use pacer_build::linux::stock::StockKernel;
 use pacer_build::tools::CHRT;
 use pacer_build::{image, module};
 
-use crate::{lint, provider};
+use crate::{lint, portable, provider};
 
 /// A process that does [`build`] at idle priority.
 pub struct BackgroundBuild(Child);
@@ -41,5 +41,6 @@ pub fn build() -> Result<()> {
     StockKernel::unpack()?;
     let kernel = Kernel::build()?;
     module::build(kernel.build_dir(), None)?;
-    module::lint(&kernel)
+    module::lint(&kernel)?;
+    portable::build()
 }

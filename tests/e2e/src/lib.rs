@@ -13,6 +13,7 @@ pub mod load;
 pub mod net;
 mod parts;
 pub mod paths;
+pub mod portable;
 pub mod provider;
 pub mod reach;
 pub mod services;

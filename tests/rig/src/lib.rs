@@ -34,6 +34,7 @@ mod tap;
 pub mod tcp;
 mod tcpdump;
 pub mod transfer;
+pub mod wine;
 pub mod wire;
 
 /// Fails unless this process is root, and says how to repeat its `cargo xtask` command as root.
