@@ -2,11 +2,11 @@
 
 use std::io::Write;
 use std::net::Shutdown;
-use std::thread;
+use std::{fs, thread};
 
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 
-use crate::rig::{Rig, eventually, expect, expect_end, pattern};
+use crate::rig::{Home, Rig, SERVE, SHAPER, eventually, expect, expect_end, pattern};
 
 fn fetch(rig: &Rig, len: usize) {
     let mut client = rig.connect.open();
@@ -23,6 +23,21 @@ fn a_request_gets_its_response() {
     let rig = Rig::new("default");
     fetch(&rig, 30_000);
     fetch(&rig, 0);
+}
+
+#[test]
+fn the_portable_shaper_does_as_well_and_is_only_for_clients() {
+    let (home, portable) = (Home::new(), SHAPER.replace(" }", ", portable = true }"));
+    fs::write(home.path("client.toml"), &portable).unwrap();
+    let rig = Rig::with(home, "--to {}", "");
+    fetch(&rig, 30_000);
+    let threads = fs::read_dir(format!("/proc/{}/task", rig.home.status("connect")["pid"])).unwrap();
+    let mut names = threads.filter_map(|thread| fs::read_to_string(thread.unwrap().path().join("comm")).ok());
+    assert!(names.any(|name| name == "pacer-receiver\n"), "the client runs Linux's own shaper");
+
+    fs::write(rig.home.path("classes.toml"), portable).unwrap();
+    let refusal = rig.home.run(&format!("{SERVE} --to 127.0.0.1:1"));
+    assert!(String::from_utf8_lossy(&refusal.stderr).contains("`portable`"), "{refusal:?}");
 }
 
 #[test]
