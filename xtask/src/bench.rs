@@ -58,7 +58,7 @@ enum Benchmark {
     Load,
     /// Loss, reordering and shared bottlenecks, beside the kernel's TCP (needs root)
     Paths,
-    /// The timing and the cost of the portable shaper, on Linux and under Wine, beside Linux's own (needs root)
+    /// The timing and the cost of the portable shaper, beside Linux's own (needs root)
     Portable,
     /// The recipes over a mobile network, plain and through Pacer (needs root)
     Mobile,
@@ -72,7 +72,7 @@ impl Benchmark {
             Self::Engine | Self::Masking | Self::Hold => return Ok(()),
             Self::Services | Self::Mobile => return services::require(),
             Self::Paths => return paths::require(),
-            Self::Portable => return portable::require(),
+            Self::Portable => tools::require(&[ETHTOOL, IP, NSENTER, TCPDUMP])?,
             Self::Tune => tune::require()?,
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,

@@ -26,17 +26,14 @@ pub enum Target {
 
 /// `cargo xtask windows`: builds an optimised `pacer.exe`, and prints its path.
 pub fn run() -> Result<()> {
-    let built = windows_release()?;
+    let built = executable(
+        Target::Windows.cargo("build")?.args(["--release", "--config=profile.release.strip=true"]),
+    )?;
     let dir = workspace::target_dir()?.join("windows");
     fs::create_dir_all(&dir)?;
     fs::copy(built, dir.join("pacer.exe"))?;
     println!("{}", dir.join("pacer.exe").display());
     Ok(())
-}
-
-/// Builds `pacer.exe` for users, and returns its path in the cache.
-pub fn windows_release() -> Result<PathBuf> {
-    executable(Target::Windows.cargo("build")?.args(["--release", "--config=profile.release.strip=true"]))
 }
 
 /// Builds `pacer.exe` for tests, and returns its path.

@@ -1,10 +1,9 @@
-//! `cargo xtask bench portable`: how punctually each client's shaper sends, and at what cost.
+//! `cargo xtask bench portable`: how punctually each of a client's two shapers sends on Linux, and at what cost.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use pacer_build::cross;
 use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::process::cpu_time;
 use pacer_rig::rig::Rig;
@@ -19,11 +18,10 @@ const COLUMNS: [&str; 4] = ["median error, µs", "99th percentile, µs", "% of b
 
 /// Measures, and prints the figures.
 pub fn bench(pacer: &Pacer, rounds: u32) -> Result<()> {
-    let program = cross::windows_release()?;
     println!(
         "A cell every {SPACING:?} each way. The error is that of each gap between the client's cells on the wire."
     );
-    println!("Median (range) of {rounds} windows of {WINDOW:?}; the processor time leaves out Wine's server");
+    println!("Median (range) of {rounds} windows of {WINDOW:?}");
     println!("  {:22}{}", "", COLUMNS.map(|column| format!("{column:26}")).concat().trim_end());
     Rig::with(pacer, |rig| {
         rig.set_shaper_settings(NO_REALTIME);
@@ -31,11 +29,8 @@ pub fn bench(pacer: &Pacer, rounds: u32) -> Result<()> {
         let class =
             format!("[class.default]\nsteady = true\nspacing = '{spacing}us'\nup_spacing = '{spacing}us'\n");
         let _server = rig.serve(rig.origin()?.local_addr()?, &class)?;
-        let laptops = [
-            ("Linux's own", Laptop::linux(rig, "")),
-            ("portable, on Linux", Laptop::linux(rig, "portable = true")),
-            ("portable, under Wine", Laptop::windows(rig, &program)?),
-        ];
+        let laptops =
+            [("Linux's own", Laptop::linux(rig, "")), ("portable", Laptop::linux(rig, "portable = true"))];
         // They take turns, so that a busy spell falls on all alike.
         let mut windows = laptops.each_ref().map(|_| Vec::new());
         for _ in 0..rounds {

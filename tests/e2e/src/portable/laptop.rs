@@ -1,6 +1,5 @@
 //! A rig's client, with the portable shaper.
 
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -17,7 +16,7 @@ pub(super) enum System {
 
 pub(super) struct Laptop<'a> {
     pub(super) rig: &'a Rig<'a>,
-    pub(super) pacer: Pacer,
+    pacer: Pacer,
     /// The client's `[shaper]` table.
     shaper: &'static str,
     _wine: Option<Wine<'a>>,
@@ -27,17 +26,15 @@ impl<'a> Laptop<'a> {
     pub(super) fn new(rig: &'a Rig<'a>, system: System) -> Result<Self> {
         match system {
             System::Linux => Ok(Self::linux(rig, "portable = true")),
-            System::Wine => Self::windows(rig, &cross::windows_command()?),
+            System::Wine => {
+                let (program, wine) = (cross::windows_command()?, Wine::boot(rig.scratch, &rig.link.client)?);
+                Ok(Self { rig, pacer: Pacer::at(wine.wrap(&program)?), shaper: "", _wine: Some(wine) })
+            }
         }
     }
 
     pub(super) fn linux(rig: &'a Rig<'a>, shaper: &'static str) -> Self {
         Self { rig, pacer: Pacer::at(rig.pacer.path().into()), shaper, _wine: None }
-    }
-
-    pub(super) fn windows(rig: &'a Rig<'a>, program: &Path) -> Result<Self> {
-        let wine = Wine::boot(rig.scratch, &rig.link.client)?;
-        Ok(Self { rig, pacer: Pacer::at(wine.wrap(program)?), shaper: "", _wine: Some(wine) })
     }
 
     /// `pacer` on the client's host, with arguments that spaces separate.

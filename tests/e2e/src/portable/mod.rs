@@ -67,8 +67,7 @@ const CHECKS: &[(&str, System, Check)] = &[
     ),
 ];
 
-/// Fails unless the tools and the privileges are there.
-pub fn require() -> Result<()> {
+fn require() -> Result<()> {
     tools::require(&[CURL, ETHTOOL, IP, MINGW_GCC, NGINX, NSENTER, OPENSSL, TCPDUMP, WINE, WINESERVER])?;
     pacer_rig::require_root()
 }

@@ -36,7 +36,7 @@ const LONG: Request = Request { pause: Duration::ZERO, length: 20_000 };
 fn class(name: &str, request_spacing: &str) -> String {
     format!(
         "[class.{name}]\nrequest_delay = '100ms'\nrequest_cells = {REQUEST_CELLS}\nrequest_spacing = '{request_spacing}'\n\
-         delay = '50ms'\nspacing = '1ms'\ncells = {RESPONSE_CELLS}\ngreeting_delay = '10s'\noverrun = 'extend'\n"
+         delay = '200ms'\nspacing = '1ms'\ncells = {RESPONSE_CELLS}\ngreeting_delay = '10s'\n"
     )
 }
 
