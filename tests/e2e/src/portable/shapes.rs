@@ -17,8 +17,8 @@ use super::laptop::Laptop;
 const REQUEST_CELLS: usize = 20;
 const RESPONSE_CELLS: usize = 4;
 const ROUNDS: usize = 5;
-/// A leak would be the 40 ms of the pause, or the 34 ms that a long request fills.
-const TOLERANCE: Duration = Duration::from_millis(10);
+/// A leak would be the 50 ms of the pause, or the 51 ms that a long request fills.
+const TOLERANCE: Duration = Duration::from_millis(20);
 /// The response is released only once all of its cells have arrived, so there is little to wait for after it.
 const QUIET: Duration = Duration::from_millis(20);
 
@@ -30,7 +30,7 @@ struct Request {
 }
 
 const SHORT: Request = Request { pause: Duration::ZERO, length: 0 };
-const LATE: Request = Request { pause: Duration::from_millis(40), length: 2000 };
+const LATE: Request = Request { pause: Duration::from_millis(50), length: 2000 };
 const LONG: Request = Request { pause: Duration::ZERO, length: 20_000 };
 
 fn class(name: &str, request_spacing: &str) -> String {
@@ -47,7 +47,7 @@ pub(super) fn requests(laptop: &Laptop) -> Result<()> {
         BufReader::new(&stream).read_until(b'\n', &mut request)?;
         write!(&stream, "{}", request.len())
     })?;
-    let _server = rig.serve(origin.address, &(class("default", "2ms") + &class("wider", "4ms")))?;
+    let _server = rig.serve(origin.address, &(class("default", "3ms") + &class("wider", "6ms")))?;
     let capture = rig.capture()?;
     let [short, late, long] = shapes(rig, &capture, &laptop.connect("default")?, [SHORT, LATE, LONG])?;
     ensure!(short.up.len() == REQUEST_CELLS, "{} cells went up", short.up.len());
