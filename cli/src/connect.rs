@@ -10,9 +10,10 @@ use anyhow::{Result, bail, ensure};
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use pacer_config::ClientFile;
 use pacer_proxy::{Address, ClientProxy, Routes, TunnelSpec, parse_lease_grid, relay_stdio};
-use pacer_user::{Name, ShaperConfig, TunnelState};
+use pacer_user::{Fallback, Name, ShaperConfig, TunnelState};
 use tracing::warn;
 
+use crate::carrier::{CarrierReport, FallbackArgs};
 use crate::dialer::Dialer;
 use crate::status::{Report, Role, StatusSocket, TunnelReport};
 
@@ -35,6 +36,8 @@ pub(crate) struct Args {
     /// This client's key, which the server also holds
     #[arg(long, value_name = "FILE")]
     pub key: PathBuf,
+    #[command(flatten)]
+    pub tcp: FallbackArgs,
     /// The server's class to use
     #[arg(long, value_name = "NAME", default_value = "default", value_parser = class_name)]
     pub class: Name,
@@ -60,6 +63,7 @@ pub(crate) struct Settings {
     /// It has at least one tunnel.
     pub routes: Routes,
     pub file: ClientFile,
+    pub fallback: Option<Fallback>,
     /// What in them has no effect.
     pub warnings: Vec<String>,
 }
@@ -90,7 +94,7 @@ impl Args {
         {
             warnings.push(format!("[shaper] in {} has no effect: the provider sets it", path.display()));
         }
-        Ok(Settings { routes, file, warnings })
+        Ok(Settings { routes, file, fallback: self.tcp.fallback(self.has_provider())?, warnings })
     }
 
     pub(crate) fn has_provider(&self) -> bool {
@@ -137,6 +141,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             Some(request) = status.request() => {
                 let mut report = Report::new(Role::Connect, &addresses[0], &clients[0].status()?);
                 report.tunnel = Some(clients[0].tunnel().into());
+                report.tcp = settings.fallback.as_ref().map(CarrierReport::of_client);
                 for (index, (spec, client)) in settings.routes.tunnels().iter().zip(&*clients).enumerate() {
                     let (class, routes) = (spec.class.to_string(), proxy.routes_to(index));
                     report.tunnels.push(TunnelReport { class, routes, tunnel: client.tunnel().into() });

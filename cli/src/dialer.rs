@@ -21,6 +21,8 @@ pub(crate) struct Dialer {
     provider: Provider,
     /// Each waits for the next change of one tunnel.
     keepers: JoinSet<Result<(Keeper, TunnelState)>>,
+    /// Whether to name `--tcp` the first time that the server is silent.
+    suggests_tcp: bool,
 }
 
 impl Dialer {
@@ -51,7 +53,8 @@ impl Dialer {
             keepers.spawn(Keeper::new(Arc::clone(&client), spec, &args.server, &name).next_state());
             clients.push(client);
         }
-        Ok(Self { clients: clients.into(), provider, keepers })
+        let suggests_tcp = settings.fallback.is_none() && !args.has_provider();
+        Ok(Self { clients: clients.into(), provider, keepers, suggests_tcp })
     }
 
     /// Waits for any tunnel's state to change. This is safe to cancel.
@@ -61,6 +64,9 @@ impl Dialer {
                 Some(outcome) = self.keepers.join_next() => {
                     let (keeper, state) = outcome??;
                     self.keepers.spawn(keeper.next_state());
+                    if state == TunnelState::Failed(DialError::Silence) && std::mem::take(&mut self.suggests_tcp) {
+                        warn!("{}", crate::carrier::HINT);
+                    }
                     return Ok(state);
                 }
                 moved = self.provider.follow(&self.clients[0]) => moved?,
@@ -77,7 +83,7 @@ pub(crate) fn key_for(spec: &TunnelSpec, key: &Key) -> Key {
 /// Starts or joins the shaper, with the client of the first tunnel.
 async fn first_client(
     args: &Args,
-    Settings { routes, file, .. }: &Settings,
+    Settings { routes, file, fallback, .. }: &Settings,
     server: SocketAddr,
     key: &Key,
 ) -> Result<(Client, Provider)> {
@@ -87,7 +93,8 @@ async fn first_client(
         joined
     } else {
         let config = file.shaper.clone().for_tunnels(specs.len().try_into()?);
-        let client = Client::dial(server, key, class, &config).context("cannot start the shaper")?;
+        let client = Client::dial_with(server, key, class, &config, fallback.clone())
+            .context("cannot start the shaper")?;
         if config.settings.realtime {
             crate::runtime::raise_priority();
         }

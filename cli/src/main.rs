@@ -5,6 +5,8 @@
 #[cfg_attr(target_os = "linux", path = "commands/linux.rs")]
 #[cfg_attr(not(target_os = "linux"), path = "commands/client.rs")]
 mod commands;
+
+mod carrier;
 mod connect;
 mod describe;
 mod dialer;

@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
 use tracing::warn;
 
+use crate::carrier::ListenArgs;
 use crate::output::listening_on;
 use crate::proxy_args::{HoldArgs, HttpArgs};
 use crate::record::Recorder;
@@ -24,6 +25,8 @@ pub(crate) struct Args {
     /// The UDP address on which to accept tunnels; port 0 picks a free one; repeat it for more
     #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["shaper", "device"])]
     pub listen: Vec<Address>,
+    #[command(flatten)]
+    pub tcp: ListenArgs,
     /// In place of --listen, this tenant's socket at a provider's shaper
     #[arg(long, value_name = "SOCKET", conflicts_with = "listen")]
     shaper: Option<PathBuf>,
@@ -62,6 +65,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
     let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await);
+    let tcp = args.tcp.resolve(args.listen.is_empty()).await?;
     let (reload_sender, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
 
@@ -74,7 +78,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         (None, socket) => {
             let listen = Address::resolve_local(&args.listen).await?;
             let source =
-                socket.map_or(Source::Child { listen, config: shaper_table.clone() }, Source::Provider);
+                socket.map_or(Source::Child { listen, tcp, config: shaper_table.clone() }, Source::Provider);
             let (uplink, attachment) = Uplink::open(source).await?;
             (Some(uplink), Listener::attach_with(attachment, &classes, &keys).await)
         }
@@ -92,6 +96,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         Some(uplink) => listening_on(uplink.addresses()),
         None => listening_on(&[&endpoint]),
     }?;
+    for address in uplink.iter().flat_map(Uplink::tcp_addresses) {
+        crate::output::print(&format!("also on TCP {address}\n"))?;
+    }
 
     if shaper_table.settings.realtime {
         crate::runtime::raise_priority();
@@ -119,7 +126,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let mut report = Report::new(Role::Serve, &endpoint, &state);
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child_status).unzip();
                 report.shaper_pid = pid.flatten();
+                let tcp = uplink.as_ref().map(Uplink::tcp_status);
                 request.answer(async {
+                    if let Some(tcp) = tcp {
+                        report.tcp = tcp.await;
+                    }
                     if let Some(shaper) = shaper {
                         report.shaper = shaper.await;
                     }

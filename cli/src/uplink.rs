@@ -13,12 +13,19 @@ use pacer_user::ShaperConfig;
 use tokio::time::sleep;
 use tracing::{error, info};
 
+use crate::carrier::CarrierReport;
+
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Where to get a shaper.
 #[derive(Clone)]
 pub(crate) enum Source {
-    Child { listen: Vec<SocketAddr>, config: ShaperConfig },
+    /// It listens on UDP addresses, and perhaps on some of TCP.
+    Child {
+        listen: Vec<SocketAddr>,
+        tcp: Vec<SocketAddr>,
+        config: ShaperConfig,
+    },
     Provider(PathBuf),
 }
 
@@ -78,6 +85,24 @@ impl Uplink {
         }
     }
 
+    /// The TCP addresses that they can fall back to.
+    pub(crate) fn tcp_addresses(&self) -> &[SocketAddr] {
+        match &self.source {
+            Source::Child { tcp, .. } => tcp,
+            Source::Provider(_) => &[],
+        }
+    }
+
+    /// The state of the child's TCP carrier, if it has one.
+    pub(crate) fn tcp_status(&self) -> impl Future<Output = Option<CarrierReport>> + use<> {
+        let listen = self.tcp_addresses().to_vec();
+        let status = match &self.state {
+            State::Child(child) if !listen.is_empty() => Some(child.tcp_status(STATUS_TIMEOUT)),
+            _ => None,
+        };
+        async { Some(CarrierReport::of_server(listen, status?.await.ok()?)) }
+    }
+
     /// The child's process id and status. A provider's shaper tells its tenants neither.
     pub(crate) fn child_status(&self) -> (Option<u32>, impl Future<Output = Option<Status>> + use<>) {
         let child = if let State::Child(child) = &self.state { Some(child) } else { None };
@@ -87,11 +112,15 @@ impl Uplink {
 }
 
 impl Source {
-    async fn attach(&self) -> Result<(State, Attachment)> {
+    /// Later children take the TCP ports that this one is given.
+    async fn attach(&mut self) -> Result<(State, Attachment)> {
         match self {
-            Self::Child { listen, config } => {
+            Self::Child { listen, tcp, config } => {
                 let child = ShaperProcess::spawn(&config.settings).await?;
                 let attachment = child.add_at(0, listen.clone(), config.tenant()).await?;
+                if !tcp.is_empty() {
+                    *tcp = child.listen_tcp(tcp.clone(), config.tenant().geometry.tunnels).await?;
+                }
                 Ok((State::Child(child), attachment))
             }
             Self::Provider(socket) => {
@@ -101,7 +130,7 @@ impl Source {
         }
     }
 
-    async fn reattach(self) -> (State, Attachment) {
+    async fn reattach(mut self) -> (State, Attachment) {
         let (mut backoff, mut last_error) = (Backoff::default(), String::new());
         loop {
             sleep(backoff.pause()).await;

@@ -7,11 +7,11 @@ use anyhow::Result;
 use clap::builder::Resettable;
 use pacer_engine::HANDSHAKE_SIZE;
 use pacer_proxy::Address;
-use pacer_user::{Client, DialError, Key, Name, ShaperConfig, key};
+use pacer_user::{Client, DialError, Fallback, Key, Name, key};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report, Verdict};
-use super::{handshake, mtu, ports};
+use super::{carrier, handshake, mtu, ports};
 use crate::dialer::key_for;
 use crate::{connect, describe};
 
@@ -61,8 +61,7 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
         report.add(REACHABILITY, Finding::skipped(text, "start `pacer connect`, and see `pacer status`"));
     } else if let (Some(key), Some(settings)) = (key, settings) {
         for spec in settings.routes.tunnels() {
-            if !check_tunnel(&servers, key_for(spec, &key), spec.class, &settings.file.shaper, report).await?
-            {
+            if !check_tunnel(&servers, key_for(spec, &key), spec.class, &settings, report).await? {
                 break;
             }
         }
@@ -106,12 +105,13 @@ async fn check_tunnel(
     servers: &[SocketAddr],
     key: Key,
     class: Name,
-    config: &ShaperConfig,
+    settings: &connect::Settings,
     report: &mut Report,
 ) -> Result<bool> {
     let mut failures = Vec::new();
     for &server in servers {
-        let dialled = Client::dial(server, key, class, config);
+        let fallback = settings.fallback.as_ref().map(|fallback| Fallback::to(fallback.port));
+        let dialled = Client::dial_with(server, key, class, &settings.file.shaper, fallback.clone());
         let Some(client) = report.require(CONFIGURATION, dialled, "correct [shaper]") else {
             return Ok(false);
         };
@@ -120,6 +120,13 @@ async fn check_tunnel(
                 let class = describe::class(&tunnel.class, &client.class_options(), tunnel.payload, None);
                 report
                     .add(REACHABILITY, Finding::ok(format!("{server} completed a handshake, with {class}")));
+                if let Some(fallback) = &fallback {
+                    report.add(REACHABILITY, carrier::fallback(server, fallback).await);
+                    if fallback.monitor.status().has_fallen_back {
+                        report.add(MTU, Finding::ok("over TCP, cells of any size fit"));
+                        return Ok(true);
+                    }
+                }
                 let route = mtu::route(server, describe::cell_size(tunnel.payload));
                 let fits = route.verdict == Verdict::Ok;
                 report.add(MTU, route);

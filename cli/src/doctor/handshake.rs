@@ -34,7 +34,8 @@ pub(super) fn failure(server: SocketAddr, class: Name, error: DialError) -> Find
     let fix = match error {
         DialError::Silence => {
             "a server is silent to a key that it lacks, so check that it holds this one; then that \
-             `pacer serve` listens on this address, and that UDP passes both ways with an MTU of 1,280"
+             `pacer serve` listens on this address, and that UDP passes both ways with an MTU of 1,280. \
+             Where UDP is blocked, give both ends --tcp"
         }
         DialError::UnknownClass => "name a class from the server's classes file with --class or in --config",
         DialError::Full => "raise `tunnels` in the server's [shaper] table",

@@ -3,6 +3,7 @@
 
 #[cfg(target_os = "linux")]
 mod backend;
+mod carrier;
 mod checks;
 mod connect;
 #[cfg(target_os = "linux")]

@@ -1,7 +1,7 @@
 //! `pacer doctor serve`.
 
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 
 use anyhow::Result;
 use pacer_abi::{Class, Schedule};
@@ -38,6 +38,10 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
 
     if let Some(path) = &args.device {
         device::check(path, report).await;
+    }
+    let tcp = args.tcp.resolve(args.listen.is_empty()).await;
+    for address in report.require(CONFIGURATION, tcp, "correct --tcp").unwrap_or_default() {
+        report.add(REACHABILITY, check_tcp_address(address));
     }
     match (args.listen.is_empty(), config, keys) {
         (false, Some(config), Some(keys)) => {
@@ -129,9 +133,12 @@ async fn check_listener(
     match UdpSocket::bind(listen).map(drop) {
         Ok(()) => {
             let trial = async {
-                let (uplink, attachment) =
-                    Uplink::open(Source::Child { listen: vec![listen], config: config.shaper.clone() })
-                        .await?;
+                let (uplink, attachment) = Uplink::open(Source::Child {
+                    listen: vec![listen],
+                    tcp: Vec::new(),
+                    config: config.shaper.clone(),
+                })
+                .await?;
                 anyhow::Ok((Listener::attach(attachment, &config.classes, keys).await?, uplink))
             };
             if let Some((listener, _uplink)) = report.require(CONFIGURATION, trial.await, "correct [shaper]")
@@ -178,4 +185,18 @@ async fn dial(which: &str, mut server: SocketAddr, config: &Config, key: Key) ->
         ),
         Err(error) => handshake::failure(server, class, error),
     })
+}
+
+fn check_tcp_address(listen: SocketAddr) -> Finding {
+    match TcpListener::bind(listen) {
+        Ok(_) => Finding::ok(format!("TCP {listen} is free")),
+        Err(error) if error.kind() == ErrorKind::AddrInUse => Finding::warning(
+            format!("TCP {listen} is taken"),
+            "unless that is `pacer serve`, give --tcp another address",
+        ),
+        Err(error) => Finding::failure(
+            format!("cannot listen on TCP {listen}: {error}"),
+            "give --tcp an address of this host; a port below 1024 needs CAP_NET_BIND_SERVICE",
+        ),
+    }
 }

@@ -8,6 +8,7 @@ use pacer_user::{Baseline, Counters, Leak, Limit, Status, Traffic, TunnelState};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::Verdict;
+use crate::carrier::CarrierReport;
 use crate::describe;
 
 /// Counters are keyed by name, so that one version of `pacer status` can show another's.
@@ -32,6 +33,8 @@ pub(crate) struct Report {
     pub tunnel: Option<Tunnel>,
     #[serde(default)]
     pub tunnels: Vec<TunnelReport>,
+    #[serde(default)]
+    pub tcp: Option<CarrierReport>,
     pub shaper: Option<pacer_hosted::Status>,
     traffic: Numbers,
     counters: Numbers,
@@ -88,6 +91,7 @@ impl Report {
             attached: status.attached,
             tunnel: None,
             tunnels: Vec::new(),
+            tcp: None,
             shaper: status.shaper,
             traffic: numbers!(
                 status.traffic,
@@ -186,6 +190,7 @@ impl fmt::Display for Report {
             (_, Some(tunnel)) => writeln!(f, "  Tunnel: {tunnel}")?,
             (_, None) => {}
         }
+        self.tcp.iter().try_for_each(|tcp| writeln!(f, "  Carrier: {tcp}"))?;
         self.write_shaper(f)?;
         let mut refusals = self.refusals.clone();
         refusals.retain(|_, count| *count > 0);

@@ -18,6 +18,7 @@ mod rig;
 mod routes;
 mod socks;
 mod stdio;
+mod tcp;
 mod transfers;
 mod tune;
 mod usage;

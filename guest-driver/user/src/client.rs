@@ -23,6 +23,7 @@ use {
     crate::driver::Upgrade,
     pacer_abi::{Congestion, Policy},
     pacer_config::ShaperConfig,
+    pacer_hosted::carrier::Fallback,
 };
 
 use crate::dial::{Core, Dial};
@@ -73,10 +74,23 @@ impl Client {
     /// Outside a tokio runtime with I/O enabled.
     #[cfg(feature = "hosted")]
     pub fn dial(server: SocketAddr, key: Key, class: Name, config: &ShaperConfig) -> io::Result<Self> {
+        Self::dial_with(server, key, class, config, None)
+    }
+
+    /// Like [`dial`](Self::dial). With a `fallback`, its datagrams travel over TCP while UDP gets no answer.
+    #[cfg(feature = "hosted")]
+    pub fn dial_with(
+        server: SocketAddr,
+        key: Key,
+        class: Name,
+        config: &ShaperConfig,
+        fallback: Option<Fallback>,
+    ) -> io::Result<Self> {
         let (mut usual, largest) = (config.clone(), config.clone());
         usual.settings.engine.cell_size = usual.settings.engine.cell_size.min(USUAL_CELL_SIZE);
-        let driver = Driver::spawn(Uplink::client(&usual)?, Limits::default())?;
-        let upgrade = (usual != largest).then(|| Box::new(move || Uplink::client(&largest)) as Upgrade);
+        let driver = Driver::spawn(Uplink::client(&usual, fallback.clone())?, Limits::default())?;
+        let upgrade =
+            (usual != largest).then(|| Box::new(move || Uplink::client(&largest, fallback)) as Upgrade);
         driver.call(|state| {
             state.guest.expect_larger_cells(upgrade.is_some());
             state.upgrade = upgrade;

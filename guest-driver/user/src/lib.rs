@@ -68,6 +68,8 @@ pub use pacer_config::{ClassSet, FileError, key, load_classes, table};
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
+#[cfg(feature = "hosted")]
+pub use pacer_hosted::carrier::Fallback;
 
 pub use crate::client::Client;
 #[cfg(target_os = "linux")]

@@ -222,6 +222,10 @@ mod tests {
         assert_eq!(sizes(&pcap(101, &udp(4, 400), 96)), [note, note]);
         assert_eq!(sizes(&pcap(101, &udp(3, 1240), 96)), [(1240, Kind::Data)]);
         assert_eq!(sizes(&pcap(101, &tcp(0), 96)), [(0, Kind::Bare)]);
+        let mut notes = tcp(404);
+        assert_eq!(sizes(&pcap(101, &notes, 96)), [(404, Kind::Data)]);
+        notes[61] = 200;
+        assert_eq!(sizes(&pcap(101, &notes, 96)), [(404, Kind::Note)]);
         let mut segment = tcp(3000);
         let segments = [1440, 1440, 120].map(|size| (size, Kind::Data));
         assert_eq!(sizes(&pcap(101, &segment, 96)), segments);

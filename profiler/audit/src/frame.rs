@@ -132,7 +132,7 @@ impl<'a> Frame<'a> {
             self.length.saturating_sub(distance(self.bytes, payload).try_into()?)
         };
         let (from, to) = ip.ends(from, to);
-        let first = payload.first().copied();
+        let (first, second) = (payload.first().copied(), payload.get(1).copied());
         Ok(Step::Found(Content::Datagram(Datagram {
             at: self.at,
             from,
@@ -141,6 +141,7 @@ impl<'a> Frame<'a> {
             headers,
             is_udp,
             first,
+            second,
             depth,
         })))
     }

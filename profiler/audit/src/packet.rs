@@ -8,11 +8,14 @@ const CELL: u8 = 3;
 const NOTE: u8 = 4;
 const CELL_SIZES: RangeInclusive<u32> = 304..=8972;
 const NOTE_SIZE: u32 = 200;
+/// Over TCP, a note follows these two bytes, which are its size.
+const NOTE_PREFIX: [Option<u8>; 2] = [Some(0), Some(200)];
+const FRAMED_NOTE_SIZE: u32 = 2 + NOTE_SIZE;
 
 /// What is known about the link.
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub(crate) struct Wire {
-    /// The server's TCP or UDP port; other traffic is left out. For Pacer, the port of `serve --listen`
+    /// The server's TCP or UDP port; other traffic is left out. For Pacer, the port of `serve --listen` or `--tcp`
     #[arg(long)]
     pub(crate) port: Option<u16>,
     /// The link's MTU, at which offloaded super-packets are split
@@ -60,6 +63,8 @@ pub(crate) struct Datagram {
     pub(crate) is_udp: bool,
     /// The payload's first byte, unless only headers were captured.
     pub(crate) first: Option<u8>,
+    /// Its second, likewise.
+    pub(crate) second: Option<u8>,
     /// How many encapsulations it was inside.
     pub(crate) depth: u8,
 }
@@ -90,6 +95,9 @@ impl Datagram {
         let starts = |kind| self.is_udp && self.first.is_none_or(|first| first == kind);
         let cells = starts(CELL) && is_batch(total, wire.cell_size);
         let notes = starts(NOTE) && total.is_multiple_of(NOTE_SIZE);
+        let framed_notes = !self.is_udp
+            && [self.first, self.second] == NOTE_PREFIX
+            && total.is_multiple_of(FRAMED_NOTE_SIZE);
         let step = match (cells, notes) {
             (true, _) => wire.cell_size,
             (_, true) => NOTE_SIZE,
@@ -99,6 +107,7 @@ impl Datagram {
             let size = (total - index * step).min(step);
             let kind = match size {
                 0 if !self.is_udp => Kind::Bare,
+                _ if framed_notes => Kind::Note,
                 NOTE_SIZE if cells || notes => Kind::Note,
                 _ => Kind::Data,
             };

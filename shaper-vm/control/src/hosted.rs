@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, UdpSocket};
+use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{ExitStatus, Stdio};
@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 use pacer_admin::{TenantStatus, mirror};
-use pacer_hosted::{Attachment, Settings, Shaper, Status, TenantConfig, TenantId, bind_udp};
+use pacer_hosted::carrier::{self, Carrier, Monitor};
+use pacer_hosted::{Attachment, Settings, Shaper, Status, TenantConfig, TenantId, bind_tcp, bind_udp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
@@ -46,6 +47,11 @@ enum Request {
     Remove(usize),
     Status,
     Drain,
+    ListenTcp {
+        addresses: Vec<SocketAddr>,
+        tunnels: u32,
+    },
+    TcpStatus,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,6 +61,8 @@ enum Reply {
     Added,
     Status(Status, Vec<TenantStatus>),
     Draining(usize),
+    Listening(Vec<SocketAddr>),
+    TcpStatus(carrier::Status),
     Refused(String),
 }
 
@@ -104,6 +112,33 @@ impl ShaperProcess {
     ) -> Result<Attachment, Failure> {
         let (_, attachment) = self.ask(Request::Add { number, addresses, limits }, TIMEOUT).await?;
         Ok(attachment.context("the shaper sent no attachment")?)
+    }
+
+    /// Has its one tenant, which may have so many tunnels, accept them over TCP too. The addresses are as [`bind_tcp`] takes
+    /// them, and come back with their ports.
+    pub async fn listen_tcp(
+        &self,
+        addresses: Vec<SocketAddr>,
+        tunnels: u32,
+    ) -> Result<Vec<SocketAddr>, Failure> {
+        match self.ask(Request::ListenTcp { addresses, tunnels }, TIMEOUT).await? {
+            (Reply::Listening(addresses), _) => Ok(addresses),
+            _ => Err(anyhow!("the shaper does not listen").into()),
+        }
+    }
+
+    /// Asks for the state of its TCP carrier.
+    pub fn tcp_status(
+        &self,
+        time_limit: Duration,
+    ) -> impl Future<Output = Result<carrier::Status, Failure>> + use<> {
+        let answer = self.ask(Request::TcpStatus, time_limit);
+        async {
+            match answer.await? {
+                (Reply::TcpStatus(status), _) => Ok(status),
+                _ => Err(anyhow!("the shaper sent no status").into()),
+            }
+        }
     }
 
     /// Closes a tenant's tunnels and its socket.
@@ -194,9 +229,9 @@ pub fn child() -> Result<()> {
         }
     };
     send(&socket, &(id, Reply::Done))?;
-    let mut tenants = BTreeMap::new();
+    let (mut tenants, mut tcp) = (BTreeMap::new(), Monitor::default());
     while let Ok((id, request)) = receive::<(u64, _)>(&socket) {
-        let (reply, attachment) = serve(&shaper, &mut tenants, request)
+        let (reply, attachment) = serve(&shaper, &mut tenants, &mut tcp, request)
             .unwrap_or_else(|error| (Reply::Refused(format!("{error:#}")), None));
         if send(&socket, &(id, reply)).is_err() || attachment.is_some_and(|it| it.send(&socket).is_err()) {
             break;
@@ -208,12 +243,13 @@ pub fn child() -> Result<()> {
 fn serve(
     shaper: &Shaper,
     tenants: &mut BTreeMap<usize, TenantId>,
+    tcp: &mut Monitor,
     request: Request,
 ) -> Result<(Reply, Option<Attachment>)> {
     match request {
         Request::Start(_) => bail!("the shaper has started already"),
         Request::Add { number, addresses, limits } => {
-            let (id, attachment, _) = shaper.add_local_tenant(bind(&addresses)?, limits)?;
+            let (id, attachment, _) = shaper.add_local_tenant(once_free(|| bind_udp(&addresses))?, limits)?;
             tenants.insert(number, id);
             Ok((Reply::Added, Some(attachment)))
         }
@@ -221,6 +257,15 @@ fn serve(
             shaper.remove_tenant(tenants.remove(&number).context("there is no such tenant")?);
             Ok((Reply::Done, None))
         }
+        Request::ListenTcp { addresses, tunnels } => {
+            let sockets = once_free(|| bind_tcp(&addresses)).map_err(explain_tcp)?;
+            let addresses = sockets.iter().map(TcpListener::local_addr).collect::<io::Result<_>>()?;
+            let carrier = Carrier::listen(sockets, tunnels as usize)?;
+            *tcp = carrier.monitor();
+            shaper.add_carrier(carrier)?;
+            Ok((Reply::Listening(addresses), None))
+        }
+        Request::TcpStatus => Ok((Reply::TcpStatus(tcp.status()), None)),
         Request::Drain => Ok((Reply::Draining(shaper.drain()?), None)),
         Request::Status => {
             let tenant_states = shaper.census();
@@ -235,10 +280,20 @@ fn serve(
     }
 }
 
-fn bind(addresses: &[SocketAddr]) -> io::Result<Vec<UdpSocket>> {
+fn explain_tcp(error: io::Error) -> anyhow::Error {
+    match error.kind() {
+        ErrorKind::PermissionDenied => anyhow!("{error}; a port below 1024 needs CAP_NET_BIND_SERVICE"),
+        ErrorKind::AddrInUse => {
+            anyhow!("{error}; it cannot share a port with a web server, so give it another address")
+        }
+        _ => error.into(),
+    }
+}
+
+fn once_free<S>(bind: impl Fn() -> io::Result<S>) -> io::Result<S> {
     let deadline = Instant::now() + BIND_TIMEOUT;
     loop {
-        match bind_udp(addresses) {
+        match bind() {
             Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
                 sleep(BIND_TIMEOUT / 50);
             }

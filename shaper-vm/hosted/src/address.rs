@@ -2,13 +2,7 @@
 
 use std::net::SocketAddr;
 
-/// `peer` as the engine knows it.
-pub(crate) fn canonical(peer: SocketAddr) -> SocketAddr {
-    match peer.ip().to_canonical() {
-        ip if ip.is_ipv4() => (ip, peer.port()).into(),
-        _ => peer,
-    }
-}
+pub(crate) use pacer_carrier::canonical;
 
 /// `peer` as a socket that is bound to `local` must name it.
 pub(crate) fn in_family_of(local: SocketAddr, peer: SocketAddr) -> SocketAddr {

@@ -20,6 +20,7 @@ pub use linux::{
     Attachment, Mapping, RealtimeLimit, Region, Rehearsal, SOCKET_BUFFER, Shaper, check_region_protection,
     check_region_size, protect_region, sealed_region,
 };
+pub use pacer_carrier as carrier;
 pub use pacer_engine::{Config, TenantConfig, TenantId};
 #[cfg(not(target_os = "linux"))]
 pub use portable::region::check_region_size;

@@ -27,6 +27,7 @@ pub(crate) enum LogEvent {
         tenant: SocketAddr,
         fault: Fault,
     },
+    Carrier(pacer_carrier::Event),
 }
 
 impl LogEvent {
@@ -47,6 +48,7 @@ impl LogEvent {
             Self::CutOff { tenant, fault } => {
                 tracing::error!(%tenant, ?fault, "the guest broke the shared-memory interface and is cut off");
             }
+            Self::Carrier(event) => event.log(),
         }
     }
 }

@@ -68,6 +68,9 @@ impl fmt::Display for Audit {
         if self.verdict == "pass" {
             return write!(f, "; would have seen {}", self.json["sensitivity"]);
         }
+        if let Some(doubt) = self.json["doubt"].as_str() {
+            return write!(f, "; {doubt}");
+        }
         match clue["feature"].as_str() {
             Some(feature) => write!(f, "; differs most: {feature}, with medians {}", clue["medians"]),
             None => Ok(()),

@@ -77,12 +77,17 @@ impl Rig<'_> {
         self.pacer.start(self.scratch, "serve", &mut self.server_command(origin, classes)?)
     }
 
-    /// Starts `pacer connect`, whether or not a server will answer.
-    pub fn start_client(&self, class: &str) -> Result<Endpoint> {
+    /// `pacer connect` in this class, for [`Pacer::start`].
+    pub fn client_command(&self, class: &str) -> Result<Command> {
         let config = self.scratch.write("client.toml", format!("[shaper]\n{}\n", self.client.shaper))?;
         let mut command = self.link.client.enter(&self.pacer.connect(self.address, &self.key));
-        command.args(["--class", class, "--config"]).arg(config);
-        self.pacer.start(self.scratch, "connect", command.envs(self.client.environment.clone()))
+        command.args(["--class", class, "--config"]).arg(config).envs(self.client.environment.clone());
+        Ok(command)
+    }
+
+    /// Starts that command as it is, whether or not a server will answer.
+    pub fn start_client(&self, class: &str) -> Result<Endpoint> {
+        self.pacer.start(self.scratch, "connect", &mut self.client_command(class)?)
     }
 
     /// Starts `pacer connect`, and waits for its tunnel.

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use {
     super::OwnShaper,
     pacer_config::ShaperConfig,
-    pacer_hosted::{Attachment, Mapping, Shaper, bind_udp},
+    pacer_hosted::{Attachment, Mapping, Shaper, bind_udp, carrier::Carrier},
     std::net::SocketAddr,
 };
 
@@ -44,8 +44,9 @@ impl Uplink {
         Self::new(region, attachment, Some(Box::new(shaper)))
     }
 
-    pub(super) fn linux_client(config: &ShaperConfig) -> io::Result<Self> {
+    pub(super) fn linux_client(config: &ShaperConfig, carrier: Option<Carrier>) -> io::Result<Self> {
         let (shaper, attachment, region) = Shaper::start_client(config.settings.clone(), config.tenant())?;
+        carrier.map_or(Ok(()), |carrier| shaper.add_carrier(carrier))?;
         Self::new(region, attachment, Some(Box::new(shaper)))
     }
 

@@ -85,11 +85,15 @@ pub(crate) struct Uplink {
 #[cfg(feature = "hosted")]
 impl Uplink {
     /// To a new shaper on threads of this process, which dials.
-    pub(crate) fn client(config: &pacer_config::ShaperConfig) -> io::Result<Self> {
+    pub(crate) fn client(
+        config: &pacer_config::ShaperConfig,
+        fallback: Option<crate::Fallback>,
+    ) -> io::Result<Self> {
+        let carrier = fallback.map(pacer_hosted::carrier::Carrier::fall_back).transpose()?;
         #[cfg(target_os = "linux")]
         if !config.is_portable() {
-            return Self::linux_client(config);
+            return Self::linux_client(config, carrier);
         }
-        Self::portable_client(config)
+        Self::portable_client(config, carrier)
     }
 }

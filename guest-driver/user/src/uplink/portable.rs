@@ -4,14 +4,15 @@ use std::io;
 use std::task::{Context, Poll};
 
 use pacer_config::ShaperConfig;
+use pacer_hosted::carrier::Carrier;
 use pacer_hosted::portable::{self, Alarm, Attachment, Shaper};
 
 use super::{Doorbell, Link, OwnShaper, Region, Uplink, Wake};
 
 impl Uplink {
-    pub(super) fn portable_client(config: &ShaperConfig) -> io::Result<Self> {
+    pub(super) fn portable_client(config: &ShaperConfig, carrier: Option<Carrier>) -> io::Result<Self> {
         let (shaper, Attachment { region, wake, doorbell, address }) =
-            Shaper::start_client(&config.settings, config.tenant())?;
+            Shaper::start_client(&config.settings, config.tenant(), carrier)?;
         let link = Link {
             wake: Some(Box::new(wake)),
             doorbell: Some(Box::new(doorbell)),

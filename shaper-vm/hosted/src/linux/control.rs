@@ -10,6 +10,7 @@ use pacer_engine::{TenantConfig, TenantId};
 use rtrb::{Consumer, Producer, RingBuffer};
 
 use super::notifier::Notifier;
+use super::tcp::Tcp;
 use super::tenant::Resources;
 use crate::status::Standing;
 
@@ -22,6 +23,7 @@ pub(crate) enum Request {
         config: TenantConfig,
         generation: u64,
     },
+    AddCarrier(Box<Tcp>),
     Remove(TenantId),
     /// The caller allocates the vector, so that the epoch thread need not.
     Census(Vec<Standing>),
@@ -34,6 +36,7 @@ pub(crate) enum Request {
 pub(crate) enum Reply {
     Added(TenantId),
     Refused(io::Error, Box<Resources>),
+    CarrierAdded(io::Result<()>),
     Removed(Option<Box<Resources>>),
     Census(Vec<Standing>),
     Ledger(Box<Ledger>),

@@ -14,6 +14,7 @@ mod poller;
 mod region;
 mod rehearsal;
 mod shaper;
+mod tcp;
 mod tenant;
 mod tenants;
 mod throttling;

@@ -15,6 +15,7 @@ use super::control::{ControlQueue, Reply, Request};
 use super::net::{Datagram, Inbox, Outbox, Refused, Socket};
 use super::poller::Poller;
 use super::region::Region;
+use super::tcp::{BothCarriers, Tcp};
 use super::tenant::Resources;
 use super::tenants::{Tenant, Tenants};
 use super::throttling::Throttle;
@@ -25,6 +26,8 @@ use crate::settings::{Settings, invalid};
 use crate::status::{Gauges, Standing};
 use crate::worker::{LogEvent, Worker};
 
+const ONE_TENANT: &str = "a shaper with a TCP carrier has exactly one tenant, and one carrier";
+
 pub(crate) struct Linux {
     poller: Poller,
     requests: ControlQueue,
@@ -34,6 +37,8 @@ pub(crate) struct Linux {
     inbox: Inbox,
     outbox: Outbox,
     tenants: Tenants,
+    /// Only while there is exactly one tenant.
+    tcp: Option<Box<Tcp>>,
     /// Whether its one tenant has a port of the shaper's choosing, which may change.
     owns_port: bool,
     offload: bool,
@@ -63,6 +68,7 @@ impl Linux {
             inbox: Inbox::new(),
             outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
             tenants: Tenants::default(),
+            tcp: None,
             owns_port,
             offload: settings.offload,
             stopping: false,
@@ -81,6 +87,9 @@ impl Linux {
     ) {
         while !(self.stopping && self.tenants.list.is_empty()) {
             let pause = epochs.step(&mut engine, &mut self);
+            if let Some(tcp) = &mut self.tcp {
+                tcp.carrier.read(|| Monotonic.now());
+            }
             if let Some(throttle) = &mut throttle {
                 throttle.check();
             }
@@ -100,6 +109,10 @@ impl Linux {
         control: &mut Control,
     ) -> Option<Reply> {
         Some(match request {
+            Request::Add { resources, .. } if self.tcp.is_some() => {
+                Reply::Refused(invalid(ONE_TENANT), resources)
+            }
+            Request::AddCarrier(tcp) => Reply::CarrierAdded(self.add_carrier(tcp)),
             Request::Add { resources, config, generation } => self.add(engine, resources, config, generation),
             Request::Remove(id) if self.tenants.find(id).is_none() => Reply::Removed(None),
             Request::Remove(id) => {
@@ -148,6 +161,15 @@ impl Linux {
         Reply::Added(id)
     }
 
+    fn add_carrier(&mut self, tcp: Box<Tcp>) -> io::Result<()> {
+        if self.tenants.list.len() != 1 || self.tcp.is_some() {
+            return Err(invalid(ONE_TENANT));
+        }
+        self.poller.watch(&tcp.carrier)?;
+        self.tcp = Some(tcp);
+        Ok(())
+    }
+
     /// Moves the first tenant to a new source port.
     fn change_port(&mut self) -> io::Result<()> {
         let socket = Socket::new(any_udp_port()?, self.offload, true, 0)?;
@@ -184,6 +206,9 @@ impl Linux {
         }
         if let Some(Refused { to, error, .. }) = self.unlogged.take_if(|_| self.send_warnings.allows(now)) {
             self.worker.log(LogEvent::SendFailed { to, error, total: self.gauges.send_errors.load(Relaxed) });
+        }
+        while let Some(event) = self.tcp.as_mut().and_then(|tcp| tcp.carrier.poll_event()) {
+            self.worker.log(LogEvent::Carrier(event));
         }
         if !self.fault_checks.allows(now) {
             return;
@@ -225,7 +250,7 @@ impl Platform for Linux {
     ) -> Option<Nanos> {
         // A notifier does not say when it was written.
         let mut since = Monotonic.now();
-        let any = self.poller.ready(|token, sources, has_errors| {
+        let mut any = self.poller.ready(|token, sources, has_errors| {
             let (tenant, socket) = Tenants::locate(token);
             let Tenant { id, resources, .. } = &mut self.tenants.list[tenant];
             if has_errors {
@@ -234,10 +259,21 @@ impl Platform for Linux {
             let count =
                 resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
                     since = since.min(stamp);
-                    deliver(*id, from, datagram, stamp)
+                    let is_authentic = deliver(*id, from, datagram, stamp);
+                    if let Some(tcp) = &mut self.tcp {
+                        tcp.carrier.on_udp(from, is_authentic, stamp);
+                    }
+                    is_authentic
                 });
             self.gauges.received.fetch_add(count as u64, Relaxed);
         });
+        if let (Some(tcp), [Tenant { id, .. }]) = (&mut self.tcp, &self.tenants.list[..]) {
+            any |= tcp.carrier.receive(limit, |from, datagram, stamp| {
+                since = since.min(stamp);
+                self.gauges.received.fetch_add(1, Relaxed);
+                deliver(*id, from, datagram, stamp)
+            });
+        }
         any.then_some(since)
     }
 
@@ -265,11 +301,18 @@ impl Platform for Linux {
     fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
         self.outbox.load(batch.packets().iter().filter_map(|packet| {
             let place = self.tenants.find(packet.tenant)?;
+            if let Some(tcp) = &mut self.tcp
+                && !tcp.carrier.stage(packet.to, &batch.bytes()[packet.offset..][..packet.len], boundary)
+            {
+                return None;
+            }
             let socket = Tenants::first_socket(place)
                 + self.tenants.list[place].resources.group.choose(packet.to, boundary);
             Some(Datagram { socket, to: packet.to, offset: packet.offset, len: packet.len })
         }));
-        (!batch.is_empty()).then(|| self.outbox.stage(&mut self.tenants, batch.bytes(), boundary))
+        let tcp = self.tcp.as_deref_mut();
+        (!batch.is_empty() || tcp.as_ref().is_some_and(|tcp| tcp.carrier.needs_boundary(boundary)))
+            .then(|| BothCarriers { udp: self.outbox.stage(&mut self.tenants, batch.bytes(), boundary), tcp })
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
@@ -287,6 +330,7 @@ impl Platform for Linux {
         let Some(index) = self.tenants.find(tenant) else { return };
         let resources = self.tenants.list.remove(index).resources;
         self.poller.remove(&resources);
+        self.tcp = None;
         self.renumber(index);
         self.requests.reply(Reply::Removed(Some(resources)));
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use pacer_timing::{Clock, Nanos};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -29,7 +29,8 @@ impl Poller {
         Ok(poller)
     }
 
-    fn watch(&self, notifier: &Notifier) -> io::Result<()> {
+    /// Watches a source that only has to end a wait.
+    pub(crate) fn watch(&self, notifier: &impl AsFd) -> io::Result<()> {
         Ok(epoll::add(&self.0, notifier, EventData::new_u64(NOTIFIER), EventFlags::IN | EventFlags::ET)?)
     }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 use pacer_abi::{Ledger, Traffic};
+use pacer_carrier::Carrier;
 use pacer_engine::{Engine, TenantConfig, TenantId};
 use pacer_epoch::EpochLoop;
 
@@ -15,6 +16,7 @@ use super::notifier::Notifier;
 use super::platform::Linux;
 use super::poller::Poller;
 use super::region::Region;
+use super::tcp::Tcp;
 use super::tenant::Resources;
 use super::throttling::Throttle;
 use super::tuning::Tuning;
@@ -107,6 +109,15 @@ impl Shaper {
                 drop(resources);
                 Err(error)
             }
+            _ => Err(stopped()),
+        }
+    }
+
+    /// Lets the shaper's one tenant use TCP as well. The shaper then takes no other tenant, since the cost of one
+    /// tenant's connections is not hidden from the rest.
+    pub fn add_carrier(&self, carrier: Carrier) -> io::Result<()> {
+        match self.call(Request::AddCarrier(Box::new(Tcp::new(carrier, self.settings.spin)))) {
+            Some(Reply::CarrierAdded(outcome)) => outcome,
             _ => Err(stopped()),
         }
     }

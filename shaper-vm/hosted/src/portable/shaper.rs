@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
+use pacer_carrier::Carrier;
 use pacer_engine::{Engine, TenantConfig};
 use pacer_epoch::EpochLoop;
 
@@ -53,10 +54,14 @@ impl Doorbell {
 
 impl Shaper {
     /// Starts a shaper for one guest in this process, which dials. Each new attempt leaves from a new port, since a NAT's
-    /// mapping can stick.
+    /// mapping can stick. With a `carrier`, it may fall back to TCP.
     ///
     /// It has no offloads, and pins no thread. A priority that the system refuses is logged, and shows in [`Self::status`].
-    pub fn start_client(settings: &Settings, config: TenantConfig) -> io::Result<(Self, Attachment)> {
+    pub fn start_client(
+        settings: &Settings,
+        config: TenantConfig,
+        carrier: Option<Carrier>,
+    ) -> io::Result<(Self, Attachment)> {
         if !config.outward {
             return Err(invalid("the portable shaper is only for clients; a server needs Linux"));
         }
@@ -76,8 +81,15 @@ impl Shaper {
         let outcomes = Arc::clone(&input);
         let (worker, worker_thread) = Worker::spawn(move || outcomes.raise())?;
         let (guest, doorbell, address) = (wake.trigger(), Doorbell(Arc::clone(&input)), port.address());
-        let resources =
-            Resources { tenant, port, worker, guest, input: Arc::clone(&input), shared: Arc::clone(&shared) };
+        let resources = Resources {
+            tenant,
+            port,
+            carrier,
+            worker,
+            guest,
+            input: Arc::clone(&input),
+            shared: Arc::clone(&shared),
+        };
 
         let (tuned, tuning) = mpsc::channel();
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {

@@ -7,12 +7,13 @@ mod addresses;
 mod outages;
 mod sharing;
 mod speed;
+mod tcp;
 mod traffic;
 
 use std::{panic, thread};
 
 use anyhow::Result;
-use pacer_build::tools::{self, ETHTOOL, IP, NFT, NSENTER, UNSHARE};
+use pacer_build::tools::{self, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP, UNSHARE};
 use pacer_rig::netns::Link;
 use pacer_rig::pacer::{NO_REALTIME, Pacer};
 use pacer_rig::path::Path;
@@ -29,12 +30,16 @@ pub const SUITE: Suite = Suite {
     groups,
 };
 
-const PARTS: [Part; 4] = [
+const PARTS: [Part; 5] = [
     ("fairness: Pacer and the kernel's TCP share a bottleneck", sharing::fairness),
     ("responses: loss and reordering cost little more than they cost BBR", speed::responses),
     ("steady: a steady class carries nearly what BBR does", speed::steady),
     ("bufferbloat: a lease keeps a deep queue short, and ends on time", sharing::bufferbloat),
+    ("tcp audit: with UDP dropped a page loads, and the TCP capture passes the audit", tcp::audit),
 ];
+
+/// Only for the benchmark.
+const TCP_SPEED: Part = ("tcp speed: two layers of congestion control and repair", tcp::speed);
 
 type Check = fn(&mut Rig) -> Result<()>;
 
@@ -42,6 +47,8 @@ type Check = fn(&mut Rig) -> Result<()>;
 const CHECKS: &[(&str, Check)] = &[
     ("outage: an idle connection outlasts a minute without a network", outages::a_minute),
     ("outage: a client leaves a port whose mapping is stuck", outages::stuck_mapping),
+    ("tcp: an open connection outlasts the loss of UDP, a reset of TCP, and the way back", tcp::changes),
+    ("tcp: a client falls back when only its own UDP is dropped", tcp::one_way),
     ("outage: the first request after a server's restart is served", outages::restart),
     ("names: serve follows its back ends, at a period and on a reload", addresses::back_end_moves),
     ("names: connect follows its server", addresses::server_moves),
@@ -55,7 +62,7 @@ const CHECKS: &[(&str, Check)] = &[
 
 /// Fails unless this is root, with the tools.
 pub fn require() -> Result<()> {
-    tools::require(&[ETHTOOL, IP, NFT, NSENTER, UNSHARE])?;
+    tools::require(&[CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TCPDUMP, UNSHARE])?;
     pacer_rig::require_root()
 }
 
@@ -73,7 +80,7 @@ fn groups() -> Vec<Group> {
 
 /// Runs in full the parts whose names start with `only`.
 pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
-    parts::bench(&PARTS, pacer, only)
+    parts::bench(&[&PARTS[..], &[TCP_SPEED]].concat(), pacer, only)
 }
 
 /// Runs `scenario` on new hosts. Their shapers do not spin, so that several scenarios can share two cores.
