@@ -66,15 +66,19 @@ fn a_clients_tunnels_share_one_connection_and_find_a_new_shaper() {
 }
 
 #[test]
-fn the_largest_cells_pass_over_tcp() {
+fn the_largest_cells_pass_over_tcp_with_either_shaper() {
     let home = Home::new();
     let classes =
         SHAPER.replace(" }", ", cell_size = 8972 }") + "[class.default]\nsteady = true\nspacing = '4ms'\n";
     fs::write(home.path("classes.toml"), classes).unwrap();
     let rig = Blocked::new(home);
-    let connect = rig.connect("");
-    connect.logs("top speed");
-    rig.echoes(&connect);
+    for is_portable in [false, true] {
+        let file = SHAPER.replace(" }", &format!(", portable = {is_portable} }}"));
+        fs::write(rig.home.path("client.toml"), file).unwrap();
+        let connect = rig.connect("");
+        connect.logs("top speed");
+        rig.echoes(&connect);
+    }
 }
 
 #[test]

@@ -35,6 +35,8 @@ impl Server {
         registry: &Registry,
     ) -> io::Result<Self> {
         let listen = |socket: std::net::TcpListener| {
+            #[cfg(target_os = "linux")]
+            crate::socket::ask_for_bbr(&socket);
             SockRef::from(&socket).listen(BACKLOG)?;
             socket.set_nonblocking(true)?;
             let mut listener = TcpListener::from_std(socket);

@@ -1,4 +1,4 @@
-//! The options of a connection's socket, and reading it. All that differs between systems is here.
+//! Socket options and reading, which differ between systems.
 
 use std::io;
 use std::time::Duration;
@@ -12,6 +12,18 @@ pub(crate) use self::system::Reader;
 pub(crate) fn configure(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     system::configure(&SockRef::from(stream))
+}
+
+/// Asks for BBR on a listener's connections. CUBIC takes random loss for congestion, and at 1% carries a tenth as much.
+#[cfg(target_os = "linux")]
+pub(crate) fn ask_for_bbr(listener: &std::net::TcpListener) {
+    if let Err(error) = SockRef::from(listener).set_tcp_congestion(b"bbr") {
+        tracing::warn!(
+            %error,
+            "TCP may not use BBR, so it will be slow where packets are lost: load the module tcp_bbr, and add bbr to the \
+             sysctl net.ipv4.tcp_allowed_congestion_control"
+        );
+    }
 }
 
 /// Has the kernel forget the connection as soon as it is closed.
