@@ -29,7 +29,7 @@ pub(crate) struct Args {
     /// In place of --listen, relay standard input and output as one flow, as for SSH's ProxyCommand
     #[arg(long, conflicts_with_all = ["listen", "socks", "status"])]
     pub stdio: bool,
-    /// This client's key, which the server also holds
+    /// This client's credential, from `pacer issue`, or the key that it shares with the server
     #[arg(long, value_name = "FILE")]
     pub key: PathBuf,
     /// The server's class to use

@@ -119,6 +119,14 @@ fn scaled(mut value: f64, units: &[&str]) -> String {
     format!("{} {}", digits.trim_end_matches('0').trim_end_matches('.'), units[unit])
 }
 
+/// What a client's user can do about a refused credential.
+pub(crate) fn denial_fix(denial: pacer_abi::Denial) -> &'static str {
+    match denial {
+        pacer_abi::Denial::OldShaper => "ask the provider to upgrade it, or use a shared key",
+        _ => "ask the server's operator for a new one",
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use pacer_abi::Name;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use pacer_abi::Policy;
-use pacer_proxy::{Address, Resolved, TunnelSpec, socks_key};
-use pacer_user::{Client, DialError, Key, Schedule, TunnelInfo, TunnelState, key};
+use pacer_proxy::{Address, Resolved, TunnelSpec, for_destinations};
+use pacer_user::{Client, ClientKey, DialError, Schedule, TunnelInfo, TunnelState, key};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
 
@@ -27,7 +27,7 @@ impl Dialer {
     /// Starts to dial every tunnel at once, so that a tunnel's start says nothing of its first use.
     pub(crate) async fn dial(args: &Args, settings: &Settings) -> Result<Self> {
         settings.warnings.iter().for_each(|warning| warn!("{warning}"));
-        let key = key::load(&args.key)?;
+        let key = key::load_client(&args.key)?;
         ensure!(
             args.server.port() != 0,
             "{} has no port; give the one that `pacer serve` printed",
@@ -72,8 +72,8 @@ impl Dialer {
 }
 
 /// The key with which the holder of `key` dials this tunnel.
-pub(crate) fn key_for(spec: &TunnelSpec, key: &Key) -> Key {
-    if spec.names_destinations { socks_key(key) } else { *key }
+pub(crate) fn key_for(spec: &TunnelSpec, key: &ClientKey) -> ClientKey {
+    if spec.names_destinations { for_destinations(key) } else { *key }
 }
 
 /// Starts or joins the shaper, with the client of the first tunnel.
@@ -81,7 +81,7 @@ async fn first_client(
     args: &Args,
     Settings { routes, file, .. }: &Settings,
     server: SocketAddr,
-    key: &Key,
+    key: &ClientKey,
 ) -> Result<(Client, Option<Uplink>)> {
     let specs = routes.tunnels();
     let (key, class) = (key_for(&specs[0], key), specs[0].class);
@@ -147,6 +147,9 @@ impl Keeper {
                 );
             }
             TunnelState::Failed(DialError::Forbidden) if self.logged_class.is_none() => {
+                if let Some(denial) = self.client.denial() {
+                    bail!("no tunnel to {}: {denial}; {}", self.server, describe::denial_fix(denial));
+                }
                 bail!("this tenant may not open tunnels; its provider must set `outward = true` for it");
             }
             TunnelState::Failed(_) | TunnelState::Dialing => {}

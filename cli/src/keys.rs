@@ -1,49 +1,91 @@
-//! The keys that `serve` installs: two for each client, since SOCKS has one of its own.
+//! Whom `serve` admits: its flags for keys, and the files that they name.
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use pacer_abi::MAX_KEYS;
+use pacer_abi::{MAX_KEYS, MAX_SERVER_KEYS};
 use pacer_proxy::listener_keys;
-use pacer_user::{Key, key};
+use pacer_user::key::{self, KeyFile};
+use pacer_user::{ClientName, Keyring, RevocationList};
 
 const MAX_CLIENTS: usize = MAX_KEYS / KEYS_PER_CLIENT as usize;
 /// More stack than reading a key uses.
 const KEY_STACK: usize = 64 << 10;
 
-/// The keys of one client.
+/// A client with a shared key has two keys, since SOCKS has one of its own.
 pub(crate) const KEYS_PER_CLIENT: u32 = 2;
 
-/// Reads key files and directories of them. Returns the [`listener_keys`] of each client, and the name of each of those: its file's, without the extension.
-pub(crate) fn load(paths: &[PathBuf]) -> Result<(Vec<Key>, Vec<String>)> {
-    let keys = read(paths);
-    zeroize::zeroize_stack::<KEY_STACK>();
-    keys
+#[derive(clap::Args)]
+#[group(skip)]
+pub(crate) struct KeyArgs {
+    /// The server's key or a client's shared key, from `pacer keygen`, or a directory of *.key files; repeat it for more
+    #[arg(long = "key", value_name = "FILE|DIR", required = true)]
+    pub paths: Vec<PathBuf>,
+    /// The clients to refuse: a name on each line, and after it a time if credentials issued since are good
+    #[arg(long, value_name = "FILE")]
+    revoked: Option<PathBuf>,
 }
 
-#[inline(never)] // Keeps its copies of keys in the part of the stack that `load` wipes.
-fn read(paths: &[PathBuf]) -> Result<(Vec<Key>, Vec<String>)> {
-    let files = files(paths)?;
-    ensure!(files.len() <= MAX_CLIENTS, "--key names {} keys, and the limit is {MAX_CLIENTS}", files.len());
-
-    let (mut keys, mut seen) = (Vec::new(), HashMap::new());
-    for file in &files {
-        let key = key::load(file)?;
-        if let Some(first) = seen.insert(key.0, file) {
-            bail!("{} and {} hold the same key; give it once", first.display(), file.display());
-        }
-        keys.extend(listener_keys(&key));
+impl KeyArgs {
+    /// Each shared key gives its [`listener_keys`], named after its file.
+    pub(crate) fn load(&self) -> Result<Keyring> {
+        let keyring = self.read();
+        zeroize::zeroize_stack::<KEY_STACK>();
+        keyring
     }
-    let name = |file: &PathBuf| file.file_stem().unwrap_or_default().display().to_string();
-    let names = files.iter().flat_map(|file| vec![name(file); KEYS_PER_CLIENT as usize]);
-    Ok((keys, names.collect()))
+
+    #[inline(never)] // Keeps its copies of keys in the part of the stack that `load` wipes.
+    fn read(&self) -> Result<Keyring> {
+        let files = files(&self.paths)?;
+        let too_many = || {
+            let fix = "for more clients, use `pacer keygen --server` and `pacer issue`";
+            format!("--key names {} keys, and the limit is {MAX_CLIENTS}; {fix}", files.len())
+        };
+        ensure!(files.len() <= MAX_CLIENTS + MAX_SERVER_KEYS, too_many());
+        let (mut keyring, mut seen) = (Keyring::default(), HashMap::new());
+        keyring.revoked = self.revoked.as_deref().map(RevocationList::load).transpose()?.unwrap_or_default();
+        for file in &files {
+            let name = file.file_stem().unwrap_or_default().display().to_string();
+            let secret =
+                match key::load_any(file)? {
+                    KeyFile::Shared(key)
+                        if ClientName::new(&name).is_some_and(|name| keyring.revoked.covers(&name, 0)) =>
+                    {
+                        key
+                    }
+                    KeyFile::Shared(key) => {
+                        keyring.keys.extend(listener_keys(&key));
+                        keyring.names.resize(keyring.keys.len(), name);
+                        key
+                    }
+                    KeyFile::Server(key) => {
+                        keyring.server_keys.push(key);
+                        key.secret
+                    }
+                    other => bail!(other.misplaced(
+                        file,
+                        "the server needs only the key that issued it, so keep it elsewhere"
+                    )),
+                };
+            if let Some(first) = seen.insert(secret.0, file) {
+                bail!("{} and {} hold the same key; give it once", first.display(), file.display());
+            }
+        }
+        ensure!(keyring.keys.len() <= MAX_KEYS, too_many());
+        let count = keyring.server_keys.len();
+        ensure!(
+            count <= MAX_SERVER_KEYS,
+            "--key names {count} server keys, and the limit is {MAX_SERVER_KEYS}"
+        );
+        Ok(keyring)
+    }
 }
 
-/// How many clients hold the keys that [`load`] gave.
-pub(crate) fn client_count(keys: &[Key]) -> usize {
-    keys.len() / KEYS_PER_CLIENT as usize
+/// How many of the files that `--key` names are in force.
+pub(crate) fn count(keyring: &Keyring) -> usize {
+    keyring.keys.len() / KEYS_PER_CLIENT as usize + keyring.server_keys.len()
 }
 
 /// The key files that `--key` names.

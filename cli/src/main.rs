@@ -6,6 +6,7 @@ mod describe;
 mod dialer;
 mod doctor;
 mod init;
+mod issue;
 mod keys;
 mod libvirt;
 mod log;
@@ -24,17 +25,14 @@ mod uplink;
 mod usage;
 
 use std::alloc::System;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 use pacer_control::hosted;
-use pacer_user::key;
 use tracing::Level;
 use zeroizing_alloc::ZeroAlloc;
 
-use crate::output::print;
 use crate::runtime::{block_on, run_service, run_stdio};
 
 /// Wipes what is freed, so that no library leaves a key behind.
@@ -56,19 +54,17 @@ struct Cli {
 enum Command {
     /// Write the files for a kind of service, and print the commands that use them
     Init(init::Args),
-    /// Make a key for one client and its server to share
-    Keygen {
-        /// The file to create; an existing one is never replaced
-        #[arg(long, value_name = "FILE")]
-        out: PathBuf,
-    },
+    /// Make a server's own key, or a key for one client and its server to share
+    Keygen(issue::KeygenArgs),
+    /// Make a client's credential from a server's key
+    Issue(issue::IssueArgs),
     /// Accept tunnels, and relay their flows to a TCP server
     Serve(serve::Args),
     /// Keep a tunnel to a server, and relay local TCP connections through it
     Connect(connect::Args),
     /// Show the traffic, counters and leak ledger of running `serve` and `connect` processes
     Status(status::Args),
-    /// Have running servers read their keys, classes, map and certificate again and look up their back ends, without dropping flows
+    /// Have running servers read their keys, revocations, classes, map and certificate again and look up their back ends, without dropping flows
     Reload(status::ReloadArgs),
     /// Check the configuration, reachability, the path MTU and the back end's exposure, or a provider's host
     Doctor(doctor::Args),
@@ -120,10 +116,8 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<ExitCode> {
     let done = match command {
         Command::Init(args) => init::run(&args),
-        Command::Keygen { out } => {
-            key::save(&out, &key::generate()?)?;
-            print(&format!("wrote {}; give it to one client and to its server, privately\n", out.display()))
-        }
+        Command::Keygen(args) => issue::keygen(&args),
+        Command::Issue(args) => issue::issue(&args),
         Command::Serve(args) => run_service(serve::run(args)),
         Command::Connect(args) if args.stdio => return run_stdio(connect::run_stdio(args)),
         Command::Connect(args) => run_service(connect::run(args)),

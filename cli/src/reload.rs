@@ -7,19 +7,20 @@ use anyhow::{Context, Result, ensure};
 use pacer_config::text::read_text;
 use pacer_engine::Config as EngineConfig;
 use pacer_proxy::{Http, ServerProxy};
-use pacer_user::{ClassSet, Key, Listener, Name, ShaperConfig};
+use pacer_user::{ClassSet, Keyring, Listener, Name, ShaperConfig};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
 use tracing::{error, info, warn};
 
+use crate::keys::KeyArgs;
 use crate::proxy_args::HttpArgs;
 use crate::status::ReloadRequest;
 use crate::{describe, keys};
 
 pub(crate) struct Files {
     pub classes: PathBuf,
-    pub keys: Vec<PathBuf>,
+    pub keys: KeyArgs,
     pub http: HttpArgs,
 }
 
@@ -28,9 +29,7 @@ pub(crate) struct Contents {
     pub classes: ClassSet,
     pub classes_text: String,
     pub shaper: ShaperConfig,
-    pub keys: Vec<Key>,
-    /// What the log calls the holder of each key.
-    pub names: Vec<String>,
+    pub keys: Keyring,
     pub http: Option<Http>,
 }
 
@@ -39,9 +38,9 @@ impl Files {
         let classes_text = read_text(&self.classes)?;
         let (mut classes, shaper) = ShaperConfig::parse_server(&classes_text, &self.classes)?;
         classes.policy.keys_per_client = keys::KEYS_PER_CLIENT;
-        let (keys, names) = keys::load(&self.keys)?;
+        let keys = self.keys.load()?;
         let http = self.http.load(&classes.classes, &self.classes)?;
-        Ok(Contents { classes, classes_text, shaper, keys, names, http })
+        Ok(Contents { classes, classes_text, shaper, keys, http })
     }
 }
 
@@ -94,8 +93,7 @@ impl Reloader<'_> {
     async fn reload(&mut self) -> Result<String> {
         // This thread hands cells to the shaper, so it must not wait for a disk.
         let files = Arc::clone(&self.files);
-        let Contents { classes, shaper, keys, names, http, .. } =
-            spawn_blocking(move || files.read()).await??;
+        let Contents { classes, shaper, keys, http, .. } = spawn_blocking(move || files.read()).await??;
         let file = self.files.classes.display();
         ensure!(
             !self.is_recording || classes.iter().eq(self.classes.iter()),
@@ -103,21 +101,26 @@ impl Reloader<'_> {
         );
         let applied = self.listener.reconfigure_with(&classes, &keys).await;
         applied.with_context(|| format!("cannot serve {file}"))?;
-        self.listener.name_keys(names)?;
         if let Some((current, next)) = self.proxy.http().zip(http) {
             current.replace(next);
         }
         log_classes(&classes, &self.classes, self.payload, self.shaper.as_ref());
         self.classes = classes;
         self.proxy.refresh_names().await;
-        Ok(self.summary(keys::client_count(&keys), &shaper))
+        Ok(self.summary(&keys, &shaper))
     }
 
-    fn summary(&self, clients: usize, shaper: &ShaperConfig) -> String {
+    fn summary(&self, keyring: &Keyring, shaper: &ShaperConfig) -> String {
         let count = |number, one, many| format!("{number} {}", if number == 1 { one } else { many });
-        let (keys, classes) =
-            (count(clients, "key", "keys"), count(self.classes.classes.len(), "class", "classes"));
+        let (keys, classes) = (
+            count(keys::count(keyring), "key", "keys"),
+            count(self.classes.classes.len(), "class", "classes"),
+        );
         let rest = if *shaper == self.shaper_table { "" } else { "; the change to [shaper] takes a restart" };
-        format!("reloaded {keys} and {classes}{rest}")
+        let revoked = match keyring.revoked.entries().len() {
+            0 => String::new(),
+            number => format!(", {}", count(number, "revoked name", "revoked names")),
+        };
+        format!("reloaded {keys}{revoked} and {classes}{rest}")
     }
 }

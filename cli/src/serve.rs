@@ -12,6 +12,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
 use tracing::warn;
 
+use crate::keys::{self, KeyArgs};
 use crate::output::listening_on;
 use crate::proxy_args::{HoldArgs, HttpArgs};
 use crate::record::Recorder;
@@ -36,9 +37,8 @@ pub(crate) struct Args {
     /// A destination for `connect --socks`, such as '*.example.com:443', and where it really is; repeat it
     #[arg(long, value_name = "HOST:PORT[=HOST:PORT]")]
     pub allow: Vec<AllowRule>,
-    /// A client's key, from `pacer keygen`, or a directory of *.key files; repeat it for more
-    #[arg(long = "key", value_name = "FILE|DIR", required = true)]
-    pub keys: Vec<PathBuf>,
+    #[command(flatten)]
+    pub keys: KeyArgs,
     /// The classes on offer, the clients' shares and the shaper's settings, in TOML
     #[arg(long, value_name = "FILE")]
     pub classes: PathBuf,
@@ -57,8 +57,11 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
-    let Contents { classes, classes_text, shaper: shaper_table, keys, names, http } = files.read()?;
-    ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
+    let Contents { classes, classes_text, shaper: shaper_table, keys, http } = files.read()?;
+    ensure!(
+        keys::count(&keys) > 0,
+        "--key names no *.key file that is not revoked; make one with `pacer keygen --out DIR/NAME.key`"
+    );
     let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
     let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await);
@@ -81,7 +84,6 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
     drop(keys);
-    listener.name_keys(names)?;
     let payload = listener.payload_size().unwrap_or(payload_size(shaper_table.settings.engine.cell_size));
     let record = |path| Recorder::start(path, &listener, classes_text, payload, files.http.map.is_some());
     let recorder = args.record.as_deref().map(record).transpose()?;
@@ -117,6 +119,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let mut state = listener.status()?;
                 state.ledger.add(Leak::Misprediction, proxy.hold().map(Hold::leaked).unwrap_or_default());
                 let mut report = Report::new(Role::Serve, &endpoint, &state);
+                report.clients = listener.clients().into_iter().map(Into::into).collect();
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child_status).unzip();
                 report.shaper_pid = pid.flatten();
                 request.answer(async {

@@ -1,17 +1,30 @@
-//! Key files: one pre-shared key each, as the line `pacer-key-v1` and 64 hexadecimal digits.
+//! Key files: shared keys, server keys, and the credentials that those issue.
+//!
+//! ```
+//! use pacer_abi::ClientName;
+//! use pacer_config::key::{self, KeyFile};
+//!
+//! let server_key = key::generate_server()?;
+//! let name = ClientName::new("alice@example.com").expect("a valid name");
+//! let credential = key::issue(&server_key, name, Some(std::time::Duration::from_secs(30 * 86_400)));
+//! let download = KeyFile::Credential(credential).to_text();
+//! # assert!(download.contains(" alice@example.com "));
+//! # std::io::Result::Ok(())
+//! ```
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
-use pacer_abi::Key;
+use pacer_abi::{Claims, ClientKey, ClientName, Credential, Key, ServerKey};
 
 use crate::error::FileError;
+pub use crate::key_text::KeyFile;
+pub use crate::revocations::NAME_RULE;
 use crate::text::read_text;
-
-const PREFIX: &str = "pacer-key-";
-const VERSION: &str = "v1";
+use crate::units::LAST_DATE;
 
 /// Draws a new key from the operating system's generator.
 pub fn generate() -> io::Result<Key> {
@@ -20,8 +33,26 @@ pub fn generate() -> io::Result<Key> {
     Ok(Key(bytes))
 }
 
+/// Like [`generate`], for a server's own key.
+pub fn generate_server() -> io::Result<ServerKey> {
+    generate().map(pacer_credential::server_key)
+}
+
+/// Makes a credential that is good from now on, for `lifetime` or for ever. No server needs to be told of it.
+pub fn issue(key: &ServerKey, name: ClientName, lifetime: Option<Duration>) -> Credential {
+    let issued = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+    let expires =
+        lifetime.map_or(Claims::NEVER, |lifetime| issued.saturating_add(lifetime.as_secs()).min(LAST_DATE));
+    pacer_credential::issue(key, Claims { name, issued, expires })
+}
+
 /// Writes `key` to a new file that only its owner can read. An existing file is never replaced.
 pub fn save(path: impl AsRef<Path>, key: &Key) -> Result<(), FileError> {
+    save_any(path, &KeyFile::Shared(*key))
+}
+
+/// Like [`save`], for a key of any kind.
+pub fn save_any(path: impl AsRef<Path>, key: &KeyFile) -> Result<(), FileError> {
     let path = path.as_ref();
     let fail = |error: io::Error| match error.kind() {
         io::ErrorKind::AlreadyExists => {
@@ -29,10 +60,7 @@ pub fn save(path: impl AsRef<Path>, key: &Key) -> Result<(), FileError> {
         }
         _ => FileError::new(path, None, format!("cannot write this file: {error}")),
     };
-    let text = format!(
-        "# A secret shared by one Pacer client and its server.\n{PREFIX}{VERSION} {}\n",
-        hex::encode(key.0)
-    );
+    let text = key.to_text();
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path).map_err(fail)?;
     file.write_all(text.as_bytes()).and_then(|()| file.sync_all()).map_err(|error| {
         // A partly written file would make the next attempt fail.
@@ -41,44 +69,44 @@ pub fn save(path: impl AsRef<Path>, key: &Key) -> Result<(), FileError> {
     })
 }
 
-/// Reads a key file, and logs a warning if other users can read it too.
+/// Reads a shared key, and logs a warning if other users can read its file too.
 ///
 /// No error quotes the file's contents.
 pub fn load(path: impl AsRef<Path>) -> Result<Key, FileError> {
+    match load_any(&path)? {
+        KeyFile::Shared(key) => Ok(key),
+        other => {
+            Err(other.misplaced(path.as_ref(), "this needs a shared key, from `pacer keygen --out FILE`"))
+        }
+    }
+}
+
+/// Like [`load`], for what a client dials with: a shared key or a credential.
+pub fn load_client(path: impl AsRef<Path>) -> Result<ClientKey, FileError> {
+    match load_any(&path)? {
+        KeyFile::Shared(key) => Ok(key.into()),
+        KeyFile::Credential(credential) => Ok(credential.into()),
+        other => Err(other
+            .misplaced(path.as_ref(), "keep it on the server, and give clients what `pacer issue` makes")),
+    }
+}
+
+/// Like [`load`], for a server's own key.
+pub fn load_server(path: impl AsRef<Path>) -> Result<ServerKey, FileError> {
+    match load_any(&path)? {
+        KeyFile::Server(key) => Ok(key),
+        other => {
+            Err(other.misplaced(path.as_ref(), "this needs a server's key, from `pacer keygen --server`"))
+        }
+    }
+}
+
+/// Like [`load`], for a key of any kind.
+pub fn load_any(path: impl AsRef<Path>) -> Result<KeyFile, FileError> {
     let path = path.as_ref();
-    let key = parse(path, &read_text(path)?)?;
+    let key = KeyFile::parse(path, &read_text(path)?)?;
     if fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o044 != 0) {
         tracing::warn!("other users can read the key in {0}; run `chmod 600 {0}`", path.display());
     }
     Ok(key)
-}
-
-fn parse(path: &Path, text: &str) -> Result<Key, FileError> {
-    const MAKE_ONE: &str = "make one with `pacer keygen --out FILE`";
-    let mut lines = (1..)
-        .zip(text.lines())
-        .map(|(number, line)| (number, line.split('#').next().unwrap_or(line).trim().to_ascii_lowercase()))
-        .filter(|(_, line)| !line.is_empty());
-    let Some((number, line)) = lines.next() else {
-        return Err(FileError::new(path, None, format!("holds no key; {MAKE_ONE}")));
-    };
-    let fail = |message: &str| FileError::new(path, Some(number), message);
-    let Some(line) = line.strip_prefix(PREFIX) else {
-        return Err(fail(&format!("not a Pacer key, which starts with `{PREFIX}{VERSION}`; {MAKE_ONE}")));
-    };
-    let (version, digits) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
-    if version != VERSION {
-        return Err(fail(&format!(
-            "this Pacer reads only `{PREFIX}{VERSION}` keys; upgrade it, or {MAKE_ONE}"
-        )));
-    }
-    let mut bytes = [0; 32];
-    hex::decode_to_slice(digits.trim(), &mut bytes)
-        .map_err(|_| fail("the key is not 64 hexadecimal digits; copy the file again"))?;
-    match lines.next() {
-        Some((number, _)) => {
-            Err(FileError::new(path, Some(number), "text after the key; keep each key in a file of its own"))
-        }
-        None => Ok(Key(bytes)),
-    }
 }

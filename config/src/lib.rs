@@ -10,8 +10,11 @@ mod classes_file;
 mod client_file;
 mod error;
 pub mod key;
+mod key_text;
+mod keyring;
 mod map;
 mod policy;
+mod revocations;
 #[cfg(feature = "hosted")]
 mod shaper;
 pub mod table;
@@ -24,6 +27,8 @@ pub use classes_file::load_classes;
 #[cfg(feature = "hosted")]
 pub use client_file::ClientFile;
 pub use error::FileError;
+pub use keyring::Keyring;
 pub use map::Map;
+pub use revocations::RevocationList;
 #[cfg(feature = "hosted")]
 pub use shaper::{Config, ShaperConfig};

@@ -1,4 +1,6 @@
-//! Durations, sizes and numbers, as people and spreadsheets write them.
+//! Durations, dates, sizes and numbers, as people and spreadsheets write them.
+
+use std::time::{Duration, UNIX_EPOCH};
 
 use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
 
@@ -13,6 +15,21 @@ pub fn format_duration(nanos: Nanos) -> String {
     let units = [(SECONDS, "s"), (MILLIS, "ms"), (MICROS, "us")];
     let (size, unit) = units.into_iter().find(|&(size, _)| nanos.is_multiple_of(size)).unwrap_or((1, "ns"));
     format!("{}{unit}", nanos / size)
+}
+
+/// The last second of the year 9999.
+pub(crate) const LAST_DATE: u64 = 253_402_300_799;
+
+/// Reads a time in UTC, such as `2027-01-05T09:30:00Z`, as seconds since 1970.
+pub fn date(text: &str) -> Option<u64> {
+    Some(
+        humantime::parse_rfc3339(&text.to_ascii_uppercase()).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs(),
+    )
+}
+
+/// The inverse of [`date`].
+pub fn format_date(seconds: u64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds.min(LAST_DATE))).to_string()
 }
 
 /// The suffixes that a size may have, each with the bytes that it stands for.

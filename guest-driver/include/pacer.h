@@ -14,6 +14,8 @@
 #define PACER_ABI_VERSION 1
 #define PACER_MAX_CLASSES 4096
 #define PACER_MAX_KEYS 4096
+#define PACER_MAX_SERVER_KEYS 4
+#define PACER_MAX_REVOCATIONS 16384
 
 struct pacer_name {
 	char text[32];
@@ -21,6 +23,36 @@ struct pacer_name {
 
 struct pacer_key {
 	__u8 bytes[32];
+};
+
+/* docs/reference/keys.md says how these three are derived. */
+struct pacer_server_key {
+	struct pacer_key secret;
+	__u8 public_key[32];
+};
+
+struct pacer_credential {
+	__u8 server[32];	/* its public key */
+	char name[64];		/* of [A-Za-z0-9._@+-], padded with zeros */
+	__u64 issued;		/* in seconds since 1970 */
+	__u64 expires;		/* likewise, or ~0 */
+	struct pacer_key secret;
+	__u64 service;		/* up to 255, for the server's application */
+};
+
+struct pacer_revocation {
+	__u64 client;		/* the digest of its name */
+	__u64 before;		/* its credentials issued before this are refused */
+};
+
+#define PACER_HOLDER_KEY 1		/* number: the key's index */
+#define PACER_HOLDER_CREDENTIAL 2	/* number: the service; name */
+
+/* The client of an inward tunnel. */
+struct pacer_holder {
+	__u32 kind;		/* 0 if there is none */
+	__u32 number;
+	char name[64];
 };
 
 struct pacer_address {
@@ -78,6 +110,7 @@ struct pacer_class_options {
 #define PACER_ATTACHED (1 << 0)
 #define PACER_CONFIGURED (1 << 1)
 #define PACER_WRITE_BACK (1 << 2)
+#define PACER_OLD_SHAPER (1 << 3)	/* it has no options, policy or credentials */
 
 struct pacer_info {
 	__u64 abi_version;
@@ -95,7 +128,11 @@ struct pacer_configuration {
 
 struct pacer_full_configuration {
 	struct pacer_configuration base;
-	__u64 options;		/* the address of a struct pacer_class_options for each class */
+	__u64 options;		/* the address of a struct pacer_class_options for each class, or 0 */
+	__u64 server_keys;	/* the address of an array of struct pacer_server_key */
+	__u64 server_key_count;
+	__u64 revocations;	/* that of an array of struct pacer_revocation, in ascending order */
+	__u64 revocation_count;
 };
 
 #define PACER_CONGESTION_BBR 0
@@ -119,11 +156,26 @@ struct pacer_dial {
 	struct pacer_name class_name;
 };
 
+struct pacer_credential_dial {
+	struct pacer_address server;
+	struct pacer_credential credential;
+	struct pacer_name class_name;
+};
+
+#define PACER_KEY_CREDENTIAL 0xfffffffe	/* in place of a key's index */
+
 struct pacer_tunnel {
 	struct pacer_address peer;
 	struct pacer_class traffic_class;
 	__u64 payload;
 	__u64 key;		/* inward: its index in the last array of keys, or 0xffffffff */
+};
+
+#define PACER_MAX_LISTED 1024	/* by PACER_IOC_CLIENTS */
+
+struct pacer_client {
+	struct pacer_tunnel tunnel;
+	struct pacer_holder holder;
 };
 
 #define PACER_FAILURE_RESET 1	/* code: PACER_RESET_* */
@@ -170,7 +222,12 @@ struct pacer_tunnel {
 #define PACER_UNREACHABLE_UNKNOWN_CLASS 2
 #define PACER_UNREACHABLE_FULL 3
 #define PACER_UNREACHABLE_CELL_SIZE 4
-#define PACER_UNREACHABLE_FORBIDDEN 5
+#define PACER_UNREACHABLE_FORBIDDEN 5	/* detail: PACER_DENIED_*, or 0 */
+
+/* Why a credential is of no use. */
+#define PACER_DENIED_EXPIRED 1
+#define PACER_DENIED_REVOKED 2
+#define PACER_DENIED_OLD_SHAPER 3
 
 /* Why the shaper left out a class or a key. */
 #define PACER_REJECTED_SPACING 1
@@ -241,11 +298,14 @@ struct pacer_counters {
 #define PACER_LIMIT_MEMORY 6
 #define PACER_LIMIT_CLIENT_MEMORY 7
 #define PACER_LIMIT_WAIT 8
+#define PACER_LIMIT_EXPIRED 9
+#define PACER_LIMIT_REVOKED 10
+#define PACER_LIMIT_STALE 11
 
 struct pacer_refusal {
 	__u64 count;
-	__u64 key;		/* of the last one, as in struct pacer_tunnel */
-	struct pacer_address peer;
+	struct pacer_address peer;	/* of the last one */
+	struct pacer_holder holder;
 };
 
 struct pacer_refusals {
@@ -271,6 +331,11 @@ struct pacer_notice {
 	struct pacer_tunnel tunnel;
 };
 
+struct pacer_full_notice {
+	struct pacer_notice base;
+	struct pacer_holder holder;	/* of an inward tunnel that is up or down */
+};
+
 #define PACER_STEP_OPEN 1	/* value: the index of the client's class */
 #define PACER_STEP_ARRIVAL 2	/* value: bytes */
 #define PACER_STEP_ANCHOR 3
@@ -289,7 +354,7 @@ struct pacer_record {
 };
 
 struct pacer_records {
-	__u64 records;		/* the address of an array of struct pacer_record */
+	__u64 records;		/* the address of an array of struct pacer_record, or pacer_client */
 	__u64 count;
 };
 
@@ -316,6 +381,10 @@ struct pacer_records {
 #define PACER_IOC_REFUSALS _IOR(PACER_IOC_TYPE, 19, struct pacer_refusals)
 #define PACER_IOC_CONFIGURE_FULL _IOW(PACER_IOC_TYPE, 20, struct pacer_full_configuration)
 #define PACER_IOC_CLASS_OPTIONS _IOR(PACER_IOC_TYPE, 21, struct pacer_class_options)
+#define PACER_IOC_DIAL_CREDENTIAL _IOW(PACER_IOC_TYPE, 22, struct pacer_credential_dial)
+#define PACER_IOC_HOLDER _IOR(PACER_IOC_TYPE, 23, struct pacer_holder)
+#define PACER_IOC_CLIENTS _IOW(PACER_IOC_TYPE, 24, struct pacer_records)
+#define PACER_IOC_NOTICE_FULL _IOR(PACER_IOC_TYPE, 25, struct pacer_full_notice)
 
 /*
  * The numbers of version 0.1.0, whose type byte CXL uses too. They differ from

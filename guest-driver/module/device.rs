@@ -13,7 +13,7 @@ use kernel::{
     },
     time::{hrtimer::HrTimerExpires, Delta, Instant, Monotonic},
 };
-use pacer_abi::{Nanos, MICROS, MILLIS};
+use pacer_abi::{Holder, Nanos, MICROS, MILLIS};
 use pacer_core::{FlowId, Limits, Notice, Storage};
 
 use crate::{
@@ -71,7 +71,7 @@ fn new_guest<M: Deref<Target = [Word]>>(
 /// What exists while the device is bound.
 pub(crate) struct State {
     pub(crate) guest: KBox<Guest>,
-    pub(crate) notices: KVVec<Notice>,
+    pub(crate) notices: KVVec<(Notice, Option<Holder>)>,
     /// Whether a descriptor is listening. If none is, new flows are reset.
     pub(crate) listening: bool,
     /// How often the thread has polled.
@@ -186,7 +186,7 @@ impl Device {
         let configured = guest.is_configured();
         let mut wake = guest.can_accept() || configured != state.configured;
         state.configured = configured;
-        while let Some(notice) = guest.poll_notice() {
+        while let Some(notice) = guest.poll_full_notice() {
             if state.notices.len() == NOTICES {
                 let _ = state.notices.remove(0);
             }

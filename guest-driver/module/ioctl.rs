@@ -2,6 +2,8 @@
 
 //! The ioctls of `pacer_abi::uapi`. Each copies its argument once, outside the device's mutex.
 
+use core::net::SocketAddr;
+
 use kernel::{
     fs::{
         file::{flags, FileDescriptorReservation},
@@ -15,9 +17,10 @@ use kernel::{
 use pacer_abi::{
     ioctl::Dial,
     uapi::{self, In, Ioctl, Out, Plain, IOC_TYPE},
-    Key, MAX_CLASSES, MAX_KEYS, VERSION,
+    ClientKey, Key, Limit, Name, ServerKey, MAX_CLASSES, MAX_KEYS, MAX_REVOCATIONS,
+    MAX_SERVER_KEYS, VERSION,
 };
-use pacer_core::{report, Error as Failure, FlowId};
+use pacer_core::{report, Configuration, Error as Failure, FlowId};
 
 use crate::{
     abstractions::{
@@ -38,11 +41,14 @@ const _: () = {
 };
 
 /// The ioctls that need `CAP_NET_ADMIN`.
-const PRIVILEGED: [u32; 8] = [
+const PRIVILEGED: [u32; 11] = [
     uapi::IOC_CONFIGURE.number(),
     uapi::IOC_CONFIGURE_FULL.number(),
     uapi::IOC_DIAL.number(),
+    uapi::IOC_DIAL_CREDENTIAL.number(),
+    uapi::IOC_CLIENTS.number(),
     uapi::IOC_NOTICE.number(),
+    uapi::IOC_NOTICE_FULL.number(),
     uapi::IOC_TRACE.number(),
     uapi::IOC_READ_TRACE.number(),
     uapi::IOC_POLICY.number(),
@@ -51,8 +57,8 @@ const PRIVILEGED: [u32; 8] = [
 
 /// Records of the trace that one request takes.
 const TRACE_BATCH: usize = 1024;
-/// The size of the largest argument.
-const MAX_ARGUMENT: usize = size_of::<uapi::Refusals>();
+/// The size of the largest argument that is copied at once.
+const MAX_ARGUMENT: usize = size_of::<uapi::Counters>();
 
 /// An array of `count` values of `T` in user memory.
 fn user_array<T: Plain>(address: u64, count: usize) -> Result<UserSlice> {
@@ -109,12 +115,23 @@ fn read_array<R: Plain, T>(
     Ok(())
 }
 
+/// Copies out an array, and returns its length.
+fn write_array<T: Plain>(address: u64, items: &[T]) -> Result<isize> {
+    let mut writer = user_array::<T>(address, items.len())?.writer();
+    items.iter().try_for_each(|item| copy_out(&mut writer, item))?;
+    Ok(items.len() as isize)
+}
+
 /// Keys on their way to the core, which are wiped however the request ends.
-struct Keys(KVVec<Key>);
+struct Keys {
+    shared: KVVec<Key>,
+    server: KVVec<ServerKey>,
+}
 
 impl Drop for Keys {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(Key::wipe);
+        let server = self.server.iter_mut().map(|key| &mut key.secret);
+        self.shared.iter_mut().chain(server).for_each(Key::wipe);
     }
 }
 
@@ -129,20 +146,23 @@ impl Descriptor {
             c if c == uapi::IOC_ACCEPT.number() => return self.accept(file, &argument, block),
             c if c == uapi::IOC_CONNECT.number() => return self.connect(file, &argument),
             c if c == uapi::IOC_READ_TRACE.number() => return self.read_trace(&argument),
+            c if c == uapi::IOC_CLIENTS.number() => return self.clients(&argument),
             c if c == uapi::IOC_INFO.number() => {
                 argument.write(uapi::IOC_INFO, &self.device.inspect(info)?)
             }
             c if c == uapi::IOC_CONFIGURE.number() => {
-                self.configure(&argument.read(uapi::IOC_CONFIGURE)?, None)
+                let base = argument.read(uapi::IOC_CONFIGURE)?;
+                self.configure(&uapi::FullConfiguration { base, ..Plain::ZERO })
             }
             c if c == uapi::IOC_CONFIGURE_FULL.number() => {
-                let full = argument.read(uapi::IOC_CONFIGURE_FULL)?;
-                self.configure(&full.base, Some(full.options))
+                self.configure(&argument.read(uapi::IOC_CONFIGURE_FULL)?)
             }
             c if c == uapi::IOC_POLICY.number() => self.policy(&argument),
             c if c == uapi::IOC_REFUSALS.number() => self.refusals(&argument),
             c if c == uapi::IOC_LISTEN.number() => self.take_role(listen),
-            c if c == uapi::IOC_DIAL.number() => self.dial(&argument),
+            c if c == uapi::IOC_DIAL.number() => self.dial_with_key(&argument),
+            c if c == uapi::IOC_DIAL_CREDENTIAL.number() => self.dial_with_credential(&argument),
+            c if c == uapi::IOC_HOLDER.number() => self.holder(&argument),
             c if c == uapi::IOC_LEASE_GRID.number() => self.lease_grid(&argument),
             c if c == uapi::IOC_SHUTDOWN.number() => self.on_flow(false, Guest::shutdown),
             c if c == uapi::IOC_DRAIN.number() => {
@@ -160,7 +180,8 @@ impl Descriptor {
             c if c == uapi::IOC_CLASS_OPTIONS.number() => self.class_options(&argument),
             c if c == uapi::IOC_FAILURE.number() => self.failure(&argument),
             c if c == uapi::IOC_COUNTERS.number() => self.counters(&argument),
-            c if c == uapi::IOC_NOTICE.number() => self.notice(&argument),
+            c if c == uapi::IOC_NOTICE.number() => argument.write(uapi::IOC_NOTICE, &self.notice()?.base),
+            c if c == uapi::IOC_NOTICE_FULL.number() => argument.write(uapi::IOC_NOTICE_FULL, &self.notice()?),
             c if c == uapi::IOC_TRACE.number() => {
                 let records = argument.read(uapi::IOC_TRACE)?.try_into()?;
                 self.device
@@ -195,17 +216,19 @@ impl Descriptor {
     }
 
     #[inline(never)]
-    fn configure(&self, arrays: &uapi::Configuration, options_array: Option<u64>) -> Result {
-        let (mut classes, mut options, mut keys) = (KVVec::new(), KVVec::new(), Keys(KVVec::new()));
+    fn configure(&self, full: &uapi::FullConfiguration) -> Result {
+        let (mut classes, mut options, mut revocations) = (KVVec::new(), KVVec::new(), KVVec::new());
+        let mut keys = Keys { shared: KVVec::new(), server: KVVec::new() };
+        let arrays = &full.base;
         read_array(
             (arrays.classes, arrays.class_count),
             MAX_CLASSES,
             uapi::Class::check,
             &mut classes,
         )?;
-        if let Some(address) = options_array {
+        if full.options != 0 {
             read_array(
-                (address, arrays.class_count),
+                (full.options, arrays.class_count),
                 MAX_CLASSES,
                 uapi::ClassOptions::check,
                 &mut options,
@@ -215,14 +238,18 @@ impl Descriptor {
             (arrays.keys, arrays.key_count),
             MAX_KEYS,
             |key: &uapi::Key| Some(Key(key.bytes)),
-            &mut keys.0,
+            &mut keys.shared,
         )?;
-        self.device.call(|state| {
-            state
-                .guest
-                .configure_with(&classes, &options, &keys.0)
-                .map_err(errno)
-        })
+        read_array((full.server_keys, full.server_key_count), MAX_SERVER_KEYS, uapi::ServerKey::check, &mut keys.server)?;
+        read_array((full.revocations, full.revocation_count), MAX_REVOCATIONS, uapi::Revocation::check, &mut revocations)?;
+        let configuration = Configuration {
+            classes: &classes,
+            options: &options,
+            keys: &keys.shared,
+            server_keys: &keys.server,
+            revocations: &revocations,
+        };
+        self.device.call(|state| state.guest.configure_with(&configuration).map_err(errno))
     }
 
     #[inline(never)]
@@ -234,13 +261,51 @@ impl Descriptor {
 
     #[inline(never)]
     fn refusals(&self, argument: &Argument) -> Result {
-        let refusals = self.device.inspect(|state| state.guest.refusals().into())?;
-        argument.write(uapi::IOC_REFUSALS, &refusals)
+        // The whole argument would take too much of the stack.
+        let mut writer = user_array::<uapi::Refusals>(argument.0 as u64, 1)?.writer();
+        for code in 0..size_of::<uapi::Refusals>() / size_of::<uapi::Refusal>() {
+            let entry = self.device.inspect(|state| {
+                Limit::from_code(code as u64).map_or(uapi::Refusal::ZERO, |limit| state.guest.refusals().get(limit).into())
+            })?;
+            copy_out(&mut writer, &entry)?;
+        }
+        Ok(())
+    }
+
+    fn holder(&self, argument: &Argument) -> Result {
+        let flow = self.flow()?;
+        let holder = self.device.inspect(|state| state.guest.holder(flow))?;
+        argument.write(uapi::IOC_HOLDER, &Some(holder.ok_or(ENOTCONN)?).into())
     }
 
     #[inline(never)]
-    fn dial(&self, argument: &Argument) -> Result {
+    fn clients(&self, argument: &Argument) -> Result<isize> {
+        let room = argument.read(uapi::IOC_CLIENTS)?;
+        let count = room.count.min(uapi::MAX_LISTED).try_into()?;
+        let mut clients = KVVec::with_capacity(count, GFP_KERNEL)?;
+        self.device.inspect(|state| {
+            for (tunnel, holder) in state.guest.clients().take(count) {
+                let client = uapi::Client { tunnel: tunnel.into(), holder: Some(holder).into() };
+                let _ = clients.push_within_capacity(client);
+            }
+        })?;
+        write_array(room.records, &clients)
+    }
+
+    #[inline(never)]
+    fn dial_with_key(&self, argument: &Argument) -> Result {
         let Dial { server, key, class } = argument.read(uapi::IOC_DIAL)?.check().ok_or(EINVAL)?;
+        self.dial(server, key.into(), class)
+    }
+
+    #[inline(never)]
+    fn dial_with_credential(&self, argument: &Argument) -> Result {
+        let dial = argument.read(uapi::IOC_DIAL_CREDENTIAL)?;
+        let (server, class) = dial.server.check().zip(dial.class_name.check()).ok_or(EINVAL)?;
+        self.dial(server, dial.credential.check().ok_or(EINVAL)?.into(), class)
+    }
+
+    fn dial(&self, server: SocketAddr, key: ClientKey, class: Name) -> Result {
         self.take_role(|state| {
             state
                 .guest
@@ -328,12 +393,12 @@ impl Descriptor {
     }
 
     fn failure(&self, argument: &Argument) -> Result {
-        let failure = self.device.inspect(|state| match self.role()? {
-            Role::Flow(flow) => state.guest.failure(flow),
-            Role::Tunnel(dial) => state.guest.dial_error(dial).map(Failure::Unreachable),
-            Role::Listener => None,
+        let failure = self.device.inspect(|State { guest, .. }| match self.role() {
+            Some(Role::Flow(flow)) => report::failure_to_uapi(guest.failure(flow)),
+            Some(Role::Tunnel(dial)) => report::dial_failure_to_uapi(guest.dial_error(dial), guest.denial(dial)),
+            Some(Role::Listener) | None => Plain::ZERO,
         })?;
-        argument.write(uapi::IOC_FAILURE, &report::failure_to_uapi(failure))
+        argument.write(uapi::IOC_FAILURE, &failure)
     }
 
     #[inline(never)]
@@ -346,12 +411,12 @@ impl Descriptor {
     }
 
     #[inline(never)]
-    fn notice(&self, argument: &Argument) -> Result {
-        let notice = self
+    fn notice(&self) -> Result<uapi::FullNotice> {
+        let (notice, holder) = self
             .device
             .inspect(|state| state.notices.remove(0))?
             .map_err(|_| EAGAIN)?;
-        argument.write(uapi::IOC_NOTICE, &report::notice_to_uapi(&notice))
+        Ok(uapi::FullNotice { base: report::notice_to_uapi(&notice), holder: holder.into() })
     }
 
     fn read_trace(&self, argument: &Argument) -> Result<isize> {
@@ -366,11 +431,7 @@ impl Descriptor {
                 let _ = records.push_within_capacity(uapi::Record::from_words(record.encode()));
             }
         })?;
-        let mut writer = user_array::<uapi::Record>(address, records.len())?.writer();
-        records
-            .iter()
-            .try_for_each(|record| copy_out(&mut writer, record))?;
-        Ok(records.len() as isize)
+        write_array(address, &records)
     }
 }
 
@@ -379,6 +440,7 @@ fn info(state: &mut State) -> uapi::Info {
         (state.guest.is_attached(), uapi::ATTACHED),
         (state.guest.is_configured(), uapi::CONFIGURED),
         (state.write_back, uapi::WRITE_BACK),
+        (state.guest.has_old_shaper(), uapi::OLD_SHAPER),
     ];
     let flags = flags
         .iter()

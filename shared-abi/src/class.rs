@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::word::{join, split};
-use crate::{MILLIS, Nanos, SECONDS};
+use crate::{MILLIS, Nanos, SECONDS, text};
 
 /// A pre-shared key. It never prints.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -33,15 +33,12 @@ impl Name {
 
     /// Checks a name.
     pub fn new(name: &str) -> Option<Self> {
-        let mut bytes = [0; 32];
-        bytes.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
-        Self::from_bytes(bytes).filter(|checked| checked.as_str().len() == name.len())
+        Self::from_bytes(text::pad(name)?)
     }
 
     /// Checks a name that is padded with zeros.
     pub fn from_bytes(bytes: [u8; 32]) -> Option<Self> {
-        let len = bytes.iter().take_while(|b| b.is_ascii_alphanumeric() || b"._-".contains(b)).count();
-        (len > 0 && bytes.iter().skip(len).all(|&b| b == 0)).then_some(Self(bytes))
+        text::is_name(&bytes, b"._-").then_some(Self(bytes))
     }
 
     /// The name, padded with zeros.
@@ -61,8 +58,7 @@ impl Name {
 
     /// The name as text.
     pub fn as_str(&self) -> &str {
-        let text = self.0.split(|&b| b == 0).next().unwrap_or_default();
-        core::str::from_utf8(text).unwrap_or_default()
+        text::unpad(&self.0)
     }
 }
 

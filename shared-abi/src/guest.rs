@@ -8,12 +8,12 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{BODY_WORDS, Body, CLASS_WITH_OPTIONS, NO_INDEX, PAYLOAD, POLICY};
+use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer};
-use crate::word::{Word, concat, copy_in, join, split};
+use crate::word::{Word, copy_in, join, split};
 use crate::{
-    Baseline, Class, ClassOptions, Command, Event, Fault, Geometry, Handle, Ledger, NEWEST_VERSION, Nanos,
-    Policy, Report, Traffic, VERSION,
+    AnyCommand, Baseline, Command, Event, Fault, Geometry, Handle, Ledger, NEWEST_VERSION, Nanos, Report,
+    Traffic, VERSION,
 };
 
 /// Why a guest is not attached.
@@ -233,26 +233,14 @@ impl<W: Word, M: Deref<Target = [W]>> GuestEnd<M> {
 
     /// Sends a command, and returns whether there was room for it.
     pub fn send(&mut self, command: &Command) -> bool {
+        self.send_any(&AnyCommand::V1(*command))
+    }
+
+    /// Like [`send`](Self::send), for any command of the session's [`version`](Self::version).
+    pub fn send_any(&mut self, command: &AnyCommand) -> bool {
         let mut body = Body::default();
         let kind = command.encode(&mut body);
         self.push(kind, body.words())
-    }
-
-    /// Gives the next configuration a policy, and returns whether there was room for it. A shaper of version 1 has no
-    /// use for one, and is sent nothing.
-    pub fn send_policy(&mut self, policy: &Policy) -> bool {
-        self.version() == 1 || self.push(POLICY, &policy.encode())
-    }
-
-    /// Like [`send`](Self::send), for a class that may have options. A shaper of version 1 is sent the class
-    /// [without them](ClassOptions::flatten).
-    pub fn send_class(&mut self, class: &Class, options: &ClassOptions) -> bool {
-        if self.version() == 1 || *options == ClassOptions::NONE {
-            return self.send(&Command::Class(options.flatten(*class)));
-        }
-        let words: [u64; Class::WORDS + ClassOptions::WORDS] =
-            concat(class.encode().into_iter().chain(options.encode()));
-        self.push(CLASS_WITH_OPTIONS, &words)
     }
 
     fn push(&mut self, kind: u32, words: &[u64]) -> bool {

@@ -102,13 +102,16 @@ pub struct TunnelInfo {
     pub class: Class,
     /// The bytes of payload in a cell. All but 24 of them carry streams.
     pub payload: usize,
-    /// For an inward tunnel, the index of its key among those last configured, or `u32::MAX` if it is gone.
+    /// For an inward tunnel, the index of its key among those last configured, or `u32::MAX` if it is gone, or
+    /// [`CREDENTIAL`](Self::CREDENTIAL).
     pub key: u32,
 }
 
 impl TunnelInfo {
     /// Its length in words.
     pub const WORDS: usize = 21;
+    /// The [`key`](Self::key) of a client that has a credential.
+    pub const CREDENTIAL: u32 = u32::MAX - 1;
 
     /// Its encoding as words.
     pub fn encode(&self) -> [u64; Self::WORDS] {

@@ -28,7 +28,9 @@
     )
 )]
 
+mod any_command;
 mod class;
+mod credential;
 mod guest;
 pub mod ioctl;
 pub mod layout;
@@ -41,10 +43,16 @@ pub mod queue;
 mod report;
 pub mod ring;
 mod shaper;
+mod text;
 pub mod uapi;
 pub mod word;
 
+pub use any_command::{AnyCommand, Revocations};
 pub use class::{Calls, Class, ClassError, Exchange, Key, Name, Release, Schedule, Steady};
+pub use credential::{
+    Claims, ClientKey, ClientName, Credential, Denial, Holder, MAX_REVOCATIONS, MAX_SERVER_KEYS, Revocation,
+    ServerKey,
+};
 pub use guest::{Attachment, GuestEnd, Incoming, Progress, Received, Trouble};
 pub use layout::{Geometry, GeometryError, MEMO_BYTES};
 pub use ledger::{Baseline, Entry, Leak, LeakBudget, Ledger, Traffic, absence_bits, code_bits};

@@ -46,8 +46,8 @@ coded! {
         PeerClosed = 2 => "the peer closed it",
         Silence = 3 => "the peer fell silent, or has restarted",
         Stalled = 4 => "notes arrive but cells do not; the path MTU may be smaller than the cell",
-        Revoked = 5 => "its key was revoked",
-        Exhausted = 6 => "it ran out of packet or exchange numbers",
+        Revoked = 5 => "its key was revoked, or has expired",
+        Exhausted = 6 => "it ran out of packet or exchange numbers, or its keys could not be renewed",
     }
 }
 
@@ -58,7 +58,7 @@ coded! {
         UnknownClass = 2 => "the server has no such class",
         Full = 3 => "there is no room for another tunnel, or this key has its share of tunnels or lanes",
         CellSize = 4 => "the server's cells are larger than this shaper's",
-        Forbidden = 5 => "the provider does not allow this tunnel",
+        Forbidden = 5 => "the provider does not allow this tunnel, or the server refuses the credential",
     }
 }
 
@@ -78,7 +78,7 @@ pub enum Command {
     Class(Class),
     /// Adds a key to the next configuration. Classes and keys are each numbered from 0, in order.
     Key(Key),
-    /// Puts the next configuration in force. Tunnels whose key is gone end by their next heartbeat.
+    /// Puts the next configuration in force. Tunnels whose key is gone end.
     Commit,
     /// Keeps an outward tunnel up, until the guest hangs up or attaches again.
     Dial {
@@ -206,10 +206,6 @@ pub enum Event {
 
 /// The kind of the record that carries a received payload: its tunnel and lane in one word, then the bytes.
 pub(crate) const PAYLOAD: u32 = 0x100;
-/// The kind of the command that carries a [`Policy`](crate::Policy), from version 2.
-pub(crate) const POLICY: u32 = 7;
-/// The kind of the command that carries a class and its [`ClassOptions`](crate::ClassOptions), from version 2.
-pub(crate) const CLASS_WITH_OPTIONS: u32 = 8;
 /// An absent index.
 pub(crate) const NO_INDEX: u32 = u32::MAX;
 
@@ -236,7 +232,7 @@ impl Body {
         self
     }
 
-    fn address(&mut self, address: SocketAddr) -> &mut Self {
+    pub(crate) fn address(&mut self, address: SocketAddr) -> &mut Self {
         self.put(&address_words(address))
     }
 }

@@ -4,7 +4,7 @@ use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use crate::message::{address, address_words, take};
 use crate::word::concat;
-use crate::{MICROS, MILLIS, Nanos, SECONDS};
+use crate::{Holder, MICROS, MILLIS, Nanos, SECONDS};
 
 crate::coded! {
     /// How a tunnel shares its path.
@@ -117,6 +117,9 @@ crate::coded! {
         Memory = 6 => "the buffer memory is used up",
         ClientMemory = 7 => "it has its share of buffer memory",
         Wait = 8 => "a request waited too long for its turn",
+        Expired = 9 => "its credential has expired",
+        Revoked = 10 => "its credential has been revoked",
+        Stale = 11 => "its hello is a replay, or its clock and the server's differ by over five minutes",
     }
 }
 
@@ -132,6 +135,9 @@ impl Limit {
         Self::Memory,
         Self::ClientMemory,
         Self::Wait,
+        Self::Expired,
+        Self::Revoked,
+        Self::Stale,
     ];
 
     /// Its name in reports.
@@ -146,6 +152,9 @@ impl Limit {
             Self::Memory => "memory",
             Self::ClientMemory => "client_memory",
             Self::Wait => "wait",
+            Self::Expired => "expired",
+            Self::Revoked => "revoked",
+            Self::Stale => "stale",
         }
     }
 }
@@ -157,22 +166,23 @@ pub struct Refusal {
     pub count: u64,
     /// The other end of the last one's tunnel.
     pub peer: SocketAddr,
-    /// The index of that client's key, or `u32::MAX` if the tunnel is outward or the key is gone.
-    pub key: u32,
+    /// Its client, unless the tunnel is outward or the key is gone.
+    pub holder: Option<Holder>,
 }
 
 impl Refusal {
     /// Its length in words.
-    pub const WORDS: usize = 5;
-    const NONE: Self = Self { count: 0, peer: SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0), key: 0 };
+    pub const WORDS: usize = 4 + Holder::WORDS;
+    const NONE: Self =
+        Self { count: 0, peer: SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0), holder: None };
 
-    pub(crate) fn encode(&self) -> [u64; Self::WORDS] {
-        concat([self.count, self.key.into()].into_iter().chain(address_words(self.peer)))
+    /// Its fields in order.
+    pub fn encode(&self) -> [u64; Self::WORDS] {
+        concat([self.count].into_iter().chain(address_words(self.peer)).chain(Holder::encode(self.holder)))
     }
 
     pub(crate) fn decode(words: &mut impl Iterator<Item = u64>) -> Option<Self> {
-        let [count, key] = take(words)?;
-        Some(Self { count, key: key.try_into().ok()?, peer: address(words)? })
+        Some(Self { count: words.next()?, peer: address(words)?, holder: Holder::decode(take(words)?) })
     }
 }
 
@@ -196,7 +206,7 @@ impl Refusals {
         self.0.get(limit as usize).copied().unwrap_or(Refusal::NONE)
     }
 
-    /// The count, the key and the address of each in turn.
+    /// Each entry in turn.
     pub fn encode(&self) -> [u64; Self::WORDS] {
         concat(self.0.iter().flat_map(Refusal::encode))
     }

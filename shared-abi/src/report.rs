@@ -2,7 +2,7 @@
 
 use crate::message::{Body, index, take};
 use crate::word::{join, split};
-use crate::{ClassOptions, Limit, Nanos, Refusal};
+use crate::{ClassOptions, Denial, Holder, Limit, Nanos, Refusal};
 
 /// From the shaper to the guest, in order with its [`Event`](crate::Event)s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +69,20 @@ pub enum Report {
         /// As its server gave them.
         options: ClassOptions,
     },
+    /// Precedes `TunnelUp` if the tunnel is inward and its client has a credential.
+    Admitted {
+        /// The digest of the client's name, as in a [`Revocation`](crate::Revocation).
+        client: u64,
+        /// Its name and its service.
+        holder: Holder,
+    },
+    /// Precedes `DialFailed` if the server has refused a credential.
+    Denied {
+        /// As given to `Dial`.
+        dial: u32,
+        /// Why.
+        denial: Denial,
+    },
 }
 
 impl Report {
@@ -87,13 +101,15 @@ impl Report {
             Self::Restarted { tunnel, ago } => (19, body.put(&[tunnel.into(), ago])),
             Self::Spacing { lane, spacing } => (20, body.put(&[lane.into(), spacing])),
             Self::Options { tunnel, options } => (21, body.put(&[tunnel.into()]).put(&options.encode())),
+            Self::Admitted { client, holder } => (22, body.put(&[client]).put(&Holder::encode(Some(holder)))),
+            Self::Denied { dial, denial } => (23, body.put(&[dial.into(), denial as u64])),
         }
         .0
     }
 
     /// Whether a record of this kind is a report.
     pub(crate) fn has_kind(kind: u32) -> bool {
-        (13..=21).contains(&kind)
+        (13..=23).contains(&kind)
     }
 
     pub(crate) fn decode(kind: u32, words: &mut impl Iterator<Item = u64>) -> Option<Self> {
@@ -116,6 +132,8 @@ impl Report {
             19 => Self::Restarted { tunnel: index(words)?, ago: words.next()? },
             20 => Self::Spacing { lane: index(words)?, spacing: words.next()? },
             21 => Self::Options { tunnel: index(words)?, options: ClassOptions::decode(take(words)?)? },
+            22 => Self::Admitted { client: words.next()?, holder: Holder::decode(take(words)?)? },
+            23 => Self::Denied { dial: index(words)?, denial: Denial::from_code(words.next()?)? },
             _ => return None,
         };
         words.next().is_none().then_some(report)

@@ -5,12 +5,12 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
-use crate::message::{BODY_WORDS, Body, CLASS_WITH_OPTIONS, NO_INDEX, PAYLOAD, POLICY, take};
+use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{Word, copy_out, join, split};
 use crate::{
-    Baseline, Class, ClassOptions, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION,
-    Nanos, OLDEST_VERSION, Policy, Report, Traffic, VERSION,
+    AnyCommand, Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION, Nanos,
+    OLDEST_VERSION, Report, Traffic, VERSION,
 };
 
 crate::coded! {
@@ -51,10 +51,6 @@ pub struct ShaperEnd<M> {
     newest: u32,
     /// The version of the last session that it served.
     version: u32,
-    /// The policy that the guest has sent for its next configuration.
-    policy: Option<Policy>,
-    /// Those of the last class that it has sent.
-    options: ClassOptions,
     generation: u64,
     heartbeat: u64,
     session: u64,
@@ -90,8 +86,6 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             layout,
             newest,
             version: OLDEST_VERSION,
-            policy: None,
-            options: ClassOptions::NONE,
             generation: generation.max(1),
             heartbeat: 0,
             session: 0,
@@ -171,7 +165,7 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
         }
         let version = u32::try_from(self.load(at!(Header, greeting.version))).ok();
         let served = version.filter(|version| (OLDEST_VERSION..=self.newest).contains(version));
-        (self.session, self.version, self.policy) = (session, served.unwrap_or(self.version), None);
+        (self.session, self.version) = (session, served.unwrap_or(self.version));
         self.incarnation = self.incarnation.wrapping_add(1).max(1);
         self.fault = served.is_none().then_some(Fault::Version);
         self.events = Producer::default();
@@ -188,48 +182,33 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
         self.store_status();
     }
 
-    /// The guest's next command. A policy is kept for [`take_policy`](Self::take_policy).
+    /// The guest's next command, in a session of version 1.
     pub fn poll_command(&mut self) -> Option<Command> {
+        let AnyCommand::V1(command) = self.poll_any()? else {
+            self.cut_off(Fault::Command);
+            return None;
+        };
+        Some(command)
+    }
+
+    /// Like [`poll_command`](Self::poll_command), for a session of any version.
+    pub fn poll_any(&mut self) -> Option<AnyCommand> {
         self.incarnation()?;
         let ring = self.layout.commands(&self.region)?;
-        let fault = loop {
-            let mut record = match self.commands.pop(&ring) {
-                Ok(record) => record?,
-                Err(Corrupt) => break Fault::Index,
-            };
-            // A configuration has one policy, so this loop runs at most twice.
-            if record.kind == POLICY && self.version >= 2 && self.policy.is_none() {
-                self.policy = take(&mut record).and_then(Policy::decode).filter(|_| record.next().is_none());
-                if self.policy.is_none() {
-                    break Fault::Command;
-                }
-                self.commands.release(&ring);
-                continue;
+        let command = match self.commands.pop(&ring) {
+            Ok(None) => return None,
+            Ok(Some(mut record)) => {
+                AnyCommand::decode(self.version, record.kind, &mut record).ok_or(Fault::Command)
             }
-            let decoded = match record.kind {
-                CLASS_WITH_OPTIONS if self.version >= 2 => decode_class(&mut record),
-                kind => Command::decode(kind, &mut record).map(|command| (command, ClassOptions::NONE)),
-            };
-            let Some((command, options)) = decoded else { break Fault::Command };
-            self.options = options;
-            if matches!(command, Command::Key(_) | Command::Dial { .. }) {
+            Err(Corrupt) => Err(Fault::Index),
+        };
+        if let Ok(command) = &command {
+            if command.holds_key() {
                 self.commands.wipe(&ring, BODY_WORDS);
             }
             self.commands.release(&ring);
-            return Some(command);
-        };
-        self.cut_off(fault);
-        None
-    }
-
-    /// The options of the [`Command::Class`] that [`poll_command`](Self::poll_command) has just returned.
-    pub fn class_options(&self) -> ClassOptions {
-        self.options
-    }
-
-    /// The policy that the guest has sent since the last call. Call it at each [`Command::Commit`].
-    pub fn take_policy(&mut self) -> Option<Policy> {
-        self.policy.take()
+        }
+        command.inspect_err(|&fault| self.cut_off(fault)).ok()
     }
 
     /// Queues an event. An event must not be lost, so if there is no room it is cut off.
@@ -449,9 +428,4 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             word.store(value, Relaxed);
         }
     }
-}
-
-fn decode_class(words: &mut impl Iterator<Item = u64>) -> Option<(Command, ClassOptions)> {
-    let (class, options) = (Class::decode(take(words)?)?, ClassOptions::decode(take(words)?)?);
-    (options.validate(&class).is_ok() && words.next().is_none()).then_some((Command::Class(class), options))
 }

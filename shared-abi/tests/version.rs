@@ -8,9 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
-    Class, ClassOptions, Command, DialError, Ending, Event, Exchange, Fault, Geometry, GuestEnd, Handle, Key,
-    Leak, Ledger, Limit, MEMO_BYTES, NEWEST_VERSION, Name, Phase, Phases, Policy, Received, Refusal,
-    Rejection, Release, Report, Schedule, ShaperEnd, Steady, Traffic, TunnelUp, uapi,
+    AnyCommand, Claims, Class, ClassOptions, ClientName, Command, Credential, Denial, DialError, Ending,
+    Event, Exchange, Fault, Geometry, GuestEnd, Handle, Holder, Key, Leak, Ledger, Limit, MEMO_BYTES,
+    NEWEST_VERSION, Name, Phase, Phases, Policy, Received, Refusal, Rejection, Release, Report, Revocation,
+    Revocations, Schedule, ServerKey, ShaperEnd, Steady, Traffic, TunnelUp, uapi,
 };
 
 /// A released version's line never changes. Add a line, and raise `NEWEST_VERSION`.
@@ -143,15 +144,32 @@ fn additions() -> Vec<u64> {
     let mut policy = Policy::DEFAULT;
     (policy.per_response, policy.per_cell, policy.keys_per_client) = (1, 2, 3);
     (policy.flows, policy.lanes, policy.tunnels, policy.memory) = (Some(4), Some(5), Some(6), Some(7));
-    assert!(guest.send_policy(&policy) && guest.send(&Command::Commit));
-    assert_eq!((shaper.poll_command(), shaper.take_policy()), (Some(Command::Commit), Some(policy)));
 
     let (mut options, [_, steady]) = (ClassOptions::NONE, classes());
     [options.phases, options.up_phases] =
         [18, 19].map(|cells| Phases::new([Phase { cells, spacing: 200 }]).unwrap());
     options.cell_size = Some(400);
-    assert!(guest.send_class(&steady, &options));
-    assert_eq!((shaper.poll_command(), shaper.class_options()), (Some(Command::Class(steady)), options));
+    let (Dial { server, key: secret, class }, name) = (dial(), ClientName::new("a@b").unwrap());
+    let credential = Credential {
+        server: [21; 32],
+        claims: Claims { name, issued: 22, expires: 23 },
+        secret,
+        service: 24,
+    };
+    let mut commands = Vec::new();
+    for command in [
+        AnyCommand::Policy(policy),
+        AnyCommand::Class(steady, options),
+        AnyCommand::ServerKey(ServerKey { secret, public: [25; 32] }),
+        AnyCommand::Revoke(Revocations::new(&[Revocation { client: 26, before: 27 }; 2])),
+        AnyCommand::Dial { dial: 1, server, credential, class },
+    ] {
+        assert!(guest.send_any(&command));
+        commands.extend(region.iter().map(|word| word.load(Relaxed)));
+        assert_eq!(shaper.poll_any(), Some(command));
+    }
+    let key_word = u64::from_le_bytes(secret.0.as_chunks().0[0]);
+    assert!(region.iter().all(|word| word.load(Relaxed) != key_word), "a key is left in the region");
 
     let lane = LANE.index;
     for report in [
@@ -161,7 +179,12 @@ fn additions() -> Vec<u64> {
         Report::Postponed { lane, by: 8 },
         Report::LastSlot { lane, slot: 9, time: 10, standby: Some(11) },
         Report::Expired { tunnel: 1, token: 12 },
-        Report::Refused(Limit::ClientLanes, Refusal { count: 13, peer: dial().server, key: 14 }),
+        Report::Refused(
+            Limit::ClientLanes,
+            Refusal { count: 13, peer: server, holder: Some(Holder::Key(14)) },
+        ),
+        Report::Admitted { client: 28, holder: Holder::Credential { name, service: 29 } },
+        Report::Denied { dial: 1, denial: Denial::Revoked },
     ] {
         shaper.report(&report);
         shaper.publish();
@@ -174,7 +197,7 @@ fn additions() -> Vec<u64> {
     assert_eq!([2, 3].map(|position| shaper.take_standby(LANE, position, &mut [0; 256])), [Some(17), None]);
     let numbers = uapi::IOCTLS.iter().map(|&(_, number, _)| number.into());
     let codes = uapi::CODES.iter().map(|&(_, code)| code);
-    region.iter().map(|word| word.load(Relaxed)).chain(numbers).chain(codes).collect()
+    region.iter().map(|word| word.load(Relaxed)).chain(commands).chain(numbers).chain(codes).collect()
 }
 
 fn ioctls() -> impl Iterator<Item = u64> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG, WRK};
 use pacer_build::workspace;
-use pacer_e2e::bench::{audit, bottleneck, goodput, hold, idle, latency, profile, tune};
+use pacer_e2e::bench::{audit, bottleneck, goodput, handshake, hold, idle, latency, profile, tune};
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
 use pacer_e2e::{load, paths, services};
@@ -44,6 +44,8 @@ enum Benchmark {
     Latency,
     /// The processor time and traffic of an idle tunnel (needs root)
     Idle,
+    /// A server's memory under 100,000 credentials, and a client's wait during a flood of hellos (needs root)
+    Handshake,
     /// What a client learns by timing its own requests, with and without `serve --hold`
     Hold,
     /// Schedules fitted to a recorded nginx beside the paper's recipe (needs root)
@@ -72,7 +74,7 @@ impl Benchmark {
             Self::Paths => return paths::require(),
             Self::Tune => tune::require()?,
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
-            Self::Idle | Self::Latency => tools::require(&[IP, NSENTER])?,
+            Self::Idle | Self::Latency | Self::Handshake => tools::require(&[IP, NSENTER])?,
             Self::Bottleneck => {
                 tools::require(&[ETHTOOL, IP, NSENTER, TC]).and(bottleneck::require_classifier())?
             }
@@ -104,6 +106,7 @@ impl Benchmark {
             Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
             Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
+            Self::Handshake => handshake::run(&options.pacer.resolve()?),
             Self::Hold => hold::run(&options.pacer.resolve()?),
             Self::Profile => profile::run(&options.pacer.resolve()?),
             Self::Tune => tune::run(&options.pacer.resolve()?, &options.only),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::builder::Resettable;
 use pacer_engine::HANDSHAKE_SIZE;
 use pacer_proxy::Address;
-use pacer_user::{Client, DialError, Key, Name, ShaperConfig, key};
+use pacer_user::{Client, ClientKey, DialError, Name, ShaperConfig, key};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report, Verdict};
@@ -28,7 +28,8 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report: &mut Report) -> Result<()> {
-    let key = report.require(CONFIGURATION, key::load(&args.key), "copy this client's key from the server");
+    let key =
+        report.require(CONFIGURATION, key::load_client(&args.key), "copy this client's key from the server");
     if key.is_some() {
         report.add(CONFIGURATION, Finding::ok("the key loads"));
         check_key_is_private(&args.key, report);
@@ -103,7 +104,7 @@ fn check_listen_address(listen: SocketAddr) -> Finding {
 /// so that another class is worth trying.
 async fn check_tunnel(
     servers: &[SocketAddr],
-    key: Key,
+    key: ClientKey,
     class: Name,
     config: &ShaperConfig,
     report: &mut Report,
@@ -127,12 +128,12 @@ async fn check_tunnel(
                 }
                 return Ok(true);
             }
-            Err(error) => failures.push((server, error)),
+            Err(error) => failures.push((server, error, client.denial())),
         }
     }
-    let has_answered = failures.iter().any(|&(_, error)| error != DialError::Silence);
-    for (server, error) in failures {
-        report.add(REACHABILITY, handshake::failure(server, class, error));
+    let has_answered = failures.iter().any(|&(_, error, _)| error != DialError::Silence);
+    for (server, error, denial) in failures {
+        report.add(REACHABILITY, handshake::failure(server, class, error, denial));
         report.add(MTU, mtu::route(server, HANDSHAKE_SIZE));
     }
     Ok(has_answered)

@@ -2,13 +2,16 @@
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::time::Duration;
 
 use anyhow::Result;
 use pacer_abi::{Class, Schedule};
 use pacer_config::text::read_text;
 use pacer_engine::payload_size;
 use pacer_proxy::{Address, AllowList, AllowRule, Hold};
-use pacer_user::{Client, Config, DialError, Key, Listener, Name, ShaperConfig};
+use pacer_user::{
+    ClassSet, Client, ClientKey, ClientName, Config, DialError, Keyring, Listener, Name, ShaperConfig, key,
+};
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
@@ -95,15 +98,16 @@ fn cells_in(class: &Class, time: u64) -> u64 {
     }
 }
 
-fn check_keys(args: &Args, report: &mut Report) -> Option<Vec<Key>> {
-    const FIX: &str = "give each client a key of its own, from `pacer keygen --out DIR/NAME.key`";
-    let (keys, _) = report.require(CONFIGURATION, keys::load(&args.keys), FIX)?;
-    if keys.is_empty() {
+fn check_keys(args: &Args, report: &mut Report) -> Option<Keyring> {
+    const FIX: &str =
+        "make the server's key with `pacer keygen --server`, or a key for each client with `pacer keygen`";
+    let keys = report.require(CONFIGURATION, args.keys.load(), FIX)?;
+    if keys::count(&keys) == 0 {
         report.add(CONFIGURATION, Finding::failure("--key names no *.key file", FIX));
         return None;
     }
     report.add(CONFIGURATION, Finding::ok("every key loads"));
-    for file in report.require(CONFIGURATION, keys::files(&args.keys), FIX)? {
+    for file in report.require(CONFIGURATION, keys::files(&args.keys.paths), FIX)? {
         check_key_is_private(&file, report);
     }
     Some(keys)
@@ -123,7 +127,7 @@ async fn check_backend(backend: &str, report: &mut Report) {
 async fn check_listener(
     listen: SocketAddr,
     config: &Config,
-    keys: &[Key],
+    keys: &Keyring,
     report: &mut Report,
 ) -> Result<()> {
     match UdpSocket::bind(listen).map(drop) {
@@ -132,15 +136,21 @@ async fn check_listener(
                 let (uplink, attachment) =
                     Uplink::open(Source::Child { listen: vec![listen], config: config.shaper.clone() })
                         .await?;
-                anyhow::Ok((Listener::attach(attachment, &config.classes, keys).await?, uplink))
+                anyhow::Ok((
+                    Listener::attach_with(attachment, &ClassSet::new(&config.classes), keys).await?,
+                    uplink,
+                ))
             };
             if let Some((listener, _uplink)) = report.require(CONFIGURATION, trial.await, "correct [shaper]")
             {
-                report.add(REACHABILITY, dial("a trial", listener.local_addr(), config, keys[0]).await?);
+                report.add(
+                    REACHABILITY,
+                    dial("a trial", listener.local_addr(), config, first_key(keys)).await?,
+                );
             }
         }
         Err(error) if error.kind() == ErrorKind::AddrInUse => {
-            report.add(REACHABILITY, dial("the running", listen, config, keys[0]).await?);
+            report.add(REACHABILITY, dial("the running", listen, config, first_key(keys)).await?);
         }
         Err(error) => {
             report.add(
@@ -159,8 +169,15 @@ async fn check_listener(
     Ok(())
 }
 
+/// What the doctor dials with: a credential of its own, or else the first shared key.
+fn first_key(keys: &Keyring) -> ClientKey {
+    let name = ClientName::new("pacer-doctor").expect("a valid name");
+    let issue = |server_key| key::issue(server_key, name, Some(Duration::from_secs(600))).into();
+    keys.server_keys.first().map_or_else(|| keys.keys[0].into(), issue)
+}
+
 /// Shakes hands with the server on this host that listens at `server`.
-async fn dial(which: &str, mut server: SocketAddr, config: &Config, key: Key) -> Result<Finding> {
+async fn dial(which: &str, mut server: SocketAddr, config: &Config, key: ClientKey) -> Result<Finding> {
     if server.ip().is_unspecified() {
         server.set_ip(if server.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
@@ -176,6 +193,6 @@ async fn dial(which: &str, mut server: SocketAddr, config: &Config, key: Key) ->
             format!("class `{class}` is in the file, but {error}"),
             "run `pacer reload`, or name the file that the server uses",
         ),
-        Err(error) => handshake::failure(server, class, error),
+        Err(error) => handshake::failure(server, class, error, client.denial()),
     })
 }

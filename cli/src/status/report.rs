@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 
-use pacer_user::{Baseline, Counters, Leak, Limit, Status, Traffic, TunnelState};
+use pacer_user::{Baseline, Caller, Counters, Leak, Limit, Status, Traffic, TunnelInfo, TunnelState};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::Verdict;
 use crate::describe;
+
+const CLIENTS_SHOWN: usize = 20;
 
 /// Counters are keyed by name, so that one version of `pacer status` can show another's.
 type Numbers = BTreeMap<String, u64>;
@@ -32,6 +34,9 @@ pub(crate) struct Report {
     pub tunnel: Option<Tunnel>,
     #[serde(default)]
     pub tunnels: Vec<TunnelReport>,
+    /// A server's tunnels.
+    #[serde(default)]
+    pub clients: Vec<ClientReport>,
     pub shaper: Option<pacer_hosted::Status>,
     traffic: Numbers,
     counters: Numbers,
@@ -67,6 +72,20 @@ pub(crate) struct TunnelReport {
     pub tunnel: Tunnel,
 }
 
+/// One of a server's tunnels.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ClientReport {
+    name: String,
+    address: SocketAddr,
+    class: String,
+}
+
+impl From<(Caller, TunnelInfo)> for ClientReport {
+    fn from((caller, tunnel): (Caller, TunnelInfo)) -> Self {
+        Self { name: caller.name, address: tunnel.peer, class: tunnel.class.name.to_string() }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Charge {
     count: u64,
@@ -88,6 +107,7 @@ impl Report {
             attached: status.attached,
             tunnel: None,
             tunnels: Vec::new(),
+            clients: Vec::new(),
             shaper: status.shaper,
             traffic: numbers!(
                 status.traffic,
@@ -185,6 +205,12 @@ impl fmt::Display for Report {
             ([_, _, ..], _) => self.tunnels.iter().try_for_each(|tunnel| writeln!(f, "  {tunnel}"))?,
             (_, Some(tunnel)) => writeln!(f, "  Tunnel: {tunnel}")?,
             (_, None) => {}
+        }
+        for ClientReport { name, address, class } in self.clients.iter().take(CLIENTS_SHOWN) {
+            writeln!(f, "  Client {} at {address}, class {class}", name.escape_debug())?;
+        }
+        if self.clients.len() > CLIENTS_SHOWN {
+            writeln!(f, "  More clients are in --json")?;
         }
         self.write_shaper(f)?;
         let mut refusals = self.refusals.clone();

@@ -23,10 +23,7 @@ fn a_client_at_its_share_is_named_with_the_setting_and_counted() {
     let _first = (rig.connect.open(), rig.accept());
     expect_reset(&rig.connect.open());
     let line = rig.serve.logs("refused");
-    assert!(
-        line.contains("client alice at 127.0.0.1:") && line.contains("`flows` in [client]"),
-        "{line}"
-    );
+    assert!(line.contains("client alice at 127.0.0.1:") && line.contains("`flows` in [client]"), "{line}");
     assert_eq!(rig.home.status("serve")["refusals"]["client_flows"], 1);
     rig.connect.logs("no room");
 

@@ -3,6 +3,7 @@
 mod admin;
 mod api;
 mod command;
+mod credentials;
 mod doctor;
 mod drain;
 mod failures;

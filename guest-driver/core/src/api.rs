@@ -3,7 +3,7 @@
 use core::ops::Deref;
 
 use pacer_abi::word::Word;
-use pacer_abi::{Name, Nanos, Schedule};
+use pacer_abi::{DialError, Holder, Name, Nanos, Schedule};
 
 use crate::clients::NO_CLIENT;
 use crate::flow::{ExchangeState, Flow};
@@ -15,6 +15,9 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     pub fn connect(&mut self, dial: DialId, now: Nanos) -> Result<FlowId, Error> {
         self.cx.clock.advance(Instant(now));
         let tunnel = self.dials.get(dial).ok_or(Error::BadHandle)?.working_tunnel();
+        if self.dials.is_unusable(dial) {
+            return Err(Error::Unreachable(DialError::Forbidden));
+        }
         let outcome =
             self.flows.create(NO_CLIENT, &mut self.cx).and_then(|mut flow| flow.connect(dial.index, tunnel));
         self.cx.monitor.check(outcome).ok_or(Error::TooMany)
@@ -34,6 +37,11 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     /// A flow's tunnel, until the flow has ended on the wire.
     pub fn flow_info(&self, id: FlowId) -> Option<TunnelInfo> {
         Some(self.flows.open(id).ok()?.tunnel(&self.cx.tunnels)?.info(self.cx.config.keys()))
+    }
+
+    /// The client that opened a flow, for as long as [`flow_info`](Self::flow_info) has its tunnel and its key is in force.
+    pub fn holder(&self, id: FlowId) -> Option<Holder> {
+        self.flows.open(id).ok()?.tunnel(&self.cx.tunnels)?.holder(self.cx.config.keys())
     }
 
     /// Reads bytes. `Ok(0)` for a buffer that is not empty is the end of the stream, and means that every byte

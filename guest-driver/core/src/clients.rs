@@ -9,7 +9,7 @@ pub(crate) const NO_CLIENT: ClientIndex = ClientIndex(0);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Client {
-    /// A digest of its first key. Its place in the list of keys would not outlast a new configuration.
+    /// A digest of its first key, or of the name in its credential.
     tag: u64,
     tunnels: u32,
     pub(crate) flows: u32,
@@ -36,9 +36,9 @@ impl<S: Storage> Clients<S> {
         self.0.get_mut(index).map(change);
     }
 
-    /// Counts a new tunnel of the client whose first key this is.
-    pub(crate) fn add_tunnel(&mut self, key: Option<&Key>, now: Instant) -> ClientIndex {
-        let index = key.and_then(|key| self.find_or_add(digest(key), now)).unwrap_or(NO_CLIENT);
+    /// Counts a new tunnel of the client with this tag.
+    pub(crate) fn add_tunnel(&mut self, tag: Option<u64>, now: Instant) -> ClientIndex {
+        let index = tag.map_or(NO_CLIENT, |tag| self.find_or_add(tag, now).unwrap_or_else(|| overflow(tag)));
         self.update(index, |client| client.tunnels = client.tunnels.wrapping_add(1));
         index
     }
@@ -58,8 +58,13 @@ impl<S: Storage> Clients<S> {
     }
 }
 
+/// The entry for a client that finds the table full. It shares another's limits, and so still has some.
+fn overflow(tag: u64) -> ClientIndex {
+    ClientIndex(u32::try_from(tag.checked_rem(MAX_KEYS as u64).unwrap_or(0)).unwrap_or(0).wrapping_add(1))
+}
+
 /// FNV-1a. Keys are random and the tenant's own, so nobody can aim for a collision.
-fn digest(key: &Key) -> u64 {
+pub(crate) fn digest(key: &Key) -> u64 {
     key.0
         .iter()
         .fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))

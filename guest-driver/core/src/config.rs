@@ -1,70 +1,149 @@
 //! The tenant's classes and keys. The guest keeps them, so that it can install them again when the shaper restarts.
 
-use pacer_abi::{Class, ClassOptions, Command, Key, MAX_CLASSES, MAX_KEYS, Name, Policy, Schedule};
+use pacer_abi::{
+    AnyCommand, Class, ClassOptions, Command, Key, MAX_CLASSES, MAX_KEYS, MAX_REVOCATIONS, MAX_SERVER_KEYS,
+    Name, Policy, Revocation, Revocations, Schedule, ServerKey,
+};
 
 use crate::{Clock, Error, Outcome, Region, ShaperLink, Storage};
 
+/// What a server offers, and to whom.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Configuration<'a> {
+    /// Its classes.
+    pub classes: &'a [Class],
+    /// Those of each class, or of none.
+    pub options: &'a [ClassOptions],
+    /// The keys that it shares with clients.
+    pub keys: &'a [Key],
+    /// The keys whose credentials it admits.
+    pub server_keys: &'a [ServerKey],
+    /// The credentials that it refuses, [in order](Revocation::is_list).
+    pub revocations: &'a [Revocation],
+}
+
+impl Configuration<'_> {
+    /// Checks it against the limits of the interface.
+    pub fn validate(&self) -> Result<(), Error> {
+        let Self { classes, options, keys, server_keys, revocations } = *self;
+        if classes.len() > MAX_CLASSES
+            || keys.len() > MAX_KEYS
+            || server_keys.len() > MAX_SERVER_KEYS
+            || revocations.len() > MAX_REVOCATIONS
+        {
+            return Err(Error::TooMany);
+        }
+        let suits = |(options, class): (&ClassOptions, &Class)| options.validate(class).is_ok();
+        let is_valid = classes.iter().all(|class| class.validate().is_ok())
+            && (options.is_empty()
+                || options.len() == classes.len() && options.iter().zip(classes).all(suits))
+            && Revocation::is_list(revocations);
+        is_valid.then_some(()).ok_or(Error::Invalid)
+    }
+}
+
+/// A copy of a [`Configuration`], and its policy.
 struct Version<S: Storage> {
     classes: S::Table<Class>,
-    /// One for each class, or none at all.
     options: S::Table<ClassOptions>,
+    revocations: S::Table<Revocation>,
     keys: S::Table<Key>,
+    server_keys: S::Table<ServerKey>,
     policy: Policy,
     has_exchange_class: bool,
 }
 
 impl<S: Storage> Drop for Version<S> {
     fn drop(&mut self) {
-        self.keys.iter_mut().for_each(Key::wipe);
+        let server_secrets = self.server_keys.iter_mut().map(|key| &mut key.secret);
+        self.keys.iter_mut().chain(server_secrets).for_each(Key::wipe);
+    }
+}
+
+/// The next command that installs a configuration. The numbers count what has been sent of a list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    Policy,
+    Class(usize),
+    Key(usize),
+    ServerKey(usize),
+    Revoke(usize),
+    Commit,
+    Done,
+}
+
+impl<S: Storage> Version<S> {
+    /// A step's command, if it has one, and the step that follows.
+    fn command(&self, step: Step, is_version_2: bool) -> (Option<AnyCommand>, Step) {
+        let or_next =
+            |command: Option<AnyCommand>, more, next| (command, if command.is_some() { more } else { next });
+        match step {
+            Step::Policy => (is_version_2.then_some(AnyCommand::Policy(self.policy)), Step::Class(0)),
+            Step::Class(at) => {
+                let options = self.options.get(at).copied().unwrap_or(ClassOptions::NONE);
+                let command =
+                    self.classes.get(at).map(|&class| match is_version_2 && options != ClassOptions::NONE {
+                        true => AnyCommand::Class(class, options),
+                        false => Command::Class(options.flatten(class)).into(),
+                    });
+                or_next(command, Step::Class(at.wrapping_add(1)), Step::Key(0))
+            }
+            Step::Key(at) => {
+                let next = if is_version_2 { Step::ServerKey(0) } else { Step::Commit };
+                or_next(
+                    self.keys.get(at).map(|&key| Command::Key(key).into()),
+                    Step::Key(at.wrapping_add(1)),
+                    next,
+                )
+            }
+            Step::ServerKey(at) => {
+                let command = self.server_keys.get(at).copied().map(AnyCommand::ServerKey);
+                or_next(command, Step::ServerKey(at.wrapping_add(1)), Step::Revoke(0))
+            }
+            Step::Revoke(at) => {
+                let rest = self.revocations.get(at..).filter(|rest| !rest.is_empty());
+                let command = rest.map(|rest| AnyCommand::Revoke(Revocations::new(rest)));
+                or_next(command, Step::Revoke(at.wrapping_add(Revocations::MAX)), Step::Commit)
+            }
+            Step::Commit => (Some(Command::Commit.into()), Step::Done),
+            Step::Done => (None, Step::Done),
+        }
     }
 }
 
 pub(crate) struct Config<S: Storage> {
     current: Option<Version<S>>,
-    /// How many of the commands that install `current` have been sent.
-    commands_sent: usize,
+    /// How far `current` has been sent.
+    step: Step,
     /// Replaces `current`, unless that is partly sent.
     next: Option<Version<S>>,
-    /// Whether the policy of `current`, which precedes its commands, has been sent.
-    policy_sent: bool,
     /// The policy of the configurations to come.
     pub(crate) next_policy: Policy,
 }
 
 impl<S: Storage> Config<S> {
-    pub(crate) const EMPTY: Self = Self {
-        current: None,
-        commands_sent: 0,
-        next: None,
-        policy_sent: false,
-        next_policy: Policy::DEFAULT,
-    };
+    pub(crate) const EMPTY: Self =
+        Self { current: None, step: Step::Policy, next: None, next_policy: Policy::DEFAULT };
 
-    pub(crate) fn replace(
-        &mut self,
-        classes: &[Class],
-        options: &[ClassOptions],
-        keys: &[Key],
-        storage: &S,
-    ) -> Result<(), Error> {
-        if classes.len() > MAX_CLASSES || keys.len() > MAX_KEYS {
-            return Err(Error::TooMany);
-        }
-        classes.iter().try_for_each(Class::validate).map_err(|_| Error::Invalid)?;
-        let suits = |(options, class): (&ClassOptions, &Class)| options.validate(class).is_ok();
-        if !(options.is_empty() || options.len() == classes.len() && options.iter().zip(classes).all(suits)) {
-            return Err(Error::Invalid);
-        }
-        let has_exchange_class = classes.iter().any(|class| matches!(class.schedule, Schedule::Exchange(_)));
-        let (classes, options) = (copy_of(classes, storage)?, copy_of(options, storage)?);
-        let keys = copy_of(keys, storage)?;
-        self.next = Some(Version { classes, options, keys, policy: self.next_policy, has_exchange_class });
+    pub(crate) fn replace(&mut self, new: &Configuration<'_>, storage: &S) -> Result<(), Error> {
+        new.validate()?;
+        let has_exchange_class =
+            new.classes.iter().any(|class| matches!(class.schedule, Schedule::Exchange(_)));
+        let (classes, options) = (copy_of(new.classes, storage)?, copy_of(new.options, storage)?);
+        let revocations = copy_of(new.revocations, storage)?;
+        // Both tables are made before a key is copied, so that a failure leaves none behind.
+        let mut server_keys = storage.table::<ServerKey>(new.server_keys.len()).ok_or(Error::OutOfMemory)?;
+        let keys = copy_of(new.keys, storage)?;
+        server_keys.iter_mut().zip(new.server_keys).for_each(|(to, from)| *to = *from);
+        let policy = self.next_policy;
+        self.next =
+            Some(Version { classes, options, revocations, keys, server_keys, policy, has_exchange_class });
         Ok(())
     }
 
     /// Starts over with a shaper that knows nothing.
     pub(crate) fn restart(&mut self) {
-        (self.commands_sent, self.policy_sent) = (0, false);
+        self.step = Step::Policy;
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -72,7 +151,7 @@ impl<S: Storage> Config<S> {
     }
 
     pub(crate) fn is_sent(&self) -> bool {
-        self.current.is_some() && self.next.is_none() && self.next_command().is_none()
+        self.current.is_some() && self.next.is_none() && self.step == Step::Done
     }
 
     pub(crate) fn classes(&self) -> &[Class] {
@@ -100,6 +179,7 @@ impl<S: Storage> Config<S> {
 
     pub(crate) fn has_one_client(&self) -> bool {
         self.keys().len() <= self.policy().keys_per_client as usize
+            && self.current.as_ref().is_none_or(|current| current.server_keys.is_empty())
     }
 
     /// The first key of the client that has this one.
@@ -113,31 +193,16 @@ impl<S: Storage> Config<S> {
     /// Sends the commands that remain, as far as the ring has room.
     pub(crate) fn send(&mut self, shaper: &mut ShaperLink<impl Region>, clock: &mut Clock) -> Outcome {
         loop {
-            if self.next.is_some() && (!self.policy_sent || self.next_command().is_none()) {
+            if self.next.is_some() && matches!(self.step, Step::Policy | Step::Done) {
                 self.current = self.next.take();
                 self.restart();
             }
-            let Some(command) = self.next_command() else { return Ok(()) };
-            if !self.policy_sent {
-                shaper.send_policy(self.policy(), clock)?;
-                self.policy_sent = true;
-            }
-            let options = self.current.as_ref().and_then(|current| current.options.get(self.commands_sent));
-            match (&command, options) {
-                (Command::Class(class), Some(options)) => shaper.send_class(class, options, clock),
-                _ => shaper.send(&command, clock),
-            }?;
-            self.commands_sent = self.commands_sent.wrapping_add(1);
-        }
-    }
-
-    /// The classes go first, then the keys, then the commit.
-    fn next_command(&self) -> Option<Command> {
-        let Version { classes, keys, .. } = self.current.as_ref()?;
-        match self.commands_sent.checked_sub(classes.len()) {
-            None => classes.get(self.commands_sent).copied().map(Command::Class),
-            Some(key) if key == keys.len() => Some(Command::Commit),
-            Some(key) => keys.get(key).copied().map(Command::Key),
+            let Some(current) = self.current.as_ref().filter(|_| self.step != Step::Done) else {
+                return Ok(());
+            };
+            let (command, next) = current.command(self.step, shaper.is_version_2());
+            command.map_or(Ok(()), |command| shaper.send_any(&command, clock))?;
+            self.step = next;
         }
     }
 }

@@ -44,8 +44,8 @@ impl<S: Storage> Context<S> {
     /// Counts a refusal in a tunnel, for the log.
     pub(crate) fn refuse(&mut self, limit: Limit, index: TunnelIndex) {
         if let Some(tunnel) = self.tunnels.get(index) {
-            let key = if tunnel.is_client() { u32::MAX } else { tunnel.info(self.config.keys()).key };
-            self.monitor.refusals.add(limit, Refusal { count: 1, peer: tunnel.up.peer, key });
+            let holder = tunnel.holder(self.config.keys());
+            self.monitor.refusals.add(limit, Refusal { count: 1, peer: tunnel.up.peer, holder });
         }
     }
 

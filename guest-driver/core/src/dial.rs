@@ -3,7 +3,7 @@
 
 use core::net::SocketAddr;
 
-use pacer_abi::{Command, DialError, Key, Name, Nanos, SECONDS};
+use pacer_abi::{AnyCommand, ClientKey, Command, Denial, DialError, Name, Nanos, SECONDS};
 
 use crate::{
     Clock, DialId, DialIndex, Error, Instant, Outcome, Region, ShaperLink, Storage, Table, TunnelIndex,
@@ -19,6 +19,8 @@ enum State {
     /// The `Dial` command has yet to be sent.
     Pending,
     Sent,
+    /// It has a credential, which this shaper cannot use.
+    Unusable,
     /// The `HangUp` command has yet to be sent.
     HangingUp,
     /// Hung up. The index is not reused while an event about it could still come: until one sweep after the
@@ -34,12 +36,14 @@ pub(crate) struct Dial {
     state: State,
     /// `None` once the caller has hung up.
     target: Option<(SocketAddr, Name)>,
-    key: Key,
+    key: ClientKey,
     /// Its tunnel's leases start only at multiples of this, unless it is 0.
     pub(crate) lease_grid: Nanos,
     pub(crate) tunnel: Option<TunnelIndex>,
     /// Why its last attempt failed, or that its tunnel has fallen silent.
     pub(crate) error: Option<DialError>,
+    /// Why its credential was last refused. It counts while `error` is `Forbidden`.
+    pub(crate) denial: Option<Denial>,
     /// Whether to hang up once it has no flow.
     pub(crate) retired: bool,
     /// Since when it has been retired and silent, while another dial's tunnel works.
@@ -72,7 +76,7 @@ impl<S: Storage> Dials<S> {
         Some(Self { table: Table::new(storage, count)?, dirty: false, expects_larger_cells: false })
     }
 
-    pub(crate) fn add(&mut self, server: SocketAddr, key: Key, class: Name) -> Result<DialId, Error> {
+    pub(crate) fn add(&mut self, server: SocketAddr, key: ClientKey, class: Name) -> Result<DialId, Error> {
         let mut dials = self.table.indices().zip(self.table.iter_mut());
         let (index, dial) = dials.find(|(_, dial)| dial.state == State::Free).ok_or(Error::TooMany)?;
         let serial = dial.serial.wrapping_add(1);
@@ -141,20 +145,40 @@ impl<S: Storage> Dials<S> {
         }
     }
 
+    /// Sets aside a dial that has a credential and has yet to be sent, because the shaper is of version 1.
+    pub(crate) fn take_unusable(&mut self) -> Option<DialId> {
+        let mut dials = self.dirty.then(|| self.table.indices().zip(self.table.iter_mut()))?;
+        let (index, dial) = dials
+            .find(|(_, dial)| dial.state == State::Pending && matches!(dial.key, ClientKey::Credential(_)))?;
+        (dial.state, dial.error, dial.denial) =
+            (State::Unusable, Some(DialError::Forbidden), Some(Denial::OldShaper));
+        Some(DialId { index, serial: dial.serial })
+    }
+
+    /// Whether a dial will fail for as long as this shaper runs.
+    pub(crate) fn is_unusable(&self, id: DialId) -> bool {
+        self.get(id).is_some_and(|dial| dial.state == State::Unusable)
+    }
+
     /// Sends the commands that wait, as far as the ring has room.
     pub(crate) fn send(&mut self, shaper: &mut ShaperLink<impl Region>, clock: &mut Clock) -> Outcome {
         if !self.dirty {
             return Ok(());
         }
         for (DialIndex(dial), entry) in self.table.indices().zip(self.table.iter_mut()) {
-            let (command, state) = match (entry.state, entry.target) {
-                (State::Pending, Some((server, class))) => {
-                    (Command::Dial { dial, server, key: entry.key, class }, State::Sent)
+            let (command, state) = match (entry.state, entry.target, entry.key) {
+                (State::Pending, Some((server, class)), ClientKey::Shared(key)) => {
+                    (Command::Dial { dial, server, key, class }.into(), State::Sent)
                 }
-                (State::HangingUp, _) => (Command::HangUp { dial }, State::TimeWait { command_read: false }),
+                (State::Pending, Some((server, class)), ClientKey::Credential(credential)) => {
+                    (AnyCommand::Dial { dial, server, credential, class }, State::Sent)
+                }
+                (State::HangingUp, ..) => {
+                    (Command::HangUp { dial }.into(), State::TimeWait { command_read: false })
+                }
                 _ => continue,
             };
-            shaper.send(&command, clock)?;
+            shaper.send_any(&command, clock)?;
             entry.state = state;
         }
         self.dirty = false;

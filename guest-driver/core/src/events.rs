@@ -3,9 +3,10 @@
 use pacer_abi::word::split;
 use pacer_abi::{Class, DialError, Event, Handle, Leak, MICROS, Nanos, Release, Report, Schedule, code_bits};
 
+use crate::clients::digest;
 use crate::dial::Dials;
 use crate::flow::{ExchangeState, Flow, FlowMut, Flows};
-use crate::tunnel::Mode;
+use crate::tunnel::{Mode, key_holder};
 use crate::{
     ALL, Context, DialIndex, Error, FlowId, FlowIndex, LaneIndex, Notice, Outcome, Region, ShaperLink, Skip,
     Step, Storage, TunnelIndex, count,
@@ -25,22 +26,26 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         let cx = &mut *self.cx;
         match *event {
             Event::TunnelUp(ref up) => {
-                let client = cx
-                    .clients
-                    .add_tunnel(up.key.as_ref().and_then(|key| cx.config.first_key(key)), cx.clock.now);
-                let tunnel =
-                    cx.tunnels.insert(up, client).inspect_err(|_| cx.clients.remove_tunnel(client))?;
+                let (tag, holder) = cx.tunnels.admitted.take().unzip();
+                let tag = tag.or_else(|| cx.config.first_key(up.key.as_ref()?).map(digest));
+                let holder = holder.or_else(|| key_holder(up, cx.config.keys()));
+                let client = cx.clients.add_tunnel(tag, cx.clock.now);
+                let tunnel = cx
+                    .tunnels
+                    .insert(up, client, holder)
+                    .inspect_err(|_| cx.clients.remove_tunnel(client))?;
                 cx.memos.mark_dirty(tunnel.index());
-                cx.monitor.notify(Notice::TunnelUp(tunnel.info(cx.config.keys())));
+                cx.monitor.notify_about(Notice::TunnelUp(tunnel.info(cx.config.keys())), holder);
                 // A steady tunnel can carry flows only once its lane has opened.
                 if !matches!(tunnel.mode(), Mode::Steady) {
                     self.complete_dial(TunnelIndex(up.tunnel.index))?;
                 }
             }
             Event::TunnelDown { tunnel, ending } => {
-                let peer = cx.tunnels.get(TunnelIndex(tunnel)).ok_or(Skip::Malformed)?.up.peer;
+                let known = cx.tunnels.get(TunnelIndex(tunnel)).ok_or(Skip::Malformed)?;
+                let (peer, holder) = (known.up.peer, known.holder(cx.config.keys()));
                 self.drop_tunnel(TunnelIndex(tunnel), Error::TunnelEnded(ending))?;
-                self.cx.monitor.notify(Notice::TunnelDown { peer, reason: ending });
+                self.cx.monitor.notify_about(Notice::TunnelDown { peer, reason: ending }, holder);
             }
             Event::DialFailed { dial, error } => {
                 let is_final = !(error == DialError::CellSize && self.dials.expects_larger_cells);
@@ -96,6 +101,10 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
             Report::Refused(limit, refusal) => monitor.refusals.add(limit, refusal),
             Report::Silence { tunnel, is_silent } => self.on_silence(TunnelIndex(tunnel), is_silent)?,
             Report::Restarted { tunnel, ago } => self.on_restarted(TunnelIndex(tunnel), ago)?,
+            Report::Admitted { client, holder } => self.cx.tunnels.admitted = Some((client, holder)),
+            Report::Denied { dial, denial } => {
+                self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?.1.denial = Some(denial)
+            }
             _ => {}
         }
         Ok(())

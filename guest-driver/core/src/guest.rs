@@ -5,13 +5,13 @@ use core::ops::Deref;
 
 use pacer_abi::word::Word;
 use pacer_abi::{
-    Baseline, Class, ClassOptions, DialError, Ending, Geometry, Incoming, Key, Ledger, MAX_DIALS, MILLIS,
-    Name, Nanos, Policy, Received, Refusals, SECONDS, Traffic, Trouble,
+    Baseline, Class, ClassOptions, ClientKey, Denial, DialError, Ending, Geometry, Holder, Incoming, Key,
+    Ledger, MAX_DIALS, MILLIS, Name, Nanos, Policy, Received, Refusals, SECONDS, Traffic, Trouble,
 };
 
 use crate::buffer::Fifo;
 use crate::clients::Clients;
-use crate::config::Config;
+use crate::config::{Config, Configuration};
 use crate::dial::Dials;
 use crate::events::EventHandler;
 use crate::flow::Flows;
@@ -119,21 +119,16 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     /// Replaces the classes and the keys. Tunnels keep the class that they started with, and end if their key
     /// is gone.
     pub fn configure(&mut self, classes: &[Class], keys: &[Key]) -> Result<(), Error> {
-        self.configure_with(classes, &[], keys)
+        self.configure_with(&Configuration { classes, keys, ..Configuration::default() })
     }
 
-    /// Like [`configure`](Self::configure), with options for each class or for none. A shaper of version 1 gets the
-    /// classes [without them](ClassOptions::flatten).
-    pub fn configure_with(
-        &mut self,
-        classes: &[Class],
-        options: &[ClassOptions],
-        keys: &[Key],
-    ) -> Result<(), Error> {
-        self.cx.config.replace(classes, options, keys, &self.flows.memory.budget.storage)
+    /// Like [`configure`](Self::configure), with all that version 2 adds. A shaper of version 1 gets the classes
+    /// [without their options](ClassOptions::flatten), and admits no credential.
+    pub fn configure_with(&mut self, configuration: &Configuration<'_>) -> Result<(), Error> {
+        self.cx.config.replace(configuration, &self.flows.memory.budget.storage)
     }
 
-    /// Whether it is attached to a shaper of version 1, which has no use for options or a policy.
+    /// Whether it is attached to a shaper of version 1, which has no use for options, a policy or credentials.
     pub fn has_old_shaper(&self) -> bool {
         self.is_attached() && !self.shaper.is_version_2()
     }
@@ -156,8 +151,13 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     }
 
     /// Keeps a tunnel up to a server, dialling again whenever it ends.
-    pub fn dial(&mut self, server: SocketAddr, key: Key, class: Name) -> Result<DialId, Error> {
-        self.dials.add(server, key, class)
+    pub fn dial(
+        &mut self,
+        server: SocketAddr,
+        key: impl Into<ClientKey>,
+        class: Name,
+    ) -> Result<DialId, Error> {
+        self.dials.add(server, key.into(), class)
     }
 
     /// Says whether the caller will answer [`DialError::CellSize`] by [moving](Self::replace_region) to a shaper with larger
@@ -212,6 +212,20 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
         self.dials.get(id)?.error
     }
 
+    /// Why a dial's credential was refused, if that is its [`dial_error`](Self::dial_error).
+    pub fn denial(&self, id: DialId) -> Option<Denial> {
+        self.dials.get(id).filter(|dial| dial.error == Some(DialError::Forbidden))?.denial
+    }
+
+    /// The inward tunnels that are up, oldest first, each with its client.
+    pub fn clients(&self) -> impl Iterator<Item = (TunnelInfo, Holder)> {
+        let (tunnels, keys) = (&self.cx.tunnels, self.cx.config.keys());
+        let indices = core::iter::successors(tunnels.up.first(ALL), |&index| tunnels.up.after(index));
+        indices
+            .filter_map(|index| tunnels.get(index))
+            .filter_map(|tunnel| Some((tunnel.info(keys), tunnel.holder(keys)?)))
+    }
+
     /// A dial's tunnel, while it is up.
     pub fn tunnel(&self, id: DialId) -> Option<TunnelInfo> {
         Some(self.cx.tunnels.get(self.dials.get(id)?.tunnel?)?.info(&[]))
@@ -224,6 +238,11 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
 
     /// The next thing to log. Only the last 64 are kept.
     pub fn poll_notice(&mut self) -> Option<Notice> {
+        self.poll_full_notice().map(|(notice, _)| notice)
+    }
+
+    /// Like [`poll_notice`](Self::poll_notice), with the client of an inward tunnel that has started or ended.
+    pub fn poll_full_notice(&mut self) -> Option<(Notice, Option<Holder>)> {
         self.cx.monitor.notices.pop()
     }
 
@@ -341,6 +360,12 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
         let Self { shaper, dials, flows, cx, .. } = self;
         requests::request_exchanges(shaper, flows, cx)?;
         cx.config.send(shaper, &mut cx.clock)?;
+        while !shaper.is_version_2()
+            && let Some(dial) = dials.take_unusable()
+        {
+            cx.monitor.notify(Notice::DialFailed { dial, reason: DialError::Forbidden });
+            flows.fail_waiting(Some(dial.index), Error::Unreachable(DialError::Forbidden), cx)?;
+        }
         dials.send(shaper, &mut cx.clock)?;
         // No event says that the shaper has read the configuration.
         if !cx.config.is_empty() && !shaper.end.is_drained() {

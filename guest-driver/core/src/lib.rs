@@ -60,6 +60,7 @@ mod tunnel;
 mod types;
 
 pub use buffer::Storage;
+pub use config::Configuration;
 pub use frame::cell_capacity;
 pub use guest::{Guest, MAX_LEASE_GRID};
 pub use trace::{MAX_TRACE, Record, Step};

@@ -1,6 +1,6 @@
 //! What the guest reports: counters, the leak ledger, notices, the trace, and broken invariants.
 
-use pacer_abi::{Leak, Ledger, Name, Refusals, absence_bits, code_bits};
+use pacer_abi::{Holder, Leak, Ledger, Name, Refusals, absence_bits, code_bits};
 
 use crate::buffer::Fifo;
 use crate::trace::Trace;
@@ -46,13 +46,13 @@ pub(crate) struct Monitor<S: Storage> {
     pub(crate) opportunities: u64,
     /// The opportunity at which each kind of leak last happened.
     last_leak: [u64; Leak::ALL.len()],
-    pub(crate) notices: Fifo<Notice, S>,
+    pub(crate) notices: Fifo<(Notice, Option<Holder>), S>,
     pub(crate) trace: Option<Trace<S>>,
 }
 
 impl<S: Storage> Monitor<S> {
     #[inline(always)] // See `Guest::new`.
-    pub(crate) fn new(notices: Fifo<Notice, S>) -> Self {
+    pub(crate) fn new(notices: Fifo<(Notice, Option<Holder>), S>) -> Self {
         let (counters, broken_invariants, ledger, opportunities, last_leak) = Default::default();
         let (refusals, could_continue) = Default::default();
         Self {
@@ -75,9 +75,14 @@ impl<S: Storage> Monitor<S> {
 
     /// Queues a notice, dropping the oldest if there is no room.
     pub(crate) fn notify(&mut self, notice: Notice) {
-        if !self.notices.push(notice) {
+        self.notify_about(notice, None);
+    }
+
+    /// Like [`notify`](Self::notify), for a notice that may be about a client.
+    pub(crate) fn notify_about(&mut self, notice: Notice, client: Option<Holder>) {
+        if !self.notices.push((notice, client)) {
             self.notices.pop();
-            self.notices.push(notice);
+            self.notices.push((notice, client));
         }
     }
 

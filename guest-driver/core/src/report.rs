@@ -3,7 +3,7 @@
 
 use pacer_abi::uapi::{self, Plain};
 use pacer_abi::word::{concat, join, split};
-use pacer_abi::{Baseline, DialError, Ending, Fault, Ledger, Rejection, Traffic, Trouble};
+use pacer_abi::{Baseline, Denial, DialError, Ending, Fault, Ledger, Rejection, Traffic, Trouble};
 
 use crate::{Counters, DialId, DialIndex, Error, Notice, Overrun, Reason, TunnelInfo};
 
@@ -42,6 +42,14 @@ pub fn failure_to_uapi(failure: Option<Error>) -> uapi::Failure {
         _ => return uapi::Failure::ZERO,
     };
     uapi::Failure { kind, code, detail }
+}
+
+/// The failure of an outward tunnel, with the reason why its credential was refused.
+pub fn dial_failure_to_uapi(error: Option<DialError>, denial: Option<Denial>) -> uapi::Failure {
+    uapi::Failure {
+        detail: denial.map_or(0, |denial| denial as u64),
+        ..failure_to_uapi(error.map(Error::Unreachable))
+    }
 }
 
 /// The inverse of [`failure_to_uapi`].

@@ -3,7 +3,7 @@
 use core::ops::Deref;
 
 use pacer_abi::word::Word;
-use pacer_abi::{Attachment, Class, ClassOptions, Command, Geometry, GuestEnd, Policy, Trouble};
+use pacer_abi::{AnyCommand, Attachment, Command, Geometry, GuestEnd, Trouble};
 
 use crate::clock::RETRY_INTERVAL;
 use crate::frame::Preamble;
@@ -107,23 +107,13 @@ impl<M: Region> ShaperLink<M> {
 
     /// Sends a command. If the ring is full, it asks for an early poll in which to try again.
     pub(crate) fn send(&mut self, command: &Command, clock: &mut Clock) -> Outcome {
-        self.doorbell = true;
-        self.end.send(command).then_some(()).ok_or(Skip::Full).inspect_err(|_| clock.retry_soon())
+        self.send_any(&AnyCommand::V1(*command), clock)
     }
 
-    /// Like [`send`](Self::send), for a class with options.
-    pub(crate) fn send_class(&mut self, class: &Class, options: &ClassOptions, clock: &mut Clock) -> Outcome {
+    /// Like [`send`](Self::send), for any command of the shaper's version.
+    pub(crate) fn send_any(&mut self, command: &AnyCommand, clock: &mut Clock) -> Outcome {
         self.doorbell = true;
-        self.end
-            .send_class(class, options)
-            .then_some(())
-            .ok_or(Skip::Full)
-            .inspect_err(|_| clock.retry_soon())
-    }
-
-    /// Like [`send`](Self::send), for a policy.
-    pub(crate) fn send_policy(&mut self, policy: &Policy, clock: &mut Clock) -> Outcome {
-        self.end.send_policy(policy).then_some(()).ok_or(Skip::Full).inspect_err(|_| clock.retry_soon())
+        self.end.send_any(command).then_some(()).ok_or(Skip::Full).inspect_err(|_| clock.retry_soon())
     }
 
     /// Whether the shaper reserves buffers for responses, and sends standby cells.

@@ -1,6 +1,6 @@
 //! The tunnels that are up, and the queues of flows in each.
 
-use pacer_abi::{ClassOptions, Exchange, Geometry, Key, Nanos, SECONDS, Schedule, TunnelUp};
+use pacer_abi::{ClassOptions, Exchange, Geometry, Holder, Key, Nanos, SECONDS, Schedule, TunnelUp};
 
 use crate::client_leaks::ClientLeaks;
 use crate::{
@@ -86,6 +86,8 @@ pub(crate) struct Tunnel {
     /// Those of an outward tunnel's class.
     pub(crate) options: ClassOptions,
     pub(crate) client: ClientIndex,
+    /// Its client when it started. A key's index can have changed since.
+    pub(crate) first_holder: Option<Holder>,
     /// A leased tunnel at a server has none while it is idle.
     pub(crate) steady_lane: Option<LaneIndex>,
     /// The number that a client gives its next flow.
@@ -123,9 +125,24 @@ impl Tunnel {
         }
     }
 
+    /// Its client, unless it is outward or its key is not among `keys`.
+    pub(crate) fn holder(&self, keys: &[Key]) -> Option<Holder> {
+        match self.first_holder {
+            Some(Holder::Key(index)) if keys.get(index as usize) != self.up.key.as_ref() => {
+                key_holder(&self.up, keys)
+            }
+            None => key_holder(&self.up, keys),
+            unchanged => unchanged,
+        }
+    }
+
     pub(crate) fn info(&self, keys: &[Key]) -> TunnelInfo {
-        let known = (0..).zip(keys).find(|&(_, &key)| Some(key) == self.up.key);
-        let key = if self.is_client() { 0 } else { known.map_or(u32::MAX, |(position, _)| position) };
+        let key = match self.holder(keys) {
+            Some(Holder::Key(index)) => index,
+            Some(Holder::Credential { .. }) => TunnelInfo::CREDENTIAL,
+            None if self.is_client() => 0,
+            None => u32::MAX,
+        };
         TunnelInfo { peer: self.up.peer, class: self.up.class, payload: self.up.payload as usize, key }
     }
 
@@ -154,7 +171,15 @@ impl Tunnel {
     }
 }
 
+/// The holder of a tunnel's shared key, if it has one and that is among `keys`.
+pub(crate) fn key_holder(up: &TunnelUp, keys: &[Key]) -> Option<Holder> {
+    let own = up.key.as_ref()?;
+    (0..).zip(keys).find(|&(_, key)| key == own).map(|(index, _)| Holder::Key(index))
+}
+
 pub(crate) struct Tunnels<S: Storage> {
+    /// The client of the next tunnel to come up, and its number, if that has a credential.
+    pub(crate) admitted: Option<(u64, Holder)>,
     pub(crate) table: Table<TunnelIndex, Option<Tunnel>, S>,
     /// Those that are up.
     pub(crate) up: Queue<TunnelIndex, S>,
@@ -174,6 +199,7 @@ impl<S: Storage> Tunnels<S> {
         Some(Self {
             table: Table::new(storage, geometry.tunnels)?,
             up: Queue::new(storage, 1, geometry.tunnels)?,
+            admitted: None,
             max_payload: geometry.payload,
             flows: lists()?,
             sending: lists()?,
@@ -190,7 +216,12 @@ impl<S: Storage> Tunnels<S> {
     }
 
     /// Adds a tunnel that the shaper has announced.
-    pub(crate) fn insert(&mut self, up: &TunnelUp, client: ClientIndex) -> Outcome<&Tunnel> {
+    pub(crate) fn insert(
+        &mut self,
+        up: &TunnelUp,
+        client: ClientIndex,
+        holder: Option<Holder>,
+    ) -> Outcome<&Tunnel> {
         let fits = (MIN_PAYLOAD..=self.max_payload).contains(&up.payload) && up.payload.is_multiple_of(8);
         let entry = self.table.get_mut(TunnelIndex(up.tunnel.index)).filter(|entry| fits && entry.is_none());
         let entry = entry.ok_or(Skip::Malformed)?;
@@ -200,6 +231,7 @@ impl<S: Storage> Tunnels<S> {
             up: *up,
             options: ClassOptions::NONE,
             client,
+            first_holder: holder,
             steady_lane,
             next_flow_number,
             peer,

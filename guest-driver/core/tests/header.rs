@@ -7,9 +7,10 @@ use std::process::Command;
 
 use pacer_abi::ioctl::{self, Dial, TunnelInfo};
 use pacer_abi::{
-    Class, ClassOptions, Congestion, DialError, Ending, Entry, Exchange, Fault, Key, Leak, Ledger, Limit,
-    MAX_CLASSES, MAX_KEYS, Name, Phase, Phases, Policy, Refusal, Refusals, Rejection, Release, Schedule,
-    Steady, Traffic, Trouble, VERSION, uapi,
+    Claims, Class, ClassOptions, ClientName, Congestion, Credential, Denial, DialError, Ending, Entry,
+    Exchange, Fault, Holder, Key, Leak, Ledger, Limit, MAX_CLASSES, MAX_KEYS, MAX_REVOCATIONS,
+    MAX_SERVER_KEYS, Name, Phase, Phases, Policy, Refusal, Refusals, Rejection, Release, Revocation,
+    Schedule, ServerKey, Steady, Traffic, Trouble, VERSION, uapi,
 };
 use pacer_core::report::{
     decode_counters, decode_failure, decode_notice, encode_counters, encode_failure, encode_notice,
@@ -102,7 +103,12 @@ fn snake_case(name: &str) -> String {
 
 /// Every constant that the header must have, without its `PACER_`.
 fn rust_constants() -> BTreeMap<String, u64> {
-    let limits = [("MAX_CLASSES", MAX_CLASSES as u64), ("MAX_KEYS", MAX_KEYS as u64)];
+    let limits = [
+        ("MAX_CLASSES", MAX_CLASSES as u64),
+        ("MAX_KEYS", MAX_KEYS as u64),
+        ("MAX_SERVER_KEYS", MAX_SERVER_KEYS as u64),
+        ("MAX_REVOCATIONS", MAX_REVOCATIONS as u64),
+    ];
     let numbers = [("ABI_VERSION", VERSION), ("IOC_TYPE", uapi::IOC_TYPE), ("MAGIC", uapi::LEGACY_TYPE)];
     let ioctls = uapi::IOCTLS.iter().flat_map(|&(name, number, legacy)| {
         [Some((name, number)), name.strip_prefix("IOC_").zip(legacy)].into_iter().flatten()
@@ -136,7 +142,7 @@ fn variants(cases: &mut Cases) {
         )+};
     }
     coded!("RESET" Reason "ENDED" Ending "FAULT" Fault "UNREACHABLE" DialError "REJECTED" Rejection "STEP" Step
-        "CONGESTION" Congestion);
+        "CONGESTION" Congestion "DENIED" Denial);
     for leak in Leak::ALL {
         cases.constant(&format!("LEAK_{}", leak.name().to_uppercase()), leak as u64);
     }
@@ -259,9 +265,11 @@ fn shares(cases: &mut Cases) {
     cases.add("struct pacer_policy", text, &policy.encode());
 
     let mut refusals = Refusals::default();
-    refusals.add(Limit::Lanes, Refusal { count: 8, peer: tunnel().peer, key: 9 });
+    refusals.add(Limit::Lanes, Refusal { count: 8, peer: tunnel().peer, holder: Some(Holder::Key(9)) });
     assert_eq!(Refusals::decode(refusals.encode()), refusals);
-    let text = format!("{{ .limit[PACER_LIMIT_LANES] = {{ .count = 8, .key = 9, .peer = {ADDRESS} }} }}");
+    let text = format!(
+        "{{ .limit[PACER_LIMIT_LANES] = {{ .count = 8, .holder = {{ PACER_HOLDER_KEY, 9 }}, .peer = {ADDRESS} }} }}"
+    );
     cases.add("struct pacer_refusals", &text, &refusals.encode());
 }
 
@@ -275,10 +283,29 @@ fn options(cases: &mut Cases) {
     cases.add("struct pacer_class_options", text, &options.encode());
 }
 
+fn credentials(cases: &mut Cases) {
+    let first = |byte| std::array::from_fn(|at| if at == 0 { byte } else { 0 });
+    let (name, secret) = (ClientName::new("a@b").unwrap(), Key(first(2)));
+    let credential =
+        Credential { server: first(1), claims: Claims { name, issued: 3, expires: 4 }, secret, service: 5 };
+    let text =
+        "{ .server = { 1 }, .name = \"a@b\", .issued = 3, .expires = 4, .secret = { { 2 } }, .service = 5 }";
+    cases.add("struct pacer_credential", text, &credential.encode());
+    let text = "{ .secret = { { 2 } }, .public_key = { 6 } }";
+    cases.add("struct pacer_server_key", text, &ServerKey { secret, public: first(6) }.encode());
+    cases.add(
+        "struct pacer_revocation",
+        "{ .client = 7, .before = 8 }",
+        &Revocation { client: 7, before: 8 }.encode(),
+    );
+    let text = "{ .kind = PACER_HOLDER_CREDENTIAL, .number = 9, .name = \"a@b\" }";
+    cases.add("struct pacer_holder", text, &Holder::encode(Some(Holder::Credential { name, service: 9 })));
+}
+
 #[test]
 fn the_c_header_agrees_with_rust() {
     let mut cases = Cases::default();
-    [constants, variants, layouts, arguments, reports, shares, options]
+    [constants, variants, layouts, arguments, reports, shares, options, credentials]
         .iter()
         .for_each(|add| add(&mut cases));
     assert_eq!(cases.mismatches("all"), Vec::<String>::new());

@@ -29,5 +29,5 @@ pub use crate::http::Http;
 pub use crate::resolved::Resolved;
 pub use crate::routes::{Routes, TunnelSpec, parse_lease_grid};
 pub use crate::server::ServerProxy;
-pub use crate::socks::{AllowList, AllowRule, listener_keys, socks_key};
+pub use crate::socks::{AllowList, AllowRule, for_destinations, listener_keys, socks_key};
 pub use crate::stdio::relay_stdio;

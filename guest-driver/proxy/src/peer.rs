@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use pacer_user::{Listener, Stream, TunnelInfo};
+use pacer_user::{Caller, Listener, Stream, TunnelInfo};
 
 use crate::socks;
 
@@ -19,9 +19,10 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub(crate) fn of(flow: &Stream, tunnel: &TunnelInfo, listener: &Listener) -> Self {
-        let name = listener.client_name(flow).unwrap_or_default();
-        Self { address: tunnel.peer, name, names_destinations: socks::is_socks_tunnel(tunnel) }
+    /// `None` if the tunnel has ended.
+    pub(crate) fn of(flow: &Stream, tunnel: &TunnelInfo, listener: &Listener) -> Option<Self> {
+        let Caller { name, holder, .. } = listener.caller(flow)?;
+        Some(Self { address: tunnel.peer, name, names_destinations: socks::names_destinations(holder) })
     }
 }
 

@@ -66,7 +66,7 @@ impl ServerProxy {
         loop {
             let (flow, tunnel) = listener.accept().await?;
             flow.set_abort_on_drop(true);
-            let peer = Peer::of(&flow, &tunnel, listener);
+            let Some(peer) = Peer::of(&flow, &tunnel, listener) else { continue };
             tokio::spawn(Arc::clone(&self).forward(flow, peer));
         }
     }

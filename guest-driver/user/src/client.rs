@@ -9,7 +9,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, ready};
 use std::time::Duration;
 
-use pacer_abi::{Key, Name, Nanos};
+use pacer_abi::{ClientKey, Denial, Name, Nanos};
 use pacer_core::{Error, Limits, MAX_LEASE_GRID};
 use tokio::time::interval;
 #[cfg(feature = "hosted")]
@@ -39,7 +39,7 @@ pub struct Client {
     number: u64,
     /// With a kernel driver, also the log of its changes. A core in this process keeps that itself.
     current: Mutex<(Dial, DialLog)>,
-    key: Key,
+    key: ClientKey,
     class: Name,
     lease_grid: Nanos,
 }
@@ -62,13 +62,18 @@ pub(crate) const POLL_PERIOD: Duration = Duration::from_millis(50);
 const USUAL_CELL_SIZE: usize = 1472;
 
 impl Client {
-    /// Starts to dial `server`, asking for its class `class`, and returns at once.
+    /// Starts to dial `server`, asking for its class `class`, and returns at once. `key` is a shared key or a credential.
     ///
     /// # Panics
     ///
     /// Outside a tokio runtime with I/O enabled.
     #[cfg(feature = "hosted")]
-    pub fn dial(server: SocketAddr, key: Key, class: Name, config: &ShaperConfig) -> io::Result<Self> {
+    pub fn dial(
+        server: SocketAddr,
+        key: impl Into<ClientKey>,
+        class: Name,
+        config: &ShaperConfig,
+    ) -> io::Result<Self> {
         let (mut usual, largest) = (config.clone(), config.clone());
         usual.settings.engine.cell_size = usual.settings.engine.cell_size.min(USUAL_CELL_SIZE);
         let driver = Driver::spawn(Uplink::client(&usual)?, Limits::default())?;
@@ -83,7 +88,12 @@ impl Client {
 
     /// Like [`dial`](Self::dial), through a shaper that is already running and allows outward tunnels.
     #[cfg(feature = "hosted")]
-    pub fn attach(attachment: Attachment, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+    pub fn attach(
+        attachment: Attachment,
+        server: SocketAddr,
+        key: impl Into<ClientKey>,
+        class: Name,
+    ) -> io::Result<Self> {
         Self::start(
             Core::Local(Driver::spawn(Uplink::attach(attachment)?, Limits::default())?),
             server,
@@ -94,7 +104,12 @@ impl Client {
 
     /// Starts to dial from a guest VM, whose provider must allow outward tunnels. `path` is as for
     /// [`Listener::device`](crate::Listener::device).
-    pub fn device(path: impl Into<PathBuf>, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+    pub fn device(
+        path: impl Into<PathBuf>,
+        server: SocketAddr,
+        key: impl Into<ClientKey>,
+        class: Name,
+    ) -> io::Result<Self> {
         let core = match device::open(&path.into())? {
             Opened::Node(node) => Core::Kernel(node.into()),
             Opened::Bar(bar) => Core::Local(Driver::spawn(Uplink::pci(bar), Limits::default())?),
@@ -106,12 +121,13 @@ impl Client {
     ///
     /// The two share their [`status`](Self::status) and their congestion control, and one [`reattach`](Self::reattach)
     /// moves both. A shaper of this process needs room for each: see `ShaperConfig::for_tunnels`.
-    pub fn another(&self, key: Key, class: Name) -> io::Result<Self> {
+    pub fn another(&self, key: impl Into<ClientKey>, class: Name) -> io::Result<Self> {
         Self::start(self.core.clone(), self.server(), key, class)
     }
 
-    fn start(core: Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+    fn start(core: Core, server: SocketAddr, key: impl Into<ClientKey>, class: Name) -> io::Result<Self> {
         static STARTED: AtomicU64 = AtomicU64::new(0);
+        let key = key.into();
         let none = Dial::start(&core, (server.ip(), 0).into(), key, class)?;
         let (number, log) = (STARTED.fetch_add(1, Ordering::Relaxed), DialLog::new(server, class, None));
         let client = Self { core, number, current: Mutex::new((none, log)), key, class, lease_grid: 0 };
@@ -202,6 +218,11 @@ impl Client {
         self.current().0.state()
     }
 
+    /// Why its credential is refused, while the tunnel has failed with [`Forbidden`](crate::DialError::Forbidden).
+    pub fn denial(&self) -> Option<Denial> {
+        self.current().0.denial()
+    }
+
     /// The options of the tunnel's class, while it is up.
     pub fn class_options(&self) -> pacer_abi::ClassOptions {
         self.current().0.class_options().unwrap_or_default()
@@ -219,6 +240,7 @@ impl Client {
             Core::Kernel(_) => loop {
                 // The device's notices are left to its listener, since each can be read only once.
                 let (dial, log) = &mut *self.current();
+                log.denial = dial.denial();
                 log.observe(dial.state());
                 if let Some(state) = log.unread_change.take() {
                     break Poll::Ready(Ok(state));

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 
-use pacer_abi::{Key, Name, Nanos, ioctl};
+use pacer_abi::{ClientKey, Denial, Name, Nanos};
 use pacer_core::DialId;
 
 use crate::driver::{self, Driver, Guest};
@@ -33,7 +33,7 @@ enum Handle {
 
 impl Dial {
     /// An address with port 0 stands for one that is not known yet, and nothing is sent to it.
-    pub(crate) fn start(core: &Core, server: SocketAddr, key: Key, class: Name) -> io::Result<Self> {
+    pub(crate) fn start(core: &Core, server: SocketAddr, key: ClientKey, class: Name) -> io::Result<Self> {
         let is_known = server.port() != 0;
         let handle = match core {
             Core::Local(driver) => {
@@ -41,10 +41,9 @@ impl Dial {
                     .call(|state| is_known.then(|| state.guest.dial(server, key, class)).transpose())?;
                 Handle::Local(Arc::clone(driver), id)
             }
-            Core::Kernel(device) => Handle::Kernel(kernel::Tunnel::dial(
-                device,
-                is_known.then_some(ioctl::Dial { server, key, class }),
-            )?),
+            Core::Kernel(device) => {
+                Handle::Kernel(kernel::Tunnel::dial(device, is_known.then_some((server, key, class)))?)
+            }
         };
         Ok(Self { server, handle })
     }
@@ -82,6 +81,13 @@ impl Dial {
         match &self.handle {
             Handle::Local(driver, id) => driver.inspect(|state| state_of(&state.guest, *id)),
             Handle::Kernel(tunnel) => tunnel.state(),
+        }
+    }
+
+    pub(crate) fn denial(&self) -> Option<Denial> {
+        match &self.handle {
+            Handle::Local(driver, id) => driver.inspect(|state| state.guest.denial((*id)?)),
+            Handle::Kernel(tunnel) => tunnel.denial(),
         }
     }
 

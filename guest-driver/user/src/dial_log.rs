@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use pacer_abi::{DialError, Name};
+use pacer_abi::{Denial, DialError, Name};
 use pacer_core::DialId;
 use tracing::{info, warn};
 
@@ -14,13 +14,15 @@ pub(crate) struct DialLog {
     /// Its dial, if the core runs in this process. Others are trying the server's other addresses, or are closing.
     pub dial: Option<DialId>,
     state: TunnelState,
+    /// Why its credential is refused, if it is.
+    pub denial: Option<Denial>,
     /// The latest change, until `Client::next_change` takes it.
     pub unread_change: Option<TunnelState>,
 }
 
 impl DialLog {
     pub(crate) fn new(server: SocketAddr, class: Name, dial: Option<DialId>) -> Self {
-        Self { server, class, dial, state: TunnelState::Dialing, unread_change: None }
+        Self { server, class, dial, state: TunnelState::Dialing, denial: None, unread_change: None }
     }
 
     pub(crate) fn is_to(&self, peer: SocketAddr) -> bool {
@@ -58,12 +60,15 @@ impl DialLog {
                 warn!("{server} has gone silent; waiting for it, and keeping its connections")
             }
             DialError::Silence => warn!(
-                "{server} does not answer. Likely causes: the server does not hold this key; \
+                "{server} does not answer. Likely causes: the server does not hold this key, or did not issue this credential; \
                  the address is wrong, or no server runs there; a firewall drops UDP; the path MTU is under \
-                 1,280 bytes"
+                 1,280 bytes; with a credential, this machine's clock is over five minutes off"
             ),
             DialError::UnknownClass => warn!("{server} has no class `{class}`"),
             DialError::CellSize => warn!("no tunnel to {server}: {reason}; raise `cell_size` at this end"),
+            DialError::Forbidden if let Some(denial) = self.denial => {
+                warn!("no tunnel to {server}: {denial}")
+            }
             DialError::Full | DialError::Forbidden => warn!("no tunnel to {server}: {reason}"),
         }
     }

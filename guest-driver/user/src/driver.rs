@@ -296,8 +296,11 @@ impl State {
         while let Some(flow) = self.guest.poll_ready() {
             self.wake(Topic::Flow(flow));
         }
+        for log in self.notices.dials.values_mut() {
+            log.denial = log.dial.and_then(|dial| self.guest.denial(dial));
+        }
         let mut had_notice = false;
-        while let Some(notice) = self.guest.poll_notice() {
+        while let Some((notice, holder)) = self.guest.poll_full_notice() {
             had_notice = true;
             if matches!(notice, Notice::DialFailed { reason: DialError::CellSize, .. })
                 && let Some(upgrade) = self.upgrade.take()
@@ -308,13 +311,13 @@ impl State {
                 while self.guest.poll_notice().is_some() {}
                 self.timer.expire_by(now)?;
             } else {
-                self.notices.record(notice);
+                self.notices.record(notice, holder);
             }
         }
         for log in self.notices.dials.values_mut() {
             had_notice |= log.observe(dial::state_of(&self.guest, log.dial));
         }
-        self.notices.limits.record(self.guest.refusals());
+        self.notices.record_refusals(self.guest.refusals());
         while !self.accepting
             && let Some(flow) = self.guest.accept()
         {

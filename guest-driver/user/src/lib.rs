@@ -8,7 +8,7 @@
 //! use tokio::io::{AsyncReadExt, AsyncWriteExt};
 //!
 //! # async fn fetch() -> std::io::Result<()> {
-//! let key = key::load("alice.key")?;
+//! let key = key::load_client("alice.key")?;
 //! let server = ([127, 0, 0, 1], 7443).into();
 //! let client = Client::dial(server, key, Name::DEFAULT, &ShaperConfig::client())?;
 //!
@@ -39,6 +39,7 @@ mod driver;
 mod error;
 mod kernel;
 mod listener;
+mod names;
 mod notices;
 mod pci;
 mod poll_interval;
@@ -50,10 +51,11 @@ mod stream;
 mod uplink;
 
 pub use pacer_abi::{
-    Baseline, Class, ClassOptions, Congestion, DialError, Key, Leak, Ledger, Limit, Name, Phase, Phases,
-    Policy, Refusal, Refusals, Schedule, Traffic,
+    Baseline, Claims, Class, ClassOptions, ClientKey, ClientName, Congestion, Credential, Denial, DialError,
+    Holder, Key, Leak, Ledger, Limit, Name, Phase, Phases, Policy, Refusal, Refusals, Schedule, ServerKey,
+    Traffic,
 };
-pub use pacer_config::{ClassSet, FileError, key, load_classes, table};
+pub use pacer_config::{ClassSet, FileError, Keyring, RevocationList, key, load_classes, table};
 #[cfg(feature = "hosted")]
 pub use pacer_config::{Config, ShaperConfig};
 pub use pacer_core::{Counters, Record, Step, TunnelInfo};
@@ -61,6 +63,7 @@ pub use pacer_core::{Counters, Record, Step, TunnelInfo};
 pub use crate::client::Client;
 pub use crate::device::{Examination, Route, examine};
 pub use crate::listener::Listener;
+pub use crate::names::Caller;
 pub use crate::race::ATTEMPT_DELAY;
 pub use crate::status::{Status, TunnelState};
 pub use crate::stream::Stream;

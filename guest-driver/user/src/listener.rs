@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pacer_abi::{Class, ClassOptions, Key, MAX_KEYS};
-use pacer_config::ClassSet;
-use pacer_core::{Error, Limits, Record, TunnelInfo};
+use pacer_abi::{Class, ClassOptions, Denial, Key, uapi};
+use pacer_config::{ClassSet, Keyring};
+use pacer_core::{Configuration, Error, Limits, Record, TunnelInfo};
 use tokio::sync::Mutex;
 #[cfg(feature = "hosted")]
 use {pacer_config::Config, pacer_hosted::Attachment};
@@ -19,26 +19,19 @@ use crate::device::{self, Opened};
 use crate::driver::{self, Driver, SERVER_FLOWS, State, Topic};
 use crate::error::io_error;
 use crate::kernel;
+use crate::names::{Caller, Names};
 use crate::poll_interval::PollInterval;
 use crate::status::Status;
 use crate::stream::{Flow, Stream};
 use crate::uplink::Uplink;
 
-/// Accepts flows from every client that holds one of its keys.
+/// Accepts flows from every client that holds one of its keys, or a credential from one of its server keys.
 ///
 /// After a drop, new flows are reset and accepted ones carry on.
 pub struct Listener {
     core: Core,
     /// What is installed, locked throughout a reconfiguration.
-    installed: Mutex<(ClassTable, ClassSet, Keys)>,
-}
-
-struct Keys(Box<[Key]>);
-
-impl Drop for Keys {
-    fn drop(&mut self) {
-        self.0.iter_mut().for_each(Key::wipe);
-    }
+    installed: Mutex<(ClassTable, ClassSet, Keyring)>,
 }
 
 /// How often to check whether the shaper has installed a new configuration.
@@ -52,7 +45,7 @@ enum Core {
 
 impl Core {
     /// Returns once the shaper has the classes and keys, or there is no shaper to wait for.
-    async fn install(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+    async fn install(&self, set: &ClassSet, keys: &Keyring) -> io::Result<()> {
         self.take_refusal()?;
         match self {
             Self::Local(driver) => driver.call(|state| {
@@ -71,12 +64,20 @@ impl Core {
             .map_or(Ok(()), |refusal| Err(io::Error::new(io::ErrorKind::InvalidInput, refusal)))
     }
 
-    fn warn_of_unused_options(&self, set: &ClassSet) {
-        if !set.options.is_empty()
-            && matches!(self, Self::Local(driver) if driver.inspect(|state| state.guest.has_old_shaper()))
-        {
+    /// Says what a shaper of version 1 cannot do.
+    fn check_shaper(&self, set: &ClassSet, keys: &Keyring) -> io::Result<()> {
+        let is_old = match self {
+            Self::Local(driver) => driver.inspect(|state| state.guest.has_old_shaper()),
+            Self::Kernel(listener) => listener.has_old_shaper(),
+        };
+        if is_old && !keys.server_keys.is_empty() {
+            let text = format!("{}; until it is upgraded, use shared keys", Denial::OldShaper);
+            return Err(io::Error::new(io::ErrorKind::Unsupported, text));
+        }
+        if is_old && !set.options.is_empty() {
             tracing::warn!("the provider's shaper {}", kernel::LACKS_OPTIONS);
         }
+        Ok(())
     }
 
     fn is_installing(&self) -> io::Result<bool> {
@@ -99,10 +100,30 @@ impl Core {
     }
 }
 
-fn configure_guest(state: &mut State, set: &ClassSet, keys: &[Key]) -> Result<(), Error> {
-    let options: Vec<ClassOptions> = set.iter().map(|(_, options)| options).collect();
+/// Lends these to `act` in the form that a guest core takes.
+pub(crate) fn with_configuration<T>(
+    set: &ClassSet,
+    keys: &Keyring,
+    act: impl FnOnce(&Configuration<'_>) -> T,
+) -> T {
+    let options: Vec<ClassOptions> =
+        set.iter().map(|(_, options)| options).filter(|_| !set.options.is_empty()).collect();
+    let revocations: Vec<_> = keys.revoked.entries().collect();
+    let Keyring { keys, server_keys, .. } = keys;
+    act(&Configuration {
+        classes: &set.classes,
+        options: &options,
+        keys,
+        server_keys,
+        revocations: &revocations,
+    })
+}
+
+fn configure_guest(state: &mut State, set: &ClassSet, keys: &Keyring) -> Result<(), Error> {
     state.guest.set_policy(set.policy)?;
-    state.guest.configure_with(&set.classes, &options, keys)
+    with_configuration(set, keys, |new| state.guest.configure_with(new))?;
+    state.notices.names = Names(keys.names.clone());
+    Ok(())
 }
 
 impl Listener {
@@ -112,18 +133,24 @@ impl Listener {
     /// stops. To keep the two apart, run the shaper elsewhere and use [`Listener::attach`].
     #[cfg(feature = "hosted")]
     pub async fn bind(address: SocketAddr, config: &Config, keys: &[Key]) -> io::Result<Self> {
+        Self::bind_with(address, config, &Keyring::shared(keys)).await
+    }
+
+    /// Like [`bind`](Self::bind), for keys of both kinds.
+    #[cfg(feature = "hosted")]
+    pub async fn bind_with(address: SocketAddr, config: &Config, keys: &Keyring) -> io::Result<Self> {
         Self::configure(Uplink::listen(&config.shaper, address)?, &ClassSet::new(&config.classes), keys).await
     }
 
     /// Listens through a shaper that is already running. Returns once it has the classes and keys.
     #[cfg(feature = "hosted")]
     pub async fn attach(attachment: Attachment, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Self::attach_with(attachment, &ClassSet::new(classes), keys).await
+        Self::attach_with(attachment, &ClassSet::new(classes), &Keyring::shared(keys)).await
     }
 
-    /// Like [`attach`](Self::attach), with the classes' options, the pace of its queue and the shares of its clients.
+    /// Like [`attach`](Self::attach), with keys of both kinds, the classes' options, the pace of its queue and the shares of its clients.
     #[cfg(feature = "hosted")]
-    pub async fn attach_with(attachment: Attachment, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
+    pub async fn attach_with(attachment: Attachment, set: &ClassSet, keys: &Keyring) -> io::Result<Self> {
         Self::configure(Uplink::attach(attachment)?, set, keys).await
     }
 
@@ -133,25 +160,26 @@ impl Listener {
     /// `0000:01:00.0`. The kernel driver takes `CAP_NET_ADMIN`, and keeps flows moving while this process is stopped.
     /// Without it this process maps the region, and no other can use it meanwhile.
     pub async fn device(path: impl AsRef<Path>, classes: &[Class], keys: &[Key]) -> io::Result<Self> {
-        Self::device_with(path, &ClassSet::new(classes), keys).await
+        Self::device_with(path, &ClassSet::new(classes), &Keyring::shared(keys)).await
     }
 
-    /// Like [`device`](Self::device), with the classes' options, the pace of its queue and the shares of its clients.
-    pub async fn device_with(path: impl AsRef<Path>, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
+    /// Like [`device`](Self::device), with keys of both kinds, the classes' options, the pace of its queue and the shares of its clients.
+    pub async fn device_with(path: impl AsRef<Path>, set: &ClassSet, keys: &Keyring) -> io::Result<Self> {
         match device::open(path.as_ref())? {
             Opened::Node(node) => {
                 let listener = kernel::Listener::open(&node, set, keys).await?;
-                Ok(Self::new(Core::Kernel(listener), set, keys))
+                let listener = Self::new(Core::Kernel(listener), set, keys);
+                listener.core.check_shaper(set, keys).and(Ok(listener))
             }
             Opened::Bar(bar) => Self::configure(Uplink::pci(bar), set, keys).await,
         }
     }
 
-    fn new(core: Core, set: &ClassSet, keys: &[Key]) -> Self {
-        Self { core, installed: Mutex::new((ClassTable::new(&set.classes), set.clone(), Keys(keys.into()))) }
+    fn new(core: Core, set: &ClassSet, keys: &Keyring) -> Self {
+        Self { core, installed: Mutex::new((ClassTable::new(&set.classes), set.clone(), keys.clone())) }
     }
 
-    async fn configure(uplink: Uplink, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
+    async fn configure(uplink: Uplink, set: &ClassSet, keys: &Keyring) -> io::Result<Self> {
         let driver = Driver::spawn(uplink, Limits { flows: SERVER_FLOWS, ..Limits::default() })?;
         driver.call(|state| {
             state.accepting = true;
@@ -167,31 +195,31 @@ impl Listener {
             })
         })
         .await??;
-        listener.core.warn_of_unused_options(set);
-        Ok(listener)
+        listener.core.check_shaper(set, keys).and(Ok(listener))
     }
 
-    /// Replaces the classes and the keys. A tunnel keeps the class that it started with, and ends if its key is
+    /// Replaces the classes and the shared keys. A tunnel keeps the class that it started with, and ends if its key is
     /// gone; all other flows go on. Returns once the shaper has them, or at once while there is no shaper.
     ///
     /// If a class is invalid or the provider refuses it, the old classes and keys stay. This is not safe to cancel.
     pub async fn reconfigure(&self, classes: &[Class], keys: &[Key]) -> io::Result<()> {
-        let mut set = ClassSet::new(classes);
-        set.policy = self.installed.lock().await.1.policy;
-        self.reconfigure_with(&set, keys).await
+        let (mut set, mut keyring) = (ClassSet::new(classes), Keyring::shared(keys));
+        {
+            let (_, old_set, old) = &*self.installed.lock().await;
+            (set.policy, keyring.server_keys, keyring.revoked) =
+                (old_set.policy, old.server_keys.clone(), old.revoked.clone());
+        }
+        self.reconfigure_with(&set, &keyring).await
     }
 
-    /// Like [`reconfigure`](Self::reconfigure), with the classes' options and a new policy.
-    pub async fn reconfigure_with(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+    /// Like [`reconfigure`](Self::reconfigure), with keys of both kinds, the classes' options and a new policy. A tunnel
+    /// also ends if its credential is revoked.
+    pub async fn reconfigure_with(&self, set: &ClassSet, keys: &Keyring) -> io::Result<()> {
         if !set.policy.is_valid() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "the policy is outside its limits"));
         }
-        let validate =
-            |(class, options): (Class, ClassOptions)| class.validate().and(options.validate(&class));
-        set.iter().try_for_each(validate).map_err(|_| io_error(Error::Invalid))?;
-        if keys.len() > MAX_KEYS {
-            return Err(io_error(Error::TooMany));
-        }
+        with_configuration(set, keys, |new| new.validate()).map_err(io_error)?;
+        self.core.check_shaper(set, keys)?;
         let (old_table, old_set, old_keys) = &mut *self.installed.lock().await;
         let table = old_table.next(&set.classes, Instant::now())?;
         let set = table.arrange(set);
@@ -199,36 +227,34 @@ impl Listener {
         let mut trial = set.clone();
         trial.policy = old_set.policy;
         if trial != *old_set
-            && let Err(error) = self.core.install(&trial, &old_keys.0).await
+            && let Err(error) = self.core.install(&trial, old_keys).await
         {
-            self.core.install(old_set, &old_keys.0).await?;
+            self.core.install(old_set, old_keys).await?;
             return Err(error);
         }
-        (*old_table, *old_set, *old_keys) = (table, set, Keys(keys.into()));
-        self.core.warn_of_unused_options(old_set);
+        (*old_table, *old_set, *old_keys) = (table, set, keys.clone());
         self.core.install(old_set, keys).await
     }
 
-    /// The name of the client that opened a flow, as [`name_keys`](Self::name_keys) gave it. It may hold any character.
-    pub fn client_name(&self, flow: &Stream) -> Option<String> {
-        let key = flow.tunnel()?.key as usize;
-        match &self.core {
-            Core::Local(driver) => driver.inspect(|state| state.notices.limits.names.get(key).cloned()),
-            Core::Kernel(listener) => listener.key_name(key),
+    /// The client that opened one of its flows, unless its tunnel has ended since.
+    pub fn caller(&self, stream: &Stream) -> Option<Caller> {
+        match (&self.core, &stream.flow) {
+            (_, Flow::Local(flow)) => {
+                flow.driver.inspect(|state| Some(state.notices.names.caller(state.guest.holder(flow.id)?)))
+            }
+            (Core::Kernel(listener), Flow::Kernel(flow)) => listener.caller(flow),
+            (Core::Local(_), Flow::Kernel(_)) => None,
         }
     }
 
-    /// Names the holder of each key.
-    pub fn name_keys(&self, names: Vec<String>) -> io::Result<()> {
+    /// The tunnels that are up, each with its client: the oldest 1,024 at most.
+    pub fn clients(&self) -> Vec<(Caller, TunnelInfo)> {
         match &self.core {
-            Core::Local(driver) => driver.call(|state| {
-                state.notices.limits.names = names;
-                Ok(())
+            Core::Local(driver) => driver.inspect(|state| {
+                let listed = state.guest.clients().zip(0..uapi::MAX_LISTED);
+                listed.map(|((tunnel, holder), _)| (state.notices.names.caller(holder), tunnel)).collect()
             }),
-            Core::Kernel(listener) => {
-                listener.name_keys(names);
-                Ok(())
-            }
+            Core::Kernel(listener) => listener.clients(),
         }
     }
 
@@ -243,7 +269,7 @@ impl Listener {
     }
 
     /// Waits for a flow, and returns it with its tunnel: the peer, the class, and the index of its key
-    /// in the latest list.
+    /// in the latest list. [`caller`](Self::caller) names its client.
     ///
     /// This is safe to cancel: no flow is lost.
     pub async fn accept(&self) -> io::Result<(Stream, TunnelInfo)> {

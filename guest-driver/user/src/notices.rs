@@ -3,34 +3,45 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use pacer_abi::{Holder, Refusals};
 use pacer_core::{Notice, Overrun};
 use tracing::{debug, error, info, warn};
 
 use crate::dial_log::DialLog;
+use crate::names::Names;
 use crate::refusals::RefusalLog;
 
 #[derive(Default)]
 pub(crate) struct NoticeLog {
     /// Why the shaper left out a part of the configuration.
     pub refusal: Option<String>,
-    pub limits: RefusalLog,
+    pub names: Names,
+    limits: RefusalLog,
     /// One for each client of this core, by its number. A listener has none.
     pub dials: BTreeMap<u64, DialLog>,
 }
 
 impl NoticeLog {
-    pub(crate) fn record(&mut self, notice: Notice) {
+    pub(crate) fn record_refusals(&mut self, refusals: &Refusals) {
+        self.limits.record(refusals, &self.names);
+    }
+
+    pub(crate) fn record(&mut self, notice: Notice, holder: Option<Holder>) {
         let is_listener = self.dials.is_empty();
         match notice {
             Notice::Attached => debug!("attached to the shaper"),
             Notice::Detached(why) => warn!("lost the shaper: {why}"),
             Notice::TunnelUp(tunnel) if is_listener => {
-                info!("the tunnel with {} is up, in class `{}`", tunnel.peer, tunnel.class.name);
+                info!(
+                    "the tunnel with {} is up, in class `{}`",
+                    self.names.describe(holder, tunnel.peer),
+                    tunnel.class.name
+                );
             }
             Notice::TunnelDown { peer, reason }
                 if is_listener || self.dials.values().any(|log| log.is_to(peer)) =>
             {
-                info!("the tunnel with {peer} ended: {reason}");
+                info!("the tunnel with {} ended: {reason}", self.names.describe(holder, peer));
             }
             // These do not say whose tunnel it is, so each client watches its own dial.
             Notice::TunnelUp(_) | Notice::TunnelDown { .. } => {}

@@ -5,29 +5,26 @@ use std::time::{Duration, Instant};
 use pacer_abi::{Limit, Refusal, Refusals};
 use tracing::warn;
 
+use crate::names::Names;
+
 /// The least time between two lines about one limit.
 const PERIOD: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct RefusalLog {
-    /// What to call the holder of each key.
-    pub names: Vec<String>,
     /// For each limit, its count at the last line, and when that was.
     logged: [(u64, Option<Instant>); Limit::ALL.len()],
 }
 
 impl RefusalLog {
-    pub(crate) fn record(&mut self, refusals: &Refusals) {
+    pub(crate) fn record(&mut self, refusals: &Refusals, names: &Names) {
         for (&limit, (logged, at)) in Limit::ALL.iter().zip(&mut self.logged) {
-            let Refusal { count, peer, key } = refusals.get(limit);
+            let Refusal { count, peer, holder } = refusals.get(limit);
             if count == *logged || at.is_some_and(|at| at.elapsed() < PERIOD) {
                 continue;
             }
-            let who = match self.names.get(key as usize) {
-                Some(name) => format!("client {} at {peer}", name.escape_debug()),
-                None if key == u32::MAX => format!("the tunnel with {peer}"),
-                None => format!("the client with key {key} at {peer}"),
-            };
+            let who = if holder.is_some() { "client" } else { "the tunnel with" };
+            let who = format!("{who} {}", names.describe(holder, peer));
             let (what, fix) = describe(limit);
             warn!("refused {what} of {who}: {limit}; {fix} ({count} refused so far)");
             (*logged, *at) = (count, Some(Instant::now()));
@@ -46,6 +43,9 @@ fn describe(limit: Limit) -> (&'static str, &'static str) {
         Limit::ClientFlows => ("a flow", "raise `flows` in [client]"),
         Limit::Memory => ("buffers to a flow", "lower `memory` in [client], or run fewer transfers at once"),
         Limit::ClientMemory => ("buffers to a flow", "raise `memory` in [client]"),
+        Limit::Expired => ("a tunnel", "it needs a new one, from `pacer issue`"),
+        Limit::Revoked => ("a tunnel", "if that is a mistake, see the file of --revoked"),
+        Limit::Stale => ("a tunnel", "set both clocks by NTP"),
         _ => {
             ("a request", "the server needs a faster pace in [queue], or more `cells` or `lanes` in [shaper]")
         }

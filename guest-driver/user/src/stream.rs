@@ -23,7 +23,7 @@ use crate::{clock, kernel};
 /// Dropping a stream closes it. What was written is still sent while the runtime lives, so await
 /// [`Stream::delivered`] before a program ends. A stream dropped by a panic is reset.
 pub struct Stream {
-    flow: Flow,
+    pub(crate) flow: Flow,
     abort_on_drop: AtomicBool,
 }
 

@@ -1,19 +1,29 @@
-//! A tenant's keys and classes.
+//! A tenant's classes, keys and revocations.
 
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 
-use pacer_abi::{Class, ClassOptions, MAX_CLASSES, MAX_KEYS, Name, Policy, Rejection, Schedule};
+use pacer_abi::{
+    Class, ClassOptions, Fault, MAX_CLASSES, MAX_KEYS, MAX_REVOCATIONS, MAX_SERVER_KEYS, Name, Policy,
+    Rejection, Revocation, Schedule, ServerKey,
+};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{KeyId, PublicDirectory, Sharing};
 
 use crate::TenantConfig;
+use crate::handshake::Bearer;
 use crate::keys::Secret;
 
 /// A key's public name.
 pub(crate) fn key_id(key: &Secret) -> KeyId {
     KeyId(key.derive(b"pacer key id").word())
+}
+
+/// A server key.
+pub(crate) struct Issuer {
+    pub(crate) secret: Secret,
+    pub(crate) public: [u8; 32],
 }
 
 /// One configuration, as the guest installed it.
@@ -27,6 +37,8 @@ pub(crate) struct Directory {
     keys: BTreeMap<KeyId, (Box<Secret>, u32)>,
     /// The keys' names, by number.
     key_ids: Vec<KeyId>,
+    issuers: [Option<Box<Issuer>>; MAX_SERVER_KEYS],
+    revocations: Vec<Revocation>,
     pub(crate) policy: Policy,
 }
 
@@ -39,6 +51,8 @@ impl Directory {
             + tree::<(KeyId, (Box<Secret>, u32))>(MAX_KEYS)
             + vector::<KeyId>(MAX_KEYS)
             + MAX_KEYS * size_of::<Secret>()
+            + MAX_SERVER_KEYS * size_of::<Issuer>()
+            + MAX_REVOCATIONS.next_power_of_two() * size_of::<Revocation>()
     }
 
     pub(crate) fn add_class(
@@ -67,6 +81,33 @@ impl Directory {
         Ok(())
     }
 
+    pub(crate) fn add_server_key(&mut self, key: &ServerKey) -> Result<(), Rejection> {
+        let free = self.issuers.iter_mut().find(|issuer| issuer.is_none()).ok_or(Rejection::TooManyKeys)?;
+        *free = Some(Box::new(Issuer { secret: Secret(key.secret.0), public: key.public }));
+        Ok(())
+    }
+
+    /// The guest sorts the list, and keeps it within its limit. Leaving a part out would admit its clients.
+    pub(crate) fn add_revocation(&mut self, entry: Revocation) -> Result<(), Fault> {
+        let is_in_order = self.revocations.last().is_none_or(|last| last.client < entry.client);
+        let is_valid = is_in_order && self.revocations.len() < MAX_REVOCATIONS;
+        is_valid.then(|| self.revocations.push(entry)).ok_or(Fault::Command)
+    }
+
+    pub(crate) fn issuers(&self) -> impl Iterator<Item = &Issuer> {
+        self.issuers.iter().map_while(Option::as_deref)
+    }
+
+    pub(crate) fn has_server_key(&self) -> bool {
+        self.issuers().next().is_some()
+    }
+
+    /// Whether a credential's server key is installed, and it is not revoked.
+    pub(crate) fn admits(&self, bearer: &Bearer) -> bool {
+        self.issuers().any(|issuer| issuer.public == bearer.issuer)
+            && !Revocation::covers(&self.revocations, bearer.id.0, bearer.claims.issued)
+    }
+
     /// What the planner needs to know of it.
     pub(crate) fn sharing(&self) -> Sharing {
         let nameable = self.classes.iter().flatten().filter_map(|(class, _)| match class.schedule {
@@ -75,7 +116,8 @@ impl Directory {
         });
         Sharing {
             policy: self.policy,
-            has_one_client: self.key_ids.len() <= self.policy.keys_per_client as usize,
+            has_one_client: self.key_ids.len() <= self.policy.keys_per_client as usize
+                && !self.has_server_key(),
             largest_nameable: nameable.max().unwrap_or(0),
         }
     }
@@ -101,10 +143,6 @@ impl PublicDirectory for Directory {
 
     fn options(&self, name: &Name) -> Option<&ClassOptions> {
         self.class_named(name).map(|(_, options)| options)
-    }
-
-    fn has_key(&self, id: KeyId) -> bool {
-        self.keys.contains_key(&id)
     }
 
     fn client(&self, id: KeyId) -> KeyId {

@@ -152,7 +152,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
 
     /// Steps 2 to 4: makes the batch that leaves at `boundary`.
     ///
-    /// `entropy` is called once for every 16 packets to seal. It must come fresh from the operating
+    /// `entropy` is called once for every 16 packets to seal, and for a tenant's own secrets. It must come fresh from the operating
     /// system or the processor, not from a generator whose state a snapshot would restore.
     ///
     /// # Panics
@@ -167,7 +167,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         &mut self,
         boundary: Nanos,
         batch: &mut Batch,
-        entropy: impl FnMut() -> u64,
+        mut entropy: impl FnMut() -> u64,
         mask: Mask<'_>,
     ) {
         let boundary = Instant(boundary);
@@ -183,6 +183,9 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         }
         for (_, tenant) in &mut self.tenants {
             tenant.advance(boundary, mask);
+            if tenant.uses_credentials {
+                tenant.handshakes.seed(&mut entropy);
+            }
             mask.end_turn();
         }
         self.plan(boundary, batch, mask);
@@ -327,7 +330,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
 
     /// The tenant that an input is for.
     #[inline]
-    fn on_input(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
+    pub(crate) fn on_input(&mut self, id: TenantId) -> Option<&mut Tenant<M>> {
         self.input_pending = true;
         self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id)
     }

@@ -2,7 +2,6 @@
 
 use pacer_plan::Instant;
 use ring::aead::{AES_128_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
-use ring::hmac;
 use zeroize::Zeroize;
 
 use crate::Config;
@@ -25,14 +24,49 @@ impl Drop for Secret {
 impl Secret {
     /// HMAC-SHA-256 of a label.
     pub(crate) fn derive(&self, label: &[u8]) -> Self {
-        let mut derived = [0; 32];
-        derived.copy_from_slice(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), label).as_ref());
-        Self(derived)
+        Self(pacer_credential::mac(&self.0, &[label]))
     }
 
     /// The first eight bytes.
     pub(crate) fn word(&self) -> u64 {
         u64::from_le_bytes(self.0.as_chunks().0[0])
+    }
+
+    /// The first sixteen.
+    pub(crate) fn half(&self) -> u128 {
+        u128::from_le_bytes(self.0.as_chunks().0[0])
+    }
+}
+
+/// What a key agreement gives: the secret from which each direction's keys follow.
+pub(crate) struct Chains {
+    pub(crate) sending: Secret,
+    pub(crate) receiving: Secret,
+}
+
+/// The generations with which a fresh agreement's keys begin, in the server's sending and receiving directions.
+pub(crate) type Generations = [u8; 2];
+
+/// A key that seals one message.
+pub(crate) struct OneTimeKey(PacketKey);
+
+impl OneTimeKey {
+    pub(crate) fn new(mut secret: Secret) -> Self {
+        Self(PacketKey::next(&mut secret, 0))
+    }
+
+    /// The message ends with room for the tag.
+    pub(crate) fn seal(&self, message: &mut [u8]) {
+        self.0.seal(Nonce::assume_unique_for_key(self.0.mask), &[], message);
+    }
+
+    pub(crate) fn open<'a>(&self, message: &'a mut [u8]) -> Option<&'a [u8]> {
+        Some(
+            self.0
+                .cipher
+                .open_in_place(Nonce::assume_unique_for_key(self.0.mask), Aad::empty(), message)
+                .ok()?,
+        )
     }
 }
 
@@ -40,14 +74,26 @@ impl Secret {
 struct PacketKey {
     cipher: LessSafeKey,
     mask: [u8; 12],
+    generation: u8,
 }
 
 impl PacketKey {
     /// Makes a generation's key, and turns `chain` into the next generation's secret.
-    fn next(chain: &mut Secret) -> Self {
+    fn next(chain: &mut Secret, generation: u8) -> Self {
         let material = chain.derive(b"pacer packet key");
         *chain = chain.derive(b"pacer next key");
-        Self { cipher: cipher(&material.0[..16]), mask: core::array::from_fn(|i| material.0[16 + i]) }
+        Self {
+            cipher: cipher(&material.0[..16]),
+            mask: core::array::from_fn(|i| material.0[16 + i]),
+            generation,
+        }
+    }
+
+    #[inline]
+    fn seal(&self, nonce: Nonce, associated: &[u8], message: &mut [u8]) {
+        let (body, tag) = message.split_at_mut(message.len() - TAG);
+        let sealed = self.cipher.seal_in_place_separate_tag(nonce, Aad::from(associated), body);
+        tag.copy_from_slice(sealed.expect("a packet is far below AES-GCM's length limit").as_ref());
     }
 
     /// The salt, the kind and 31 bits of the number. A key seals far fewer than 2^31 packets, so nonces differ
@@ -73,37 +119,46 @@ fn cipher(key: &[u8]) -> LessSafeKey {
     LessSafeKey::new(UnboundKey::new(&AES_128_GCM, key).expect("AES-128 takes 16 bytes"))
 }
 
+/// How far a fresh key agreement has come.
+enum Agreement {
+    /// Both ends use its keys.
+    Settled,
+    /// A server has answered it, and will send under this chain once the client uses the new keys.
+    Offered(Secret),
+    /// A client sends under it, and has yet to hear the server do so.
+    Adopted,
+}
+
 /// The keys of both directions.
 pub(crate) struct Keys {
     sending: PacketKey,
     sending_chain: Secret,
-    sending_generation: u8,
     /// Whether the peer has seen the sending key in use. It can open packets at most one generation ahead.
     confirmed: bool,
     sealed: u64,
     /// When the sending key was first used.
     first_used: Option<Instant>,
-    previous: Option<PacketKey>,
+    /// The key before `current`. During an agreement, the one that would have followed it.
+    other: Option<PacketKey>,
     current: PacketKey,
     next: PacketKey,
     receiving_chain: Secret,
-    receiving_generation: u8,
+    agreement: Agreement,
 }
 
 impl Keys {
-    pub(crate) fn new(mut sending_chain: Secret, mut receiving_chain: Secret) -> Self {
+    pub(crate) fn new(Chains { mut sending, mut receiving }: Chains) -> Self {
         Self {
-            sending: PacketKey::next(&mut sending_chain),
-            sending_chain,
-            sending_generation: 0,
+            sending: PacketKey::next(&mut sending, 0),
+            sending_chain: sending,
             confirmed: true,
             sealed: 0,
             first_used: None,
-            previous: None,
-            current: PacketKey::next(&mut receiving_chain),
-            next: PacketKey::next(&mut receiving_chain),
-            receiving_chain,
-            receiving_generation: 0,
+            other: None,
+            current: PacketKey::next(&mut receiving, 0),
+            next: PacketKey::next(&mut receiving, 1),
+            receiving_chain: receiving,
+            agreement: Agreement::Settled,
         }
     }
 
@@ -111,13 +166,49 @@ impl Keys {
     #[inline]
     pub(crate) fn renew(&mut self, now: Instant, config: &Config) -> bool {
         let age = now.since(*self.first_used.get_or_insert(now));
-        let due = self.confirmed && (self.sealed >= config.renew_packets || age >= config.renew_after);
+        let due = self.confirmed
+            && (self.sealed >= config.renew_packets || age >= config.renew_after)
+            && self.is_settled();
         if due {
-            self.sending = PacketKey::next(&mut self.sending_chain);
-            self.sending_generation = self.sending_generation.wrapping_add(1);
-            (self.confirmed, self.sealed, self.first_used) = (false, 0, Some(now));
+            self.send_under(self.sending.generation.wrapping_add(1));
+            self.first_used = Some(now);
         }
         due
+    }
+
+    fn send_under(&mut self, generation: u8) {
+        self.sending = PacketKey::next(&mut self.sending_chain, generation);
+        (self.confirmed, self.sealed, self.first_used) = (false, 0, None);
+    }
+
+    /// Whether no fresh agreement is under way.
+    pub(crate) fn is_settled(&self) -> bool {
+        matches!(self.agreement, Agreement::Settled)
+    }
+
+    /// A server's part of a fresh agreement, in place of any that its client has not taken up. Each direction skips a
+    /// generation, which a packet under the old chain may be using.
+    pub(crate) fn offer(&mut self, chains: &Chains) -> Generations {
+        let generations = [&self.sending, &self.current].map(|key| key.generation.wrapping_add(2));
+        self.expect(&chains.receiving, generations[1]);
+        self.agreement = Agreement::Offered(chains.sending.clone());
+        generations
+    }
+
+    /// A client's part, once it has the server's answer.
+    pub(crate) fn adopt(&mut self, chains: &Chains, [receiving, sending]: Generations) {
+        self.expect(&chains.receiving, receiving);
+        (self.sending_chain, self.agreement) = (chains.sending.clone(), Agreement::Adopted);
+        self.send_under(sending);
+    }
+
+    fn expect(&mut self, chain: &Secret, generation: u8) {
+        self.receiving_chain = chain.clone();
+        let displaced =
+            core::mem::replace(&mut self.next, PacketKey::next(&mut self.receiving_chain, generation));
+        if self.is_settled() {
+            self.other = Some(displaced);
+        }
     }
 
     /// Whether the key is near its limit, because the peer has confirmed no renewal.
@@ -128,16 +219,16 @@ impl Keys {
     }
 
     pub(crate) fn sending_generation(&self) -> u8 {
-        self.sending_generation
+        self.sending.generation
     }
 
     pub(crate) fn receiving_generation(&self) -> u8 {
-        self.receiving_generation
+        self.current.generation
     }
 
     /// Records which of our keys the peer has seen.
     pub(crate) fn confirm(&mut self, generation: u8) {
-        self.confirmed |= generation == self.sending_generation;
+        self.confirmed |= generation == self.sending.generation;
     }
 
     /// Prefetches what a seal needs.
@@ -150,37 +241,40 @@ impl Keys {
     /// Writes the header and seals the body of a whole packet.
     #[inline]
     pub(crate) fn seal(&mut self, header: &Header, packet: &mut [u8]) {
-        let clear = header.emit();
-        let (head, rest) = packet.split_at_mut(HEADER);
-        let (body, tag) = rest.split_at_mut(rest.len() - TAG);
-        let sealed = self.sending.cipher.seal_in_place_separate_tag(
-            self.sending.nonce(header),
-            Aad::from(clear),
-            body,
-        );
-        head.copy_from_slice(&clear);
-        tag.copy_from_slice(sealed.expect("a packet is far below AES-GCM's length limit").as_ref());
+        let (clear, rest) = packet.split_at_mut(HEADER);
+        clear.copy_from_slice(&header.emit());
+        self.sending.seal(self.sending.nonce(header), clear, rest);
         self.sealed += 1;
     }
 
     /// Authenticates a packet and returns its body.
     #[inline]
     pub(crate) fn open<'a>(&mut self, header: &Header, packet: &'a mut [u8]) -> Option<&'a [u8]> {
-        let ahead = header.generation.wrapping_sub(self.receiving_generation);
-        let key = match ahead {
-            0 => &self.current,
-            1 => &self.next,
-            u8::MAX => self.previous.as_ref()?,
-            _ => return None,
+        let is_current = header.generation == self.current.generation;
+        let is_next = !is_current && header.generation == self.next.generation;
+        let key = match (is_current, is_next) {
+            (true, _) => &self.current,
+            (_, true) => &self.next,
+            _ => self.other.as_ref().filter(|key| key.generation == header.generation)?,
         };
         let (clear, sealed) = packet.split_at_mut_checked(HEADER)?;
         let body = key.cipher.open_in_place(key.nonce(header), Aad::from(&*clear), sealed).ok()?;
-        if ahead == 1 {
-            let current = core::mem::replace(&mut self.next, PacketKey::next(&mut self.receiving_chain));
-            self.previous = Some(core::mem::replace(&mut self.current, current));
-            self.receiving_generation = header.generation;
+        if is_next {
+            self.rotate();
         }
         Some(body)
+    }
+
+    #[cold]
+    fn rotate(&mut self) {
+        let following = PacketKey::next(&mut self.receiving_chain, self.next.generation.wrapping_add(1));
+        let current = core::mem::replace(&mut self.next, following);
+        self.other = Some(core::mem::replace(&mut self.current, current));
+        if let Agreement::Offered(chain) = &self.agreement {
+            self.sending_chain = chain.clone();
+            self.send_under(self.sending.generation.wrapping_add(2));
+        }
+        self.agreement = Agreement::Settled;
     }
 }
 
@@ -188,8 +282,18 @@ impl Keys {
 mod tests {
     use super::*;
 
+    fn chains(sending: u8, receiving: u8) -> Chains {
+        Chains { sending: Secret([sending; 32]), receiving: Secret([receiving; 32]) }
+    }
+
     fn pair() -> (Keys, Keys) {
-        (Keys::new(Secret([1; 32]), Secret([2; 32])), Keys::new(Secret([2; 32]), Secret([1; 32])))
+        (Keys::new(chains(1, 2)), Keys::new(chains(2, 1)))
+    }
+
+    /// Whether a packet gets from one end to the other. It confirms what a note would.
+    fn passes(from: &mut Keys, to: &mut Keys) -> bool {
+        let (header, mut packet) = sealed(from, 0, 0);
+        to.open(&header, &mut packet).inspect(|_| to.confirm(from.receiving_generation())).is_some()
     }
 
     fn sealed(keys: &mut Keys, number: u64, salt: u64) -> (Header, [u8; 64]) {
@@ -231,6 +335,29 @@ mod tests {
             assert!(theirs.open(&header, &mut packet).is_some());
             assert_eq!(theirs.open(&old_header, &mut { old }).is_some(), generation == 1);
             ours.confirm(theirs.receiving_generation());
+        }
+    }
+
+    #[test]
+    fn a_fresh_agreement_loses_no_packet_and_shuts_out_the_old_keys() {
+        let config = Config { renew_after: 0, ..Config::default() };
+        for (steps, lost_answers) in (0..4).flat_map(|steps| [(steps, 0), (steps, 2)]) {
+            let ((mut client, mut server), (_, mut thief)) = (pair(), pair());
+            // A hash step that the other end has not seen yet.
+            assert!(steps & 1 == 0 || client.renew(Instant(0), &config));
+            assert!(steps & 2 == 0 || server.renew(Instant(0), &config));
+            (0..lost_answers).for_each(|lost| _ = server.offer(&chains(10 + lost, 20 + lost)));
+            let generations = server.offer(&chains(3, 4));
+            assert!(passes(&mut client, &mut server) && passes(&mut client, &mut thief));
+            assert!(!server.renew(Instant(0), &config), "its next generation is promised");
+            client.adopt(&chains(4, 3), generations);
+            assert!(passes(&mut server, &mut client) && !client.is_settled());
+            for _ in 0..3 {
+                assert!(passes(&mut client, &mut server) && passes(&mut server, &mut client));
+                assert!(!passes(&mut client, &mut thief));
+                assert!(client.renew(Instant(0), &config));
+            }
+            assert!(server.is_settled() && server.renew(Instant(0), &config));
         }
     }
 }

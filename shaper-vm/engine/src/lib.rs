@@ -29,6 +29,7 @@ mod directory;
 mod engine;
 mod footprint;
 mod handshake;
+mod header_key;
 mod keys;
 mod mask;
 #[cfg(test)]
@@ -42,6 +43,8 @@ pub use batch::{Batch, Packet};
 pub use config::{Config, ConfigError, TenantConfig};
 pub use deadlines::Miss;
 pub use engine::{Engine, TenantId};
+#[cfg(fuzzing)]
+pub use handshake::hostile::run as run_hostile_peer;
 pub use handshake::{Job, Outcome};
 pub use mask::{Mask, Stopwatch};
 pub use wire::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, NOTE_SIZE, payload_size};

@@ -25,6 +25,11 @@ pub(crate) mod kind {
     pub(crate) const WELCOME: u8 = 2;
     pub(crate) const CELL: u8 = 3;
     pub(crate) const NOTE: u8 = 4;
+    /// Is added to each of those if the client has a credential.
+    pub(crate) const CREDENTIAL: u8 = 0x10;
+    pub(crate) const CREDENTIAL_HELLO: u8 = CREDENTIAL | HELLO;
+    pub(crate) const CREDENTIAL_WELCOME: u8 = CREDENTIAL | WELCOME;
+    pub(crate) const COOKIE: u8 = CREDENTIAL | 5;
 }
 
 const _: () = assert!(NOTE_SIZE == HEADER + Note::SIZE + MEMO_BYTES + TAG);
@@ -67,6 +72,10 @@ impl Reader<'_> {
         self.bytes().map(u64::from_le_bytes)
     }
 
+    pub(crate) fn u128(&mut self) -> Option<u128> {
+        self.bytes().map(u128::from_le_bytes)
+    }
+
     pub(crate) fn words<const N: usize>(&mut self) -> Option<[u64; N]> {
         let mut words = [0; N];
         for word in &mut words {
@@ -89,7 +98,7 @@ impl Writer<'_> {
     }
 }
 
-/// What an observer can read of a cell or a note. It is authenticated.
+/// The start of a cell or a note. It is authenticated, and an observer can read it unless the client has a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// Whether the packet is a cell. Cells and notes are numbered apart.

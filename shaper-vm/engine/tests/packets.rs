@@ -10,8 +10,12 @@ const NUMBERS: u64 = 1 << 48;
 
 /// Bytes whose first four are small, as kinds, versions and flags are.
 fn datagram() -> impl Strategy<Value = Vec<u8>> {
-    ([0..6u8, 0..2, 0..4, 0..2], prop::collection::vec(any::<u8>(), 0..1400))
-        .prop_map(|(front, rest)| [&front[..], &rest].concat())
+    ([0..12u8, 0..3, 0..4, 0..2], prop::collection::vec(any::<u8>(), 0..1400)).prop_map(
+        |(mut front, rest)| {
+            front[0] = front[0] % 6 + 0x10 * (front[0] / 6);
+            [&front[..], &rest].concat()
+        },
+    )
 }
 
 proptest! {

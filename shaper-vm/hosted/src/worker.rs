@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle, Thread};
+use std::time::UNIX_EPOCH;
 
 use pacer_abi::Fault;
 use pacer_engine::{Job, Outcome};
@@ -108,7 +109,11 @@ fn run(
         while let Ok(job) = jobs.pop() {
             let mut entropy = [0; 32];
             getrandom::fill(&mut entropy).expect("the kernel's generator worked at start-up");
-            assert!(outcomes.push(job.run(entropy)).is_ok(), "the engine bounds its outstanding jobs");
+            let date = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+            assert!(
+                outcomes.push(job.run_at(date, entropy)).is_ok(),
+                "the engine bounds its outstanding jobs"
+            );
             wakeup.notify();
         }
         while let Ok(event) = events.pop() {

@@ -4,13 +4,15 @@ use alloc::collections::BTreeMap;
 use core::mem::take;
 
 use pacer_vocabulary::{
-    Class, ClassOptions, Ending, Leak, LeakBudget, Ledger, Name, Nanos, absence_bits, code_bits,
+    Class, ClassOptions, Ending, Leak, LeakBudget, Ledger, Name, Nanos, SECONDS, absence_bits, code_bits,
 };
 
 use crate::{Health, Instant, KeyId, LaneId, Role, TunnelId};
 
-/// Clients whose leak budget is remembered at once: as many as a tenant can have keys.
+/// Clients whose leak budget is remembered at once: as many as a tenant can have keys. Others get no extension.
 pub(crate) const MAX_BUDGETS: usize = 4096;
+/// How often a full table of them is searched for room.
+const PRUNE_PERIOD: Nanos = 10 * SECONDS;
 
 /// What a guest can be asked to do. It follows from its version and the tenant's settings, which are public.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,10 +43,7 @@ pub trait PublicDirectory {
     /// The options of the class with this name.
     fn options(&self, name: &Name) -> Option<&ClassOptions>;
 
-    /// Whether this key is installed.
-    fn has_key(&self, id: KeyId) -> bool;
-
-    /// The first key of the client that has this one.
+    /// The first key of the client that has this one. A credential's is itself.
     fn client(&self, id: KeyId) -> KeyId;
 }
 
@@ -93,6 +92,8 @@ pub(crate) struct LeakMeter {
     extensions_offered: u64,
     /// By each client's first key. They outlast its tunnels, so that dialling again refills nothing.
     budgets: BTreeMap<KeyId, LeakBudget>,
+    /// When those that had refilled were last forgotten.
+    pruned: Instant,
 }
 
 impl LeakMeter {
@@ -126,6 +127,9 @@ impl LeakMeter {
         // The first extension pays for saying which exchange it was, and each pays one bit for the next answer.
         self.extensions_offered += u64::from(is_first);
         let cost = if is_first { code_bits(self.extensions_offered) + 1 } else { 1 };
+        if self.budgets.len() == MAX_BUDGETS && self.pruned + PRUNE_PERIOD <= now {
+            self.forget_unused_budgets(now);
+        }
         let has_room = self.budgets.len() < MAX_BUDGETS;
         let used = self.budgets.get(&client).copied().or(has_room.then(LeakBudget::default));
         let Some(used) = used.and_then(|used| used.after(cost, budget.div_ceil(2), now.0)) else {
@@ -144,6 +148,7 @@ impl LeakMeter {
 
     /// Forgets the budgets that have refilled.
     pub(crate) fn forget_unused_budgets(&mut self, now: Instant) {
+        self.pruned = now;
         self.budgets.retain(|_, budget| !budget.is_unused(now.0));
     }
 }

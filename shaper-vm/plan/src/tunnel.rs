@@ -33,7 +33,7 @@ const UNKNOWN_RTT: Nanos = 100 * MILLIS;
 /// The least time between two challenges.
 const CHALLENGE_PERIOD: Nanos = 10 * MILLIS;
 
-/// A key's public name, which a client's hello carries.
+/// A shared key's public name, or the digest of the name in a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct KeyId(pub u64);
 

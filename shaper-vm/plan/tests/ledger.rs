@@ -32,10 +32,6 @@ impl PublicDirectory for Sparse {
         None
     }
 
-    fn has_key(&self, _: KeyId) -> bool {
-        true
-    }
-
     fn client(&self, key: KeyId) -> KeyId {
         key
     }

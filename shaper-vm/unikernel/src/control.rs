@@ -5,6 +5,7 @@ use pacer_admin::{Message, Ready, Reply, Request};
 use pacer_nic::Reset;
 
 use crate::channel::Channel;
+use crate::machine::date::Date;
 use crate::machine::{entropy, hermit};
 use crate::queues::{ControlRequest, LogEvent, Queues, put, take};
 
@@ -21,12 +22,13 @@ pub(crate) fn run(mut channel: Channel, queues: &Queues, ready: &Ready) -> ! {
     let (mut sleep, mut quiet_rounds) = (LONGEST_SLEEP, 0_u32);
     // The id of the request that the transmitter has.
     let mut pending = None;
+    let mut date = Date::default();
     loop {
         // Only those waiting now, or a flood of handshakes would keep the supervisor from being heard.
         for job in (0..queues.jobs.len()).map_while(|_| take(&queues.jobs)) {
             let mut fresh = [0; 32];
             entropy::fill(&mut fresh);
-            put(&queues.outcomes, job.run(fresh));
+            put(&queues.outcomes, job.run_at(date.now(), fresh));
         }
         while let Some(event) = take(&queues.log_events) {
             log(&event);

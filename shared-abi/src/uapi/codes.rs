@@ -18,6 +18,26 @@ codes! {
     CONFIGURED = 1 << 1;
     /// The region is mapped write-back.
     WRITE_BACK = 1 << 2;
+    /// The shaper speaks version 1, and so has no use for options, a policy or credentials.
+    OLD_SHAPER = 1 << 3;
+
+    // The kinds of `Holder`.
+    /// It has a shared key.
+    HOLDER_KEY = 1;
+    /// It has a credential.
+    HOLDER_CREDENTIAL = 2;
+    /// The `key` of a `Tunnel` whose client has a credential.
+    KEY_CREDENTIAL = crate::ioctl::TunnelInfo::CREDENTIAL as u64;
+    /// The most tunnels that `IOC_CLIENTS` lists.
+    MAX_LISTED = 1024;
+
+    // The detail of `UNREACHABLE_FORBIDDEN`, for a credential.
+    /// It has expired.
+    DENIED_EXPIRED = 1;
+    /// It has been revoked.
+    DENIED_REVOKED = 2;
+    /// The shaper is too old for it.
+    DENIED_OLD_SHAPER = 3;
 
     // The flags of `Class`.
     /// It is a steady class.
@@ -212,4 +232,10 @@ codes! {
     LIMIT_CLIENT_MEMORY = 7;
     /// [`Limit::Wait`](crate::Limit::Wait).
     LIMIT_WAIT = 8;
+    /// [`Limit::Expired`](crate::Limit::Expired).
+    LIMIT_EXPIRED = 9;
+    /// [`Limit::Revoked`](crate::Limit::Revoked).
+    LIMIT_REVOKED = 10;
+    /// [`Limit::Stale`](crate::Limit::Stale).
+    LIMIT_STALE = 11;
 }

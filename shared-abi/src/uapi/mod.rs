@@ -40,7 +40,7 @@ pub struct Ioctl<D, T = ()> {
 
 impl<D, T> Ioctl<D, T> {
     /// Linux's generic encoding.
-    #[expect(clippy::cast_possible_truncation, reason = "an argument is less than a kilobyte")]
+    #[expect(clippy::cast_possible_truncation, reason = "an argument is a few kilobytes at most")]
     const fn new(direction: u32, index: u32) -> Self {
         let number = direction << 30 | (size_of::<T>() as u32) << 16 | IOC_TYPE << 8 | index;
         Self { number, argument: PhantomData }
@@ -132,8 +132,16 @@ ioctls! {
     IOC_POLICY: Ioctl<In, Policy> = iow(18);
     /// Gets how often each limit was met. Needs `CAP_NET_ADMIN`.
     IOC_REFUSALS: Ioctl<Out, Refusals> = ior(19);
-    /// Like [`IOC_CONFIGURE`], for classes that have options. Needs `CAP_NET_ADMIN`.
+    /// Like [`IOC_CONFIGURE`], with the classes' options, server keys and revocations. Needs `CAP_NET_ADMIN`.
     IOC_CONFIGURE_FULL: Ioctl<In, FullConfiguration> = iow(20);
     /// Gets the options of an outward tunnel's class.
     IOC_CLASS_OPTIONS: Ioctl<Out, ClassOptions> = ior(21);
+    /// Like [`IOC_DIAL`], with a credential. Needs `CAP_NET_ADMIN`.
+    IOC_DIAL_CREDENTIAL: Ioctl<In, CredentialDial> = iow(22);
+    /// Gets the client that opened a flow.
+    IOC_HOLDER: Ioctl<Out, Holder> = ior(23);
+    /// Lists inward tunnels, up to [`MAX_LISTED`], and returns how many. Needs `CAP_NET_ADMIN`.
+    IOC_CLIENTS: Ioctl<In, Records> = iow(24);
+    /// Like [`IOC_NOTICE`], with the client. Needs `CAP_NET_ADMIN`.
+    IOC_NOTICE_FULL: Ioctl<Out, FullNotice> = ior(25);
 }

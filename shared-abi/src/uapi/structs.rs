@@ -16,6 +16,50 @@ plain_structs! {
         pub bytes: [u8; 32],
     }
 
+    /// A server's own key.
+    pub struct ServerKey {
+        /// The secret.
+        pub secret: Key,
+        /// The public key that follows from it.
+        pub public_key: [u8; 32],
+    }
+
+    /// A client's credential. Times are in seconds since 1970.
+    pub struct Credential {
+        /// The server's public key.
+        pub server: [u8; 32],
+        /// 1 to 64 of `[A-Za-z0-9._@+-]`, padded with zeros.
+        pub name: [u8; 64],
+        /// When it was made.
+        pub issued: u64,
+        /// When it expires, or `u64::MAX`.
+        pub expires: u64,
+        /// The client's secret.
+        pub secret: Key,
+        /// Up to 255, for the server's application.
+        pub service: u64,
+    }
+
+    /// Refuses some of one client's credentials.
+    #[derive(Debug)]
+    pub struct Revocation {
+        /// The digest of the client's name.
+        pub client: u64,
+        /// Those issued before this time are refused.
+        pub before: u64,
+    }
+
+    /// The client of an inward tunnel.
+    #[derive(Debug)]
+    pub struct Holder {
+        /// A `HOLDER_` kind, or 0 if there is none.
+        pub kind: u32,
+        /// The index of its key, or the service that it chose with its credential.
+        pub number: u32,
+        /// The name in its credential.
+        pub name: [u8; 64],
+    }
+
     /// A UDP address.
     #[derive(Debug)]
     pub struct Address {
@@ -108,13 +152,21 @@ plain_structs! {
         pub key_count: u64,
     }
 
-    /// The classes with their options, and the keys.
+    /// The classes with their options, the keys, and what credentials need.
     #[derive(Debug)]
     pub struct FullConfiguration {
         /// The classes and the keys.
         pub base: Configuration,
-        /// The address of an array of [`ClassOptions`], one for each class.
+        /// The address of an array of [`ClassOptions`], one for each class, or 0.
         pub options: u64,
+        /// The address of an array of [`ServerKey`].
+        pub server_keys: u64,
+        /// Its length.
+        pub server_key_count: u64,
+        /// The address of an array of [`Revocation`], in ascending order.
+        pub revocations: u64,
+        /// Its length.
+        pub revocation_count: u64,
     }
 
     /// The pace of the queue, and the shares of clients. A share of 0 is dynamic.
@@ -148,6 +200,16 @@ plain_structs! {
         pub class_name: Name,
     }
 
+    /// The same, with a credential.
+    pub struct CredentialDial {
+        /// Where to dial.
+        pub server: Address,
+        /// The client's credential.
+        pub credential: Credential,
+        /// The server's class to use.
+        pub class_name: Name,
+    }
+
     /// A tunnel that is up.
     #[derive(Debug)]
     pub struct Tunnel {
@@ -157,8 +219,18 @@ plain_structs! {
         pub traffic_class: Class,
         /// The bytes of payload in a cell.
         pub payload: u64,
-        /// If it is inward, the index of its key in the last configuration, or `u32::MAX` if that is gone.
+        /// If it is inward, the index of its key in the last configuration, or `u32::MAX` if that is gone, or
+        /// `KEY_CREDENTIAL`.
         pub key: u64,
+    }
+
+    /// An inward tunnel and its client.
+    #[derive(Debug)]
+    pub struct Client {
+        /// The tunnel.
+        pub tunnel: Tunnel,
+        /// Its client.
+        pub holder: Holder,
     }
 
     /// Why a flow or an outward tunnel has failed.
@@ -168,7 +240,7 @@ plain_structs! {
         pub kind: u64,
         /// One of the codes of that kind.
         pub code: u64,
-        /// What a `DETACHED_` code says that it is, or 0.
+        /// What that code says that it is, or 0.
         pub detail: u64,
     }
 
@@ -239,10 +311,10 @@ plain_structs! {
     pub struct Refusal {
         /// Refusals.
         pub count: u64,
-        /// The last one's key, as in [`Tunnel`].
-        pub key: u64,
-        /// The other end of its tunnel.
+        /// The other end of the last one's tunnel.
         pub peer: Address,
+        /// Its client.
+        pub holder: Holder,
     }
 
     /// How often each limit was met.
@@ -269,6 +341,15 @@ plain_structs! {
         pub tunnel: Tunnel,
     }
 
+    /// A notice, and the client that it is about.
+    #[derive(Debug)]
+    pub struct FullNotice {
+        /// The notice.
+        pub base: Notice,
+        /// The client of an inward tunnel that has started or ended.
+        pub holder: Holder,
+    }
+
     /// One entry of the profiler's trace.
     #[derive(Debug)]
     pub struct Record {
@@ -282,10 +363,10 @@ plain_structs! {
         pub value: u64,
     }
 
-    /// Room for records of the trace.
+    /// Room for records of the trace, or for clients.
     #[derive(Debug)]
     pub struct Records {
-        /// The address of an array of [`Record`].
+        /// The address of an array of [`Record`] or of [`Client`].
         pub records: u64,
         /// Its length.
         pub count: u64,

@@ -20,4 +20,5 @@ pub mod soak;
 pub mod system;
 pub mod unit;
 pub mod vf;
+mod visitors;
 pub mod vm;

@@ -18,4 +18,4 @@ pub use node::{Heap, Node, Region, SimGuest};
 pub use rival::Tcp;
 pub use shaper::Shaper;
 pub use stall::{Stall, Step};
-pub use world::{KEY, Setup, World};
+pub use world::{DATE, KEY, Setup, World};

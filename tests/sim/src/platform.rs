@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use fastrand::Rng;
-use pacer_abi::Nanos;
+use pacer_abi::{Nanos, SECONDS};
 use pacer_engine::{Batch, Engine, Job, TenantId};
 use pacer_epoch::{Control, Platform, Staged};
 use pacer_timing::Clock;
@@ -29,6 +29,8 @@ pub(crate) struct Machine {
     pub(crate) woken: Vec<(TenantId, Nanos)>,
     /// Whether a doorbell has rung, or a test has changed the engine.
     pub(crate) notified: bool,
+    /// What its wall clock read at time 0, in seconds since 1970.
+    pub(crate) date: u64,
     pub(crate) jobs: VecDeque<Job>,
     /// How many jobs may still finish before the next batch.
     pub(crate) job_budget: usize,
@@ -37,7 +39,17 @@ pub(crate) struct Machine {
 impl Machine {
     pub(crate) fn new(clock: VirtualClock, rng: Rng) -> Self {
         let (inbox, outbox, woken, jobs) = Default::default();
-        Self { clock, rng, inbox, outbox, woken, notified: false, jobs, job_budget: usize::MAX }
+        Self {
+            clock,
+            rng,
+            inbox,
+            outbox,
+            woken,
+            notified: false,
+            date: crate::DATE,
+            jobs,
+            job_budget: usize::MAX,
+        }
     }
 
     pub(crate) fn has_input(&self) -> bool {
@@ -78,7 +90,9 @@ impl Platform for Machine {
             let Some(job) = self.jobs.pop_front_if(|_| self.job_budget > 0) else {
                 return any || !self.jobs.is_empty();
             };
-            engine.finish(job.run(std::array::from_fn(|_| self.rng.u8(..))));
+            engine.finish(
+                job.run_at(self.date + self.clock.now() / SECONDS, std::array::from_fn(|_| self.rng.u8(..))),
+            );
             (self.job_budget, any) = (self.job_budget - 1, true);
         }
     }

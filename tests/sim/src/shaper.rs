@@ -43,6 +43,11 @@ impl Shaper {
         self.machine.clock.add_stall(stall);
     }
 
+    /// Sets what its wall clock would have read at time 0.
+    pub fn set_date(&mut self, date: u64) {
+        self.machine.date = date;
+    }
+
     /// The loop's counters.
     pub fn control(&self) -> &Control {
         self.epochs.control()

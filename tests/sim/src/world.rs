@@ -4,8 +4,11 @@ use std::cell::RefCell;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 
-use pacer_abi::{Class, ClassOptions, Geometry, Key, Name, Nanos, Policy};
-use pacer_core::{DialId, Limits};
+use pacer_abi::{
+    Claims, Class, ClassOptions, ClientKey, ClientName, Credential, Geometry, Key, Name, Nanos, Policy,
+    Revocation, ServerKey,
+};
+use pacer_core::{Configuration, DialId, Limits};
 use pacer_engine::{Config, TenantConfig, payload_size};
 
 use crate::apps::Apps;
@@ -14,6 +17,9 @@ use crate::{Datagram, Flow, Link, Node, Outcome, Shaper, Sighting};
 
 /// The first key, which every client has unless [`Setup::keys`] says otherwise.
 pub const KEY: Key = Key([7; 32]);
+
+/// What wall clocks read at time 0, in seconds since 1970.
+pub const DATE: u64 = 1_800_000_000;
 
 /// The public inputs of a run.
 #[derive(Clone, Debug)]
@@ -26,6 +32,8 @@ pub struct Setup {
     pub clients: Vec<Name>,
     /// How many keys a server has. The clients take them in turn.
     pub keys: u8,
+    /// Whether clients have credentials in their place, under as many names.
+    pub credentials: bool,
     /// The pace and the shares of every server.
     pub policy: Policy,
     /// The settings of all shapers.
@@ -50,6 +58,7 @@ impl Setup {
             options: Vec::new(),
             clients: vec![class.name],
             keys: 1,
+            credentials: false,
             policy: Policy::DEFAULT,
             config,
             geometry: Geometry {
@@ -120,14 +129,36 @@ impl World {
     pub fn add_server(&mut self, beside: Option<usize>, config: TenantConfig, classes: &[Class]) -> usize {
         let port = 7443 + u16::try_from(self.nodes.len()).expect("a small world");
         let node = self.add_node((Ipv4Addr::new(192, 0, 2, 1), port).into(), beside, config);
-        self.configure(node, classes);
+        self.configure(node, classes, &[]);
         node
     }
 
-    fn configure(&mut self, node: usize, classes: &[Class]) {
-        let keys: Vec<_> = (0..self.setup.keys.into()).map(|place| self.key(place)).collect();
-        self.nodes[node].guest.set_policy(self.setup.policy).expect("a valid policy");
-        self.nodes[node].guest.configure_with(classes, &self.setup.options, &keys).expect("valid classes");
+    fn configure(&mut self, node: usize, classes: &[Class], revocations: &[Revocation]) {
+        let Setup { keys, credentials, ref options, policy, .. } = self.setup;
+        let keys: Vec<_> = (0..keys.into()).filter(|_| !credentials).map(|place| self.key(place)).collect();
+        let server_keys = Vec::from_iter(credentials.then(Self::server_key));
+        let configuration =
+            Configuration { classes, options, keys: &keys, server_keys: &server_keys, revocations };
+        self.nodes[node].guest.set_policy(policy).expect("a valid policy");
+        self.nodes[node].guest.configure_with(&configuration).expect("valid classes");
+    }
+
+    /// Replaces the first server's revocations.
+    pub fn revoke(&mut self, revocations: &[Revocation]) {
+        self.configure(0, &self.setup.classes.clone(), revocations);
+        self.nodes[0].guest_due = self.now;
+    }
+
+    /// The key that every server has, with [`Setup::credentials`].
+    pub fn server_key() -> ServerKey {
+        pacer_credential::server_key(KEY)
+    }
+
+    /// The credential of the client at this place.
+    pub fn credential(&self, place: usize) -> Credential {
+        let name = ClientName::new(&format!("client{}", place % usize::from(self.setup.keys)))
+            .expect("a valid name");
+        pacer_credential::issue(&Self::server_key(), Claims { name, issued: DATE, expires: Claims::NEVER })
     }
 
     /// The key of the client at this place.
@@ -138,6 +169,13 @@ impl World {
     /// Adds a client of the node `server`, and returns its place among the clients.
     pub fn add_client(&mut self, server: usize, class: Name) -> usize {
         let place = self.apps.iter().filter_map(Apps::dial).count();
+        let key = if self.setup.credentials { self.credential(place).into() } else { self.key(place).into() };
+        self.add_client_with(server, class, key)
+    }
+
+    /// Like [`add_client`](Self::add_client), with a key of the caller's choice.
+    pub fn add_client_with(&mut self, server: usize, class: Name, key: ClientKey) -> usize {
+        let place = self.apps.iter().filter_map(Apps::dial).count();
         let port = 40_000 + u16::try_from(place).expect("a small world");
         let address = match place % 2 {
             0 => SocketAddr::from((Ipv4Addr::new(198, 51, 100, 1), port)),
@@ -145,7 +183,6 @@ impl World {
         };
         let config = TenantConfig { outward: true, ..TenantConfig::new(self.setup.geometry) };
         let (node, server) = (self.add_node(address, None, config), self.nodes[server].address);
-        let key = self.key(place);
         let dial = self.nodes[node].guest.dial(server, key, class).expect("room for a dial");
         self.apps[node] = Apps::client(dial, place);
         place
@@ -195,7 +232,7 @@ impl World {
     /// Kills the server's guest and its applications, and starts them again.
     pub fn restart_server_guest(&mut self) {
         self.nodes[0].restart_guest();
-        self.configure(0, &self.setup.classes.clone());
+        self.configure(0, &self.setup.classes.clone(), &[]);
         self.apps[0] = Apps::default();
     }
 
@@ -262,7 +299,12 @@ impl World {
             }
             for packet in packets {
                 let (time, from, to) = (packet.time + delay, node.address, packet.peer);
-                let header = *packet.bytes.first_chunk().expect("a packet has a header");
+                let mut header: [u8; _] = *packet.bytes.first_chunk().expect("a packet has a header");
+                if self.setup.credentials {
+                    // Only the kind is left, as under a shared key. The rest differs whenever the ciphertext does.
+                    header[0] &= 0xf;
+                    header[1..].fill(0);
+                }
                 self.trace.push(Sighting { time, from, to, len: packet.bytes.len(), header });
                 let datagram = Datagram { from, to, bytes: packet.bytes.clone() };
                 self.recording.iter_mut().for_each(|recording| recording.push(datagram.clone()));

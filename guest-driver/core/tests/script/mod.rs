@@ -112,8 +112,8 @@ impl Harness<'_> {
         if self.shaper.poll_attach() {
             (self.tunnels, self.lanes) = Default::default();
         }
-        while let Some(command) = self.shaper.poll_command() {
-            if let Command::Open { tunnel, token: token @ 1.. } = command {
+        while let Some(command) = self.shaper.poll_any() {
+            if let pacer_abi::AnyCommand::V1(Command::Open { tunnel, token: token @ 1.. }) = command {
                 self.open(tunnel.index, token);
             }
         }

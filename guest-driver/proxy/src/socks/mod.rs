@@ -1,7 +1,7 @@
 //! Flows that name their destination: `connect --socks` at one end, and `serve --allow` at the other.
 //!
 //! Whether a flow starts with a destination is never guessed from its bytes. A SOCKS client dials with a key
-//! derived from its own, so the handshake settles it for the whole tunnel, and nothing that an application
+//! derived from its own, or with its credential and another service number, so the handshake settles it for the whole tunnel, and nothing that an application
 //! writes into a plain tunnel can pass for a destination.
 //!
 //! ```text
@@ -19,11 +19,14 @@ pub(crate) mod pattern;
 pub(crate) mod server;
 mod status;
 
-use pacer_user::{Key, TunnelInfo};
+use pacer_user::{ClientKey, Credential, Holder, Key};
 use ring::hmac;
 
 pub use self::allow::{AllowList, AllowRule};
 pub(crate) use self::destination::Destination;
+
+/// The service of a tunnel whose flows name their destinations.
+const DESTINATIONS: u8 = 1;
 
 /// The key that the holder of `key` dials with to use SOCKS.
 pub fn socks_key(key: &Key) -> Key {
@@ -39,7 +42,18 @@ pub fn listener_keys(key: &Key) -> [Key; 2] {
     [*key, socks_key(key)]
 }
 
-/// Whether a tunnel was dialled with the second of its client's [`listener_keys`].
-pub(crate) fn is_socks_tunnel(tunnel: &TunnelInfo) -> bool {
-    tunnel.key % 2 == 1
+/// What the holder of `key`, of either kind, dials with to use SOCKS.
+pub fn for_destinations(key: &ClientKey) -> ClientKey {
+    match *key {
+        ClientKey::Shared(key) => socks_key(&key).into(),
+        ClientKey::Credential(credential) => Credential { service: DESTINATIONS, ..credential }.into(),
+    }
+}
+
+/// Whether a tunnel was dialled [`for_destinations`]. With a shared key, that is the second of its [`listener_keys`].
+pub(crate) fn names_destinations(holder: Holder) -> bool {
+    match holder {
+        Holder::Key(index) => index % 2 == 1,
+        Holder::Credential { service, .. } => service == DESTINATIONS,
+    }
 }

@@ -8,10 +8,8 @@ use std::path::Path;
 use std::ptr;
 use std::task::{Context, Poll, ready};
 
-use pacer_abi::Key;
 use pacer_abi::uapi::{self, ByValue, In, Ioctl, Out, Plain};
-use pacer_config::ClassSet;
-use pacer_core::Record;
+use pacer_core::{Configuration, Record};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -22,8 +20,8 @@ use zeroize::Zeroizing;
 use crate::pci;
 use crate::readiness::{Signal, register};
 
-/// Records of the trace that one call takes.
-const TRACE_BATCH: usize = 1024;
+/// Records of the trace, or clients, that one call takes.
+const BATCH: usize = 1024;
 
 /// The two requests that make a descriptor.
 #[derive(Clone, Copy)]
@@ -116,7 +114,8 @@ impl Device {
 
     /// An ioctl that only reads: its argument, and any address in it.
     pub(super) fn set<T: Plain>(&self, ioctl: Ioctl<In, T>, mut value: T) -> io::Result<()> {
-        assert!(ioctl.number() != uapi::IOC_READ_TRACE.number(), "this ioctl writes to an address");
+        let writers = [uapi::IOC_READ_TRACE.number(), uapi::IOC_CLIENTS.number()];
+        assert!(!writers.contains(&ioctl.number()), "this ioctl writes to an address");
         // SAFETY: The driver reads one `T`, and writes nowhere.
         unsafe { self.numbers.call(self.fd.as_fd(), ioctl, &raw mut value) }.map(drop)
     }
@@ -131,35 +130,50 @@ impl Device {
         unsafe { self.numbers.call(self.fd.as_fd(), ioctl, ptr::without_provenance_mut(value)) }
     }
 
-    pub(super) fn configure(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
-        let (classes, options): (Vec<uapi::Class>, Vec<uapi::ClassOptions>) = set
-            .iter()
-            .map(|(class, options)| (uapi::Class::from(class), uapi::ClassOptions::from(options)))
-            .unzip();
-        let keys = Zeroizing::new(keys.iter().map(|key| key.0).collect::<Box<[_]>>());
-        let base = uapi::Configuration {
-            classes: classes.as_ptr().expose_provenance() as u64,
-            class_count: classes.len() as u64,
-            keys: keys.as_ptr().expose_provenance() as u64,
-            key_count: keys.len() as u64,
-        };
-        if set.options.is_empty() {
-            return self.set(uapi::IOC_CONFIGURE, base);
+    pub(super) fn configure(&self, new: &Configuration<'_>) -> io::Result<()> {
+        fn array<T>(items: &[T]) -> (u64, u64) {
+            (if items.is_empty() { 0 } else { items.as_ptr().expose_provenance() as u64 }, items.len() as u64)
         }
-        let options = options.as_ptr().expose_provenance() as u64;
-        self.set(uapi::IOC_CONFIGURE_FULL, uapi::FullConfiguration { base, options })
+        let classes: Vec<uapi::Class> = new.classes.iter().map(|&class| class.into()).collect();
+        let options: Vec<uapi::ClassOptions> = new.options.iter().map(|&options| options.into()).collect();
+        let revoked: Vec<uapi::Revocation> = new.revocations.iter().map(|&entry| entry.into()).collect();
+        let keys = Zeroizing::new(new.keys.iter().map(|key| key.0).collect::<Box<[_]>>());
+        let issuers = Zeroizing::new(new.server_keys.iter().map(|key| key.encode()).collect::<Box<[_]>>());
+
+        let mut full = uapi::FullConfiguration::ZERO;
+        (full.base.classes, full.base.class_count) = array(&classes);
+        (full.base.keys, full.base.key_count) = array(&keys);
+        if options.is_empty() && issuers.is_empty() {
+            return self.set(uapi::IOC_CONFIGURE, full.base);
+        }
+        (full.options, _) = array(&options);
+        (full.server_keys, full.server_key_count) = array(&issuers);
+        (full.revocations, full.revocation_count) = array(&revoked);
+        self.set(uapi::IOC_CONFIGURE_FULL, full)
     }
 
     pub(super) fn read_trace(&self) -> io::Result<Vec<Record>> {
-        let mut records = vec![uapi::Record::ZERO; TRACE_BATCH];
-        let mut room = uapi::Records {
-            records: records.as_mut_ptr().expose_provenance() as u64,
-            count: TRACE_BATCH as u64,
-        };
-        // SAFETY: The driver reads `room`, and writes at most that many records to that address.
-        let count = unsafe { self.numbers.call(self.fd.as_fd(), uapi::IOC_READ_TRACE, &raw mut room) }?;
-        records.truncate(count.unsigned_abs() as usize);
+        // SAFETY: That is what this ioctl writes.
+        let records = unsafe { self.list::<uapi::Record>(uapi::IOC_READ_TRACE) }?;
         Ok(records.iter().filter_map(|record| Record::decode(record.to_words())).collect())
+    }
+
+    pub(super) fn clients(&self) -> io::Result<Vec<uapi::Client>> {
+        // SAFETY: That is what this ioctl writes.
+        unsafe { self.list(uapi::IOC_CLIENTS) }
+    }
+
+    /// # Safety
+    ///
+    /// `ioctl` writes an array of `T`.
+    unsafe fn list<T: Plain>(&self, ioctl: Ioctl<In, uapi::Records>) -> io::Result<Vec<T>> {
+        let mut items = vec![T::ZERO; BATCH];
+        let mut room =
+            uapi::Records { records: items.as_mut_ptr().expose_provenance() as u64, count: BATCH as u64 };
+        // SAFETY: The driver reads `room`, and writes at most that many items to that address.
+        let count = unsafe { self.numbers.call(self.fd.as_fd(), ioctl, &raw mut room) }?;
+        items.truncate(count.unsigned_abs() as usize);
+        Ok(items)
     }
 
     pub(super) fn new_flow(&self, how: NewFlow) -> io::Result<Self> {

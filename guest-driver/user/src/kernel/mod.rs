@@ -4,6 +4,7 @@ mod device;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
@@ -11,8 +12,8 @@ use std::time::Duration;
 
 use pacer_abi::ioctl::Dial;
 use pacer_abi::uapi::Plain;
-use pacer_abi::{ClassOptions, Key, Name, Nanos, Policy, Refusals, uapi};
-use pacer_config::ClassSet;
+use pacer_abi::{ClassOptions, ClientKey, Denial, Holder, Name, Nanos, Policy, Refusals, uapi};
+use pacer_config::{ClassSet, Keyring};
 use pacer_core::{Error, Record, TunnelInfo, report};
 use rustix::event::epoll::EventFlags;
 use tokio::task::JoinHandle;
@@ -20,6 +21,8 @@ use tokio::task::JoinHandle;
 use self::device::{Device, NewFlow};
 use crate::device::{Examination, Route};
 use crate::error::io_error;
+use crate::listener::with_configuration;
+use crate::names::{Caller, Names};
 use crate::notices::NoticeLog;
 use crate::status::{Status, TunnelState};
 
@@ -44,10 +47,23 @@ async fn retry<T>(
 /// Logs the driver's notices until none is left, and then fails with `WouldBlock`.
 fn log_notices(device: &Device, notices: &mut NoticeLog) -> io::Result<()> {
     loop {
-        if let Some(notice) = report::notice_from_uapi(&device.get(uapi::IOC_NOTICE)?) {
-            notices.record(notice);
-        }
+        let uapi::FullNotice { base, holder } = match device.get(uapi::IOC_NOTICE_FULL) {
+            Err(error) if is_unknown(&error) => {
+                uapi::FullNotice { base: device.get(uapi::IOC_NOTICE)?, holder: Plain::ZERO }
+            }
+            result => result?,
+        };
+        report::notice_from_uapi(&base).into_iter().for_each(|notice| notices.record(notice, holder.check()));
     }
+}
+
+/// Whether the driver is too old for an ioctl.
+fn is_unknown(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ENOTTY)
+}
+
+fn lacks(feature: &str) -> io::Error {
+    io::Error::new(ErrorKind::Unsupported, format!("this pacer.ko has no {feature}; upgrade it"))
 }
 
 fn lock(notices: &Mutex<NoticeLog>) -> MutexGuard<'_, NoticeLog> {
@@ -110,30 +126,28 @@ fn refusals(device: &Device) -> Refusals {
 /// Completes a warning about a shaper or a driver of version 0.1.0.
 pub(crate) const LACKS_OPTIONS: &str = "is too old for `phases`, `cell_size` and `poll`; until it is upgraded, those classes run at one rate and cost more";
 
-fn configure(device: &Device, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
+/// Installs the keys and their names together, under the lock of `notices`.
+fn configure(device: &Device, set: &ClassSet, keyring: &Keyring, notices: &mut NoticeLog) -> io::Result<()> {
     set_policy(device, set.policy)?;
-    let result = match device.configure(set, keys) {
-        Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+    match with_configuration(set, keyring, |new| device.configure(new)) {
+        Err(error) if is_unknown(&error) && !keyring.server_keys.is_empty() => Err(lacks("credentials")),
+        Err(error) if is_unknown(&error) => {
             tracing::warn!("this pacer.ko {LACKS_OPTIONS}");
-            device.configure(&ClassSet::new(&set.flatten()), keys)
+            with_configuration(&ClassSet::new(&set.flatten()), keyring, |new| device.configure(new))
         }
         result => result,
-    };
-    result.map_err(explain_refusal)
+    }
+    .map_err(explain_refusal)?;
+    notices.names = Names(keyring.names.clone());
+    Ok(())
 }
 
 fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
     match device.set(uapi::IOC_POLICY, policy.into()) {
-        Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+        Err(error) if is_unknown(&error) => {
             let mut default = Policy::DEFAULT;
             default.keys_per_client = policy.keys_per_client;
-            let lacks = || {
-                io::Error::new(
-                    ErrorKind::Unsupported,
-                    "this pacer.ko has no [queue], [client] or [path]; upgrade it",
-                )
-            };
-            if policy == default { Ok(()) } else { Err(lacks()) }
+            if policy == default { Ok(()) } else { Err(lacks("[queue], [client] or [path]")) }
         }
         result => result.map_err(explain_refusal),
     }
@@ -151,12 +165,12 @@ pub(crate) struct Listener {
 
 impl Listener {
     /// Returns once the shaper has the classes and the keys.
-    pub(crate) async fn open(path: &Path, set: &ClassSet, keys: &[Key]) -> io::Result<Self> {
+    pub(crate) async fn open(path: &Path, set: &ClassSet, keyring: &Keyring) -> io::Result<Self> {
         let (device, control, mut notices) = (Device::open(path)?, Device::open(path)?, NoticeLog::default());
         device.act(uapi::IOC_LISTEN).map_err(explain_refusal)?;
         // Discard the notices from before this program started.
         while control.get(uapi::IOC_NOTICE).is_ok() {}
-        configure(&control, set, keys)?;
+        configure(&control, set, keyring, &mut notices)?;
         if !status(&control)?.attached {
             tracing::info!("waiting for a shaper on {}", path.display());
         }
@@ -176,7 +190,7 @@ impl Listener {
             let log_refusals = async {
                 loop {
                     tokio::time::sleep(REFUSAL_PERIOD).await;
-                    lock(&shared).limits.record(&refusals(&control));
+                    lock(&shared).record_refusals(&refusals(&control));
                 }
             };
             tokio::select! {
@@ -189,16 +203,32 @@ impl Listener {
         Ok(Self { device, notices, logger })
     }
 
-    pub(crate) fn configure(&self, set: &ClassSet, keys: &[Key]) -> io::Result<()> {
-        configure(&self.device, set, keys)
+    pub(crate) fn configure(&self, set: &ClassSet, keyring: &Keyring) -> io::Result<()> {
+        configure(&self.device, set, keyring, &mut lock(&self.notices))
     }
 
-    pub(crate) fn name_keys(&self, names: Vec<String>) {
-        lock(&self.notices).limits.names = names;
+    pub(crate) fn caller(&self, flow: &Flow) -> Option<Caller> {
+        let notices = lock(&self.notices);
+        let holder = match flow.0.get(uapi::IOC_HOLDER) {
+            Err(error) if is_unknown(&error) => {
+                Some(flow.tunnel()?.key).filter(|&key| key != u32::MAX).map(Holder::Key)
+            }
+            result => result.ok()?.check(),
+        };
+        Some(notices.names.caller(holder?))
     }
 
-    pub(crate) fn key_name(&self, key: usize) -> Option<String> {
-        lock(&self.notices).limits.names.get(key).cloned()
+    /// A driver of version 0.1.0 lists none.
+    pub(crate) fn clients(&self) -> Vec<(Caller, TunnelInfo)> {
+        let notices = lock(&self.notices);
+        let check = |client: &uapi::Client| {
+            Some((notices.names.caller(client.holder.check()?), client.tunnel.check()?))
+        };
+        self.device.clients().iter().flatten().filter_map(check).collect()
+    }
+
+    pub(crate) fn has_old_shaper(&self) -> bool {
+        self.device.get(uapi::IOC_INFO).is_ok_and(|info| info.flags & uapi::OLD_SHAPER != 0)
     }
 
     /// Whether there is a shaper, and it has yet to take the last configuration.
@@ -254,19 +284,34 @@ pub(crate) struct Tunnel(Device);
 
 impl Tunnel {
     /// With no `dial`, it is never up.
-    pub(crate) fn dial(path: &Path, dial: Option<Dial>) -> io::Result<Self> {
+    pub(crate) fn dial(path: &Path, dial: Option<(SocketAddr, ClientKey, Name)>) -> io::Result<Self> {
         let device = Device::open(path)?;
-        dial.map_or(Ok(()), |dial| device.set(uapi::IOC_DIAL, dial.into())).map_err(explain_refusal)?;
+        match dial {
+            None => Ok(()),
+            Some((server, ClientKey::Shared(key), class)) => {
+                device.set(uapi::IOC_DIAL, Dial { server, key, class }.into())
+            }
+            Some((server, ClientKey::Credential(credential), class)) => {
+                let dial = uapi::CredentialDial {
+                    server: server.into(),
+                    credential: credential.into(),
+                    class_name: class.into(),
+                };
+                device.set(uapi::IOC_DIAL_CREDENTIAL, dial)
+            }
+        }
+        .map_err(|error| if is_unknown(&error) { lacks("credentials") } else { explain_refusal(error) })?;
         Ok(Self(device))
     }
 
     pub(crate) fn set_lease_grid(&self, period: Nanos) -> io::Result<()> {
-        self.0.set(uapi::IOC_LEASE_GRID, period).map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOTTY) => {
-                io::Error::new(ErrorKind::Unsupported, "this pacer.ko has no lease grid; upgrade it")
-            }
-            _ => error,
-        })
+        self.0
+            .set(uapi::IOC_LEASE_GRID, period)
+            .map_err(|error| if is_unknown(&error) { lacks("lease grid") } else { error })
+    }
+
+    pub(crate) fn denial(&self) -> Option<Denial> {
+        Denial::from_code(self.0.get(uapi::IOC_FAILURE).ok()?.detail)
     }
 
     pub(crate) fn class_options(&self) -> Option<ClassOptions> {

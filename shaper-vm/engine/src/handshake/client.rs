@@ -2,27 +2,38 @@
 //!
 //! While a tunnel's server is not heard, the client sends *probes*: hellos that any server refuses. The refusal shows that the
 //! server can be reached, and says when it started.
+//!
+//! A tunnel with a credential also has *renewals*: whole handshakes that give it new keys, every `renew_after`.
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
 use core::net::SocketAddr;
 
-use pacer_abi::{DialError, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
+use pacer_abi::{ClientKey, Credential, DialError, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{DialId, Established, Instant, REPEAT_PERIOD, Role, TunnelId};
 use snow::HandshakeState;
 
-use super::noise::{Hello, Parameters, Task, TaskResult, Welcome};
-use super::{EntryId, HandshakeEvent, Handshakes, Stage};
+use super::credential::{self, Identity, Renewal};
+use super::flood::CookieReply;
+use super::job::{Task, TaskResult};
+use super::message::{Hello, Tag, Welcome};
+use super::terms::{Parameters, Refusal};
+use super::{Emit, EntryId, HandshakeEvent, Handshakes, Stage, shared_key};
 use crate::keys::Secret;
+use crate::wire::HANDSHAKE_SIZE;
 
 /// A hello is sent this many times. Then the guest is told that no answer came, and a new attempt begins.
 const MAX_HELLOS: u32 = 10;
 const RETRY_AFTER_REFUSAL: Nanos = 2 * SECONDS;
 /// Keeps a peer that closes each tunnel at once from causing a stream of handshakes.
 const RETRY_AFTER_CLOSE: Nanos = 50 * MILLIS;
-/// Probes that may be under way at once.
+/// The least time between two renewals.
+const MIN_RENEWAL_PERIOD: Nanos = SECONDS;
+/// Attempts at one renewal, which take three minutes. Whoever can drop them must not keep a stolen key of use for ever.
+const MAX_RENEWAL_ATTEMPTS: u8 = 45;
+/// Probes and renewals that may be under way at once.
 pub(super) const MAX_PROBES: usize = 16;
 /// Unanswered probes after which the next takes a new port. A server that cannot hear its client still sends heartbeats, which
 /// cut each probe short.
@@ -32,16 +43,30 @@ const PORT_LIFE: Nanos = 2 * SECONDS;
 
 /// Where the guest wants a tunnel to.
 pub(crate) struct Destination {
-    pub(crate) server: SocketAddr,
-    pub(crate) key: Secret,
-    pub(crate) class: Name,
+    server: SocketAddr,
+    pub(super) class: Name,
+    /// The shared key, or the credential's secret.
+    pub(super) secret: Secret,
+    pub(super) identity: Option<Identity>,
+}
+
+impl Destination {
+    pub(crate) fn new(server: SocketAddr, key: &ClientKey, class: Name) -> Self {
+        let (secret, identity) = match *key {
+            ClientKey::Shared(key) => (key, None),
+            ClientKey::Credential(Credential { server, claims, secret, service }) => {
+                (secret, Some(Identity { server, claims, service }))
+            }
+        };
+        Self { server, class, secret: Secret(secret.0), identity }
+    }
 }
 
 struct Dial {
     /// Shared with jobs, so that the key has one copy.
     to: Arc<Destination>,
     tunnel: Option<DialledTunnel>,
-    /// The entry of the attempt or the probe that is under way.
+    /// The entry of the attempt, the probe or the renewal that is under way.
     entry: Option<EntryId>,
     /// When to begin an attempt, or to repeat its message.
     due: Option<Instant>,
@@ -55,10 +80,15 @@ struct DialledTunnel {
     is_alive: bool,
     /// Probes in a row that have had no answer.
     unanswered: u8,
+    /// When its next renewal is due, if it has a credential.
+    renew_at: Option<Instant>,
+    /// How often that has been tried.
+    renewal_attempts: u8,
 }
 
 pub(super) struct Attempt {
     dial: DialId,
+    is_renewal: bool,
     hello: Option<Hello>,
     /// `None` while a job has it.
     state: Option<Box<HandshakeState>>,
@@ -70,6 +100,8 @@ pub(super) struct Attempt {
 pub(super) struct Client {
     dials: BTreeMap<DialId, Dial>,
     timers: BTreeSet<(Instant, DialId)>,
+    /// The attempts with a credential, by the MAC of their hello.
+    by_mac: BTreeMap<Tag, EntryId>,
     probes: usize,
     /// From when on an attempt may take a new source port. `None` until the first port has been used.
     port_expiry: Option<Instant>,
@@ -79,6 +111,7 @@ pub(super) struct Client {
 /// The most heap that dials take, with attempts in this many entries.
 pub(super) fn footprint(entries: usize) -> usize {
     entries * size_of::<Attempt>()
+        + tree::<(Tag, EntryId)>(entries)
         + MAX_DIALS * size_of::<(Destination, [usize; 2])>()
         + tree::<(DialId, Dial)>(MAX_DIALS)
         + tree::<(Instant, DialId)>(MAX_DIALS)
@@ -97,6 +130,10 @@ impl Client {
         }
         (dial.entry, dial.due) = (entry, due);
         self.timers.extend(due.map(|due| (due, number)));
+    }
+
+    fn forget(&mut self, attempt: &Attempt) {
+        attempt.hello.iter().for_each(|hello| _ = self.by_mac.remove(&hello.mac()));
     }
 
     /// Asks for a new source port before an attempt, unless a tunnel works on this one. A NAT's mapping can stick.
@@ -134,7 +171,8 @@ impl Handshakes {
     pub(crate) fn set_alive(&mut self, number: DialId, id: TunnelId, is_alive: bool, now: Instant) {
         if let Some(tunnel) = self.dialled(number, id).filter(|tunnel| tunnel.is_alive != is_alive) {
             tunnel.is_alive = is_alive;
-            self.stop_attempt(number, (!is_alive).then_some(now));
+            let next = if is_alive { tunnel.renew_at } else { Some(now) };
+            self.stop_attempt(number, next);
         }
     }
 
@@ -150,12 +188,38 @@ impl Handshakes {
 
     /// Processes what may be a server's reply.
     pub(crate) fn on_welcome(&mut self, packet: &[u8]) {
-        if let Some((welcome, wire_id)) = Welcome::parse(packet)
-            && let Some(id) = self.table.by_wire_id(wire_id)
+        if let Some((welcome, id)) = self.addressee(packet)
             && let Some(Stage::Dialling(_, attempt)) = self.table.get(id)
             && let Some(state) = attempt.state.take()
         {
-            self.tasks.push_back((id, Task::ReadWelcome { state, welcome, parameters: self.parameters(id) }));
+            let (is_renewal, parameters) = (attempt.is_renewal, self.parameters(id));
+            self.tasks.push_back((id, Task::ReadWelcome { state, welcome, parameters, is_renewal }));
+        }
+    }
+
+    /// A welcome, and the attempt that it is for. That is always of the same kind of handshake.
+    fn addressee(&mut self, packet: &[u8]) -> Option<(Welcome, EntryId)> {
+        if let Some((welcome, mac)) = credential::parse_welcome(packet) {
+            return Some((welcome, *self.client.by_mac.get(&mac)?));
+        }
+        let (welcome, wire_id) = shared_key::parse_welcome(packet)?;
+        let id = self.table.by_wire_id(wire_id)?;
+        let Stage::Dialling(_, attempt) = self.table.get(id)? else { return None };
+        self.client.dials.get(&attempt.dial)?.to.identity.is_none().then_some((welcome, id))
+    }
+
+    /// Processes what may be a cookie. Only the first hurries its hello, so that forged ones cause no stream of hellos.
+    pub(crate) fn on_cookie(&mut self, packet: &[u8], now: Instant) {
+        if let Some(CookieReply { mac, cookie: cookie @ 1.. }) = CookieReply::parse(packet)
+            && let Some(&id) = self.client.by_mac.get(&mac)
+            && let Some(Stage::Dialling(_, attempt)) = self.table.get(id)
+            && let Some(hello) = &mut attempt.hello
+        {
+            if hello.cookie() == 0 {
+                attempt.sent = attempt.sent.min(MAX_HELLOS - 1);
+                self.client.set(attempt.dial, Some(id), Some(now));
+            }
+            hello.set_cookie(cookie);
         }
     }
 
@@ -171,20 +235,46 @@ impl Handshakes {
         let Some(&mut Stage::Dialling(place, ref mut attempt)) = self.table.get(id) else { return };
         let (number, elapsed, was_repeated) = (attempt.dial, now.since(attempt.first_sent), attempt.sent > 1);
         let Some(dial) = self.client.dials.get_mut(&number) else { return };
+        let renew_at = dial.to.identity.map(|_| now + self.config.renew_after.max(MIN_RENEWAL_PERIOD));
         match (result, place, dial.tunnel) {
             (TaskResult::HelloWritten(hello, state), ..) => {
                 (attempt.hello, attempt.state) = (Some(hello), Some(state));
+                if dial.to.identity.is_some() {
+                    self.client.by_mac.insert(hello.mac(), id);
+                }
                 self.client.set(number, Some(id), Some(now));
             }
-            (TaskResult::WelcomeRead(session), Some(place), _) => {
-                let role = Role::Client { dial: number };
-                let tunnel = Established { role, peer: dial.to.server, terms: session.terms, rtt: elapsed };
-                dial.tunnel = Some(DialledTunnel { id: place, since: now, is_alive: true, unanswered: 0 });
+            (TaskResult::WelcomeRead(terms, session), Some(place), _) => {
+                let tunnel = Established {
+                    role: Role::Client { dial: number },
+                    peer: dial.to.server,
+                    terms,
+                    rtt: elapsed,
+                };
+                let (unanswered, renewal_attempts) = (0, 0);
+                dial.tunnel = Some(DialledTunnel {
+                    id: place,
+                    since: now,
+                    is_alive: true,
+                    unanswered,
+                    renew_at,
+                    renewal_attempts,
+                });
+                self.client.forget(attempt);
                 self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
                 self.table.establish(place, session);
-                self.client.set(number, None, None);
+                self.client.set(number, None, renew_at);
             }
-            (TaskResult::RefusalRead(_, uptime), None, Some(tunnel)) => {
+            (TaskResult::Renewed(chains, generations), None, Some(tunnel)) => {
+                dial.tunnel = Some(DialledTunnel { renew_at, renewal_attempts: 0, ..tunnel });
+                self.table
+                    .session(tunnel.id)
+                    .into_iter()
+                    .for_each(|session| session.keys.adopt(&chains, generations));
+                self.events.push_back(HandshakeEvent::Renewed);
+                self.stop_attempt(number, renew_at);
+            }
+            (TaskResult::RefusalRead(Refusal { uptime, .. }), None, Some(tunnel)) if !attempt.is_renewal => {
                 dial.tunnel = Some(DialledTunnel { unanswered: 0, ..tunnel });
                 // The refusal left at some time since the first hello. If that leaves a doubt, a new probe will not.
                 let age = now.since(tunnel.since);
@@ -194,20 +284,15 @@ impl Handshakes {
                 self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, restarted));
                 self.stop_attempt(number, is_in_doubt.then_some(now));
             }
-            (TaskResult::RefusalRead(error, _), ..) => {
-                self.fail_attempt(number, error, now + RETRY_AFTER_REFUSAL)
+            (TaskResult::RefusalRead(refusal), ..) => {
+                self.fail_attempt(number, refusal, now + RETRY_AFTER_REFUSAL)
             }
             (TaskResult::Failed(Some(state)), ..) => attempt.state = Some(state),
             _ => self.fail_attempt(number, DialError::Silence, now + RETRY_AFTER_REFUSAL),
         }
     }
 
-    pub(super) fn plan_dials(
-        &mut self,
-        now: Instant,
-        quota: usize,
-        emit: &mut impl FnMut(SocketAddr, &[u8]),
-    ) -> usize {
+    pub(super) fn plan_dials(&mut self, now: Instant, quota: usize, emit: &mut impl Emit) -> usize {
         let mut sent = 0;
         for _ in 0..quota {
             let Some(&(_, number)) = self.client.timers.first().filter(|(due, _)| *due <= now) else {
@@ -220,15 +305,22 @@ impl Handshakes {
                         attempt.first_sent = now;
                     }
                     attempt.sent += 1;
-                    sent += attempt.hello.iter().map(|hello| emit(to.server, &hello.0)).count();
+                    sent +=
+                        attempt.hello.iter().map(|hello| emit(to.server, &hello.0, HANDSHAKE_SIZE)).count();
                     self.client.set(number, entry, Some(now + REPEAT_PERIOD));
                 }
                 Some(_) => {
                     self.client.change_port(now);
                     self.fail_attempt(number, DialError::Silence, now);
                 }
-                None if tunnel.is_some() => self.begin_probe(number, Arc::clone(to), now),
-                None => self.begin_attempt(number, Arc::clone(to), now),
+                None if tunnel.is_none() => self.begin_attempt(number, Arc::clone(to), now),
+                None if self.client.probes == MAX_PROBES => {
+                    self.client.set(number, None, Some(now + REPEAT_PERIOD))
+                }
+                None if tunnel.is_some_and(|tunnel| tunnel.is_alive) => {
+                    self.begin_renewal(number, Arc::clone(to), now)
+                }
+                None => self.begin_probe(number, Arc::clone(to), now),
             }
         }
         sent
@@ -239,16 +331,12 @@ impl Handshakes {
             return self.fail_attempt(number, DialError::Full, now + RETRY_AFTER_REFUSAL);
         };
         self.client.change_port(now);
-        let id = self.add_attempt(number, Some(place), now);
+        let id = self.add_attempt(number, Some(place), false, now);
         self.table.take_place(id);
-        self.tasks.push_back((id, Task::WriteHello { to, parameters: self.parameters(id) }));
+        self.tasks.push_back((id, Task::WriteHello { to, parameters: self.parameters(id), renewal: None }));
     }
 
     fn begin_probe(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
-        if self.client.probes == MAX_PROBES {
-            return self.client.set(number, None, Some(now + REPEAT_PERIOD));
-        }
-        self.client.probes += 1;
         if let Some(tunnel) = self.client.dials.get_mut(&number).and_then(|dial| dial.tunnel.as_mut()) {
             let is_stuck = tunnel.unanswered == PROBES_PER_PORT;
             tunnel.unanswered = if is_stuck { 1 } else { tunnel.unanswered + 1 };
@@ -256,32 +344,67 @@ impl Handshakes {
                 self.client.change_port(now);
             }
         }
-        let id = self.add_attempt(number, None, now);
+        let id = self.add_attempt(number, None, false, now);
         let parameters = Parameters { cell_size: 0, ..self.parameters(id) };
-        self.tasks.push_back((id, Task::WriteHello { to, parameters }));
+        self.tasks.push_back((id, Task::WriteHello { to, parameters, renewal: None }));
     }
 
-    fn add_attempt(&mut self, number: DialId, place: Option<TunnelId>, now: Instant) -> EntryId {
-        let attempt = Attempt { dial: number, hello: None, state: None, sent: 0, first_sent: now };
+    fn begin_renewal(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
+        self.client.set(number, None, Some(now + REPEAT_PERIOD));
+        let Some(tunnel) = self.client.dials.get_mut(&number).and_then(|dial| dial.tunnel.as_mut()) else {
+            return;
+        };
+        // A server keeps only its latest offer, so the last renewal must be seen to have worked.
+        let Some(session) = self.table.session(tunnel.id).filter(|session| session.keys.is_settled()) else {
+            return;
+        };
+        let Some(protection) = &mut session.protection else { return };
+        if tunnel.renewal_attempts == MAX_RENEWAL_ATTEMPTS {
+            return self.events.push_back(HandshakeEvent::RenewalOverdue(tunnel.id));
+        }
+        tunnel.renewal_attempts += 1;
+        protection.renewals += 1;
+        let renewal =
+            Renewal { number: protection.renewals, wire_id: session.peer_wire_id, token: protection.token };
+        let id = self.add_attempt(number, None, true, now);
+        self.tasks.push_back((
+            id,
+            Task::WriteHello { to, parameters: self.parameters(id), renewal: Some(renewal) },
+        ));
+    }
+
+    fn add_attempt(
+        &mut self,
+        number: DialId,
+        place: Option<TunnelId>,
+        is_renewal: bool,
+        now: Instant,
+    ) -> EntryId {
+        self.client.probes += usize::from(place.is_none());
+        let attempt =
+            Attempt { dial: number, is_renewal, hello: None, state: None, sent: 0, first_sent: now };
         let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
         self.client.set(number, Some(id), None);
         id
     }
 
-    /// The guest is not told of a probe that failed, since it still has its tunnel.
-    fn fail_attempt(&mut self, number: DialId, error: DialError, retry: Instant) {
+    /// The guest is not told of a probe or a renewal that failed, since it still has its tunnel.
+    fn fail_attempt(&mut self, number: DialId, why: impl Into<Refusal>, retry: Instant) {
+        let Refusal { error, denial, .. } = why.into();
         self.stop_attempt(number, Some(retry));
         if self.client.dials.get(&number).is_some_and(|dial| dial.tunnel.is_none()) {
-            self.events.push_back(HandshakeEvent::DialFailed(number, error));
+            self.events.push_back(HandshakeEvent::DialFailed(number, error, denial));
         }
     }
 
-    /// Ends a dial's attempt or probe, and sets the time of the next. Any job that has not started goes too, so that tasks
+    /// Ends a dial's attempt, probe or renewal, and sets the time of the next. Any job that has not started goes too, so that tasks
     /// never outnumber entries.
     fn stop_attempt(&mut self, number: DialId, next: Option<Instant>) {
         if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
-            self.client.probes -=
-                usize::from(matches!(self.table.remove(id), Some(Stage::Dialling(None, _))));
+            if let Some(Stage::Dialling(place, attempt)) = self.table.remove(id) {
+                self.client.probes -= usize::from(place.is_none());
+                self.client.forget(&attempt);
+            }
             self.tasks.retain(|&(task, _)| task != id);
         }
         self.client.set(number, None, next);

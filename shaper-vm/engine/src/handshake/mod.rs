@@ -3,26 +3,43 @@
 //! This module, and not the planner, decides when handshake packets leave. It has no region: all that it does follows
 //! from the network and from the guest's commands, which are public.
 
+mod admission;
 mod client;
+mod credential;
+mod flood;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod hostile;
+mod job;
+mod message;
 mod noise;
 mod server;
+mod session;
+mod shared_key;
 mod table;
+mod terms;
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use core::net::SocketAddr;
 
-use pacer_abi::{DialError, Limit, Nanos};
+use pacer_abi::{Denial, DialError, Holder, Limit, Nanos};
 use pacer_plan::footprint::vector;
-use pacer_plan::{DialId, Established, Instant, KeyId, Role, TunnelId};
+use pacer_plan::{DialId, Established, Instant, KeyId, Role, Room, TunnelId};
 
 pub(crate) use self::client::Destination;
-pub use self::noise::{Job, Outcome};
-use self::noise::{Parameters, Task};
-pub(crate) use self::noise::{Session, TaskResult};
+use self::flood::MAX_UNREAD;
+use self::job::Task;
+pub(crate) use self::job::TaskResult;
+pub use self::job::{Job, Outcome};
+use self::session::Protection;
+pub(crate) use self::session::{Bearer, Session};
 pub(crate) use self::table::EntryId;
 use self::table::{Stage, Table};
-use crate::wire::{Header, NOTE_SIZE};
+use self::terms::Parameters;
+use crate::directory::Directory;
+use crate::header_key::HeaderKey;
+use crate::keys::Secret;
+use crate::wire::{Header, NOTE_SIZE, kind};
 use crate::{Config, TenantConfig};
 
 /// A Noise state with the primitives that it boxes, rounded up.
@@ -33,11 +50,27 @@ pub(crate) enum HandshakeEvent {
     /// Start this tunnel.
     TunnelUp(TunnelId, Box<Established>),
     /// Tell the guest of this dial.
-    DialFailed(DialId, DialError),
+    DialFailed(DialId, DialError, Option<Denial>),
     /// This tunnel's server has answered a probe. If it has restarted since the tunnel began, it did at least so long ago.
     ProbeAnswered(TunnelId, Option<Nanos>),
-    /// A client with this address and key was told that there is no room.
-    Refused(Limit, SocketAddr, KeyId),
+    /// This tunnel has a fresh key agreement.
+    Renewed,
+    /// End this tunnel, whose server is heard but answers no renewal.
+    RenewalOverdue(TunnelId),
+    /// This client got no tunnel.
+    Refused(Limit, SocketAddr, Option<Holder>),
+}
+
+/// Takes a packet: its destination, its message, and the size that zeros pad that to.
+pub(crate) trait Emit: FnMut(SocketAddr, &[u8], usize) {}
+
+impl<F: FnMut(SocketAddr, &[u8], usize)> Emit for F {}
+
+/// What a tenant draws at random before its first handshake with a credential.
+struct Secrets {
+    cookies: Secret,
+    /// What peers are told, and the cipher under it.
+    header_key: (u128, HeaderKey),
 }
 
 pub(crate) struct Handshakes {
@@ -48,6 +81,7 @@ pub(crate) struct Handshakes {
     events: VecDeque<HandshakeEvent>,
     server: server::Server,
     client: client::Client,
+    secrets: Option<Box<Secrets>>,
     /// The first epoch in which the tenant was served.
     pub(crate) started: Option<Instant>,
 }
@@ -55,7 +89,7 @@ pub(crate) struct Handshakes {
 impl Handshakes {
     pub(crate) fn new(config: Config, tenant: TenantConfig) -> Self {
         let (table, tasks, events, server, client) = Default::default();
-        Self { config, tenant, table, tasks, events, server, client, started: None }
+        Self { config, tenant, table, tasks, events, server, client, secrets: None, started: None }
     }
 
     /// The handshakes' part of [`TenantConfig::heap`].
@@ -63,11 +97,25 @@ impl Handshakes {
         let (tunnels, entries) = (tenant.geometry.tunnels as usize, max_entries(tenant));
         let attempts = tunnels + client::MAX_PROBES;
         let outward = if tenant.outward { attempts * NOISE_STATE + client::footprint(attempts) } else { 0 };
-        entries * size_of::<Session>()
+        entries * (size_of::<Session>() + size_of::<Protection>())
+            + size_of::<Secrets>()
             + Table::footprint(entries, tunnels)
-            + vector::<(EntryId, Task)>(if tenant.outward { entries } else { server::MAX_UNREAD })
+            + vector::<(EntryId, Task)>(if tenant.outward { entries } else { MAX_UNREAD })
             + server::footprint(entries)
             + outward
+    }
+
+    /// Draws its secrets, unless it has them.
+    pub(crate) fn seed(&mut self, mut entropy: impl FnMut() -> u64) {
+        self.secrets.get_or_insert_with(|| {
+            let mut seed = Secret([0; 32]);
+            seed.0.as_chunks_mut().0.iter_mut().for_each(|word| *word = entropy().to_le_bytes());
+            let key = seed.derive(b"pacer header key").half();
+            Box::new(Secrets {
+                cookies: seed.derive(b"pacer cookies"),
+                header_key: (key, HeaderKey::new(key)),
+            })
+        });
     }
 
     /// Authenticates and decrypts a cell or a note, and returns its tunnel and its body. The first that comes from a
@@ -79,17 +127,27 @@ impl Handshakes {
         from: SocketAddr,
         stamp: Instant,
     ) -> Option<(TunnelId, Header, &'a [u8])> {
+        let is_masked = packet.first()? & kind::CREDENTIAL != 0;
+        if is_masked {
+            self.secrets.as_ref()?.header_key.1.toggle(packet);
+        }
         let header = Header::parse(packet)?;
         let id = self.table.by_wire_id(header.tunnel)?;
         let (tunnel, session) = self.table.keys(id)?;
-        let size = if header.is_cell { session.terms.cell_size } else { NOTE_SIZE };
-        let body = (packet.len() == size).then(|| session.keys.open(&header, packet))??;
+        let size = if header.is_cell { session.cell_size } else { NOTE_SIZE };
+        let is_in_form = packet.len() == size && is_masked == session.protection.is_some();
+        let body = is_in_form.then(|| session.keys.open(&header, packet))??;
         Some((tunnel.or_else(|| self.confirm(id, from, stamp))?, header, body))
     }
 
     #[inline]
     pub(crate) fn session(&mut self, tunnel: TunnelId) -> Option<&mut Session> {
         self.table.session(tunnel)
+    }
+
+    /// The client of an inward tunnel, if it has a credential.
+    pub(crate) fn bearer(&self, tunnel: TunnelId) -> Option<&Bearer> {
+        self.table.peek(tunnel)?.bearer()
     }
 
     pub(crate) fn poll_task(&mut self) -> Option<(EntryId, Task)> {
@@ -100,10 +158,17 @@ impl Handshakes {
         self.events.pop_front()
     }
 
-    /// Takes back a job's result.
-    pub(crate) fn finish(&mut self, id: EntryId, result: TaskResult, now: Instant) {
+    /// Takes back a job's result. `room` says what the planner has left for a client.
+    pub(crate) fn finish(
+        &mut self,
+        id: EntryId,
+        result: TaskResult,
+        now: Instant,
+        directory: &Directory,
+        room: impl FnOnce(KeyId) -> Room,
+    ) {
         match self.table.get(id) {
-            Some(Stage::Answering(_)) => self.finish_answer(id, result),
+            Some(Stage::Answering(_)) => self.finish_answer(id, result, directory, room),
             Some(Stage::Dialling(..)) => self.finish_dial(id, result, now),
             Some(Stage::Up(_)) | None => {}
         }
@@ -122,15 +187,11 @@ impl Handshakes {
         self.server.next_due().into_iter().chain(self.client.next_due()).min()
     }
 
-    /// Runs the timers, and passes up to `quota` messages that are due, without their padding, to `emit`.
-    pub(crate) fn plan(
-        &mut self,
-        now: Instant,
-        quota: usize,
-        mut emit: impl FnMut(SocketAddr, &[u8]),
-    ) -> usize {
-        let replies = self.plan_replies(now, quota, &mut emit);
-        replies + self.plan_dials(now, quota - replies, &mut emit)
+    /// Runs the timers, and passes up to `quota` packets that are due to `emit`.
+    pub(crate) fn plan(&mut self, now: Instant, quota: usize, mut emit: impl Emit) -> usize {
+        let mut sent = self.plan_replies(now, quota, &mut emit);
+        sent += self.plan_dials(now, quota - sent, &mut emit);
+        sent + self.plan_cookies(quota - sent, &mut emit)
     }
 
     fn parameters(&self, id: EntryId) -> Parameters {
@@ -140,11 +201,12 @@ impl Handshakes {
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
             uptime: 0,
+            header_key: self.secrets.as_ref().map_or(0, |secrets| secrets.header_key.0),
         }
     }
 }
 
 /// Room for every tunnel and probe, and for as many hellos as may wait to be read.
 fn max_entries(tenant: &TenantConfig) -> usize {
-    tenant.geometry.tunnels as usize + client::MAX_PROBES + server::MAX_UNREAD
+    tenant.geometry.tunnels as usize + client::MAX_PROBES + MAX_UNREAD
 }

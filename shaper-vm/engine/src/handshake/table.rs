@@ -9,7 +9,7 @@ use pacer_plan::TunnelId;
 use pacer_plan::footprint::vector;
 use slab::Slab;
 
-use super::noise::Session;
+use super::session::Session;
 use super::{client, server};
 
 /// A wire ID has its entry's index in this many low bits, and the low bits of its serial above them.
@@ -23,7 +23,7 @@ pub(crate) struct EntryId {
 }
 
 pub(super) enum Stage {
-    /// A probe has no place.
+    /// A probe or a renewal has no place.
     Dialling(Option<TunnelId>, Box<client::Attempt>),
     Answering(Box<server::Attempt>),
     Up(TunnelId),
@@ -96,6 +96,10 @@ impl Table {
         self.places.get_mut(tunnel.index())?.session.as_deref_mut()
     }
 
+    pub(super) fn peek(&self, tunnel: TunnelId) -> Option<&Session> {
+        self.places.get(tunnel.index())?.session.as_deref()
+    }
+
     /// An entry's stage, unless the entry has been reused.
     pub(super) fn get(&mut self, id: EntryId) -> Option<&mut Stage> {
         self.entries.get_mut(id.index).filter(|entry| entry.serial == id.serial).map(|entry| &mut entry.stage)
@@ -115,7 +119,7 @@ impl Table {
             &mut Stage::Up(tunnel) => {
                 Some((Some(tunnel), self.places[tunnel.index()].session.as_deref_mut()?))
             }
-            Stage::Answering(attempt) => Some((None, attempt.session.as_deref_mut()?)),
+            Stage::Answering(attempt) => Some((None, &mut attempt.tunnel.as_mut()?.1)),
             Stage::Dialling(..) => None,
         }
     }

@@ -141,7 +141,7 @@ impl Run {
         let end = ShaperEnd::format_newest(region.clone(), GEOMETRY, 1).unwrap();
         let mut tenant = Tenant::new(TenantId::FIRST, config, TenantConfig::new(GEOMETRY), end);
         let mut guest = Guest::new(region);
-        assert!(guest.end.send_policy(&scenario.policy));
+        assert!(guest.end.send_any(&pacer_abi::AnyCommand::Policy(scenario.policy)));
         let classes = scenario.classes.iter().copied().map(Command::Class);
         assert!(classes.chain([Command::Key(KEY), Command::Commit]).all(|command| guest.end.send(&command)));
         tenant.advance(Instant(0), Mask::NONE);

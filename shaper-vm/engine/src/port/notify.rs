@@ -8,6 +8,7 @@ use pacer_plan::{Health, LaneId, Notice, Planner, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
 use crate::directory::Directory;
+use crate::handshake::Handshakes;
 use crate::wire::{Content, payload_size};
 
 /// Tunnels that are announced in one epoch to a guest that has just attached.
@@ -18,6 +19,7 @@ const ANNOUNCEMENTS_PER_EPOCH: usize = 64;
 pub(crate) struct PublicState<'a> {
     pub(crate) planner: &'a Planner,
     pub(crate) directory: &'a Directory,
+    pub(crate) handshakes: &'a Handshakes,
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Port<M> {
@@ -142,7 +144,11 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
 
     /// Returns false if the tunnel is closing or no guest is attached.
     #[cold]
-    fn send_tunnel_up(&mut self, id: TunnelId, PublicState { planner, directory }: PublicState<'_>) -> bool {
+    fn send_tunnel_up(
+        &mut self,
+        id: TunnelId,
+        PublicState { planner, directory, handshakes }: PublicState<'_>,
+    ) -> bool {
         let (Some(tunnel), Some(incarnation)) = (planner.tunnel(id), self.end.incarnation()) else {
             return false;
         };
@@ -153,6 +159,9 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             Role::Client { dial } => (Some(dial.0), None),
             Role::Server { key } => (None, directory.key(key).map(|key| Key(key.0))),
         };
+        if let Some(bearer) = handshakes.bearer(id) {
+            self.end.report(&Report::Admitted { client: bearer.id.0, holder: bearer.holder() });
+        }
         self.end.send(&Event::TunnelUp(TunnelUp {
             tunnel: Handle { index: id.0, serial: mailbox.binding.serial },
             dial,

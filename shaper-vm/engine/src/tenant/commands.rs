@@ -2,17 +2,19 @@
 
 use alloc::boxed::Box;
 use alloc::sync::Arc;
+use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Command, DialError, Ending, Event, Fault, MAX_DIALS};
+use pacer_abi::{
+    AnyCommand, ClassOptions, ClientKey, Command, DialError, Ending, Event, Fault, MAX_DIALS, Name,
+};
 use pacer_plan::{DialId, GuestAbilities, Instant, PublicCommand, TooManyRequests, TunnelId};
 
 use super::Tenant;
 use crate::directory::Directory;
 use crate::handshake::Destination;
 use crate::keys::Secret;
-use crate::port::PublicState;
 
 /// Commands read from one guest in one epoch.
 const COMMANDS_PER_EPOCH: usize = 64;
@@ -29,51 +31,63 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.hang_up_all(now);
             self.wakeups.urgent();
         }
-        self.port.announce_existing(PublicState { planner: &self.planner, directory: &self.directory });
+        self.port.announce_existing(public!(self));
         for _ in 0..COMMANDS_PER_EPOCH {
             // Wait until no job holds the previous directory. Otherwise each job could keep a different one alive.
             if self.retired.strong_count() > 0 {
                 break;
             }
-            let Some(command) = self.port.end.poll_command() else { break };
-            if let Err(fault) = self.handle_command(command, now) {
+            let Some(command) = self.port.end.poll_any() else { break };
+            if let Err(fault) = self.handle_command(&command, now) {
                 self.port.end.cut_off(fault);
             }
             self.wakeups.urgent();
         }
+        if core::mem::take(&mut self.has_new_directory) {
+            self.planner.tunnel_indices().for_each(|index| self.close_if_revoked(TunnelId(index), now));
+        }
     }
 
-    fn handle_command(&mut self, command: Command, now: Instant) -> Result<(), Fault> {
+    fn handle_command(&mut self, command: &AnyCommand, now: Instant) -> Result<(), Fault> {
         let (mut installed, mut public) = (Ok(()), None);
-        match command {
-            Command::Class(class) => {
-                installed = self.draft.add_class(class, self.port.end.class_options(), &self.limits)
+        match *command {
+            AnyCommand::V1(Command::Class(class)) => {
+                installed = self.draft.add_class(class, ClassOptions::NONE, &self.limits)
             }
-            Command::Key(key) => installed = self.draft.add_key(Box::new(Secret(key.0))),
-            Command::Commit => {
-                self.draft.policy = self.port.end.take_policy().unwrap_or_default();
+            AnyCommand::Class(class, options) => {
+                installed = self.draft.add_class(class, options, &self.limits)
+            }
+            AnyCommand::V1(Command::Key(key)) => installed = self.draft.add_key(Box::new(Secret(key.0))),
+            AnyCommand::ServerKey(ref key) => {
+                (installed, self.uses_credentials) = (self.draft.add_server_key(key), true)
+            }
+            AnyCommand::Revoke(ref list) => {
+                list.as_slice().iter().try_for_each(|&entry| self.draft.add_revocation(entry))?
+            }
+            AnyCommand::Policy(policy) => self.draft.policy = policy,
+            AnyCommand::V1(Command::Commit) => {
                 self.planner.configure(self.draft.sharing(), now);
                 self.retired = Arc::downgrade(&self.directory);
                 self.directory = Arc::new(core::mem::take(&mut self.draft));
+                self.has_new_directory = true;
             }
-            Command::Dial { dial, .. } if !self.limits.outward => {
-                self.port.end.send(&Event::DialFailed { dial, error: DialError::Forbidden });
+            AnyCommand::V1(Command::Dial { dial, server, key, class }) => {
+                self.dial(dial, server, &key.into(), class, now)?
             }
-            Command::Dial { dial, server, key, class } => {
-                let to = Destination { server, key: Secret(key.0), class };
-                if dial as usize >= MAX_DIALS || !self.handshakes.dial(DialId(dial), to, now) {
-                    return Err(Fault::Command);
-                }
+            AnyCommand::Dial { dial, server, credential, class } => {
+                self.uses_credentials = true;
+                self.dial(dial, server, &credential.into(), class, now)?;
             }
-            Command::HangUp { dial } => {
+            AnyCommand::V1(Command::HangUp { dial }) => {
                 public = self.handshakes.hang_up(DialId(dial)).map(|tunnel| PublicCommand::HangUp { tunnel })
             }
-            Command::Open { tunnel, token } => {
+            AnyCommand::V1(Command::Open { tunnel, token }) => {
                 let id = TunnelId(tunnel.index);
                 // A stale handle is no fault: the tunnel may have ended since the guest wrote the command.
                 public = (self.port.mailbox(id) == Some(tunnel))
                     .then_some(PublicCommand::Open { tunnel: id, token });
             }
+            _ => return Err(Fault::Command),
         }
         if let Err(rejection) = installed {
             self.port.end.send(&Event::Rejected(rejection));
@@ -81,6 +95,24 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         public.map_or(Ok(()), |command| {
             self.planner.handle_command(command, now).map_err(|TooManyRequests| Fault::Command)
         })
+    }
+
+    fn dial(
+        &mut self,
+        dial: u32,
+        server: SocketAddr,
+        key: &ClientKey,
+        class: Name,
+        now: Instant,
+    ) -> Result<(), Fault> {
+        if !self.limits.outward {
+            self.port.end.send(&Event::DialFailed { dial, error: DialError::Forbidden });
+            return Ok(());
+        }
+        let to = Destination::new(server, key, class);
+        ((dial as usize) < MAX_DIALS && self.handshakes.dial(DialId(dial), to, now))
+            .then_some(())
+            .ok_or(Fault::Command)
     }
 
     pub(super) fn hang_up_all(&mut self, now: Instant) {

@@ -1,5 +1,17 @@
 //! One tenant: its handshakes, its planner and its port, and the steps that join them.
 
+/// The state that a tenant's port may read. A method would borrow the port too.
+macro_rules! public {
+    ($tenant:expr) => {
+        crate::port::PublicState {
+            planner: &$tenant.planner,
+            directory: &$tenant.directory,
+            handshakes: &$tenant.handshakes,
+        }
+    };
+}
+
+mod clients;
 mod commands;
 mod wakeups;
 
@@ -8,18 +20,18 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusal, Release, Report, Schedule, ShaperEnd};
+use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusals, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
     Admission, Credit, DialId, Form, Health, Instant, LaneId, Notice, Planned, Planner, PublicDirectory,
-    Refused, Role, Settings, TunnelId,
+    Role, Settings, TunnelId,
 };
 
 use self::wakeups::Wakeups;
 use crate::deadlines::Deadlines;
 use crate::directory::Directory;
 use crate::handshake::{EntryId, HandshakeEvent, Handshakes, TaskResult};
-use crate::port::{MaskedPort, Port, PublicState};
-use crate::wire::{Content, HANDSHAKE_SIZE, HEADER, Header, Label, Note, TAG, kind, payload_size};
+use crate::port::{MaskedPort, Port};
+use crate::wire::{Content, HEADER, Label, Note, TAG, kind, payload_size};
 use crate::{Batch, Config, Job, Mask, TenantConfig, TenantId, mask};
 
 /// The period of the region's heartbeat, and so the longest that an idle shaper leaves commands unread.
@@ -35,7 +47,13 @@ pub(crate) struct Tenant<M> {
     draft: Directory,
     /// The previous directory, for as long as a handshake's job holds it.
     retired: Weak<Directory>,
+    /// Whether tunnels have yet to be checked against `directory`.
+    has_new_directory: bool,
+    /// Whether its guest has given a server key or a credential.
+    pub(crate) uses_credentials: bool,
     pub(crate) handshakes: Handshakes,
+    /// Since the guest was last told.
+    refused_hellos: Refusals,
     /// Its jobs whose outcome has not come back.
     jobs: usize,
     pub(crate) planner: Planner,
@@ -58,6 +76,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             draft: Directory::default(),
             retired: Weak::new(),
             handshakes: Handshakes::new(config, limits),
+            has_new_directory: false,
+            uses_credentials: false,
+            refused_hellos: Refusals::default(),
             jobs: 0,
             planner: Planner::new(settings, limits.planner_limits()),
             port: Port::new(end, config.guest_delay, limits.interval),
@@ -83,12 +104,16 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         self.port.now = stamp;
         match packet.first() {
             // Send no refusal, so that the client keeps repeating its hello and finds the next shaper at once.
-            Some(&kind::HELLO) if self.planner.is_draining() => {}
+            Some(&(kind::HELLO | kind::CREDENTIAL_HELLO)) if self.planner.is_draining() => {}
             Some(&kind::HELLO) => {
                 let room = |key| self.planner.room(self.directory.client(key));
-                self.handshakes.on_hello(packet, from, stamp, &self.directory, room);
+                self.handshakes.on_shared_hello(packet, from, stamp, &self.directory, room);
             }
-            Some(&kind::WELCOME) => self.handshakes.on_welcome(packet),
+            Some(&kind::CREDENTIAL_HELLO) => {
+                self.handshakes.on_credential_hello(packet, from, stamp, &self.directory)
+            }
+            Some(&(kind::WELCOME | kind::CREDENTIAL_WELCOME)) => self.handshakes.on_welcome(packet),
+            Some(&kind::COOKIE) => self.handshakes.on_cookie(packet, stamp),
             _ => {
                 return self.receive_sealed(from, packet, stamp, mask);
             }
@@ -183,7 +208,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         space: &[u8],
         mask: Mask<'_>,
     ) {
-        let public = PublicState { planner: &self.planner, directory: &self.directory };
+        let public = public!(self);
         mask.hide(mask::copy(space.len()), || self.port.deliver(tunnel, lane, content, space, public));
     }
 
@@ -218,7 +243,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     /// Takes back a job's result.
     pub(crate) fn finish(&mut self, entry: EntryId, result: TaskResult, now: Instant) {
         self.jobs = self.jobs.saturating_sub(1);
-        self.handshakes.finish(entry, result, now);
+        self.handshakes.finish(entry, result, now, &self.directory, |client| self.planner.room(client));
         self.dispatch_events(now);
     }
 
@@ -226,12 +251,12 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     pub(crate) fn plan(&mut self, now: Instant, quota: usize, batch: &mut Batch, mask: Mask<'_>) -> usize {
         let id = self.id;
         // Handshakes can be provoked from outside, so they leave half of the quota to the tunnels.
-        let handshakes = self.handshakes.plan(now, quota.div_ceil(2), |to, message| {
-            let (front, padding) = batch.push(id, to, HANDSHAKE_SIZE).split_at_mut(message.len());
+        let handshakes = self.handshakes.plan(now, quota.div_ceil(2), |to, message: &[u8], size| {
+            let (front, padding) = batch.push(id, to, size).split_at_mut(message.len());
             front.copy_from_slice(message);
             padding.fill(0);
+            self.planner.traffic.bytes_sent += size as u64;
         });
-        self.planner.traffic.bytes_sent += (handshakes * HANDSHAKE_SIZE) as u64;
         let guest = MaskedPort(&self.port, mask);
         let planned = self.planner.plan(now, quota - handshakes, &guest, |p| batch.push_planned(id, p));
         if planned > 0 {
@@ -274,18 +299,12 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     #[inline]
     pub(crate) fn seal(&mut self, planned: &Planned, packet: &mut [u8], salt: u64, now: Instant) {
         let session = self.handshakes.session(planned.tunnel).expect(HAS_SESSION);
-        let keys = &mut session.keys;
-        self.planner.traffic.key_renewals += u64::from(keys.renew(now, &self.config));
-        let header = Header {
-            is_cell: matches!(planned.form, Form::Cell { .. }),
-            generation: keys.sending_generation(),
-            number: planned.number,
-            tunnel: session.peer_wire_id,
-            salt,
-        };
-        keys.seal(&header, packet);
-        if keys.is_exhausted() {
+        self.planner.traffic.key_renewals += u64::from(session.keys.renew(now, &self.config));
+        session.seal(matches!(planned.form, Form::Cell { .. }), planned.number, salt, packet);
+        if session.keys.is_exhausted() {
             self.planner.close_tunnel(planned.tunnel, Ending::Exhausted, now);
+        } else if session.bearer().is_some_and(|bearer| bearer.expiry <= now) {
+            self.planner.close_tunnel(planned.tunnel, Ending::Revoked, now);
         }
     }
 
@@ -296,11 +315,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             return;
         }
         if now >= self.next_heartbeat {
-            for (limit, Refused { count, peer, key }) in self.planner.take_refusals() {
-                let key = key.and_then(|key| self.directory.key_number(key)).unwrap_or(u32::MAX);
-                self.port.end.report(&Report::Refused(limit, Refusal { count, peer, key }));
-                self.wakeups.urgent();
-            }
+            self.report_refusals();
         }
         // Whether there is a payload to publish is a secret, but there can be one only after a public event.
         (if self.wakeups.is_pending() { mask } else { Mask::NONE }).hide(mask::WORDS, || {
@@ -326,13 +341,22 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         while let Some(event) = self.handshakes.poll_event() {
             match event {
                 HandshakeEvent::TunnelUp(id, tunnel) => {
-                    self.planner.open_tunnel(id, *tunnel, &*self.directory, now)
+                    self.planner.open_tunnel(id, *tunnel, &*self.directory, now);
+                    // Its welcome may be older than the configuration.
+                    self.close_if_revoked(id, now);
                 }
                 HandshakeEvent::ProbeAnswered(tunnel, restarted) => {
                     self.planner.on_welcome(tunnel, restarted, now)
                 }
-                HandshakeEvent::Refused(limit, peer, key) => self.planner.refuse(limit, peer, Some(key)),
-                HandshakeEvent::DialFailed(DialId(dial), error) => {
+                HandshakeEvent::Renewed => self.planner.traffic.key_renewals += 1,
+                HandshakeEvent::RenewalOverdue(tunnel) => {
+                    self.planner.close_tunnel(tunnel, Ending::Exhausted, now)
+                }
+                HandshakeEvent::Refused(limit, peer, holder) => self.count_refusal(limit, peer, holder),
+                HandshakeEvent::DialFailed(DialId(dial), error, denial) => {
+                    denial
+                        .into_iter()
+                        .for_each(|denial| self.port.end.report(&Report::Denied { dial, denial }));
                     self.port.end.send(&Event::DialFailed { dial, error })
                 }
             }
@@ -346,7 +370,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 }
                 _ => {}
             }
-            self.port.notify(notice, PublicState { planner: &self.planner, directory: &self.directory });
+            self.port.notify(notice, public!(self));
             if matches!(notice, Notice::Settled { .. }) {
                 self.wakeups.progress()
             } else {

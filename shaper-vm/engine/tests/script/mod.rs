@@ -5,7 +5,10 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, LazyLock};
 
-use pacer_abi::{Class, Command, Geometry, GuestEnd, Key, MILLIS, Name, Nanos, Schedule, Steady};
+use pacer_abi::{
+    AnyCommand, Claims, Class, ClientName, Command, Geometry, GuestEnd, Key, MILLIS, Name, Nanos, Schedule,
+    ServerKey, Steady,
+};
 use pacer_engine::wire::{Header, Label, Note};
 use pacer_engine::{Batch, Config, Engine, HANDSHAKE_SIZE, NOTE_SIZE, TenantConfig, TenantId};
 
@@ -17,6 +20,7 @@ const SERVER: SocketAddr = address(1);
 const CLIENT: SocketAddr = address(2);
 const STRANGER: SocketAddr = address(3);
 const KEY: Key = Key([7; 32]);
+static SERVER_KEY: LazyLock<ServerKey> = LazyLock::new(|| pacer_credential::server_key(Key([8; 32])));
 
 /// When a datagram left, for where, and its bytes.
 type Trace = Vec<(Nanos, SocketAddr, Vec<u8>)>;
@@ -30,7 +34,7 @@ struct Shaper {
 }
 
 impl Shaper {
-    fn new(commands: &[Command], entropy: u8) -> Self {
+    fn new(commands: &[AnyCommand], entropy: u8) -> Self {
         let config = Config { epoch: MILLIS, batch_limit: 16, ..Config::default() };
         let geometry = Geometry {
             payload: 1184,
@@ -47,9 +51,9 @@ impl Shaper {
         let tenant = engine.add_tenant(Arc::clone(&region), limits, 1).unwrap();
         let mut shaper = Self { engine, tenant, batch: Batch::new(&config), entropy };
         let mut guest = GuestEnd::new(region);
-        guest.greet().unwrap();
+        guest.greet_newest().unwrap();
         shaper.epoch(0);
-        assert!(commands.iter().all(|command| guest.send(command)));
+        assert!(commands.iter().all(|command| guest.send_any(command)));
         shaper
     }
 
@@ -59,7 +63,7 @@ impl Shaper {
 
     fn epoch(&mut self, now: Nanos) -> Trace {
         while let Some(job) = self.engine.poll_job() {
-            self.engine.finish(job.run([self.entropy; 32]));
+            self.engine.finish(job.run_at(0, [self.entropy; 32]));
         }
         self.engine.prepare(now, &mut self.batch, || now);
         self.batch.packets().iter().map(|p| (now, p.to, self.batch.datagram(p).to_vec())).collect()
@@ -69,12 +73,18 @@ impl Shaper {
 fn server() -> Shaper {
     let schedule = Schedule::Steady(Steady::new(2 * MILLIS, 2 * MILLIS));
     let class = Class { name: Name::DEFAULT, schedule };
-    Shaper::new(&[Command::Class(class), Command::Key(KEY), Command::Commit], 1)
+    let [class, key, commit] = [Command::Class(class), Command::Key(KEY), Command::Commit].map(Into::into);
+    Shaper::new(&[class, key, AnyCommand::ServerKey(*SERVER_KEY), commit], 1)
 }
 
 /// Runs a steady tunnel for 32 epochs. Halfway, `meddle` gets both shapers and what they have sent so far.
-fn tunnel(mut meddle: impl FnMut([&mut Shaper; 2], &Trace, Nanos)) -> Trace {
-    let dial = Command::Dial { dial: 0, server: SERVER, key: KEY, class: Name::DEFAULT };
+fn tunnel(has_credential: bool, mut meddle: impl FnMut([&mut Shaper; 2], &Trace, Nanos)) -> Trace {
+    let claims = Claims { name: ClientName::new("alice").unwrap(), issued: 0, expires: Claims::NEVER };
+    let (credential, class) = (pacer_credential::issue(&SERVER_KEY, claims), Name::DEFAULT);
+    let dial = match has_credential {
+        true => AnyCommand::Dial { dial: 0, server: SERVER, credential, class },
+        false => Command::Dial { dial: 0, server: SERVER, key: KEY, class }.into(),
+    };
     let (mut server, mut client, mut trace) = (server(), Shaper::new(&[dial], 2), Trace::new());
     for now in (1..=32).map(|epoch| epoch * MILLIS) {
         for (now, to, datagram) in [server.epoch(now), client.epoch(now)].concat() {
@@ -126,8 +136,10 @@ pub(crate) fn knock(bytes: &[u8]) {
 /// Replays, damages and cuts recorded packets as a script of 6-byte steps says. Not one byte that either end
 /// sends may change.
 pub(crate) fn meddle(script: &[u8]) {
-    static UNDISTURBED: LazyLock<Trace> = LazyLock::new(|| tunnel(|_, _, _| {}));
-    let disturbed = tunnel(|shapers, trace, now| {
+    static UNDISTURBED: LazyLock<[Trace; 2]> =
+        LazyLock::new(|| [false, true].map(|kind| tunnel(kind, |_, _, _| {})));
+    let kind = script.len() % 2;
+    let disturbed = tunnel(kind == 1, |shapers, trace, now| {
         for &[op, which, route, low, high, mask] in script.as_chunks().0 {
             let mut datagram = trace[usize::from(which) % trace.len()].2.clone();
             let at = usize::from(u16::from_le_bytes([low, high]));
@@ -138,12 +150,12 @@ pub(crate) fn meddle(script: &[u8]) {
                 2 => datagram[at % len] ^= mask,
                 _ => datagram.resize(at % 1500, mask),
             }
-            // An exact replay of the first message earns a reply.
-            if datagram != trace[0].2 {
+            // An exact replay of a shared key's hello earns a reply.
+            if kind == 1 || datagram != trace[0].2 {
                 let from = [SERVER, CLIENT, STRANGER][usize::from(route / 2 % 3)];
                 assert!(!shapers[usize::from(route % 2)].receive(from, &datagram, now));
             }
         }
     });
-    assert!(disturbed == *UNDISTURBED, "a forged or replayed packet changed the wire");
+    assert!(disturbed == UNDISTURBED[kind], "a forged or replayed packet changed the wire");
 }

@@ -7,7 +7,7 @@ use super::active;
 use crate::exchange::{Phase, Queue};
 use crate::recovery::Slot;
 use crate::{
-    Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Role, Terms,
+    Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Terms,
     TunnelId,
 };
 
@@ -87,8 +87,7 @@ impl Planner {
         guest: &impl Declassified,
     ) {
         let Some(tunnel) = self.tunnel(id) else { return };
-        let revoked = matches!(tunnel.role, Role::Server { key } if !directory.has_key(key));
-        let ending = tunnel.failure(|| self.may_wait(tunnel), now).or(revoked.then_some(Ending::Revoked));
+        let ending = tunnel.failure(|| self.may_wait(tunnel), now);
         if let Some(ending) = ending.or_else(|| tunnel.is_outdated(directory).then_some(Ending::Closed)) {
             return self.close_tunnel(id, ending, now);
         }

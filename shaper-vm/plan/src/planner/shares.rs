@@ -34,6 +34,8 @@ pub struct Refused {
     pub count: u64,
     /// The other end of the tunnel.
     pub peer: SocketAddr,
+    /// The tunnel, which may have ended since.
+    pub tunnel: TunnelId,
     /// Its key, if it is inward.
     pub key: Option<KeyId>,
 }
@@ -146,19 +148,15 @@ impl Planner {
     }
 
     /// Counts a refusal, for the guest's log.
-    pub fn refuse(&mut self, limit: Limit, peer: SocketAddr, key: Option<KeyId>) {
+    pub(super) fn refuse_tunnel(&mut self, limit: Limit, tunnel: TunnelId) {
+        let Some(&Tunnel { role, peer, .. }) = self.tunnel(tunnel) else { return };
+        let key = if let Role::Server { key } = role { Some(key) } else { None };
         let entry = &mut self.refusals[limit as usize];
-        *entry = Some(Refused { count: entry.map_or(0, |entry| entry.count) + 1, peer, key });
+        *entry = Some(Refused { count: entry.map_or(0, |entry| entry.count) + 1, peer, tunnel, key });
     }
 
-    pub(super) fn refuse_tunnel(&mut self, limit: Limit, id: TunnelId) {
-        if let Some(&Tunnel { role, peer, .. }) = self.tunnel(id) {
-            self.refuse(limit, peer, if let Role::Server { key } = role { Some(key) } else { None });
-        }
-    }
-
-    /// The refusals since the last call.
-    pub fn take_refusals(&mut self) -> impl Iterator<Item = (Limit, Refused)> {
-        Limit::ALL.iter().zip(&mut self.refusals).filter_map(|(&limit, entry)| Some((limit, entry.take()?)))
+    /// The refusals for one limit, since they were last taken.
+    pub fn take_refusal(&mut self) -> Option<(Limit, Refused)> {
+        Limit::ALL.iter().zip(&mut self.refusals).find_map(|(&limit, entry)| Some((limit, entry.take()?)))
     }
 }

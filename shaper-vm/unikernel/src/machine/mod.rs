@@ -3,6 +3,7 @@
 //! The application runs in ring 0 beside Hermit, which is built to leave PCI alone.
 
 mod bus;
+pub(crate) mod date;
 pub(crate) mod entropy;
 pub(crate) mod hermit;
 pub(crate) mod ivshmem;

@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod bottleneck;
 pub mod goodput;
+pub mod handshake;
 pub mod hold;
 pub mod idle;
 pub mod latency;

@@ -7,6 +7,7 @@ pub mod deadlines;
 mod hellos;
 mod host;
 mod keys;
+mod linking;
 pub mod neighbour;
 mod stalls;
 
@@ -31,6 +32,8 @@ type Check = (&'static str, fn(&mut Rig) -> Result<()>);
 
 const UNTIMED: &[Check] = &[
     ("replayed hellos keep no client out", hellos::replayed),
+    ("no field tells two clients' dials apart", linking::dials),
+    ("no field follows a tunnel to a new address", linking::rebinding),
     ("a revoked key is nowhere in memory", keys::revoked),
     ("a client's leaks reach its server's ledger", clients::reported),
 ];

@@ -100,7 +100,7 @@ impl<'a> Server<'a> {
 }
 
 /// The resident memory of a process, in MB.
-fn resident_mb(pid: u32) -> Result<f64> {
+pub(crate) fn resident_mb(pid: u32) -> Result<f64> {
     let kibibytes = procfs::process::Process::new(pid.try_into()?)?.status()?.vmrss.unwrap_or(0);
     Ok(kibibytes as f64 * 1.024e-3)
 }

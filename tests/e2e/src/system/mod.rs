@@ -1,6 +1,7 @@
 //! Guests in the whole system. One boots with the kernel driver, lockdep and kmemleak, and takes every check of the
 //! driver. Another boots Debian's kernel.
 
+mod credentials;
 mod driver;
 mod stock;
 mod traffic;
@@ -33,7 +34,7 @@ const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/t
 
 type Check = fn(&mut System<'_>) -> Result<()>;
 
-const CHECKS: [(&str, Check); 19] = [
+const CHECKS: [(&str, Check); 20] = [
     ("KUnit passes", driver::kunit),
     ("the region is write-back", driver::write_back),
     ("an idle driver does not spin", driver::idle),
@@ -47,6 +48,7 @@ const CHECKS: [(&str, Check); 19] = [
     ("the region fills with garbage", traffic::garbage),
     ("a C program chooses a class by ioctl", traffic::indicator),
     ("pacer connect shares the device with pacer serve", driver::outward),
+    ("credentials are admitted, named and revoked", credentials::check),
     ("the doctor finds the node by its PCI address, and asks for the capability", driver::doctor),
     ("a threaded program's exit ends its flows, and only a signal resets them", driver::exits),
     ("calls behave as a socket's, bad ones fail, and released numbers work", driver::calls),

@@ -158,6 +158,7 @@ fn setup(class: Class, (link, seed): (Link, u64)) -> Setup {
     let mut setup = Setup { link, seed, ..Setup::new(class) };
     // So that renewals, a full batch and a full ring of events are all part of each run.
     setup.config.renew_packets = 50;
+    (setup.credentials, setup.config.renew_after) = (seed % 2 == 1, SECONDS);
     setup.config.batch_limit = 2;
     setup.geometry.event_words = 1 << 13;
     setup

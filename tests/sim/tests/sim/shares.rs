@@ -1,6 +1,6 @@
 //! What one client can take of a server, and what is left for another.
 
-use pacer_abi::{DialError, Leak, Limit, MILLIS, Name, SECONDS};
+use pacer_abi::{DialError, Holder, Leak, Limit, MILLIS, Name, SECONDS};
 use pacer_core::{Error, FlowId, Reason};
 use pacer_sim::{Flow, Reading, Round, Setup, World};
 
@@ -12,7 +12,8 @@ fn two_clients(setup: Setup) -> Setup {
 
 fn refused(world: &World, limit: Limit) -> (u64, u32) {
     let refusal = world.nodes[0].guest.refusals().get(limit);
-    (refusal.count, refusal.key)
+    let Some(Holder::Key(key)) = refusal.holder else { return (refusal.count, u32::MAX) };
+    (refusal.count, key)
 }
 
 /// A flow of the second client that stays open.
