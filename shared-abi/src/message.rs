@@ -6,7 +6,7 @@ use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use crate::class::{pack, unpack};
 use crate::word::{join, split};
-use crate::{Class, Handle, Key, Name, Nanos};
+use crate::{Class, ClassOptions, Handle, Key, Name, Nanos};
 
 /// Declares an enum that crosses the region as a number, with the text that describes each value.
 #[doc(hidden)]
@@ -210,7 +210,7 @@ pub(crate) const PAYLOAD: u32 = 0x100;
 pub(crate) const NO_INDEX: u32 = u32::MAX;
 
 /// No record but a payload has a longer body.
-pub(crate) const BODY_WORDS: usize = 28;
+pub(crate) const BODY_WORDS: usize = Class::WORDS + ClassOptions::WORDS;
 
 /// The body of a record under construction.
 #[derive(Debug, Default)]
