@@ -23,7 +23,7 @@ pub(crate) struct Args {
     /// The TCP address on which to accept connections; port 0 picks a free one; repeat it for more
     #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["stdio", "config"])]
     pub listen: Vec<Address>,
-    /// Be a SOCKS5 proxy there, to the destinations that the server allows
+    /// Be a SOCKS5 and HTTP CONNECT proxy there, to the destinations that the server allows
     #[arg(long)]
     socks: bool,
     /// In place of --listen, relay standard input and output as one flow, as for SSH's ProxyCommand

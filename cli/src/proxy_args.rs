@@ -16,6 +16,9 @@ pub(crate) struct HttpArgs {
     /// Take each response's class from its request's path, by a map from `pacer cluster`; implies --http
     #[arg(long, value_name = "FILE")]
     pub map: Option<PathBuf>,
+    /// Put the client's name and address in each request, as Pacer-Client and X-Forwarded-For; implies --http
+    #[arg(long)]
+    pub client_header: bool,
     /// End TLS here with this certificate chain, in PEM, and relay plain HTTP; implies --http
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -26,7 +29,7 @@ pub(crate) struct HttpArgs {
 
 impl HttpArgs {
     pub(crate) fn is_http(&self) -> bool {
-        self.http || self.map.is_some() || self.tls_cert.is_some()
+        self.http || self.client_header || self.map.is_some() || self.tls_cert.is_some()
     }
 
     /// `None` if flows are to be relayed without parsing.

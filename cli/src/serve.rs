@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
-use pacer_proxy::{Address, AllowList, AllowRule, Hold, ServerProxy};
+use pacer_proxy::{Address, AllowList, AllowRule, Backend, Hold, Identity, ServerProxy};
 use pacer_user::{ClassSet, Leak, Listener, ShaperConfig};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
@@ -31,12 +31,16 @@ pub(crate) struct Args {
     /// In place of --listen, a guest VM's device: /dev/pacer0, or a PCI address such as 0000:01:00.0
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["listen", "shaper"])]
     pub device: Option<PathBuf>,
-    /// The TCP server to relay each flow to
-    #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
-    pub to: Option<Address>,
-    /// A destination for `connect --socks`, such as '*.example.com:443', and where it really is; repeat it
+    /// The TCP server or Unix socket to relay each flow to
+    #[arg(long, value_name = "HOST:PORT|unix:PATH", required_unless_present = "allow")]
+    pub to: Option<Backend>,
+    /// Destinations for `connect --socks`, such as '*.example.com:443', 10.0.0.0/8:22 or '*:*', and where they
+    /// really are; repeat it
     #[arg(long, value_name = "HOST:PORT[=HOST:PORT]")]
     pub allow: Vec<AllowRule>,
+    /// Send the client's name and address in a PROXY protocol v2 header, to --to and to what follows an = in --allow
+    #[arg(long)]
+    proxy_protocol: bool,
     #[command(flatten)]
     pub keys: KeyArgs,
     /// The classes on offer, the clients' shares and the shaper's settings, in TOML
@@ -64,7 +68,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     );
     let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
-    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await);
+    let identity = Identity { proxy_protocol: args.proxy_protocol, header: files.http.client_header };
+    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, identity, http, hold).await);
     let (reload_sender, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
 

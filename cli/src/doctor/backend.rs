@@ -1,12 +1,13 @@
 //! Whether a back end answers, and whether it also answers those who do not come through Pacer.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use procfs::net::TcpState;
 use procfs::{ProcError, ProcResult};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 use super::report::Finding;
@@ -28,6 +29,21 @@ pub(super) async fn reachability(addresses: &[SocketAddr]) -> Finding {
         }
     }
     Finding::failure(errors.join("; "), "start the service, or correct its address")
+}
+
+pub(super) async fn unix_reachability(path: &Path) -> Finding {
+    let name = format!("unix:{}", path.display());
+    let Err(error) = UnixStream::connect(path).await else {
+        return Finding::ok(format!("{name} accepts connections"));
+    };
+    let fix = match error.kind() {
+        ErrorKind::PermissionDenied => {
+            "let the user of `pacer serve` write to the socket, and enter its directory"
+        }
+        ErrorKind::WouldBlock => "the service is not accepting connections; restart it, or raise its backlog",
+        _ => "start the service, or correct the path",
+    };
+    Finding::failure(format!("cannot connect to {name}: {error}"), fix)
 }
 
 /// Looks, from the server, for a way to the back end that is not loopback. This sends nothing.

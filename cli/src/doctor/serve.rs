@@ -8,7 +8,7 @@ use anyhow::Result;
 use pacer_abi::{Class, Schedule};
 use pacer_config::text::read_text;
 use pacer_engine::payload_size;
-use pacer_proxy::{Address, AllowList, AllowRule, Hold};
+use pacer_proxy::{Address, AllowList, AllowRule, Backend, Hold};
 use pacer_user::{
     ClassSet, Client, ClientKey, ClientName, Config, DialError, Keyring, Listener, Name, ShaperConfig, key,
 };
@@ -31,13 +31,14 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
         report.add(CONFIGURATION, Finding::warning(format!("{} exists", log.display()), fix));
     }
 
-    let mut backends: Vec<_> = args.allow.iter().map(AllowRule::target).collect();
-    backends.extend(args.to.as_ref().map(Address::to_string));
-    backends.sort();
+    let mut backends: Vec<_> =
+        args.allow.iter().filter_map(AllowRule::backend).chain(args.to.clone()).collect();
+    backends.sort_by_key(Backend::to_string);
     backends.dedup();
-    for backend in backends {
-        check_backend(&backend, report).await;
+    for backend in &backends {
+        check_backend(backend, report).await;
     }
+    args.allow.iter().filter(|rule| rule.backend().is_none()).for_each(|rule| check_open_rule(rule, report));
 
     if let Some(path) = &args.device {
         device::check(path, report).await;
@@ -113,14 +114,31 @@ fn check_keys(args: &Args, report: &mut Report) -> Option<Keyring> {
     Some(keys)
 }
 
-async fn check_backend(backend: &str, report: &mut Report) {
-    let Some(address) = backend.parse::<Address>().ok().filter(|_| !backend.starts_with('*')) else {
-        let text = format!("{backend} is no single server, and the way to those it covers is not shaped");
-        return report.add(EXPOSURE, Finding::warning(text, "add =127.0.0.1:PORT if they are on this host"));
-    };
-    if let Some(addresses) = report.require(REACHABILITY, address.resolve().await, "correct the name") {
-        report.add(REACHABILITY, backend::reachability(&addresses).await);
-        report.add(EXPOSURE, backend::exposure(&addresses));
+async fn check_backend(backend: &Backend, report: &mut Report) {
+    match backend {
+        Backend::Tcp(address) => {
+            if let Some(addresses) = report.require(REACHABILITY, address.resolve().await, "correct the name")
+            {
+                report.add(REACHABILITY, backend::reachability(&addresses).await);
+                report.add(EXPOSURE, backend::exposure(&addresses));
+            }
+        }
+        Backend::Unix(path) => {
+            report.add(REACHABILITY, backend::unix_reachability(path).await);
+            report.add(EXPOSURE, Finding::ok(format!("no other host can reach {backend}")));
+        }
+    }
+}
+
+/// A rule that leads to many servers.
+fn check_open_rule(rule: &AllowRule, report: &mut Report) {
+    let text = format!("{rule} is no single server, and the way to those it covers is not shaped");
+    report.add(EXPOSURE, Finding::warning(text, "add =127.0.0.1:PORT if they are on this host"));
+    if rule.trusts_domain() {
+        let text =
+            format!("whoever sets a name under {rule} can point it at this host or at a private address");
+        let fix = "unless the domain is yours, write the port as a range, such as 443-443";
+        report.add(EXPOSURE, Finding::warning(text, fix));
     }
 }
 

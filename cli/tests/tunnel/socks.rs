@@ -4,7 +4,8 @@ use std::io::Write;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 
 use crate::rig::{
-    Home, Process, Rig, SERVE, accept, backend, expect, expect_end, expect_reset, patient, pattern, refuses,
+    Home, Process, Rig, SERVE, accept, backend, expect, expect_end, expect_reset, patient, pattern, read_all,
+    refuses,
 };
 
 const GRANTED: &[u8] = &[5, 0, 0, 1, 0, 0, 0, 0, 0, 0];
@@ -36,7 +37,7 @@ pub(crate) fn open_at(proxy: SocketAddr, host: &str, port: u16) -> TcpStream {
 }
 
 #[track_caller]
-fn expect_unvisited(backend: &TcpListener) {
+pub(crate) fn expect_unvisited(backend: &TcpListener) {
     backend.set_nonblocking(true).unwrap();
     assert!(backend.accept().is_err());
     backend.set_nonblocking(false).unwrap();
@@ -53,6 +54,40 @@ fn the_destination_and_the_status_share_cells_with_the_first_bytes() {
     drop(server);
     expect_end(&client, &pattern(46_399));
     assert_eq!(rig.home.status("connect")["counters"]["payload_cells"], 1);
+}
+
+#[test]
+fn http_connect_is_served_on_the_same_port() {
+    const HEAD: &str = "CONNECT www.site.test:443 HTTP/1.1\r\nHost: www.site.test:443\r\n\r\n";
+    let rig = rig("--allow *.site.test:*={}", "--socks");
+    for (early, late) in [("", "hello"), ("hello", "")] {
+        let mut client = rig.connect.open();
+        client.write_all([HEAD, early].concat().as_bytes()).unwrap();
+        expect(&client, b"HTTP/1.1 200 Connection established\r\n\r\n");
+        client.write_all(late.as_bytes()).unwrap();
+        let mut server = rig.accept();
+        expect(&server, b"hello");
+        server.write_all(b"world").unwrap();
+        drop(server);
+        expect_end(&client, b"world");
+    }
+    assert_eq!(rig.home.status("connect")["counters"]["payload_cells"], 2);
+}
+
+#[test]
+fn a_wildcard_reaches_loopback_only_where_a_network_says_so() {
+    let (opened, hidden) = (backend(), backend());
+    let [open_port, hidden_port] = [&opened, &hidden].map(|listener| listener.local_addr().unwrap().port());
+    let rules = format!("--allow *:* --allow 0.0.0.0/0:* --allow 127.0.0.0/8:{open_port}");
+    let rig = rig(&rules, "--socks --class steady");
+    for host in ["localhost", "127.0.0.1", "::ffff:127.0.0.1"] {
+        expect_reset(&open(&rig.connect, host, hidden_port));
+        rig.connect.logs("its address is private or the server's own");
+        let mut client = open(&rig.connect, host, open_port);
+        client.write_all(b"hello").unwrap();
+        expect(&accept(&opened), b"hello");
+    }
+    expect_unvisited(&hidden);
 }
 
 #[test]
@@ -137,9 +172,22 @@ fn mismatched_ends_say_so() {
 fn bad_requests_are_refused_before_the_tunnel() {
     let rig = rig("--allow {}", "--socks");
     let mut client = rig.connect.open();
-    client.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    client.write_all(&[4, 1, 0, 80]).unwrap();
     expect_reset(&client);
-    rig.connect.logs("does not speak SOCKS5");
+    rig.connect.logs("speaks neither SOCKS5 nor HTTP");
+
+    for (request, status, why) in [
+        ("POST http://site.test/ HTTP/1.1\r\nContent-Length: 2\r\n\r\nab", "501", "serves only CONNECT"),
+        ("CONNECT site.test HTTP/1.1\r\n\r\n", "400", "names no HOST:PORT"),
+        ("SSH-2.0-client\r\n", "400", "speaks neither"),
+    ] {
+        let mut client = rig.connect.open();
+        client.write_all(request.as_bytes()).unwrap();
+        let response = String::from_utf8(read_all(&client).unwrap()).unwrap();
+        assert!(response.starts_with(&format!("HTTP/1.1 {status}")) && response.contains(why), "{response}");
+        drop(client);
+        rig.connect.logs(why);
+    }
 
     let mut client = rig.connect.open();
     client.write_all(&[5, 1, 2]).unwrap();

@@ -99,10 +99,13 @@ async fn forward(mut tcp: TcpStream, from: SocketAddr, route: Arc<Route>, client
     let result = async {
         match &route.target {
             Target::Backend => relay(tcp, open_flow(client, from)?).await,
-            Target::Destination(destination) => socks::client::relay(tcp, from, destination, client).await,
+            Target::Destination(destination) => {
+                socks::client::relay(tcp, from, destination, &[], client).await
+            }
             Target::Socks(_) => {
-                let destination = socks::client::accept(&mut tcp, from).await?;
-                socks::client::relay(tcp, from, &destination, &clients[route.tunnel_for(&destination)]).await
+                let (destination, early_data) = socks::client::accept(&mut tcp, from).await?;
+                let client = &clients[route.tunnel_for(&destination)];
+                socks::client::relay(tcp, from, &destination, &early_data, client).await
             }
         }
     }

@@ -7,25 +7,32 @@
 //! Events are logged through `tracing`. Messages name a setting by its flag in the `pacer` command.
 
 mod address;
+mod backend;
 mod class;
 mod client;
+mod connection;
 mod hold;
 mod http;
+mod identity;
 mod peer;
 mod relay;
 mod resolved;
 mod routes;
+mod scope;
 mod server;
 mod socks;
 mod stdio;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod unix;
 
 pub use crate::address::Address;
+pub use crate::backend::Backend;
 pub use crate::client::ClientProxy;
 pub use crate::hold::{Hold, HoldRule, HoldWarning};
 pub use crate::http::Http;
+pub use crate::identity::Identity;
 pub use crate::resolved::Resolved;
 pub use crate::routes::{Routes, TunnelSpec, parse_lease_grid};
 pub use crate::server::ServerProxy;

@@ -11,11 +11,10 @@ use std::pin::pin;
 
 use pacer_core::{Error, Reason};
 use pacer_user::{Client, Stream};
-use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tracing::warn;
 
+use crate::connection::Connection;
 use crate::tcp::closed_cleanly;
 
 /// A buffer starts small, and grows while reads keep filling it. It stays small enough for thousands of connections.
@@ -52,27 +51,22 @@ impl Filter for Unchanged {
     }
 }
 
-/// Copies both ways until both have ended. `tcp` must come from [`crate::tcp`], and `flow` must be set to
-/// reset when dropped.
-pub(crate) async fn relay(tcp: TcpStream, flow: Stream) -> io::Result<()> {
+/// Copies both ways until both have ended. `flow` must be set to reset when dropped.
+pub(crate) async fn relay(tcp: impl Into<Connection>, flow: Stream) -> io::Result<()> {
     relay_through(tcp, &flow, &flow, &flow, Unchanged).await
 }
 
 /// Like [`relay`], with `flow` read and written through a layer such as TLS, and a filter on what `tcp` sends.
 pub(crate) async fn relay_through(
-    mut tcp: TcpStream,
+    tcp: impl Into<Connection>,
     flow: &Stream,
     flow_in: impl AsyncRead + Unpin,
     flow_out: impl AsyncWrite + Unpin,
     filter: impl Filter,
 ) -> io::Result<()> {
-    let (tcp_in, mut tcp_out) = tcp.split();
+    let (tcp_in, tcp_out) = tokio::io::split(tcp.into());
     let mut to_flow = pin!(copy(tcp_in, flow_out, filter));
-    let mut to_tcp = pin!(async {
-        copy(flow_in, &mut tcp_out, Unchanged).await?;
-        // The stream is whole, so from here on a close must let the kernel finish sending it.
-        set_socket_linger(tcp_out.as_ref(), None).map_err(|error| CopyError::Source(error.into()))
-    });
+    let mut to_tcp = pin!(copy(flow_in, tcp_out, Unchanged));
 
     tokio::select! {
         result = &mut to_flow => match result {

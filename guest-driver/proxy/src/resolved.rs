@@ -35,9 +35,9 @@ impl Resolved {
         Self { name, addresses: Mutex::default(), is_failing: AtomicBool::new(false) }
     }
 
-    /// Looks the name up for one use, and logs nothing.
-    pub(crate) async fn once(name: Address) -> Self {
-        Self { addresses: Mutex::new(name.resolve().await.unwrap_or_default().into()), ..Self::new(name) }
+    /// For one use, with the addresses that the caller has chosen.
+    pub(crate) fn with_addresses(name: Address, addresses: Vec<SocketAddr>) -> Self {
+        Self { addresses: Mutex::new(addresses.into()), ..Self::new(name) }
     }
 
     /// In the order in which to try them.

@@ -8,9 +8,10 @@ use pacer_user::{Listener, Stream};
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
-use crate::address::Address;
+use crate::backend::{Backend, Upstream};
 use crate::hold::{self, Hold, RawTcp};
 use crate::http::Http;
+use crate::identity::{self, Identity};
 use crate::peer::Peer;
 use crate::relay::relay;
 use crate::resolved::Resolved;
@@ -19,29 +20,55 @@ use crate::tcp::local_fix;
 
 /// Where a server's flows go, and what is done to them on the way.
 pub struct ServerProxy {
-    backend: Option<Arc<Resolved>>,
-    allowed: AllowList,
+    backends: Backends,
     http: Option<Http>,
     hold: Option<Hold>,
+}
+
+/// The servers that flows can reach, and what they are told of a client.
+pub(crate) struct Backends {
+    /// For flows that name no destination.
+    default: Option<Upstream>,
+    pub(crate) allowed: AllowList,
+    pub(crate) identity: Identity,
+}
+
+impl Backends {
+    /// Whether `to` may be a back end that expects more of a client's identity than it would be `told`. The client
+    /// could then write the rest itself.
+    pub(crate) fn expects_more(&self, to: &Upstream, told: Identity) -> io::Result<bool> {
+        let lacks_proxy_header = self.identity.proxy_protocol && !told.proxy_protocol;
+        let lacks_http_header = self.identity.header && !told.header;
+        let default = self.default.iter().filter(|_| lacks_proxy_header || lacks_http_header);
+        let mut trusting = default.chain(self.allowed.rewrites().filter(|_| lacks_proxy_header));
+        trusting.try_fold(false, |found, backend| Ok(found || backend.may_share_listener(to)?))
+    }
 }
 
 impl ServerProxy {
     /// A SOCKS client's flows go to the destinations that they name, if `allowed`. All others go to `backend`;
     /// `http` and `hold` apply only to those.
+    ///
+    /// # Panics
+    ///
+    /// If `identity` asks for a header, and there is no `http` to write it.
     pub async fn new(
-        backend: Option<&Address>,
+        backend: Option<&Backend>,
         allowed: AllowList,
+        identity: Identity,
         http: Option<Http>,
         hold: Option<Hold>,
     ) -> Self {
-        let backend = backend.map(|backend| Arc::new(Resolved::new(backend.clone())));
-        let proxy = Self { backend, allowed, http, hold };
+        assert!(http.is_some() || !identity.header, "only HTTP has headers");
+        let backends = Backends { default: backend.cloned().map(Upstream::new), allowed, identity };
+        let proxy = Self { backends, http, hold };
         proxy.refresh_names().await;
         proxy
     }
 
     fn names(&self) -> impl Iterator<Item = Arc<Resolved>> {
-        self.backend.iter().chain(self.allowed.names()).cloned()
+        let Backends { default, allowed, .. } = &self.backends;
+        default.iter().filter_map(Upstream::name).chain(allowed.names()).cloned()
     }
 
     /// Looks up the back ends' names now. [`run`](Self::run) does so at a fixed period.
@@ -73,8 +100,8 @@ impl ServerProxy {
 
     async fn forward(self: Arc<Self>, flow: Stream, peer: Peer) {
         let result = if peer.names_destinations {
-            socks::server::relay(flow, &peer, &self.allowed).await
-        } else if let Some(to) = &self.backend {
+            socks::server::relay(flow, &peer, &self.backends).await
+        } else if let Some(to) = &self.backends.default {
             self.relay(flow, &peer, to).await
         } else {
             return warn!(
@@ -88,15 +115,17 @@ impl ServerProxy {
         }
     }
 
-    async fn relay(&self, flow: Stream, peer: &Peer, to: &Resolved) -> io::Result<()> {
+    async fn relay(&self, flow: Stream, peer: &Peer, to: &Upstream) -> io::Result<()> {
+        let identity = self.backends.identity;
+        let fields = identity.header.then(|| identity::http_fields(peer)).transpose()?;
         let tcp = async {
-            to.connect().await.inspect_err(|error| {
+            identity.connect(to, peer).await.inspect_err(|error| {
                 let fix = local_fix(error).unwrap_or("check --to");
                 warn!("reset a flow from {peer}: cannot connect to {to}: {error}; {fix}");
             })
         };
         match (&self.http, &self.hold) {
-            (Some(http), hold) => http.relay(tcp, flow, hold.as_ref()).await,
+            (Some(http), hold) => http.relay(tcp, flow, hold.as_ref(), fields).await,
             (None, Some(hold)) => hold::relay(hold, tcp, &flow, &flow, &flow, RawTcp).await,
             (None, None) => relay(tcp.await?, flow).await,
         }

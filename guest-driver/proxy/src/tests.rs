@@ -113,7 +113,7 @@ async fn raw(hold: &Hold, client: Script<'_>, server: Script<'_>) -> Vec<(u64, S
 }
 
 async fn http(hold: &Hold, client: Script<'_>, server: Script<'_>) -> Vec<(u64, String)> {
-    play(hold, HeldHttp::new(&Given::default(), None), client, (0, Some(server))).await
+    play(hold, HeldHttp::new(&Given::default(), None, None), client, (0, Some(server))).await
 }
 
 #[track_caller]
@@ -128,7 +128,7 @@ async fn nothing_shows_how_long_connecting_writing_or_closing_took() {
         let server = [(head, HEAD), (body, "ok"), (close, CLOSE)];
         let server = (connect, Some(&server[..]));
         assert_sees(&play(&hold, RawTcp, &client, server).await, &[(50, OK), (50, CLOSE)]);
-        let seen = play(&hold, HeldHttp::new(&Given::default(), None), &client, server).await;
+        let seen = play(&hold, HeldHttp::new(&Given::default(), None, None), &client, server).await;
         assert_sees(&seen, &[(50, OK), (50, CLOSE)]);
     }
     assert_eq!(hold.leaked(), Entry::default());
@@ -212,7 +212,7 @@ async fn pipelined_requests_take_turns_each_with_its_own_type() {
 async fn a_header_names_its_class_only_when_its_response_leaves() {
     let (hold, given, start) = (hold("--hold 50ms"), Given::default(), Instant::now());
     let server = [(7, "HTTP/1.1 204 No\r\nPacer-Class: default\r\n\r\n"), (8, CLOSE)];
-    play(&hold, HeldHttp::new(&given, None), &[(0, GET), (1, CLOSE)], (0, Some(&server))).await;
+    play(&hold, HeldHttp::new(&given, None, None), &[(0, GET), (1, CLOSE)], (0, Some(&server))).await;
     assert_eq!(given.0.take(), [start + Duration::from_millis(50)]);
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use pacer_build::tools::{NGINX, OPENSSL};
@@ -56,7 +56,19 @@ impl<'a> Nginx<'a> {
         for page in pages.iter().filter(|page| page.work.is_zero()) {
             fs::write(prefix.join("html").join(page.path.trim_start_matches('/')), page.body())?;
         }
-        (OPENSSL.command().current_dir(&prefix))
+        let (certificate, _) = Self::make_identity(&prefix)?;
+        fs::write(prefix.join("nginx.conf"), configuration(application.address, more))?;
+
+        let mut command = host.enter(&NGINX.command());
+        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&prefix);
+        let mut process = Process::spawn(scratch, "nginx", &mut command)?;
+        process.wait_for("nginx", |_| Ok(host.open(|| TcpStream::connect(Scheme::Http.address())).ok()))?;
+        Ok(Self { scratch, certificate, _process: process, _application: application })
+    }
+
+    /// Writes a self-signed certificate and its key into `dir`, and returns their files.
+    pub fn make_identity(dir: &Path) -> Result<(PathBuf, PathBuf)> {
+        (OPENSSL.command().current_dir(dir))
             .args(["req", "-x509", "-nodes", "-days", "2", "-subj", "/CN=site"])
             // Browsers take no Ed25519 certificate.
             .args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"])
@@ -69,18 +81,7 @@ impl<'a> Nginx<'a> {
                 "site.crt",
             ])
             .read()?;
-        fs::write(prefix.join("nginx.conf"), configuration(application.address, more))?;
-
-        let mut command = host.enter(&NGINX.command());
-        command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(&prefix);
-        let mut process = Process::spawn(scratch, "nginx", &mut command)?;
-        process.wait_for("nginx", |_| Ok(host.open(|| TcpStream::connect(Scheme::Http.address())).ok()))?;
-        Ok(Self {
-            scratch,
-            certificate: prefix.join("site.crt"),
-            _process: process,
-            _application: application,
-        })
+        Ok((dir.join("site.crt"), dir.join("site.key")))
     }
 
     /// The files of the site's certificate and of its key.

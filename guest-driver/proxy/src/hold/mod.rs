@@ -10,9 +10,7 @@ mod timer;
 use std::io;
 
 use pacer_user::Stream;
-use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 use tracing::warn;
 
 pub use self::check::HoldWarning;
@@ -21,12 +19,13 @@ pub(crate) use self::pump::{Protocol, RawTcp};
 pub(crate) use self::queue::HoldQueue;
 pub use self::rule::HoldRule;
 use self::timer::Timer;
+use crate::connection::Connection;
 use crate::relay::while_discarding;
 
 /// Like [`crate::relay::relay_through`], but nothing of the back end reaches `flow` before it is due.
 pub(crate) async fn relay(
     hold: &Hold,
-    connect: impl Future<Output = io::Result<TcpStream>>,
+    connect: impl Future<Output = io::Result<Connection>>,
     flow: &Stream,
     flow_in: impl AsyncRead + Unpin,
     flow_out: impl AsyncWrite + Unpin,
@@ -39,11 +38,9 @@ pub(crate) async fn relay(
         ending = pump::run(queue, protocol, connect, flow_in, flow_out, |at| timer.sleep_until(at)) => ending?,
         error = flow.failed() => return Err(error),
     };
-    match upload {
-        // The stream is whole, so a close must let the kernel finish sending it.
-        Ok(tcp) => set_socket_linger(&tcp, None)?,
+    if let Err(error) = upload {
         // Deliver what the back end sent before it closed, and only then reset the flow.
-        Err(error) => return while_discarding(flow, flow.delivered()).await.and(Err(error)),
+        return while_discarding(flow, flow.delivered()).await.and(Err(error));
     }
     flow.set_abort_on_drop(false);
     Ok(())

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::future::pending;
 use std::io::{self, ErrorKind};
 use std::pin::pin;
+use std::task::Poll;
 
 use pacer_abi::Name;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -20,6 +21,14 @@ pub(crate) trait Protocol {
     fn request(&mut self, bytes: &[u8], queue: &mut HoldQueue<'_>) -> io::Result<()>;
     /// Parses bytes from the back end, and pushes those that the client is to get.
     fn response(&mut self, bytes: &[u8], queue: &mut HoldQueue<'_>) -> io::Result<()>;
+    /// Appends what the back end is to get now: after [`request`](Self::request) took `bytes`, or with none after a response.
+    fn forward(&mut self, bytes: &[u8], to_server: &mut VecDeque<u8>) {
+        to_server.extend(bytes);
+    }
+    /// Whether the client's end of stream may be passed on. While it is pending, bytes before it await a response.
+    fn poll_request_end(&self) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
     /// Called at the back end's clean end of stream.
     fn end(&mut self) -> io::Result<()> {
         Ok(())
@@ -59,7 +68,18 @@ pub(crate) async fn run<B: AsyncRead + AsyncWrite + Unpin, F: Future<Output = io
     let (mut to_server, mut to_client) = (WriteBuffer::default(), WriteBuffer::default());
     let (mut request, mut response) = (vec![0; READ_SIZE], vec![0; READ_SIZE]);
     let (mut upload_error, mut reset, mut is_parsing) = (None, None, true);
+    let mut client_has_ended = false;
     loop {
+        if client_has_ended && !to_server.has_ended && upload_error.is_none() {
+            match protocol.poll_request_end() {
+                Poll::Ready(Ok(())) => to_server.has_ended = true,
+                Poll::Ready(Err(error)) => {
+                    upload_error = Some(error.kind().into());
+                    queue.end(Err(error));
+                }
+                Poll::Pending => {}
+            }
+        }
         if let Some(error) = reset.take_if(|_| !to_client.is_busy()) {
             return Err(error);
         }
@@ -80,7 +100,7 @@ pub(crate) async fn run<B: AsyncRead + AsyncWrite + Unpin, F: Future<Output = io
         }
         let deadline = (!to_client.is_busy() && !to_client.has_ended).then(|| queue.deadline());
         // The client is read whatever the back end does, so that only the client decides when a request arrives.
-        let reads_client = !to_server.has_ended && to_server.bytes.len() < MAX_BUFFERED;
+        let reads_client = !client_has_ended && to_server.bytes.len() < MAX_BUFFERED;
         tokio::select! {
             biased;
             server = &mut connect, if is_connecting => {
@@ -93,9 +113,10 @@ pub(crate) async fn run<B: AsyncRead + AsyncWrite + Unpin, F: Future<Output = io
             read = or_pending(server_in.as_mut().map(|half| half.read(&mut response))), if queue.has_room() => {
                 match read {
                     Ok(0) => queue.end(protocol.end()),
-                    Ok(count) => protocol.response(&response[..count], &mut queue).unwrap_or_else(|error| {
-                        queue.end(Err(error));
-                    }),
+                    Ok(count) => match protocol.response(&response[..count], &mut queue) {
+                        Ok(()) => protocol.forward(&[], &mut to_server.bytes),
+                        Err(error) => queue.end(Err(error)),
+                    },
                     Err(error) => queue.end(Err(error)),
                 }
             }
@@ -125,12 +146,12 @@ pub(crate) async fn run<B: AsyncRead + AsyncWrite + Unpin, F: Future<Output = io
                 let bytes = &request[..read?];
                 queue.on_client_input();
                 if bytes.is_empty() {
-                    to_server.has_ended = true;
+                    client_has_ended = true;
                 } else if is_parsing && let Err(error) = protocol.request(bytes, &mut queue) {
                     (upload_error, is_parsing) = (Some(error.kind().into()), false);
                     queue.end(Err(error));
                 } else {
-                    to_server.bytes.extend(bytes);
+                    protocol.forward(bytes, &mut to_server.bytes);
                 }
             }
         }

@@ -1,6 +1,5 @@
 //! Cuts one direction of an HTTP/1.x connection into heads, bodies and trailers (RFC 9112 §6 and §7.1).
 
-use std::borrow::Cow;
 use std::{io, mem};
 
 use httparse::{Header, Status};
@@ -11,6 +10,7 @@ use super::list::field_elements;
 
 /// The most bytes in a head, in a chunk's size line, or in a message's trailers.
 pub(super) const MAX_HEAD: usize = 64 << 10;
+pub(super) const CRLF: &[u8] = b"\r\n";
 /// The first byte of a TLS ClientHello record.
 const TLS_HANDSHAKE: u8 = 22;
 
@@ -33,6 +33,10 @@ pub(super) enum ParseError {
     UnrequestedUpgrade,
     #[error("runs too far ahead of the responses")]
     Backlog,
+    #[error("{0}, which --client-header refuses: a back end might find another request in it")]
+    Smuggling(&'static str),
+    #[error("follows an Upgrade that the back end never answered")]
+    Unanswered,
 }
 
 impl ParseError {
@@ -97,7 +101,14 @@ pub(super) enum Piece<'a> {
     Head(Vec<u8>),
     /// Up to and including the empty line that ends a chunked body.
     Trailers(Vec<u8>),
-    Other(Cow<'a, [u8]>),
+    /// The line that starts a chunk, and the size that it gives.
+    ChunkSize(Vec<u8>, u64),
+    /// The line break that ends a chunk.
+    ChunkEnd,
+    /// An empty line between messages.
+    Gap(Vec<u8>),
+    /// Bytes of a body, of a chunk, or of another protocol.
+    Data(&'a [u8]),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -163,7 +174,7 @@ impl Framer {
                 },
             };
             self.state = state;
-            return Ok(input.split_off(..count).map(|bytes| Piece::Other(bytes.into())));
+            return Ok(input.split_off(..count).map(Piece::Data));
         }
         Ok(None)
     }
@@ -190,32 +201,35 @@ impl Framer {
 
         let is_empty = matches!(self.partial[..], [b'\n'] | [b'\r', b'\n']);
         let ends_fields = is_empty || self.partial.ends_with(b"\n\n") || self.partial.ends_with(b"\n\r\n");
-        self.state = match self.state {
+        let (state, piece) = match self.state {
             // RFC 9112 §2.2 allows empty lines between messages.
-            State::StartLine if is_empty => State::StartLine,
+            State::StartLine if is_empty => (State::StartLine, Piece::Gap(mem::take(&mut self.partial))),
             State::StartLine => {
                 (self.check_start)(&self.partial)?;
                 self.state = State::Fields;
                 return Ok(None);
             }
             State::Fields | State::Trailers if !ends_fields => return Ok(None),
-            State::Fields => return Ok(Some(Piece::Head(mem::take(&mut self.partial)))),
+            State::Fields => (State::Fields, Piece::Head(mem::take(&mut self.partial))),
             State::Trailers => {
                 httparse::parse_headers(&self.partial, &mut header_slots(&self.partial))?;
-                self.state = State::StartLine;
-                return Ok(Some(Piece::Trailers(mem::take(&mut self.partial))));
+                (State::StartLine, Piece::Trailers(mem::take(&mut self.partial)))
             }
             State::ChunkSize if self.partial.first().is_some_and(u8::is_ascii_hexdigit) => {
-                match httparse::parse_chunk_size(&self.partial) {
-                    Ok(Status::Complete((_, 0))) => State::Trailers,
-                    Ok(Status::Complete((_, size))) => State::Chunk(size),
-                    _ => return Err(ParseError::Chunk),
-                }
+                let Ok(Status::Complete((_, size))) = httparse::parse_chunk_size(&self.partial) else {
+                    return Err(ParseError::Chunk);
+                };
+                let state = if size == 0 { State::Trailers } else { State::Chunk(size) };
+                (state, Piece::ChunkSize(mem::take(&mut self.partial), size))
             }
-            State::ChunkEnd if self.partial == b"\r\n" => State::ChunkSize,
+            State::ChunkEnd if self.partial == CRLF => {
+                self.partial.clear();
+                (State::ChunkSize, Piece::ChunkEnd)
+            }
             _ => return Err(ParseError::Chunk),
         };
-        Ok(Some(Piece::Other(mem::take(&mut self.partial).into())))
+        self.state = state;
+        Ok(Some(piece))
     }
 }
 

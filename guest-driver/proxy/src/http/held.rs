@@ -1,6 +1,8 @@
 //! HTTP under `--hold`: tells the queue where messages end, and holds a response's indicator back with it.
 
+use std::collections::VecDeque;
 use std::io;
+use std::task::Poll;
 
 use pacer_abi::Name;
 
@@ -23,8 +25,8 @@ pub(crate) struct HeldHttp<I> {
 }
 
 impl<I: Indicators> HeldHttp<I> {
-    pub(crate) fn new(indicators: I, tunnel_class: Option<Name>) -> Self {
-        Self { indicators, parser: Parser::new(), tunnel_class, path: Vec::new() }
+    pub(crate) fn new(indicators: I, tunnel_class: Option<Name>, identity: Option<String>) -> Self {
+        Self { indicators, parser: Parser::new(identity), tunnel_class, path: Vec::new() }
     }
 
     /// Parses bytes from the client or, if there is an `output`, from the server.
@@ -74,6 +76,17 @@ impl<I: Indicators> Protocol for HeldHttp<I> {
         let result = self.parse(bytes, Some(&mut output), queue);
         queue.push(&output);
         result
+    }
+
+    fn forward(&mut self, bytes: &[u8], to_server: &mut VecDeque<u8>) {
+        match self.parser.rewritten() {
+            Some(rewritten) => to_server.append(rewritten),
+            None => to_server.extend(bytes),
+        }
+    }
+
+    fn poll_request_end(&self) -> Poll<io::Result<()>> {
+        self.parser.poll_request_end().map_err(|error| error.reject("request"))
     }
 
     fn end(&mut self) -> io::Result<()> {

@@ -5,6 +5,11 @@ pub(crate) mod held;
 mod indicator;
 mod list;
 pub(crate) mod parser;
+mod rewrite;
+#[cfg(test)]
+mod rewrite_check;
+#[cfg(test)]
+mod rewrite_tests;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -14,14 +19,13 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use anyhow::Result;
 use pacer_abi::{Class, Name};
 use pacer_core::Reason;
 use pacer_user::Stream;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 use tracing::warn;
 
 use self::framing::MAX_HEAD;
@@ -29,6 +33,7 @@ use self::held::{HeldHttp, Indicators};
 use self::indicator::Classifier;
 use self::parser::{Event, Parser};
 use self::tls::Tls;
+use crate::connection::Connection;
 use crate::hold::{self, Hold};
 use crate::relay::{Filter, is_reset, relay_through};
 
@@ -67,12 +72,14 @@ impl Http {
         Arc::clone(&self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// Like [`crate::relay::relay`], to the server that `connect` reaches.
+    /// Like [`crate::relay::relay`], to the server that `connect` reaches. Each request gains the lines of
+    /// `identity`, if there is one.
     pub(crate) async fn relay(
         &self,
-        connect: impl Future<Output = io::Result<TcpStream>>,
+        connect: impl Future<Output = io::Result<Connection>>,
         flow: Stream,
         hold: Option<&Hold>,
+        identity: Option<String>,
     ) -> io::Result<()> {
         let tls = self.settings().tls.clone();
         let shared = HttpFlow {
@@ -80,7 +87,9 @@ impl Http {
             flow: &flow,
             is_tls: tls.is_some(),
             hold,
-            parser: Mutex::new(Parser::new()),
+            parser: Mutex::new(Parser::new(identity.clone())),
+            identity,
+            request_waker: Mutex::default(),
             path: Mutex::default(),
         };
         let Some(tls) = tls else { return shared.relay(connect, &flow, &flow).await };
@@ -105,7 +114,10 @@ struct HttpFlow<'a> {
     flow: &'a Stream,
     is_tls: bool,
     hold: Option<&'a Hold>,
+    identity: Option<String>,
     parser: Mutex<Parser>,
+    /// Of a reader of rewritten requests, which a response may give more to read.
+    request_waker: Mutex<Option<Waker>>,
     /// The start of the last request's path.
     path: Mutex<Vec<u8>>,
 }
@@ -113,7 +125,7 @@ struct HttpFlow<'a> {
 impl HttpFlow<'_> {
     async fn relay(
         &self,
-        connect: impl Future<Output = io::Result<TcpStream>>,
+        connect: impl Future<Output = io::Result<Connection>>,
         reader: impl AsyncRead + Unpin,
         writer: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
@@ -127,15 +139,17 @@ impl HttpFlow<'_> {
 
     async fn copy(
         &self,
-        connect: impl Future<Output = io::Result<TcpStream>>,
+        connect: impl Future<Output = io::Result<Connection>>,
         reader: impl AsyncRead + Unpin,
         writer: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
         if let Some(hold) = self.hold {
-            let held = HeldHttp::new(self, self.flow.tunnel().map(|tunnel| tunnel.class.name));
+            let class = self.flow.tunnel().map(|tunnel| tunnel.class.name);
+            let held = HeldHttp::new(self, class, self.identity.clone());
             return hold::relay(hold, connect, self.flow, reader, writer, held).await;
         }
-        let (mut requests, mut read_early) = (RequestReader { shared: self, reader }, Vec::new());
+        let (mut requests, mut read_early) =
+            (RequestReader { shared: self, reader, has_ended: false }, Vec::new());
         // Parse requests while connecting, so that a back end that is slow to accept cannot make the
         // map's indicator late.
         let read_ahead = async {
@@ -159,6 +173,14 @@ impl HttpFlow<'_> {
     fn parser(&self) -> MutexGuard<'_, Parser> {
         self.parser.lock().unwrap_or_else(PoisonError::into_inner)
     }
+
+    fn request_waker(&self) -> MutexGuard<'_, Option<Waker>> {
+        self.request_waker.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wake_requests(&self) {
+        self.request_waker().take().into_iter().for_each(Waker::wake);
+    }
 }
 
 impl Indicators for &HttpFlow<'_> {
@@ -176,10 +198,27 @@ impl Indicators for &HttpFlow<'_> {
     }
 }
 
-/// Parses the client's bytes as they are read, and leaves them unchanged.
+/// Parses the client's bytes as they are read, and gives what the server is to get.
 struct RequestReader<'a, R> {
     shared: &'a HttpFlow<'a>,
     reader: R,
+    has_ended: bool,
+}
+
+impl<R: AsyncRead + Unpin> RequestReader<'_, R> {
+    /// Reads into `buffer`, and parses that.
+    fn poll_parse(&mut self, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (shared, start) = (self.shared, buffer.filled().len());
+        ready!(Pin::new(&mut self.reader).poll_read(cx, buffer))?;
+        self.has_ended = buffer.filled().len() == start;
+        let result =
+            (shared.parser()).handle_request(&buffer.filled()[start..], &mut |event| shared.on_event(event));
+        Poll::Ready(result.map_err(|error| {
+            // A read that fails must not have filled anything.
+            buffer.set_filled(start);
+            error.reject("request")
+        }))
+    }
 }
 
 impl<R: AsyncRead + Unpin> AsyncRead for RequestReader<'_, R> {
@@ -189,14 +228,22 @@ impl<R: AsyncRead + Unpin> AsyncRead for RequestReader<'_, R> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (shared, start) = (self.shared, buffer.filled().len());
-        ready!(Pin::new(&mut self.reader).poll_read(cx, buffer))?;
-        let result =
-            (shared.parser()).handle_request(&buffer.filled()[start..], &mut |event| shared.on_event(event));
-        Poll::Ready(result.map_err(|error| {
-            // A read that fails must not have filled anything.
+        if shared.identity.is_none() {
+            return self.poll_parse(cx, buffer);
+        }
+        *shared.request_waker() = Some(cx.waker().clone());
+        loop {
+            if let Some(rewritten) = shared.parser().rewritten().filter(|bytes| !bytes.is_empty()) {
+                let count = io::Read::read(rewritten, buffer.initialize_unfilled())?;
+                buffer.advance(count);
+                return Poll::Ready(Ok(()));
+            }
+            if self.has_ended {
+                return shared.parser().poll_request_end().map_err(|error| error.reject("request"));
+            }
+            ready!(self.poll_parse(cx, buffer))?;
             buffer.set_filled(start);
-            error.reject("request")
-        }))
+        }
     }
 }
 
@@ -210,6 +257,7 @@ impl Filter for ResponseFilter<'_> {
     fn apply<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
         let shared = self.shared;
         self.output.clear();
+        shared.wake_requests();
         (shared.parser())
             .handle_response(bytes, &mut self.output, &mut |event| shared.on_event(event))
             .map_err(|error| error.reject("response"))?;
@@ -217,6 +265,7 @@ impl Filter for ResponseFilter<'_> {
     }
 
     fn end(&mut self) -> io::Result<()> {
+        self.shared.wake_requests();
         self.shared.parser().handle_response_end().map_err(|error| error.reject("response"))
     }
 }

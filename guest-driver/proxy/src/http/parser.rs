@@ -1,12 +1,14 @@
 //! Parses both directions of an HTTP/1.x connection, finds its indicators and strips `Pacer-Class`.
 //!
-//! There is no I/O here. Requests pass unchanged. A response's head is held until it is whole.
+//! There is no I/O here. Requests pass unchanged, unless there is a [`Rewriter`]. A response's head is held until it is whole.
 
 use std::collections::VecDeque;
 use std::mem;
+use std::task::Poll;
 
-use super::framing::{Body, Framer, MAX_HEAD, ParseError, Piece, header_slots, lines};
+use super::framing::{Body, CRLF, Framer, MAX_HEAD, ParseError, Piece, header_slots, lines};
 use super::list::{elements, field_elements};
+use super::rewrite::Rewriter;
 
 const CLASS_FIELD: &[u8] = b"pacer-class:";
 /// The most requests that may await their responses.
@@ -65,10 +67,13 @@ pub(super) struct Parser {
     /// Likewise for the final response to a request.
     in_response: bool,
     has_switched: bool,
+    responses_have_ended: bool,
+    rewriter: Option<Rewriter>,
 }
 
 impl Parser {
-    pub(super) fn new() -> Self {
+    /// With `identity`, some whole lines of a head, requests are [rewritten](Self::rewritten) to carry it.
+    pub(super) fn new(identity: Option<String>) -> Self {
         Self {
             requests: Framer::requests(),
             responses: Framer::responses(),
@@ -79,6 +84,8 @@ impl Parser {
             in_request: false,
             in_response: false,
             has_switched: false,
+            responses_have_ended: false,
+            rewriter: identity.map(Rewriter::new),
         }
     }
 
@@ -107,7 +114,11 @@ impl Parser {
             }
             match self.requests.next(&mut input)? {
                 Some(Piece::Head(head)) => self.request_head(&head, emit)?,
-                Some(Piece::Trailers(_) | Piece::Other(_)) => {}
+                Some(piece) => {
+                    if let Some(rewriter) = &mut self.rewriter {
+                        rewriter.after_head(piece)?;
+                    }
+                }
                 None => return Ok(()),
             }
         }
@@ -136,7 +147,9 @@ impl Parser {
                 }
                 // The body has been written, so it is too late to name a class.
                 Piece::Trailers(trailers) => _ = strip_class(&trailers, output),
-                Piece::Other(bytes) => output.extend_from_slice(&bytes),
+                Piece::ChunkSize(line, _) | Piece::Gap(line) => output.extend(line),
+                Piece::ChunkEnd => output.extend_from_slice(CRLF),
+                Piece::Data(bytes) => output.extend_from_slice(bytes),
             }
             if let Some(fetch) = &mut self.lone_fetch {
                 fetch.response_length += (output.len() - start) as u64;
@@ -159,8 +172,24 @@ impl Parser {
             || !self.after_upgrade.is_empty()
     }
 
+    /// If requests are rewritten, what the server is to get in place of the client's bytes. A response can add to it.
+    pub(super) fn rewritten(&mut self) -> Option<&mut VecDeque<u8>> {
+        self.rewriter.as_mut().map(|rewriter| &mut rewriter.output)
+    }
+
+    /// Whether the end of the client's stream may follow what has been rewritten. That can take a response to tell.
+    pub(super) fn poll_request_end(&self) -> Poll<Result<(), ParseError>> {
+        match (&self.rewriter, self.after_upgrade.is_empty()) {
+            (Some(_), false) if self.responses_have_ended => Poll::Ready(Err(ParseError::Unanswered)),
+            (Some(_), false) => Poll::Pending,
+            (Some(_), true) if self.requests.has_partial_piece() => Poll::Ready(Err(ParseError::Truncated)),
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+
     /// Fails if the server's stream ended inside a head, a chunk's size line or trailers.
-    pub(super) fn handle_response_end(&self) -> Result<(), ParseError> {
+    pub(super) fn handle_response_end(&mut self) -> Result<(), ParseError> {
+        self.responses_have_ended = true;
         if self.responses.has_partial_piece() { Err(ParseError::Truncated) } else { Ok(()) }
     }
 
@@ -175,6 +204,10 @@ impl Parser {
         if self.unanswered.len() == MAX_PIPELINED {
             return Err(ParseError::Backlog);
         }
+        let upgrade = match &mut self.rewriter {
+            Some(rewriter) => rewriter.head(&request, body)?,
+            None => field_elements(request.headers, "upgrade").is_some_and(|protocols| !protocols.is_empty()),
+        };
         // Pipelined responses can share an exchange, so one of them must not choose a class by its own length.
         let is_lone = self.unanswered.is_empty() && !self.in_response;
         let is_fetch = matches!(request.method, Some("GET" | "HEAD")) && body == Body::Length(0);
@@ -184,8 +217,7 @@ impl Parser {
         self.unanswered.push_back(PendingRequest {
             head: request.method == Some("HEAD"),
             connect: request.method == Some("CONNECT"),
-            upgrade: field_elements(request.headers, "upgrade")
-                .is_some_and(|protocols| !protocols.is_empty()),
+            upgrade,
         });
         self.requests.expect(body);
         self.in_request = true;
@@ -215,6 +247,7 @@ impl Parser {
             101 | 200..300 if status == 101 || request.connect => {
                 self.requests.expect(Body::UntilClose);
                 self.has_switched = true;
+                self.rewriter.iter_mut().for_each(Rewriter::switch_to_websocket);
                 Body::UntilClose
             }
             _ if request.head || matches!(status, 204 | 304) => Body::Length(0),

@@ -31,7 +31,7 @@ struct Seen {
 
 /// The target and the length of each [`Event::NoDocument`] in a conversation.
 fn without_documents(turns: &[(&str, &str)]) -> Vec<(String, u64)> {
-    let (mut parser, mut found) = (Parser::new(), Vec::new());
+    let (mut parser, mut found) = (Parser::new(None), Vec::new());
     let mut emit = |event: Event<'_>| {
         if let Event::NoDocument { target, length } = event {
             found.push((target.escape_ascii().to_string(), length));
@@ -53,7 +53,7 @@ struct Player {
 
 impl Player {
     fn new() -> Self {
-        Self { parser: Parser::new(), seen: Seen::default() }
+        Self { parser: Parser::new(None), seen: Seen::default() }
     }
 
     fn feed(&mut self, is_request: bool, bytes: &[u8]) -> Result<(), ParseError> {

@@ -10,7 +10,7 @@ use pacer_core::MAX_LEASE_GRID;
 use super::{Route, Routes, Target, TunnelSpec};
 use crate::address::Address;
 use crate::socks::Destination;
-use crate::socks::pattern::Pattern;
+use crate::socks::pattern::{Conflict, Pattern};
 
 /// A guest core has 64 dials, and a tunnel takes up to four while it races its server's addresses.
 const MAX_TUNNELS: usize = 16;
@@ -61,12 +61,16 @@ impl Routes {
         let (tunnel, mut patterns) = (self.limited_index_of(socks, own)?, Vec::new());
         for entry in destinations.into_iter().flat_map(Table::into_entries) {
             let pattern = Pattern::parse(entry.name.trim()).map_err(|_| {
-                let form =
-                    r#"write "HOST:PORT" or "*.DOMAIN:PORT", in quotes, as in "*.example.com:443" = "web""#;
+                let form = r#"write a pattern as for --allow, in quotes, as in "*.example.com:443" = "web""#;
                 entry.error(format!("`{}` is no destination; {form}", entry.name.escape_debug()))
             })?;
-            if patterns.iter().any(|(other, _)| *other == pattern) {
-                return Err(entry.error(format!("{pattern} is listed twice; remove one")));
+            for (other, _) in &patterns {
+                let complaint = match pattern.conflict_with(other) {
+                    Some(Conflict::Same) => format!("{pattern} is listed twice; remove one"),
+                    Some(Conflict::PortsOverlap) => format!("{pattern} and {other} share ports; narrow one"),
+                    None => continue,
+                };
+                return Err(entry.error(complaint));
             }
             if patterns.len() == MAX_PATTERNS {
                 return Err(

@@ -1,4 +1,4 @@
-//! The client's end: SOCKS5's CONNECT, without authentication (RFC 1928).
+//! The client's end: SOCKS5's CONNECT, without authentication (RFC 1928), and HTTP's on the same port.
 //!
 //! Every request is granted at once, so that the application's first bytes leave with their destination. A
 //! refusal by the server comes later, as a reset and a line in the log.
@@ -18,6 +18,7 @@ use tokio::time::timeout;
 use tracing::warn;
 
 use super::destination::{Destination, Host, read_length_prefixed};
+use super::http_connect::{self, Rejection};
 use super::status::{ACCEPTED, Refusal};
 use crate::relay::{Unchanged, open_flow, relay_through};
 
@@ -35,14 +36,16 @@ const UNKNOWN_COMMAND: u8 = 7;
 const UNKNOWN_ADDRESS_TYPE: u8 = 8;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a refused HTTP client may go on sending.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 /// Used in place of the class's `greeting_delay` while no tunnel is up.
 const GREETING_DELAY: Duration = Duration::from_millis(100);
 /// The most application bytes sent with the preamble. Any flow accepts more than this in one write.
 const FIRST_WRITE: usize = 16 << 10;
 
-/// Answers the SOCKS request that a connection starts with, and returns its destination.
-pub(crate) async fn accept(tcp: &mut TcpStream, from: SocketAddr) -> io::Result<Destination> {
-    let timed_out = || io::Error::new(ErrorKind::TimedOut, "it sent no SOCKS request");
+/// Answers the request that a connection starts with. Returns its destination, and any bytes that were read past it.
+pub(crate) async fn accept(tcp: &mut TcpStream, from: SocketAddr) -> io::Result<(Destination, Vec<u8>)> {
+    let timed_out = || io::Error::new(ErrorKind::TimedOut, "it sent no SOCKS or CONNECT request");
     timeout(HANDSHAKE_TIMEOUT, handshake(tcp)).await.unwrap_or_else(|_| Err(timed_out())).inspect_err(
         |error| {
             if error.kind() == ErrorKind::InvalidData {
@@ -53,10 +56,12 @@ pub(crate) async fn accept(tcp: &mut TcpStream, from: SocketAddr) -> io::Result<
 }
 
 /// Relays one connection to `destination` through `client`, which must have dialled with [`super::socks_key`].
+/// `early_data` has already been read from it.
 pub(crate) async fn relay(
     mut tcp: TcpStream,
     from: SocketAddr,
     destination: &Destination,
+    early_data: &[u8],
     client: &Client,
 ) -> io::Result<()> {
     let mut first = destination.preamble();
@@ -64,7 +69,10 @@ pub(crate) async fn relay(
     // As on a plain flow, an early close does not start the exchange any sooner.
     let first_bytes =
         async { if tcp.read_buf(&mut first).await? == 0 { pending().await } else { io::Result::Ok(()) } };
-    timeout(greeting_delay(client), first_bytes).await.unwrap_or(Ok(()))?;
+    if early_data.is_empty() {
+        timeout(greeting_delay(client), first_bytes).await.unwrap_or(Ok(()))?;
+    }
+    first.extend(early_data);
     let flow = open_flow(client, from)?;
     (&flow).write_all(&first).await?;
     drop(first);
@@ -89,11 +97,43 @@ fn greeting_delay(client: &Client) -> Duration {
     }
 }
 
-async fn handshake(tcp: &mut TcpStream) -> io::Result<Destination> {
-    const NOT_SOCKS: &str = "it does not speak SOCKS5; set its proxy to socks5h://, or leave out --socks";
-    if tcp.read_u8().await? != VERSION {
-        return Err(io::Error::new(ErrorKind::InvalidData, NOT_SOCKS));
+async fn handshake(tcp: &mut TcpStream) -> io::Result<(Destination, Vec<u8>)> {
+    match tcp.read_u8().await? {
+        VERSION => Ok((socks_handshake(tcp).await?, Vec::new())),
+        first @ b'A'..=b'Z' => http_handshake(tcp, first).await,
+        _ => Err(io::Error::new(ErrorKind::InvalidData, Rejection::Malformed.reason())),
     }
+}
+
+async fn http_handshake(tcp: &mut TcpStream, first: u8) -> io::Result<(Destination, Vec<u8>)> {
+    let mut bytes = Vec::with_capacity(http_connect::MAX_HEAD);
+    bytes.push(first);
+    let rejection = loop {
+        if tcp.read_buf(&mut bytes).await? == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        match http_connect::parse(&bytes) {
+            Ok(None) => {}
+            Ok(Some(request)) => {
+                let Some(destination) = Destination::parse(request.target) else { break Rejection::Target };
+                tcp.write_all(http_connect::GRANTED).await?;
+                return Ok((destination, request.early_data.into()));
+            }
+            Err(rejection) => break rejection,
+        }
+    };
+    let refusal = refuse(tcp, rejection.response().as_bytes(), rejection.reason()).await;
+    // A close with the request's body unread would be a reset, which could overtake the response.
+    let drain = async {
+        tcp.shutdown().await?;
+        tokio::io::copy(tcp, &mut tokio::io::sink()).await
+    };
+    let _ = timeout(DRAIN_TIMEOUT, drain).await;
+    refusal
+}
+
+/// Goes on after the version.
+async fn socks_handshake(tcp: &mut TcpStream) -> io::Result<Destination> {
     if !read_length_prefixed(&mut *tcp).await?.contains(&NO_AUTHENTICATION) {
         return refuse(
             tcp,
@@ -105,7 +145,7 @@ async fn handshake(tcp: &mut TcpStream) -> io::Result<Destination> {
     tcp.write_all(&[VERSION, NO_AUTHENTICATION]).await?;
 
     let [VERSION, command, _, kind] = read_array(tcp).await? else {
-        return Err(io::Error::new(ErrorKind::InvalidData, NOT_SOCKS));
+        return Err(io::Error::new(ErrorKind::InvalidData, Rejection::Malformed.reason()));
     };
     let host = match kind {
         IPV4 => Some(IpAddr::from(read_array::<4>(tcp).await?).into()),
@@ -134,7 +174,7 @@ fn reply(code: u8) -> [u8; 10] {
     [VERSION, code, 0, IPV4, 0, 0, 0, 0, 0, 0]
 }
 
-async fn refuse(tcp: &mut TcpStream, reply: &[u8], why: &'static str) -> io::Result<Destination> {
+async fn refuse<T>(tcp: &mut TcpStream, reply: &[u8], why: &'static str) -> io::Result<T> {
     set_socket_linger(&*tcp, None)?;
     tcp.write_all(reply).await?;
     Err(io::Error::new(ErrorKind::InvalidData, why))

@@ -15,6 +15,7 @@
 mod allow;
 pub(crate) mod client;
 mod destination;
+mod http_connect;
 pub(crate) mod pattern;
 pub(crate) mod server;
 mod status;

@@ -6,21 +6,24 @@ use pacer_user::Stream;
 use tokio::io::AsyncWriteExt;
 use tracing::warn;
 
-use super::allow::AllowList;
+use super::allow::Permit;
 use super::destination::Destination;
 use super::status::{ACCEPTED, Refusal};
+use crate::connection::Connection;
+use crate::identity::Identity;
 use crate::peer::Peer;
 use crate::relay::{Filter, relay_through};
+use crate::server::Backends;
 
-pub(crate) async fn relay(flow: Stream, peer: &Peer, allowed: &AllowList) -> io::Result<()> {
+pub(crate) async fn relay(flow: Stream, peer: &Peer, backends: &Backends) -> io::Result<()> {
     let (refusal, detail) = match Destination::read(&flow).await? {
         Err(refusal) => (refusal, String::new()),
-        Ok(destination) => match allowed.resolve(&destination).await {
-            Err(refusal) => (refusal, format!(" to {destination}")),
-            Ok(to) => match to.connect().await {
-                Err(error) => (Refusal::UNREACHABLE, format!(" to {destination} ({error})")),
-                Ok(tcp) => return relay_through(tcp, &flow, &flow, &flow, StatusPrefix::Unsent).await,
-            },
+        Ok(destination) => match connect(&destination, peer, backends).await {
+            Err(error) => (Refusal::UNREACHABLE, format!(" to {destination} ({error})")),
+            Ok(Err(refusal)) => (refusal, format!(" to {destination}")),
+            Ok(Ok(connection)) => {
+                return relay_through(connection, &flow, &flow, &flow, StatusPrefix::Unsent).await;
+            }
         },
     };
     warn!("refused a flow from {peer}{detail}: {refusal}");
@@ -31,6 +34,23 @@ pub(crate) async fn relay(flow: Stream, peer: &Peer, allowed: &AllowList) -> io:
     tokio::io::copy(&mut &flow, &mut tokio::io::sink()).await?;
     flow.set_abort_on_drop(false);
     Err(io::Error::other(refusal))
+}
+
+async fn connect(
+    destination: &Destination,
+    peer: &Peer,
+    backends: &Backends,
+) -> io::Result<Result<Connection, Refusal>> {
+    let Permit { to, is_rewritten } = match backends.allowed.resolve(destination).await {
+        Ok(permit) => permit,
+        Err(refusal) => return Ok(Err(refusal)),
+    };
+    // Nobody else's server learns who the client is. These flows are not parsed, so they get no HTTP header.
+    let told = Identity { proxy_protocol: backends.identity.proxy_protocol && is_rewritten, header: false };
+    if backends.expects_more(&to, told)? {
+        return Ok(Err(Refusal::UNIDENTIFIED));
+    }
+    told.connect(&to, peer).await.map(Ok)
 }
 
 /// Puts the status ahead of the destination's first bytes. Alone, it would take a slot of its own.

@@ -16,6 +16,8 @@ impl Refusal {
     pub(super) const NOT_ALLOWED: Self = Self(4);
     pub(super) const UNRESOLVED: Self = Self(5);
     pub(super) const UNREACHABLE: Self = Self(6);
+    pub(super) const PRIVATE: Self = Self(16);
+    pub(super) const UNIDENTIFIED: Self = Self(17);
 }
 
 impl fmt::Display for Refusal {
@@ -27,6 +29,12 @@ impl fmt::Display for Refusal {
             Self::NOT_ALLOWED => "no --allow of `pacer serve` covers it",
             Self::UNRESOLVED => "the server cannot resolve the name",
             Self::UNREACHABLE => "the server cannot connect to it",
+            Self::PRIVATE => {
+                "its address is private or the server's own, and takes an --allow with that address or its network"
+            }
+            Self::UNIDENTIFIED => {
+                "it is a back end that believes what it is told of a client, and this flow would not be identified"
+            }
             Self(code) => return write!(f, "reason {code}, which takes a newer Pacer to explain"),
         })
     }

@@ -4,6 +4,7 @@
 
 mod bulk;
 mod doctor;
+mod identity;
 mod indicators;
 mod kernel_limits;
 mod recovery;
@@ -53,11 +54,13 @@ const RECOVERIES: &[(&str, Check)] = &[
     ("service resumes after the client is killed", recovery::client_killed),
     ("drops in the queueing discipline are counted", kernel_limits::queueing_discipline),
     ("steps of the wall clock disturb nothing", recovery::clock_steps),
+    ("identity: nginx logs the client's name, passed either way", identity::nginx),
 ];
 
 fn require() -> Result<()> {
     tools::require(&[CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TC, TCPDUMP])?;
     recovery::libfaketime()?;
+    identity::require()?;
     pacer_rig::require_root()
 }
 
