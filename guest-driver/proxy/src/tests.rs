@@ -198,6 +198,25 @@ async fn a_client_cannot_choose_when_to_look() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn nor_can_it_look_by_sending_something_invalid() {
+    const UPGRADE: &str = "GET / HTTP/1.1\r\nUpgrade: websocket\r\n\r\n";
+    let (hold, given) = (hold("--hold 50ms"), Given::default());
+    for (identity, client) in [
+        (None, &[(0, GET), (20, "\0")][..]),
+        (None, &[(0, UPGRADE), (20, "\0")]),
+        (Some("A: b\r\n"), &[(0, UPGRADE), (20, "\0")]),
+        (Some("A: b\r\n"), &[(0, GET), (20, "G"), (20, CLOSE)]),
+        (Some("A: b\r\n"), &[(0, UPGRADE), (20, "G"), (20, CLOSE)]),
+    ] {
+        for at in [10, 30] {
+            let protocol = HeldHttp::new(&given, None, identity.map(String::from));
+            let seen = play(&hold, protocol, client, (0, Some(&[(at, OK)]))).await;
+            assert_sees(&seen, &[(50, RESET), (50, CLOSE)]);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn pipelined_requests_take_turns_each_with_its_own_type() {
     let hold = hold("--hold 50ms --hold /s=10ms --hold /slow=200ms");
     let requests = format!("{GET}GET /slow/1 HTTP/1.1\r\n\r\n{GET}");

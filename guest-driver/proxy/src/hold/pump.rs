@@ -75,7 +75,7 @@ pub(crate) async fn run<B: AsyncRead + AsyncWrite + Unpin, F: Future<Output = io
                 Poll::Ready(Ok(())) => to_server.has_ended = true,
                 Poll::Ready(Err(error)) => {
                     upload_error = Some(error.kind().into());
-                    queue.end(Err(error));
+                    queue.abort(error);
                 }
                 Poll::Pending => {}
             }
@@ -149,7 +149,7 @@ pub(crate) async fn run<B: AsyncRead + AsyncWrite + Unpin, F: Future<Output = io
                     client_has_ended = true;
                 } else if is_parsing && let Err(error) = protocol.request(bytes, &mut queue) {
                     (upload_error, is_parsing) = (Some(error.kind().into()), false);
-                    queue.end(Err(error));
+                    queue.abort(error);
                 } else {
                     protocol.forward(bytes, &mut to_server.bytes);
                 }

@@ -117,6 +117,14 @@ impl<'a> HoldQueue<'a> {
         }
     }
 
+    /// The client has sent something invalid. It gets none of what is held: it chose the moment, and would learn how far the
+    /// back end had got by then.
+    pub(crate) fn abort(&mut self, error: io::Error) {
+        self.held.clear();
+        self.responses.clear();
+        (self.class, self.ending, self.has_ended) = (None, Some(Err(error)), true);
+    }
+
     pub(super) fn has_room(&self) -> bool {
         !self.has_ended && self.held.len() < MAX_BUFFERED
     }

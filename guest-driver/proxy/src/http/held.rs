@@ -72,9 +72,12 @@ impl<I: Indicators> Protocol for HeldHttp<I> {
     }
 
     fn response(&mut self, bytes: &[u8], queue: &mut HoldQueue<'_>) -> io::Result<()> {
-        let mut output = Vec::new();
+        let (mut output, may_be_clients_fault) = (Vec::new(), self.parser.has_unparsed_request());
         let result = self.parse(bytes, Some(&mut output), queue);
         queue.push(&output);
+        if let (Err(error), true) = (&result, may_be_clients_fault) {
+            queue.abort(error.kind().into());
+        }
         result
     }
 

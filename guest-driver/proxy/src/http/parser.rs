@@ -169,7 +169,12 @@ impl Parser {
     pub(super) fn is_inside_request(&self) -> bool {
         !self.requests.is_between_messages()
             || self.requests.has_partial_piece()
-            || !self.after_upgrade.is_empty()
+            || self.has_unparsed_request()
+    }
+
+    /// Whether bytes from the client await a response, with which they will be parsed.
+    pub(super) fn has_unparsed_request(&self) -> bool {
+        !self.after_upgrade.is_empty()
     }
 
     /// If requests are rewritten, what the server is to get in place of the client's bytes. A response can add to it.
@@ -179,10 +184,10 @@ impl Parser {
 
     /// Whether the end of the client's stream may follow what has been rewritten. That can take a response to tell.
     pub(super) fn poll_request_end(&self) -> Poll<Result<(), ParseError>> {
-        match (&self.rewriter, self.after_upgrade.is_empty()) {
-            (Some(_), false) if self.responses_have_ended => Poll::Ready(Err(ParseError::Unanswered)),
-            (Some(_), false) => Poll::Pending,
-            (Some(_), true) if self.requests.has_partial_piece() => Poll::Ready(Err(ParseError::Truncated)),
+        match (&self.rewriter, self.has_unparsed_request()) {
+            (Some(_), true) if self.responses_have_ended => Poll::Ready(Err(ParseError::Unanswered)),
+            (Some(_), true) => Poll::Pending,
+            (Some(_), false) if self.requests.has_partial_piece() => Poll::Ready(Err(ParseError::Truncated)),
             _ => Poll::Ready(Ok(())),
         }
     }
