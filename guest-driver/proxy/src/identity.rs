@@ -66,7 +66,7 @@ fn proxy_header(peer: &Peer) -> io::Result<Vec<u8>> {
     Ok([PP2_SIGNATURE, &[PP2_VERSION_COMMAND, family], &length(&rest)?, &rest].concat())
 }
 
-/// Fails for a client that has no name, as when its key has just been revoked.
+/// Fails for a client that has no name, since a back end could take that for anyone.
 fn encoded_name(peer: &Peer) -> io::Result<String> {
     if peer.name.is_empty() {
         return Err(io::Error::new(ErrorKind::PermissionDenied, "the client has no name"));

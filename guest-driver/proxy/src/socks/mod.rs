@@ -12,6 +12,7 @@
 //! Each header is sent together with the bytes after it, and the client does not wait for the status: in an exchange
 //! class, a header on its own would cost a whole exchange.
 
+#[cfg(target_os = "linux")]
 mod allow;
 pub(crate) mod client;
 mod destination;
@@ -23,6 +24,7 @@ mod status;
 use pacer_user::{ClientKey, Credential, Holder, Key};
 use ring::hmac;
 
+#[cfg(target_os = "linux")]
 pub use self::allow::{AllowList, AllowRule};
 pub(crate) use self::destination::Destination;
 

@@ -22,6 +22,7 @@ fn configuration() -> String {
     format!(
         "daemon off;
 master_process off;
+user root;
 pid nginx.pid;
 events {{}}
 http {{
