@@ -118,7 +118,9 @@ fn read_array<R: Plain, T>(
 /// Copies out an array, and returns its length.
 fn write_array<T: Plain>(address: u64, items: &[T]) -> Result<isize> {
     let mut writer = user_array::<T>(address, items.len())?.writer();
-    items.iter().try_for_each(|item| copy_out(&mut writer, item))?;
+    items
+        .iter()
+        .try_for_each(|item| copy_out(&mut writer, item))?;
     Ok(items.len() as isize)
 }
 
@@ -152,7 +154,10 @@ impl Descriptor {
             }
             c if c == uapi::IOC_CONFIGURE.number() => {
                 let base = argument.read(uapi::IOC_CONFIGURE)?;
-                self.configure(&uapi::FullConfiguration { base, ..Plain::ZERO })
+                self.configure(&uapi::FullConfiguration {
+                    base,
+                    ..Plain::ZERO
+                })
             }
             c if c == uapi::IOC_CONFIGURE_FULL.number() => {
                 self.configure(&argument.read(uapi::IOC_CONFIGURE_FULL)?)
@@ -180,8 +185,12 @@ impl Descriptor {
             c if c == uapi::IOC_CLASS_OPTIONS.number() => self.class_options(&argument),
             c if c == uapi::IOC_FAILURE.number() => self.failure(&argument),
             c if c == uapi::IOC_COUNTERS.number() => self.counters(&argument),
-            c if c == uapi::IOC_NOTICE.number() => argument.write(uapi::IOC_NOTICE, &self.notice()?.base),
-            c if c == uapi::IOC_NOTICE_FULL.number() => argument.write(uapi::IOC_NOTICE_FULL, &self.notice()?),
+            c if c == uapi::IOC_NOTICE.number() => {
+                argument.write(uapi::IOC_NOTICE, &self.notice()?.base)
+            }
+            c if c == uapi::IOC_NOTICE_FULL.number() => {
+                argument.write(uapi::IOC_NOTICE_FULL, &self.notice()?)
+            }
             c if c == uapi::IOC_TRACE.number() => {
                 let records = argument.read(uapi::IOC_TRACE)?.try_into()?;
                 self.device
@@ -217,8 +226,12 @@ impl Descriptor {
 
     #[inline(never)]
     fn configure(&self, full: &uapi::FullConfiguration) -> Result {
-        let (mut classes, mut options, mut revocations) = (KVVec::new(), KVVec::new(), KVVec::new());
-        let mut keys = Keys { shared: KVVec::new(), server: KVVec::new() };
+        let (mut classes, mut options, mut revocations) =
+            (KVVec::new(), KVVec::new(), KVVec::new());
+        let mut keys = Keys {
+            shared: KVVec::new(),
+            server: KVVec::new(),
+        };
         let arrays = &full.base;
         read_array(
             (arrays.classes, arrays.class_count),
@@ -240,8 +253,18 @@ impl Descriptor {
             |key: &uapi::Key| Some(Key(key.bytes)),
             &mut keys.shared,
         )?;
-        read_array((full.server_keys, full.server_key_count), MAX_SERVER_KEYS, uapi::ServerKey::check, &mut keys.server)?;
-        read_array((full.revocations, full.revocation_count), MAX_REVOCATIONS, uapi::Revocation::check, &mut revocations)?;
+        read_array(
+            (full.server_keys, full.server_key_count),
+            MAX_SERVER_KEYS,
+            uapi::ServerKey::check,
+            &mut keys.server,
+        )?;
+        read_array(
+            (full.revocations, full.revocation_count),
+            MAX_REVOCATIONS,
+            uapi::Revocation::check,
+            &mut revocations,
+        )?;
         let configuration = Configuration {
             classes: &classes,
             options: &options,
@@ -249,7 +272,8 @@ impl Descriptor {
             server_keys: &keys.server,
             revocations: &revocations,
         };
-        self.device.call(|state| state.guest.configure_with(&configuration).map_err(errno))
+        self.device
+            .call(|state| state.guest.configure_with(&configuration).map_err(errno))
     }
 
     #[inline(never)]
@@ -265,7 +289,9 @@ impl Descriptor {
         let mut writer = user_array::<uapi::Refusals>(argument.0 as u64, 1)?.writer();
         for code in 0..size_of::<uapi::Refusals>() / size_of::<uapi::Refusal>() {
             let entry = self.device.inspect(|state| {
-                Limit::from_code(code as u64).map_or(uapi::Refusal::ZERO, |limit| state.guest.refusals().get(limit).into())
+                Limit::from_code(code as u64).map_or(uapi::Refusal::ZERO, |limit| {
+                    state.guest.refusals().get(limit).into()
+                })
             })?;
             copy_out(&mut writer, &entry)?;
         }
@@ -285,7 +311,10 @@ impl Descriptor {
         let mut clients = KVVec::with_capacity(count, GFP_KERNEL)?;
         self.device.inspect(|state| {
             for (tunnel, holder) in state.guest.clients().take(count) {
-                let client = uapi::Client { tunnel: tunnel.into(), holder: Some(holder).into() };
+                let client = uapi::Client {
+                    tunnel: tunnel.into(),
+                    holder: Some(holder).into(),
+                };
                 let _ = clients.push_within_capacity(client);
             }
         })?;
@@ -301,7 +330,11 @@ impl Descriptor {
     #[inline(never)]
     fn dial_with_credential(&self, argument: &Argument) -> Result {
         let dial = argument.read(uapi::IOC_DIAL_CREDENTIAL)?;
-        let (server, class) = dial.server.check().zip(dial.class_name.check()).ok_or(EINVAL)?;
+        let (server, class) = dial
+            .server
+            .check()
+            .zip(dial.class_name.check())
+            .ok_or(EINVAL)?;
         self.dial(server, dial.credential.check().ok_or(EINVAL)?.into(), class)
     }
 
@@ -393,11 +426,15 @@ impl Descriptor {
     }
 
     fn failure(&self, argument: &Argument) -> Result {
-        let failure = self.device.inspect(|State { guest, .. }| match self.role() {
-            Some(Role::Flow(flow)) => report::failure_to_uapi(guest.failure(flow)),
-            Some(Role::Tunnel(dial)) => report::dial_failure_to_uapi(guest.dial_error(dial), guest.denial(dial)),
-            Some(Role::Listener) | None => Plain::ZERO,
-        })?;
+        let failure = self
+            .device
+            .inspect(|State { guest, .. }| match self.role() {
+                Some(Role::Flow(flow)) => report::failure_to_uapi(guest.failure(flow)),
+                Some(Role::Tunnel(dial)) => {
+                    report::dial_failure_to_uapi(guest.dial_error(dial), guest.denial(dial))
+                }
+                Some(Role::Listener) | None => Plain::ZERO,
+            })?;
         argument.write(uapi::IOC_FAILURE, &failure)
     }
 
@@ -416,7 +453,10 @@ impl Descriptor {
             .device
             .inspect(|state| state.notices.remove(0))?
             .map_err(|_| EAGAIN)?;
-        Ok(uapi::FullNotice { base: report::notice_to_uapi(&notice), holder: holder.into() })
+        Ok(uapi::FullNotice {
+            base: report::notice_to_uapi(&notice),
+            holder: holder.into(),
+        })
     }
 
     fn read_trace(&self, argument: &Argument) -> Result<isize> {

@@ -213,10 +213,16 @@ pub(crate) const NO_INDEX: u32 = u32::MAX;
 pub(crate) const BODY_WORDS: usize = Class::WORDS + ClassOptions::WORDS;
 
 /// The body of a record under construction.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Body {
     words: [u64; BODY_WORDS],
     len: usize,
+}
+
+impl Default for Body {
+    fn default() -> Self {
+        Self { words: [0; BODY_WORDS], len: 0 }
+    }
 }
 
 impl Body {

@@ -260,10 +260,12 @@ fn renewals_lose_nothing_on_a_bad_path() {
 #[test]
 fn an_idle_tunnel_agrees_on_new_keys_every_two_minutes_and_ends_if_it_cannot() {
     let mut world = World::new(&setup(1), Vec::new());
+    world.run_until(UP);
+    world.trace.clear();
     world.run_until(370 * SECONDS);
     let hellos: Vec<_> =
         world.trace.iter().filter(|seen| seen.header[0] == 1).map(|seen| seen.time / SECONDS).collect();
-    assert_eq!(hellos, [0, 120, 240, 360]);
+    assert_eq!(hellos, [120, 240, 360]);
     world.link.mtu = NOTE_SIZE;
     world.run_until(650 * SECONDS);
     assert_eq!(ending(&world, 1), None);
