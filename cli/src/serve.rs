@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
-use pacer_proxy::{Address, AllowList, AllowRule, Hold, ServerProxy};
+use pacer_proxy::{Address, AllowList, AllowRule, Backend, Hold, Identity, ServerProxy};
 use pacer_user::{ClassSet, Leak, Listener, ShaperConfig};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
 use tracing::warn;
 
 use crate::carrier::ListenArgs;
+use crate::keys::{self, KeyArgs};
 use crate::output::listening_on;
 use crate::proxy_args::{HoldArgs, HttpArgs};
 use crate::record::Recorder;
@@ -33,15 +34,18 @@ pub(crate) struct Args {
     /// In place of --listen, a guest VM's device: /dev/pacer0, or a PCI address such as 0000:01:00.0
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["listen", "shaper"])]
     pub device: Option<PathBuf>,
-    /// The TCP server to relay each flow to
-    #[arg(long, value_name = "HOST:PORT", required_unless_present = "allow")]
-    pub to: Option<Address>,
-    /// A destination for `connect --socks`, such as '*.example.com:443', and where it really is; repeat it
+    /// The TCP server or Unix socket to relay each flow to
+    #[arg(long, value_name = "HOST:PORT|unix:PATH", required_unless_present = "allow")]
+    pub to: Option<Backend>,
+    /// Destinations for `connect --socks`, such as '*.example.com:443', 10.0.0.0/8:22 or '*:*', and where they
+    /// really are; repeat it
     #[arg(long, value_name = "HOST:PORT[=HOST:PORT]")]
     pub allow: Vec<AllowRule>,
-    /// A client's key, from `pacer keygen`, or a directory of *.key files; repeat it for more
-    #[arg(long = "key", value_name = "FILE|DIR", required = true)]
-    pub keys: Vec<PathBuf>,
+    /// Send the client's name and address in a PROXY protocol v2 header, to --to and to what follows an = in --allow
+    #[arg(long)]
+    proxy_protocol: bool,
+    #[command(flatten)]
+    pub keys: KeyArgs,
     /// The classes on offer, the clients' shares and the shaper's settings, in TOML
     #[arg(long, value_name = "FILE")]
     pub classes: PathBuf,
@@ -60,11 +64,15 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let hangups = signal(SignalKind::hangup())?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
-    let Contents { classes, classes_text, shaper: shaper_table, keys, names, http } = files.read()?;
-    ensure!(!keys.is_empty(), "--key names no *.key file; make one with `pacer keygen --out DIR/NAME.key`");
+    let Contents { classes, classes_text, shaper: shaper_table, keys, http } = files.read()?;
+    ensure!(
+        keys::count(&keys) > 0,
+        "--key names no *.key file that is not revoked; make one with `pacer keygen --out DIR/NAME.key`"
+    );
     let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
-    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, http, hold).await);
+    let identity = Identity { proxy_protocol: args.proxy_protocol, header: files.http.client_header };
+    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, identity, http, hold).await);
     let tcp = args.tcp.resolve(args.listen.is_empty()).await?;
     let (reload_sender, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
@@ -85,7 +93,6 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let listener = Arc::new(listener.with_context(|| format!("cannot serve {}", args.classes.display()))?);
     drop(keys);
-    listener.name_keys(names)?;
     let payload = listener.payload_size().unwrap_or(payload_size(shaper_table.settings.engine.cell_size));
     let record = |path| Recorder::start(path, &listener, classes_text, payload, files.http.map.is_some());
     let recorder = args.record.as_deref().map(record).transpose()?;
@@ -124,6 +131,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let mut state = listener.status()?;
                 state.ledger.add(Leak::Misprediction, proxy.hold().map(Hold::leaked).unwrap_or_default());
                 let mut report = Report::new(Role::Serve, &endpoint, &state);
+                report.clients = listener.clients().into_iter().map(Into::into).collect();
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child_status).unzip();
                 report.shaper_pid = pid.flatten();
                 let tcp = uplink.as_ref().map(Uplink::tcp_status);

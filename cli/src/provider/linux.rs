@@ -4,7 +4,7 @@ use std::future::pending;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use pacer_user::{Client, Key, Name};
+use pacer_user::{Client, ClientKey, Name};
 
 use crate::connect::Args;
 use crate::uplink::{Source, Uplink};
@@ -18,7 +18,7 @@ impl Provider {
     pub(crate) async fn join(
         args: &Args,
         server: SocketAddr,
-        key: Key,
+        key: ClientKey,
         class: Name,
     ) -> Result<Option<(Client, Self)>> {
         if let Some(device) = &args.device {

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use pacer_user::{Client, Key, Name};
+use pacer_user::{Client, ClientKey, Name};
 
 use crate::connect::Args;
 
@@ -12,7 +12,12 @@ use crate::connect::Args;
 pub(crate) struct Provider {}
 
 impl Provider {
-    pub(crate) async fn join(_: &Args, _: SocketAddr, _: Key, _: Name) -> Result<Option<(Client, Self)>> {
+    pub(crate) async fn join(
+        _: &Args,
+        _: SocketAddr,
+        _: ClientKey,
+        _: Name,
+    ) -> Result<Option<(Client, Self)>> {
         Ok(None)
     }
 

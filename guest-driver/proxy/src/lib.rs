@@ -12,17 +12,24 @@
 
 mod address;
 #[cfg(target_os = "linux")]
+mod backend;
+#[cfg(target_os = "linux")]
 mod class;
 mod client;
+mod connection;
 #[cfg(target_os = "linux")]
 mod hold;
 #[cfg(target_os = "linux")]
 mod http;
 #[cfg(target_os = "linux")]
+mod identity;
+#[cfg(target_os = "linux")]
 mod peer;
 mod relay;
 mod resolved;
 mod routes;
+#[cfg(target_os = "linux")]
+mod scope;
 #[cfg(target_os = "linux")]
 mod server;
 mod socks;
@@ -31,16 +38,24 @@ mod stdout;
 mod tcp;
 #[cfg(test)]
 mod tests;
+#[cfg(target_os = "linux")]
+mod unix;
 
 pub use crate::address::Address;
+#[cfg(target_os = "linux")]
+pub use crate::backend::Backend;
 pub use crate::client::ClientProxy;
 #[cfg(target_os = "linux")]
 pub use crate::hold::{Hold, HoldRule, HoldWarning};
 #[cfg(target_os = "linux")]
 pub use crate::http::Http;
+#[cfg(target_os = "linux")]
+pub use crate::identity::Identity;
 pub use crate::resolved::Resolved;
 pub use crate::routes::{Routes, TunnelSpec, parse_lease_grid};
 #[cfg(target_os = "linux")]
 pub use crate::server::ServerProxy;
-pub use crate::socks::{AllowList, AllowRule, listener_keys, socks_key};
+#[cfg(target_os = "linux")]
+pub use crate::socks::{AllowList, AllowRule};
+pub use crate::socks::{for_destinations, listener_keys, socks_key};
 pub use crate::stdio::relay_stdio;

@@ -2,11 +2,11 @@
 //! core needs no conditions, and the compiler removes one kind.
 
 use std::io;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::task::{Context, Poll};
 
-use pacer_abi::ioctl::Dial;
-use pacer_abi::{ClassOptions, Name, Nanos};
+use pacer_abi::{ClassOptions, ClientKey, Denial, Name, Nanos};
 use pacer_core::TunnelInfo;
 
 use crate::status::{Status, TunnelState};
@@ -14,7 +14,7 @@ use crate::status::{Status, TunnelState};
 pub(crate) enum Tunnel {}
 
 impl Tunnel {
-    pub(crate) fn dial(_: &Path, _: Option<Dial>) -> io::Result<Self> {
+    pub(crate) fn dial(_: &Path, _: Option<(SocketAddr, ClientKey, Name)>) -> io::Result<Self> {
         Err(io::Error::new(io::ErrorKind::Unsupported, "the kernel driver needs Linux"))
     }
 
@@ -23,6 +23,10 @@ impl Tunnel {
     }
 
     pub(crate) fn class_options(&self) -> Option<ClassOptions> {
+        match *self {}
+    }
+
+    pub(crate) fn denial(&self) -> Option<Denial> {
         match *self {}
     }
 
