@@ -4,7 +4,9 @@ use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
+use rustix::net::{SendFlags, send};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
@@ -49,13 +51,26 @@ impl Connection {
     }
 }
 
+/// Under Wine, a read takes a reset for a clean end of stream. An empty write still reports it.
+fn confirm_end(tcp: &TcpStream) -> io::Result<()> {
+    match send(tcp, &[], SendFlags::empty()) {
+        Err(reset @ Errno::CONNRESET) => Err(reset.into()),
+        _ => Ok(()),
+    }
+}
+
 impl AsyncRead for Connection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.socket().poll_read(cx, buffer)
+        let room = buffer.remaining();
+        ready!(self.socket().poll_read(cx, buffer))?;
+        Poll::Ready(match &*self {
+            Self::Tcp(tcp) if cfg!(windows) && room > 0 && buffer.remaining() == room => confirm_end(tcp),
+            _ => Ok(()),
+        })
     }
 }
 
@@ -69,7 +84,8 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.socket().poll_shutdown(cx))?;
-        Poll::Ready(self.close_cleanly_on_drop())
+        // In this order, because macOS sets no option once both directions have ended.
+        self.close_cleanly_on_drop()?;
+        self.socket().poll_shutdown(cx)
     }
 }
