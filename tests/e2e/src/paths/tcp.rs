@@ -116,7 +116,7 @@ pub(super) fn audit(pacer: &Pacer, length: Length) -> Result<()> {
     }
     // A clean capture fails about one audit in a hundred by chance, and a leak fails them all.
     let attempt = || {
-        audit_once(pacer, 21, "80ms").and_then(|audit| {
+        audit_once(pacer, 25, "80ms").and_then(|audit| {
             println!("   {audit}");
             audit.expect("the TCP carrier", "pass")
         })
