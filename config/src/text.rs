@@ -51,13 +51,15 @@ pub fn read_text(path: &Path) -> Result<String, FileError> {
 /// Reads a whole file with [`decode`]. `fix` says what to do about one of over `mebibytes`.
 pub fn read_file(path: &Path, mebibytes: u32, fix: &str) -> Result<Vec<u8>, FileError> {
     let unreadable = |error| FileError::new(path, None, format!("cannot read this file: {error}"));
-    let mut file = File::open(path).map_err(unreadable)?.take((u64::from(mebibytes) << 20) + 1);
-    let mut bytes = Vec::new();
-    decode(&mut file).read_to_end(&mut bytes).map_err(unreadable)?;
-    if file.limit() == 0 {
-        return Err(FileError::new(path, None, format!("longer than the limit of {mebibytes} MiB; {fix}")));
+    let too_long = || FileError::new(path, None, format!("longer than the limit of {mebibytes} MiB; {fix}"));
+    let (file, limit) = (File::open(path).map_err(unreadable)?, u64::from(mebibytes) << 20);
+    if file.metadata().map_err(unreadable)?.len() > limit {
+        return Err(too_long());
     }
-    Ok(bytes)
+    // A pipe or a device has no length.
+    let (mut file, mut bytes) = (file.take(limit + 1), Vec::new());
+    decode(&mut file).read_to_end(&mut bytes).map_err(unreadable)?;
+    if file.limit() == 0 { Err(too_long()) } else { Ok(bytes) }
 }
 
 /// The contents of the file at `path`, or an error on the first line that is not UTF-8.

@@ -182,6 +182,14 @@ mod tests {
         parse(file, WIRE).unwrap().iter().map(|packet| (packet.size, packet.kind)).collect()
     }
 
+    #[test]
+    fn batches_are_split_alike_under_a_credential() {
+        for (kind, size) in [(3, 3 * 1232), (4, 3 * 200)] {
+            let [shared, masked] = [kind, kind | 0x10].map(|first| sizes(&pcap(101, &udp(first, size), 160)));
+            assert_eq!((masked.len(), &masked), (3, &shared));
+        }
+    }
+
     fn complaint(file: &[u8]) -> String {
         format!("{:#}", parse(file, WIRE).unwrap_err())
     }

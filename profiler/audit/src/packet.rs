@@ -6,6 +6,8 @@ use std::ops::RangeInclusive;
 /// The first bytes of Pacer's cells and notes, and their sizes.
 const CELL: u8 = 3;
 const NOTE: u8 = 4;
+/// Is set in that byte if the client has a credential.
+const CREDENTIAL: u8 = 0x10;
 const CELL_SIZES: RangeInclusive<u32> = 304..=8972;
 const NOTE_SIZE: u32 = 200;
 /// Over TCP, a note follows these two bytes, which are its size.
@@ -73,7 +75,7 @@ impl Wire {
     /// Keeps its cell size if that divides all of these batches of cells, and otherwise takes the largest that
     /// does. One size serves a whole audit, so that the choice cannot set any capture apart.
     pub(crate) fn fitted_to<'a>(self, datagrams: impl Iterator<Item = &'a Datagram>) -> Self {
-        let batches = datagrams.filter(|datagram| datagram.is_udp && datagram.first == Some(CELL));
+        let batches = datagrams.filter(|datagram| datagram.is_udp && datagram.kind() == Some(CELL));
         let sizes: BTreeSet<_> =
             batches.map(|batch| batch.size).filter(|size| size >= CELL_SIZES.start()).collect();
         let mut candidates = [self.cell_size].into_iter().chain(CELL_SIZES.rev());
@@ -88,11 +90,15 @@ fn is_batch(size: u32, cell_size: u32) -> bool {
 }
 
 impl Datagram {
+    fn kind(&self) -> Option<u8> {
+        self.first.map(|first| first & !CREDENTIAL)
+    }
+
     /// At least one packet.
     pub(crate) fn packets(self, wire: Wire) -> impl Iterator<Item = Packet> {
         let Self { at, from, to, size: total, .. } = self;
         // Without the first byte, the size must decide.
-        let starts = |kind| self.is_udp && self.first.is_none_or(|first| first == kind);
+        let starts = |kind| self.is_udp && self.kind().is_none_or(|first| first == kind);
         let cells = starts(CELL) && is_batch(total, wire.cell_size);
         let notes = starts(NOTE) && total.is_multiple_of(NOTE_SIZE);
         let framed_notes = !self.is_udp

@@ -62,6 +62,8 @@ struct End {
     tunnel: Option<Handle>,
     batch: Batch,
     entropy: u8,
+    /// The number of its last forged packet.
+    number: u64,
 }
 
 fn address(end: usize) -> SocketAddr {
@@ -97,6 +99,7 @@ impl End {
             tunnel: None,
             batch: Batch::new(&config),
             entropy,
+            number: 8,
         };
         end.guest.greet_newest().unwrap();
         end.epoch(0);
@@ -149,13 +152,17 @@ impl End {
                 .for_each(|run| *run = (script.number(), script.number()));
             let token = script.number();
             let frames = [ControlFrame::Challenge(token), ControlFrame::Response(token), ControlFrame::Close];
-            let remark = frames.get(usize::from(script.byte() % 32)).copied().unwrap_or_default();
+            let remark = frames.get(usize::from(script.byte() % 64)).copied().unwrap_or_default();
             Writer(body).put(&Note { ack, generation: script.number(), remark }.emit(content));
             Writer(&mut body[Note::CREDIT..]).put(&[script.number(), 0, script.byte() & 0x80]);
         }
-        script.damage(&mut body[..Note::SIZE]);
+        if script.byte() >= 0xc0 {
+            script.damage(&mut body[..Note::SIZE]);
+        }
+        self.number += 1;
+        let number = if script.byte() < 0xf0 { self.number } else { script.number() };
         let session = self.engine.on_input(self.tenant)?.handshakes.session(TunnelId(0))?;
-        session.seal(is_cell, script.number(), 0, &mut packet);
+        session.seal(is_cell, number, 0, &mut packet);
         Some(packet)
     }
 
