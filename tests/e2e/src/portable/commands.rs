@@ -65,6 +65,33 @@ pub(super) fn all(laptop: &Laptop) -> Result<()> {
     fails(command(&format!("connect --status {}", key.display())), "name another with --status")
 }
 
+pub(super) fn credential_over_tcp(laptop: &Laptop) -> Result<()> {
+    let Rig { scratch, link, pacer, address, .. } = laptop.rig;
+    let (server_key, credential) = (scratch.path("server.key"), scratch.path("alice.key"));
+    pacer.command().args(["keygen", "--server", "--out"]).arg(&server_key).read()?;
+    pacer
+        .command()
+        .args(["issue", "--name", "alice", "--key"])
+        .arg(&server_key)
+        .arg("--out")
+        .arg(&credential)
+        .read()?;
+    let origin = laptop.rig.origin()?;
+    let classes = scratch.write("classes.toml", format!("{CLASSES}[shaper]\n{NO_REALTIME}"))?;
+    let mut serve = link.server.enter(&pacer.serve(*address, origin.local_addr()?, &server_key, &classes));
+    let server = pacer.start(scratch, "serve", serve.args(["--tcp", &format!("{}:443", address.ip())]))?;
+
+    // Nothing answers on this UDP port.
+    let mut connect =
+        laptop.command(&format!("connect {}:7444 --tcp 443 --listen 127.0.0.1:0", address.ip()));
+    let mut client = laptop.pacer.start(scratch, "connect", connect.arg("--key").arg(&credential))?;
+    client.process.wait_for_line("is up, in class")?;
+    laptop.rig.transfer(&client, &origin, 100_000)?.finish()?;
+    ensure!(client.status("/tcp/in_use")? == true, "the client is not using TCP");
+    ensure!(server.status("/clients/0/name")? == "alice", "the server does not name its client");
+    Ok(())
+}
+
 fn status(laptop: &Laptop) -> Result<Vec<Value>> {
     let mut document: Value = serde_json::from_str(&laptop.command("status --json").read()?)?;
     Ok(serde_json::from_value(document["processes"].take())?)

@@ -16,7 +16,7 @@ pub(super) enum System {
 
 pub(super) struct Laptop<'a> {
     pub(super) rig: &'a Rig<'a>,
-    pacer: Pacer,
+    pub(super) pacer: Pacer,
     /// The client's `[shaper]` table.
     shaper: &'static str,
     _wine: Option<Wine<'a>>,

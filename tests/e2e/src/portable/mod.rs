@@ -58,6 +58,7 @@ const CHECKS: &[(&str, System, Check)] = &[
         System::Linux,
         endings::laptop_life,
     ),
+    ("Windows: a credential is admitted, over TCP", System::Wine, commands::credential_over_tcp),
     ("Windows: only a whole stream ends cleanly", System::Wine, endings::resets),
     ("Linux: only a whole stream ends cleanly", System::Linux, endings::resets),
     (
