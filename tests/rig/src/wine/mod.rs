@@ -17,6 +17,9 @@ use crate::scratch::Scratch;
 const SETTINGS: [(&str, &str); 2] =
     [("WINEDEBUG", "-all"), ("WINEDLLOVERRIDES", "mscoree,mshtml,winemenubuilder.exe,winex11.drv=")];
 
+/// Wine ignores the priorities that threads ask for. This keeps other tests from delaying its programs.
+const NICE: &str = "-15";
+
 /// A Windows machine of its own. Wine's server makes its programs' sockets, so they are all on the server's host.
 pub struct Wine<'a> {
     scratch: &'a Scratch,
@@ -52,7 +55,8 @@ impl<'a> Wine<'a> {
         for name in ["system.reg", "user.reg", "userdef.reg", ".update-timestamp"] {
             fs::copy(installed.join(name), prefix.join(name))?;
         }
-        let mut server = host.enter(WINESERVER.command().args(["--foreground", "--persistent"]));
+        let mut server = host.enter(Command::new("nice").args(["-n", NICE]));
+        server.arg(WINESERVER.path()?).args(["--foreground", "--persistent"]);
         let mut server = Process::spawn(scratch, "wineserver", server.env("WINEPREFIX", &prefix))?;
         // A program that finds no server starts one, on its own host. Signal 0 only asks whether there is one.
         server.wait_for("Wine's server", |_| {
@@ -76,7 +80,8 @@ impl<'a> Wine<'a> {
         let quote = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
         let settings: String = SETTINGS.iter().map(|(name, value)| format!("{name}={value} ")).collect();
         let [prefix, wine, program] = [&self.prefix, &WINE.path()?, program].map(quote);
-        let script = format!("#!/bin/sh\n{settings}WINEPREFIX={prefix} exec {wine} {program} \"$@\"\n");
+        let script =
+            format!("#!/bin/sh\n{settings}WINEPREFIX={prefix} exec nice -n {NICE} {wine} {program} \"$@\"\n");
         let script = self.scratch.write("wine.sh", script)?;
         fs::set_permissions(&script, Permissions::from_mode(0o755))?;
         Ok(script)
