@@ -75,7 +75,9 @@ impl Map {
 
     /// Reads a file.
     pub fn load(path: &Path) -> Result<Self> {
-        let bytes = text::read_file(path, u32::MAX, "is this the right file?")?;
+        // A map may be of any size, but a pipe or a device may never end.
+        let limit = if path.is_file() { u32::MAX } else { 256 };
+        let bytes = text::read_file(path, limit, "give a map that large as a plain file")?;
         Self::parse(&text::strict(path, bytes)?, path)
     }
 

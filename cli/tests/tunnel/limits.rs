@@ -91,9 +91,9 @@ fn sizes_are_refused_before_they_are_taken() {
         "classes.toml:4: [shaper]: the shared memory would take",
     );
     let sparse = home(STEADY);
-    std::fs::File::create(sparse.path("map")).unwrap().set_len(1 << 40).unwrap();
-    refuses(&sparse, &format!("{SERVE} --to 127.0.0.1:1 --map map"), "map: longer than the limit");
-    for flag in ["--key", "--tls-key alice.key --tls-cert"] {
+    std::fs::File::create(sparse.path("list")).unwrap().set_len(1 << 40).unwrap();
+    refuses(&sparse, &format!("{SERVE} --to 127.0.0.1:1 --revoked list"), "list: longer than the limit");
+    for flag in ["--map", "--key", "--tls-key alice.key --tls-cert"] {
         refuses(&home(STEADY), &format!("{SERVE} --to 127.0.0.1:1 {flag} /dev/zero"), "/dev/zero");
     }
 }
