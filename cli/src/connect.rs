@@ -16,6 +16,7 @@ use tracing::warn;
 use crate::carrier::{CarrierReport, FallbackArgs};
 use crate::dialer::Dialer;
 use crate::status::{Report, Role, StatusSocket, TunnelReport};
+use crate::tun::{self, Tun};
 
 const IS_LINUX: bool = cfg!(target_os = "linux");
 
@@ -25,7 +26,7 @@ pub(crate) struct Args {
     #[arg(value_name = "SERVER:PORT")]
     pub server: Address,
     /// The TCP address on which to accept connections; port 0 picks a free one; repeat it for more
-    #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["stdio", "config"])]
+    #[arg(long, value_name = "HOST:PORT", required_unless_present_any = ["stdio", "config", "tun"])]
     pub listen: Vec<Address>,
     /// Be a SOCKS5 and HTTP CONNECT proxy there, to the destinations that the server allows
     #[arg(long)]
@@ -56,12 +57,16 @@ pub(crate) struct Args {
     /// The socket for `pacer status` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
+    #[command(flatten)]
+    pub tun: tun::ConnectArgs,
 }
 
 /// What the flags and the client's file ask for together.
 pub(crate) struct Settings {
     /// It has at least one tunnel.
     pub routes: Routes,
+    /// With `--tun`, the index of the tunnel that carries IP traffic.
+    pub ip_tunnel: Option<usize>,
     pub file: ClientFile,
     pub fallback: Option<Fallback>,
     /// What in them has no effect.
@@ -78,6 +83,8 @@ impl Args {
         }
         let load = |path| ClientFile::load(path, |top| routes.take_from(top, own));
         let file = self.config.as_ref().map(load).transpose()?.unwrap_or_default();
+        let ip_tunnel =
+            self.tun.is_on.then(|| routes.index_of(TunnelSpec { names_destinations: true, ..own }));
         // With --stdio, a tunnel lasts as long as its one flow, so the file's routes are left to another process.
         if self.stdio || routes.tunnels().is_empty() {
             routes = Routes::default();
@@ -94,7 +101,7 @@ impl Args {
         {
             warnings.push(format!("[shaper] in {} has no effect: the provider sets it", path.display()));
         }
-        Ok(Settings { routes, file, fallback: self.tcp.fallback(self.has_provider())?, warnings })
+        Ok(Settings { routes, ip_tunnel, file, fallback: self.tcp.fallback(self.has_provider())?, warnings })
     }
 
     pub(crate) fn has_provider(&self) -> bool {
@@ -120,30 +127,38 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let settings = args.load()?;
     let proxy = ClientProxy::bind(&settings.routes).await?;
     let addresses = proxy.local_addrs();
-    if let Some(path) = args.config.as_ref().filter(|_| addresses.is_empty()) {
+    if let Some(path) = args.config.as_ref().filter(|_| addresses.is_empty() && !args.tun.is_on) {
         bail!("{} has no [[forward]] or [socks]; add one, or give --listen", path.display());
     }
+    let tun = Tun::open(&args, &settings)?;
     let mut status = StatusSocket::bind(args.status.clone(), None)?;
     let mut dialer = Dialer::dial(&args, &settings).await?;
     let clients = Arc::clone(&dialer.clients);
+    tun.block_routes(&dialer).await?;
     for address in addresses.iter().filter(|address| !address.ip().to_canonical().is_loopback()) {
         warn!(
             "{address} is not a loopback address: whoever reaches it can use the tunnel, unshaped up to here"
         );
     }
-    crate::output::listening_on(&addresses)?;
+    let mut places: Vec<_> = addresses.iter().map(ToString::to_string).collect();
+    places.extend(tun.status().map(|tun| tun.device));
+    crate::output::listening_on(&places)?;
 
+    let mut carrying = pin!(tun.run(&dialer));
     let mut relaying = pin!(proxy.run(Arc::clone(&clients)));
     loop {
         tokio::select! {
             state = dialer.next_state() => state.map(drop)?,
             never = &mut relaying => match never {},
+            Err(error) = &mut carrying => return Err(error),
             Some(request) = status.request() => {
-                let mut report = Report::new(Role::Connect, &addresses[0], &clients[0].status()?);
+                let mut report = Report::new(Role::Connect, &places[0], &clients[0].status()?);
                 report.tunnel = Some(clients[0].tunnel().into());
                 report.tcp = settings.fallback.as_ref().map(CarrierReport::of_client);
+                report.tun = tun.status();
                 for (index, (spec, client)) in settings.routes.tunnels().iter().zip(&*clients).enumerate() {
-                    let (class, routes) = (spec.class.to_string(), proxy.routes_to(index));
+                    let (class, mut routes) = (spec.class.to_string(), proxy.routes_to(index));
+                    routes.extend(tun.status().filter(|_| settings.ip_tunnel == Some(index)).map(|tun| tun.device));
                     report.tunnels.push(TunnelReport { class, routes, tunnel: client.tunnel().into() });
                 }
                 request.answer(async { report });

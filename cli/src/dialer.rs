@@ -18,6 +18,7 @@ use crate::provider::Provider;
 /// A client for each tunnel, all on one shaper, and what it takes to keep them up.
 pub(crate) struct Dialer {
     pub(crate) clients: Arc<[Arc<Client>]>,
+    pub(crate) server: Arc<Resolved>,
     provider: Provider,
     /// Each waits for the next change of one tunnel.
     keepers: JoinSet<Result<(Keeper, TunnelState)>>,
@@ -54,7 +55,7 @@ impl Dialer {
             clients.push(client);
         }
         let suggests_tcp = settings.fallback.is_none() && !args.has_provider();
-        Ok(Self { clients: clients.into(), provider, keepers, suggests_tcp })
+        Ok(Self { clients: clients.into(), server: name, provider, keepers, suggests_tcp })
     }
 
     /// Waits for any tunnel's state to change. This is safe to cancel.

@@ -18,6 +18,8 @@ mod output;
 mod provider;
 mod runtime;
 mod status;
+#[cfg_attr(not(target_os = "linux"), path = "tun/unsupported.rs")]
+mod tun;
 
 #[cfg(target_os = "linux")]
 mod calibrate;

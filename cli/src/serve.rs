@@ -35,7 +35,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "DEVICE", conflicts_with_all = ["listen", "shaper"])]
     pub device: Option<PathBuf>,
     /// The TCP server or Unix socket to relay each flow to
-    #[arg(long, value_name = "HOST:PORT|unix:PATH", required_unless_present = "allow")]
+    #[arg(long, value_name = "HOST:PORT|unix:PATH", required_unless_present_any = ["allow", "tun"])]
     pub to: Option<Backend>,
     /// Destinations for `connect --socks`, such as '*.example.com:443', 10.0.0.0/8:22 or '*:*', and where they
     /// really are; repeat it
@@ -59,6 +59,8 @@ pub(crate) struct Args {
     pub http: HttpArgs,
     #[command(flatten)]
     pub hold: HoldArgs,
+    #[command(flatten)]
+    pub tun: crate::tun::ServeArgs,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
@@ -72,8 +74,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let hold = args.hold.build(&classes.flatten(), files.http.is_http())?;
     let allowed = AllowList::new(&args.allow)?;
     let identity = Identity { proxy_protocol: args.proxy_protocol, header: files.http.client_header };
-    let proxy = Arc::new(ServerProxy::new(args.to.as_ref(), allowed, identity, http, hold).await);
     let tcp = args.tcp.resolve(args.listen.is_empty()).await?;
+    let tun = args.tun.open().await?;
+    let proxy = Arc::new(
+        ServerProxy::new(args.to.as_ref(), allowed, identity, http, hold).await.with_tun(tun.clone()),
+    );
     let (reload_sender, reloads) = channel(1);
     let mut status = StatusSocket::bind(args.status, Some(reload_sender))?;
 
@@ -123,10 +128,12 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
+    let mut carrying = pin!(crate::tun::serve(tun.as_deref()));
     loop {
         tokio::select! {
             () = &mut reloading => return Ok(()),
             Err(error) = &mut relaying => return Err(error.into()),
+            Err(error) = &mut carrying => return Err(error.into()),
             Some(request) = status.request() => {
                 let mut state = listener.status()?;
                 state.ledger.add(Leak::Misprediction, proxy.hold().map(Hold::leaked).unwrap_or_default());
@@ -135,6 +142,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child_status).unzip();
                 report.shaper_pid = pid.flatten();
                 let tcp = uplink.as_ref().map(Uplink::tcp_status);
+                report.tun = tun.as_ref().map(|tun| tun.status().into());
                 request.answer(async {
                     if let Some(tcp) = tcp {
                         report.tcp = tcp.await;

@@ -10,7 +10,7 @@ use pacer_build::workspace;
 use pacer_e2e::bench::{audit, bottleneck, goodput, handshake, hold, idle, latency, profile, tune};
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
-use pacer_e2e::{load, paths, portable, services};
+use pacer_e2e::{load, paths, portable, services, tun};
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
 
@@ -62,6 +62,8 @@ enum Benchmark {
     Paths,
     /// The timing and the cost of the portable shaper, beside Linux's own (needs root)
     Portable,
+    /// Ping and TCP through a TUN device, over several paths (needs root)
+    Tun,
     /// The recipes over a mobile network, plain and through Pacer (needs root)
     Mobile,
     /// The recipes on real programs, plain and through Pacer (needs root)
@@ -75,6 +77,7 @@ impl Benchmark {
             Self::Services | Self::Mobile => return services::require(),
             Self::Paths => return paths::require(),
             Self::Portable => tools::require(&[ETHTOOL, IP, NSENTER, TCPDUMP])?,
+            Self::Tun => return tun::require(),
             Self::Tune => tune::require()?,
             Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency | Self::Handshake => tools::require(&[IP, NSENTER])?,
@@ -117,6 +120,7 @@ impl Benchmark {
             Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
             Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),
             Self::Portable => portable::bench(&options.pacer.resolve()?, options.rounds),
+            Self::Tun => tun::bench(&options.pacer.resolve()?),
             Self::Mobile => services::bench(&options.pacer.resolve()?, Mode::Mobile, &options.only),
             Self::Services => services::bench(&options.pacer.resolve()?, Mode::Full, &options.only),
         }

@@ -7,7 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 use pacer_build::tools::{self, CHRT};
 use pacer_e2e::build_ahead::{self, BackgroundBuild};
 use pacer_e2e::{
-    c, leaks, lint, load, net, paths, portable, provider, reach, services, system, unit, vf, vm,
+    c, leaks, lint, load, net, paths, portable, provider, reach, services, system, tun, unit, vf, vm,
 };
 use pacer_rig::runner::{self, Suite};
 
@@ -16,6 +16,7 @@ const SUITES: &[&Suite] = &[
     &unit::SUITE,
     &net::SUITE,
     &paths::SUITE,
+    &tun::SUITE,
     &load::SUITE,
     &leaks::SUITE,
     &services::SUITE,

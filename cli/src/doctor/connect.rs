@@ -50,6 +50,10 @@ pub(super) async fn check(Args { connect: args, unshaped_ports }: &Args, report:
     if let Some(path) = &args.device {
         super::device::check(path, report).await;
     }
+    #[cfg(target_os = "linux")]
+    if args.tun.is_on {
+        super::tun::check_device(&args.tun.tun_name, report);
+    }
 
     let Some(servers) = report.require(REACHABILITY, args.server.resolve().await, "correct the name") else {
         return Ok(());

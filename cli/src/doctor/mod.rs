@@ -18,6 +18,8 @@ mod provider;
 mod report;
 #[cfg(target_os = "linux")]
 mod serve;
+#[cfg(target_os = "linux")]
+mod tun;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

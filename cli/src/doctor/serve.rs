@@ -15,7 +15,7 @@ use pacer_user::{
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
-use super::{backend, device, handshake, interfaces};
+use super::{backend, device, handshake, interfaces, tun};
 use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
@@ -26,6 +26,10 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
     let config = check_classes(args, report);
     let keys = check_keys(args, report);
     report.require(CONFIGURATION, AllowList::new(&args.allow), "correct --allow");
+    if report.require(CONFIGURATION, args.tun.networks(), "correct --tun").flatten().is_some() {
+        tun::check_device(&args.tun.tun_name, report);
+        config.iter().for_each(|config| tun::check_classes(&config.classes, report));
+    }
     if let Some(log) = args.record.as_ref().filter(|log| log.symlink_metadata().is_ok()) {
         let fix = "unless a running server writes it, give --record a new file";
         report.add(CONFIGURATION, Finding::warning(format!("{} exists", log.display()), fix));

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
-pub(crate) use self::report::{Report, Role, TunnelReport};
+pub(crate) use self::report::{Report, Role, TunReport, TunnelReport};
 use self::socket::ReloadReply;
 #[cfg(target_os = "linux")]
 pub(crate) use self::socket::ReloadRequest;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use pacer_user::{Baseline, Caller, Counters, Leak, Limit, Status, Traffic, TunnelInfo, TunnelState};
 use serde::{Deserialize, Serialize};
@@ -40,6 +40,7 @@ pub(crate) struct Report {
     /// A server's tunnels.
     #[serde(default)]
     pub clients: Vec<ClientReport>,
+    pub tun: Option<TunReport>,
     pub shaper: Option<pacer_hosted::Status>,
     traffic: Numbers,
     counters: Numbers,
@@ -90,6 +91,13 @@ impl From<(Caller, TunnelInfo)> for ClientReport {
 }
 
 #[derive(Serialize, Deserialize)]
+pub(crate) struct TunReport {
+    pub device: String,
+    pub addresses: Vec<IpAddr>,
+    pub packets: Numbers,
+}
+
+#[derive(Serialize, Deserialize)]
 struct Charge {
     count: u64,
     bits: u64,
@@ -112,6 +120,7 @@ impl Report {
             tunnels: Vec::new(),
             tcp: None,
             clients: Vec::new(),
+            tun: None,
             shaper: status.shaper,
             traffic: numbers!(
                 status.traffic,
@@ -202,6 +211,7 @@ impl fmt::Display for Report {
         let (command, protocol) = match self.role {
             Role::Serve if self.listen.parse::<SocketAddr>().is_err() => ("serve", "device"),
             Role::Serve => ("serve", "UDP"),
+            Role::Connect if self.listen.parse::<SocketAddr>().is_err() => ("connect", "device"),
             Role::Connect => ("connect", "TCP"),
         };
         writeln!(f, "pacer {command}, pid {}, on {protocol} {}", self.pid, self.listen)?;
@@ -211,6 +221,10 @@ impl fmt::Display for Report {
             (_, None) => {}
         }
         self.tcp.iter().try_for_each(|tcp| writeln!(f, "  Carrier: {tcp}"))?;
+        if let Some(TunReport { device, addresses, .. }) = &self.tun {
+            let addresses: String = addresses.iter().map(|address| format!(", {address}")).collect();
+            writeln!(f, "  TUN device: {device}{addresses}")?;
+        }
         for ClientReport { name, address, class } in self.clients.iter().take(CLIENTS_SHOWN) {
             writeln!(f, "  Client {} at {address}, class {class}", name.escape_debug())?;
         }
@@ -223,6 +237,7 @@ impl fmt::Display for Report {
         let tables = [
             ("Traffic (public)", &self.traffic),
             ("Counters (secret)", &self.counters),
+            ("IP packets (secret)", self.tun.as_ref().map_or(const { &Numbers::new() }, |tun| &tun.packets)),
             ("Refusals, by limit", &refusals),
         ];
         for (title, numbers) in tables.into_iter().filter(|(_, numbers)| !numbers.is_empty()) {

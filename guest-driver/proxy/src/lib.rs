@@ -39,6 +39,8 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 #[cfg(target_os = "linux")]
+mod tun;
+#[cfg(target_os = "linux")]
 mod unix;
 
 pub use crate::address::Address;
@@ -59,3 +61,8 @@ pub use crate::server::ServerProxy;
 pub use crate::socks::{AllowList, AllowRule};
 pub use crate::socks::{for_destinations, listener_keys, socks_key};
 pub use crate::stdio::relay_stdio;
+#[cfg(target_os = "linux")]
+pub use crate::tun::{
+    DeviceError, DeviceName, IpNet, Transport, TunClient, TunNetworks, TunRoute, TunServer, TunStatus,
+    check_tun_device,
+};

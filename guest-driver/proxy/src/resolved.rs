@@ -10,6 +10,7 @@ use std::{fmt, io};
 
 use itertools::Itertools;
 use tokio::net::TcpStream;
+use tokio::sync::Notify;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -27,12 +28,13 @@ pub struct Resolved {
     name: Address,
     addresses: Mutex<Arc<[SocketAddr]>>,
     is_failing: AtomicBool,
+    moved: Notify,
 }
 
 impl Resolved {
     /// It has no address until the first [`refresh`](Self::refresh).
     pub fn new(name: Address) -> Self {
-        Self { name, addresses: Mutex::default(), is_failing: AtomicBool::new(false) }
+        Self { name, addresses: Mutex::default(), is_failing: AtomicBool::new(false), moved: Notify::new() }
     }
 
     /// For one use, with the addresses that the caller has chosen.
@@ -56,6 +58,7 @@ impl Resolved {
                     info!("{} is now at {}", self.name, found.iter().join(", "));
                 }
                 *known = found.into();
+                self.moved.notify_waiters();
                 return true;
             }
             Err(error) if !was_failing && known.is_empty() => {
@@ -77,6 +80,19 @@ impl Resolved {
             sleep(RETRY_PERIOD).await;
             self.refresh().await;
         }
+    }
+
+    /// Waits until its addresses are not the `known` ones, and returns them. This causes no lookup.
+    pub(crate) async fn moved_from(&self, known: &[SocketAddr]) -> Arc<[SocketAddr]> {
+        let moved = self.moved.notified();
+        if *self.addresses() == *known {
+            moved.await;
+        }
+        self.addresses()
+    }
+
+    pub(crate) fn is_fixed(&self) -> bool {
+        self.name.is_fixed()
     }
 
     /// Looks the name up at a fixed period, for as long as it could change.

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use pacer_user::{Listener, Stream};
+use tokio::io::AsyncReadExt;
 use tokio::task::JoinSet;
 use tracing::{debug, warn};
 
@@ -17,12 +18,14 @@ use crate::relay::relay;
 use crate::resolved::Resolved;
 use crate::socks::{self, AllowList};
 use crate::tcp::local_fix;
+use crate::tun::{self, IP_FLOW, TunServer};
 
 /// Where a server's flows go, and what is done to them on the way.
 pub struct ServerProxy {
     backends: Backends,
     http: Option<Http>,
     hold: Option<Hold>,
+    tun: Option<Arc<TunServer>>,
 }
 
 /// The servers that flows can reach, and what they are told of a client.
@@ -61,9 +64,14 @@ impl ServerProxy {
     ) -> Self {
         assert!(http.is_some() || !identity.header, "only HTTP has headers");
         let backends = Backends { default: backend.cloned().map(Upstream::new), allowed, identity };
-        let proxy = Self { backends, http, hold };
+        let proxy = Self { backends, http, hold, tun: None };
         proxy.refresh_names().await;
         proxy
+    }
+
+    /// Gives the clients that ask for it an address on this device. The caller [runs](TunServer::run) it.
+    pub fn with_tun(self, tun: Option<Arc<TunServer>>) -> Self {
+        Self { tun, ..self }
     }
 
     fn names(&self) -> impl Iterator<Item = Arc<Resolved>> {
@@ -100,7 +108,11 @@ impl ServerProxy {
 
     async fn forward(self: Arc<Self>, flow: Stream, peer: Peer) {
         let result = if peer.names_destinations {
-            socks::server::relay(flow, &peer, &self.backends).await
+            match (&flow).read_u8().await {
+                Ok(IP_FLOW) => tun::serve(self.tun.as_deref(), flow, &peer).await,
+                Ok(version) => socks::server::relay(flow, version, &peer, &self.backends).await,
+                Err(error) => Err(error),
+            }
         } else if let Some(to) = &self.backends.default {
             self.relay(flow, &peer, to).await
         } else {

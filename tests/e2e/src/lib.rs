@@ -19,6 +19,7 @@ pub mod reach;
 pub mod services;
 pub mod soak;
 pub mod system;
+pub mod tun;
 pub mod unit;
 pub mod vf;
 mod visitors;

@@ -87,12 +87,18 @@ impl Pacer {
 
     /// Starts one end of a tunnel, and waits until it listens.
     pub fn start(&self, scratch: &Scratch, name: &str, command: &mut Command) -> Result<Endpoint> {
-        let socket = scratch.path("status.sock");
-        let mut process = Process::spawn(scratch, name, command.arg("--status").arg(&socket))?;
-        let line = process.wait_for_line("listening on ")?;
+        let mut endpoint = self.spawn(scratch, name, command)?;
+        let line = endpoint.process.wait_for_line("listening on ")?;
         let address = line.split([' ', ',']).next().unwrap_or_default();
-        let address = address.parse().with_context(|| format!("{name} listens on {line:?}"))?;
-        Ok(Endpoint { address, process, binary: self.0.clone(), socket })
+        endpoint.address = address.parse().with_context(|| format!("{name} listens on {line:?}"))?;
+        Ok(endpoint)
+    }
+
+    /// Like [`Self::start`], but does not wait, and leaves the port of its `address` at 0.
+    pub fn spawn(&self, scratch: &Scratch, name: &str, command: &mut Command) -> Result<Endpoint> {
+        let socket = scratch.path("status.sock");
+        let process = Process::spawn(scratch, name, command.arg("--status").arg(&socket))?;
+        Ok(Endpoint { address: ANY_PORT, process, binary: self.0.clone(), socket })
     }
 
     /// Starts a server on a free loopback port. `classes` is the text of its file.

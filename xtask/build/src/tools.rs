@@ -32,6 +32,7 @@ tools! {
     CONNTRACK = "conntrack" from "conntrack";
     CPPCHECK = "cppcheck" from "cppcheck";
     CURL = "curl" from "curl";
+    DNSMASQ = "dnsmasq" from "dnsmasq-base";
     DPKG = "dpkg" from "dpkg";
     DPKG_DEB = "dpkg-deb" from "dpkg";
     DPKG_SHLIBDEPS = "dpkg-shlibdeps" from "dpkg-dev";
@@ -55,6 +56,7 @@ tools! {
     NSENTER = "nsenter" from "util-linux";
     OBJDUMP = "objdump" from "binutils";
     OPENSSL = "openssl" from "openssl";
+    PING = "ping" from "iputils-ping";
     PROMETHEUS = "prometheus" from "prometheus";
     PROMTOOL = "promtool" from "prometheus";
     // The Python that sees Debian's libraries.

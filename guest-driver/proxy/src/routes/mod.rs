@@ -68,7 +68,8 @@ impl Routes {
         self.routes.iter().map(|route| &route.listen[..])
     }
 
-    fn index_of(&mut self, tunnel: TunnelSpec) -> usize {
+    /// The index of this tunnel, which is added if it is new.
+    pub fn index_of(&mut self, tunnel: TunnelSpec) -> usize {
         self.tunnels.iter().position(|known| *known == tunnel).unwrap_or_else(|| {
             self.tunnels.push(tunnel);
             self.tunnels.len() - 1

@@ -3,7 +3,7 @@
 use std::{io, mem};
 
 use pacer_user::Stream;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tracing::warn;
 
 use super::allow::Permit;
@@ -15,8 +15,9 @@ use crate::peer::Peer;
 use crate::relay::{Filter, relay_through};
 use crate::server::Backends;
 
-pub(crate) async fn relay(flow: Stream, peer: &Peer, backends: &Backends) -> io::Result<()> {
-    let (refusal, detail) = match Destination::read(&flow).await? {
+/// `version` is the flow's first byte, which has been read.
+pub(crate) async fn relay(flow: Stream, version: u8, peer: &Peer, backends: &Backends) -> io::Result<()> {
+    let (refusal, detail) = match Destination::read([version].chain(&flow)).await? {
         Err(refusal) => (refusal, String::new()),
         Ok(destination) => match connect(&destination, peer, backends).await {
             Err(error) => (Refusal::UNREACHABLE, format!(" to {destination} ({error})")),
@@ -27,13 +28,18 @@ pub(crate) async fn relay(flow: Stream, peer: &Peer, backends: &Backends) -> io:
         },
     };
     warn!("refused a flow from {peer}{detail}: {refusal}");
+    refuse(&flow, refusal.0).await.and(Err(io::Error::other(refusal)))
+}
+
+/// Answers with this status alone, and waits for the client to end the flow.
+pub(crate) async fn refuse(mut flow: &Stream, status: u8) -> io::Result<()> {
     // One byte and a close fit in a memo, so a refusal that misses its slots is no overrun.
-    (&flow).write_all(&[refusal.0]).await?;
-    (&flow).shutdown().await?;
+    flow.write_all(&[status]).await?;
+    flow.shutdown().await?;
     // A reset from here could overtake the refusal, so that is left to the client.
-    tokio::io::copy(&mut &flow, &mut tokio::io::sink()).await?;
+    tokio::io::copy(&mut flow, &mut tokio::io::sink()).await?;
     flow.set_abort_on_drop(false);
-    Err(io::Error::other(refusal))
+    Ok(())
 }
 
 async fn connect(

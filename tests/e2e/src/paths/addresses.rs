@@ -87,6 +87,23 @@ pub(super) fn server_moves(rig: &mut Rig) -> Result<()> {
     fetch(rig, client.address, 1000).map(drop)
 }
 
+/// The tunnel's own packets must find their way round the default route that it has taken over.
+pub(super) fn server_moves_under_tun(rig: &mut Rig) -> Result<()> {
+    let hosts = Hosts::new(rig, "192.0.2.1 pacer.test\n")?;
+    let _server = hosts.serve("--listen [::]:7443 --tun 10.77.0.0/24")?;
+    let mut client =
+        hosts.connect("pacer.test:7443 --class leased --tun --route all --socks --listen 127.0.0.1:0")?;
+    client.process.wait_for_line(", and the server 10.77.0.1")?;
+    let origin = origin(&rig.link.server, (Ipv4Addr::new(10, 77, 0, 1), 80).into(), "reno")?;
+    let old = connect(rig, origin.address)?;
+    ask(&old, 1000)?;
+    hosts.set("2001:db8::1 pacer.test\n")?;
+    rig.link.server.ip(&format!("address delete 192.0.2.1/24 dev {}", Link::DEVICE))?;
+    client.wait_for_tunnel(2)?;
+    ensure!(client.status("/tunnel/server")? == "[2001:db8::1]:7443", "the client went elsewhere");
+    ask(&old, 1000).map(drop).context("a connection through the device should outlast its tunnel")
+}
+
 pub(super) fn back_end_moves(rig: &mut Rig) -> Result<()> {
     let hosts = Hosts::new(rig, "127.0.0.1 site.test\n")?;
     let mut server = hosts.serve("--listen 192.0.2.1:7443 --to site.test:80 --allow site.test:80")?;

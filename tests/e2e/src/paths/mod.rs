@@ -52,6 +52,10 @@ const CHECKS: &[(&str, Check)] = &[
     ("outage: the first request after a server's restart is served", outages::restart),
     ("names: serve follows its back ends, at a period and on a reload", addresses::back_end_moves),
     ("names: connect follows its server", addresses::server_moves),
+    (
+        "names: connect --tun follows its server, round its own default route",
+        addresses::server_moves_under_tun,
+    ),
     ("names: both ends start before their names resolve", addresses::no_dns_at_first),
     (
         "families: dead IPv6 costs a quarter of a second, to the server and to a destination",
