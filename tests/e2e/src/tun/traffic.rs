@@ -14,7 +14,8 @@ use pacer_rig::wire::{CELL_SIZE, Direction, Packet};
 use super::ends::{GATEWAYS, NETWORKS, connect, serve, steady_class};
 use super::programs::{iperf, look_up, ping, rates};
 
-const SPACING_MICROS: u32 = 1000;
+/// In a much slower class, TCP's window is a few packets, and its rate erratic.
+const SPACING_MICROS: u32 = 750;
 /// What a cell of the default size carries.
 const CELL_BITS: f64 = 1160.0 * 8.0;
 /// Packets are counted in windows of this length. A busy machine disturbs some windows, and a leak most.
@@ -42,9 +43,9 @@ pub(super) fn idle_and_busy(rig: &mut Rig) -> Result<()> {
     for (name, from, to, options) in [
         ("TCP down, IPv4", (server_host, GATEWAYS[0]), client_host, "--congestion cubic"),
         ("TCP up, IPv6", (client_host, own[1]), server_host, "--congestion cubic"),
-        ("UDP down, at twice the rate", (server_host, GATEWAYS[0]), client_host, "--udp --bitrate 20M"),
+        ("UDP down, at twice the rate", (server_host, GATEWAYS[0]), client_host, "--udp --bitrate 25M"),
     ] {
-        let options = format!("{options} --time 2 --interval 0.2");
+        let options = format!("{options} --time 3 --interval 0.2 --length 1400");
         let (busy, (report, pings)) =
             watch(rig, || iperf(rig, from, to, &options, || ping(client_host, GATEWAYS[0], 20, 56)))?;
         let (share, ping) = (median(rates(&report)?) / class_rate(SPACING_MICROS), median(pings));
@@ -82,8 +83,8 @@ impl View {
         let is_near = |a: [usize; 2], b: [usize; 2], percent| {
             a.into_iter().zip(b).all(|(a, b)| 100 * a.abs_diff(b) <= percent * a.max(b))
         };
-        // Cells that arrive within a millisecond share a note, so that count follows the machine's jitter.
-        let is_same = is_near(self.cells, other.cells, 2) && is_near(self.notes, other.notes, 30);
+        // A note acknowledges one cell or two, as the two shapers' epochs happen to fall.
+        let is_same = is_near(self.cells, other.cells, 2) && is_near(self.notes, other.notes, 60);
         ensure!(is_same, "the wire differs: {self:?} and {other:?}");
         Ok(())
     }
