@@ -10,7 +10,8 @@ use crate::error::FileError;
 use crate::text::{is_blank, read_file, strict};
 use crate::units::date;
 
-const FORMAT: &str = "pacer-revoked-v";
+/// Starts the line that may state the version. As a comment, it can be no client's name.
+const FORMAT: &str = "# pacer-revoked ";
 const SHORTEN: &str = "remove the names whose credentials have all expired, or move to a new server key";
 
 /// The clients that a server refuses. Letter case makes no difference to a name here.
@@ -44,15 +45,16 @@ impl RevocationList {
         let (mut list, mut is_first) = (Self::default(), true);
         for (number, line) in (1..).zip(text.lines()) {
             let fail = |message: String| FileError::new(path, Some(number), message);
+            if line
+                .to_ascii_lowercase()
+                .strip_prefix(FORMAT)
+                .is_some_and(|version| version.trim().parse().is_ok_and(|v: u32| v != 1))
+            {
+                return Err(fail(format!("this Pacer reads only `{FORMAT}1`; upgrade it")));
+            }
             let fields = line.split('#').next().unwrap_or(line).split(|c| is_blank(c) || ",;\"".contains(c));
             let fields: Vec<_> = fields.filter(|field| !field.is_empty()).collect();
             let Some((first, rest)) = fields.split_first() else { continue };
-            if let Some(version) = first.to_ascii_lowercase().strip_prefix(FORMAT) {
-                (version == "1")
-                    .then_some(())
-                    .ok_or_else(|| fail(format!("this Pacer reads only `{FORMAT}1`; upgrade it")))?;
-                continue;
-            }
             if std::mem::take(&mut is_first) && is_title(first, rest) {
                 continue;
             }

@@ -63,7 +63,7 @@ fn a_revocation_ignores_case_and_spares_what_is_issued_from_its_time_on() {
     assert!(clean.covers(&name("ALICE"), u64::MAX - 1) && !clean.covers(&name("alice2"), 0));
     assert_eq!([ISSUED - 1, ISSUED].map(|issued| clean.covers(&name("bob"), issued)), [true, false]);
     for text in [
-        "pacer-revoked-v1\n# left in May\nAlice # laptop\n\nbob\t2027-01-15t08:00:00z",
+        "# pacer-revoked 1\n# left in May\nAlice # laptop\n\nbob\t2027-01-15t08:00:00z",
         "Name;Before\n\"alice\";\n\"bob\";\"2027-01-15T08:00:00Z\"",
         "bob,2027-01-15T08:00:00Z\nalice 2020-01-01T00:00:00Z\nalice\nbob 2020-01-01T00:00:00Z",
     ] {
@@ -79,7 +79,7 @@ fn a_doubtful_list_of_revocations_is_refused_with_its_line() {
         ("name bob", "r:1: cannot read what follows `name`"),
         ("alice 2027-01-15", "r:1: cannot read what follows `alice`"),
         ("zoë", "r:1: \"zoë\" is no client's name"),
-        ("pacer-revoked-v2", "r:1: this Pacer reads only `pacer-revoked-v1`"),
+        ("# pacer-revoked 2", "r:1: this Pacer reads only `# pacer-revoked 1`"),
         (&too_many, "r:16385: more names than the limit of 16384"),
     ] {
         assert!(revoked(text).unwrap_err().starts_with(error), "{:?}", revoked(text).err());

@@ -144,6 +144,8 @@ pub(crate) struct Keys {
     next: PacketKey,
     receiving_chain: Secret,
     agreement: Agreement,
+    /// Whether an agreement has settled since [`take_settled`](Self::take_settled), the first one included.
+    has_settled: bool,
 }
 
 impl Keys {
@@ -159,6 +161,7 @@ impl Keys {
             next: PacketKey::next(&mut receiving, 1),
             receiving_chain: receiving,
             agreement: Agreement::Settled,
+            has_settled: true,
         }
     }
 
@@ -184,6 +187,18 @@ impl Keys {
     /// Whether no fresh agreement is under way.
     pub(crate) fn is_settled(&self) -> bool {
         matches!(self.agreement, Agreement::Settled)
+    }
+
+    #[inline]
+    pub(crate) fn take_settled(&mut self) -> bool {
+        core::mem::take(&mut self.has_settled)
+    }
+
+    /// Opens no more packets under the key before the current one.
+    pub(crate) fn forget_previous(&mut self) {
+        if self.is_settled() {
+            self.other = None;
+        }
     }
 
     /// A server's part of a fresh agreement, in place of any that its client has not taken up. Each direction skips a
@@ -274,6 +289,7 @@ impl Keys {
             self.sending_chain = chain.clone();
             self.send_under(self.sending.generation.wrapping_add(2));
         }
+        self.has_settled |= !self.is_settled();
         self.agreement = Agreement::Settled;
     }
 }

@@ -4,11 +4,10 @@ use pacer_abi::{Denial, Limit, SECONDS};
 use pacer_plan::{Instant, KeyId, Room};
 
 use super::credential::{Proved, Purpose, Renewal};
-use super::session::Bearer;
+use super::session::{Bearer, Session};
 use super::terms::Reply;
 use super::{EntryId, HandshakeEvent, Handshakes, Stage};
 use crate::directory::Directory;
-use crate::keys::{Chains, Generations};
 
 /// How far a hello's time may be from the server's, in seconds. Kerberos allows clocks as much.
 const MAX_SKEW: u64 = 300;
@@ -20,7 +19,7 @@ impl Handshakes {
         id: EntryId,
         proved: Proved,
         directory: &Directory,
-        room: impl FnOnce(KeyId) -> Room,
+        room: impl FnOnce(KeyId) -> Option<Room>,
     ) {
         let Some(Stage::Answering(attempt)) = self.table.get(id) else { return };
         let (peer, reply_at, holder) = (attempt.peer(), attempt.reply_at, Some(proved.bearer.holder()));
@@ -39,18 +38,26 @@ impl Handshakes {
         let refusal = |refusal| proved.welcome.close(&Reply::new(&Err(refusal), &parameters), 0, [0; 2]);
 
         match (proved.purpose, denial) {
-            (_, Some((denial, limit))) => {
+            (purpose, Some((denial, limit))) => {
+                if let Purpose::Renew(renewal, _) = purpose {
+                    // It ends the tunnel, by correcting its expiry.
+                    self.take_renewal(&renewal, bearer);
+                }
                 self.events.push_back(HandshakeEvent::Refused(limit, peer, holder));
                 self.refuse(id, refusal(denial.into()));
             }
-            (Purpose::Renew(renewal, chains), None) => match self.renew(&renewal, &chains, bearer) {
-                Some(generations) => {
+            (Purpose::Renew(renewal, chains), None) => match self.take_renewal(&renewal, bearer) {
+                Some(session) => {
+                    let generations = session.keys.offer(&chains);
                     self.accept(id, proved.welcome.close(&Reply::BLANK, 0, generations), bearer.id, None);
                 }
                 None => self.drop_attempt(id),
             },
             (Purpose::Start(mut session), None) => {
-                let room = self.room_left(room(bearer.id));
+                // A server that drains sends no refusal, so that the client's next hello finds the next shaper at once.
+                let Some(room) = room(bearer.id).map(|room| self.room_left(room)) else {
+                    return self.drop_attempt(id);
+                };
                 match proved.request.answer(directory, &parameters, room) {
                     Ok(terms) => {
                         session.cell_size = terms.cell_size;
@@ -68,8 +75,8 @@ impl Handshakes {
         }
     }
 
-    /// Offers new keys to the tunnel that a renewal names, unless that is another's or has had a later renewal.
-    fn renew(&mut self, renewal: &Renewal, chains: &Chains, bearer: Bearer) -> Option<Generations> {
+    /// Records a renewal in the tunnel that it names, and returns that, unless it is another's or has had a later one.
+    fn take_renewal(&mut self, renewal: &Renewal, bearer: Bearer) -> Option<&mut Session> {
         let (_, session) = self.table.keys(self.table.by_wire_id(renewal.wire_id)?)?;
         let protection = session.protection.as_mut().filter(|protection| {
             protection.token == renewal.token
@@ -81,6 +88,6 @@ impl Handshakes {
         protection.renewals = renewal.number;
         // The shaper's clock stands still while its machine is suspended.
         protection.bearer.iter_mut().for_each(|first| first.expiry = bearer.expiry);
-        Some(session.keys.offer(chains))
+        Some(session)
     }
 }

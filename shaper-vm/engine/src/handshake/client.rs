@@ -29,12 +29,8 @@ const MAX_HELLOS: u32 = 10;
 const RETRY_AFTER_REFUSAL: Nanos = 2 * SECONDS;
 /// Keeps a peer that closes each tunnel at once from causing a stream of handshakes.
 const RETRY_AFTER_CLOSE: Nanos = 50 * MILLIS;
-/// The least time between two renewals.
-const MIN_RENEWAL_PERIOD: Nanos = SECONDS;
-/// Attempts at one renewal, which take three minutes. Whoever can drop them must not keep a stolen key of use for ever.
-const MAX_RENEWAL_ATTEMPTS: u8 = 45;
 /// Probes and renewals that may be under way at once.
-pub(super) const MAX_PROBES: usize = 16;
+pub(super) const MAX_UNPLACED: usize = 16;
 /// Unanswered probes after which the next takes a new port. A server that cannot hear its client still sends heartbeats, which
 /// cut each probe short.
 const PROBES_PER_PORT: u8 = 2;
@@ -82,8 +78,6 @@ struct DialledTunnel {
     unanswered: u8,
     /// When its next renewal is due, if it has a credential.
     renew_at: Option<Instant>,
-    /// How often that has been tried.
-    renewal_attempts: u8,
 }
 
 pub(super) struct Attempt {
@@ -102,7 +96,8 @@ pub(super) struct Client {
     timers: BTreeSet<(Instant, DialId)>,
     /// The attempts with a credential, by the MAC of their hello.
     by_mac: BTreeMap<Tag, EntryId>,
-    probes: usize,
+    /// Probes and renewals that are under way. They take no tunnel's place.
+    unplaced: usize,
     /// From when on an attempt may take a new source port. `None` until the first port has been used.
     port_expiry: Option<Instant>,
     wants_new_port: bool,
@@ -232,10 +227,11 @@ impl Handshakes {
     }
 
     pub(super) fn finish_dial(&mut self, id: EntryId, result: TaskResult, now: Instant) {
+        let period = self.renewal_period();
         let Some(&mut Stage::Dialling(place, ref mut attempt)) = self.table.get(id) else { return };
         let (number, elapsed, was_repeated) = (attempt.dial, now.since(attempt.first_sent), attempt.sent > 1);
         let Some(dial) = self.client.dials.get_mut(&number) else { return };
-        let renew_at = dial.to.identity.map(|_| now + self.config.renew_after.max(MIN_RENEWAL_PERIOD));
+        let renew_at = dial.to.identity.map(|_| now + period);
         match (result, place, dial.tunnel) {
             (TaskResult::HelloWritten(hello, state), ..) => {
                 (attempt.hello, attempt.state) = (Some(hello), Some(state));
@@ -251,22 +247,15 @@ impl Handshakes {
                     terms,
                     rtt: elapsed,
                 };
-                let (unanswered, renewal_attempts) = (0, 0);
-                dial.tunnel = Some(DialledTunnel {
-                    id: place,
-                    since: now,
-                    is_alive: true,
-                    unanswered,
-                    renew_at,
-                    renewal_attempts,
-                });
+                dial.tunnel =
+                    Some(DialledTunnel { id: place, since: now, is_alive: true, unanswered: 0, renew_at });
                 self.client.forget(attempt);
                 self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
                 self.table.establish(place, session);
                 self.client.set(number, None, renew_at);
             }
             (TaskResult::Renewed(chains, generations), None, Some(tunnel)) => {
-                dial.tunnel = Some(DialledTunnel { renew_at, renewal_attempts: 0, ..tunnel });
+                dial.tunnel = Some(DialledTunnel { renew_at, ..tunnel });
                 self.table
                     .session(tunnel.id)
                     .into_iter()
@@ -314,7 +303,7 @@ impl Handshakes {
                     self.fail_attempt(number, DialError::Silence, now);
                 }
                 None if tunnel.is_none() => self.begin_attempt(number, Arc::clone(to), now),
-                None if self.client.probes == MAX_PROBES => {
+                None if self.client.unplaced == MAX_UNPLACED => {
                     self.client.set(number, None, Some(now + REPEAT_PERIOD))
                 }
                 None if tunnel.is_some_and(|tunnel| tunnel.is_alive) => {
@@ -351,7 +340,7 @@ impl Handshakes {
 
     fn begin_renewal(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
         self.client.set(number, None, Some(now + REPEAT_PERIOD));
-        let Some(tunnel) = self.client.dials.get_mut(&number).and_then(|dial| dial.tunnel.as_mut()) else {
+        let Some(tunnel) = self.client.dials.get(&number).and_then(|dial| dial.tunnel) else {
             return;
         };
         // A server keeps only its latest offer, so the last renewal must be seen to have worked.
@@ -359,10 +348,6 @@ impl Handshakes {
             return;
         };
         let Some(protection) = &mut session.protection else { return };
-        if tunnel.renewal_attempts == MAX_RENEWAL_ATTEMPTS {
-            return self.events.push_back(HandshakeEvent::RenewalOverdue(tunnel.id));
-        }
-        tunnel.renewal_attempts += 1;
         protection.renewals += 1;
         let renewal =
             Renewal { number: protection.renewals, wire_id: session.peer_wire_id, token: protection.token };
@@ -380,7 +365,7 @@ impl Handshakes {
         is_renewal: bool,
         now: Instant,
     ) -> EntryId {
-        self.client.probes += usize::from(place.is_none());
+        self.client.unplaced += usize::from(place.is_none());
         let attempt =
             Attempt { dial: number, is_renewal, hello: None, state: None, sent: 0, first_sent: now };
         let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
@@ -402,7 +387,7 @@ impl Handshakes {
     fn stop_attempt(&mut self, number: DialId, next: Option<Instant>) {
         if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
             if let Some(Stage::Dialling(place, attempt)) = self.table.remove(id) {
-                self.client.probes -= usize::from(place.is_none());
+                self.client.unplaced -= usize::from(place.is_none());
                 self.client.forget(&attempt);
             }
             self.tasks.retain(|&(task, _)| task != id);

@@ -6,7 +6,7 @@
 
 use alloc::boxed::Box;
 
-use pacer_abi::{Claims, ClientName, Name};
+use pacer_abi::{Claims, ClientName, MILLIS, Name, Nanos};
 use pacer_plan::{Instant, KeyId};
 use snow::HandshakeState;
 
@@ -16,7 +16,6 @@ use super::noise;
 use super::session::{Bearer, Protection, Session};
 use super::terms::{NEWEST_VERSION, Parameters, Reply, Request};
 use crate::directory::Issuer;
-use crate::header_key::HeaderKey;
 use crate::keys::{Chains, Generations, OneTimeKey, Secret};
 use crate::wire::{Reader, TAG, Writer, kind};
 
@@ -63,11 +62,13 @@ pub(super) struct Greeting {
     request: Request,
     wire_id: u32,
     header_key: u128,
+    /// In milliseconds.
+    renewal_period: u32,
     renewal: Option<Renewal>,
 }
 
 impl Greeting {
-    pub(super) const SIZE: usize = 80 + 1 + 8 + Request::SIZE + 4 + 16 + 28;
+    pub(super) const SIZE: usize = 80 + 1 + 8 + Request::SIZE + 4 + 16 + 4 + 28;
 
     pub(super) fn emit(&self) -> [u8; Self::SIZE] {
         let (mut bytes, renewal) = ([0; Self::SIZE], self.renewal.unwrap_or_default());
@@ -80,6 +81,7 @@ impl Greeting {
             .put(&self.request.emit())
             .put(&self.wire_id.to_le_bytes())
             .put(&self.header_key.to_le_bytes())
+            .put(&self.renewal_period.to_le_bytes())
             .put(&renewal.number.to_le_bytes())
             .put(&renewal.wire_id.to_le_bytes())
             .put(&renewal.token.to_le_bytes());
@@ -95,6 +97,7 @@ impl Greeting {
             request: Request::parse(r)?,
             wire_id: r.u32()?,
             header_key: r.u128()?,
+            renewal_period: r.u32()?,
             renewal: Some(Renewal { number: r.u64()?, wire_id: r.u32()?, token: r.u128()? })
                 .filter(|renewal| renewal.number > 0),
         })
@@ -146,7 +149,8 @@ pub(super) fn greeting(
     time: u64,
 ) -> [u8; Greeting::SIZE] {
     let (request, &Parameters { wire_id, header_key, .. }) = (Request::new(class, parameters), parameters);
-    Greeting { claims, service, time, request, wire_id, header_key, renewal }.emit()
+    let renewal_period = (parameters.renewal_period / MILLIS).try_into().unwrap_or(u32::MAX);
+    Greeting { claims, service, time, request, wire_id, header_key, renewal_period, renewal }.emit()
 }
 
 pub(super) fn write_hello(
@@ -204,7 +208,7 @@ pub(super) fn read_hello(hello: &Hello, issuer: &Issuer, now: u64, entropy: &Sec
     let (mut state, mut body) = (builder.build_responder().ok()?, [0; Greeting::SIZE + TAG]);
     state.read_message(&hello.0[HELLO_HEADER.len()..MAC_AT], &mut body).ok()?;
     let (greeting, claimed_proof) = body.split_at(Greeting::SIZE);
-    let Greeting { claims, service, time, request, wire_id, header_key, renewal } =
+    let Greeting { claims, service, time, request, wire_id, header_key, renewal_period, renewal } =
         Greeting::parse(greeting)?;
     let secret = Secret(pacer_credential::client_secret(&issuer.secret.0, &claims));
     if Reader(claimed_proof).u128()? != proof(&secret, greeting) {
@@ -219,7 +223,12 @@ pub(super) fn read_hello(hello: &Hello, issuer: &Issuer, now: u64, entropy: &Sec
     let (key, token) = reply_key_and_token(&chains.sending);
     let purpose = match renewal {
         Some(renewal) => Purpose::Renew(renewal, Box::new(chains)),
-        None => Purpose::Start(protect(Session::new(chains, 0, wire_id, entropy), header_key, token)),
+        None => {
+            let mut session = Session::new(chains, 0, wire_id, entropy);
+            session.protection =
+                Some(Protection::new(header_key, token, Nanos::from(renewal_period) * MILLIS));
+            Purpose::Start(session)
+        }
     };
     let id = KeyId(pacer_credential::client_id(&claims.name));
     let bearer = Bearer { id, claims, service, issuer: issuer.public, expiry: Instant(0) };
@@ -245,8 +254,9 @@ pub(super) fn read_welcome(
         reply.check().map(|()| TaskResult::Renewed(Box::new(chains), generations))
     } else {
         reply.terms(NEWEST_VERSION, parameters).map(|(terms, peer_wire_id)| {
-            let session = Session::new(chains, terms.cell_size, peer_wire_id, entropy);
-            TaskResult::WelcomeRead(terms, protect(session, header_key, token))
+            let mut session = Session::new(chains, terms.cell_size, peer_wire_id, entropy);
+            session.protection = Some(Protection::new(header_key, token, parameters.renewal_period));
+            TaskResult::WelcomeRead(terms, session)
         })
     };
     Some(result.unwrap_or_else(TaskResult::RefusalRead))
@@ -255,10 +265,4 @@ pub(super) fn read_welcome(
 /// Both follow from the server's sending chain.
 fn reply_key_and_token(chain: &Secret) -> (OneTimeKey, Tag) {
     (OneTimeKey::new(chain.derive(b"pacer reply")), chain.derive(b"pacer token").half())
-}
-
-fn protect(mut session: Box<Session>, peer_header_key: u128, token: Tag) -> Box<Session> {
-    let peer_header_key = HeaderKey::new(peer_header_key);
-    session.protection = Some(Box::new(Protection { peer_header_key, token, renewals: 0, bearer: None }));
-    session
 }

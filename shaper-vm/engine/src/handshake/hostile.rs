@@ -28,6 +28,7 @@ const PARAMETERS: Parameters = Parameters {
     heartbeat: 100 * MILLIS,
     uptime: 1,
     header_key: 1,
+    renewal_period: 1000 * MILLIS,
 };
 
 /// The choices of a run. Past its end they are all 0.

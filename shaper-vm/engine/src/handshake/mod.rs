@@ -22,7 +22,7 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use core::net::SocketAddr;
 
-use pacer_abi::{Denial, DialError, Holder, Limit, Nanos};
+use pacer_abi::{Denial, DialError, Holder, Limit, Nanos, SECONDS};
 use pacer_plan::footprint::vector;
 use pacer_plan::{DialId, Established, Instant, KeyId, Role, Room, TunnelId};
 
@@ -55,8 +55,6 @@ pub(crate) enum HandshakeEvent {
     ProbeAnswered(TunnelId, Option<Nanos>),
     /// This tunnel has a fresh key agreement.
     Renewed,
-    /// End this tunnel, whose server is heard but answers no renewal.
-    RenewalOverdue(TunnelId),
     /// This client got no tunnel.
     Refused(Limit, SocketAddr, Option<Holder>),
 }
@@ -95,7 +93,7 @@ impl Handshakes {
     /// The handshakes' part of [`TenantConfig::heap`].
     pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
         let (tunnels, entries) = (tenant.geometry.tunnels as usize, max_entries(tenant));
-        let attempts = tunnels + client::MAX_PROBES;
+        let attempts = tunnels + client::MAX_UNPLACED;
         let outward = if tenant.outward { attempts * NOISE_STATE + client::footprint(attempts) } else { 0 };
         entries * (size_of::<Session>() + size_of::<Protection>())
             + size_of::<Secrets>()
@@ -158,14 +156,14 @@ impl Handshakes {
         self.events.pop_front()
     }
 
-    /// Takes back a job's result. `room` says what the planner has left for a client.
+    /// Takes back a job's result. `room` says what the planner has left for a client, unless it takes no more.
     pub(crate) fn finish(
         &mut self,
         id: EntryId,
         result: TaskResult,
         now: Instant,
         directory: &Directory,
-        room: impl FnOnce(KeyId) -> Room,
+        room: impl FnOnce(KeyId) -> Option<Room>,
     ) {
         match self.table.get(id) {
             Some(Stage::Answering(_)) => self.finish_answer(id, result, directory, room),
@@ -194,6 +192,10 @@ impl Handshakes {
         sent + self.plan_cookies(quota - sent, &mut emit)
     }
 
+    fn renewal_period(&self) -> Nanos {
+        self.config.renew_after.max(SECONDS)
+    }
+
     fn parameters(&self, id: EntryId) -> Parameters {
         Parameters {
             wire_id: id.wire_id(),
@@ -201,12 +203,13 @@ impl Handshakes {
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
             uptime: 0,
+            renewal_period: self.renewal_period(),
             header_key: self.secrets.as_ref().map_or(0, |secrets| secrets.header_key.0),
         }
     }
 }
 
-/// Room for every tunnel and probe, and for as many hellos as may wait to be read.
+/// Room for every tunnel, probe and renewal, and for as many hellos as may wait to be read.
 fn max_entries(tenant: &TenantConfig) -> usize {
-    tenant.geometry.tunnels as usize + client::MAX_PROBES + MAX_UNREAD
+    tenant.geometry.tunnels as usize + client::MAX_UNPLACED + MAX_UNREAD
 }

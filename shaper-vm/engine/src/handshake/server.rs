@@ -11,7 +11,7 @@ use core::net::SocketAddr;
 
 use pacer_abi::{DialError, Holder, Limit, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
-use pacer_plan::{Established, Instant, KeyId, Role, Room, Terms, TunnelId};
+use pacer_plan::{Established, Instant, KeyId, REPEAT_PERIOD, Role, Room, Terms, TunnelId};
 
 use super::flood::{Backlog, MAX_UNREAD};
 use super::job::{Task, TaskResult};
@@ -41,7 +41,8 @@ pub(super) struct Attempt {
     pub(super) reply_at: Instant,
     /// Under a shared key, that key and the limit that a refusal would be for.
     shared: Option<(KeyId, Result<(), Limit>)>,
-    welcome: Option<Welcome>,
+    /// With the time from which a repeated hello gets it again.
+    welcome: Option<(Welcome, Instant)>,
     /// What it will be, once the client confirms it.
     pub(super) tunnel: Option<(Terms, Box<Session>)>,
 }
@@ -150,15 +151,19 @@ impl Handshakes {
         }
     }
 
-    /// Whether a hello needs key agreement. One that has been answered is answered again.
+    /// Whether a hello needs key agreement. One that has been answered is answered again, but not so often that it
+    /// could crowd out first answers.
     fn is_new(&mut self, hello_from @ (hello, from): HelloFrom, stamp: Instant) -> bool {
         let Some(&id) = self.server.attempts.get(&hello_from) else {
             return !self.server.has_copies_of(hello);
         };
         if let Some(Stage::Answering(attempt)) = self.table.get(id)
-            && let Some(welcome) = attempt.welcome
+            && let Some((welcome, repeat_from)) = &mut attempt.welcome
+            && *repeat_from <= stamp
+            && self.server.replies.len() < MAX_REPLIES / 2
         {
-            self.server.reply(stamp + self.config.handshake_delay, from, welcome);
+            *repeat_from = stamp + REPEAT_PERIOD / 2;
+            self.server.reply(stamp + self.config.handshake_delay, from, *welcome);
         }
         false
     }
@@ -224,7 +229,7 @@ impl Handshakes {
         id: EntryId,
         result: TaskResult,
         directory: &Directory,
-        room: impl FnOnce(KeyId) -> Room,
+        room: impl FnOnce(KeyId) -> Option<Room>,
     ) {
         self.server.backlog.remove(id);
         let Some(Stage::Answering(attempt)) = self.table.get(id) else { return };
@@ -262,7 +267,7 @@ impl Handshakes {
         tunnel: Option<(Terms, Box<Session>)>,
     ) {
         let Some(Stage::Answering(attempt)) = self.table.get(id) else { return };
-        (attempt.welcome, attempt.tunnel) = (Some(welcome), tunnel);
+        (attempt.welcome, attempt.tunnel) = (Some((welcome, Instant(0))), tunnel);
         self.server.reply(attempt.reply_at, attempt.peer(), welcome);
         self.server.half_open.insert(id, (attempt.reply_at + HALF_OPEN_LIFE, key));
         if self.server.half_open.len() > MAX_HALF_OPEN {

@@ -2,13 +2,18 @@
 
 use alloc::boxed::Box;
 
-use pacer_abi::{Claims, Holder};
+use pacer_abi::{Claims, Ending, Holder, Nanos, SECONDS};
 use pacer_plan::{Instant, KeyId};
 
 use super::message::Tag;
 use crate::header_key::HeaderKey;
 use crate::keys::{Chains, Keys, Secret};
 use crate::wire::Header;
+
+/// How long a renewal may be overdue. Each end keeps to this by itself, since its peer may be someone who has stolen the keys.
+const RENEWAL_GRACE: Nanos = 180 * SECONDS;
+/// How long after an agreement a packet under the keys before it may still arrive.
+const STRAGGLERS: Nanos = 3 * SECONDS;
 
 pub(crate) struct Session {
     pub(crate) keys: Keys,
@@ -30,6 +35,26 @@ pub(super) struct Protection {
     pub(super) renewals: u64,
     /// The client, at the server.
     pub(super) bearer: Option<Bearer>,
+    /// The time between renewals, as the client has set it.
+    period: Nanos,
+    /// When the last agreement was seen to have settled.
+    agreed: Instant,
+    has_old_keys: bool,
+}
+
+impl Protection {
+    pub(super) fn new(peer_header_key: u128, token: Tag, period: Nanos) -> Box<Self> {
+        let (peer_header_key, agreed) = (HeaderKey::new(peer_header_key), Instant(0));
+        Box::new(Self {
+            peer_header_key,
+            token,
+            renewals: 0,
+            bearer: None,
+            period,
+            agreed,
+            has_old_keys: false,
+        })
+    }
 }
 
 /// A client that has proved its credential.
@@ -61,9 +86,28 @@ impl Session {
         self.challenges.derive(b"output").word()
     }
 
-    #[inline]
     pub(crate) fn bearer(&self) -> Option<&Bearer> {
         self.protection.as_ref()?.bearer.as_ref()
+    }
+
+    /// Retires old keys, and says why the tunnel must end if it must. Call it for each packet that leaves.
+    #[inline]
+    pub(crate) fn review(&mut self, now: Instant) -> Option<Ending> {
+        if self.keys.is_exhausted() {
+            return Some(Ending::Exhausted);
+        }
+        let protection = self.protection.as_mut()?;
+        if self.keys.take_settled() {
+            (protection.agreed, protection.has_old_keys) = (now, protection.renewals > 0);
+        }
+        let age = now.since(protection.agreed);
+        if age >= STRAGGLERS && core::mem::take(&mut protection.has_old_keys) {
+            self.keys.forget_previous();
+        }
+        if protection.bearer.as_ref().is_some_and(|bearer| bearer.expiry <= now) {
+            return Some(Ending::Revoked);
+        }
+        (age >= protection.period + RENEWAL_GRACE).then_some(Ending::Exhausted)
     }
 
     /// Writes a packet's header, seals its body, and masks the header if the tunnel has a credential.
@@ -73,6 +117,41 @@ impl Session {
         self.keys.seal(&Header { is_cell, generation, number, tunnel, salt }, packet);
         if let Some(protection) = &self.protection {
             protection.peer_header_key.toggle(packet);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn chains(sending: u8, receiving: u8) -> Chains {
+        Chains { sending: Secret([sending; 32]), receiving: Secret([receiving; 32]) }
+    }
+
+    #[test]
+    fn the_keys_before_an_agreement_are_refused_a_few_seconds_after_it() {
+        let mut server = Session::new(chains(1, 2), 0, 0, &Secret([0; 32]));
+        server.protection = Some(Protection::new(0, 0, SECONDS));
+        let [mut client, mut thief] = [(); 2].map(|()| Keys::new(chains(2, 1)));
+        let is_heard = |from: &mut Keys, to: &mut Session| {
+            let header = Header {
+                is_cell: true,
+                generation: from.sending_generation(),
+                number: 0,
+                tunnel: 0,
+                salt: 0,
+            };
+            let mut packet = [0; 64];
+            from.seal(&header, &mut packet);
+            to.keys.open(&header, &mut packet).is_some()
+        };
+        server.protection.as_mut().unwrap().renewals = 1;
+        client.adopt(&chains(4, 3), server.keys.offer(&chains(3, 4)));
+        assert!(is_heard(&mut client, &mut server));
+        for (now, is_old_key_good) in [(0, true), (STRAGGLERS - 1, true), (STRAGGLERS, false)] {
+            assert_eq!(server.review(Instant(now)), None);
+            assert_eq!(is_heard(&mut thief, &mut server), is_old_key_good);
         }
     }
 }

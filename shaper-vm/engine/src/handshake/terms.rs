@@ -29,6 +29,8 @@ pub(crate) struct Parameters {
     pub(crate) uptime: Nanos,
     /// Its [header key](crate::header_key). Only a handshake with a credential has room for that.
     pub(crate) header_key: u128,
+    /// A client's time between renewals, likewise.
+    pub(crate) renewal_period: Nanos,
 }
 
 /// What a client asks for.

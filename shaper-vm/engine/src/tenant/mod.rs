@@ -104,7 +104,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         self.port.now = stamp;
         match packet.first() {
             // Send no refusal, so that the client keeps repeating its hello and finds the next shaper at once.
-            Some(&(kind::HELLO | kind::CREDENTIAL_HELLO)) if self.planner.is_draining() => {}
+            Some(&kind::HELLO) if self.planner.is_draining() => {}
             Some(&kind::HELLO) => {
                 let room = |key| self.planner.room(self.directory.client(key));
                 self.handshakes.on_shared_hello(packet, from, stamp, &self.directory, room);
@@ -243,7 +243,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     /// Takes back a job's result.
     pub(crate) fn finish(&mut self, entry: EntryId, result: TaskResult, now: Instant) {
         self.jobs = self.jobs.saturating_sub(1);
-        self.handshakes.finish(entry, result, now, &self.directory, |client| self.planner.room(client));
+        let room = |client| (!self.planner.is_draining()).then(|| self.planner.room(client));
+        self.handshakes.finish(entry, result, now, &self.directory, room);
         self.dispatch_events(now);
     }
 
@@ -301,10 +302,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         let session = self.handshakes.session(planned.tunnel).expect(HAS_SESSION);
         self.planner.traffic.key_renewals += u64::from(session.keys.renew(now, &self.config));
         session.seal(matches!(planned.form, Form::Cell { .. }), planned.number, salt, packet);
-        if session.keys.is_exhausted() {
-            self.planner.close_tunnel(planned.tunnel, Ending::Exhausted, now);
-        } else if session.bearer().is_some_and(|bearer| bearer.expiry <= now) {
-            self.planner.close_tunnel(planned.tunnel, Ending::Revoked, now);
+        if let Some(ending) = session.review(now) {
+            self.planner.close_tunnel(planned.tunnel, ending, now);
         }
     }
 
@@ -349,9 +348,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                     self.planner.on_welcome(tunnel, restarted, now)
                 }
                 HandshakeEvent::Renewed => self.planner.traffic.key_renewals += 1,
-                HandshakeEvent::RenewalOverdue(tunnel) => {
-                    self.planner.close_tunnel(tunnel, Ending::Exhausted, now)
-                }
                 HandshakeEvent::Refused(limit, peer, holder) => self.count_refusal(limit, peer, holder),
                 HandshakeEvent::DialFailed(DialId(dial), error, denial) => {
                     denial

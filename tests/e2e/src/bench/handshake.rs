@@ -22,7 +22,7 @@ const RATE: f64 = 50_000.0;
 const DIALS: usize = 200;
 const FLOODER: &str = "192.0.2.3";
 /// Where a hello has its MAC, and then its cookie.
-const MAC_AT: usize = 249;
+const MAC_AT: usize = 253;
 
 /// What the sender of a flood knows and does.
 #[derive(Clone, Copy, PartialEq)]

@@ -17,7 +17,7 @@ use crate::{CELL, UP, exchange, steady, succeed, timetable};
 const HELLO: u8 = 0x11;
 const COOKIE: u8 = 0x15;
 /// Where a hello has its MAC, and then its cookie.
-const MAC_AT: usize = 249;
+const MAC_AT: usize = 253;
 
 fn setup(clients: usize) -> Setup {
     Setup {
@@ -270,7 +270,58 @@ fn an_idle_tunnel_agrees_on_new_keys_every_two_minutes_and_ends_if_it_cannot() {
     world.run_until(650 * SECONDS);
     assert_eq!(ending(&world, 1), None);
     world.run_until(670 * SECONDS);
-    assert_eq!(ending(&world, 1), Some(Ending::Exhausted));
+    assert!([0, 1].iter().any(|&node| ending(&world, node) == Some(Ending::Exhausted)));
+}
+
+#[test]
+fn a_server_ends_a_tunnel_whose_client_has_not_renewed_it_in_its_own_time() {
+    let mut setup = setup(1);
+    setup.config.renew_after = 10 * SECONDS;
+    let mut world = World::new(&setup, Vec::new());
+    world.run_until(UP);
+    // Like someone who has only the tunnel's keys, it keeps sending and makes no hello.
+    world.nodes[1].shaper.borrow_mut().jobs_per_epoch = Some(0);
+    world.run_until(185 * SECONDS);
+    assert_eq!(ending(&world, 0), None);
+    // The client's own closing note would hide whether the server keeps the time too.
+    world.link.loss = 100;
+    world.run_until(195 * SECONDS);
+    assert_eq!([0, 1].map(|node| ending(&world, node)), [Some(Ending::Exhausted); 2]);
+}
+
+#[test]
+fn a_renewal_finds_that_a_credential_expired_while_the_machines_slept() {
+    let mut world = World::new(&setup(0), Vec::new());
+    visit(&mut world, issue(&World::server_key(), Claims { expires: DATE + 3600, ..claims("carol") }));
+    succeed(&mut world);
+    world.nodes.iter().for_each(|node| node.shaper.borrow_mut().set_date(DATE + 7200));
+    world.run_until(125 * SECONDS);
+    assert_eq!((ending(&world, 0), denial(&world, 0)), (Some(Ending::Revoked), Some(Denial::Expired)));
+}
+
+#[test]
+fn a_server_that_drains_renews_the_tunnels_that_it_has_and_answers_no_other() {
+    let setup = Setup { credentials: true, ..Setup::new(steady(100 * MILLIS, 100 * MILLIS, None)) };
+    let mut world = World::new(&setup, vec![Flow::new(UP, 4, 4000 * CELL)]);
+    world.run_until(2 * UP);
+    world.nodes[0].shaper.borrow_mut().engine.drain();
+    let late = 1 + world.add_client(0, Name::DEFAULT);
+    succeed(&mut world);
+    assert!(world.now > 400 * SECONDS && world.trace.iter().all(|seen| seen.to != world.nodes[late].address));
+}
+
+#[test]
+fn a_repeated_hello_takes_no_other_s_answer() {
+    let (_, hello) = with_hello(&setup(1));
+    let (mut world, from) = (World::new(&setup(0), Vec::new()), SocketAddr::from(([203, 0, 113, 9], 9)));
+    world.run_until(UP);
+    world.add_client(0, Name::DEFAULT);
+    while world.now < UP + 100 * MILLIS {
+        (0..100).for_each(|_| world.deliver(Datagram { from, ..hello.clone() }));
+        world.run_until(world.now + MILLIS);
+    }
+    assert!(world.nodes[1].guest.tunnel(world.dial(0)).is_some());
+    assert_eq!(world.trace.iter().filter(|seen| seen.to == from).count(), 2);
 }
 
 #[test]
