@@ -153,13 +153,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             Err(error) = &mut carrying => return Err(error),
             Some(request) = status.request() => {
                 let mut report = Report::new(Role::Connect, &places[0], &clients[0].status()?);
-                report.tunnel = Some(clients[0].tunnel().into());
+                report.tunnel = Some((&*clients[0]).into());
                 report.tcp = settings.fallback.as_ref().map(CarrierReport::of_client);
                 report.tun = tun.status();
                 for (index, (spec, client)) in settings.routes.tunnels().iter().zip(&*clients).enumerate() {
                     let (class, mut routes) = (spec.class.to_string(), proxy.routes_to(index));
                     routes.extend(tun.status().filter(|_| settings.ip_tunnel == Some(index)).map(|tun| tun.device));
-                    report.tunnels.push(TunnelReport { class, routes, tunnel: client.tunnel().into() });
+                    report.tunnels.push(TunnelReport { class, routes, tunnel: (&**client).into() });
                 }
                 request.answer(async { report });
             }

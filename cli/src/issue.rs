@@ -41,6 +41,9 @@ fn client_name(text: &str) -> Result<ClientName, &'static str> {
 }
 
 fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err("`M` could be minutes or months; write `min` or `months`");
+    }
     let lifetime = duration(text).map(Duration::from_nanos).filter(|lifetime| lifetime.as_secs() > 0);
     lifetime.ok_or("give a time with its unit, such as 12h or 30d, from 1s to 500y")
 }

@@ -53,7 +53,8 @@ impl KeyFile {
 
     /// Reads the contents of the file at `path`, which only names it in errors. No error quotes them.
     pub fn parse(path: &Path, text: &str) -> Result<Self, FileError> {
-        const MAKE_ONE: &str = "make one with `pacer keygen --out FILE`";
+        const MAKE_ONE: &str =
+            "get one from the server's operator, or make one with `pacer keygen --out FILE`";
         let lines =
             (1..).zip(text.lines()).map(|(number, line)| (number, line.split('#').next().unwrap_or(line)));
         let words = lines.flat_map(|(number, line)| line.split(is_blank).map(move |word| (number, word)));

@@ -60,15 +60,17 @@ impl RevocationList {
             }
             let name = ClientName::new(first)
                 .ok_or_else(|| fail(format!("{first:?} is no client's name; {NAME_RULE}")))?;
-            let before = match rest {
-                [] => None,
-                [time] if date(time).is_some() => date(time),
-                _ => {
-                    let fix = "give each name a line, and after it nothing or a time in UTC, such as 2027-01-05T09:30:00Z";
-                    return Err(fail(format!("cannot read what follows `{name}`; {fix}")));
-                }
-            };
-            list.revoke(&name, before);
+            // A space may stand for the `T`.
+            let last = date(&rest.join("T"));
+            if last.is_none() && !rest.is_empty() {
+                let fix = "give each name a line, and after it nothing or a time in UTC, such as 2027-01-05T09:30:00Z";
+                return Err(fail(format!("cannot read what follows `{name}`; {fix}")));
+            }
+            if first.ends_with(".key") || first.contains("E+") && first.parse::<f64>().is_ok() {
+                let problem = "looks like a file's name or a spreadsheet's number; only a client of that very name is revoked";
+                tracing::warn!("{}", fail(format!("`{name}` {problem}")));
+            }
+            list.revoke(&name, last.map(|last| last + 1));
             if list.0.len() > MAX_REVOCATIONS {
                 return Err(fail(format!("more names than the limit of {MAX_REVOCATIONS}; {SHORTEN}")));
             }

@@ -58,14 +58,14 @@ fn an_edited_credential_is_refused_without_being_quoted() {
 }
 
 #[test]
-fn a_revocation_ignores_case_and_spares_what_is_issued_from_its_time_on() {
+fn a_revocation_ignores_case_and_spares_what_is_issued_after_its_time() {
     let clean = revoked("alice\nbob 2027-01-15T08:00:00Z\n").unwrap();
     assert!(clean.covers(&name("ALICE"), u64::MAX - 1) && !clean.covers(&name("alice2"), 0));
-    assert_eq!([ISSUED - 1, ISSUED].map(|issued| clean.covers(&name("bob"), issued)), [true, false]);
+    assert_eq!([ISSUED, ISSUED + 1].map(|issued| clean.covers(&name("bob"), issued)), [true, false]);
     for text in [
         "# pacer-revoked 1\n# left in May\nAlice # laptop\n\nbob\t2027-01-15t08:00:00z",
         "Name;Before\n\"alice\";\n\"bob\";\"2027-01-15T08:00:00Z\"",
-        "bob,2027-01-15T08:00:00Z\nalice 2020-01-01T00:00:00Z\nalice\nbob 2020-01-01T00:00:00Z",
+        "bob,2027-01-15 08:00:00Z\nalice 2020-01-01T00:00:00Z\nalice\nbob 2020-01-01T00:00:00Z",
     ] {
         assert_eq!(revoked(text).as_ref(), Ok(&clean), "{text}");
     }

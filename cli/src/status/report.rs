@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use pacer_user::{Baseline, Caller, Counters, Leak, Limit, Status, Traffic, TunnelInfo, TunnelState};
+use pacer_user::{Baseline, Caller, Client, Counters, Leak, Limit, Status, Traffic, TunnelInfo, TunnelState};
 use serde::{Deserialize, Serialize};
 
 use super::verdict::Verdict;
@@ -179,12 +179,14 @@ impl Report {
     }
 }
 
-impl From<TunnelState> for Tunnel {
-    fn from(state: TunnelState) -> Self {
-        match state {
+impl From<&Client> for Tunnel {
+    fn from(client: &Client) -> Self {
+        match client.tunnel() {
             TunnelState::Dialing => Self::Dialing,
             TunnelState::Up(tunnel) => Self::Up { server: tunnel.peer, class: tunnel.class.name.to_string() },
-            TunnelState::Failed(reason) => Self::Failed { reason: reason.to_string() },
+            TunnelState::Failed(reason) => Self::Failed {
+                reason: client.denial().map_or(reason.to_string(), |denial| denial.to_string()),
+            },
         }
     }
 }

@@ -58,6 +58,9 @@ fn a_client_is_named_until_it_is_revoked_and_then_told_why() {
     assert!(String::from_utf8_lossy(&home.run("reload").stdout).contains("1 key, 2 revoked names and"));
     [&client, &server].into_iter().for_each(expect_reset);
     bob.logs("the credential has been revoked");
+    assert!(
+        String::from_utf8_lossy(&home.run("status").stdout).contains("down, the credential has been revoked")
+    );
     serve.logs("client Bob@example.com at 127.0.0.1:");
     alice.logs("ended");
     refuses(

@@ -165,9 +165,11 @@ impl Keys {
         }
     }
 
-    /// Renews the sending key if its age or its count, both public, call for that.
+    /// Renews the sending key if its age or its count, both public, call for that. Returns whether the next packet is the
+    /// first under a new key, which may also be a fresh agreement's.
     #[inline]
     pub(crate) fn renew(&mut self, now: Instant, config: &Config) -> bool {
+        let is_agreed = self.first_used.is_none() && !self.confirmed;
         let age = now.since(*self.first_used.get_or_insert(now));
         let due = self.confirmed
             && (self.sealed >= config.renew_packets || age >= config.renew_after)
@@ -176,7 +178,7 @@ impl Keys {
             self.send_under(self.sending.generation.wrapping_add(1));
             self.first_used = Some(now);
         }
-        due
+        due || is_agreed
     }
 
     fn send_under(&mut self, generation: u8) {

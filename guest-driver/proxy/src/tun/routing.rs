@@ -176,6 +176,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_guide_has_the_command_that_removes_the_default_device_s_rules() {
+        let command = Routing::new(&"pacer-connect".parse().unwrap(), &[]).removal_command();
+        assert!(include_str!("../../../../docs/guide/ip.md").contains(&command), "{command}");
+    }
+
+    #[test]
     fn a_route_is_a_network_an_address_or_all() {
         let parse = |text: &str| text.parse().map(|TunRoute(networks)| networks.iter().join(" "));
         assert_eq!(parse("all").unwrap(), "0.0.0.0/0 ::/0");

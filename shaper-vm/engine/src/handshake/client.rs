@@ -260,7 +260,6 @@ impl Handshakes {
                     .session(tunnel.id)
                     .into_iter()
                     .for_each(|session| session.keys.adopt(&chains, generations));
-                self.events.push_back(HandshakeEvent::Renewed);
                 self.stop_attempt(number, renew_at);
             }
             (TaskResult::RefusalRead(Refusal { uptime, .. }), None, Some(tunnel)) if !attempt.is_renewal => {

@@ -53,8 +53,6 @@ pub(crate) enum HandshakeEvent {
     DialFailed(DialId, DialError, Option<Denial>),
     /// This tunnel's server has answered a probe. If it has restarted since the tunnel began, it did at least so long ago.
     ProbeAnswered(TunnelId, Option<Nanos>),
-    /// This tunnel has a fresh key agreement.
-    Renewed,
     /// This client got no tunnel.
     Refused(Limit, SocketAddr, Option<Holder>),
 }

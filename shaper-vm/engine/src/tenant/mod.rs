@@ -347,7 +347,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 HandshakeEvent::ProbeAnswered(tunnel, restarted) => {
                     self.planner.on_welcome(tunnel, restarted, now)
                 }
-                HandshakeEvent::Renewed => self.planner.traffic.key_renewals += 1,
                 HandshakeEvent::Refused(limit, peer, holder) => self.count_refusal(limit, peer, holder),
                 HandshakeEvent::DialFailed(DialId(dial), error, denial) => {
                     denial

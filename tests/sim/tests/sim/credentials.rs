@@ -266,6 +266,7 @@ fn an_idle_tunnel_agrees_on_new_keys_every_two_minutes_and_ends_if_it_cannot() {
     let hellos: Vec<_> =
         world.trace.iter().filter(|seen| seen.header[0] == 1).map(|seen| seen.time / SECONDS).collect();
     assert_eq!(hellos, [120, 240, 360]);
+    assert!(world.nodes.iter().all(|node| node.guest.traffic().key_renewals >= 3));
     world.link.mtu = NOTE_SIZE;
     world.run_until(650 * SECONDS);
     assert_eq!(ending(&world, 1), None);
