@@ -132,8 +132,8 @@ struct Keys {
 
 impl Drop for Keys {
     fn drop(&mut self) {
-        let server = self.server.iter_mut().map(|key| &mut key.secret);
-        self.shared.iter_mut().chain(server).for_each(Key::wipe);
+        self.shared.iter_mut().for_each(Key::wipe);
+        self.server.iter_mut().for_each(|key| key.secret.wipe());
     }
 }
 

@@ -40,9 +40,9 @@ fn a_client_is_named_until_it_is_revoked_and_then_told_why() {
     let (home, backend) = (home(), backend());
     let serve = serve(&home, &backend);
     let bob = home.connect(&serve, &format!("{CLIENT} bob.key"));
-    serve.logs("the tunnel with Bob@example.com at 127.0.0.1:");
+    serve.logs("is up, in class `steady` (client Bob@example.com)");
     let alice = home.connect(&serve, &format!("{CLIENT} alice.key"));
-    serve.logs("the tunnel with alice at 127.0.0.1:");
+    serve.logs("is up, in class `steady` (client alice)");
     let clients = home.status("serve")["clients"].clone();
     assert_eq!([&clients[0]["name"], &clients[1]["name"]], ["Bob@example.com", "alice"]);
     let (client, server) = (bob.open(), accept(&backend));
@@ -116,6 +116,7 @@ fn a_key_of_the_wrong_kind_is_named_for_what_it_is() {
             "alice.key: is a shared key; this needs a server's key",
         ),
         ("issue --key server.key --name a --out bob.key", "bob.key: already exists"),
+        ("issue --key server.key --name a --expires 3M --out a.key", "minutes or months"),
         ("issue --key server.key --name a/b --out a.key", "a name is 1 to 64"),
         ("issue --key server.key --name a --expires 30 --out a.key", "give a time with its unit"),
         (

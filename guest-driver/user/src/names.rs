@@ -1,7 +1,5 @@
 //! What a listener calls its clients.
 
-use std::net::SocketAddr;
-
 use pacer_abi::Holder;
 
 /// The client of a flow or a tunnel.
@@ -30,10 +28,8 @@ impl Names {
         Caller { name, holder }
     }
 
-    /// A tunnel's other end, for the log.
-    pub(crate) fn describe(&self, holder: Option<Holder>, peer: SocketAddr) -> String {
-        holder.map_or(peer.to_string(), |holder| {
-            format!("{} at {peer}", self.caller(holder).name.escape_debug())
-        })
+    /// A client's name, as the log may show it.
+    pub(crate) fn printable(&self, holder: Holder) -> String {
+        self.caller(holder).name.escape_debug().to_string()
     }
 }

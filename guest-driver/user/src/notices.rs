@@ -28,20 +28,18 @@ impl NoticeLog {
 
     pub(crate) fn record(&mut self, notice: Notice, holder: Option<Holder>) {
         let is_listener = self.dials.is_empty();
+        let client =
+            holder.map(|holder| format!(" (client {})", self.names.printable(holder))).unwrap_or_default();
         match notice {
             Notice::Attached => debug!("attached to the shaper"),
             Notice::Detached(why) => warn!("lost the shaper: {why}"),
             Notice::TunnelUp(tunnel) if is_listener => {
-                info!(
-                    "the tunnel with {} is up, in class `{}`",
-                    self.names.describe(holder, tunnel.peer),
-                    tunnel.class.name
-                );
+                info!("the tunnel with {} is up, in class `{}`{client}", tunnel.peer, tunnel.class.name);
             }
             Notice::TunnelDown { peer, reason }
                 if is_listener || self.dials.values().any(|log| log.is_to(peer)) =>
             {
-                info!("the tunnel with {} ended: {reason}", self.names.describe(holder, peer));
+                info!("the tunnel with {peer} ended: {reason}{client}");
             }
             // These do not say whose tunnel it is, so each client watches its own dial.
             Notice::TunnelUp(_) | Notice::TunnelDown { .. } => {}

@@ -23,8 +23,10 @@ impl RefusalLog {
             if count == *logged || at.is_some_and(|at| at.elapsed() < PERIOD) {
                 continue;
             }
-            let who = if holder.is_some() { "client" } else { "the tunnel with" };
-            let who = format!("{who} {}", names.describe(holder, peer));
+            let who = match holder {
+                Some(holder) => format!("client {} at {peer}", names.printable(holder)),
+                None => format!("the tunnel with {peer}"),
+            };
             let (what, fix) = describe(limit);
             warn!("refused {what} of {who}: {limit}; {fix} ({count} refused so far)");
             (*logged, *at) = (count, Some(Instant::now()));

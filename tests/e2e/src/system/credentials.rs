@@ -49,7 +49,7 @@ fn inward(system: &mut System<'_>, server_key: &ServerKey) -> Result<()> {
     system.guest.run(&format!("echo alice >/srv/revoked; kill -HUP {pid}"))?;
     wait_until("the client to be told", || Ok(client.process.log()?.contains("has been revoked")))?;
     system.guest.run("until grep 'client alice at.*revoked' /issuer.log; do sleep 0.1; done")?;
-    system.guest.run("grep 'tunnel with alice at.*ended' /issuer.log")?;
+    system.guest.run("grep 'ended: .*client alice' /issuer.log")?;
     system.kill(pid)
 }
 

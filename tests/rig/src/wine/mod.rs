@@ -55,19 +55,17 @@ impl<'a> Wine<'a> {
         for name in ["system.reg", "user.reg", "userdef.reg", ".update-timestamp"] {
             fs::copy(installed.join(name), prefix.join(name))?;
         }
+        // Signal 0 only asks whether there is a server.
+        let has_server = || {
+            WINESERVER.command().env("WINEPREFIX", &prefix).arg("--kill=0").status().map(|it| it.success())
+        };
+        // In Debian's Wine the first command to see a prefix names its socket, and two at once can choose different names.
+        has_server()?;
         let mut server = host.enter(Command::new("nice").args(["-n", NICE]));
         server.arg(WINESERVER.path()?).args(["--foreground", "--persistent"]);
         let mut server = Process::spawn(scratch, "wineserver", server.env("WINEPREFIX", &prefix))?;
-        // A program that finds no server starts one, on its own host. Signal 0 only asks whether there is one.
-        server.wait_for("Wine's server", |_| {
-            Ok(WINESERVER
-                .command()
-                .env("WINEPREFIX", &prefix)
-                .arg("--kill=0")
-                .status()?
-                .success()
-                .then_some(()))
-        })?;
+        // A program that finds no server starts one, on its own host.
+        server.wait_for("Wine's server", |_| Ok(has_server()?.then_some(())))?;
         let wine = Self { scratch, prefix, server };
         // The first program starts the system's services, which would keep a pipe from it open for ever.
         let mut first = host.enter(Command::new(wine.wrap("cmd".as_ref())?).args(["/c", "exit"]));
