@@ -193,6 +193,8 @@ pub struct Refusals([Refusal; Limit::ALL.len()]);
 impl Refusals {
     /// Its length in words, with room for more limits.
     pub const WORDS: usize = 16 * Refusal::WORDS;
+    /// Nobody has been refused.
+    pub const NONE: Self = Self([Refusal::NONE; Limit::ALL.len()]);
 
     /// Adds to a limit's count, and replaces its last client.
     pub fn add(&mut self, limit: Limit, more: Refusal) {
@@ -220,6 +222,6 @@ impl Refusals {
 
 impl Default for Refusals {
     fn default() -> Self {
-        Self([Refusal::NONE; Limit::ALL.len()])
+        Self::NONE
     }
 }

@@ -45,7 +45,7 @@ impl<S: Storage> Context<S> {
     pub(crate) fn refuse(&mut self, limit: Limit, index: TunnelIndex) {
         if let Some(tunnel) = self.tunnels.get(index) {
             let holder = tunnel.holder(self.config.keys());
-            self.monitor.refusals.add(limit, Refusal { count: 1, peer: tunnel.up.peer, holder });
+            self.monitor.refuse(limit, Refusal { count: 1, peer: tunnel.up.peer, holder });
         }
     }
 

@@ -98,7 +98,7 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
                 self.cx.tunnels.get_mut(TunnelIndex(tunnel)).ok_or(Skip::Malformed)?.options = options
             }
             Report::Expired { tunnel, token } => self.requester(token, TunnelIndex(tunnel))?.on_expired(),
-            Report::Refused(limit, refusal) => monitor.refusals.add(limit, refusal),
+            Report::Refused(limit, refusal) => monitor.refuse(limit, refusal),
             Report::Silence { tunnel, is_silent } => self.on_silence(TunnelIndex(tunnel), is_silent)?,
             Report::Restarted { tunnel, ago } => self.on_restarted(TunnelIndex(tunnel), ago)?,
             Report::Admitted { client, holder } => self.cx.tunnels.admitted = Some((client, holder)),

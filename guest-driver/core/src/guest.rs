@@ -60,9 +60,18 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
         let (notices, clients) = (Fifo::new(&storage, MAX_NOTICES)?, Clients::new(&storage)?);
         let (tunnels, lanes) = (Tunnels::new(&storage, &empty, 0)?, Lanes::new(&storage, &empty)?);
         let (memos, scratch) = (Memos::new(&storage, 0, 0)?, storage.table(0)?);
+        let refusals = storage.table(1)?;
         let flows = Flows::new(storage, limits)?;
         let (clock, config) = (Clock::default(), Config::EMPTY);
-        let cx = Context { monitor: Monitor::new(notices), clients, tunnels, lanes, memos, clock, config };
+        let cx = Context {
+            monitor: Monitor::new(notices, refusals),
+            clients,
+            tunnels,
+            lanes,
+            memos,
+            clock,
+            config,
+        };
         Some(Self { shaper: ShaperLink::new(region), dials, flows, cx, scratch, next_sweep: Instant(0) })
     }
 
@@ -142,7 +151,7 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
 
     /// How often each limit has been met, here or in the shaper.
     pub fn refusals(&self) -> &Refusals {
-        &self.cx.monitor.refusals
+        self.cx.monitor.refusals()
     }
 
     /// Whether the shaper has the last configuration.

@@ -1,6 +1,6 @@
 //! What the guest reports: counters, the leak ledger, notices, the trace, and broken invariants.
 
-use pacer_abi::{Holder, Leak, Ledger, Name, Refusals, absence_bits, code_bits};
+use pacer_abi::{Holder, Leak, Ledger, Limit, Name, Refusal, Refusals, absence_bits, code_bits};
 
 use crate::buffer::Fifo;
 use crate::trace::Trace;
@@ -38,8 +38,8 @@ pub(crate) struct Monitor<S: Storage> {
     pub(crate) counters: Counters,
     pub(crate) broken_invariants: u64,
     pub(crate) ledger: Ledger,
-    /// The guest's, and those that the shaper has reported.
-    pub(crate) refusals: Refusals,
+    /// The guest's, and those that the shaper has reported. It is one entry, kept off the kernel's stack.
+    refusals: S::Table<Refusals>,
     /// Whether any response could have gone on in another exchange.
     pub(crate) could_continue: bool,
     /// Exchanges and flows begun: the opportunities for a leak.
@@ -52,20 +52,27 @@ pub(crate) struct Monitor<S: Storage> {
 
 impl<S: Storage> Monitor<S> {
     #[inline(always)] // See `Guest::new`.
-    pub(crate) fn new(notices: Fifo<(Notice, Option<Holder>), S>) -> Self {
+    pub(crate) fn new(notices: Fifo<(Notice, Option<Holder>), S>, refusals: S::Table<Refusals>) -> Self {
         let (counters, broken_invariants, ledger, opportunities, last_leak) = Default::default();
-        let (refusals, could_continue) = Default::default();
         Self {
             counters,
             broken_invariants,
             ledger,
             refusals,
-            could_continue,
+            could_continue: false,
             opportunities,
             last_leak,
             notices,
             trace: None,
         }
+    }
+
+    pub(crate) fn refusals(&self) -> &Refusals {
+        self.refusals.first().unwrap_or(&Refusals::NONE)
+    }
+
+    pub(crate) fn refuse(&mut self, limit: Limit, refusal: Refusal) {
+        self.refusals.iter_mut().for_each(|refusals| refusals.add(limit, refusal));
     }
 
     /// Counts a broken invariant. The other errors are part of normal operation.

@@ -43,7 +43,7 @@ pub use batch::{Batch, Packet};
 pub use config::{Config, ConfigError, TenantConfig};
 pub use deadlines::Miss;
 pub use engine::{Engine, TenantId};
-#[cfg(fuzzing)]
+#[cfg(feature = "hostile")]
 pub use handshake::hostile::run as run_hostile_peer;
 pub use handshake::{Job, Outcome};
 pub use mask::{Mask, Stopwatch};

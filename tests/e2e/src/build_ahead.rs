@@ -36,7 +36,7 @@ pub fn build() -> Result<()> {
     image::build()?;
     provider::install_from_git()?;
     image::lint()?;
-    lint::clippy("Cargo.toml")?;
+    lint::clippy("Cargo.toml", "--all-targets")?;
     Qemu::unpack()?;
     StockKernel::unpack()?;
     let kernel = Kernel::build()?;

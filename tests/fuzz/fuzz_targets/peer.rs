@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|script: &[u8]| _ = pacer_engine::run_hostile_peer(script));
+libfuzzer_sys::fuzz_target!(|script: &[u8]| {
+    pacer_engine::run_hostile_peer(script);
+});

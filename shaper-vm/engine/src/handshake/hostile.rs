@@ -220,7 +220,7 @@ fn class(script: &mut Script<'_>) -> (Class, ClassOptions) {
 /// # Panics
 ///
 /// If the engine does, sends a packet of a wrong size, gives its guest an invalid event, or cuts that off.
-#[cfg_attr(not(fuzzing), expect(unreachable_pub, reason = "it is exported for the fuzz target"))]
+#[cfg_attr(not(feature = "hostile"), expect(unreachable_pub, reason = "it is exported for the fuzz target"))]
 pub fn run(script: &[u8]) -> usize {
     let script = &mut Script(Reader(script));
     let (server_key, (class, options)) = (pacer_credential::server_key(KEY), class(script));

@@ -7,7 +7,7 @@ mod admission;
 mod client;
 mod credential;
 mod flood;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "hostile"))]
 pub(crate) mod hostile;
 mod job;
 mod message;

@@ -14,10 +14,15 @@ pub const SUITE: Suite = Suite { name: "lint", about: "Formatting and lints", re
 
 fn groups() -> Vec<Group> {
     let mut tests = Vec::new();
-    // The fuzz targets are a workspace of their own, as cargo-fuzz wants.
-    for (prefix, manifest) in [("", "Cargo.toml"), ("fuzz ", "tests/fuzz/Cargo.toml")] {
+    // The fuzz targets are a workspace of their own, as cargo-fuzz wants. They include some modules of other crates, whose
+    // tests are linted there.
+    for (prefix, manifest, targets) in
+        [("", "Cargo.toml", "--all-targets"), ("fuzz ", "tests/fuzz/Cargo.toml", "--bins")]
+    {
         tests.push(Test::new(format!("{prefix}rustfmt"), || rustfmt(manifest)));
-        tests.push(Test::new(format!("{prefix}clippy"), || clippy(manifest)).time_limit(BUILD_TIME_LIMIT));
+        tests.push(
+            Test::new(format!("{prefix}clippy"), || clippy(manifest, targets)).time_limit(BUILD_TIME_LIMIT),
+        );
     }
     tests.push(Test::new("each promise names a test", promises::check));
     tests.push(Test::new("each link in the Markdown files resolves", links::check));
@@ -32,8 +37,8 @@ fn rustfmt(manifest: &str) -> Result<()> {
     workspace::cargo().args(["fmt", "--manifest-path", manifest, "--all", "--check"]).run()
 }
 
-pub(crate) fn clippy(manifest: &str) -> Result<()> {
+pub(crate) fn clippy(manifest: &str, targets: &str) -> Result<()> {
     let mut cargo = workspace::cargo();
-    cargo.args(["clippy", "--manifest-path", manifest, "--workspace", "--all-targets"]);
+    cargo.args(["clippy", "--manifest-path", manifest, "--workspace", targets]);
     cargo.args(["--", "--deny", "warnings"]).run()
 }
