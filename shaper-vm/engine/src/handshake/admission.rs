@@ -6,7 +6,7 @@ use pacer_plan::{Instant, KeyId, Room};
 use super::credential::{Proved, Purpose, Renewal};
 use super::session::{Bearer, Session};
 use super::terms::Reply;
-use super::{EntryId, HandshakeEvent, Handshakes, Stage};
+use super::{EntryId, Handshakes, Stage};
 use crate::directory::Directory;
 
 /// How far a hello's time may be from the server's, in seconds. Kerberos allows clocks as much.
@@ -24,7 +24,7 @@ impl Handshakes {
         let Some(Stage::Answering(attempt)) = self.table.get(id) else { return };
         let (peer, reply_at, holder) = (attempt.peer(), attempt.reply_at, Some(proved.bearer.holder()));
         if proved.read.abs_diff(proved.written) > MAX_SKEW {
-            self.events.push_back(HandshakeEvent::Refused(Limit::Stale, peer, holder));
+            self.count_refusal(Limit::Stale, peer, holder);
             return self.drop_attempt(id);
         }
         let lifetime = proved.bearer.claims.expires.saturating_sub(proved.read).saturating_mul(SECONDS);
@@ -43,7 +43,7 @@ impl Handshakes {
                     // It ends the tunnel, by correcting its expiry.
                     self.take_renewal(&renewal, bearer);
                 }
-                self.events.push_back(HandshakeEvent::Refused(limit, peer, holder));
+                self.count_refusal(limit, peer, holder);
                 self.refuse(id, refusal(denial.into()));
             }
             (Purpose::Renew(renewal, chains), None) => match self.take_renewal(&renewal, bearer) {

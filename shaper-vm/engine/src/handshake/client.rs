@@ -21,6 +21,7 @@ use super::job::{Task, TaskResult};
 use super::message::{Hello, Tag, Welcome};
 use super::terms::{Parameters, Refusal};
 use super::{Emit, EntryId, HandshakeEvent, Handshakes, Stage, shared_key};
+use crate::TenantConfig;
 use crate::keys::Secret;
 use crate::wire::HANDSHAKE_SIZE;
 
@@ -103,14 +104,19 @@ pub(super) struct Client {
     wants_new_port: bool,
 }
 
-/// The most heap that dials take, with attempts in this many entries.
-pub(super) fn footprint(entries: usize) -> usize {
+/// How many dials a tenant may keep: far more than could have a tunnel, or than a guest has by default.
+pub(super) fn max_dials(tenant: &TenantConfig) -> usize {
+    (2 * tenant.geometry.tunnels as usize).clamp(256, MAX_DIALS)
+}
+
+/// The most heap that so many dials take, with attempts in this many entries.
+pub(super) fn footprint(dials: usize, entries: usize) -> usize {
     entries * size_of::<Attempt>()
         + tree::<(Tag, EntryId)>(entries)
-        + MAX_DIALS * size_of::<(Destination, [usize; 2])>()
-        + tree::<(DialId, Dial)>(MAX_DIALS)
-        + tree::<(Instant, DialId)>(MAX_DIALS)
-        + vector::<HandshakeEvent>(MAX_DIALS)
+        + dials * size_of::<(Destination, [usize; 2])>()
+        + tree::<(DialId, Dial)>(dials)
+        + tree::<(Instant, DialId)>(dials)
+        + vector::<HandshakeEvent>(dials)
 }
 
 impl Client {
@@ -149,6 +155,10 @@ impl Handshakes {
             self.client.set(number, None, Some(now));
         }
         free
+    }
+
+    pub(crate) fn has_room_for_dial(&self) -> bool {
+        self.client.dials.len() < max_dials(&self.tenant)
     }
 
     /// Forgets a dial, and returns its tunnel if that is up and must be closed.

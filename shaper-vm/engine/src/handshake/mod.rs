@@ -22,7 +22,7 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use core::net::SocketAddr;
 
-use pacer_abi::{Denial, DialError, Holder, Limit, Nanos, SECONDS};
+use pacer_abi::{Denial, DialError, Holder, Limit, Nanos, Refusal, Refusals, SECONDS};
 use pacer_plan::footprint::vector;
 use pacer_plan::{DialId, Established, Instant, KeyId, Role, Room, TunnelId};
 
@@ -53,8 +53,6 @@ pub(crate) enum HandshakeEvent {
     DialFailed(DialId, DialError, Option<Denial>),
     /// This tunnel's server has answered a probe. If it has restarted since the tunnel began, it did at least so long ago.
     ProbeAnswered(TunnelId, Option<Nanos>),
-    /// This client got no tunnel.
-    Refused(Limit, SocketAddr, Option<Holder>),
 }
 
 /// Takes a packet: its destination, its message, and the size that zeros pad that to.
@@ -78,6 +76,8 @@ pub(crate) struct Handshakes {
     server: server::Server,
     client: client::Client,
     secrets: Option<Box<Secrets>>,
+    /// The hellos that got no tunnel, since the guest was last told.
+    pub(crate) refusals: Refusals,
     /// The first epoch in which the tenant was served.
     pub(crate) started: Option<Instant>,
 }
@@ -85,14 +85,29 @@ pub(crate) struct Handshakes {
 impl Handshakes {
     pub(crate) fn new(config: Config, tenant: TenantConfig) -> Self {
         let (table, tasks, events, server, client) = Default::default();
-        Self { config, tenant, table, tasks, events, server, client, secrets: None, started: None }
+        Self {
+            config,
+            tenant,
+            table,
+            tasks,
+            events,
+            server,
+            client,
+            secrets: None,
+            refusals: Refusals::NONE,
+            started: None,
+        }
     }
 
     /// The handshakes' part of [`TenantConfig::heap`].
     pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
         let (tunnels, entries) = (tenant.geometry.tunnels as usize, max_entries(tenant));
         let attempts = tunnels + client::MAX_UNPLACED;
-        let outward = if tenant.outward { attempts * NOISE_STATE + client::footprint(attempts) } else { 0 };
+        let outward = if tenant.outward {
+            attempts * NOISE_STATE + client::footprint(client::max_dials(tenant), attempts)
+        } else {
+            0
+        };
         entries * (size_of::<Session>() + size_of::<Protection>())
             + size_of::<Secrets>()
             + Table::footprint(entries, tunnels)
@@ -188,6 +203,10 @@ impl Handshakes {
         let mut sent = self.plan_replies(now, quota, &mut emit);
         sent += self.plan_dials(now, quota - sent, &mut emit);
         sent + self.plan_cookies(quota - sent, &mut emit)
+    }
+
+    fn count_refusal(&mut self, limit: Limit, peer: SocketAddr, holder: Option<Holder>) {
+        self.refusals.add(limit, Refusal { count: 1, peer, holder });
     }
 
     fn renewal_period(&self) -> Nanos {

@@ -254,7 +254,7 @@ impl Handshakes {
         holder: Option<Holder>,
     ) {
         if let (DialError::Full, Err(limit)) = (refusal.error, room) {
-            self.events.push_back(HandshakeEvent::Refused(limit, peer, holder));
+            self.count_refusal(limit, peer, holder);
         }
     }
 

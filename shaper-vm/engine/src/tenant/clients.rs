@@ -1,6 +1,5 @@
 //! Who a tenant's clients are: which it still admits, and which it has refused.
 
-use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
@@ -22,14 +21,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         }
     }
 
-    /// Counts a hello that got no tunnel, for the guest's log.
-    pub(super) fn count_refusal(&mut self, limit: Limit, peer: SocketAddr, holder: Option<Holder>) {
-        self.refused_hellos.add(limit, Refusal { count: 1, peer, holder });
-    }
-
     /// Tells the guest of the refusals since the last call.
     pub(super) fn report_refusals(&mut self) {
-        let mut refusals = core::mem::take(&mut self.refused_hellos);
+        let mut refusals = core::mem::take(&mut self.handshakes.refusals);
         while let Some((limit, Refused { count, peer, tunnel, key })) = self.planner.take_refusal() {
             refusals
                 .add(limit, Refusal { count, peer, holder: key.and_then(|key| self.holder(tunnel, key)) });

@@ -105,8 +105,9 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         class: Name,
         now: Instant,
     ) -> Result<(), Fault> {
-        if !self.limits.outward {
-            self.port.end.send(&Event::DialFailed { dial, error: DialError::Forbidden });
+        if !(self.limits.outward && self.handshakes.has_room_for_dial()) {
+            let error = if self.limits.outward { DialError::Full } else { DialError::Forbidden };
+            self.port.end.send(&Event::DialFailed { dial, error });
             return Ok(());
         }
         let to = Destination::new(server, key, class);

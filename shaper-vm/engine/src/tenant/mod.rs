@@ -20,7 +20,7 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Ending, Event, MILLIS, Nanos, Refusals, Release, Report, Schedule, ShaperEnd};
+use pacer_abi::{Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
     Admission, Credit, DialId, Form, Health, Instant, LaneId, Notice, Planned, Planner, PublicDirectory,
     Role, Settings, TunnelId,
@@ -52,8 +52,6 @@ pub(crate) struct Tenant<M> {
     /// Whether its guest has given a server key or a credential.
     pub(crate) uses_credentials: bool,
     pub(crate) handshakes: Handshakes,
-    /// Since the guest was last told.
-    refused_hellos: Refusals,
     /// Its jobs whose outcome has not come back.
     jobs: usize,
     pub(crate) planner: Planner,
@@ -78,7 +76,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             handshakes: Handshakes::new(config, limits),
             has_new_directory: false,
             uses_credentials: false,
-            refused_hellos: Refusals::default(),
             jobs: 0,
             planner: Planner::new(settings, limits.planner_limits()),
             port: Port::new(end, config.guest_delay, limits.interval),
@@ -347,7 +344,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                 HandshakeEvent::ProbeAnswered(tunnel, restarted) => {
                     self.planner.on_welcome(tunnel, restarted, now)
                 }
-                HandshakeEvent::Refused(limit, peer, holder) => self.count_refusal(limit, peer, holder),
                 HandshakeEvent::DialFailed(DialId(dial), error, denial) => {
                     denial
                         .into_iter()
