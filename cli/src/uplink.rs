@@ -116,7 +116,7 @@ impl Source {
     async fn attach(&mut self) -> Result<(State, Attachment)> {
         match self {
             Self::Child { listen, tcp, config } => {
-                let child = ShaperProcess::spawn(&config.settings).await?;
+                let child = ShaperProcess::spawn_with(&config.settings, &config.options).await?;
                 let attachment = child.add_at(0, listen.clone(), config.tenant()).await?;
                 if !tcp.is_empty() {
                     *tcp = child.listen_tcp(tcp.clone(), config.tenant().geometry.tunnels).await?;

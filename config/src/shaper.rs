@@ -1,10 +1,11 @@
 //! The `[shaper]` table, and the files that have one.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use pacer_abi::{Class, Geometry};
 use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
-use pacer_hosted::Settings;
+use pacer_hosted::{MAX_CORES, Options, Settings};
 use serde::{Deserialize, Serialize};
 #[cfg(target_os = "linux")]
 use {
@@ -15,6 +16,8 @@ use {
 use crate::table::{Entry, Result, Source};
 use crate::text::read_text;
 use crate::{ClassSet, classes_file};
+
+const LAST_CORE: usize = 1023;
 
 /// What a server needs besides its keys.
 #[derive(Clone, Debug)]
@@ -43,6 +46,9 @@ impl Config {
 pub struct ShaperConfig {
     /// The shaper's own settings.
     pub settings: Settings,
+    /// What a server on Linux asks for beyond those.
+    #[serde(default)]
+    pub options: Options,
     /// The most tunnels that may be up at once.
     pub tunnels: u32,
     /// The most exchanges that may run at once.
@@ -100,13 +106,13 @@ impl ShaperConfig {
 
     fn new(settings: Settings, outward: bool) -> Self {
         let Geometry { tunnels, lanes, depth, cells, .. } = hosted_geometry(&settings);
-        Self { settings, tunnels, lanes, depth, cells, outward, portable: false }
+        Self { settings, options: Options::default(), tunnels, lanes, depth, cells, outward, portable: false }
     }
 
     /// Starts the shaper's threads in this process, with one guest whose packets use `socket`.
     #[cfg(target_os = "linux")]
     pub fn start(&self, socket: UdpSocket) -> io::Result<(Shaper, Attachment)> {
-        let shaper = Shaper::start(self.settings.clone())?;
+        let shaper = Shaper::start_with(self.settings.clone(), self.options.clone())?;
         let (_, attachment) = shaper.add_tenant(socket, self.tenant())?;
         Ok((shaper, attachment))
     }
@@ -147,7 +153,13 @@ impl ShaperConfig {
         settings.max_margin = settings.max_margin.max(margin.unwrap_or(0));
         table.set("max_margin", &mut settings.max_margin, Entry::duration)?;
         settings.margin = margin.unwrap_or(settings.margin.min(settings.max_margin));
-        table.set("core", &mut settings.core, |entry| entry.number(0..=1023).map(Some))?;
+        let core = table.take("core", |entry| entry.number(0..=LAST_CORE as u64))?;
+        settings.core = core.or(settings.core);
+        if !self.outward
+            && let Some(mut cores) = table.take("cores", |entry| read_cores(entry, core.is_some()))?
+        {
+            (settings.core, self.options.more_cores) = (Some(cores.remove(0)), cores);
+        }
         table.set("realtime", &mut settings.realtime, Entry::flag)?;
         table.set("spin", &mut settings.spin, Entry::flag)?;
         table.set("offload", &mut settings.offload, Entry::flag)?;
@@ -164,6 +176,25 @@ impl ShaperConfig {
         let words = self.geometry().words().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
         pacer_hosted::check_region_size(words).map_err(|error| entry.error(format!("[shaper]: {error}")))
     }
+}
+
+/// Reads a list as `taskset -c` takes it. It is not empty.
+fn read_cores(entry: &Entry<'_>, has_core: bool) -> Result<Vec<usize>> {
+    if has_core {
+        return Err(entry.error("`core` and `cores` are both set; remove `core`"));
+    }
+    let range = |item: &str| {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        (first <= last && last <= LAST_CORE).then_some(first..=last)
+    };
+    let expected =
+        format!(r#"up to {MAX_CORES} different processors from 0 to {LAST_CORE}, such as "2,3" or "4-7""#);
+    entry.text(&expected, |text| {
+        let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
+        let cores: Vec<_> = ranges.into_iter().flatten().take(MAX_CORES + 1).collect();
+        (cores.len() <= MAX_CORES && BTreeSet::from_iter(&cores).len() == cores.len()).then_some(cores)
+    })
 }
 
 fn hosted_geometry(settings: &Settings) -> Geometry {

@@ -100,6 +100,22 @@ fn the_shaper_table_overrides_each_end_s_defaults() {
 }
 
 #[test]
+fn cores_are_listed_as_taskset_lists_them() {
+    let cores = |lines: &str| {
+        let config =
+            Config::parse(&format!("[shaper]\n{lines}\n{PLAIN}"), "c.toml").map_err(|e| e.to_string());
+        config.map(|Config { shaper, .. }| shaper.options.cores(&shaper.settings))
+    };
+    assert_eq!(cores("cores = '3'"), Ok(vec![3]));
+    assert_eq!(cores("cores = '7, 2-4'"), Ok(vec![7, 2, 3, 4]));
+    for bad in ["''", "'1,1'", "'3-2'", "'0-16'", "'1024'", "'1,'", "'0-99999999999'", "2", "[2, 3]"] {
+        let error = cores(&format!("cores = {bad}")).unwrap_err();
+        assert!(error.starts_with("c.toml:2: `cores` must be up to 16 different processors"), "{error}");
+    }
+    assert!(cores("core = 1\ncores = '1,2'").unwrap_err().contains("remove `core`"));
+}
+
+#[test]
 fn mistakes_name_the_file_the_line_and_the_fix() {
     let with = |line: &str| format!("{PLAIN}{line}\n");
     let cases = [

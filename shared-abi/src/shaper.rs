@@ -260,19 +260,28 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
     /// receipt: that it left in `slot`.
     #[inline]
     pub fn take(&mut self, lane: Handle, position: u32, slot: u64, payload: &mut [u8]) -> bool {
-        let Some(queue) = self.layout.queued(&self.region, lane.index) else { return false };
-        let taken = match queue.get(lane.serial, position) {
-            Ok(Some(cell)) => self.copy_cell(cell, payload),
-            Ok(None) => false,
-            Err(Corrupt) => {
-                self.cut_off(Fault::Index);
-                false
-            }
-        };
-        if taken && let Some(receipts) = self.layout.receipts(&self.region, lane.index) {
-            receipts.put(lane.serial, position, slot);
+        let taken = self.copy_cell(Self::queued_cell, lane, position, payload);
+        if taken {
+            self.write_receipt(lane, position, slot);
         }
         taken
+    }
+
+    /// The cell at `position` of a lane, if the guest has queued it. The caller cuts the guest off for a fault.
+    ///
+    /// This and the other methods that take `&self` let several cores serve one region, each with its own lanes.
+    #[inline]
+    pub fn queued_cell(&self, lane: Handle, position: u32) -> Result<Option<&[W]>, Fault> {
+        let Some(queue) = self.layout.queued(&self.region, lane.index) else { return Ok(None) };
+        self.cell(queue.get(lane.serial, position).map_err(|Corrupt| Fault::Index)?)
+    }
+
+    /// Tells the guest that the cell at `position` leaves in `slot`. The buffer stays the shaper's until that is settled.
+    #[inline]
+    pub fn write_receipt(&self, lane: Handle, position: u32, slot: u64) {
+        if let Some(receipts) = self.layout.receipts(&self.region, lane.index) {
+            receipts.put(lane.serial, position, slot);
+        }
     }
 
     /// Copies a lane's standby cell into `payload` and returns its edition, if there is one for `position`. On `None`,
@@ -297,21 +306,25 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
     /// again, so a wrong answer here only wastes the prefetch.
     #[inline]
     pub fn cell_ahead(&self, lane: Handle, position: u32) -> Option<&[W]> {
-        let cell = self.layout.queued(&self.region, lane.index)?.get(lane.serial, position).ok()??;
-        self.layout.cell(&self.region, cell)
+        self.queued_cell(lane, position).ok()?
     }
 
     /// Copies the cell with which the guest answered a loss into `payload`, if it did and was in time.
     pub fn take_repair(&mut self, lane: Handle, repair: u32, payload: &mut [u8]) -> bool {
+        self.copy_cell(Self::repair_cell, lane, repair, payload)
+    }
+
+    /// That cell itself, as with [`queued_cell`](Self::queued_cell).
+    pub fn repair_cell(&self, lane: Handle, repair: u32) -> Result<Option<&[W]>, Fault> {
         // The count of a guest that is late is behind `repair`, which is not a fault.
         let queue = self.layout.repairs(&self.region, lane.index);
         let cell = queue.and_then(|queue| queue.get(lane.serial, repair).ok().flatten());
-        cell.is_some_and(|cell| cell != NO_CELL && self.copy_cell(cell, payload))
+        self.cell(cell.filter(|&cell| cell != NO_CELL))
     }
 
-    /// Copies the cell that left in `slot` into `payload` again, if one of the `taken` so far did. It reads at most 17
-    /// receipts, which a guest could overwrite only to its own harm.
-    pub fn retake(&mut self, lane: Handle, taken: u32, slot: u64, payload: &mut [u8]) -> bool {
+    /// The cell that left in `slot`, if one of the `taken` so far did. It reads at most 17 receipts, which a guest could
+    /// overwrite only to its own harm.
+    pub fn sent_cell(&self, lane: Handle, taken: u32, slot: u64) -> Result<Option<&[W]>, Fault> {
         let find = || {
             let receipts = self.layout.receipts(&self.region, lane.index)?;
             let (mut low, mut high) = (taken.saturating_sub(self.layout.geometry.depth), taken);
@@ -331,7 +344,7 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             }
             None
         };
-        find().is_some_and(|cell| self.copy_cell(cell, payload))
+        self.cell(find())
     }
 
     /// Says that every slot of a lane below `slot` has arrived, so that the guest may reuse their cells.
@@ -371,6 +384,12 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
     /// Tells the guest that this edition of a tunnel's memo has left.
     #[inline]
     pub fn memo_left(&mut self, tunnel: Handle, edition: u32) {
+        self.write_memo_receipt(tunnel, edition);
+    }
+
+    /// The same, from any core.
+    #[inline]
+    pub fn write_memo_receipt(&self, tunnel: Handle, edition: u32) {
         if let Some((_, sent)) = self.layout.mailbox(&self.region, tunnel.index) {
             sent.store(join(tunnel.serial, edition), Relaxed);
         }
@@ -392,13 +411,21 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
     }
 
     #[inline]
-    fn copy_cell(&mut self, cell: u64, payload: &mut [u8]) -> bool {
-        let Some(words) = self.layout.cell(&self.region, cell) else {
-            self.cut_off(Fault::Cell);
-            return false;
-        };
-        copy_out(words, payload.as_chunks_mut().0);
-        true
+    fn cell(&self, number: Option<u64>) -> Result<Option<&[W]>, Fault> {
+        number.map(|number| self.layout.cell(&self.region, number).ok_or(Fault::Cell)).transpose()
+    }
+
+    #[inline]
+    fn copy_cell(
+        &mut self,
+        find: impl FnOnce(&Self, Handle, u32) -> Result<Option<&[W]>, Fault>,
+        lane: Handle,
+        position: u32,
+        payload: &mut [u8],
+    ) -> bool {
+        let copy =
+            |cell: Option<&[W]>| cell.inspect(|cell| copy_out(cell, payload.as_chunks_mut().0)).is_some();
+        find(self, lane, position).map(copy).inspect_err(|&fault| self.cut_off(fault)).unwrap_or(false)
     }
 
     #[inline]

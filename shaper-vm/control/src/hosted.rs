@@ -17,7 +17,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use pacer_admin::{TenantStatus, mirror};
 use pacer_hosted::carrier::{self, Carrier, Monitor};
-use pacer_hosted::{Attachment, Settings, Shaper, Status, TenantConfig, TenantId, bind_tcp, bind_udp};
+use pacer_hosted::{
+    Attachment, Options, Settings, Shaper, Status, TenantConfig, TenantId, bind_tcp, bind_udp,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
@@ -37,7 +39,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Start(Settings),
+    Start(Settings, Options),
     Add {
         number: usize,
         addresses: Vec<SocketAddr>,
@@ -77,6 +79,11 @@ pub struct ShaperProcess {
 impl ShaperProcess {
     /// Starts a shaper with no tenants.
     pub async fn spawn(settings: &Settings) -> Result<Self, Failure> {
+        Self::spawn_with(settings, &Options::default()).await
+    }
+
+    /// Like [`spawn`](Self::spawn), with more than the settings can say.
+    pub async fn spawn_with(settings: &Settings, options: &Options) -> Result<Self, Failure> {
         let (socket, theirs) = UnixStream::pair()?;
         // This path still names the running program after an upgrade has replaced its file.
         let child = Command::new("/proc/self/exe")
@@ -89,7 +96,7 @@ impl ShaperProcess {
             .spawn()
             .context("cannot start the shaper's process")?;
         let process = Self { child, socket: socket.into(), requests: Arc::default() };
-        process.ask(Request::Start(settings.clone()), TIMEOUT).await?;
+        process.ask(Request::Start(settings.clone(), options.clone()), TIMEOUT).await?;
         Ok(process)
     }
 
@@ -219,10 +226,10 @@ impl ShaperProcess {
 pub fn child() -> Result<()> {
     rustix::thread::set_name(c"pacer-shaper")?;
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Ok((id, Request::Start(settings))) = receive::<(u64, _)>(&socket) else {
+    let Ok((id, Request::Start(settings, options))) = receive::<(u64, _)>(&socket) else {
         bail!("only `pacer serve` and `pacer shaper run` run this command");
     };
-    let shaper = match Shaper::start(settings) {
+    let shaper = match Shaper::start_with(settings, options) {
         Ok(shaper) => shaper,
         Err(error) => {
             return send(&socket, &(id, Reply::Refused(format!("cannot start the shaper: {error}"))));
@@ -247,7 +254,7 @@ fn serve(
     request: Request,
 ) -> Result<(Reply, Option<Attachment>)> {
     match request {
-        Request::Start(_) => bail!("the shaper has started already"),
+        Request::Start(..) => bail!("the shaper has started already"),
         Request::Add { number, addresses, limits } => {
             let (id, attachment, _) = shaper.add_local_tenant(once_free(|| bind_udp(&addresses))?, limits)?;
             tenants.insert(number, id);

@@ -163,7 +163,9 @@ impl Supervisor<'_> {
                 self.config.vm.iter_mut().for_each(|vm| vm.accel = Some(machine.accel));
                 Shaper::Vm(Box::new(machine))
             }
-            _ => Shaper::Hosted(ShaperProcess::spawn(&self.config.shaper.settings).await?),
+            _ => Shaper::Hosted(
+                ShaperProcess::spawn_with(&self.config.shaper.settings, &self.config.shaper.options).await?,
+            ),
         };
         let shaper = self.shaper.insert(shaper);
         self.tenants.admit(shaper).await?;

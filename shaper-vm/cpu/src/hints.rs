@@ -12,9 +12,15 @@ const LINE: usize = 64;
 /// Starts to fetch every cache line of `value`. It changes nothing that a program can read.
 #[inline]
 pub fn prefetch<T: ?Sized>(value: &T) {
+    prefetch_start(value, usize::MAX);
+}
+
+/// The same, for at most so many bytes from its start.
+#[inline]
+pub fn prefetch_start<T: ?Sized>(value: &T, bytes: usize) {
     let start = core::ptr::from_ref(value).cast::<u8>();
     let skew = start.addr() % LINE;
-    for offset in (0..skew + size_of_val(value)).step_by(LINE) {
+    for offset in (0..skew + size_of_val(value).min(bytes)).step_by(LINE) {
         hint::<false>(start.wrapping_sub(skew).wrapping_add(offset));
     }
 }

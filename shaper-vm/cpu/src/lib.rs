@@ -1,10 +1,19 @@
-//! The few processor instructions that the shaper needs and safe Rust lacks. They have a crate of their own so that
-//! the engine can forbid unsafe code. On processors other than x86-64, each has a plain substitute.
+//! What the shaper needs of its processors and safe Rust lacks: a few instructions, and a way to lend work to other
+//! cores. They have a crate of their own so that the engine can forbid unsafe code. On processors other than x86-64,
+//! each instruction has a plain substitute.
 
 #![no_std]
 
+extern crate alloc;
+#[cfg(test)]
+extern crate std;
+
+mod copy;
+mod fork_join;
 mod hints;
 mod random;
 
-pub use hints::{claim_word, prefetch, prefetch_word};
+pub use copy::copy_shared;
+pub use fork_join::{ForkJoin, Parking, Worker};
+pub use hints::{claim_word, prefetch, prefetch_start, prefetch_word};
 pub use random::random;

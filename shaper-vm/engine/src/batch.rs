@@ -1,10 +1,11 @@
-//! One epoch's packets.
+//! The packets that one core sends in one epoch.
 
 use alloc::vec;
 use alloc::vec::Vec;
 use core::net::SocketAddr;
 
-use pacer_plan::{Form, LaneId, Planned};
+use pacer_abi::Ending;
+use pacer_plan::{Instant, Planned, TunnelId};
 
 use crate::{Config, TenantId};
 
@@ -21,15 +22,41 @@ pub struct Packet {
     pub len: usize,
 }
 
-/// The packets that leave at one boundary, back to back in one buffer that is allocated once.
+/// The packets that leave one core at one boundary, back to back in one buffer that is allocated once.
 #[derive(Debug)]
 pub struct Batch {
     bytes: Vec<u8>,
     packets: Vec<Packet>,
-    /// The cells and notes among them, with their places in `packets`.
-    planned: Vec<(usize, Planned)>,
+    /// The cells and notes among them.
+    planned: Vec<Entry>,
+    /// What sealing them brought about, for the epoch thread to act on.
+    pub(crate) key_events: Vec<(TenantId, KeyEvent)>,
+    pub(crate) boundary: Instant,
     limit: usize,
     used: usize,
+}
+
+/// A cell or a note that is to be filled and sealed.
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub(crate) tenant: TenantId,
+    pub(crate) planned: Planned,
+    offset: usize,
+}
+
+impl Entry {
+    /// Its place in the batch's bytes.
+    #[inline]
+    pub(crate) fn of<'a>(&self, bytes: &'a mut [u8]) -> &'a mut [u8] {
+        &mut bytes[self.offset..][..self.planned.size]
+    }
+}
+
+/// What became of a tunnel's keys. It follows from public counts and times.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum KeyEvent {
+    Renewed,
+    Ended(TunnelId, Ending),
 }
 
 impl Batch {
@@ -39,6 +66,8 @@ impl Batch {
             bytes: vec![0; config.batch_limit * config.cell_size],
             packets: Vec::with_capacity(config.batch_limit),
             planned: Vec::with_capacity(config.batch_limit),
+            key_events: Vec::with_capacity(2 * config.batch_limit),
+            boundary: Instant(0),
             limit: config.batch_limit,
             used: 0,
         }
@@ -64,7 +93,8 @@ impl Batch {
         &self.bytes[packet.offset..][..packet.len]
     }
 
-    pub(crate) fn clear(&mut self) {
+    pub(crate) fn clear(&mut self, boundary: Instant) {
+        self.boundary = boundary;
         self.packets.clear();
         self.planned.clear();
         self.used = 0;
@@ -87,29 +117,12 @@ impl Batch {
     /// Adds a cell or a note, to be filled and sealed.
     #[inline]
     pub(crate) fn push_planned(&mut self, tenant: TenantId, planned: Planned) {
-        self.planned.push((self.packets.len(), planned));
+        self.planned.push(Entry { tenant, planned, offset: self.used });
         self.push(tenant, planned.to, planned.size);
     }
 
-    /// How many cells and notes it has.
-    pub(crate) fn planned_count(&self) -> usize {
-        self.planned.len()
-    }
-
-    /// A cell or a note, with its tenant and its bytes.
-    #[inline]
-    pub(crate) fn planned(&mut self, at: usize) -> (TenantId, &Planned, &mut [u8]) {
-        let (place, planned) = &self.planned[at];
-        let packet = &self.packets[*place];
-        (packet.tenant, planned, &mut self.bytes[packet.offset..][..packet.len])
-    }
-
-    /// A planned packet's tenant and lane, if it is a cell.
-    #[inline]
-    pub(crate) fn lane(&self, at: usize) -> Option<(TenantId, LaneId)> {
-        let (place, Planned { form: Form::Cell { lane, .. }, .. }) = self.planned.get(at)? else {
-            return None;
-        };
-        Some((self.packets[*place].tenant, *lane))
+    /// Its cells and notes, the bytes that they go in, and its key events.
+    pub(crate) fn split(&mut self) -> (&[Entry], &mut [u8], &mut Vec<(TenantId, KeyEvent)>) {
+        (&self.planned, &mut self.bytes, &mut self.key_events)
     }
 }

@@ -6,14 +6,13 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Fault, Ledger, Nanos, ShaperEnd, Traffic};
-use pacer_plan::Instant;
+use pacer_plan::{Instant, MAX_CORES};
 use slab::Slab;
 
 use crate::deadlines::Deadlines;
-use crate::pipeline::Pipeline;
 use crate::tenant::{HEARTBEAT_PERIOD, Tenant};
 use crate::wire::payload_size;
-use crate::{Batch, Config, ConfigError, Job, Mask, Miss, Outcome, TenantConfig, mask};
+use crate::{Batch, Config, ConfigError, Job, Mask, Miss, Outcome, TenantConfig, mask, pipeline};
 
 /// Jobs that the caller may have at once.
 const MAX_JOBS: usize = 64;
@@ -38,6 +37,7 @@ impl TenantId {
 /// A shaper without its I/O. `M` is a guest's region.
 pub struct Engine<M> {
     config: Config,
+    cores: u32,
     tenants: Slab<Tenant<M>>,
     tenants_added: u64,
     /// Indices of tenants, in the order of their turns. It rotates.
@@ -56,11 +56,18 @@ pub struct Engine<M> {
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
-    /// Makes an engine with no tenant.
+    /// Makes an engine with no tenant, for one transmitter core.
     pub fn new(config: Config) -> Result<Self, ConfigError> {
+        Self::with_cores(config, 1)
+    }
+
+    /// Makes one whose tunnels are spread over so many cores, each of which has a [`Batch`] of its own.
+    pub fn with_cores(config: Config, cores: usize) -> Result<Self, ConfigError> {
         config.validate()?;
+        let cores = u32::try_from(cores).ok().filter(|_| (1..=MAX_CORES).contains(&cores));
         Ok(Self {
             config,
+            cores: cores.ok_or(ConfigError::Limit("there must be from 1 to 16 transmitter cores"))?,
             tenants: Slab::new(),
             tenants_added: 0,
             round_robin: Vec::new(),
@@ -77,6 +84,11 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     /// The settings.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// How many cores transmit.
+    pub fn cores(&self) -> usize {
+        self.cores as usize
     }
 
     /// Whether it has several tenants, whose guests could time each other without a [`Mask`].
@@ -98,7 +110,10 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         let end = ShaperEnd::format_newest(region, limits.geometry, generation)?;
         self.tenants_added += 1;
         let id = TenantId { index: self.tenants.vacant_key(), serial: self.tenants_added };
-        self.round_robin.push(self.tenants.insert(Tenant::new(id, self.config, limits, end)));
+        self.round_robin.push(self.tenants.insert(Tenant::new(id, self.config, self.cores, limits, end)));
+        // So that no epoch has to allocate for them.
+        self.backlogged.reserve(self.tenants.len());
+        self.wakeups.reserve(self.tenants.len());
         Ok(id)
     }
 
@@ -150,29 +165,39 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         self.on_input(id).is_some_and(|tenant| tenant.receive(from, datagram, stamp, mask))
     }
 
-    /// Steps 2 to 4: makes the batch that leaves at `boundary`.
+    /// Steps 2 to 4, on one core: makes the batch that leaves at `boundary`.
     ///
     /// `entropy` is called once for every 16 packets to seal, and for a tenant's own secrets. It must come fresh from the operating
     /// system or the processor, not from a generator whose state a snapshot would restore.
     ///
     /// # Panics
     ///
-    /// If the batch was made for another configuration, and is too small.
-    pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, entropy: impl FnMut() -> u64) {
-        self.prepare_masked(boundary, batch, entropy, Mask::NONE);
+    /// If the batch was made for another configuration and is too small, or if the engine is for several cores.
+    pub fn prepare(&mut self, boundary: Nanos, batch: &mut Batch, mut entropy: impl FnMut() -> u64) {
+        let batches = core::slice::from_mut(batch);
+        self.plan(boundary, batches, &mut entropy, Mask::NONE);
+        self.fill_and_seal(&mut batches[0], entropy, Mask::NONE);
+        self.publish(batches, Mask::NONE);
     }
 
-    /// As [`prepare`](Self::prepare), and no store into a region comes at a time that depends on another's secrets.
-    pub fn prepare_masked(
+    /// Step 2: chooses the packets that each core sends at `boundary`. Each batch then goes to
+    /// [`fill_and_seal`](Self::fill_and_seal), and all of them to [`publish`](Self::publish), before any other call.
+    ///
+    /// Under a mask, no store into a region comes at a time that depends on another's secrets.
+    ///
+    /// # Panics
+    ///
+    /// Unless there is one batch for each core.
+    pub fn plan(
         &mut self,
         boundary: Nanos,
-        batch: &mut Batch,
+        batches: &mut [Batch],
         mut entropy: impl FnMut() -> u64,
         mask: Mask<'_>,
     ) {
+        assert_eq!(batches.len(), self.cores(), "each core needs a batch");
         let boundary = Instant(boundary);
         (self.now, self.input_pending) = (self.now.max(boundary), false);
-        batch.clear();
         self.share_anchors();
         if mask.0.is_some() {
             let allowance = mask::WORDS + mask::LINE * self.tenants.len() as Nanos;
@@ -188,10 +213,32 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
             }
             mask.end_turn();
         }
-        self.plan(boundary, batch, mask);
+        // A tenant's `max_rate` favours the core that is planned first. A fixed rotation could fall into step with it.
+        let first = (boundary.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as usize;
+        let cores = self.cores();
+        for core in (first..first + cores).map(|core| core % cores) {
+            batches[core].clear(boundary);
+            self.share(core, &mut batches[core], mask);
+        }
         mask.end_turn();
-        Pipeline { tenants: &mut self.tenants, batch, boundary, entropy }.fill_and_seal(mask);
+        // Only a full batch can have favoured the first tenant. Empty epochs must not rotate the order, because a
+        // sleeping caller skips them.
+        if batches.iter().any(|batch| batch.room() == 0) {
+            self.round_robin.rotate_left(1);
+        }
+    }
 
+    /// Steps 3 and 4, for one core's batch. All cores may do this at once, each with its own `entropy` and mask.
+    pub fn fill_and_seal(&self, batch: &mut Batch, entropy: impl FnMut() -> u64, mask: Mask<'_>) {
+        pipeline::fill_and_seal(&self.tenants, batch, entropy, mask);
+    }
+
+    /// Ends an epoch, and shows each guest what happened in it.
+    pub fn publish(&mut self, batches: &mut [Batch], mask: Mask<'_>) {
+        let boundary = batches[0].boundary;
+        for (tenant, event) in batches.iter_mut().flat_map(|batch| batch.key_events.drain(..)) {
+            self.tenants[tenant.index].on_key_event(event, boundary);
+        }
         self.deadlines.count_batch();
         self.wakeups.clear();
         for (_, tenant) in &mut self.tenants {
@@ -236,20 +283,15 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         }
     }
 
-    /// Shares the batch limit among the tenants, in rounds of equal quotas.
-    fn plan(&mut self, boundary: Instant, batch: &mut Batch, mask: Mask<'_>) {
+    /// Shares a core's batch among the tenants, in rounds of equal quotas.
+    fn share(&mut self, core: usize, batch: &mut Batch, mask: Mask<'_>) {
         self.backlogged.clone_from(&self.round_robin);
         while batch.room() > 0 && !self.backlogged.is_empty() {
             let share = (batch.room() / self.backlogged.len()).max(1);
             self.backlogged.retain(|&index| {
                 let quota = share.min(batch.room());
-                self.tenants[index].plan(boundary, quota, batch, mask) == quota
+                self.tenants[index].plan(core, quota, batch, mask) == quota
             });
-        }
-        // Only a full batch can have favoured the first tenant. Empty epochs must not rotate the order, because a
-        // sleeping caller skips them.
-        if batch.room() == 0 {
-            self.round_robin.rotate_left(1);
         }
     }
 

@@ -248,13 +248,6 @@ impl Keys {
         self.confirmed |= generation == self.sending.generation;
     }
 
-    /// Prefetches what a seal needs.
-    #[inline]
-    pub(crate) fn prefetch(&self) {
-        pacer_cpu::prefetch(&self.sending);
-        pacer_cpu::prefetch(&self.sealed);
-    }
-
     /// Writes the header and seals the body of a whole packet.
     #[inline]
     pub(crate) fn seal(&mut self, header: &Header, packet: &mut [u8]) {

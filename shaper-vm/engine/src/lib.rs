@@ -8,7 +8,8 @@
 //!    and *seals* them.
 //! 3. The caller releases the [`Batch`] at the epoch's boundary, however long step 2 took.
 //!
-//! With several tenants, the caller uses the `_masked` forms of steps 1 and 2, which hide each from the others.
+//! With several tenants or several cores, the caller takes step 2 in parts: [`Engine::plan`], then
+//! [`Engine::fill_and_seal`] on every core at once, then [`Engine::publish`]. A [`Mask`] hides tenants from each other.
 //!
 //! The security argument rests on one split. The crate `pacer-plan` decides the time, size and destination of every
 //! cell and note, and cannot name a region. The `port` module reads the regions, and decides only what goes inside
@@ -47,4 +48,5 @@ pub use engine::{Engine, TenantId};
 pub use handshake::hostile::run as run_hostile_peer;
 pub use handshake::{Job, Outcome};
 pub use mask::{Mask, Stopwatch};
+pub use pacer_plan::MAX_CORES;
 pub use wire::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, NOTE_SIZE, payload_size};

@@ -1,88 +1,88 @@
-//! Steps 3 and 4 of an epoch: filling and sealing.
+//! Steps 3 and 4 of an epoch: filling and sealing one core's batch.
 //!
 //! A cell comes from another core's cache or from memory, which takes nearly as long as sealing it. So while one
 //! packet is sealed, a later one is filled, and the data of still later ones is prefetched. Under a mask that would
 //! mix one tenant's secret work with another's, so each tenant's packets are then filled in a turn of their own.
 
-use core::ops::{Deref, Range};
+use alloc::vec::Vec;
+use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_plan::{Form, Instant, Source};
 use slab::Slab;
 
+use crate::batch::{Entry, KeyEvent};
 use crate::tenant::Tenant;
-use crate::{Batch, Mask, mask};
+use crate::{Batch, Mask, TenantId, mask};
 
 /// Packets that share a salt, which is drawn once all of them are filled. A VM that is restored from a snapshot
 /// of before that draws a new salt, and one from after it can only seal the same bytes again.
 const SALT_GROUP: usize = 16;
-/// A cell is prefetched this many packets before it is filled, and its queue's words as many before that.
-const PREFETCH_DISTANCE: u8 = 2;
 
-pub(crate) struct Pipeline<'a, M, E> {
-    pub(crate) tenants: &'a mut Slab<Tenant<M>>,
-    pub(crate) batch: &'a mut Batch,
-    pub(crate) boundary: Instant,
-    pub(crate) entropy: E,
+// How many steps after its queue's words were prefetched a packet's cell is claimed, copied and sealed.
+const CLAIM: usize = 2;
+const COPY: usize = CLAIM + 2;
+const SEAL: usize = COPY + SALT_GROUP;
+
+struct Pipeline<'a, M, E> {
+    tenants: &'a Slab<Tenant<M>>,
+    bytes: &'a mut [u8],
+    key_events: &'a mut Vec<(TenantId, KeyEvent)>,
+    boundary: Instant,
+    entropy: E,
+}
+
+pub(crate) fn fill_and_seal<M: Deref<Target = [AtomicU64]>>(
+    tenants: &Slab<Tenant<M>>,
+    batch: &mut Batch,
+    entropy: impl FnMut() -> u64,
+    mask: Mask<'_>,
+) {
+    let boundary = batch.boundary;
+    let (entries, bytes, key_events) = batch.split();
+    let mut pipeline = Pipeline { tenants, bytes, key_events, boundary, entropy };
+    if mask.0.is_none() {
+        return pipeline.run::<true, true>(entries);
+    }
+    for turn in entries.chunk_by(|a, b| a.tenant == b.tenant) {
+        let allowance = |Entry { planned, .. }: &Entry| {
+            let is_repair = matches!(planned.form, Form::Cell { source: Source::Repair(_), .. });
+            mask::copy(planned.size) + if is_repair { mask::SEARCH } else { 0 }
+        };
+        mask.hide(turn.iter().map(allowance).sum(), || pipeline.run::<true, false>(turn));
+        mask.end_turn();
+    }
+    pipeline.run::<false, true>(entries);
 }
 
 impl<M: Deref<Target = [AtomicU64]>, E: FnMut() -> u64> Pipeline<'_, M, E> {
-    pub(crate) fn fill_and_seal(mut self, mask: Mask<'_>) {
-        let count = self.batch.planned_count();
-        if mask.0.is_none() {
-            return self.run::<true, true>(0..count);
-        }
-        let mut turn = 0..0;
-        while turn.end < count {
-            let (owner, mut allowance) = (self.batch.planned(turn.end).0, 0);
-            turn.start = turn.end;
-            while turn.end < count
-                && let (id, planned, _) = self.batch.planned(turn.end)
-                && id == owner
-            {
-                let is_repair = matches!(planned.form, Form::Cell { source: Source::Repair(_), .. });
-                allowance += mask::copy(planned.size) + if is_repair { mask::SEARCH } else { 0 };
-                turn.end += 1;
-            }
-            mask.hide(allowance, || self.run::<true, false>(turn.clone()));
-            mask.end_turn();
-        }
-        self.run::<false, true>(0..count);
-    }
-
     #[inline]
-    fn run<const FILL: bool, const SEAL: bool>(&mut self, packets: Range<usize>) {
-        let Self { tenants, batch, boundary, entropy } = self;
-        let lead = usize::from(PREFETCH_DISTANCE);
-        let (mut salt, mut last, mut run) = (0, None, 0);
-        for step in packets.start..packets.end + 2 * lead + SALT_GROUP {
-            let behind = |steps| step.checked_sub(steps).filter(|at| packets.contains(at));
-            if FILL && let Some((id, lane)) = behind(0).and_then(|at| batch.lane(at)) {
-                tenants[id.index()].port.prefetch_queue(lane);
+    fn run<const FILLS: bool, const SEALS: bool>(&mut self, entries: &[Entry]) {
+        let Self { tenants, bytes, key_events, boundary, entropy } = self;
+        let (mut salt, mut claimed) = (0, [None; COPY - CLAIM]);
+        for step in 0..entries.len() + if SEALS { SEAL } else { COPY } {
+            let behind = |steps| {
+                let entry = entries.get(step.wrapping_sub(steps))?;
+                Some((&tenants[entry.tenant.index()], entry))
+            };
+            if FILLS && let Some((tenant, entry)) = behind(0) {
+                tenant.port.prefetch_queue(&entry.planned);
             }
-            if FILL && let Some(next @ (id, lane)) = behind(lead).and_then(|at| batch.lane(at)) {
-                // Cells of the same lane that are not yet filled come before this one.
-                run = if last.replace(next) == Some(next) {
-                    u32::from(PREFETCH_DISTANCE).min(run + 1)
-                } else {
-                    0
-                };
-                tenants[id.index()].port.prefetch_cell(lane, run);
+            let next =
+                behind(CLAIM).filter(|_| FILLS).and_then(|(tenant, entry)| tenant.port.claim(&entry.planned));
+            let cell = core::mem::replace(&mut claimed[step % (COPY - CLAIM)], next);
+            if SEALS && let Some((tenant, entry)) = behind(SEAL - 1) {
+                tenant.prefetch_key(entry.planned.tunnel);
             }
-            if SEAL
-                && let Some((id, planned, _)) = behind(2 * lead + SALT_GROUP - 1).map(|at| batch.planned(at))
-            {
-                tenants[id.index()].prefetch_key(planned.tunnel);
-            }
-            if SEAL && let Some(at) = behind(2 * lead + SALT_GROUP) {
-                if at % SALT_GROUP == 0 {
+            if SEALS && let Some((tenant, entry)) = behind(SEAL) {
+                if (step - SEAL).is_multiple_of(SALT_GROUP) {
                     salt = entropy();
                 }
-                let (id, planned, packet) = batch.planned(at);
-                tenants[id.index()].seal(planned, packet, salt, *boundary);
+                let report = |event| key_events.push((entry.tenant, event));
+                tenant.seal(&entry.planned, entry.of(bytes), salt, *boundary, report);
             }
-            if FILL && let Some((id, planned, packet)) = behind(2 * lead).map(|at| batch.planned(at)) {
-                tenants[id.index()].fill(planned, packet);
+            if FILLS && let Some((tenant, entry)) = behind(COPY) {
+                tenant.fill(&entry.planned, cell, entry.of(bytes));
             }
         }
     }

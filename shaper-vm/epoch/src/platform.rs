@@ -8,12 +8,12 @@ use pacer_engine::{Batch, Engine, TenantId};
 use pacer_timing::{Clock, Nanos};
 
 use crate::control::Control;
-use crate::release::Staged;
+use crate::release::Release;
 
-/// A shaper's network, clock and control plane. No method may block.
+/// A shaper's network, clock, cores and control plane. No method may block, but to wait for the other cores.
 pub trait Platform {
     /// A guest's shared memory.
-    type Region: Deref<Target = [AtomicU64]>;
+    type Region: Deref<Target = [AtomicU64]> + Sync;
     /// A handle on the clock.
     type Clock: Clock;
 
@@ -38,8 +38,19 @@ pub trait Platform {
     /// Returns whether that calls for a batch.
     fn control(&mut self, engine: &mut Engine<Self::Region>, control: &mut Control) -> bool;
 
-    /// Does all the work of sending a batch, short of letting the device see it. `None` if there is nothing to send.
-    fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a>;
+    /// Has each transmitter core call `job` with its item, its clock and its [`entropy`](Self::entropy), and waits for all.
+    /// A core whose item is `None` is left alone. The default is for a platform with one core.
+    fn fork<T: Send>(
+        &mut self,
+        items: impl Iterator<Item = Option<T>>,
+        job: impl Fn(T, Self::Clock, &mut dyn FnMut() -> u64) + Sync,
+    ) {
+        items.flatten().for_each(|item| job(item, self.clock(), &mut || self.entropy()));
+    }
+
+    /// Has each core that has something to send stage its batch on its own queue, and pass that to its
+    /// [`Release::run`]. Waits for all.
+    fn send(&mut self, batches: &[Batch], releases: &mut [Release], boundary: Nanos);
 
     /// Tells guests that their regions have news.
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>);

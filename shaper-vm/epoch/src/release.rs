@@ -32,6 +32,32 @@ pub trait Staged {
     fn send(self);
 }
 
+/// One transmitter core's way to a boundary.
+#[derive(Debug)]
+#[repr(align(128))]
+pub struct Release {
+    pub(crate) barrier: ReleaseBarrier,
+    /// When the preparation began, plus the time that the other cores' batches may add to it.
+    pub(crate) started: Nanos,
+    pub(crate) boundary: Nanos,
+    pub(crate) noise: u64,
+    /// When the batch was ready, and when it left. `None` if there was none.
+    pub(crate) outcome: Option<(Nanos, Departure)>,
+}
+
+impl Release {
+    pub(crate) fn new(barrier: ReleaseBarrier) -> Self {
+        Self { barrier, started: 0, boundary: 0, noise: 0, outcome: None }
+    }
+
+    /// Takes this core's batch through [`release`].
+    #[inline]
+    pub fn run(&mut self, batch: impl Staged, clock: &impl Clock) {
+        let Self { barrier, started, boundary, noise, outcome } = self;
+        *outcome = Some((clock.now(), release(batch, barrier, clock, *started, *boundary, (*noise).into())));
+    }
+}
+
 /// The barrier for a shaper's settings, with a boundary at `origin`. The error says how to fix them.
 pub fn barrier(
     epoch: Nanos,

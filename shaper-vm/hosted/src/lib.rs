@@ -21,8 +21,8 @@ pub use linux::{
     check_region_size, protect_region, sealed_region,
 };
 pub use pacer_carrier as carrier;
-pub use pacer_engine::{Config, TenantConfig, TenantId};
+pub use pacer_engine::{Config, MAX_CORES, TenantConfig, TenantId};
 #[cfg(not(target_os = "linux"))]
 pub use portable::region::check_region_size;
-pub use settings::Settings;
+pub use settings::{Options, Settings};
 pub use status::{Standing, Status};

@@ -73,6 +73,22 @@ impl Settings {
     }
 }
 
+/// What a shaper on Linux can be asked for beyond its [`Settings`]. The default asks for nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Options {
+    /// Processors that transmit beside the epoch thread's, with a thread pinned to each.
+    pub more_cores: Vec<usize>,
+}
+
+impl Options {
+    /// All of the shaper's processors.
+    pub fn cores(&self, settings: &Settings) -> Vec<usize> {
+        settings.core.iter().chain(&self.more_cores).copied().collect()
+    }
+}
+
 /// An error in the caller's arguments.
 pub(crate) fn invalid(error: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, error.to_string())

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 /// A shaper's state, as its provider may see it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
-    /// Both threads are alive.
+    /// All of its threads are alive.
     pub running: bool,
     /// The epoch thread's id, for `taskset`, `chrt` and `perf`.
     pub thread: i32,
-    /// The epoch thread is pinned to one processor.
+    /// The epoch thread, and any other that transmits, is pinned to one processor.
     pub pinned: bool,
-    /// The epoch thread runs at real-time priority: on Linux, under `SCHED_FIFO`.
+    /// They run at real-time priority: on Linux, under `SCHED_FIFO`.
     pub realtime: bool,
     /// There are tenants, and all their sockets send with segmentation offload.
     pub gso: bool,

@@ -12,7 +12,7 @@ use crate::received::ReceivedCells;
 use crate::recovery::{Delivery, SentCell};
 use crate::reordering::MAX_LOSSES;
 use crate::timer_wheel::TimerWheel;
-use crate::{Instant, KeyId, LaneId, Limits, Notice, Planner, Tunnel, TunnelId};
+use crate::{Instant, KeyId, LaneId, Limits, MAX_CORES, Notice, Planner, Tunnel, TunnelId};
 
 /// Records of cells in flight, and of waiting requests, that a tunnel keeps room for when it has none.
 const SPARE_RECORDS: usize = 64;
@@ -62,6 +62,7 @@ impl Planner {
             + tunnels * tunnel
             + tables
             + reports
+            + MAX_CORES * vector::<LaneId>(2 * lanes)
             + TimerWheel::footprint(limits.lanes)
             + if limits.outward { requests } else { 0 }
     }

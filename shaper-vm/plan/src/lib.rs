@@ -57,7 +57,7 @@ pub use liveness::Health;
 pub use newtypes::{ClientId, DialId, Instant, LaneId, TunnelId};
 pub use packet::{Ack, ControlFrame, Credit, Form, Label, NOTE_SIZE, Planned, Source};
 pub use planner::{Admission, Planner, Refused, Room, TooManyRequests};
-pub use settings::{Limits, Settings, Sharing};
+pub use settings::{Limits, MAX_CORES, Settings, Sharing};
 pub use tunnel::{Established, KeyId, REPEAT_PERIOD, Role, Terms, Tunnel};
 
 /// Property tests run the same cases every time.

@@ -2,17 +2,34 @@
 
 use pacer_vocabulary::{Nanos, Policy};
 
+use crate::TunnelId;
+
+/// The most transmitter cores.
+pub const MAX_CORES: usize = 16;
+
 /// The shaper's settings, as they apply to one tenant.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     /// The time between two boundaries at which a batch may leave.
     pub epoch: Nanos,
-    /// The most packets in a batch.
+    /// The most packets in one core's batch.
     pub batch_limit: usize,
+    /// How many cores transmit, from 1 to [`MAX_CORES`].
+    pub cores: u32,
+    /// The core of the first tunnel. The others take the cores in turn.
+    pub first_core: u32,
     /// From a cell's arrival to the note that acknowledges it.
     pub ack_delay: Nanos,
     /// From the detection of a loss to its replacement slot.
     pub guest_delay: Nanos,
+}
+
+impl Settings {
+    /// The core that sends all of a tunnel's packets, which so stay in order.
+    #[inline]
+    pub(crate) fn core(&self, tunnel: TunnelId) -> usize {
+        if self.cores == 1 { 0 } else { ((self.first_core + tunnel.0) % self.cores) as usize }
+    }
 }
 
 /// One tenant's limits.

@@ -39,8 +39,14 @@ impl PublicDirectory for Sparse {
 
 /// Runs 64 tunnels side by side, until each has been asked once.
 fn ledger(schedule: Schedule) -> Ledger {
-    let settings =
-        Settings { epoch: 250 * MICROS, batch_limit: 128, ack_delay: MILLIS, guest_delay: 5 * MILLIS };
+    let settings = Settings {
+        epoch: 250 * MICROS,
+        batch_limit: 128,
+        cores: 1,
+        first_core: 0,
+        ack_delay: MILLIS,
+        guest_delay: 5 * MILLIS,
+    };
     let limits = Limits { tunnels: 64, lanes: 64, depth: 64, cells: 4096, max_rate: None, outward: false };
     let mut planner = Planner::new(settings, limits);
     let mut sharing = pacer_plan::Sharing { has_one_client: true, ..Default::default() };
@@ -65,7 +71,7 @@ fn ledger(schedule: Schedule) -> Ledger {
     }
     for now in [MILLIS, 2 * MILLIS].map(Instant) {
         planner.advance(now, &Sparse, &Sparse);
-        planner.plan(now, 256, &Sparse, |_| {});
+        planner.plan(now, 0, 256, &Sparse, |_| {});
     }
     planner.ledger()
 }

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
 use pacer_admin::{Reply, Settings, Status};
 use pacer_engine::{Batch, Engine, TenantId};
-use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
+use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Release, Staged};
 use pacer_nic::{Device, Gateways, Link, Nic};
 use pacer_timing::{Clock, CycleClock, Grid, ReleaseBarrier, Wait};
 
@@ -80,7 +80,7 @@ fn serve(
 ) -> ! {
     let clock = CoreClock { cycles: clock, halts: shared_core || settings.engine.epoch >= HALTING_EPOCH };
     let (grid, rest) = (barrier.grid(), if shared_core { REST } else { 0 });
-    let mut epochs = EpochLoop::new(&settings.engine, barrier, rest);
+    let mut epochs = EpochLoop::new(&engine, barrier, rest);
     let link = Link::new(nic.mac(), Gateways { v4: settings.gateway, v6: settings.gateway6 });
     let mut transmitter = Transmitter {
         queues,
@@ -205,9 +205,10 @@ impl Platform for Transmitter<'_> {
         input_pending || self.control_staged
     }
 
-    fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
+    fn send(&mut self, batches: &[Batch], releases: &mut [Release], boundary: Nanos) {
+        let batch = &batches[0];
         if !std::mem::take(&mut self.control_staged) && batch.is_empty() {
-            return None;
+            return;
         }
         self.nic.room();
         for packet in batch.packets() {
@@ -218,7 +219,7 @@ impl Platform for Transmitter<'_> {
                 self.monitor.count_unsent(error);
             }
         }
-        Some(StagedFrames { nic: &mut self.nic, bytes: batch.bytes().len() })
+        releases[0].run(StagedFrames { nic: &mut self.nic, bytes: batch.bytes().len() }, &self.clock);
     }
 
     /// A plain ivshmem device has no interrupt, so guests poll.

@@ -10,7 +10,7 @@ use common::{MS, Pair, US, start, steady, tenant_config};
 use pacer_abi::{Ending, Exchange, Schedule};
 use pacer_core::Notice;
 use pacer_engine::Config;
-use pacer_hosted::{Mapping, Settings, Shaper};
+use pacer_hosted::{Mapping, Options, Settings, Shaper};
 
 /// With a heartbeat this slow, only a closing note can end a tunnel before a test gives up.
 fn unhurried(settings: Settings) -> Settings {
@@ -29,6 +29,26 @@ fn bytes_cross_both_ways_with_and_without_offload() {
             assert_eq!((status.gso, status.gro, status.send_errors), (offload, offload, 0));
         }
     }
+}
+
+#[test]
+fn two_cores_carry_two_tenants() {
+    let mut options = Options::default();
+    options.more_cores.extend(Settings::server().core.or(Some(0)));
+    let server =
+        Shaper::start_with(Settings { core: None, realtime: false, ..Settings::server() }, options).unwrap();
+    let client = start(Settings::client());
+    let mut pairs = [(); 2].map(|()| Pair::connected(&server, &client, steady(50 * US, 50 * US)));
+    pairs.iter_mut().for_each(|pair| pair.converse(1 << 20, 1 << 20));
+    let status = server.status();
+    assert!(status.running && status.send_errors == 0, "{status:?}");
+    assert_eq!(threads_named("pacer-tx1"), 1);
+}
+
+fn threads_named(name: &str) -> usize {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+    let names = tasks.filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("comm")).ok());
+    names.filter(|comm| comm.trim() == name).count()
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use fastrand::Rng;
 use pacer_abi::{Nanos, SECONDS};
-use pacer_engine::{Batch, Engine, Job, TenantId};
-use pacer_epoch::{Control, Platform, Staged};
+use pacer_engine::{Batch, Engine, Job, MAX_CORES, TenantId};
+use pacer_epoch::{Control, Platform, Release, Staged};
 use pacer_timing::Clock;
 
 use crate::node::Region;
@@ -24,6 +24,10 @@ pub(crate) struct Transit {
 pub(crate) struct Machine {
     pub(crate) clock: VirtualClock,
     pub(crate) rng: Rng,
+    /// Decides which core is quickest.
+    pub(crate) races: Rng,
+    /// Packets, by core.
+    pub(crate) sent: [usize; MAX_CORES],
     pub(crate) inbox: VecDeque<Transit>,
     pub(crate) outbox: Vec<Transit>,
     pub(crate) woken: Vec<(TenantId, Nanos)>,
@@ -42,6 +46,8 @@ impl Machine {
         Self {
             clock,
             rng,
+            races: Rng::with_seed(0),
+            sent: [0; MAX_CORES],
             inbox,
             outbox,
             woken,
@@ -97,9 +103,27 @@ impl Platform for Machine {
         }
     }
 
-    fn stage<'a>(&'a mut self, batch: &'a Batch, _: Nanos) -> Option<impl Staged + 'a> {
-        self.clock.enter(Step::Prepare);
-        (!batch.is_empty()).then_some(StagedBatch { machine: self, batch })
+    /// The cores run in a random order, which must not matter.
+    fn fork<T: Send>(
+        &mut self,
+        items: impl Iterator<Item = Option<T>>,
+        job: impl Fn(T, VirtualClock, &mut dyn FnMut() -> u64) + Sync,
+    ) {
+        let mut items: Vec<_> = items.flatten().collect();
+        self.races.shuffle(&mut items);
+        self.clock
+            .in_parallel(items.into_iter(), |item| job(item, self.clock.clone(), &mut || self.rng.u64(..)));
+    }
+
+    fn send(&mut self, batches: &[Batch], releases: &mut [Release], _: Nanos) {
+        let clock = self.clock();
+        clock.in_parallel(batches.iter().zip(releases).enumerate(), |(core, (batch, release))| {
+            clock.enter(Step::Prepare);
+            if !batch.is_empty() {
+                self.sent[core] += batch.packets().len();
+                release.run(StagedBatch { machine: self, batch }, &clock);
+            }
+        });
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {

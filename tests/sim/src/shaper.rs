@@ -27,14 +27,14 @@ pub struct Shaper {
 }
 
 impl Shaper {
-    pub(crate) fn new(config: Config, seed: u64) -> Self {
-        Self::start(config, Machine::new(VirtualClock::default(), Rng::with_seed(seed)))
+    pub(crate) fn new(config: Config, cores: usize, seed: u64) -> Self {
+        Self::start(config, cores, Machine::new(VirtualClock::default(), Rng::with_seed(seed)))
     }
 
-    fn start(config: Config, machine: Machine) -> Self {
-        let engine = Engine::new(config).expect("a valid configuration");
+    fn start(config: Config, cores: usize, machine: Machine) -> Self {
+        let engine = Engine::with_cores(config, cores).expect("a valid configuration");
         let barrier = pacer_epoch::barrier(config.epoch, 0, MARGINS, Wait::Spin).expect("a valid epoch");
-        let epochs = EpochLoop::new(&config, barrier, 0);
+        let epochs = EpochLoop::new(&engine, barrier, 0);
         Self { engine, jobs_per_epoch: None, machine, epochs, pause: Pause::Sleep(0), due: 0 }
     }
 
@@ -46,6 +46,16 @@ impl Shaper {
     /// Sets what its wall clock would have read at time 0.
     pub fn set_date(&mut self, date: u64) {
         self.machine.date = date;
+    }
+
+    /// Seeds the order in which its cores get their work done.
+    pub fn seed_races(&mut self, seed: u64) {
+        self.machine.races.seed(seed);
+    }
+
+    /// The packets that each core has sent.
+    pub fn sent(&self) -> &[usize] {
+        &self.machine.sent[..self.engine.cores()]
     }
 
     /// The loop's counters.
@@ -61,7 +71,10 @@ impl Shaper {
     /// Forgets every tenant, and all that it had not read or sent.
     pub(crate) fn restart(&mut self) {
         let machine = Machine::new(self.machine.clock.clone(), self.machine.rng.clone());
-        *self = Self { jobs_per_epoch: self.jobs_per_epoch, ..Self::start(*self.engine.config(), machine) };
+        *self = Self {
+            jobs_per_epoch: self.jobs_per_epoch,
+            ..Self::start(*self.engine.config(), self.engine.cores(), machine)
+        };
     }
 
     /// When its pause ends, which may be in the past.

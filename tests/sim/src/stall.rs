@@ -56,6 +56,16 @@ impl VirtualClock {
         self.0.stalls.borrow_mut().push(stall);
     }
 
+    /// Runs one job for each core. All start now, and the clock is left at the end of the slowest.
+    pub(crate) fn in_parallel<T>(&self, items: impl Iterator<Item = T>, mut job: impl FnMut(T)) {
+        let (start, mut end) = (self.now(), self.now());
+        for item in items {
+            job(item);
+            end = end.max(self.0.now.replace(start));
+        }
+        self.0.now.set(end);
+    }
+
     /// Lets the stalls that are due in `step` pass, and returns the time.
     pub(crate) fn enter(&self, step: Step) -> Nanos {
         let (now, mut stalls) = (self.now(), self.0.stalls.borrow_mut());

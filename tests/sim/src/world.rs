@@ -38,6 +38,8 @@ pub struct Setup {
     pub policy: Policy,
     /// The settings of all shapers.
     pub config: Config,
+    /// The transmitter cores of each.
+    pub cores: usize,
     /// The layout of all regions.
     pub geometry: Geometry,
     /// The limits of all guests.
@@ -61,6 +63,7 @@ impl Setup {
             credentials: false,
             policy: Policy::DEFAULT,
             config,
+            cores: 1,
             geometry: Geometry {
                 payload,
                 tunnels: 8,
@@ -190,7 +193,11 @@ impl World {
 
     fn add_node(&mut self, address: SocketAddr, beside: Option<usize>, config: TenantConfig) -> usize {
         let shaper = beside.map(|node| Rc::clone(&self.nodes[node].shaper)).unwrap_or_else(|| {
-            let shaper = Rc::new(RefCell::new(Shaper::new(self.setup.config, address.port().into())));
+            let shaper = Rc::new(RefCell::new(Shaper::new(
+                self.setup.config,
+                self.setup.cores,
+                address.port().into(),
+            )));
             self.shapers.push(Rc::clone(&shaper));
             shaper
         });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use pacer_config::ShaperConfig;
 use pacer_control::config::Config;
 
 use super::host::Host;
@@ -21,7 +22,12 @@ pub(super) fn chosen(host: &Host, config: &Config) -> Result<Cores, Finding> {
             let cores = vm.libvirt.iter().flat_map(|libvirt| &libvirt.cores);
             (cores.map(|&core| core.into()).collect(), "`cores` in [vm.libvirt]")
         }
-        None => (config.shaper.settings.core.into_iter().collect(), "`core` in [shaper]"),
+        None => {
+            let ShaperConfig { settings, options, .. } = &config.shaper;
+            let setting =
+                if options.more_cores.is_empty() { "`core` in [shaper]" } else { "`cores` in [shaper]" };
+            (Cores::from_iter(options.cores(settings)), setting)
+        }
     };
     let missing = &cores - &read_cpu_list(host, "online");
     if cores.is_empty() {
@@ -65,7 +71,7 @@ pub(super) fn siblings(host: &Host, cores: &Cores) -> Finding {
     if others.is_empty() {
         Finding::ok(format!("CPU {} shares its core with no other thread", list(cores)))
     } else if foreign_siblings.is_empty() {
-        Finding::warning("the VM's two vCPUs are threads of one core", "give them a core each")
+        Finding::warning("two of the shaper's processors are threads of one core", "give them a core each")
     } else if foreign_siblings.is_subset(&read_cpu_list(host, "isolated")) {
         let text = format!(
             "CPU {} shares the shaper's core, and is idle unless something is pinned to it",

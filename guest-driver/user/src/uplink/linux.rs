@@ -39,7 +39,8 @@ impl Uplink {
 
     /// To a new shaper on threads of this process, which listens at `address`.
     pub(crate) fn listen(config: &ShaperConfig, address: SocketAddr) -> io::Result<Self> {
-        let (sockets, shaper) = (bind_udp(&[address])?, Shaper::start(config.settings.clone())?);
+        let (sockets, shaper) =
+            (bind_udp(&[address])?, Shaper::start_with(config.settings.clone(), config.options.clone())?);
         let (_, attachment, region) = shaper.add_local_tenant(sockets, config.tenant())?;
         Self::new(region, attachment, Some(Box::new(shaper)))
     }

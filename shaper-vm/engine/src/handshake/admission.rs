@@ -60,8 +60,9 @@ impl Handshakes {
                 };
                 match proved.request.answer(directory, &parameters, room) {
                     Ok(terms) => {
-                        session.cell_size = terms.cell_size;
-                        session.protection.iter_mut().for_each(|protection| protection.bearer = Some(bearer));
+                        let Session { cell_size, protection, .. } = session.get_mut();
+                        *cell_size = terms.cell_size;
+                        protection.iter_mut().for_each(|protection| protection.bearer = Some(bearer));
                         let reply = Reply::new(&Ok(terms), &parameters);
                         let welcome = proved.welcome.close(&reply, parameters.header_key, [0; 2]);
                         self.accept(id, welcome, bearer.id, Some((terms, session)));

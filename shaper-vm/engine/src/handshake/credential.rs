@@ -13,7 +13,7 @@ use snow::HandshakeState;
 use super::job::TaskResult;
 use super::message::{Hello, Tag, Welcome, tag, unpad};
 use super::noise;
-use super::session::{Bearer, Protection, Session};
+use super::session::{Bearer, BoxedSession, Protection, Session};
 use super::terms::{NEWEST_VERSION, Parameters, Reply, Request};
 use crate::directory::Issuer;
 use crate::keys::{Chains, Generations, OneTimeKey, Secret};
@@ -183,7 +183,7 @@ pub(crate) struct Proved {
 
 pub(super) enum Purpose {
     /// The session lacks its cell size and its bearer.
-    Start(Box<Session>),
+    Start(BoxedSession),
     Renew(Renewal, Box<Chains>),
 }
 
@@ -225,7 +225,7 @@ pub(super) fn read_hello(hello: &Hello, issuer: &Issuer, now: u64, entropy: &Sec
         Some(renewal) => Purpose::Renew(renewal, Box::new(chains)),
         None => {
             let mut session = Session::new(chains, 0, wire_id, entropy);
-            session.protection =
+            session.get_mut().protection =
                 Some(Protection::new(header_key, token, Nanos::from(renewal_period) * MILLIS));
             Purpose::Start(session)
         }
@@ -255,7 +255,8 @@ pub(super) fn read_welcome(
     } else {
         reply.terms(NEWEST_VERSION, parameters).map(|(terms, peer_wire_id)| {
             let mut session = Session::new(chains, terms.cell_size, peer_wire_id, entropy);
-            session.protection = Some(Protection::new(header_key, token, parameters.renewal_period));
+            session.get_mut().protection =
+                Some(Protection::new(header_key, token, parameters.renewal_period));
             TaskResult::WelcomeRead(terms, session)
         })
     };

@@ -8,7 +8,7 @@ use snow::HandshakeState;
 
 use super::credential::{self, Proved, Renewal};
 use super::message::{Hello, Welcome};
-use super::session::Session;
+use super::session::BoxedSession;
 use super::terms::{Parameters, Refusal};
 use super::{Destination, EntryId, shared_key};
 use crate::TenantId;
@@ -50,9 +50,9 @@ pub(crate) enum Task {
 
 pub(crate) enum TaskResult {
     HelloWritten(Hello, Box<HandshakeState>),
-    HelloAnswered(Welcome, Result<(Terms, Box<Session>), Refusal>),
+    HelloAnswered(Welcome, Result<(Terms, BoxedSession), Refusal>),
     HelloProved(Proved),
-    WelcomeRead(Terms, Box<Session>),
+    WelcomeRead(Terms, BoxedSession),
     Renewed(Box<Chains>, Generations),
     RefusalRead(Refusal),
     /// The message was not authentic. A client gets its state back, to wait for the real one.

@@ -25,6 +25,7 @@ use core::net::SocketAddr;
 use pacer_abi::{Denial, DialError, Holder, Limit, Nanos, Refusal, Refusals, SECONDS};
 use pacer_plan::footprint::vector;
 use pacer_plan::{DialId, Established, Instant, KeyId, Role, Room, TunnelId};
+use spin::mutex::SpinMutex;
 
 pub(crate) use self::client::Destination;
 use self::flood::MAX_UNREAD;
@@ -108,7 +109,7 @@ impl Handshakes {
         } else {
             0
         };
-        entries * (size_of::<Session>() + size_of::<Protection>())
+        entries * (size_of::<SpinMutex<Session>>() + size_of::<Protection>())
             + size_of::<Secrets>()
             + Table::footprint(entries, tunnels)
             + vector::<(EntryId, Task)>(if tenant.outward { entries } else { MAX_UNREAD })
@@ -156,9 +157,15 @@ impl Handshakes {
         self.table.session(tunnel)
     }
 
+    /// The same, for a transmitter core.
+    #[inline]
+    pub(crate) fn shared_session(&self, tunnel: TunnelId) -> Option<&SpinMutex<Session>> {
+        self.table.shared_session(tunnel)
+    }
+
     /// The client of an inward tunnel, if it has a credential.
-    pub(crate) fn bearer(&self, tunnel: TunnelId) -> Option<&Bearer> {
-        self.table.peek(tunnel)?.bearer()
+    pub(crate) fn bearer(&self, tunnel: TunnelId) -> Option<Bearer> {
+        self.shared_session(tunnel)?.lock().bearer()
     }
 
     pub(crate) fn poll_task(&mut self) -> Option<(EntryId, Task)> {

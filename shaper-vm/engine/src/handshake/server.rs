@@ -16,7 +16,7 @@ use pacer_plan::{Established, Instant, KeyId, REPEAT_PERIOD, Role, Room, Terms, 
 use super::flood::{Backlog, MAX_UNREAD};
 use super::job::{Task, TaskResult};
 use super::message::{Hello, Tag, Welcome};
-use super::session::Session;
+use super::session::BoxedSession;
 use super::terms::{Parameters, Refusal};
 use super::{Emit, EntryId, HandshakeEvent, Handshakes, Stage, max_entries, shared_key};
 use crate::directory::Directory;
@@ -44,7 +44,7 @@ pub(super) struct Attempt {
     /// With the time from which a repeated hello gets it again.
     welcome: Option<(Welcome, Instant)>,
     /// What it will be, once the client confirms it.
-    pub(super) tunnel: Option<(Terms, Box<Session>)>,
+    pub(super) tunnel: Option<(Terms, BoxedSession)>,
 }
 
 impl Attempt {
@@ -264,7 +264,7 @@ impl Handshakes {
         id: EntryId,
         welcome: Welcome,
         key: KeyId,
-        tunnel: Option<(Terms, Box<Session>)>,
+        tunnel: Option<(Terms, BoxedSession)>,
     ) {
         let Some(Stage::Answering(attempt)) = self.table.get(id) else { return };
         (attempt.welcome, attempt.tunnel) = (Some((welcome, Instant(0))), tunnel);

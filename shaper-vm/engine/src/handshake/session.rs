@@ -4,6 +4,7 @@ use alloc::boxed::Box;
 
 use pacer_abi::{Claims, Ending, Holder, Nanos, SECONDS};
 use pacer_plan::{Instant, KeyId};
+use spin::mutex::SpinMutex;
 
 use super::message::Tag;
 use crate::header_key::HeaderKey;
@@ -14,6 +15,10 @@ use crate::wire::Header;
 const RENEWAL_GRACE: Nanos = 180 * SECONDS;
 /// How long after an agreement a packet under the keys before it may still arrive.
 const STRAGGLERS: Nanos = 3 * SECONDS;
+
+/// A session is made away from the epoch thread. That thread reaches it without locking. Only the tunnel's own core seals
+/// with it, so the lock is never contended.
+pub(super) type BoxedSession = Box<SpinMutex<Session>>;
 
 pub(crate) struct Session {
     pub(crate) keys: Keys,
@@ -76,9 +81,11 @@ impl Bearer {
 }
 
 impl Session {
-    pub(super) fn new(chains: Chains, cell_size: usize, peer_wire_id: u32, entropy: &Secret) -> Box<Self> {
+    pub(super) fn new(chains: Chains, cell_size: usize, peer_wire_id: u32, entropy: &Secret) -> BoxedSession {
         let challenges = entropy.derive(b"pacer challenges");
-        Box::new(Self { keys: Keys::new(chains), cell_size, peer_wire_id, protection: None, challenges })
+        Box::new(
+            Self { keys: Keys::new(chains), cell_size, peer_wire_id, protection: None, challenges }.into(),
+        )
     }
 
     pub(crate) fn next_challenge(&mut self) -> u64 {
@@ -86,8 +93,8 @@ impl Session {
         self.challenges.derive(b"output").word()
     }
 
-    pub(crate) fn bearer(&self) -> Option<&Bearer> {
-        self.protection.as_ref()?.bearer.as_ref()
+    pub(crate) fn bearer(&self) -> Option<Bearer> {
+        self.protection.as_ref()?.bearer
     }
 
     /// Retires old keys, and says why the tunnel must end if it must. Call it for each packet that leaves.
@@ -131,7 +138,7 @@ mod tests {
 
     #[test]
     fn the_keys_before_an_agreement_are_refused_a_few_seconds_after_it() {
-        let mut server = Session::new(chains(1, 2), 0, 0, &Secret([0; 32]));
+        let mut server = Session::new(chains(1, 2), 0, 0, &Secret([0; 32])).into_inner();
         server.protection = Some(Protection::new(0, 0, SECONDS));
         let [mut client, mut thief] = [(); 2].map(|()| Keys::new(chains(2, 1)));
         let is_heard = |from: &mut Keys, to: &mut Session| {

@@ -8,8 +8,9 @@ use alloc::boxed::Box;
 use pacer_plan::TunnelId;
 use pacer_plan::footprint::vector;
 use slab::Slab;
+use spin::mutex::SpinMutex;
 
-use super::session::Session;
+use super::session::{BoxedSession, Session};
 use super::{client, server};
 
 /// A wire ID has its entry's index in this many low bits, and the low bits of its serial above them.
@@ -37,7 +38,7 @@ struct Entry {
 struct Place {
     entry: EntryId,
     /// `None` while it is being dialled.
-    session: Option<Box<Session>>,
+    session: Option<BoxedSession>,
 }
 
 #[derive(Default)]
@@ -72,7 +73,7 @@ impl Table {
     }
 
     /// Ends the handshake of the entry that has this place.
-    pub(super) fn establish(&mut self, tunnel: TunnelId, session: Box<Session>) {
+    pub(super) fn establish(&mut self, tunnel: TunnelId, session: BoxedSession) {
         let place = &mut self.places[tunnel.index()];
         (self.entries[place.entry.index].stage, place.session) = (Stage::Up(tunnel), Some(session));
     }
@@ -93,10 +94,11 @@ impl Table {
 
     #[inline]
     pub(super) fn session(&mut self, tunnel: TunnelId) -> Option<&mut Session> {
-        self.places.get_mut(tunnel.index())?.session.as_deref_mut()
+        Some(self.places.get_mut(tunnel.index())?.session.as_mut()?.get_mut())
     }
 
-    pub(super) fn peek(&self, tunnel: TunnelId) -> Option<&Session> {
+    #[inline]
+    pub(super) fn shared_session(&self, tunnel: TunnelId) -> Option<&SpinMutex<Session>> {
         self.places.get(tunnel.index())?.session.as_deref()
     }
 
@@ -117,9 +119,9 @@ impl Table {
     pub(super) fn keys(&mut self, id: EntryId) -> Option<(Option<TunnelId>, &mut Session)> {
         match &mut self.entries.get_mut(id.index)?.stage {
             &mut Stage::Up(tunnel) => {
-                Some((Some(tunnel), self.places[tunnel.index()].session.as_deref_mut()?))
+                Some((Some(tunnel), self.places[tunnel.index()].session.as_mut()?.get_mut()))
             }
-            Stage::Answering(attempt) => Some((None, &mut attempt.tunnel.as_mut()?.1)),
+            Stage::Answering(attempt) => Some((None, attempt.tunnel.as_mut()?.1.get_mut())),
             Stage::Dialling(..) => None,
         }
     }

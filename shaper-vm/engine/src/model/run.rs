@@ -139,7 +139,7 @@ impl Run {
             Config { epoch: EPOCH, guest_delay: EPOCH, batch_limit: BATCH_LIMIT, ..Config::default() };
         let region = Region((0..GEOMETRY.words().unwrap()).map(|_| AtomicU64::new(0)).collect());
         let end = ShaperEnd::format_newest(region.clone(), GEOMETRY, 1).unwrap();
-        let mut tenant = Tenant::new(TenantId::FIRST, config, TenantConfig::new(GEOMETRY), end);
+        let mut tenant = Tenant::new(TenantId::FIRST, config, 1, TenantConfig::new(GEOMETRY), end);
         let mut guest = Guest::new(region);
         assert!(guest.end.send_any(&pacer_abi::AnyCommand::Policy(scenario.policy)));
         let classes = scenario.classes.iter().copied().map(Command::Class);
@@ -190,14 +190,15 @@ impl Run {
         {
             tenant.advance(now, Mask::NONE);
         }
-        self.batch.clear();
+        self.batch.clear(now);
         let quota = if input.disturbance == Some(Disturbance::FullBatch) { 0 } else { BATCH_LIMIT };
-        tenant.plan(now, quota, &mut self.batch, Mask::NONE);
+        tenant.plan(0, quota, &mut self.batch, Mask::NONE);
 
         let (mut packets, mut contents, mut coverage) = (Vec::new(), Vec::new(), Vec::new());
-        for at in 0..self.batch.planned_count() {
-            let (_, planned, bytes) = self.batch.planned(at);
-            tenant.fill(planned, bytes);
+        let (entries, bytes, _) = self.batch.split();
+        for entry in entries {
+            let (planned, bytes) = (&entry.planned, entry.of(bytes));
+            tenant.fill(planned, tenant.port.claim(planned), bytes);
             if let Form::Cell { source, .. } = planned.form {
                 let (_, content) = Label::parse(&bytes[HEADER..]).unwrap();
                 self.dummies |= u64::from(content != Content::Payload) << planned.number;

@@ -3,21 +3,22 @@
 //! The port fills packets that the planner has already fixed, and passes payloads and the planner's notices
 //! to the guest. If anything goes wrong in filling a cell, the cell leaves as a dummy.
 
+mod fill;
 mod interval;
 mod notify;
 
-use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use pacer_abi::{Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd};
-use pacer_cpu::{claim_word, prefetch, prefetch_word};
-use pacer_plan::{Declassified, Instant, Label, LaneId, MoreQuery, Source, Subject, TunnelId};
+use pacer_abi::{Fault, Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd};
+use pacer_plan::{Declassified, Instant, LaneId, MoreQuery, Subject, TunnelId};
+use spin::mutex::SpinMutex;
 
+pub(crate) use self::fill::Cell;
 use self::interval::Interval;
 pub(crate) use self::notify::PublicState;
-use crate::wire::Content;
 use crate::{Mask, mask};
 
 /// Whether the guest knows of a lane or a mailbox, and under which serial.
@@ -34,24 +35,27 @@ impl Binding {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+/// While batches are filled, only the core of a lane's tunnel uses it. So plain loads and stores will do, and no lock is
+/// contended. The same holds for a mailbox.
+#[derive(Debug, Default)]
+#[repr(align(64))]
 struct Lane {
     binding: Binding,
     /// How many of its cells have been sent.
-    taken: u32,
+    taken: AtomicU32,
     /// The number of the first loss that this guest was told of. Earlier ones were its predecessor's.
     first_repair: Option<u32>,
-    /// When a payload last passed, in either direction.
-    last_payload: Option<Instant>,
+    /// When a payload last passed, in either direction, or 0.
+    last_payload: AtomicU64,
     /// The edition of the standby cell, if the last slot carried that.
-    standby: Option<u16>,
+    standby: SpinMutex<Option<u16>>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 struct Mailbox {
     binding: Binding,
     /// The edition of the memo that was last sent.
-    sent: Option<u32>,
+    sent: SpinMutex<Option<u32>>,
 }
 
 #[derive(Debug)]
@@ -65,6 +69,8 @@ pub(crate) struct Port<M> {
     /// The next tunnel to announce since the guest attached.
     announced: usize,
     interval: Option<Interval>,
+    /// What filling found wrong with the guest, which is cut off once all cores have finished.
+    fault: SpinMutex<Option<Fault>>,
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Port<M> {
@@ -74,10 +80,11 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             end,
             now: Instant(0),
             guest_delay,
-            lanes: vec![Lane::default(); geometry.lanes as usize],
-            mailboxes: vec![Mailbox::default(); geometry.tunnels as usize],
+            lanes: (0..geometry.lanes).map(|_| Lane::default()).collect(),
+            mailboxes: (0..geometry.tunnels).map(|_| Mailbox::default()).collect(),
             announced: 0,
             interval: interval.map(|period| Interval::new(period, &geometry)),
+            fault: None.into(),
         }
     }
 
@@ -121,96 +128,13 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         Some(self.interval.as_ref()?.offers[lane.index()])
     }
 
-    /// Prefetches the queue's words that point to a lane's next cell.
-    #[inline]
-    pub(crate) fn prefetch_queue(&self, lane: LaneId) {
-        if let Some([read, written]) = self.end.words_ahead(lane.0, self.lanes[lane.index()].taken) {
-            read.into_iter().for_each(prefetch_word);
-            written.into_iter().for_each(claim_word);
+    /// Lets the guest see this epoch's events.
+    pub(crate) fn publish(&mut self) {
+        if let Some(fault) = self.fault.get_mut().take() {
+            self.end.cut_off(fault);
         }
-    }
-
-    /// Prefetches the cell that a lane has after its next `skip`.
-    #[inline]
-    pub(crate) fn prefetch_cell(&self, lane: LaneId, skip: u32) {
-        let position = self.lanes[lane.index()].taken.wrapping_add(skip);
-        if let Some(cell) = self.lane(lane).and_then(|handle| self.end.cell_ahead(handle, position)) {
-            prefetch(cell);
-        }
-    }
-
-    /// Fills a cell's payload, which follows its label.
-    #[inline]
-    pub(crate) fn fill_cell(
-        &mut self,
-        tunnel: TunnelId,
-        lane: LaneId,
-        label: &Label,
-        source: Source,
-        payload: &mut [u8],
-    ) -> Content {
-        if let Some(handle) = self.lane(lane) {
-            let offer = self.offer(lane);
-            let state = &mut self.lanes[lane.index()];
-            match source {
-                Source::Fresh
-                    if offer.is_none_or(|offer| includes(offer.queued, state.taken))
-                        && self.end.take(handle, state.taken, label.slot, payload) =>
-                {
-                    (state.taken, state.last_payload) = (state.taken.wrapping_add(1), Some(self.now));
-                    return Content::Payload;
-                }
-                Source::Fresh if label.last && offer.is_none() => {
-                    state.standby = self.end.take_standby(handle, state.taken, payload);
-                    if state.standby.is_some() {
-                        return Content::Payload;
-                    }
-                }
-                Source::Repair(number)
-                    if state.first_repair.is_some_and(|first| !includes(Some(first), number))
-                        && offer.is_none_or(|offer| includes(offer.repairs, number))
-                        && self.end.take_repair(handle, number, payload) =>
-                {
-                    return Content::Payload;
-                }
-                // A guest that is late with its answer should not cost the flow.
-                Source::Repair(_) if offer.is_none() => {
-                    let was_standby = label.last && state.standby.is_some();
-                    if was_standby && self.end.take_standby(handle, state.taken, payload) == state.standby
-                        || self.end.retake(handle, state.taken, label.slot, payload)
-                    {
-                        return Content::Payload;
-                    }
-                }
-                _ => {}
-            }
-        }
-        // Only one dummy carries each edition of a memo, since dummies are frequent. Every note repeats it.
-        self.fill_memo(tunnel, self.mailboxes[tunnel.index()].sent, payload)
-    }
-
-    /// Writes the tunnel's memo to `space`, unless there is none or it is the edition `except`. It zeroes the rest.
-    #[inline]
-    pub(crate) fn fill_memo(&mut self, tunnel: TunnelId, except: Option<u32>, space: &mut [u8]) -> Content {
-        if let Some(handle) = self.mailbox(tunnel)
-            && let Some((text, rest)) = space.split_first_chunk_mut::<MEMO_BYTES>()
-            && let Some(edition) = self.read_memo(handle, except, text)
-        {
-            self.end.memo_left(handle, edition);
-            self.mailboxes[tunnel.index()].sent = Some(edition);
-            rest.fill(0);
-            return Content::Memo;
-        }
-        space.fill(0);
-        Content::Empty
-    }
-
-    #[inline]
-    fn read_memo(&self, tunnel: Handle, except: Option<u32>, text: &mut [u8; MEMO_BYTES]) -> Option<u32> {
-        let Some(interval) = &self.interval else { return self.end.read_memo(tunnel, except, text) };
-        let (edition, snapshot) = interval.memos[tunnel.index as usize].as_ref()?;
-        *text = *snapshot;
-        Some(*edition).filter(|&edition| except != Some(edition))
+        self.end.set_clock(self.now.0);
+        self.end.publish();
     }
 
     /// A tunnel's mailbox, if the attached guest knows of it.
@@ -250,9 +174,9 @@ impl<M: Deref<Target = [AtomicU64]>> Declassified for MaskedPort<'_, M> {
                     .hide(mask::WORDS, || port.mailbox(tunnel).is_some_and(|t| port.end.tunnel_more(t)));
             }
         };
-        let Lane { taken, last_payload, .. } = port.lanes[lane.index()];
-        let lingers =
-            || linger > 0 && last_payload.is_some_and(|last_payload| port.now < last_payload + linger);
+        let state = &port.lanes[lane.index()];
+        let (taken, last_payload) = (state.taken.load(Relaxed), state.last_payload.load(Relaxed));
+        let lingers = || linger > 0 && last_payload > 0 && port.now < Instant(last_payload) + linger;
         let waits = |handle| match port.offer(lane) {
             Some(offer) => offer.more || includes(offer.queued, taken),
             None => port.end.more(handle, taken),

@@ -58,7 +58,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
         if self.announce(tunnel, public) {
             let lane = lane.filter(|&lane| self.lane(lane).is_some());
             if let Some(lane) = lane {
-                self.lanes[lane.index()].last_payload = Some(self.now);
+                *self.lanes[lane.index()].last_payload.get_mut() = self.now.0;
             }
             // If the ring is full the payload is dropped, and the two guests repair or report the gap.
             let _ = self.end.deliver(tunnel.0, lane.map(|lane| lane.0), bytes);
@@ -110,7 +110,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             }
             Notice::Settled { lane, slot } => self.end.settle(lane.0, slot),
             Notice::Spent { lane, slot } => {
-                let Lane { taken, standby, .. } = self.lanes[lane.index()];
+                let state = &mut self.lanes[lane.index()];
+                let (taken, standby) = (*state.taken.get_mut(), *state.standby.get_mut());
                 self.report(lane, Report::LastSlot { lane: lane.0, slot, time: self.now.0, standby });
                 self.tell(lane, Event::Spent { lane: lane.0, taken });
             }
@@ -153,7 +154,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             return false;
         };
         let mailbox = &mut self.mailboxes[id.index()];
-        *mailbox = Mailbox { binding: mailbox.binding.next(incarnation), sent: None };
+        *mailbox = Mailbox { binding: mailbox.binding.next(incarnation), ..Mailbox::default() };
         self.interval.iter_mut().for_each(|interval| interval.memos[id.index()] = None);
         let (dial, key) = match tunnel.role {
             Role::Client { dial } => (Some(dial.0), None),

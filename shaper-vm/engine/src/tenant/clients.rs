@@ -13,7 +13,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
     pub(super) fn close_if_revoked(&mut self, id: TunnelId, now: Instant) {
         let Some(&Tunnel { role: Role::Server { key }, .. }) = self.planner.tunnel(id) else { return };
         let is_admitted = match self.handshakes.bearer(id) {
-            Some(bearer) => self.directory.admits(bearer),
+            Some(bearer) => self.directory.admits(&bearer),
             None => self.directory.key(key).is_some(),
         };
         if !is_admitted {

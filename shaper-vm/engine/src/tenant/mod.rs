@@ -13,6 +13,7 @@ macro_rules! public {
 
 mod clients;
 mod commands;
+mod transmit;
 mod wakeups;
 
 use alloc::sync::{Arc, Weak};
@@ -22,8 +23,8 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
-    Admission, Credit, DialId, Form, Health, Instant, LaneId, Notice, Planned, Planner, PublicDirectory,
-    Role, Settings, TunnelId,
+    Admission, Credit, DialId, Health, Instant, LaneId, Notice, Planner, PublicDirectory, Role, Settings,
+    TunnelId,
 };
 
 use self::wakeups::Wakeups;
@@ -31,8 +32,8 @@ use crate::deadlines::Deadlines;
 use crate::directory::Directory;
 use crate::handshake::{EntryId, HandshakeEvent, Handshakes, TaskResult};
 use crate::port::{MaskedPort, Port};
-use crate::wire::{Content, HEADER, Label, Note, TAG, kind, payload_size};
-use crate::{Batch, Config, Job, Mask, TenantConfig, TenantId, mask};
+use crate::wire::{Content, Label, Note, kind, payload_size};
+use crate::{Config, Job, Mask, TenantConfig, TenantId, mask};
 
 /// The period of the region's heartbeat, and so the longest that an idle shaper leaves commands unread.
 pub(crate) const HEARTBEAT_PERIOD: Nanos = 50 * MILLIS;
@@ -61,11 +62,19 @@ pub(crate) struct Tenant<M> {
 }
 
 impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
-    pub(crate) fn new(id: TenantId, config: Config, limits: TenantConfig, end: ShaperEnd<M>) -> Self {
+    pub(crate) fn new(
+        id: TenantId,
+        config: Config,
+        cores: u32,
+        limits: TenantConfig,
+        end: ShaperEnd<M>,
+    ) -> Self {
         // With an interval, the notice of a loss waits for one boundary, and the guest's answer for another.
         let config = Config { guest_delay: config.guest_delay + 2 * limits.interval.unwrap_or(0), ..config };
         let Config { epoch, batch_limit, ack_delay, guest_delay, .. } = config;
-        let settings = Settings { epoch, batch_limit, ack_delay, guest_delay };
+        // Tenants with one tunnel each are spread over the cores too.
+        let first_core = u32::try_from(id.index()).unwrap_or(0) % cores;
+        let settings = Settings { epoch, batch_limit, cores, first_core, ack_delay, guest_delay };
         Self {
             id,
             config,
@@ -245,65 +254,6 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         self.dispatch_events(now);
     }
 
-    /// Step 2: adds up to `quota` packets to the batch, and returns how many.
-    pub(crate) fn plan(&mut self, now: Instant, quota: usize, batch: &mut Batch, mask: Mask<'_>) -> usize {
-        let id = self.id;
-        // Handshakes can be provoked from outside, so they leave half of the quota to the tunnels.
-        let handshakes = self.handshakes.plan(now, quota.div_ceil(2), |to, message: &[u8], size| {
-            let (front, padding) = batch.push(id, to, size).split_at_mut(message.len());
-            front.copy_from_slice(message);
-            padding.fill(0);
-            self.planner.traffic.bytes_sent += size as u64;
-        });
-        let guest = MaskedPort(&self.port, mask);
-        let planned = self.planner.plan(now, quota - handshakes, &guest, |p| batch.push_planned(id, p));
-        if planned > 0 {
-            self.wakeups.progress();
-        }
-        handshakes + planned
-    }
-
-    /// Step 3, for one packet.
-    #[inline]
-    pub(crate) fn fill(&mut self, planned: &Planned, packet: &mut [u8]) {
-        let body = &mut packet[HEADER..planned.size - TAG];
-        match planned.form {
-            Form::Cell { lane, label, source } => {
-                let (front, rest) = body.split_at_mut(Label::SIZE);
-                let (payload, padding) = rest.split_at_mut(payload_size(planned.size));
-                let content = self.port.fill_cell(planned.tunnel, lane, &label, source, payload);
-                front.copy_from_slice(&Label::from(label).emit(content));
-                padding.fill(0);
-            }
-            Form::Note { ack, frame, credit } => {
-                let (front, memo) = body.split_at_mut(Note::SIZE);
-                let content = self.port.fill_memo(planned.tunnel, None, memo);
-                let generation =
-                    self.handshakes.session(planned.tunnel).map_or(0, |s| s.keys.receiving_generation());
-                front.copy_from_slice(&Note { ack, generation, remark: frame }.emit(content));
-                front[Note::CREDIT..][..3].copy_from_slice(&Credit::encode(credit));
-            }
-        }
-    }
-
-    #[inline]
-    pub(crate) fn prefetch_key(&mut self, tunnel: TunnelId) {
-        if let Some(session) = self.handshakes.session(tunnel) {
-            session.keys.prefetch();
-        }
-    }
-
-    /// Step 4, for one packet.
-    #[inline]
-    pub(crate) fn seal(&mut self, planned: &Planned, packet: &mut [u8], salt: u64, now: Instant) {
-        let session = self.handshakes.session(planned.tunnel).expect(HAS_SESSION);
-        self.planner.traffic.key_renewals += u64::from(session.keys.renew(now, &self.config));
-        session.seal(matches!(planned.form, Form::Cell { .. }), planned.number, salt, packet);
-        if let Some(ending) = session.review(now) {
-            self.planner.close_tunnel(planned.tunnel, ending, now);
-        }
-    }
-
     /// Ends an epoch: shows the guest what happened in it.
     pub(crate) fn publish(&mut self, now: Instant, deadlines: &Deadlines, mask: Mask<'_>) {
         self.dispatch_events(now);
@@ -314,10 +264,7 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             self.report_refusals();
         }
         // Whether there is a payload to publish is a secret, but there can be one only after a public event.
-        (if self.wakeups.is_pending() { mask } else { Mask::NONE }).hide(mask::WORDS, || {
-            self.port.end.set_clock(now.0);
-            self.port.end.publish();
-        });
+        (if self.wakeups.is_pending() { mask } else { Mask::NONE }).hide(mask::WORDS, || self.port.publish());
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + HEARTBEAT_PERIOD;
             let (mut ledger, mut baseline) = (self.planner.ledger(), deadlines.baseline());

@@ -18,6 +18,7 @@ mod tcp;
 mod tenant;
 mod tenants;
 mod throttling;
+mod transmitters;
 pub(crate) mod tuning;
 mod waker;
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_abi::{MICROS, MILLIS, SECONDS};
-use pacer_engine::{Batch, Engine, TenantConfig, TenantId};
-use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
+use pacer_engine::{Batch, Engine, Packet, TenantConfig, TenantId};
+use pacer_epoch::{Control, EpochLoop, ForkJoin, Pause, Platform, RateLimit, Release};
 use pacer_timing::{Clock, Nanos};
 
 use super::clock::Monotonic;
@@ -19,6 +19,7 @@ use super::tcp::{BothCarriers, Tcp};
 use super::tenant::Resources;
 use super::tenants::{Tenant, Tenants};
 use super::throttling::Throttle;
+use super::transmitters::SpinThenSleep;
 use super::waker::{Dispatcher, Waker};
 use crate::bind::any_udp_port;
 use crate::entropy::entropy;
@@ -28,14 +29,23 @@ use crate::worker::{LogEvent, Worker};
 
 const ONE_TENANT: &str = "a shaper with a TCP carrier has exactly one tenant, and one carrier";
 
+/// The epoch thread's ends of the shaper's other threads.
+pub(crate) struct Threads {
+    pub(crate) worker: Worker,
+    pub(crate) dispatcher: Dispatcher,
+    pub(crate) cores: ForkJoin<SpinThenSleep>,
+}
+
 pub(crate) struct Linux {
     poller: Poller,
     requests: ControlQueue,
     worker: Worker,
     dispatcher: Dispatcher,
+    cores: ForkJoin<SpinThenSleep>,
     gauges: Arc<Gauges>,
     inbox: Inbox,
-    outbox: Outbox,
+    /// By core.
+    outboxes: Vec<Outbox>,
     tenants: Tenants,
     /// Only while there is exactly one tenant.
     tcp: Option<Box<Tcp>>,
@@ -55,8 +65,7 @@ impl Linux {
         owns_port: bool,
         poller: Poller,
         requests: ControlQueue,
-        worker: Worker,
-        dispatcher: Dispatcher,
+        Threads { worker, dispatcher, cores }: Threads,
         gauges: Arc<Gauges>,
     ) -> Self {
         Self {
@@ -66,7 +75,10 @@ impl Linux {
             dispatcher,
             gauges,
             inbox: Inbox::new(),
-            outbox: Outbox::new(settings.engine.batch_limit, settings.spin),
+            outboxes: (0..cores.cores())
+                .map(|_| Outbox::new(settings.engine.batch_limit, settings.spin))
+                .collect(),
+            cores,
             tenants: Tenants::default(),
             tcp: None,
             owns_port,
@@ -155,7 +167,7 @@ impl Linux {
             }
         };
         let index = self.tenants.list.partition_point(|tenant| tenant.id < id);
-        let logged_gso = resources.group.sockets.iter().all(|socket| socket.gso);
+        let logged_gso = resources.group.sockets.iter().all(Socket::has_gso);
         self.tenants.list.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
         self.renumber(index);
         Reply::Added(id)
@@ -191,7 +203,7 @@ impl Linux {
             !self.tenants.list.is_empty() && self.tenants.list.iter().all(|tenant| tenant.has(has))
         };
         self.gauges.tenants.store(self.tenants.list.len() as u64, Relaxed);
-        self.gauges.gso.store(all(|socket| socket.gso), Relaxed);
+        self.gauges.gso.store(all(Socket::has_gso), Relaxed);
         self.gauges.gro.store(all(|socket| socket.gro), Relaxed);
     }
 
@@ -200,7 +212,7 @@ impl Linux {
         self.gauges.epochs.store(control.epochs, Relaxed);
         self.gauges.missed.store(control.missed, Relaxed);
         self.gauges.margin.store(control.margin, Relaxed);
-        if let Some(refused) = self.outbox.refused.take() {
+        for refused in self.outboxes.iter_mut().filter_map(|outbox| outbox.refused.take()) {
             self.gauges.send_errors.fetch_add(refused.count as u64, Relaxed);
             self.unlogged = Some(refused);
         }
@@ -214,7 +226,7 @@ impl Linux {
             return;
         }
         for tenant in &mut self.tenants.list {
-            let (address, gso) = (tenant.resources.group.address(), tenant.has(|socket| socket.gso));
+            let (address, gso) = (tenant.resources.group.address(), tenant.has(Socket::has_gso));
             if std::mem::replace(&mut tenant.logged_gso, gso) != gso {
                 self.worker.log(LogEvent::SegmentationOff { tenant: address });
             }
@@ -298,21 +310,38 @@ impl Platform for Linux {
         true
     }
 
-    fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
-        self.outbox.load(batch.packets().iter().filter_map(|packet| {
-            let place = self.tenants.find(packet.tenant)?;
-            if let Some(tcp) = &mut self.tcp
-                && !tcp.carrier.stage(packet.to, &batch.bytes()[packet.offset..][..packet.len], boundary)
-            {
-                return None;
+    fn fork<T: Send>(
+        &mut self,
+        items: impl Iterator<Item = Option<T>>,
+        job: impl Fn(T, Monotonic, &mut dyn FnMut() -> u64) + Sync,
+    ) {
+        self.cores.run(items, |item| job(item, Monotonic, &mut entropy));
+    }
+
+    fn send(&mut self, batches: &[Batch], releases: &mut [Release], boundary: Nanos) {
+        for (outbox, batch) in self.outboxes.iter_mut().zip(batches) {
+            outbox.clear();
+            for run in batch.packets().chunk_by(|a, b| (a.tenant, a.to) == (b.tenant, b.to)) {
+                let Some((socket, route)) = self.tenants.route(run[0].tenant, run[0].to, boundary) else {
+                    continue;
+                };
+                for packet @ &Packet { offset, len, .. } in run {
+                    let tcp = self.tcp.as_mut();
+                    if tcp.is_none_or(|tcp| tcp.carrier.stage(packet.to, batch.datagram(packet), boundary)) {
+                        outbox.push(Datagram { socket, route, offset, len });
+                    }
+                }
             }
-            let socket = Tenants::first_socket(place)
-                + self.tenants.list[place].resources.group.choose(packet.to, boundary);
-            Some(Datagram { socket, to: packet.to, offset: packet.offset, len: packet.len })
-        }));
-        let tcp = self.tcp.as_deref_mut();
-        (!batch.is_empty() || tcp.as_ref().is_some_and(|tcp| tcp.carrier.needs_boundary(boundary)))
-            .then(|| BothCarriers { udp: self.outbox.stage(&mut self.tenants, batch.bytes(), boundary), tcp })
+        }
+        // Core 0 writes to every TCP connection.
+        let any = batches.iter().any(|batch| !batch.is_empty());
+        let mut tcp = self.tcp.as_deref_mut().filter(|tcp| any || tcp.carrier.needs_boundary(boundary));
+        let work = self.outboxes.iter_mut().zip(batches).zip(releases).map(|((outbox, batch), release)| {
+            (tcp.is_some() || !batch.is_empty()).then(|| (outbox, batch, release, tcp.take()))
+        });
+        self.cores.run(work, |(outbox, batch, release, tcp)| {
+            release.run(BothCarriers { udp: outbox.stage(&self.tenants, batch.bytes()), tcp }, &Monotonic);
+        });
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {

@@ -71,7 +71,7 @@ impl Rehearsal {
     /// Sends a batch to the sockets in turn, whatever its addresses say, and returns when it was ready to leave.
     pub fn send(&mut self, batch: &Batch) -> io::Result<Nanos> {
         self.load(batch);
-        let staged = self.outbox.stage(&mut self.sender, batch.bytes(), Monotonic.now());
+        let staged = self.outbox.stage(&self.sender, batch.bytes());
         let ready = Monotonic.now();
         staged.send();
         self.outbox.refused.take().map_or(Ok(ready), |refused| Err(refused.error))
@@ -87,18 +87,16 @@ impl Rehearsal {
         noise: Noise,
     ) -> io::Result<Departure> {
         self.load(batch);
-        let staged = self.outbox.stage(&mut self.sender, batch.bytes(), boundary);
+        let staged = self.outbox.stage(&self.sender, batch.bytes());
         let departure = pacer_epoch::release(staged, barrier, &Monotonic, started, boundary, noise);
         self.outbox.refused.take().map_or(Ok(departure), |refused| Err(refused.error))
     }
 
     fn load(&mut self, batch: &Batch) {
-        let datagrams = batch.packets().iter().zip(self.sinks.iter().cycle());
-        self.outbox.load(datagrams.map(|(packet, &(_, to))| Datagram {
-            socket: 0,
-            to,
-            offset: packet.offset,
-            len: packet.len,
-        }));
+        self.outbox.clear();
+        for (packet, &(_, to)) in batch.packets().iter().zip(self.sinks.iter().cycle()) {
+            let route = self.sender[0].route(to, 0);
+            self.outbox.push(Datagram { socket: 0, route, offset: packet.offset, len: packet.len });
+        }
     }
 }

@@ -13,16 +13,17 @@ use pacer_epoch::EpochLoop;
 use super::attachment::Attachment;
 use super::control::{self, ControlClient, Reply, Request};
 use super::notifier::Notifier;
-use super::platform::Linux;
+use super::platform::{Linux, Threads};
 use super::poller::Poller;
 use super::region::Region;
 use super::tcp::Tcp;
 use super::tenant::Resources;
 use super::throttling::Throttle;
+use super::transmitters;
 use super::tuning::Tuning;
 use super::waker::Dispatcher;
 use crate::bind::any_udp_port;
-use crate::settings::{Settings, invalid};
+use crate::settings::{Options, Settings, invalid};
 use crate::status::{Gauges, Standing, Status};
 use crate::worker::Worker;
 
@@ -30,9 +31,11 @@ use crate::worker::Worker;
 pub struct Shaper {
     caller: Mutex<ControlClient>,
     gauges: Arc<Gauges>,
-    tuning: Tuning,
+    /// By transmitter core.
+    tunings: Vec<Tuning>,
     settings: Settings,
-    /// The epoch thread, then the worker.
+    options: Options,
+    /// The epoch thread, then the rest.
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -41,47 +44,56 @@ impl Shaper {
     ///
     /// A core or a priority that the system refuses is logged, and shows in [`Self::status`].
     pub fn start(settings: Settings) -> io::Result<Self> {
-        Self::spawn(settings, false)
+        Self::start_with(settings, Options::default())
+    }
+
+    /// Like [`start`](Self::start), with more than the settings can say.
+    pub fn start_with(settings: Settings, options: Options) -> io::Result<Self> {
+        Self::spawn(settings, options, false)
     }
 
     /// Starts a shaper for one guest in this process, which dials. Each new attempt leaves from a new port, since a NAT's
     /// mapping can stick. Returns the guest's attachment, and the shaper's own mapping of the region.
     pub fn start_client(settings: Settings, config: TenantConfig) -> io::Result<(Self, Attachment, Region)> {
-        let shaper = Self::spawn(settings, true)?;
+        let shaper = Self::spawn(settings, Options::default(), true)?;
         let (_, attachment, region) = shaper.add_local_tenant(vec![any_udp_port()?], config)?;
         Ok((shaper, attachment, region))
     }
 
-    fn spawn(settings: Settings, owns_port: bool) -> io::Result<Self> {
-        let engine = Engine::new(settings.engine).map_err(invalid)?;
+    fn spawn(settings: Settings, options: Options, owns_port: bool) -> io::Result<Self> {
+        let engine = Engine::with_cores(settings.engine, 1 + options.more_cores.len()).map_err(invalid)?;
         let barrier = settings.random_barrier()?;
         let wakeup = Arc::new(Notifier::new()?);
         let poller = Poller::new(&wakeup)?;
         let (caller, requests) = control::channel(wakeup.clone());
         // Started from here, so that it inherits neither the epoch thread's core nor its priority.
         let (worker, worker_thread) = Worker::spawn(move || wakeup.notify())?;
-        let dispatcher = Dispatcher::spawn(&settings)?;
+        let dispatcher = Dispatcher::spawn(options.cores(&settings), settings.realtime)?;
+        let (cores, others) = transmitters::spawn(&settings, &options.more_cores)?;
         let gauges = Arc::new(Gauges { margin: barrier.margin().into(), ..Gauges::default() });
 
         let (kept, (tuned, tuning), shared) = (settings.clone(), mpsc::channel(), gauges.clone());
         let epoch_thread = thread::Builder::new().name("pacer-epoch".into()).spawn(move || {
-            let epochs = EpochLoop::new(&settings.engine, barrier, 0);
-            let platform = Linux::new(&settings, owns_port, poller, requests, worker, dispatcher, shared);
+            let epochs = EpochLoop::new(&engine, barrier, 0);
+            let platform = Linux::new(
+                &settings,
+                owns_port,
+                poller,
+                requests,
+                Threads { worker, dispatcher, cores },
+                shared,
+            );
             let tuning = Tuning::apply(settings.core, settings.realtime);
             let throttle = tuning.is_realtime().then(Throttle::new);
             if tuned.send(tuning).is_ok() {
                 platform.run(epochs, engine, throttle);
             }
         })?;
-        let tuning = tuning.recv().map_err(|_| stopped())?;
-        tuning.log_refusals();
-        Ok(Self {
-            caller: Mutex::new(caller),
-            gauges,
-            tuning,
-            settings: kept,
-            threads: vec![epoch_thread, worker_thread],
-        })
+        let own = (epoch_thread, tuning.recv().map_err(|_| stopped())?);
+        let (mut threads, tunings): (Vec<_>, Vec<_>) = std::iter::once(own).chain(others).unzip();
+        threads.push(worker_thread);
+        tunings.iter().for_each(Tuning::log_refusals);
+        Ok(Self { caller: Mutex::new(caller), gauges, tunings, settings: kept, options, threads })
     }
 
     /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should
@@ -97,7 +109,7 @@ impl Shaper {
         sockets: Vec<UdpSocket>,
         config: TenantConfig,
     ) -> io::Result<(TenantId, Attachment, Region)> {
-        let (resources, attachment) = Resources::new(sockets, &config, &self.settings)?;
+        let (resources, attachment) = Resources::new(sockets, &config, &self.settings, &self.options)?;
         let region = resources.region.clone();
         match self.call(Request::Add {
             resources: Box::new(resources),
@@ -163,9 +175,9 @@ impl Shaper {
     pub fn status(&self) -> Status {
         Status {
             running: !self.threads.iter().any(JoinHandle::is_finished),
-            thread: self.tuning.thread,
-            pinned: self.tuning.is_pinned(),
-            realtime: self.tuning.is_realtime(),
+            thread: self.tunings[0].thread,
+            pinned: self.tunings.iter().all(Tuning::is_pinned),
+            realtime: self.tunings.iter().all(Tuning::is_realtime),
             ..self.gauges.read()
         }
     }

@@ -14,7 +14,7 @@ use super::notifier::Notifier;
 use super::region::{Mapping, Region, sealed_region};
 use super::waker::Waker;
 use crate::bind::MAX_ADDRESSES;
-use crate::settings::{Settings, invalid};
+use crate::settings::{Options, Settings, invalid};
 
 /// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
 pub(crate) struct Resources {
@@ -31,6 +31,7 @@ impl Resources {
         sockets: Vec<UdpSocket>,
         config: &TenantConfig,
         settings: &Settings,
+        options: &Options,
     ) -> io::Result<(Self, Attachment)> {
         if !(1..=MAX_ADDRESSES).contains(&sockets.len()) {
             return Err(invalid(format!(
@@ -51,7 +52,7 @@ impl Resources {
             SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
         log_small_buffer(group.sockets[0].buffer()?, settings);
         let ((waker, wake), doorbell) =
-            (Waker::spawn(settings.core)?, config.outward.then(Notifier::new).transpose()?);
+            (Waker::spawn(options.cores(settings))?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {
             region: memory,
             wake: Some(wake),

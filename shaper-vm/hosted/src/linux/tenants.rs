@@ -1,10 +1,12 @@
 //! The epoch thread's list of tenants, and the numbers of their sockets.
 
+use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
 
+use pacer_abi::Nanos;
 use pacer_engine::TenantId;
 
-use super::net::Socket;
+use super::net::{Route, Socket};
 use super::tenant::Resources;
 use crate::bind::MAX_ADDRESSES;
 
@@ -32,6 +34,14 @@ impl Tenants {
     /// A tenant's place in the list.
     pub(crate) fn find(&self, id: TenantId) -> Option<usize> {
         self.list.binary_search_by_key(&id, |tenant| tenant.id).ok()
+    }
+
+    /// The number of the socket from which a tenant sends to a peer, and the route from there.
+    pub(crate) fn route(&mut self, id: TenantId, peer: SocketAddr, now: Nanos) -> Option<(usize, Route)> {
+        let place = self.find(id)?;
+        let group = &mut self.list[place].resources.group;
+        let socket = group.choose(peer, now);
+        Some((Self::first_socket(place) + socket, group.sockets[socket].route(peer, now)))
     }
 
     /// The number of the first socket of the tenant at this place.

@@ -43,7 +43,7 @@ impl Tuning {
             tracing::warn!(%error, "cannot lower the timer slack: raise `margin` to cover it");
         }
         if let Some(Err(error)) = &self.pinned {
-            tracing::warn!(%error, "cannot pin the shaper: set `core` to a processor that it may use");
+            tracing::warn!(%error, "cannot pin the shaper: set `core` or `cores` to processors that it may use");
         }
         if let Some(Err(error)) = &self.realtime {
             tracing::info!(
@@ -60,10 +60,10 @@ pub(crate) fn spare_core() -> Option<usize> {
     (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core))
 }
 
-/// Moves the calling thread off a processor, unless it may use no other.
-pub(crate) fn avoid(core: usize) {
-    if let Some(mut allowed) = sched_getaffinity(None).ok().filter(|_| core < CpuSet::MAX_CPU) {
-        allowed.unset(core);
+/// Moves the calling thread off some processors, unless it may use no other.
+pub(crate) fn avoid(cores: &[usize]) {
+    if let Ok(mut allowed) = sched_getaffinity(None) {
+        cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| allowed.unset(core));
         // An empty set is refused.
         let _ = sched_setaffinity(None, &allowed);
     }

@@ -15,7 +15,6 @@ use rtrb::{Producer, RingBuffer};
 
 use super::notifier::Notifier;
 use super::tuning::{self, Tuning};
-use crate::Settings;
 use crate::worker::WakeOnDrop;
 
 const STACK: usize = 64 << 10;
@@ -31,11 +30,11 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     /// The thread has the epoch thread's priority, since no guest can add to its work.
-    pub(crate) fn spawn(&Settings { core, realtime, .. }: &Settings) -> io::Result<Self> {
+    pub(crate) fn spawn(shaper_cores: Vec<usize>, realtime: bool) -> io::Result<Self> {
         let (queue, mut wakers) = RingBuffer::<Thread>::new(QUEUE);
         let handle =
             thread::Builder::new().name("pacer-dispatch".into()).stack_size(STACK).spawn(move || {
-                core.into_iter().for_each(tuning::avoid);
+                tuning::avoid(&shaper_cores);
                 Tuning::apply(None, realtime);
                 while !wakers.is_abandoned() {
                     std::iter::from_fn(|| wakers.pop().ok()).for_each(|waker| waker.unpark());
@@ -64,14 +63,14 @@ pub(crate) struct Waker {
 }
 
 impl Waker {
-    /// Also returns the guest's descriptor. The thread keeps off the epoch thread's core, because the write holds
+    /// Also returns the guest's descriptor. The thread keeps off the shaper's cores, because the write holds
     /// off interrupts.
-    pub(crate) fn spawn(epoch_core: Option<usize>) -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn spawn(shaper_cores: Vec<usize>) -> io::Result<(Self, OwnedFd)> {
         let shared = Arc::new(Shared { notifier: Notifier::new()?, dropped: false.into() });
         let (watcher, theirs) = (shared.notifier.watcher()?, Arc::clone(&shared));
         let handle =
             thread::Builder::new().name("pacer-waker".into()).stack_size(STACK).spawn(move || {
-                epoch_core.into_iter().for_each(tuning::avoid);
+                tuning::avoid(&shaper_cores);
                 loop {
                     thread::park();
                     if theirs.dropped.load(Relaxed) {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
 use pacer_carrier::Carrier;
 use pacer_engine::{Batch, Engine, TenantId};
-use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Staged};
+use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Release, Staged};
 use pacer_timing::Clock;
 
 use super::alarm::Trigger;
@@ -172,7 +172,8 @@ impl Platform for Portable {
         input_pending
     }
 
-    fn stage<'a>(&'a mut self, batch: &'a Batch, boundary: Nanos) -> Option<impl Staged + 'a> {
+    fn send(&mut self, batches: &[Batch], releases: &mut [Release], boundary: Nanos) {
+        let (batch, clock) = (&batches[0], self.clock());
         self.by_udp.clear();
         for (place, packet) in batch.packets().iter().enumerate() {
             let datagram = &batch.bytes()[packet.offset..][..packet.len];
@@ -182,7 +183,9 @@ impl Platform for Portable {
         }
         let needs_boundary =
             self.own.carrier.as_ref().is_some_and(|carrier| carrier.needs_boundary(boundary));
-        (!batch.is_empty() || needs_boundary).then_some(StagedBatch { batch, platform: self })
+        if !batch.is_empty() || needs_boundary {
+            releases[0].run(StagedBatch { batch, platform: self }, &clock);
+        }
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {

@@ -69,7 +69,7 @@ impl Shaper {
             tracing::warn!("`core` in [shaper] has no effect: only Linux's own shaper is pinned");
         }
         let mut engine = Engine::new(settings.engine).map_err(invalid)?;
-        let epochs = EpochLoop::new(&settings.engine, settings.random_barrier()?, 0);
+        let epochs = EpochLoop::new(&engine, settings.random_barrier()?, 0);
         let region = Region::new(config.geometry.words().map_err(invalid)?)?;
         let tenant = engine.add_tenant(region.clone(), config, getrandom::u64()?).map_err(invalid)?;
 

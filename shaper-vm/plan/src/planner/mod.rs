@@ -22,6 +22,7 @@ pub use self::commands::TooManyRequests;
 pub(crate) use self::commands::{MAX_EXPIRIES, MAX_WAITING};
 use self::queue::ResponseQueue;
 pub use self::receive::Admission;
+use self::send::Backlog;
 pub use self::shares::{Refused, Room};
 use crate::clients::Clients;
 use crate::exchange::{Exchange, Phase, Queue};
@@ -47,15 +48,13 @@ pub struct Planner {
     clients: Clients,
     queue: ResponseQueue,
     tunnel_timers: TimerHeap,
-    /// Tunnels whose note is due.
-    notes_due: VecDeque<TunnelId>,
+    /// By core.
+    backlogs: Box<[Backlog]>,
     /// By lane.
     exchanges: Slab<Exchange>,
     exchange_timers: TimerWheel,
     /// Scratch: the lanes whose timers have fired.
     fired: Vec<LaneId>,
-    /// Lanes that have a slot due.
-    ready: VecDeque<LaneId>,
     /// Client tunnels that wait for a free lane: each has a request waiting, and is below its own limit.
     lane_queue: VecDeque<TunnelId>,
     /// The requests that wait, in all tunnels.
@@ -92,11 +91,10 @@ impl Planner {
             clients: Clients::default(),
             queue: ResponseQueue::default(),
             tunnel_timers: TimerHeap::default(),
-            notes_due: VecDeque::new(),
+            backlogs: (0..settings.cores).map(|_| Backlog::default()).collect(),
             exchanges: Slab::new(),
             exchange_timers: TimerWheel::new(settings.epoch, limits.lanes),
             fired: Vec::new(),
-            ready: VecDeque::new(),
             lane_queue: VecDeque::new(),
             waiting_requests: 0,
             refused_tunnels: VecDeque::new(),
@@ -163,7 +161,7 @@ impl Planner {
 
     /// The earliest time at which [`advance`](Self::advance) or [`plan`](Self::plan) has work.
     pub fn next_due(&self) -> Option<Instant> {
-        if !(self.notes_due.is_empty() && self.ready.is_empty()) {
+        if !self.backlogs.iter().all(Backlog::is_empty) {
             return Some(Instant(0));
         }
         let timers =
@@ -241,14 +239,17 @@ impl Planner {
         }
         client.into_iter().for_each(|client| self.clients.remove_tunnel(client));
         // An ended lane leaves the queue only at its turn, which a low `max_rate` can put off for ever. So rebuild it.
-        if self.ready.len() > 2 * self.limits.lanes as usize {
-            let ready = self.exchanges.iter().filter(|(_, exchange)| exchange.queue == Queue::Ready);
-            self.ready = ready.filter_map(|(lane, _)| u32::try_from(lane).ok().map(LaneId)).collect();
+        let core = self.settings.core(id);
+        if self.backlogs[core].lanes.len() > 2 * self.limits.lanes as usize {
+            let ready = (self.exchanges.iter())
+                .filter(|(_, it)| it.queue == Queue::Ready && self.settings.core(it.tunnel) == core);
+            self.backlogs[core].lanes =
+                ready.filter_map(|(lane, _)| u32::try_from(lane).ok().map(LaneId)).collect();
         }
         if ending == Ending::PeerClosed {
             self.remove_tunnel(id);
         } else if needs_note {
-            self.notes_due.push_back(id);
+            self.backlogs[core].notes.push_back(id);
         }
         self.tunnel_timers.set(id.0, None);
         self.on_lane_freed(now);

@@ -1,10 +1,12 @@
 //! Step 2 of an epoch: running the timers, and choosing the packets that leave.
 
+use alloc::collections::VecDeque;
+
 use pacer_cpu::prefetch;
 use pacer_vocabulary::{Class, Ending, Schedule};
 
 use super::active;
-use crate::exchange::{Phase, Queue};
+use crate::exchange::{Exchange, Phase, Queue};
 use crate::recovery::Slot;
 use crate::{
     Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Terms,
@@ -13,6 +15,21 @@ use crate::{
 
 /// The most cells that one exchange sends before another has its turn. Runs suit segmentation offload.
 const MAX_RUN: usize = 64;
+
+/// What is due on one core, in the order of its turns.
+#[derive(Debug, Default)]
+pub(super) struct Backlog {
+    /// Tunnels whose note is due.
+    pub(super) notes: VecDeque<TunnelId>,
+    /// Lanes that have a slot due, and some that have ended since.
+    pub(super) lanes: VecDeque<LaneId>,
+}
+
+impl Backlog {
+    pub(super) fn is_empty(&self) -> bool {
+        self.notes.is_empty() && self.lanes.is_empty()
+    }
+}
 
 impl Planner {
     /// Runs the timers that are due at the boundary `now`.
@@ -39,7 +56,7 @@ impl Planner {
                 }
             }
             exchange.queue = Queue::Ready;
-            self.ready.push_back(lane);
+            self.backlogs[self.settings.core(exchange.tunnel)].lanes.push_back(lane);
             if exchange.phase == Phase::AwaitingIndicator {
                 self.read_indicator(lane, directory, guest);
             }
@@ -47,17 +64,18 @@ impl Planner {
         self.fired = fired;
     }
 
-    /// Lists up to `quota` packets that leave at the boundary `now`, and returns how many. The rest wait.
+    /// Lists up to `quota` packets that leave from `core` at the boundary `now`, and returns how many. The rest wait.
     pub fn plan(
         &mut self,
         now: Instant,
+        core: usize,
         quota: usize,
         guest: &impl Declassified,
         mut emit: impl FnMut(Planned),
     ) -> usize {
         let mut planned = 0;
         while planned < quota
-            && let Some(id) = self.notes_due.pop_front()
+            && let Some(id) = self.backlogs[core].notes.pop_front()
         {
             if let Some(note) = self.plan_note(id, now) {
                 emit(note);
@@ -66,14 +84,15 @@ impl Planner {
         }
         let (quota, mut cells) = (self.rate_limiter.available(now).min(quota - planned), 0);
         while cells < quota
-            && let Some(lane) = self.ready.pop_front()
+            && let Some(lane) = self.backlogs[core].lanes.pop_front()
         {
+            let waiting = &self.backlogs[core].lanes;
             // Prefetch the tunnel of the exchange that is two turns ahead.
-            if let Some(ahead) = self.ready.get(1).and_then(|&lane| self.exchanges.get(lane.index())) {
+            if let Some(ahead) = waiting.get(1).and_then(|&lane| self.exchanges.get(lane.index())) {
                 prefetch(&self.tunnels[ahead.tunnel.index()]);
             }
-            let share = ((quota - cells) / (self.ready.len() + 1)).clamp(1, MAX_RUN);
-            cells += self.plan_cells(lane, now, share, guest, &mut emit);
+            let share = ((quota - cells) / (waiting.len() + 1)).clamp(1, MAX_RUN);
+            cells += self.plan_cells(lane, core, now, share, guest, &mut emit);
         }
         self.rate_limiter.spend(cells);
         planned + cells
@@ -94,7 +113,7 @@ impl Planner {
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };
         if !tunnel.note_queued && tunnel.note_due(&self.settings) <= now {
             tunnel.note_queued = true;
-            self.notes_due.push_back(id);
+            self.backlogs[self.settings.core(id)].notes.push_back(id);
         }
         if tunnel.recovery.on_timeout(now, |delivery| self.deliveries.push(delivery)) {
             tunnel.liveness.on_probe_timeout(tunnel.recovery.pto_count(), tunnel.recovery.rtt.pto(), now);
@@ -145,14 +164,15 @@ impl Planner {
     fn plan_cells(
         &mut self,
         lane: LaneId,
+        core: usize,
         now: Instant,
         share: usize,
         guest: &impl Declassified,
         emit: &mut impl FnMut(Planned),
     ) -> usize {
-        let Some(exchange) = self.exchanges.get_mut(lane.index()).filter(|e| e.queue == Queue::Ready) else {
-            return 0;
-        };
+        // The lane may have ended since it was queued, and may even serve another core's tunnel by now.
+        let is_ready = |it: &&mut Exchange| it.queue == Queue::Ready && self.settings.core(it.tunnel) == core;
+        let Some(exchange) = self.exchanges.get_mut(lane.index()).filter(is_ready) else { return 0 };
         let id = exchange.tunnel;
         if exchange.lease_is_up(now) && !self.renew_or_lapse(lane, now, guest) {
             return 0;
@@ -197,7 +217,7 @@ impl Planner {
             tunnel.unblock_at = tunnel.recovery.on_blocked();
             needs_timer |= tunnel.unblock_at.is_some();
         } else if exchange.is_due(now) {
-            self.ready.push_back(lane);
+            self.backlogs[core].lanes.push_back(lane);
         } else {
             exchange.queue = Queue::Timers;
             self.exchange_timers.set(lane, exchange.deadline());

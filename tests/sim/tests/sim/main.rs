@@ -1,6 +1,7 @@
 //! The real engine and guest core, end to end on a virtual clock.
 
 mod congestion;
+mod cores;
 mod credentials;
 mod delivery;
 mod drain;

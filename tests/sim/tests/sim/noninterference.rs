@@ -2,6 +2,7 @@
 //! at the same times, in both directions.
 
 use pacer_abi::{Class, Exchange, MICROS, MILLIS, Nanos, Release, SECONDS, Schedule};
+use pacer_engine::{MAX_CORES, TenantConfig};
 use pacer_sim::{Bottleneck, Flow, Link, Reading, Round, Setup, Sighting, Start, Step, World};
 use proptest::prelude::*;
 use proptest::test_runner::{TestError, TestRunner};
@@ -115,6 +116,8 @@ fn eager_client() -> impl Strategy<Value = Secrets> {
 /// `machines` sets up what the two runs have in common besides `setup`.
 fn observe(setup: &Setup, secrets: &Secrets, machines: impl Fn(&mut World)) -> Vec<Sighting> {
     let mut world = World::new(setup, secrets.flows.clone());
+    // Which core finishes first depends on the secrets.
+    world.nodes.iter().for_each(|node| node.shaper.borrow_mut().seed_races(secrets.at));
     machines(&mut world);
     world.run_until(secrets.at);
     let server = &mut world.nodes[0];
@@ -252,6 +255,33 @@ proptest! {
             secrets.flows = (0..9).flat_map(|turn| of_client(turn % 3)).collect();
         }
         compare(&setup, &pair[0], &pair[1], |_| ())?;
+    }
+
+    #[test]
+    fn any_number_of_cores_hides_as_much(
+        cores in prop_oneof![2..=4usize, 5..=MAX_CORES],
+        link in link(),
+        starts in prop::collection::vec(0..20 * MILLIS, FLOWS),
+        stalls in prop::collection::vec(stall(FIRST, FIRST + 100 * MILLIS), 0..4),
+        mut pair in [secrets(any_flow(4 * CELL, 2 * CAPACITY)), secrets(any_flow(4 * CELL, 2 * CAPACITY))],
+        has_neighbour in any::<bool>(),
+    ) {
+        // Every core has a tunnel, and some have two.
+        let mut setup = Setup { cores, ..setup(exchange(timetable()), link) };
+        (setup.clients, setup.geometry.tunnels) = (vec![setup.clients[0]; cores + 1], 32);
+        (setup.geometry.depth, setup.limits.flows, setup.policy.per_response) = (64, 32, 0);
+        for secrets in &mut pair {
+            let flows = starting(secrets.clone(), &starts).flows.into_iter().cycle().take(FLOWS + cores);
+            secrets.flows = flows.zip((0..=cores).cycle()).map(|(flow, client)| Flow { client, ..flow }).collect();
+        }
+        compare(&setup, &pair[0], &pair[1], |world| {
+            if has_neighbour {
+                let node = world.add_server(Some(0), TenantConfig::new(setup.geometry), &setup.classes);
+                world.add_client(node, setup.clients[0]);
+            }
+            let public = stalls.iter().filter(|stall| stall.step != Step::WakeGuest);
+            public.for_each(|&stall| world.nodes[0].shaper.borrow_mut().stall(stall));
+        })?;
     }
 
     #[test]

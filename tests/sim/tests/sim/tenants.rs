@@ -27,14 +27,16 @@ fn add(world: &mut World, config: TenantConfig, classes: &[Class]) -> usize {
 
 /// Fifty tenants, whose requests come so close together that the batches are full. One floods its command ring,
 /// one scribbles on its region, and one asks for a cell every 100 ns. `seed` chooses every secret.
-fn crowd(seed: u64) -> World {
-    let (setup, mut rng) = (setup(), Rng::with_seed(seed));
+fn crowd(seed: u64, cores: usize) -> World {
+    let (mut setup, mut rng) = (Setup { cores, ..setup() }, Rng::with_seed(seed));
+    setup.config.batch_limit /= cores;
     let request = |n: usize| {
         let mut flow = Flow::new(UP + n as u64 * 100 * MICROS, rng.u64(4..4 * CELL), rng.u64(..=40 * CELL));
         (flow.client, flow.rounds[0].think) = (n % HONEST, rng.u64(..4 * MILLIS));
         flow
     };
     let mut world = World::new(&setup, (0..2 * HONEST).map(request).collect());
+    world.nodes[0].shaper.borrow_mut().seed_races(seed);
     let config = TenantConfig::new(setup.geometry);
     for _ in 1..HONEST {
         add(&mut world, config, &setup.classes);
@@ -66,7 +68,16 @@ fn crowd(seed: u64) -> World {
 
 #[test]
 fn three_bad_tenants_of_fifty_cost_the_rest_no_byte_and_no_secret_changes_any_packet() {
-    let [first, second] = [1, 2].map(crowd);
+    assert_crowd_is_hidden(1);
+}
+
+#[test]
+fn the_same_holds_on_four_cores() {
+    assert_crowd_is_hidden(4);
+}
+
+fn assert_crowd_is_hidden(cores: usize) {
+    let [first, second] = [1, 2].map(|seed| crowd(seed, cores));
     for world in [&first, &second] {
         assert!(world.outcomes.iter().all(|outcome| outcome.result == Some(Ok(()))), "{:?}", world.outcomes);
     }

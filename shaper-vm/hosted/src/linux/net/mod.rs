@@ -13,6 +13,7 @@ pub(crate) use inbox::Inbox;
 pub(crate) use outbox::{Datagram, Outbox, Refused};
 pub use socket::SOCKET_BUFFER;
 pub(crate) use socket::Socket;
+pub(crate) use sys::Route;
 
 #[cfg(test)]
 mod tests;

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::ops::{IndexMut, Range};
+use std::ops::{Index, Range};
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_abi::{MICROS, Nanos};
 use pacer_epoch::Staged;
@@ -11,7 +12,7 @@ use pacer_epoch::Staged;
 use super::primer::Primer;
 use super::socket::Socket;
 use super::sys::{Messages, Route, Sender};
-use crate::address::{canonical, in_family_of};
+use crate::address::canonical;
 
 /// The most segments that every kernel with the offload accepts (`UDP_MAX_SEGMENTS`).
 const MOST_SEGMENTS: usize = 64;
@@ -30,7 +31,7 @@ const DATAGRAM_TIME: Nanos = 2 * MICROS;
 pub(crate) struct Datagram {
     /// An index into the sockets given to [`Outbox::stage`].
     pub(crate) socket: usize,
-    pub(crate) to: SocketAddr,
+    pub(crate) route: Route,
     pub(crate) offset: usize,
     pub(crate) len: usize,
 }
@@ -49,6 +50,8 @@ pub(crate) struct Refused {
     pub(crate) error: io::Error,
 }
 
+/// One transmitter core's.
+#[repr(align(128))]
 pub(crate) struct Outbox {
     datagrams: Vec<Datagram>,
     runs: Vec<Run>,
@@ -78,30 +81,32 @@ impl Outbox {
         }
     }
 
-    /// Takes the next batch.
-    pub(crate) fn load(&mut self, datagrams: impl Iterator<Item = Datagram>) {
+    /// Starts the next batch.
+    pub(crate) fn clear(&mut self) {
         self.datagrams.clear();
-        self.datagrams.extend(datagrams);
-        self.datagrams.sort_unstable();
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, datagram: Datagram) {
+        self.datagrams.push(datagram);
     }
 
     /// Gets ready to send that batch, which lies in `bytes`. The kernel sees nothing yet.
-    pub(crate) fn stage<'a, S: IndexMut<usize, Output = Socket> + ?Sized>(
+    pub(crate) fn stage<'a, S: Index<usize, Output = Socket> + ?Sized>(
         &'a mut self,
-        sockets: &'a mut S,
+        sockets: &'a S,
         bytes: &'a [u8],
-        now: Nanos,
     ) -> impl Staged + 'a {
+        self.datagrams.sort_unstable();
         self.runs.clear();
         let mut start = 0;
-        for alike in self.datagrams.chunk_by(|a, b| (a.socket, a.to, a.len) == (b.socket, b.to, b.len)) {
-            let Datagram { socket: index, to, len, .. } = alike[0];
-            let (socket, to) = (&mut sockets[index], canonical(to));
-            let source = socket.sources.as_mut().and_then(|sources| sources.choose(to, socket.dials, now));
-            let route = Route { to: in_family_of(socket.address, to), source };
-            let longest = if socket.gso { (MOST_BYTES / len.max(1)).clamp(1, MOST_SEGMENTS) } else { 1 };
+        for alike in self.datagrams.chunk_by(|a, b| (a.socket, a.route, a.len) == (b.socket, b.route, b.len))
+        {
+            let Datagram { socket, route, len, .. } = alike[0];
+            let longest =
+                if sockets[socket].has_gso() { (MOST_BYTES / len.max(1)).clamp(1, MOST_SEGMENTS) } else { 1 };
             for run in alike.chunks(longest) {
-                self.runs.push(Run { socket: index, route, datagrams: start..start + run.len() });
+                self.runs.push(Run { socket, route, datagrams: start..start + run.len() });
                 start += run.len();
             }
         }
@@ -123,14 +128,14 @@ impl Outbox {
 
 struct StagedBatch<'a, S: ?Sized> {
     messages: Messages<'a>,
-    sockets: &'a mut S,
+    sockets: &'a S,
     runs: &'a [Run],
     bytes: usize,
     primer: Option<&'a mut Primer>,
     refused: &'a mut Option<Refused>,
 }
 
-impl<S: IndexMut<usize, Output = Socket> + ?Sized> Staged for StagedBatch<'_, S> {
+impl<S: Index<usize, Output = Socket> + ?Sized> Staged for StagedBatch<'_, S> {
     fn bytes(&self) -> usize {
         self.bytes
     }
@@ -168,12 +173,12 @@ impl<S: IndexMut<usize, Output = Socket> + ?Sized> Staged for StagedBatch<'_, S>
     }
 }
 
-impl<S: IndexMut<usize, Output = Socket> + ?Sized> StagedBatch<'_, S> {
+impl<S: Index<usize, Output = Socket> + ?Sized> StagedBatch<'_, S> {
     /// Some devices and IPsec routes refuse segmentation, and say so only when it is tried. The same
     /// codes have other causes, so the offload is given up only if doing without it helps.
     fn retry_singly(&mut self, message: usize, error: io::Error) {
         let run = &self.runs[message];
-        let (socket, count) = (&mut self.sockets[run.socket], run.datagrams.len());
+        let (socket, count) = (&self.sockets[run.socket], run.datagrams.len());
         let mut refuse = |more, error| {
             let count = more + self.refused.as_ref().map_or(0, |refused| refused.count);
             *self.refused = Some(Refused { count, to: canonical(run.route.to), error });
@@ -185,7 +190,7 @@ impl<S: IndexMut<usize, Output = Socket> + ?Sized> StagedBatch<'_, S> {
             if let Err(error) = self.messages.send_one(socket.as_fd(), message, datagram) {
                 return refuse(count - datagram, error);
             }
-            socket.gso = false;
+            socket.gso.store(false, Relaxed);
         }
     }
 }

@@ -3,12 +3,16 @@
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
+use pacer_abi::Nanos;
 use rustix::net::sockopt::{socket_recv_buffer_size, socket_send_buffer_size};
 
 use super::sources::SourceAddresses;
-use super::sys::set_option;
+use super::sys::{Route, set_option};
+use crate::address::{canonical, in_family_of};
 use crate::linux::clock::{ClockPair, Stamps};
 
 /// The bytes that each socket asks for, in each direction: enough for a gigabit a second through a stall of 50 ms.
@@ -17,7 +21,8 @@ pub const SOCKET_BUFFER: usize = 8 << 20;
 pub(crate) struct Socket {
     socket: UdpSocket,
     pub(crate) address: SocketAddr,
-    pub(crate) gso: bool,
+    /// Any transmitter core may turn it off.
+    pub(super) gso: AtomicBool,
     pub(crate) gro: bool,
     /// Whether its tenant may open tunnels.
     pub(super) dials: bool,
@@ -56,13 +61,25 @@ impl Socket {
         }
 
         // A segment size of zero changes nothing, but only a kernel with the offload accepts it.
-        let gso = offload && set(SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
+        let gso = AtomicBool::new(offload && set(SOL_UDP, libc::UDP_SEGMENT, 0).is_ok());
         let gro = offload && set(SOL_UDP, libc::UDP_GRO, 1).is_ok();
         let sources = wildcard.then(|| SourceAddresses::new(peers));
         let socket =
             Self { socket, address, gso, gro, dials, stamps: Stamps::new(ClockPair::now()), sources };
         socket.report_errors(true)?;
         Ok(socket)
+    }
+
+    /// Whether it sends with segmentation offload.
+    pub(crate) fn has_gso(&self) -> bool {
+        self.gso.load(Relaxed)
+    }
+
+    /// How it reaches a peer.
+    pub(crate) fn route(&mut self, peer: SocketAddr, now: Nanos) -> Route {
+        let peer = canonical(peer);
+        let source = self.sources.as_mut().and_then(|sources| sources.choose(peer, self.dials, now));
+        Route { to: in_family_of(self.address, peer), source }
     }
 
     /// The smaller of its two buffers. Without `CAP_NET_ADMIN`, the kernel caps them and does not say so.

@@ -260,6 +260,9 @@ pub(super) struct Sender {
     vectors: Vec<iovec>,
 }
 
+// SAFETY: its pointers are used only through `Messages`, which borrows it, and `stage` sets them all anew for that.
+unsafe impl Send for Sender {}
+
 impl Sender {
     pub(super) fn new(datagrams: usize) -> Self {
         Self {
@@ -336,8 +339,8 @@ impl Sender {
 }
 
 /// Where a message goes, and from which local address if the kernel is not to choose.
-#[derive(Clone, Copy)]
-pub(super) struct Route {
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route {
     pub(super) to: SocketAddr,
     pub(super) source: Option<IpAddr>,
 }

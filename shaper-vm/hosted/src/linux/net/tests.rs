@@ -21,15 +21,17 @@ fn body(index: usize, len: usize) -> Vec<u8> {
 
 /// Sends one batch of numbered datagrams, and returns how many were refused.
 fn send(socket: &mut Socket, batch: &[(SocketAddr, usize)]) -> usize {
-    let (mut bytes, mut datagrams) = (Vec::new(), Vec::new());
+    let (mut bytes, mut outbox) = (Vec::new(), Outbox::new(batch.len(), false));
     for (index, &(to, len)) in batch.iter().enumerate() {
-        datagrams.push(Datagram { socket: 0, to, offset: bytes.len(), len });
+        outbox.push(Datagram {
+            socket: 0,
+            route: socket.route(to, Monotonic.now()),
+            offset: bytes.len(),
+            len,
+        });
         bytes.extend(body(index, len));
     }
-    let sockets = std::slice::from_mut(socket);
-    let mut outbox = Outbox::new(batch.len(), false);
-    outbox.load(datagrams.into_iter());
-    outbox.stage(sockets, &bytes, Monotonic.now()).send();
+    outbox.stage(std::slice::from_ref(socket), &bytes).send();
     outbox.refused.map_or(0, |refused| refused.count)
 }
 
@@ -68,7 +70,7 @@ fn the_same_datagrams_arrive_with_and_without_offload() {
                 sizes.iter().enumerate().map(|(n, &len)| (peers[n % 2].address, len)).collect();
             assert_eq!(send(&mut sender, &batch), 0);
             peers.iter_mut().for_each(|peer| assert_arrives(peer, &batch));
-            assert_eq!((sender.gso, peers[0].gro), (gso, gro));
+            assert_eq!((sender.has_gso(), peers[0].gro), (gso, gro));
         }
     }
 }
@@ -81,7 +83,7 @@ fn a_socket_that_refuses_segmentation_loses_nothing() {
     let batch = [(peer.address, 1232); 10];
     assert_eq!(send(&mut sender, &batch), 0);
     assert_arrives(&mut peer, &batch);
-    assert!(!sender.gso);
+    assert!(!sender.has_gso());
 }
 
 #[test]
@@ -91,7 +93,7 @@ fn a_refused_datagram_costs_only_itself() {
     let batch = [(no_port, 200), (no_port, 200), (peer.address, 200), (other_family.address, 200)];
     assert_eq!(send(&mut sender, &batch), 3);
     assert_arrives(&mut peer, &batch);
-    assert!(sender.gso);
+    assert!(sender.has_gso());
 }
 
 #[test]
