@@ -6,15 +6,14 @@ use std::sync::{Arc, LazyLock, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Result, anyhow};
-use pacer_abi::{Event, GuestEnd, Handle, Incoming};
-use pacer_engine::payload_size;
+use pacer_abi::{Event, GuestEnd, Handle, Incoming, Received};
+use pacer_engine::{MAX_CELL_SIZE, payload_size};
 
 use crate::machine::Core;
 use crate::node::Region;
-use crate::script::CELL_SIZE;
 
 /// Each lane takes turns with this many cell buffers, and keeps all but one queued.
-pub(crate) const BUFFERS: u32 = 4;
+const BUFFERS: u32 = 4;
 
 const LINE: usize = 64;
 
@@ -90,47 +89,68 @@ impl Feeder {
     }
 }
 
-fn feed(mut guest: GuestEnd<Region>, shared: &Shared) -> Result<()> {
-    let mut payload = vec![0; payload_size(CELL_SIZE)];
-    let mut queue = |guest: &mut GuestEnd<Region>, lane: Handle, position: u32| {
-        payload[..4].copy_from_slice(&position.to_le_bytes());
-        guest.queue(lane, position, lane.index * BUFFERS + position % BUFFERS, &payload);
-    };
-    let mut lanes: Vec<(Handle, u32)> = Vec::new();
-    let mut line = 0;
+fn feed(guest: GuestEnd<Region>, shared: &Shared) -> Result<()> {
+    let (mut lanes, mut line) = (Lanes::new(guest), 0);
     while !shared.stop.load(Relaxed) {
         let activity = shared.activity.load(Relaxed);
         if activity == Activity::Sleep as u8 {
             thread::park();
-            continue;
         } else if activity == Activity::Thrash as u8 {
             line = thrash(line);
-            // Queueing the last cell again changes nothing, but takes the lane's lines from the shaper's cache.
-            for &(lane, queued) in &lanes {
-                if let Some(last) = queued.checked_sub(1) {
-                    queue(&mut guest, lane, last);
-                }
-            }
-            continue;
+            lanes.disturb();
+        } else {
+            let ahead = if activity == Activity::Feed as u8 { BUFFERS - 1 } else { 0 };
+            shared.taken.store(lanes.top_up(ahead)?, Relaxed);
+            shared.sweeps.fetch_add(1, Relaxed);
         }
-        while let Some(incoming) = guest.receive(&mut []).map_err(|trouble| anyhow!("{trouble}"))? {
-            if let Incoming::Event(Event::Opened { lane, .. }) = incoming {
-                lanes.push((lane, 0));
+    }
+    Ok(())
+}
+
+/// A guest's lanes, with the count of cells queued in each.
+pub(crate) struct Lanes {
+    guest: GuestEnd<Region>,
+    queued: Vec<(Handle, u32)>,
+    payload: Vec<u8>,
+}
+
+impl Lanes {
+    pub(crate) fn new(guest: GuestEnd<Region>) -> Self {
+        Self { guest, queued: Vec::new(), payload: vec![0; payload_size(MAX_CELL_SIZE)] }
+    }
+
+    /// Writes cells until each lane has so many waiting, and returns how many the shaper has taken.
+    pub(crate) fn top_up(&mut self, ahead: u32) -> Result<u64> {
+        let Self { guest, queued, payload } = self;
+        while let Some(incoming) = guest.receive_any(&mut []).map_err(|trouble| anyhow!("{trouble}"))? {
+            if let Received::Incoming(Incoming::Event(Event::Opened { lane, .. })) = incoming {
+                queued.push((lane, 0));
             }
         }
         guest.release();
         let mut all_taken = 0;
-        for (lane, queued) in &mut lanes {
+        for (lane, queued) in queued {
             let taken = guest.progress(*lane).map_or(0, |progress| progress.taken);
-            let wanted = if activity == Activity::Feed as u8 { taken + BUFFERS - 1 } else { *queued };
-            (*queued..wanted).for_each(|position| queue(&mut guest, *lane, position));
-            *queued = wanted;
+            (*queued..taken + ahead).for_each(|position| queue(guest, *lane, position, payload));
+            *queued = (*queued).max(taken + ahead);
             all_taken += u64::from(taken);
         }
-        shared.taken.store(all_taken, Relaxed);
-        shared.sweeps.fetch_add(1, Relaxed);
+        Ok(all_taken)
     }
-    Ok(())
+
+    /// Queues each last cell again. That changes nothing, but takes the lane's lines from the shaper's cache.
+    fn disturb(&mut self) {
+        for &(lane, queued) in &self.queued {
+            if let Some(last) = queued.checked_sub(1) {
+                queue(&mut self.guest, lane, last, &mut self.payload);
+            }
+        }
+    }
+}
+
+fn queue(guest: &mut GuestEnd<Region>, lane: Handle, position: u32, payload: &mut [u8]) {
+    payload[..4].copy_from_slice(&position.to_le_bytes());
+    guest.queue(lane, position, lane.index * BUFFERS + position % BUFFERS, payload);
 }
 
 /// Dirties some lines after `line`, a page and a line apart, and returns the last.

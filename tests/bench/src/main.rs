@@ -10,13 +10,19 @@ mod script;
 mod transmitter;
 
 use anyhow::{Result, bail};
+use pacer_rig::figure::Figure;
 
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
-        Some("cost") => cost::run(),
+        Some("cost") => save(cost::run()?),
         Some("masking") => masking::run(std::env::args().skip(2)),
         Some("memory") => memory::run(),
-        Some("transmitter") => transmitter::run(),
+        Some("transmitter") => save(transmitter::run()?),
         _ => bail!("name a benchmark: cost, masking, memory or transmitter"),
     }
+}
+
+/// Writes the figures to the file that the second argument names, if there is one.
+fn save(figures: Vec<Figure>) -> Result<()> {
+    std::env::args_os().nth(2).map_or(Ok(()), |file| Figure::save(&figures, file.as_ref()))
 }

@@ -15,7 +15,7 @@ pub(crate) fn run() -> Result<()> {
     println!("Shaper memory for each idle tunnel, with the tenant's fixed costs shared among them");
     println!("{:<10}{:<14}mailbox, bytes", "tunnels", "heap, bytes");
     for tunnels in [1000, 1025, 4000] {
-        let script = Script::record(Load { tunnels, exchanges: 0, cells: 128 }, 0)?;
+        let script = Script::record(Load::new(tunnels, 0), 0)?;
         let (mut replay, _guest) = script.replay()?;
         replay.warm_up();
         let counted = Region::new(HEAP);

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
 use pacer_abi::{Attachment, Geometry, GuestEnd, Nanos};
-use pacer_engine::{Batch, Config, Engine, TenantConfig, TenantId};
+use pacer_engine::{Batch, Config, Engine, Mask, TenantConfig, TenantId};
 use pacer_hosted::{Mapping, sealed_region};
 
 use crate::machine;
@@ -27,7 +27,8 @@ impl Deref for Region {
 
 pub(crate) struct Node {
     pub(crate) engine: Engine<Region>,
-    pub(crate) batch: Batch,
+    /// By core.
+    pub(crate) batches: Vec<Batch>,
     /// The last boundary.
     pub(crate) now: Nanos,
     tenant: TenantId,
@@ -37,18 +38,23 @@ pub(crate) struct Node {
 
 impl Node {
     /// Returns the node and the attached end of its guest.
-    pub(crate) fn new(config: Config, geometry: Geometry, seed: u64) -> Result<(Self, GuestEnd<Region>)> {
+    pub(crate) fn new(
+        config: Config,
+        cores: usize,
+        geometry: Geometry,
+        seed: u64,
+    ) -> Result<(Self, GuestEnd<Region>)> {
         let region = Region(Arc::new(Mapping::new(sealed_region(geometry.words()?)?)?));
-        let mut engine = Engine::new(config)?;
+        let mut engine = Engine::with_cores(config, cores)?;
         let tenant = engine.add_tenant(
             region.clone(),
             TenantConfig { outward: true, ..TenantConfig::new(geometry) },
             1,
         )?;
-        let mut node =
-            Self { engine, batch: Batch::new(&config), now: 0, tenant, agreements: Rng::with_seed(seed) };
+        let batches = (0..cores).map(|_| Batch::new(&config)).collect();
+        let mut node = Self { engine, batches, now: 0, tenant, agreements: Rng::with_seed(seed) };
         let mut guest = GuestEnd::new(region);
-        guest.greet().map_err(|trouble| anyhow!("{trouble}"))?;
+        guest.greet_newest().map_err(|trouble| anyhow!("{trouble}"))?;
         node.prepare();
         ensure!(matches!(guest.attachment(), Ok(Attachment::Attached(_))), "the guest did not attach");
         Ok((node, guest))
@@ -58,10 +64,19 @@ impl Node {
         self.engine.receive(self.tenant, from, datagram, self.now);
     }
 
-    /// Makes the next epoch's batch.
+    /// Makes the next epoch's batches, all on this core.
     pub(crate) fn prepare(&mut self) {
+        self.prepare_with(|engine, batches| {
+            batches.iter_mut().for_each(|batch| engine.fill_and_seal(batch, machine::salt, Mask::NONE));
+        });
+    }
+
+    /// The same, with the caller's way to fill and seal them.
+    pub(crate) fn prepare_with(&mut self, fill_and_seal: impl FnOnce(&Engine<Region>, &mut [Batch])) {
         self.now += self.engine.config().epoch;
-        self.engine.prepare(self.now, &mut self.batch, machine::salt);
+        self.engine.plan(self.now, &mut self.batches, machine::salt, Mask::NONE);
+        fill_and_seal(&self.engine, &mut self.batches);
+        self.engine.publish(&mut self.batches, Mask::NONE);
         while let Some(job) = self.engine.poll_job() {
             self.engine.finish(job.run(std::array::from_fn(|_| self.agreements.u8(..))));
         }

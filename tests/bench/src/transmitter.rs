@@ -1,29 +1,53 @@
-//! The most that one core sends through the masked release, in real time, to a device that does nothing.
+//! The most that one core or two send through the masked release, in real time, to devices that do nothing.
 
 use std::hint::black_box;
+use std::sync::Arc;
+use std::thread;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use pacer_abi::{MICROS, Nanos};
-use pacer_rig::stats::Spread;
+use pacer_cpu::{ForkJoin, Parking};
+use pacer_engine::Mask;
+use pacer_hosted::Settings;
+use pacer_rig::figure::Figure;
+use pacer_rig::stats::median;
 use pacer_timing::{Clock, CycleClock, Grid, Margin, ReleaseBarrier, Wait};
 
-use crate::feeder::Feeder;
-use crate::machine::{Core, bare_seal, cycle_clock, entropy};
-use crate::script::{CELL_SIZE, EPOCH, Load, Script};
+use crate::feeder::{Feeder, Lanes};
+use crate::machine::{Core, bare_seal, cycle_clock, salt};
+use crate::script::{Load, Replay, Script};
 
+/// The paper's.
 pub(crate) const MARGIN: Nanos = 35 * MICROS;
 /// A spin that ends later than this has missed its boundary.
 pub(crate) const TOLERANCE: Nanos = 10 * MICROS;
-const RUNS: usize = 5;
-const EPOCHS: usize = 4000;
 
-struct Run {
+/// The share of batches that may be late, beyond an empty loop's.
+const LATE: f64 = 0.01;
+/// Blocks of so many epochs take turns with an empty loop's. Lanes that were filled beforehand last that long.
+const BLOCK: usize = 32;
+const BLOCKS: usize = 96;
+/// The search tries multiples of the first, up to the second.
+const BATCH_LIMITS: (usize, usize) = (16, 896);
+
+/// Where the cells come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Guest {
+    /// It writes them on the other core, just before they leave.
+    Live,
+    /// It fills its lanes before each block, and so needs no core.
+    Ahead,
+}
+
+#[derive(Clone, Copy)]
+struct Trial {
+    batch_limit: usize,
+    /// Shares of the epochs.
+    late: f64,
+    late_when_empty: f64,
     /// Of cells with a payload.
     gigabits: f64,
     of_bare_seal: f64,
-    /// Shares of the batches: ready before the margin began, and sent at their own boundary.
-    ready: f64,
-    on_time: f64,
 }
 
 /// A barrier whose margin does not grow.
@@ -33,59 +57,134 @@ pub(crate) fn fixed_barrier(epoch: Nanos, margin: Nanos) -> Result<ReleaseBarrie
     Ok(ReleaseBarrier::new(grid, margin, Wait::Spin, TOLERANCE))
 }
 
-pub(crate) fn run() -> Result<()> {
+pub(crate) fn run() -> Result<Vec<Figure>> {
     Core::Shaper.pin_thread()?;
     let clock = cycle_clock()?;
     println!(
-        "The masked transmitter, with a {} us epoch and a {} us margin, acknowledgements included: median (range) \
-         of {RUNS} runs",
-        EPOCH / MICROS,
-        MARGIN / MICROS
+        "The masked transmitter, at the largest batch_limit with no more late batches than an empty loop plus 1%"
     );
     println!(
-        "{:<13}{:<24}{:<24}{:<22}% of a bare seal's rate",
-        "batch limit", "% ready by the margin", "% on time", "Gbit/s"
+        "{:<7}{:<24}{:<13}{:<8}{:<19}{:<8}% of a bare seal's rate",
+        "cores", "the guest", "batch_limit", "% late", "% late when empty", "Gbit/s"
     );
-    let mut best = 0.0;
-    for cells in (32..=256).step_by(32) {
-        let script = Script::record(Load { tunnels: 10, exchanges: 1000, cells }, EPOCHS)?;
-        let runs = (0..RUNS).map(|_| transmit(&script, &clock)).collect::<Result<Vec<_>>>()?;
-        let column = |value: fn(&Run) -> f64| runs.iter().map(value).collect::<Spread>();
-        let (ready, on_time) = (column(|run| 100.0 * run.ready), column(|run| 100.0 * run.on_time));
-        let (rate, share) = (column(|run| run.gigabits), column(|run| 100.0 * run.of_bare_seal));
-        println!("{cells:<13}{ready:<24.1}{on_time:<24.1}{rate:<22.1}{share:.0}");
-        if rate.median() < best {
-            break;
-        }
-        best = rate.median();
-    }
-    Ok(())
+    let row = |cores, guest| -> Result<Trial> {
+        let best @ Trial { batch_limit, late, late_when_empty, gigabits, of_bare_seal } =
+            search(cores, guest, &clock)?;
+        let guest = if guest == Guest::Live { "runs on another core" } else { "fills lanes beforehand" };
+        let [late, empty, share] = [late, late_when_empty, of_bare_seal].map(|share| 100.0 * share);
+        println!("{cores:<7}{guest:<24}{batch_limit:<13}{late:<8.1}{empty:<19.1}{gigabits:<8.1}{share:.0}");
+        Ok(best)
+    };
+    let (live, one, two) = (row(1, Guest::Live)?, row(1, Guest::Ahead)?, row(2, Guest::Ahead)?);
+    Ok(vec![
+        Figure::at_least("One core's masked rate against a bare seal's", live.of_bare_seal, 0.4),
+        Figure::at_least("Two cores against one", two.gigabits / one.gigabits, 1.8),
+    ])
 }
 
-fn transmit(script: &Script, clock: &CycleClock) -> Result<Run> {
-    let ((mut replay, guest), mut barrier) = (script.replay()?, fixed_barrier(EPOCH, MARGIN)?);
-    let feeder = Feeder::start(guest);
-    replay.warm_up();
-    let (taken, mut ready, mut on_time) = (feeder.taken(), 0, 0);
-    let start = barrier.grid().after(clock.now());
-    let mut boundary = start;
-    clock.spin_until(start);
-    while replay.receive() {
-        let noise = entropy().into();
-        replay.node.prepare();
-        boundary += EPOCH;
-        ready += u32::from(clock.now() + MARGIN <= boundary);
-        let release = || _ = black_box(replay.node.batch.bytes());
-        let departure = barrier.release(clock, boundary, noise, release);
-        on_time += u32::from(departure.epochs_late == 0);
-        boundary = departure.boundary;
+/// Finds the largest punctual batch limit by bisection. A limit gets two tries, since the host stalls in spells.
+fn search(cores: usize, guest: Guest, clock: &CycleClock) -> Result<Trial> {
+    let (step, most) = BATCH_LIMITS;
+    let (mut low, mut high, mut best) = (0, most / step + 1, None);
+    while high - low > 1 {
+        let (middle, mut load) = (low.midpoint(high), Load { cores, ..Load::new(10, 1000) });
+        load.config.batch_limit = middle * step;
+        let script = Script::record(load, BLOCKS * BLOCK)?;
+        let mut tries = (0..2).map(|_| trial(&script, guest, clock));
+        match tries.find(|trial| !trial.as_ref().is_ok_and(|it| it.late > it.late_when_empty + LATE)) {
+            Some(trial) => (low, best) = (middle, Some(trial?)),
+            None => high = middle,
+        }
     }
-    let nanos_each = (boundary - start) as f64 / (feeder.taken() - taken) as f64;
-    feeder.stop()?;
-    Ok(Run {
-        gigabits: 8.0 * CELL_SIZE as f64 / nanos_each,
-        of_bare_seal: bare_seal(CELL_SIZE) / nanos_each,
-        ready: f64::from(ready) / EPOCHS as f64,
-        on_time: f64::from(on_time) / EPOCHS as f64,
+    best.context("even the smallest batches were late: is the machine busy?")
+}
+
+fn trial(script: &Script, guest: Guest, clock: &CycleClock) -> Result<Trial> {
+    let (load, (mut replay, end)) = (script.load, script.replay()?);
+    let mut transmitter = Transmitter::start(load, clock)?;
+    // Fills the lanes, and returns how many cells have been taken from them.
+    let (mut feeder, mut lanes) = (None, None);
+    match guest {
+        Guest::Live => feeder = Some(Feeder::start(end)),
+        Guest::Ahead => lanes = Some(Lanes::new(end)),
+    }
+    let depth = load.geometry()?.depth;
+    let mut top_up =
+        || lanes.as_mut().map_or_else(|| Ok(feeder.as_ref().map_or(0, Feeder::taken)), |it| it.top_up(depth));
+    replay.warm_up();
+
+    let (before, mut late, mut empty, mut time, mut seals) = (top_up()?, 0, 0, 0, Vec::new());
+    for block in 0..BLOCKS {
+        empty += transmitter.block(None).0;
+        top_up()?;
+        let (missed, took) = transmitter.block(Some(&mut replay));
+        (late, time) = (late + missed, time + took);
+        seals.extend((block % 16 == 0).then(|| bare_seal(load.config.cell_size)));
+    }
+    let (payloads, epochs) = (top_up()? - before, BLOCKS * BLOCK);
+    feeder.map_or(Ok(()), Feeder::stop)?;
+    ensure!(payloads > 0, "no cell had a payload");
+    let nanos_each = time as f64 / payloads as f64;
+    Ok(Trial {
+        batch_limit: load.config.batch_limit,
+        late: f64::from(late) / epochs as f64,
+        late_when_empty: f64::from(empty) / epochs as f64,
+        gigabits: 8.0 * load.config.cell_size as f64 / nanos_each,
+        of_bare_seal: median(seals) / nanos_each,
     })
+}
+
+/// Cores that have nothing else to do.
+struct Spin;
+
+impl Parking for Spin {
+    fn park(&self, _: usize, _: &dyn Fn() -> bool) {}
+
+    fn unpark(&self, _: usize) {}
+}
+
+/// The steps of the epoch loop. The engine keeps the script's time, so that a late batch does not spoil the recording.
+struct Transmitter<'a> {
+    clock: &'a CycleClock,
+    pool: ForkJoin<Spin>,
+    /// By core: its barrier, and the boundary at which its last batch left.
+    releases: Vec<(ReleaseBarrier, Nanos)>,
+}
+
+impl<'a> Transmitter<'a> {
+    fn start(load: Load, clock: &'a CycleClock) -> Result<Self> {
+        let (pool, workers) = ForkJoin::new(load.cores, Arc::new(Spin));
+        for worker in workers {
+            // A thread starts on its parent's core.
+            Core::Guest.pin_thread()?;
+            thread::spawn(|| worker.serve(|| {}));
+            Core::Shaper.pin_thread()?;
+        }
+        let barrier = fixed_barrier(load.config.epoch, Settings::server().margin)?;
+        Ok(Self { clock, pool, releases: vec![(barrier, 0); load.cores] })
+    }
+
+    /// Runs a block of epochs, with work or empty. Returns how many were late, and how long they took.
+    fn block(&mut self, mut replay: Option<&mut Replay<'_>>) -> (u32, Nanos) {
+        let Self { clock, pool, releases } = self;
+        let grid = releases[0].0.grid();
+        let (start, mut late) = (grid.after(clock.now()), 0);
+        let mut left = clock.spin_until(start).min(start);
+        for _ in 0..BLOCK {
+            let (boundary, noise) = (left + grid.epoch(), salt());
+            if let Some(replay) = &mut replay {
+                replay.receive();
+                replay.node.prepare_with(|engine, batches| {
+                    pool.run(batches.iter_mut().map(Some), |it| engine.fill_and_seal(it, salt, Mask::NONE));
+                });
+            }
+            let batches = replay.as_ref().map(|replay| &replay.node.batches);
+            pool.run(releases.iter_mut().map(Some), |(barrier, left)| {
+                *left = barrier.release(*clock, boundary, noise.into(), || _ = black_box(batches)).boundary;
+            });
+            left = releases.iter().fold(boundary, |latest, &(_, left)| latest.max(left));
+            late += u32::from(left > boundary);
+        }
+        (late, left - start)
+    }
 }

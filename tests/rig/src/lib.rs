@@ -12,6 +12,7 @@ pub mod curl;
 pub mod debian;
 pub mod emulated;
 mod emulator;
+pub mod figure;
 pub mod http;
 pub mod initramfs;
 pub mod iperf;

@@ -2,13 +2,14 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
+use pacer_engine::Config;
+use pacer_rig::compare::Block;
 
 use super::device::Device;
 use crate::feeder::{Activity, Feeder};
 use crate::machine::entropy;
-use crate::script::{Load, Replay, Script};
+use crate::script::{EPOCH, Load, Replay, Script};
 use crate::transmitter::TOLERANCE;
-use pacer_rig::compare::Block;
 
 /// The paper's batch.
 pub(super) const CELLS: u32 = 38;
@@ -50,10 +51,8 @@ impl Arm {
 
 /// Each exchange sends one cell in each epoch, so a lane drains in as many epochs as it holds cells.
 pub(super) fn script() -> Result<Script> {
-    Script::record(
-        Load { tunnels: 2, exchanges: CELLS, cells: CELLS },
-        ROUNDS * Arm::SENDING * (SETTLING + BLOCK),
-    )
+    let config = Config { cell_size: 1472, epoch: EPOCH, batch_limit: CELLS as usize, ..Config::default() };
+    Script::record(Load { config, ..Load::new(2, CELLS) }, ROUNDS * Arm::SENDING * (SETTLING + BLOCK))
 }
 
 #[derive(Default)]
@@ -145,11 +144,11 @@ impl Record {
             replay.node.prepare();
             let intended = boundary + D::EPOCH;
             if masked {
-                boundary = device.release(&replay.node.batch, started, intended, noise)?;
+                boundary = device.release(&replay.node.batches[0], started, intended, noise)?;
             } else {
-                device.send(&replay.node.batch)?;
+                device.send(&replay.node.batches[0])?;
             }
-            let seen = device.seen(&replay.node.batch)?;
+            let seen = device.seen(&replay.node.batches[0])?;
             if let Some(index) = epoch.checked_sub(SETTLING) {
                 [first[index], last[index]] = seen.map(|time| time.wrapping_sub(boundary).cast_signed());
                 misses += i32::from(boundary > intended);

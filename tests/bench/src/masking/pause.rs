@@ -59,8 +59,8 @@ pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng)
                 sleep_until(boundary - MARGIN - Rehearsal::HEAD_START);
                 let (noise, started) = (entropy().into(), Rehearsal::now());
                 replay.node.prepare();
-                let left = device.release(&replay.node.batch, started, boundary, noise)?;
-                let [first, _] = device.seen(&replay.node.batch)?;
+                let left = device.release(&replay.node.batches[0], started, boundary, noise)?;
+                let [first, _] = device.seen(&replay.node.batches[0])?;
                 times[guest as usize].push(vec![first.wrapping_sub(left).cast_signed()]);
             }
         }

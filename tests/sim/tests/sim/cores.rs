@@ -30,7 +30,7 @@ fn cells_by_peer(world: &World, node: usize) -> Vec<usize> {
 fn one_tenant_gets_a_whole_batch_from_each_core() {
     for cores in 1..=4 {
         let mut world = World::new(&greedy(cores, 4), Vec::new());
-        world.run_until(UP / 4);
+        world.run_until(UP);
         let (cells, full): (usize, _) = (cells_by_peer(&world, 0).iter().sum(), 400 * 4 * cores);
         assert!((full * 99 / 100..=full).contains(&cells), "{cells} of {full} cells");
     }
@@ -44,7 +44,7 @@ fn tenants_with_one_tunnel_each_take_different_cores() {
         let node = world.add_server(Some(0), TenantConfig::new(setup.geometry), &setup.classes);
         world.add_client(node, Name::DEFAULT);
     }
-    world.run_until(UP / 4);
+    world.run_until(UP);
     let shaper = world.nodes[0].shaper.borrow();
     assert!(shaper.sent().iter().all(|&packets| packets > 3000), "{:?}", shaper.sent());
 }
@@ -58,7 +58,7 @@ fn a_rate_holds_for_all_cores_together_and_starves_none() {
         let config = TenantConfig { max_rate: Some(rate), ..TenantConfig::new(setup.geometry) };
         let node = world.add_server(Some(0), config, &setup.classes);
         (0..4).for_each(|_| _ = world.add_client(node, Name::DEFAULT));
-        world.run_until(UP / 4);
+        world.run_until(UP);
         let (cells, allowed) = (cells_by_peer(&world, node), rate as usize / 10);
         assert!(cells.iter().sum::<usize>().abs_diff(allowed) <= 4, "{cells:?} of {allowed}");
         assert!(
