@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 
 const LINE: usize = 64;
@@ -12,17 +13,18 @@ const LINE: usize = 64;
 /// Starts to fetch every cache line of `value`. It changes nothing that a program can read.
 #[inline]
 pub fn prefetch<T: ?Sized>(value: &T) {
-    prefetch_start(value, usize::MAX);
+    prefetch_part(value, 0..size_of_val(value));
 }
 
-/// The same, for at most so many bytes from its start.
+/// The same, for some of its bytes.
 #[inline]
-pub fn prefetch_start<T: ?Sized>(value: &T, bytes: usize) {
-    let start = core::ptr::from_ref(value).cast::<u8>();
-    let skew = start.addr() % LINE;
-    for offset in (0..skew + size_of_val(value).min(bytes)).step_by(LINE) {
-        hint::<false>(start.wrapping_sub(skew).wrapping_add(offset));
+pub fn prefetch_part<T: ?Sized>(value: &T, bytes: Range<usize>) {
+    // The count of hints does not depend on the alignment, so that the loop's end is predicted, or it is unrolled.
+    let start = core::ptr::from_ref(value).cast::<u8>().wrapping_add(bytes.start);
+    for line in 0..bytes.len().div_ceil(LINE) {
+        hint::<false>(start.wrapping_add(line * LINE));
     }
+    hint::<false>(start.wrapping_add(bytes.len().saturating_sub(1)));
 }
 
 /// Starts to fetch a shared word.
@@ -34,7 +36,13 @@ pub fn prefetch_word(word: &AtomicU64) {
 /// Starts to take a shared word away from other cores, so that a store to it will not hold up those that follow.
 #[inline]
 pub fn claim_word(word: &AtomicU64) {
-    hint::<true>(word.as_ptr().cast());
+    claim_line(word);
+}
+
+/// The same, for the cache line in which any value starts.
+#[inline]
+pub fn claim_line<T>(value: &T) {
+    hint::<true>(core::ptr::from_ref(value).cast());
 }
 
 #[cfg(target_arch = "x86_64")]

@@ -5,9 +5,12 @@ use alloc::vec::Vec;
 use core::net::SocketAddr;
 
 use pacer_abi::Ending;
-use pacer_plan::{Instant, Planned, TunnelId};
+use pacer_cpu::claim_line;
+use pacer_plan::{Form, Instant, Label, LaneId, Planned, Source, TunnelId};
 
 use crate::{Config, TenantId};
+
+const ENTRIES_AHEAD: usize = 8;
 
 /// A datagram in a [`Batch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,31 +27,53 @@ pub struct Packet {
 
 /// The packets that leave one core at one boundary, back to back in one buffer that is allocated once.
 #[derive(Debug)]
+#[repr(align(64))]
 pub struct Batch {
     bytes: Vec<u8>,
     packets: Vec<Packet>,
     /// The cells and notes among them.
     planned: Vec<Entry>,
     /// What sealing them brought about, for the epoch thread to act on.
-    pub(crate) key_events: Vec<(TenantId, KeyEvent)>,
+    pub(crate) key_events: Vec<(usize, KeyEvent)>,
     pub(crate) boundary: Instant,
     limit: usize,
     used: usize,
 }
 
-/// A cell or a note that is to be filled and sealed.
-#[derive(Debug)]
+/// A cell or a note that is to be filled and sealed. It crosses to the sealing core, so it is kept to a cache line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(align(64))]
 pub(crate) struct Entry {
-    pub(crate) tenant: TenantId,
-    pub(crate) planned: Planned,
-    offset: usize,
+    /// The tenant's [index](TenantId::index).
+    pub(crate) tenant: usize,
+    pub(crate) tunnel: TunnelId,
+    pub(crate) number: u64,
+    /// `None` for a note, whose public part is in the batch's bytes already.
+    pub(crate) slot: Option<Slot>,
+    offset: u32,
+    len: u32,
+}
+
+const _: () = assert!(size_of::<Entry>() <= 64);
+
+/// The place of a cell in its schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub(crate) lane: LaneId,
+    pub(crate) label: Label,
+    pub(crate) source: Source,
 }
 
 impl Entry {
+    /// The length of its UDP payload.
+    pub(crate) fn len(&self) -> usize {
+        self.len as usize
+    }
+
     /// Its place in the batch's bytes.
     #[inline]
     pub(crate) fn of<'a>(&self, bytes: &'a mut [u8]) -> &'a mut [u8] {
-        &mut bytes[self.offset..][..self.planned.size]
+        &mut bytes[self.offset as usize..][..self.len()]
     }
 }
 
@@ -114,15 +139,24 @@ impl Batch {
         &mut self.bytes[offset..self.used]
     }
 
-    /// Adds a cell or a note, to be filled and sealed.
+    /// Adds a cell or a note, to be filled and sealed, and returns its bytes.
     #[inline]
-    pub(crate) fn push_planned(&mut self, tenant: TenantId, planned: Planned) {
-        self.planned.push(Entry { tenant, planned, offset: self.used });
-        self.push(tenant, planned.to, planned.size);
+    #[expect(clippy::cast_possible_truncation, reason = "a batch has at most 4,096 packets of 8,972 bytes")]
+    pub(crate) fn push_planned(&mut self, tenant: TenantId, planned: &Planned) -> &mut [u8] {
+        let Planned { tunnel, to, size, number, .. } = *planned;
+        let slot = match planned.form {
+            Form::Cell { lane, label, source } => Some(Slot { lane, label, source }),
+            Form::Note { .. } => None,
+        };
+        // The core that sealed the last batch has these lines.
+        self.planned.spare_capacity_mut().get(ENTRIES_AHEAD).inspect(|entry| claim_line(*entry));
+        let (offset, len) = (self.used as u32, size as u32);
+        self.planned.push(Entry { tenant: tenant.index(), tunnel, number, slot, offset, len });
+        self.push(tenant, to, size)
     }
 
     /// Its cells and notes, the bytes that they go in, and its key events.
-    pub(crate) fn split(&mut self) -> (&[Entry], &mut [u8], &mut Vec<(TenantId, KeyEvent)>) {
+    pub(crate) fn split(&mut self) -> (&[Entry], &mut [u8], &mut Vec<(usize, KeyEvent)>) {
         (&self.planned, &mut self.bytes, &mut self.key_events)
     }
 }

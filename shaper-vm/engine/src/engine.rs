@@ -237,7 +237,7 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     pub fn publish(&mut self, batches: &mut [Batch], mask: Mask<'_>) {
         let boundary = batches[0].boundary;
         for (tenant, event) in batches.iter_mut().flat_map(|batch| batch.key_events.drain(..)) {
-            self.tenants[tenant.index].on_key_event(event, boundary);
+            self.tenants[tenant].on_key_event(event, boundary);
         }
         self.deadlines.count_batch();
         self.wakeups.clear();

@@ -57,23 +57,19 @@ impl OneTimeKey {
 
     /// The message ends with room for the tag.
     pub(crate) fn seal(&self, message: &mut [u8]) {
-        self.0.seal(Nonce::assume_unique_for_key(self.0.mask), &[], message);
+        self.0.seal(self.0.masked(0), &[], message);
     }
 
     pub(crate) fn open<'a>(&self, message: &'a mut [u8]) -> Option<&'a [u8]> {
-        Some(
-            self.0
-                .cipher
-                .open_in_place(Nonce::assume_unique_for_key(self.0.mask), Aad::empty(), message)
-                .ok()?,
-        )
+        Some(self.0.cipher.open_in_place(self.0.masked(0), Aad::empty(), message).ok()?)
     }
 }
 
 /// One generation's key in one direction.
 struct PacketKey {
     cipher: LessSafeKey,
-    mask: [u8; 12],
+    /// Of the nonce, in its low 96 bits.
+    mask: u128,
     generation: u8,
 }
 
@@ -84,7 +80,7 @@ impl PacketKey {
         *chain = chain.derive(b"pacer next key");
         Self {
             cipher: cipher(&material.0[..16]),
-            mask: core::array::from_fn(|i| material.0[16 + i]),
+            mask: u128::from_le_bytes(material.0.as_chunks().0[1]),
             generation,
         }
     }
@@ -100,17 +96,21 @@ impl PacketKey {
     /// even if the salt does not; the salt keeps them apart when a restored snapshot repeats the numbers.
     #[inline]
     fn nonce(&self, header: &Header) -> Nonce {
-        let mut nonce = [0; 12];
-        nonce[..8].copy_from_slice(&header.salt.to_le_bytes());
-        nonce[8..].copy_from_slice(&(header.number << 1 | u64::from(header.is_cell)).to_le_bytes()[..4]);
-        Nonce::assume_unique_for_key(core::array::from_fn(|i| nonce[i] ^ self.mask[i]))
+        let fields =
+            u128::from(header.number << 1 | u64::from(header.is_cell)) << 64 | u128::from(header.salt);
+        self.masked(fields)
+    }
+
+    #[inline]
+    fn masked(&self, fields: u128) -> Nonce {
+        Nonce::assume_unique_for_key((fields ^ self.mask).to_le_bytes().as_chunks().0[0])
     }
 }
 
 impl Drop for PacketKey {
     /// `ring` cannot wipe a key, so another is written over it.
     fn drop(&mut self) {
-        (self.cipher, self.mask) = (cipher(&[0; 16]), [0; 12]);
+        (self.cipher, self.mask) = (cipher(&[0; 16]), 0);
         zeroize::optimization_barrier(self);
     }
 }
@@ -129,26 +129,30 @@ enum Agreement {
     Adopted,
 }
 
-/// The keys of both directions.
+/// The keys of both directions. What a seal needs comes first.
+#[repr(C)]
 pub(crate) struct Keys {
-    sending: PacketKey,
-    sending_chain: Secret,
     /// Whether the peer has seen the sending key in use. It can open packets at most one generation ahead.
     confirmed: bool,
+    /// Whether an agreement has settled since [`take_settled`](Self::take_settled), the first one included.
+    has_settled: bool,
     sealed: u64,
     /// When the sending key was first used.
     first_used: Option<Instant>,
+    sending: PacketKey,
+    sending_chain: Secret,
     /// The key before `current`. During an agreement, the one that would have followed it.
     other: Option<PacketKey>,
     current: PacketKey,
     next: PacketKey,
     receiving_chain: Secret,
     agreement: Agreement,
-    /// Whether an agreement has settled since [`take_settled`](Self::take_settled), the first one included.
-    has_settled: bool,
 }
 
 impl Keys {
+    /// The bytes that a seal needs.
+    pub(crate) const SENDING: usize = core::mem::offset_of!(Self, sending_chain);
+
     pub(crate) fn new(Chains { mut sending, mut receiving }: Chains) -> Self {
         Self {
             sending: PacketKey::next(&mut sending, 0),

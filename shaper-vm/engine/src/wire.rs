@@ -214,6 +214,8 @@ pub struct Note {
 impl Note {
     /// The bytes before the memo.
     pub const SIZE: usize = 24 + 4 * Ack::RUNS;
+    /// Where it has its [`Content`].
+    pub(crate) const CONTENT: usize = 0;
     /// Where a server's note has its three bytes of [`Credit`](pacer_plan::Credit).
     pub(crate) const CREDIT: usize = 3;
 

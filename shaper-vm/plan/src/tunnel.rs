@@ -2,7 +2,9 @@
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, VecDeque};
+use core::mem::offset_of;
 use core::net::SocketAddr;
+use core::ops::Range;
 
 use pacer_vocabulary::{Class, ClassOptions, Congestion, Ending, MILLIS, Nanos, Schedule};
 
@@ -16,7 +18,7 @@ use crate::received::ReceivedCells;
 use crate::recovery::Recovery;
 use crate::rtt::RttEstimator;
 use crate::{
-    ClientId, ControlFrame, Credit, DialId, Form, Instant, Label, LaneId, PublicDirectory, Settings,
+    ClientId, ControlFrame, Credit, DialId, Form, Instant, Label, LaneId, PublicDirectory, Settings, TunnelId,
 };
 
 /// A client repeats its hello, and then its first note, this often until the server answers.
@@ -39,6 +41,7 @@ pub struct KeyId(pub u64);
 
 /// What a handshake negotiates, as one end sees it.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Terms {
     /// The newest version of the protocol that both ends speak.
     pub version: u8,
@@ -46,14 +49,14 @@ pub struct Terms {
     pub class: Class,
     /// Its options.
     pub options: ClassOptions,
-    /// A cell's UDP payload.
-    pub cell_size: usize,
     /// The time between notes while the tunnel is idle.
     pub heartbeat: Nanos,
     /// How many exchanges the client may run at once.
     pub exchanges: u32,
     /// The longest that the peer delays an acknowledgement.
     pub peer_ack_delay: Nanos,
+    /// A cell's UDP payload.
+    pub cell_size: usize,
 }
 
 /// Which end of a tunnel this is.
@@ -92,16 +95,21 @@ struct Candidate {
 
 /// A tunnel's public state.
 #[derive(Debug)]
+#[repr(C)]
 pub struct Tunnel {
-    /// Which end this is.
-    pub role: Role,
-    /// The other end's validated address.
-    pub peer: SocketAddr,
     /// What the handshake negotiated.
     pub terms: Terms,
+    /// The other end's validated address.
+    pub peer: SocketAddr,
+    /// Set when only its closing note is left to send.
+    pub(crate) ending: Option<Ending>,
+    /// At a client: the server has lanes for the exchanges that are numbered below this.
+    pub(crate) credit: u64,
+    pub(crate) recovery: Recovery,
+    /// Which end this is.
+    pub role: Role,
     /// Its client, at a server.
     pub(crate) client: Option<ClientId>,
-    pub(crate) recovery: Recovery,
     pub(crate) received: ReceivedCells,
     pub(crate) liveness: Liveness,
     /// The lanes of its running exchanges, by their numbers.
@@ -112,8 +120,6 @@ pub struct Tunnel {
     pub(crate) opened_end: u64,
     /// A leased tunnel's exchange, while it has no lane.
     pub(crate) dormant: Option<Box<Exchange>>,
-    /// At a client: the server has lanes for the exchanges that are numbered below this.
-    pub(crate) credit: u64,
     /// Since when exchanges have waited for more credit, and none has come.
     pub(crate) parked_since: Option<Instant>,
     /// Lanes that congestion control holds back.
@@ -125,11 +131,11 @@ pub struct Tunnel {
     pub(crate) follow_up: FollowUpGrid,
     /// Whether it is in the planner's queue for lanes: a client's has a request waiting, and a server's has refused one.
     pub(crate) awaits_lane: bool,
-    /// Set when only its closing note is left to send.
-    pub(crate) ending: Option<Ending>,
     /// Whether it is in the planner's queue of notes.
     pub(crate) note_queued: bool,
     notes_sent: u64,
+    /// For [`ack_frequency::head_start`].
+    seed: u64,
     /// One more than the number of the newest note received.
     pub(crate) next_peer_note: u64,
     last_note: Instant,
@@ -144,7 +150,16 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    pub(crate) fn new(established: Established, congestion: Congestion, epoch: Nanos, now: Instant) -> Self {
+    /// The bytes that planning a cell uses, which the order of the fields brings together.
+    pub(crate) const SENDING: Range<usize> = offset_of!(Self, terms.cell_size)..offset_of!(Self, role);
+
+    pub(crate) fn new(
+        id: TunnelId,
+        established: Established,
+        congestion: Congestion,
+        epoch: Nanos,
+        now: Instant,
+    ) -> Self {
         let Established { role, peer, terms, rtt } = established;
         let rtt =
             RttEstimator::new(if rtt < REPEAT_PERIOD { rtt } else { UNKNOWN_RTT }, terms.peer_ack_delay)
@@ -171,6 +186,7 @@ impl Tunnel {
             ending: None,
             note_queued: false,
             notes_sent: 0,
+            seed: now.0 ^ u64::from(id.0) << 40,
             next_peer_note: 0,
             last_note: now,
             // The first note leaves at once. A client's proves to the server that its hello was no replay.
@@ -204,7 +220,10 @@ impl Tunnel {
         self.unacknowledged = self.unacknowledged.saturating_add(1);
         let is_held = may_wait && self.unacknowledged < CELLS_PER_NOTE;
         let hold = if is_held { ack_frequency::hold(&self.terms, !self.is_client()) } else { 0 };
-        self.reply_by(stamp + settings.ack_delay.max(longer).max(hold));
+        let delay = settings.ack_delay.max(longer);
+        let is_stream = may_wait && self.unacknowledged == 1 && stamp < self.last_note + delay / 2;
+        let sooner = if is_stream { ack_frequency::head_start(self.seed, self.notes_sent, delay) } else { 0 };
+        self.reply_by(stamp + (delay - sooner).max(hold));
         self.received.insert(number, stamp);
     }
 

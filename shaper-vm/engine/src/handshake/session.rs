@@ -1,8 +1,10 @@
 //! What a finished handshake gives a tunnel.
 
 use alloc::boxed::Box;
+use core::mem::offset_of;
 
 use pacer_abi::{Claims, Ending, Holder, Nanos, SECONDS};
+use pacer_cpu::prefetch_part;
 use pacer_plan::{Instant, KeyId};
 use spin::mutex::SpinMutex;
 
@@ -20,13 +22,15 @@ const STRAGGLERS: Nanos = 3 * SECONDS;
 /// with it, so the lock is never contended.
 pub(super) type BoxedSession = Box<SpinMutex<Session>>;
 
+/// What a seal needs comes first.
+#[repr(C)]
 pub(crate) struct Session {
-    pub(crate) keys: Keys,
     pub(crate) cell_size: usize,
     /// The peer's wire ID for the tunnel.
     pub(crate) peer_wire_id: u32,
     /// `None` under a shared key.
     pub(super) protection: Option<Box<Protection>>,
+    pub(crate) keys: Keys,
     /// The seed of path challenges. The peer does not know it.
     challenges: Secret,
 }
@@ -86,6 +90,13 @@ impl Session {
         Box::new(
             Self { keys: Keys::new(chains), cell_size, peer_wire_id, protection: None, challenges }.into(),
         )
+    }
+
+    /// Prefetches what a seal needs, with the lock, which is at one end or the other.
+    #[inline]
+    pub(crate) fn prefetch(session: &SpinMutex<Self>) {
+        prefetch_part(session, 0..offset_of!(Self, keys) + Keys::SENDING);
+        prefetch_part(session, size_of::<Self>()..size_of::<Self>());
     }
 
     pub(crate) fn next_challenge(&mut self) -> u64 {

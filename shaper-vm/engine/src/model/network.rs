@@ -3,7 +3,6 @@
 use std::vec::Vec;
 
 use pacer_abi::{Nanos, Schedule};
-use pacer_plan::Form;
 
 use super::run::Wire;
 use super::{EPOCH, Scenario};
@@ -77,8 +76,8 @@ impl Network {
             };
             for packet in arrivals {
                 network.received |= 1 << packet.number;
-                if let Form::Cell { label, .. } = packet.form {
-                    network.term = label.term;
+                if let Some(slot) = packet.slot {
+                    network.term = slot.label.term;
                 }
             }
             let acks = network.received != network.acknowledged && disturbance != Some(Disturbance::DelayAck);

@@ -9,21 +9,20 @@ use std::hash::DefaultHasher;
 use std::vec::Vec;
 
 use pacer_abi::{Command, Geometry, Key, Leak, Ledger, Nanos, Schedule, ShaperEnd, Traffic};
-use pacer_plan::{
-    ControlFrame, Declassified, Established, Form, Instant, LaneId, Planned, Role, Source, Terms, TunnelId,
-};
+use pacer_plan::{ControlFrame, Declassified, Established, Instant, LaneId, Role, Source, Terms, TunnelId};
 
 use super::guest::{Guest, PAYLOAD, Region};
 use super::network::{Disturbance, Move, ack};
 use super::{EPOCH, NAMEABLE, Scenario};
 use crate::Mask;
+use crate::batch::{Entry, Slot};
 use crate::deadlines::Deadlines;
 use crate::directory::key_id;
 use crate::keys::Secret;
 use crate::port::MaskedPort;
 use crate::tenant::Tenant;
-use crate::wire::{Content, HEADER, Label, TAG};
-use crate::{Batch, Config, DEFAULT_CELL_SIZE, TenantConfig, TenantId};
+use crate::wire::{Content, HEADER, Label, Note, TAG};
+use crate::{Batch, Config, DEFAULT_CELL_SIZE, Packet, TenantConfig, TenantId};
 
 const CLIENT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 2), 7443));
 const TUNNEL: TunnelId = TunnelId(0);
@@ -87,7 +86,9 @@ pub(super) enum Coverage {
 /// All that two runs must agree on at a boundary. It is more than an observer sees, since labels and notes are sealed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Wire {
-    pub(super) packets: Vec<Planned>,
+    datagrams: Vec<Packet>,
+    /// Each with the public front of its body, if it is a note.
+    pub(super) packets: Vec<(Entry, Vec<u8>)>,
     /// When the caller must wake.
     pub(super) next_due: Nanos,
     /// What the provider's metrics show.
@@ -95,8 +96,8 @@ pub(super) struct Wire {
 }
 
 impl Wire {
-    pub(super) fn cells(&self) -> impl Iterator<Item = &Planned> {
-        self.packets.iter().filter(|packet| matches!(packet.form, Form::Cell { .. }))
+    pub(super) fn cells(&self) -> impl Iterator<Item = &Entry> {
+        self.packets.iter().map(|(entry, _)| entry).filter(|entry| entry.slot.is_some())
     }
 }
 
@@ -197,11 +198,11 @@ impl Run {
         let (mut packets, mut contents, mut coverage) = (Vec::new(), Vec::new(), Vec::new());
         let (entries, bytes, _) = self.batch.split();
         for entry in entries {
-            let (planned, bytes) = (&entry.planned, entry.of(bytes));
-            tenant.fill(planned, tenant.port.claim(planned), bytes);
-            if let Form::Cell { source, .. } = planned.form {
+            let bytes = entry.of(bytes);
+            tenant.fill(entry, entry.slot.and_then(|slot| tenant.port.claim(&slot)), bytes);
+            if let Some(Slot { source, .. }) = entry.slot {
                 let (_, content) = Label::parse(&bytes[HEADER..]).unwrap();
-                self.dummies |= u64::from(content != Content::Payload) << planned.number;
+                self.dummies |= u64::from(content != Content::Payload) << entry.number;
                 contents.push(content);
                 coverage.push(match (source, content) {
                     (_, Content::Memo) => Coverage::Memo,
@@ -214,20 +215,25 @@ impl Run {
                     continue;
                 }
             }
-            packets.push(*planned);
+            let note = &bytes[HEADER..][Note::CONTENT + 1..Note::SIZE];
+            packets.push((*entry, if entry.slot.is_none() { note.to_vec() } else { Vec::new() }));
         }
         tenant.publish(now, &Deadlines::default(), Mask::NONE);
         tenant.wakeups.take(now);
 
         let (planner, named) = (&tenant.planner, self.guest.memory.named);
-        let wire = Wire { packets, next_due: tenant.next_due().0, traffic: planner.traffic };
+        let wire = Wire {
+            datagrams: self.batch.packets().to_vec(),
+            packets,
+            next_due: tenant.next_due().0,
+            traffic: planner.traffic,
+        };
         let ledger = if flaw == Some(Flaw::ForgetsCharges) { Ledger::default() } else { planner.ledger() };
         let released = Released { named: is_read && named == Some(NAMEABLE), ledger };
         let is_steady =
             planner.tunnel(TUNNEL).is_some_and(|t| matches!(t.terms.class.schedule, Schedule::Steady(_)));
         let is_over = planner.lanes_in_use() == 0 && !is_steady;
-        let is_second =
-            |packet: &Planned| matches!(packet.form, Form::Cell { label, .. } if label.exchange == 1);
+        let is_second = |cell: &Entry| cell.slot.is_some_and(|slot| slot.label.exchange == 1);
         let is_allowed = named == Some(NAMEABLE) && self.read_at.is_some();
         let seen = [
             // Only the nameable class sends so many, and by then its last slot is due as well.
@@ -243,7 +249,7 @@ impl Run {
             (Coverage::Renewed, ledger.entry(Leak::LeaseRenewal).count > 0),
             (Coverage::Lapsed, was_leased && planner.steady_lane(TUNNEL) == Some((LANE, false))),
             (Coverage::Dormant, is_steady && planner.lanes_in_use() == 0),
-            (Coverage::Waited, number > 2 && wire.packets.iter().any(is_second)),
+            (Coverage::Waited, number > 2 && wire.cells().any(is_second)),
             (Coverage::Refused, self.refused),
             (Coverage::Ended, is_over),
             (Coverage::CutOff, tenant.port.end.fault().is_some()),

@@ -5,10 +5,11 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use pacer_abi::{Fault, Handle, MEMO_BYTES};
-use pacer_cpu::{claim_word, copy_shared, prefetch, prefetch_word};
-use pacer_plan::{Form, Label, LaneId, Planned, Source, TunnelId};
+use pacer_cpu::{claim_word, copy_shared, prefetch_word};
+use pacer_plan::{LaneId, Source, TunnelId};
 
 use super::{Port, includes};
+use crate::batch::Slot;
 use crate::wire::Content;
 
 /// A cell buffer in the region.
@@ -17,27 +18,25 @@ pub(crate) type Cell<'a> = &'a [AtomicU64];
 impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     /// Prefetches the words that [`claim`](Self::claim) will use.
     #[inline]
-    pub(crate) fn prefetch_queue(&self, planned: &Planned) {
-        if let Form::Cell { lane, .. } = planned.form
-            && let Some([read, written]) =
-                self.end.words_ahead(lane.0, self.lanes[lane.index()].taken.load(Relaxed))
+    pub(crate) fn prefetch_queue(&self, lane: LaneId) {
+        if let Some([read, written]) =
+            self.end.words_ahead(lane.0, self.lanes[lane.index()].taken.load(Relaxed))
         {
             read.into_iter().for_each(prefetch_word);
             written.into_iter().for_each(claim_word);
         }
     }
 
-    /// Takes the next cell from the lane of a fresh slot, if the guest has queued one, and starts to fetch it.
+    /// Takes the next cell from the lane of a fresh slot, if the guest has queued one.
     #[inline]
-    pub(crate) fn claim(&self, planned: &Planned) -> Option<Cell<'_>> {
-        let Form::Cell { lane, label, source: Source::Fresh } = planned.form else { return None };
+    pub(crate) fn claim(&self, slot: &Slot) -> Option<Cell<'_>> {
+        let Slot { lane, label, source: Source::Fresh } = *slot else { return None };
         let (handle, state) = (self.lane(lane)?, &self.lanes[lane.index()]);
         let position = state.taken.load(Relaxed);
         if self.offer(lane).is_some_and(|offer| !includes(offer.queued, position)) {
             return None;
         }
         let cell = self.unless_faulty(self.end.queued_cell(handle, position))?;
-        prefetch(cell);
         self.end.write_receipt(handle, position, label.slot);
         state.taken.store(position.wrapping_add(1), Relaxed);
         state.last_payload.store(self.now.0, Relaxed);
@@ -48,7 +47,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     #[inline]
     pub(crate) fn fill_cell(
         &self,
-        planned: &Planned,
+        tunnel: TunnelId,
+        slot: &Slot,
         claimed: Option<Cell<'_>>,
         payload: &mut [u8],
     ) -> Content {
@@ -56,17 +56,15 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             copy_shared(cell, payload);
             return Content::Payload;
         }
-        if let Form::Cell { lane, label, source } = planned.form
-            && self.fill_unclaimed(lane, &label, source, payload).is_some()
-        {
+        if self.fill_unclaimed(slot, payload).is_some() {
             return Content::Payload;
         }
         // Only one dummy carries each edition of a memo, since dummies are frequent. Every note repeats it.
-        self.fill_memo(planned.tunnel, false, payload)
+        self.fill_memo(tunnel, false, payload)
     }
 
     /// Copies the standby cell into a last slot, or a lost cell into its replacement.
-    fn fill_unclaimed(&self, lane: LaneId, label: &Label, source: Source, payload: &mut [u8]) -> Option<()> {
+    fn fill_unclaimed(&self, &Slot { lane, label, source }: &Slot, payload: &mut [u8]) -> Option<()> {
         let (handle, state, offer) = (self.lane(lane)?, &self.lanes[lane.index()], self.offer(lane));
         let taken = state.taken.load(Relaxed);
         let Source::Repair(number) = source else {

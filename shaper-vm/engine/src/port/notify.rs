@@ -4,6 +4,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{ClassOptions, Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
+use pacer_cpu::claim_word;
 use pacer_plan::{Health, LaneId, Notice, Planner, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
@@ -108,7 +109,11 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                 self.lanes[lane.index()].first_repair.get_or_insert(repair);
                 self.tell(lane, Event::Lost { lane: lane.0, repair, slot });
             }
-            Notice::Settled { lane, slot } => self.end.settle(lane.0, slot),
+            Notice::Settled { lane, slot } => {
+                // One note settles many lanes. The hint lets their stores' misses overlap.
+                self.end.words_ahead(lane.0, 0).inspect(|&[_, [same_line, _]]| claim_word(same_line));
+                self.end.settle(lane.0, slot);
+            }
             Notice::Spent { lane, slot } => {
                 let state = &mut self.lanes[lane.index()];
                 let (taken, standby) = (*state.taken.get_mut(), *state.standby.get_mut());

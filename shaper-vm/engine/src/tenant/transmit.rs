@@ -3,12 +3,14 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_plan::{Credit, Form, Instant, Planned, TunnelId};
+use pacer_plan::{Credit, Form, Instant, TunnelId};
+use spin::mutex::SpinMutex;
 
 use super::{HAS_SESSION, Tenant};
-use crate::batch::KeyEvent;
+use crate::batch::{Entry, KeyEvent};
+use crate::handshake::Session;
 use crate::port::{Cell, MaskedPort};
-use crate::wire::{HEADER, Label, Note, TAG, payload_size};
+use crate::wire::{Content, HEADER, Label, Note, TAG, payload_size};
 use crate::{Batch, Mask};
 
 impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
@@ -25,7 +27,23 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             });
         }
         let guest = MaskedPort(&self.port, mask);
-        let planned = self.planner.plan(now, core, quota - handshakes, &guest, |p| batch.push_planned(id, p));
+        let planned = self.planner.plan(
+            now,
+            core,
+            quota - handshakes,
+            &guest,
+            #[inline(always)]
+            |planned| {
+                let packet = batch.push_planned(id, &planned);
+                if let Form::Note { ack, frame, credit } = planned.form {
+                    let session = self.handshakes.session(planned.tunnel);
+                    let generation = session.map_or(0, |session| session.keys.receiving_generation());
+                    let front = &mut packet[HEADER..][..Note::SIZE];
+                    front.copy_from_slice(&Note { ack, generation, remark: frame }.emit(Content::Empty));
+                    front[Note::CREDIT..][..3].copy_from_slice(&Credit::encode(credit));
+                }
+            },
+        );
         if planned > 0 {
             self.wakeups.progress();
         }
@@ -34,51 +52,43 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
 
     /// Step 3, for one packet and what the port has claimed for it.
     #[inline]
-    pub(crate) fn fill(&self, planned: &Planned, claimed: Option<Cell<'_>>, packet: &mut [u8]) {
-        let body = &mut packet[HEADER..planned.size - TAG];
-        match planned.form {
-            Form::Cell { label, .. } => {
-                let (front, rest) = body.split_at_mut(Label::SIZE);
-                let (payload, padding) = rest.split_at_mut(payload_size(planned.size));
-                let content = self.port.fill_cell(planned, claimed, payload);
-                front.copy_from_slice(&Label::from(label).emit(content));
+    pub(crate) fn fill(&self, entry: &Entry, claimed: Option<Cell<'_>>, packet: &mut [u8]) {
+        let body = &mut packet[HEADER..entry.len() - TAG];
+        if let Some(slot) = &entry.slot {
+            let (front, rest) = body.split_at_mut(Label::SIZE);
+            let (payload, padding) = rest.split_at_mut(payload_size(entry.len()));
+            let content = self.port.fill_cell(entry.tunnel, slot, claimed, payload);
+            front.copy_from_slice(&Label::from(slot.label).emit(content));
+            if !padding.is_empty() {
                 padding.fill(0);
             }
-            Form::Note { ack, frame, credit } => {
-                let (front, memo) = body.split_at_mut(Note::SIZE);
-                let content = self.port.fill_memo(planned.tunnel, true, memo);
-                let session = self.handshakes.shared_session(planned.tunnel);
-                let generation = session.map_or(0, |session| session.lock().keys.receiving_generation());
-                front.copy_from_slice(&Note { ack, generation, remark: frame }.emit(content));
-                front[Note::CREDIT..][..3].copy_from_slice(&Credit::encode(credit));
-            }
+        } else {
+            body[Note::CONTENT] = self.port.fill_memo(entry.tunnel, true, &mut body[Note::SIZE..]) as u8;
         }
     }
 
+    /// The keys of a tunnel that has a packet in the batch.
     #[inline]
-    pub(crate) fn prefetch_key(&self, tunnel: TunnelId) {
-        if let Some(session) = self.handshakes.shared_session(tunnel) {
-            pacer_cpu::prefetch_start(session, 768);
-        }
+    pub(crate) fn session(&self, tunnel: TunnelId) -> &SpinMutex<Session> {
+        self.handshakes.shared_session(tunnel).expect(HAS_SESSION)
     }
 
     /// Step 4, for one packet.
     #[inline]
     pub(crate) fn seal(
         &self,
-        planned: &Planned,
+        session: &mut Session,
+        entry: &Entry,
         packet: &mut [u8],
-        salt: u64,
-        now: Instant,
+        (salt, now): (u64, Instant),
         mut report: impl FnMut(KeyEvent),
     ) {
-        let mut session = self.handshakes.shared_session(planned.tunnel).expect(HAS_SESSION).lock();
         if session.keys.renew(now, &self.config) {
             report(KeyEvent::Renewed);
         }
-        session.seal(matches!(planned.form, Form::Cell { .. }), planned.number, salt, packet);
+        session.seal(entry.slot.is_some(), entry.number, salt, packet);
         if let Some(ending) = session.review(now) {
-            report(KeyEvent::Ended(planned.tunnel, ending));
+            report(KeyEvent::Ended(entry.tunnel, ending));
         }
     }
 

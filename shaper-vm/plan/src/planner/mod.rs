@@ -183,7 +183,8 @@ impl Planner {
         directory: &impl PublicDirectory,
         now: Instant,
     ) {
-        let mut tunnel = Tunnel::new(established, self.sharing.policy.congestion, self.settings.epoch, now);
+        let mut tunnel =
+            Tunnel::new(id, established, self.sharing.policy.congestion, self.settings.epoch, now);
         let steady = match tunnel.terms.class.schedule {
             Schedule::Steady(class) => {
                 Some(Exchange::steady(id, &class, &tunnel.terms.options, tunnel.is_client(), now))

@@ -2,19 +2,21 @@
 
 use alloc::collections::VecDeque;
 
-use pacer_cpu::prefetch;
+use pacer_cpu::{prefetch, prefetch_part};
 use pacer_vocabulary::{Class, Ending, Schedule};
 
 use super::active;
 use crate::exchange::{Exchange, Phase, Queue};
 use crate::recovery::Slot;
 use crate::{
-    Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Terms,
+    Declassified, Form, Instant, LaneId, NOTE_SIZE, Notice, Planned, Planner, PublicDirectory, Terms, Tunnel,
     TunnelId,
 };
 
 /// The most cells that one exchange sends before another has its turn. Runs suit segmentation offload.
 const MAX_RUN: usize = 64;
+/// So many turns' state fits the nearest cache with room to spare.
+const PREFETCH_GROUP: usize = 16;
 
 /// What is due on one core, in the order of its turns.
 #[derive(Debug, Default)]
@@ -43,9 +45,6 @@ impl Planner {
         self.start_anchored(now);
         let mut fired = core::mem::take(&mut self.fired);
         self.exchange_timers.expire(now, &mut fired);
-        for lane in fired.iter().take(self.settings.batch_limit) {
-            prefetch(&self.exchanges[lane.index()]);
-        }
         for lane in fired.drain(..) {
             let exchange = &mut self.exchanges[lane.index()];
             if exchange.release_at.take_if(|release| *release <= now).is_some() {
@@ -83,19 +82,28 @@ impl Planner {
             }
         }
         let (quota, mut cells) = (self.rate_limiter.available(now).min(quota - planned), 0);
-        while cells < quota
-            && let Some(lane) = self.backlogs[core].lanes.pop_front()
-        {
-            let waiting = &self.backlogs[core].lanes;
-            // Prefetch the tunnel of the exchange that is two turns ahead.
-            if let Some(ahead) = waiting.get(1).and_then(|&lane| self.exchanges.get(lane.index())) {
-                prefetch(&self.tunnels[ahead.tunnel.index()]);
+        for turn in 0usize.. {
+            if turn.is_multiple_of(PREFETCH_GROUP) {
+                self.prefetch(core, PREFETCH_GROUP.min(quota - cells));
             }
-            let share = ((quota - cells) / (waiting.len() + 1)).clamp(1, MAX_RUN);
+            let waiting = &mut self.backlogs[core].lanes;
+            let Some(lane) = waiting.pop_front_if(|_| cells < quota) else { break };
+            let (left, turns) = (quota - cells, waiting.len() + 1);
+            let share = if left < 2 * turns { 1 } else { (left / turns).min(MAX_RUN) };
             cells += self.plan_cells(lane, core, now, share, guest, &mut emit);
         }
         self.rate_limiter.spend(cells);
         planned + cells
+    }
+
+    /// Prefetches what the next turns on a core will use. In a loop this tight, their misses overlap.
+    #[inline]
+    fn prefetch(&self, core: usize, turns: usize) {
+        let lanes = self.backlogs[core].lanes.iter().take(turns);
+        for exchange in lanes.filter_map(|lane| self.exchanges.get(lane.index())) {
+            prefetch(exchange);
+            prefetch_part(&self.tunnels[exchange.tunnel.index()], Tunnel::SENDING);
+        }
     }
 
     fn advance_tunnel(

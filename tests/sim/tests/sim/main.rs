@@ -1,5 +1,6 @@
 //! The real engine and guest core, end to end on a virtual clock.
 
+mod acknowledgements;
 mod congestion;
 mod cores;
 mod credentials;
