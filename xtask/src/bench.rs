@@ -79,7 +79,7 @@ impl Benchmark {
             Self::Portable => tools::require(&[ETHTOOL, IP, NSENTER, TCPDUMP])?,
             Self::Tun => return tun::require(),
             Self::Tune => tune::require()?,
-            Self::Goodput => tools::require(&[IP, IPERF3, NSENTER, WG])?,
+            Self::Goodput => tools::require(&[ETHTOOL, IP, IPERF3, NSENTER, WG])?,
             Self::Idle | Self::Latency | Self::Handshake => tools::require(&[IP, NSENTER])?,
             Self::Bottleneck => {
                 tools::require(&[ETHTOOL, IP, NSENTER, TC]).and(bottleneck::require_classifier())?
@@ -109,7 +109,7 @@ impl Benchmark {
                 if matches!(only, "" | "deadlines") { deadlines::bench(&pacer) } else { Ok(()) }
             }
             Self::Bottleneck => bottleneck::run(&options.pacer.resolve()?, 8 * options.rounds as usize),
-            Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds),
+            Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds).map(drop),
             Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
             Self::Handshake => handshake::run(&options.pacer.resolve()?),

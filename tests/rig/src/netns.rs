@@ -151,10 +151,21 @@ impl Link {
 
     /// All that has crossed it, both ways.
     pub fn bytes(&self) -> Result<u64> {
+        self.client_counts([("rx", "bytes"), ("tx", "bytes")]).map(|[received, sent]| received + sent)
+    }
+
+    /// The mean size of the frames that have reached the client.
+    pub fn mean_frame_to_client(&self) -> Result<u64> {
+        let [bytes, frames] = self.client_counts([("rx", "bytes"), ("rx", "packets")])?;
+        bytes.checked_div(frames).context("no frame has reached the client")
+    }
+
+    /// Two counters of the client's device, each named by its direction and its unit.
+    fn client_counts(&self, names: [(&str, &str); 2]) -> Result<[u64; 2]> {
         let links: Value =
             serde_json::from_str(&self.client.ip(&format!("-j -s link show {}", Self::DEVICE))?)?;
-        let bytes = ["rx", "tx"].iter().map(|way| links[0]["stats64"][way]["bytes"].as_u64());
-        bytes.sum::<Option<u64>>().context("ip gave no counts")
+        let [first, second] = names.map(|(way, unit)| links[0]["stats64"][way][unit].as_u64());
+        first.zip(second).map(Into::into).context("ip gave no counts")
     }
 
     /// Makes the kernel split batches before the link, so that a capture shows what a cable would carry.

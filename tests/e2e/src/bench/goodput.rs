@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::{self, Command};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use pacer_build::cache;
 use pacer_build::tools::WG;
 use pacer_rig::iperf;
@@ -21,39 +21,77 @@ const SECONDS: u32 = 5;
 const IPERF_PORT: u16 = 5201;
 const WIREGUARD_PORT: u16 = 51820;
 
-/// Both tunnels fill the link's 1,500 bytes: less IPv4 and UDP here, and less WireGuard's 32 bytes too there.
-const CELL_SIZE: usize = 1500 - 28;
-const WIREGUARD_MTU: usize = CELL_SIZE - 32;
+/// GotaTun's packets fill the link's 1,500 bytes: less IPv4 and UDP, and WireGuard's own 32 bytes.
+const WIREGUARD_MTU: usize = 1500 - 28 - 32;
+/// With its Ethernet header.
+const LARGEST_FRAME: u64 = 1514;
 
-const CLASS: &str = "[class.default]\nsteady = true\nspacing = \"3us\"\nup_spacing = \"250us\"\n";
-const SHAPER: &str = "epoch = \"500us\"\nbatch_limit = 256\n";
+/// Pacer's goodput divided by GotaTun's, in each round.
+pub struct Ratios {
+    /// Over veth as it comes, which passes a batch of datagrams across whole.
+    pub with_offloads: Spread,
+    /// With each frame sent and received by itself.
+    pub without_offloads: Spread,
+}
+
+/// A link, and the steady class that Pacer uses on it. Every other setting has its default.
+struct Setup {
+    has_offloads: bool,
+    spacing: &'static str,
+}
+
+const WITH_OFFLOADS: Setup = Setup { has_offloads: true, spacing: "2us" };
+const WITHOUT_OFFLOADS: Setup = Setup { has_offloads: false, spacing: "5us" };
 
 /// Measures, and prints the figures.
-pub fn run(pacer: &Pacer, rounds: u32) -> Result<()> {
+pub fn run(pacer: &Pacer, rounds: u32) -> Result<Ratios> {
     let gotatun = cache::cargo_tool("gotatun-cli", GOTATUN_VERSION, "gotatun")?;
     println!(
         "iperf3 goodput over veth, MTU 1500: median (range) of {rounds} alternating runs of {SECONDS} s"
     );
-    let (mut realtime, mut ordinary, mut peer) = (Vec::new(), Vec::new(), Vec::new());
-    for _ in 0..rounds {
-        realtime.push(Rig::with(pacer, |rig| through_pacer(rig, true))?);
-        // GotaTun has no real-time priority, so this is the like-for-like figure.
-        ordinary.push(Rig::with(pacer, |rig| through_pacer(rig, false))?);
-        peer.push(Rig::with(pacer, |rig| through_gotatun(rig, &gotatun))?);
-    }
-    println!("  {:26}{:22}ratio to GotaTun", "", "Gbit/s");
-    for (name, rates) in [("Pacer, steady class", realtime), ("Pacer, realtime = false", ordinary)] {
-        let ratios: Spread = rates.iter().zip(&peer).map(|(ours, theirs)| ours / theirs).collect();
-        println!("  {name:26}{:22}{ratios}", Spread(rates));
-    }
-    println!("  {:26}{}", format!("GotaTun {GOTATUN_VERSION}"), Spread(peer));
-    Ok(())
+    let peer = format!("GotaTun {GOTATUN_VERSION}, Gbit/s");
+    println!("  {:10}{:10}{:22}{peer:26}ratio", "offloads", "spacing", "Pacer, Gbit/s");
+    Ok(Ratios {
+        with_offloads: WITH_OFFLOADS.compare(pacer, &gotatun, rounds)?,
+        without_offloads: WITHOUT_OFFLOADS.compare(pacer, &gotatun, rounds)?,
+    })
 }
 
-fn through_pacer(rig: &mut Rig, realtime: bool) -> Result<f64> {
-    rig.set_shaper_settings(&format!("{SHAPER}realtime = {realtime}\n"));
-    rig.server.shaper += &format!("cell_size = {CELL_SIZE}\n");
-    let _server = rig.serve((Ipv4Addr::LOCALHOST, IPERF_PORT).into(), CLASS)?;
+impl Setup {
+    /// Prints one row, and returns its ratios.
+    fn compare(&self, pacer: &Pacer, gotatun: &Path, rounds: u32) -> Result<Spread> {
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for _ in 0..rounds {
+            ours.push(self.on_new_link(pacer, |rig| through_pacer(rig, self.spacing))?);
+            theirs.push(self.on_new_link(pacer, |rig| through_gotatun(rig, gotatun))?);
+        }
+        let ratios: Spread = ours.iter().zip(&theirs).map(|(ours, theirs)| ours / theirs).collect();
+        let offloads = if self.has_offloads { "on" } else { "off" };
+        println!("  {offloads:10}{:10}{:22}{:26}{ratios}", self.spacing, Spread(ours), Spread(theirs));
+        Ok(ratios)
+    }
+
+    fn on_new_link(&self, pacer: &Pacer, measure: impl FnOnce(&Rig) -> Result<f64>) -> Result<f64> {
+        Rig::with(pacer, |rig| {
+            if self.has_offloads {
+                return measure(rig);
+            }
+            rig.link.disable_offloads()?;
+            let rate = measure(rig)?;
+            // A batch that crosses whole counts as one frame.
+            let mean = rig.link.mean_frame_to_client()?;
+            ensure!(
+                mean <= LARGEST_FRAME,
+                "the mean frame had {mean} bytes, so batches still cross the link"
+            );
+            Ok(rate)
+        })
+    }
+}
+
+fn through_pacer(rig: &Rig, spacing: &str) -> Result<f64> {
+    let class = format!("[class.default]\nsteady = true\nspacing = \"{spacing}\"\nup_spacing = \"250us\"\n");
+    let _server = rig.serve((Ipv4Addr::LOCALHOST, IPERF_PORT).into(), &class)?;
     let client = rig.connect("default")?;
     rate(rig, client.address)
 }
