@@ -28,7 +28,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     pub(crate) fn poll_attach(&mut self) -> bool {
         let attached = self.end.poll_attach();
         if attached {
-            self.announced = 0;
+            (self.announced, *self.fault.get_mut()) = (0, None);
         }
         attached
     }

@@ -1,9 +1,11 @@
 //! `cargo xtask bench`: each figure beside its peer, from one run.
 
+mod plot;
+
 use std::fs;
 use std::thread::available_parallelism;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG, WRK};
 use pacer_build::workspace;
@@ -11,12 +13,15 @@ use pacer_e2e::bench::{audit, bottleneck, goodput, handshake, hold, idle, latenc
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
 use pacer_e2e::{load, paths, portable, services, tun};
+use pacer_rig::figure::Figure;
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
 
+const PLOT: &str = "docs/evaluation/performance.svg";
+
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Run this benchmark [default: engine, goodput, latency and idle]
+    /// Run this benchmark [default: engine, goodput, latency and idle, which redraws the docs' plot]
     #[arg(value_enum)]
     benchmark: Option<Benchmark>,
     /// Run only the services whose names contain this, or this part of `masking`, `load`, `paths` or `tune`
@@ -34,7 +39,7 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Benchmark {
-    /// The engine's cost per cell, the masked transmitter's rate, and memory per tunnel
+    /// The engine's cost per cell, the masked transmitter's rate on one core and two, and memory per tunnel
     Engine,
     /// Whether release times, missed deadlines, stores into a region or a fixed-time section show a secret
     Masking,
@@ -91,10 +96,16 @@ impl Benchmark {
         pacer_rig::require_root()
     }
 
-    fn run(self, options: &Options) -> Result<()> {
+    /// Adds the results that have a target to `figures`.
+    fn run(self, options: &Options, figures: &mut Vec<Figure>) -> Result<()> {
         match self {
             Self::Engine => {
-                ["cost", "transmitter", "memory"].into_iter().try_for_each(|name| direct(&[name]))
+                for name in ["cost", "transmitter"] {
+                    let file = workspace::target_dir()?.join(format!("{name}.json"));
+                    direct(&[name, file.to_str().context("the target directory's path is not UTF-8")?])?;
+                    figures.extend(Figure::load(&file)?);
+                }
+                direct(&["memory"])
             }
             Self::Masking => {
                 let (pacer, only) = (options.pacer.resolve()?, options.only.as_str());
@@ -109,7 +120,14 @@ impl Benchmark {
                 if matches!(only, "" | "deadlines") { deadlines::bench(&pacer) } else { Ok(()) }
             }
             Self::Bottleneck => bottleneck::run(&options.pacer.resolve()?, 8 * options.rounds as usize),
-            Self::Goodput => goodput::run(&options.pacer.resolve()?, options.rounds).map(drop),
+            Self::Goodput => {
+                let ratios = goodput::run(&options.pacer.resolve()?, options.rounds)?;
+                figures.extend([
+                    Figure::at_least("Goodput against GotaTun", ratios.with_offloads.median(), 5.0),
+                    Figure::at_least("The same without offloads", ratios.without_offloads.median(), 2.0),
+                ]);
+                Ok(())
+            }
             Self::Latency => latency::run(&options.pacer.resolve()?, options.rounds),
             Self::Idle => idle::run(&options.pacer.resolve()?, options.rounds),
             Self::Handshake => handshake::run(&options.pacer.resolve()?),
@@ -132,9 +150,17 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let benchmarks = if options.benchmark.is_some() { options.benchmark.as_slice() } else { SPEED };
     benchmarks.iter().try_for_each(|benchmark| benchmark.require())?;
     println!("{}", machine()?);
+    let mut figures = Vec::new();
     for benchmark in benchmarks {
         println!();
-        benchmark.run(options)?;
+        benchmark.run(options, &mut figures)?;
+    }
+    if !figures.is_empty() {
+        print!("\n{}", plot::table(&figures));
+    }
+    if options.benchmark.is_none() {
+        fs::write(workspace::root().join(PLOT), plot::svg(&figures))?;
+        println!("Drew {PLOT}");
     }
     Ok(())
 }
