@@ -65,9 +65,10 @@ impl<S: Storage> Drop for Version<S> {
 enum Step {
     Policy,
     Class(usize),
-    Key(usize),
     ServerKey(usize),
     Revoke(usize),
+    /// Last, since a shaper that is short of room can reject a key, but not a revocation.
+    Key(usize),
     Commit,
     Done,
 }
@@ -86,15 +87,8 @@ impl<S: Storage> Version<S> {
                         true => AnyCommand::Class(class, options),
                         false => Command::Class(options.flatten(class)).into(),
                     });
-                or_next(command, Step::Class(at.wrapping_add(1)), Step::Key(0))
-            }
-            Step::Key(at) => {
-                let next = if is_version_2 { Step::ServerKey(0) } else { Step::Commit };
-                or_next(
-                    self.keys.get(at).map(|&key| Command::Key(key).into()),
-                    Step::Key(at.wrapping_add(1)),
-                    next,
-                )
+                let next = if is_version_2 { Step::ServerKey(0) } else { Step::Key(0) };
+                or_next(command, Step::Class(at.wrapping_add(1)), next)
             }
             Step::ServerKey(at) => {
                 let command = self.server_keys.get(at).copied().map(AnyCommand::ServerKey);
@@ -103,7 +97,11 @@ impl<S: Storage> Version<S> {
             Step::Revoke(at) => {
                 let rest = self.revocations.get(at..).filter(|rest| !rest.is_empty());
                 let command = rest.map(|rest| AnyCommand::Revoke(Revocations::new(rest)));
-                or_next(command, Step::Revoke(at.wrapping_add(Revocations::MAX)), Step::Commit)
+                or_next(command, Step::Revoke(at.wrapping_add(Revocations::MAX)), Step::Key(0))
+            }
+            Step::Key(at) => {
+                let command = self.keys.get(at).map(|&key| Command::Key(key).into());
+                or_next(command, Step::Key(at.wrapping_add(1)), Step::Commit)
             }
             Step::Commit => (Some(Command::Commit.into()), Step::Done),
             Step::Done => (None, Step::Done),

@@ -26,6 +26,42 @@ pub(crate) struct Issuer {
     pub(crate) public: [u8; 32],
 }
 
+/// The shared keys that always fit beside the longest list of revocations. More take the room of unused classes.
+const KEYS_BESIDE_REVOCATIONS: usize = 512;
+
+/// The lengths of a directory's lists. They share one room, in which each fits at its longest.
+#[derive(Clone, Copy)]
+struct Lengths {
+    classes: usize,
+    keys: usize,
+    revocations: usize,
+}
+
+impl Lengths {
+    /// Those that fill a tenant's room.
+    fn room(limits: &TenantConfig) -> Self {
+        let classes = limits.max_classes.min(MAX_CLASSES);
+        Self { classes, keys: KEYS_BESIDE_REVOCATIONS, revocations: MAX_REVOCATIONS }
+    }
+
+    fn heap(self) -> usize {
+        vector::<Option<(Class, ClassOptions)>>(self.classes)
+            + tree::<(Name, usize)>(self.classes)
+            + vector::<(KeyId, Box<Secret>)>(self.keys)
+            + vector::<u16>(self.keys)
+            + self.keys * size_of::<Secret>()
+            + vector::<Revocation>(self.revocations)
+    }
+
+    fn fit(self, limits: &TenantConfig) -> bool {
+        let room = Self::room(limits);
+        self.classes <= room.classes
+            && self.keys <= MAX_KEYS
+            && self.revocations <= MAX_REVOCATIONS
+            && self.heap() <= room.heap()
+    }
+}
+
 /// One configuration, as the guest installed it.
 #[derive(Default)]
 pub(crate) struct Directory {
@@ -33,10 +69,10 @@ pub(crate) struct Directory {
     classes: Vec<Option<(Class, ClassOptions)>>,
     /// The number of each class.
     names: BTreeMap<Name, usize>,
-    /// Each with its number. Boxed, because the tree moves its values and would leave copies.
-    keys: BTreeMap<KeyId, (Box<Secret>, u32)>,
-    /// The keys' names, by number.
-    key_ids: Vec<KeyId>,
+    /// By number. Boxed, because a vector that grows would leave copies.
+    keys: Vec<(KeyId, Box<Secret>)>,
+    /// The keys' numbers, in the order of their names. A key that was given twice has its first.
+    key_index: Vec<u16>,
     issuers: [Option<Box<Issuer>>; MAX_SERVER_KEYS],
     revocations: Vec<Revocation>,
     pub(crate) policy: Policy,
@@ -45,14 +81,11 @@ pub(crate) struct Directory {
 impl Directory {
     /// The most heap that one takes.
     pub(crate) fn footprint(limits: &TenantConfig) -> usize {
-        let classes = limits.max_classes.min(MAX_CLASSES);
-        vector::<Option<(Class, ClassOptions)>>(classes)
-            + tree::<(Name, usize)>(classes)
-            + tree::<(KeyId, (Box<Secret>, u32))>(MAX_KEYS)
-            + vector::<KeyId>(MAX_KEYS)
-            + MAX_KEYS * size_of::<Secret>()
-            + MAX_SERVER_KEYS * size_of::<Issuer>()
-            + MAX_REVOCATIONS.next_power_of_two() * size_of::<Revocation>()
+        Lengths::room(limits).heap() + MAX_SERVER_KEYS * size_of::<Issuer>()
+    }
+
+    fn lengths(&self) -> Lengths {
+        Lengths { classes: self.classes.len(), keys: self.keys.len(), revocations: self.revocations.len() }
     }
 
     pub(crate) fn add_class(
@@ -61,7 +94,7 @@ impl Directory {
         options: ClassOptions,
         limits: &TenantConfig,
     ) -> Result<(), Rejection> {
-        if self.classes.len() >= limits.max_classes.min(MAX_CLASSES) {
+        if !(Lengths { classes: self.classes.len() + 1, ..self.lengths() }).fit(limits) {
             return Err(Rejection::TooManyClasses);
         }
         if options.least_spacing(&class) < limits.min_spacing {
@@ -73,11 +106,14 @@ impl Directory {
         Ok(())
     }
 
-    pub(crate) fn add_key(&mut self, key: Box<Secret>) -> Result<(), Rejection> {
-        let number = u32::try_from(self.key_ids.len()).ok().filter(|&number| (number as usize) < MAX_KEYS);
-        let (id, number) = (key_id(&key), number.ok_or(Rejection::TooManyKeys)?);
-        self.keys.entry(id).or_insert((key, number));
-        self.key_ids.push(id);
+    pub(crate) fn add_key(&mut self, key: Box<Secret>, limits: &TenantConfig) -> Result<(), Rejection> {
+        let fits = Lengths { keys: self.keys.len() + 1, ..self.lengths() }.fit(limits);
+        let number = u16::try_from(self.keys.len()).ok().filter(|_| fits).ok_or(Rejection::TooManyKeys)?;
+        let id = key_id(&key);
+        if let Err(at) = self.search_keys(id) {
+            self.key_index.insert(at, number);
+        }
+        self.keys.push((id, key));
         Ok(())
     }
 
@@ -87,11 +123,12 @@ impl Directory {
         Ok(())
     }
 
-    /// The guest sorts the list, and keeps it within its limit. Leaving a part out would admit its clients.
-    pub(crate) fn add_revocation(&mut self, entry: Revocation) -> Result<(), Fault> {
+    /// The guest sorts the list, keeps it within its limit, and sends it before its keys have taken the room. Leaving a part
+    /// out would admit its clients.
+    pub(crate) fn add_revocation(&mut self, entry: Revocation, limits: &TenantConfig) -> Result<(), Fault> {
         let is_in_order = self.revocations.last().is_none_or(|last| last.client < entry.client);
-        let is_valid = is_in_order && self.revocations.len() < MAX_REVOCATIONS;
-        is_valid.then(|| self.revocations.push(entry)).ok_or(Fault::Command)
+        let fits = Lengths { revocations: self.revocations.len() + 1, ..self.lengths() }.fit(limits);
+        (is_in_order && fits).then(|| self.revocations.push(entry)).ok_or(Fault::Command)
     }
 
     pub(crate) fn issuers(&self) -> impl Iterator<Item = &Issuer> {
@@ -116,8 +153,7 @@ impl Directory {
         });
         Sharing {
             policy: self.policy,
-            has_one_client: self.key_ids.len() <= self.policy.keys_per_client as usize
-                && !self.has_server_key(),
+            has_one_client: self.keys.len() <= self.policy.keys_per_client as usize && !self.has_server_key(),
             largest_nameable: nameable.max().unwrap_or(0),
         }
     }
@@ -127,12 +163,17 @@ impl Directory {
     }
 
     pub(crate) fn key(&self, id: KeyId) -> Option<&Secret> {
-        self.keys.get(&id).map(|(key, _)| &**key)
+        Some(&self.keys[self.key_number(id)? as usize].1)
     }
 
     /// A key's place in the guest's list.
     pub(crate) fn key_number(&self, id: KeyId) -> Option<u32> {
-        self.keys.get(&id).map(|&(_, number)| number)
+        Some(self.key_index[self.search_keys(id).ok()?].into())
+    }
+
+    /// Where a key is in the index, or would be.
+    fn search_keys(&self, id: KeyId) -> Result<usize, usize> {
+        self.key_index.binary_search_by_key(&id, |&number| self.keys[usize::from(number)].0)
     }
 }
 
@@ -147,6 +188,6 @@ impl PublicDirectory for Directory {
 
     fn client(&self, id: KeyId) -> KeyId {
         let first = self.key_number(id).map(|number| number - number % self.policy.keys_per_client);
-        first.map_or(id, |first| self.key_ids[first as usize])
+        first.map_or(id, |first| self.keys[first as usize].0)
     }
 }

@@ -8,9 +8,10 @@
 use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::sync::Arc;
+use alloc::vec::Vec;
 use core::net::SocketAddr;
 
-use pacer_abi::{ClientKey, Credential, DialError, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
+use pacer_abi::{ClientKey, Credential, DialError, Fault, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
 use pacer_plan::{DialId, Established, Instant, REPEAT_PERIOD, Role, TunnelId};
 use snow::HandshakeState;
@@ -19,9 +20,8 @@ use super::credential::{self, Identity, Renewal};
 use super::flood::CookieReply;
 use super::job::{Task, TaskResult};
 use super::message::{Hello, Tag, Welcome};
-use super::terms::{Parameters, Refusal};
+use super::terms::Refusal;
 use super::{Emit, EntryId, HandshakeEvent, Handshakes, Stage, shared_key};
-use crate::TenantConfig;
 use crate::keys::Secret;
 use crate::wire::HANDSHAKE_SIZE;
 
@@ -44,7 +44,8 @@ pub(crate) struct Destination {
     pub(super) class: Name,
     /// The shared key, or the credential's secret.
     pub(super) secret: Secret,
-    pub(super) identity: Option<Identity>,
+    /// The rest of the credential. It is larger than all else here, and a shared key needs no room for it.
+    pub(super) identity: Option<Box<Identity>>,
 }
 
 impl Destination {
@@ -52,7 +53,7 @@ impl Destination {
         let (secret, identity) = match *key {
             ClientKey::Shared(key) => (key, None),
             ClientKey::Credential(Credential { server, claims, secret, service }) => {
-                (secret, Some(Identity { server, claims, service }))
+                (secret, Some(Box::new(Identity { server, claims, service })))
             }
         };
         Self { server, class, secret: Secret(secret.0), identity }
@@ -81,6 +82,15 @@ struct DialledTunnel {
     renew_at: Option<Instant>,
 }
 
+/// What a handshake is for.
+#[derive(Clone, Copy)]
+enum Goal {
+    /// A new tunnel, in this place.
+    Tunnel(TunnelId),
+    Probe,
+    Renewal(Renewal),
+}
+
 pub(super) struct Attempt {
     dial: DialId,
     is_renewal: bool,
@@ -91,9 +101,41 @@ pub(super) struct Attempt {
     first_sent: Instant,
 }
 
+/// The dials, by number. A tree would take over twice the room.
+#[derive(Default)]
+struct Dials(Vec<Option<Dial>>);
+
+impl Dials {
+    fn get(&self, number: DialId) -> Option<&Dial> {
+        self.0.get(number.0 as usize)?.as_ref()
+    }
+
+    fn get_mut(&mut self, number: DialId) -> Option<&mut Dial> {
+        self.0.get_mut(number.0 as usize)?.as_mut()
+    }
+
+    /// The room for a new dial, unless its number is too large or in use.
+    fn vacancy(&mut self, number: DialId) -> Option<&mut Option<Dial>> {
+        let index = Some(number.0 as usize).filter(|&index| index < MAX_DIALS)?;
+        if self.0.len() <= index {
+            self.0.reserve_exact((index + 1).next_power_of_two() - self.0.len());
+            self.0.resize_with(index + 1, || None);
+        }
+        Some(&mut self.0[index]).filter(|room| room.is_none())
+    }
+
+    fn remove(&mut self, number: DialId) -> Option<Dial> {
+        self.0.get_mut(number.0 as usize)?.take()
+    }
+
+    fn tunnels(&self) -> impl Iterator<Item = DialledTunnel> {
+        self.0.iter().flatten().filter_map(|dial| dial.tunnel)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Client {
-    dials: BTreeMap<DialId, Dial>,
+    dials: Dials,
     timers: BTreeSet<(Instant, DialId)>,
     /// The attempts with a credential, by the MAC of their hello.
     by_mac: BTreeMap<Tag, EntryId>,
@@ -104,19 +146,13 @@ pub(super) struct Client {
     wants_new_port: bool,
 }
 
-/// How many dials a tenant may keep: far more than could have a tunnel, or than a guest has by default.
-pub(super) fn max_dials(tenant: &TenantConfig) -> usize {
-    (2 * tenant.geometry.tunnels as usize).clamp(256, MAX_DIALS)
-}
-
-/// The most heap that so many dials take, with attempts in this many entries.
-pub(super) fn footprint(dials: usize, entries: usize) -> usize {
-    entries * size_of::<Attempt>()
-        + tree::<(Tag, EntryId)>(entries)
-        + dials * size_of::<(Destination, [usize; 2])>()
-        + tree::<(DialId, Dial)>(dials)
-        + tree::<(Instant, DialId)>(dials)
-        + vector::<HandshakeEvent>(dials)
+/// The most heap that dials take, with attempts in this many entries.
+pub(super) fn footprint(entries: usize) -> usize {
+    tree::<(Tag, EntryId)>(entries)
+        + MAX_DIALS * size_of::<(Destination, [usize; 2], Identity)>()
+        + vector::<Option<Dial>>(MAX_DIALS)
+        + tree::<(Instant, DialId)>(MAX_DIALS)
+        + vector::<HandshakeEvent>(MAX_DIALS)
 }
 
 impl Client {
@@ -125,7 +161,7 @@ impl Client {
     }
 
     fn set(&mut self, number: DialId, entry: Option<EntryId>, due: Option<Instant>) {
-        let Some(dial) = self.dials.get_mut(&number) else { return };
+        let Some(dial) = self.dials.get_mut(number) else { return };
         if let Some(old) = dial.due {
             self.timers.remove(&(old, number));
         }
@@ -139,7 +175,7 @@ impl Client {
 
     /// Asks for a new source port before an attempt, unless a tunnel works on this one. A NAT's mapping can stick.
     fn change_port(&mut self, now: Instant) {
-        let is_in_use = || self.dials.values().any(|dial| dial.tunnel.is_some_and(|tunnel| tunnel.is_alive));
+        let is_in_use = || self.dials.tunnels().any(|tunnel| tunnel.is_alive);
         if self.port_expiry.is_none_or(|expiry| expiry <= now && !is_in_use()) {
             self.wants_new_port = self.port_expiry.replace(now + PORT_LIFE).is_some();
         }
@@ -147,24 +183,18 @@ impl Client {
 }
 
 impl Handshakes {
-    /// Begins to keep a tunnel up, and returns whether the number was free.
-    pub(crate) fn dial(&mut self, number: DialId, to: Destination, now: Instant) -> bool {
-        let free = !self.client.dials.contains_key(&number);
-        if free {
-            self.client.dials.insert(number, Dial { to: Arc::new(to), tunnel: None, entry: None, due: None });
-            self.client.set(number, None, Some(now));
-        }
-        free
-    }
-
-    pub(crate) fn has_room_for_dial(&self) -> bool {
-        self.client.dials.len() < max_dials(&self.tenant)
+    /// Begins to keep a tunnel up. It is a fault if the number is too large or in use.
+    pub(crate) fn dial(&mut self, number: DialId, to: Destination, now: Instant) -> Result<(), Fault> {
+        let room = self.client.dials.vacancy(number).ok_or(Fault::Command)?;
+        *room = Some(Dial { to: Arc::new(to), tunnel: None, entry: None, due: None });
+        self.client.set(number, None, Some(now));
+        Ok(())
     }
 
     /// Forgets a dial, and returns its tunnel if that is up and must be closed.
     pub(crate) fn hang_up(&mut self, number: DialId) -> Option<TunnelId> {
         self.stop_attempt(number, None);
-        Some(self.client.dials.remove(&number)?.tunnel?.id)
+        Some(self.client.dials.remove(number)?.tunnel?.id)
     }
 
     /// Whether the next hello should leave from a new port.
@@ -183,12 +213,12 @@ impl Handshakes {
 
     /// The guest may have hung up, and even given the number to another dial.
     fn dialled(&mut self, number: DialId, id: TunnelId) -> Option<&mut DialledTunnel> {
-        self.client.dials.get_mut(&number)?.tunnel.as_mut().filter(|tunnel| tunnel.id == id)
+        self.client.dials.get_mut(number)?.tunnel.as_mut().filter(|tunnel| tunnel.id == id)
     }
 
-    /// The number of some dial.
-    pub(crate) fn any_dial(&self) -> Option<DialId> {
-        self.client.dials.keys().next().copied()
+    /// The numbers of all dials, and unused ones.
+    pub(crate) fn dial_numbers(&self) -> impl Iterator<Item = DialId> + use<> {
+        (0..).map(DialId).take(self.client.dials.0.len())
     }
 
     /// Processes what may be a server's reply.
@@ -210,7 +240,7 @@ impl Handshakes {
         let (welcome, wire_id) = shared_key::parse_welcome(packet)?;
         let id = self.table.by_wire_id(wire_id)?;
         let Stage::Dialling(_, attempt) = self.table.get(id)? else { return None };
-        self.client.dials.get(&attempt.dial)?.to.identity.is_none().then_some((welcome, id))
+        self.client.dials.get(attempt.dial)?.to.identity.is_none().then_some((welcome, id))
     }
 
     /// Processes what may be a cookie. Only the first hurries its hello, so that forged ones cause no stream of hellos.
@@ -229,7 +259,7 @@ impl Handshakes {
     }
 
     pub(super) fn redial(&mut self, number: DialId, ended: TunnelId, now: Instant) {
-        let dial = self.client.dials.get_mut(&number);
+        let dial = self.client.dials.get_mut(number);
         if dial.and_then(|dial| dial.tunnel.take_if(|tunnel| tunnel.id == ended)).is_some() {
             self.client.port_expiry = Some(now);
             self.stop_attempt(number, Some(now + RETRY_AFTER_CLOSE));
@@ -240,8 +270,8 @@ impl Handshakes {
         let period = self.renewal_period();
         let Some(&mut Stage::Dialling(place, ref mut attempt)) = self.table.get(id) else { return };
         let (number, elapsed, was_repeated) = (attempt.dial, now.since(attempt.first_sent), attempt.sent > 1);
-        let Some(dial) = self.client.dials.get_mut(&number) else { return };
-        let renew_at = dial.to.identity.map(|_| now + period);
+        let Some(dial) = self.client.dials.get_mut(number) else { return };
+        let renew_at = dial.to.identity.as_ref().map(|_| now + period);
         match (result, place, dial.tunnel) {
             (TaskResult::HelloWritten(hello, state), ..) => {
                 (attempt.hello, attempt.state) = (Some(hello), Some(state));
@@ -296,7 +326,8 @@ impl Handshakes {
             let Some(&(_, number)) = self.client.timers.first().filter(|(due, _)| *due <= now) else {
                 break;
             };
-            let Dial { ref to, entry, tunnel, .. } = self.client.dials[&number];
+            let &Dial { ref to, entry, tunnel, .. } =
+                self.client.dials.get(number).expect("a dial's timer ends before it does");
             match entry.and_then(|id| self.table.get(id)) {
                 Some(Stage::Dialling(_, attempt)) if attempt.sent < MAX_HELLOS => {
                     if attempt.sent == 0 {
@@ -311,45 +342,39 @@ impl Handshakes {
                     self.client.change_port(now);
                     self.fail_attempt(number, DialError::Silence, now);
                 }
-                None if tunnel.is_none() => self.begin_attempt(number, Arc::clone(to), now),
+                None if tunnel.is_none() => self.begin_attempt(number, now),
                 None if self.client.unplaced == MAX_UNPLACED => {
                     self.client.set(number, None, Some(now + REPEAT_PERIOD))
                 }
-                None if tunnel.is_some_and(|tunnel| tunnel.is_alive) => {
-                    self.begin_renewal(number, Arc::clone(to), now)
-                }
-                None => self.begin_probe(number, Arc::clone(to), now),
+                None if tunnel.is_some_and(|tunnel| tunnel.is_alive) => self.begin_renewal(number, now),
+                None => self.begin_probe(number, now),
             }
         }
         sent
     }
 
-    fn begin_attempt(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
+    fn begin_attempt(&mut self, number: DialId, now: Instant) {
         let Some(place) = self.table.free_place(self.tenant.geometry.tunnels) else {
             return self.fail_attempt(number, DialError::Full, now + RETRY_AFTER_REFUSAL);
         };
         self.client.change_port(now);
-        let id = self.add_attempt(number, Some(place), false, now);
-        self.table.take_place(id);
-        self.tasks.push_back((id, Task::WriteHello { to, parameters: self.parameters(id), renewal: None }));
+        self.begin_handshake(number, Goal::Tunnel(place), now);
     }
 
-    fn begin_probe(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
-        if let Some(tunnel) = self.client.dials.get_mut(&number).and_then(|dial| dial.tunnel.as_mut()) {
+    fn begin_probe(&mut self, number: DialId, now: Instant) {
+        if let Some(tunnel) = self.client.dials.get_mut(number).and_then(|dial| dial.tunnel.as_mut()) {
             let is_stuck = tunnel.unanswered == PROBES_PER_PORT;
             tunnel.unanswered = if is_stuck { 1 } else { tunnel.unanswered + 1 };
             if is_stuck {
                 self.client.change_port(now);
             }
         }
-        let id = self.add_attempt(number, None, false, now);
-        let parameters = Parameters { cell_size: 0, ..self.parameters(id) };
-        self.tasks.push_back((id, Task::WriteHello { to, parameters, renewal: None }));
+        self.begin_handshake(number, Goal::Probe, now);
     }
 
-    fn begin_renewal(&mut self, number: DialId, to: Arc<Destination>, now: Instant) {
+    fn begin_renewal(&mut self, number: DialId, now: Instant) {
         self.client.set(number, None, Some(now + REPEAT_PERIOD));
-        let Some(tunnel) = self.client.dials.get(&number).and_then(|dial| dial.tunnel) else {
+        let Some(tunnel) = self.client.dials.get(number).and_then(|dial| dial.tunnel) else {
             return;
         };
         // A server keeps only its latest offer, so the last renewal must be seen to have worked.
@@ -360,33 +385,40 @@ impl Handshakes {
         protection.renewals += 1;
         let renewal =
             Renewal { number: protection.renewals, wire_id: session.peer_wire_id, token: protection.token };
-        let id = self.add_attempt(number, None, true, now);
-        self.tasks.push_back((
-            id,
-            Task::WriteHello { to, parameters: self.parameters(id), renewal: Some(renewal) },
-        ));
+        self.begin_handshake(number, Goal::Renewal(renewal), now);
     }
 
-    fn add_attempt(
-        &mut self,
-        number: DialId,
-        place: Option<TunnelId>,
-        is_renewal: bool,
-        now: Instant,
-    ) -> EntryId {
-        self.client.unplaced += usize::from(place.is_none());
+    /// Gives a dial an entry, and queues the job that writes its hello.
+    fn begin_handshake(&mut self, number: DialId, goal: Goal, now: Instant) {
+        let Some(to) = self.client.dials.get(number).map(|dial| Arc::clone(&dial.to)) else { return };
+        let (place, renewal) = match goal {
+            Goal::Tunnel(place) => (Some(place), None),
+            Goal::Probe => (None, None),
+            Goal::Renewal(renewal) => (None, Some(renewal)),
+        };
+        let is_renewal = renewal.is_some();
         let attempt =
             Attempt { dial: number, is_renewal, hello: None, state: None, sent: 0, first_sent: now };
         let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
+        match place {
+            Some(_) => self.table.take_place(id),
+            None => self.client.unplaced += 1,
+        }
         self.client.set(number, Some(id), None);
-        id
+
+        let mut parameters = self.parameters(id);
+        if let Goal::Probe = goal {
+            // No server has cells so small, so each refuses.
+            parameters.cell_size = 0;
+        }
+        self.tasks.push_back((id, Task::WriteHello { to, parameters, renewal }));
     }
 
     /// The guest is not told of a probe or a renewal that failed, since it still has its tunnel.
     fn fail_attempt(&mut self, number: DialId, why: impl Into<Refusal>, retry: Instant) {
         let Refusal { error, denial, .. } = why.into();
         self.stop_attempt(number, Some(retry));
-        if self.client.dials.get(&number).is_some_and(|dial| dial.tunnel.is_none()) {
+        if self.client.dials.get(number).is_some_and(|dial| dial.tunnel.is_none()) {
             self.events.push_back(HandshakeEvent::DialFailed(number, error, denial));
         }
     }
@@ -394,7 +426,7 @@ impl Handshakes {
     /// Ends a dial's attempt, probe or renewal, and sets the time of the next. Any job that has not started goes too, so that tasks
     /// never outnumber entries.
     fn stop_attempt(&mut self, number: DialId, next: Option<Instant>) {
-        if let Some(id) = self.client.dials.get(&number).and_then(|dial| dial.entry) {
+        if let Some(id) = self.client.dials.get(number).and_then(|dial| dial.entry) {
             if let Some(Stage::Dialling(place, attempt)) = self.table.remove(id) {
                 self.client.unplaced -= usize::from(place.is_none());
                 self.client.forget(&attempt);

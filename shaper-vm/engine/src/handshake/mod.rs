@@ -103,18 +103,17 @@ impl Handshakes {
     /// The handshakes' part of [`TenantConfig::heap`].
     pub(crate) fn footprint(tenant: &TenantConfig) -> usize {
         let (tunnels, entries) = (tenant.geometry.tunnels as usize, max_entries(tenant));
-        let attempts = tunnels + client::MAX_UNPLACED;
-        let outward = if tenant.outward {
-            attempts * NOISE_STATE + client::footprint(client::max_dials(tenant), attempts)
-        } else {
-            0
-        };
-        entries * (size_of::<SpinMutex<Session>>() + size_of::<Protection>())
+        let session = size_of::<SpinMutex<Session>>() + size_of::<Protection>();
+        let (attempts, attempt) =
+            (tunnels + client::MAX_UNPLACED, NOISE_STATE + size_of::<client::Attempt>());
+        // An entry has no session for as long as it dials.
+        let outward = attempts * attempt.saturating_sub(session) + client::footprint(attempts);
+        entries * session
             + size_of::<Secrets>()
             + Table::footprint(entries, tunnels)
             + vector::<(EntryId, Task)>(if tenant.outward { entries } else { MAX_UNREAD })
             + server::footprint(entries)
-            + outward
+            + if tenant.outward { outward } else { 0 }
     }
 
     /// Draws its secrets, unless it has them.
@@ -235,5 +234,6 @@ impl Handshakes {
 
 /// Room for every tunnel, probe and renewal, and for as many hellos as may wait to be read.
 fn max_entries(tenant: &TenantConfig) -> usize {
-    tenant.geometry.tunnels as usize + client::MAX_UNPLACED + MAX_UNREAD
+    let unplaced = if tenant.outward { client::MAX_UNPLACED } else { 0 };
+    tenant.geometry.tunnels as usize + unplaced + MAX_UNREAD
 }

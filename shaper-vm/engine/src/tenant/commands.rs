@@ -6,9 +6,7 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{
-    AnyCommand, ClassOptions, ClientKey, Command, DialError, Ending, Event, Fault, MAX_DIALS, Name,
-};
+use pacer_abi::{AnyCommand, ClassOptions, ClientKey, Command, DialError, Ending, Event, Fault, Name};
 use pacer_plan::{DialId, GuestAbilities, Instant, PublicCommand, TooManyRequests, TunnelId};
 
 use super::Tenant;
@@ -57,13 +55,16 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             AnyCommand::Class(class, options) => {
                 installed = self.draft.add_class(class, options, &self.limits)
             }
-            AnyCommand::V1(Command::Key(key)) => installed = self.draft.add_key(Box::new(Secret(key.0))),
+            AnyCommand::V1(Command::Key(key)) => {
+                installed = self.draft.add_key(Box::new(Secret(key.0)), &self.limits)
+            }
             AnyCommand::ServerKey(ref key) => {
                 (installed, self.uses_credentials) = (self.draft.add_server_key(key), true)
             }
-            AnyCommand::Revoke(ref list) => {
-                list.as_slice().iter().try_for_each(|&entry| self.draft.add_revocation(entry))?
-            }
+            AnyCommand::Revoke(ref list) => list
+                .as_slice()
+                .iter()
+                .try_for_each(|&entry| self.draft.add_revocation(entry, &self.limits))?,
             AnyCommand::Policy(policy) => self.draft.policy = policy,
             AnyCommand::V1(Command::Commit) => {
                 self.planner.configure(self.draft.sharing(), now);
@@ -105,19 +106,15 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         class: Name,
         now: Instant,
     ) -> Result<(), Fault> {
-        if !(self.limits.outward && self.handshakes.has_room_for_dial()) {
-            let error = if self.limits.outward { DialError::Full } else { DialError::Forbidden };
-            self.port.end.send(&Event::DialFailed { dial, error });
+        if !self.limits.outward {
+            self.port.end.send(&Event::DialFailed { dial, error: DialError::Forbidden });
             return Ok(());
         }
-        let to = Destination::new(server, key, class);
-        ((dial as usize) < MAX_DIALS && self.handshakes.dial(DialId(dial), to, now))
-            .then_some(())
-            .ok_or(Fault::Command)
+        self.handshakes.dial(DialId(dial), Destination::new(server, key, class), now)
     }
 
     pub(super) fn hang_up_all(&mut self, now: Instant) {
-        while let Some(dial) = self.handshakes.any_dial() {
+        for dial in self.handshakes.dial_numbers() {
             if let Some(tunnel) = self.handshakes.hang_up(dial) {
                 self.planner.close_tunnel(tunnel, Ending::Closed, now);
             }
