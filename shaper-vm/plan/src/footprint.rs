@@ -1,6 +1,6 @@
 //! Upper bounds on heap use.
 
-use pacer_vocabulary::LeakBudget;
+use pacer_vocabulary::{LeakBudget, Schedule};
 
 use crate::clients::Client;
 use crate::congestion::{self, MAXIMUM_WINDOW};
@@ -9,13 +9,12 @@ use crate::guest::MAX_BUDGETS;
 use crate::number_set::NumberSet;
 use crate::planner::{MAX_EXPIRIES, MAX_WAITING};
 use crate::received::ReceivedCells;
-use crate::recovery::{Delivery, SentCell};
+use crate::recovery::{Delivery, MIN_RECORDS, SentCell};
 use crate::reordering::MAX_LOSSES;
+use crate::requests::Requests;
 use crate::timer_wheel::TimerWheel;
 use crate::{Instant, KeyId, LaneId, Limits, MAX_CORES, Notice, Planner, Tunnel, TunnelId};
 
-/// Records of cells in flight, and of waiting requests, that a tunnel keeps room for when it has none.
-const SPARE_RECORDS: usize = 64;
 /// A timer's entry in its heap, and places in the planner's queues.
 const BOOKKEEPING: usize = 128;
 /// Notices that one tunnel or one lane can cause in an epoch, beside those of an acknowledgement.
@@ -31,16 +30,19 @@ impl Planner {
             if limits.outward { lanes } else { lanes.min(2 * limits.exchanges_per_tunnel() as usize) };
         let window = (tunnel_lanes * max_unsettled).min(MAXIMUM_WINDOW as usize + 1);
 
+        // A steady lane has its tunnel to itself. Others share one queue, whose room can be twice what they need.
+        let records =
+            vector::<SentCell>(max_unsettled).max(2 * limits.max_unsettled(false) * size_of::<SentCell>());
         let lane = NumberSet::footprint(NumberSet::SPAN)
             + NumberSet::footprint(max_unsettled as u64)
             + vector::<(Instant, u64)>(max_unsettled)
-            + 2 * max_unsettled * size_of::<SentCell>()
+            + records
             + BOOKKEEPING;
         let tunnel = NumberSet::footprint(NumberSet::SPAN)
             + ReceivedCells::footprint()
             + congestion::FOOTPRINT
             + vector::<(u64, Instant)>(MAX_LOSSES)
-            + 2 * SPARE_RECORDS * size_of::<SentCell>()
+            + vector::<SentCell>(MIN_RECORDS)
             + vector::<LaneId>(tunnel_lanes)
             + tree::<(u32, LaneId)>(0)
             + size_of::<Exchange>()
@@ -50,12 +52,12 @@ impl Planner {
             + tree::<(u32, LaneId)>(lanes)
             + vector::<(Client, usize)>(tunnels)
             + tree::<(KeyId, u32)>(tunnels)
-            + tree::<(KeyId, LeakBudget)>(MAX_BUDGETS);
+            + vector::<(KeyId, LeakBudget)>(MAX_BUDGETS);
         // One acknowledgement can settle a whole window, with two notices for each cell.
-        let reports =
-            vector::<Delivery>(window) + vector::<Notice>((2 * window).max(NOTICES * (tunnels + lanes)));
-        let requests = (4 * MAX_WAITING + tunnels * SPARE_RECORDS) * size_of::<(u64, Instant)>()
-            + vector::<Notice>((MAX_EXPIRIES * tunnels).min(MAX_WAITING))
+        let expiries = if limits.outward { (MAX_EXPIRIES * tunnels).min(MAX_WAITING) } else { 0 };
+        let notices = (2 * window).max(NOTICES * (tunnels + lanes)) + expiries;
+        let reports = vector::<Delivery>(window) + vector::<Notice>(notices);
+        let requests = Requests::footprint(MAX_WAITING, tunnels)
             + vector::<(Instant, TunnelId)>(MAX_WAITING)
             + tree::<(TunnelId, pacer_vocabulary::Calls)>(tunnels);
         lanes * lane
@@ -69,13 +71,10 @@ impl Planner {
 }
 
 impl Tunnel {
-    /// Frees the memory that an ended exchange needed. Otherwise every tunnel could come to hold enough for all lanes.
-    pub(crate) fn trim(&mut self, max_unsettled: u64) {
-        let max_unsettled = usize::try_from(max_unsettled).unwrap_or(usize::MAX);
-        self.recovery.shrink_to(self.lanes.len().saturating_mul(max_unsettled).saturating_add(SPARE_RECORDS));
-        if self.requests.capacity() > 4 * self.requests.len() + SPARE_RECORDS {
-            self.requests.shrink_to(2 * self.requests.len());
-        }
+    /// Fits its records of cells in flight to the lanes that it has now.
+    pub(crate) fn limit_records(&mut self, limits: &Limits) {
+        let is_steady = matches!(self.terms.class.schedule, Schedule::Steady(_));
+        self.recovery.limit_records(self.lanes.len().saturating_mul(limits.max_unsettled(is_steady)));
     }
 }
 

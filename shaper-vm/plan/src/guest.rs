@@ -1,6 +1,6 @@
 //! All that passes between the planner and a guest, and what the ledger is charged for it.
 
-use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
 use core::mem::take;
 
 use pacer_vocabulary::{
@@ -90,8 +90,8 @@ pub(crate) struct LeakMeter {
     renewals_offered: u64,
     /// Responses that were offered their first extension, since one last took it.
     extensions_offered: u64,
-    /// By each client's first key. They outlast its tunnels, so that dialling again refills nothing.
-    budgets: BTreeMap<KeyId, LeakBudget>,
+    /// In the order of each client's first key. They outlast its tunnels, so that dialling again refills nothing.
+    budgets: Vec<(KeyId, LeakBudget)>,
     /// When those that had refilled were last forgotten.
     pruned: Instant,
 }
@@ -131,14 +131,18 @@ impl LeakMeter {
             self.forget_unused_budgets(now);
         }
         let has_room = self.budgets.len() < MAX_BUDGETS;
-        let used = self.budgets.get(&client).copied().or(has_room.then(LeakBudget::default));
+        let place = self.budgets.binary_search_by_key(&client, |&(key, _)| key);
+        let used = place.ok().map(|at| self.budgets[at].1).or(has_room.then(LeakBudget::default));
         let Some(used) = used.and_then(|used| used.after(cost, budget.div_ceil(2), now.0)) else {
             return false;
         };
         let granted = guest.more(&MoreQuery { subject: Subject::Lane(lane), linger: 0, _private: () });
         if granted {
             self.ledger.charge(Leak::Extension, cost);
-            self.budgets.insert(client, used);
+            match place {
+                Ok(at) => self.budgets[at].1 = used,
+                Err(at) => self.budgets.insert(at, (client, used)),
+            }
             if is_first {
                 self.extensions_offered = 0;
             }
@@ -149,7 +153,7 @@ impl LeakMeter {
     /// Forgets the budgets that have refilled.
     pub(crate) fn forget_unused_budgets(&mut self, now: Instant) {
         self.pruned = now;
-        self.budgets.retain(|_, budget| !budget.is_unused(now.0));
+        self.budgets.retain(|(_, budget)| !budget.is_unused(now.0));
     }
 }
 
@@ -165,7 +169,8 @@ pub enum Notice {
     Waiting { lane: LaneId },
     Expired { tunnel: TunnelId, token: u64 },
     Anchored { lane: LaneId, postponed: Nanos },
-    Scheduled { lane: LaneId, class: Class },
+    // `named` is the number of the class, unless it is the tunnel's own. A `Class` would make every notice six times as large.
+    Scheduled { lane: LaneId, tunnel: TunnelId, named: Option<u32> },
     Lost { lane: LaneId, repair: u32, slot: u64 },
     Settled { lane: LaneId, slot: u64 },
     Spent { lane: LaneId, slot: u64 },

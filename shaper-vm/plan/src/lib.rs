@@ -46,6 +46,7 @@ mod rate_limit;
 mod received;
 mod recovery;
 mod reordering;
+mod requests;
 mod rtt;
 mod settings;
 mod timer_heap;

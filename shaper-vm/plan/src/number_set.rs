@@ -14,10 +14,17 @@ pub(crate) struct NumberSet {
 impl NumberSet {
     /// How far above the floor a number may be.
     pub(crate) const SPAN: u64 = 1 << 16;
+    /// The words that those numbers can touch.
+    const MAX_WORDS: usize = (1 << 16) / 64 + 1;
 
-    /// The most heap that numbers up to `span` above the floor take. The bitmap's capacity may have just doubled.
+    /// The most heap that numbers up to `span` above the floor take.
     pub(crate) fn footprint(span: u64) -> usize {
-        usize::try_from(2 * 8 * (span / 64 + 2)).unwrap_or(usize::MAX)
+        size_of::<u64>() * Self::capacity(usize::try_from(span / 64 + 2).unwrap_or(Self::MAX_WORDS))
+    }
+
+    /// The room that a bitmap of so many words gets. It doubles, but never beyond what the window can fill.
+    fn capacity(words: usize) -> usize {
+        words.next_power_of_two().min(Self::MAX_WORDS)
     }
 
     pub(crate) fn floor(&self) -> u64 {
@@ -45,6 +52,7 @@ impl NumberSet {
         }
         let Some(at) = self.word_index(number) else { return };
         if self.bits.len() <= at {
+            self.bits.reserve_exact(Self::capacity(at + 1) - self.bits.len());
             self.bits.resize(at + 1, 0);
         }
         self.bits[at] |= 1 << (number % 64);
@@ -85,6 +93,13 @@ mod tests {
                 prop_assert_eq!(Some(window.floor()), (0..).find(|n| !model.contains(n)));
             }
         }
+    }
+
+    #[test]
+    fn the_widest_window_is_within_its_footprint() {
+        let mut window = NumberSet::default();
+        (0..63).chain(64..63 + NumberSet::SPAN).for_each(|number| window.insert(number));
+        assert_eq!(8 * window.bits.capacity(), NumberSet::footprint(NumberSet::SPAN));
     }
 
     #[test]

@@ -28,6 +28,8 @@ const PERSISTENT_CONGESTION_THRESHOLD: u32 = 3;
 const MAX_BACKOFF: Nanos = 2 * SECONDS;
 /// The most cells that one probe timeout replaces. To find their loss by a probe would cost another round trip.
 const SHORT_TAIL: u32 = 8;
+/// The records of cells that a tunnel may keep, however few lanes it has.
+pub(crate) const MIN_RECORDS: usize = 64;
 
 /// Which slot a cell was sent in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +76,9 @@ impl SentCell {
 #[derive(Debug)]
 pub(crate) struct Recovery {
     sent: VecDeque<SentCell>,
+    /// The most that it may hold: a power of two. It also holds the cells that have overtaken its first, and a peer
+    /// could make those many more than are in flight.
+    max_records: usize,
     /// The number of the first cell in `sent`.
     first: u64,
     /// One more than the largest number acknowledged.
@@ -102,6 +107,7 @@ impl Recovery {
         let controller = controller(congestion, cell_size, 0);
         Self {
             sent: VecDeque::new(),
+            max_records: MIN_RECORDS,
             first: 0,
             acked_end: 0,
             in_flight: 0,
@@ -119,21 +125,33 @@ impl Recovery {
         }
     }
 
-    /// Keeps room for no more than this many cells in flight.
-    pub(crate) fn shrink_to(&mut self, cells: usize) {
-        self.sent.shrink_to(cells);
+    /// Allows records for this many cells in flight. Otherwise every tunnel could come to hold enough for all lanes.
+    pub(crate) fn limit_records(&mut self, cells: usize) {
+        self.max_records = cells.max(MIN_RECORDS).next_power_of_two();
+        self.shrink();
+    }
+
+    fn shrink(&mut self) {
+        self.sent.shrink_to(self.max_records.max(self.sent.len().next_power_of_two()));
+    }
+
+    /// How many more cells may be in flight.
+    #[inline]
+    fn free(&self) -> usize {
+        (self.window.saturating_sub(self.in_flight) as usize)
+            .min(self.max_records.saturating_sub(self.sent.len()))
     }
 
     #[inline]
     pub(crate) fn may_send(&self, now: Instant) -> bool {
-        self.in_flight < self.window && self.pacer.next <= now || self.probe
+        self.free() > 0 && self.pacer.next <= now || self.probe
     }
 
     /// How many cells may leave at `now`.
     pub(crate) fn room(&self, now: Instant) -> u64 {
         let paced =
             now.0.checked_sub(self.pacer.next.0).map_or(0, |ahead| ahead / self.pacer.interval.max(1) + 1);
-        paced.min(self.window.saturating_sub(self.in_flight).into()).max(self.probe.into())
+        paced.min(self.free() as u64).max(self.probe.into())
     }
 
     /// Records that a slot is held back. Returns when the pace will let it go, unless it has to wait for an acknowledgement.
@@ -141,7 +159,7 @@ impl Recovery {
         if self.in_flight >= self.window {
             self.window_limited = Some(self.next_number());
         }
-        (self.in_flight < self.window).then_some(self.pacer.next)
+        (self.free() > 0).then_some(self.pacer.next)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
@@ -296,6 +314,7 @@ impl Recovery {
             self.sent.pop_front();
             self.first += 1;
         }
+        self.shrink();
     }
 }
 
@@ -398,6 +417,20 @@ mod tests {
         ack.runs[0].0 = 10;
         recovery.on_ack(&ack, Instant(SECONDS), |_| {});
         assert_eq!(recovery.rtt.smoothed(), (10 + 1 + 25) * MILLIS);
+    }
+
+    #[test]
+    fn a_peer_that_leaves_one_cell_unacknowledged_cannot_make_the_records_grow() {
+        let (mut recovery, mut ack) = (after_sending(2), Ack { end: 2, ..Ack::default() });
+        recovery.reordering.on_overtaken(SECONDS, &recovery.rtt);
+        ack.runs[0].0 = 1;
+        for now in [Instant(0); 2 * MIN_RECORDS] {
+            recovery.on_ack(&ack, now, |delivery| assert!(matches!(delivery, Delivery::Acked(_))));
+            if recovery.free() > 0 {
+                ack.end = recovery.on_sent(slot(ack.end), now) + 1;
+            }
+        }
+        assert_eq!((recovery.in_flight, recovery.sent.capacity()), (1, MIN_RECORDS));
     }
 
     #[test]

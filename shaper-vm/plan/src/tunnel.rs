@@ -16,6 +16,7 @@ use crate::number_set::NumberSet;
 use crate::packet::NUMBER_SPACE;
 use crate::received::ReceivedCells;
 use crate::recovery::Recovery;
+use crate::requests::Requests;
 use crate::rtt::RttEstimator;
 use crate::{
     ClientId, ControlFrame, Credit, DialId, Form, Instant, Label, LaneId, PublicDirectory, Settings, TunnelId,
@@ -126,8 +127,7 @@ pub struct Tunnel {
     pub(crate) blocked: VecDeque<LaneId>,
     /// When the first of them may go on, unless it waits for an acknowledgement.
     pub(crate) unblock_at: Option<Instant>,
-    /// The tokens of a client's requests that wait for a lane, and when each was made.
-    pub(crate) requests: VecDeque<(u64, Instant)>,
+    pub(crate) requests: Requests,
     pub(crate) follow_up: FollowUpGrid,
     /// Whether it is in the planner's queue for lanes: a client's has a request waiting, and a server's has refused one.
     pub(crate) awaits_lane: bool,
@@ -180,7 +180,7 @@ impl Tunnel {
             parked_since: None,
             blocked: VecDeque::new(),
             unblock_at: None,
-            requests: VecDeque::new(),
+            requests: Requests::default(),
             follow_up: FollowUpGrid::default(),
             awaits_lane: false,
             ending: None,

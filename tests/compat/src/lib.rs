@@ -8,6 +8,7 @@ mod command_line;
 mod compare;
 mod files;
 mod kernel_module;
+mod memory;
 mod provider;
 mod release;
 mod rust;
@@ -52,7 +53,7 @@ const PAIRINGS: [([&str; 2], &str, Pairing); 6] = [
     (["provider's commands", "supervisor"], "add, list, remove and drain", provider::commands),
 ];
 
-const COMPARISONS: [(&str, Comparison); 12] = [
+const COMPARISONS: [(&str, Comparison); 14] = [
     ("its client, today's server: classes with options", tunnel::options),
     ("today's serve, its provider's shaper: classes with options", provider::options),
     ("today's client, its server: cells that are too large", tunnel::large_cells),
@@ -63,6 +64,8 @@ const COMPARISONS: [(&str, Comparison); 12] = [
     ("lists of sizes, segments and URLs", files::profiler_inputs),
     ("shaper.toml for a VM", files::vm_settings),
     ("shaper.toml, tenants.toml and usage records", provider::stored_state),
+    ("the least memory of a hosted tenant", memory::hosted),
+    ("the least memory of a VM and its tenants", memory::in_vm),
     ("subcommands and flags", command_line::flags),
     ("the JSON of status and audit", command_line::json_keys),
 ];

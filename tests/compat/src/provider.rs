@@ -139,14 +139,17 @@ pub(crate) fn stored_state(&Versions { released, today, scratch }: &Versions<'_>
     Ok(())
 }
 
+/// Starts a shaper, and returns its tenants' terms.
+pub(crate) fn terms_in_force(scratch: &Scratch, pacer: &Pacer, file: &Path) -> Result<Value> {
+    tenant_terms(&Supervisor::start(scratch, pacer, file)?.admin)
+}
+
 /// Each tenant's quotas and owners, by its name.
 fn tenant_terms(admin: &Admin<'_>) -> Result<Value> {
     let mut all = Value::Null;
     for mut tenant in admin.tenants()? {
         ensure!(tenant["fault"].is_null(), "a tenant is not served: {tenant}");
-        let mut terms = tenant["terms"].take();
-        // This is not the quota, but the shaper's estimate of what the other quotas cost.
-        terms.as_object_mut().context("a tenant has no terms")?.remove("memory");
+        let terms = tenant["terms"].take();
         all[tenant["name"].as_str().context("a tenant has no name")?] = terms;
     }
     Ok(all)

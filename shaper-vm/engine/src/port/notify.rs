@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicU64;
 
 use pacer_abi::{ClassOptions, Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
 use pacer_cpu::claim_word;
-use pacer_plan::{Health, LaneId, Notice, Planner, Role, TunnelId};
+use pacer_plan::{Health, LaneId, Notice, Planner, PublicDirectory, Role, TunnelId};
 
 use super::{Lane, Mailbox, Port};
 use crate::directory::Directory;
@@ -104,7 +104,13 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                 }
                 self.tell(lane, Event::Anchored { lane: lane.0 });
             }
-            Notice::Scheduled { lane, class } => self.tell(lane, Event::Scheduled { lane: lane.0, class }),
+            Notice::Scheduled { lane, tunnel, named } => {
+                let class = match named {
+                    Some(number) => public.directory.class(number).map(|&(class, _)| class),
+                    None => public.planner.tunnel(tunnel).map(|tunnel| tunnel.terms.class),
+                };
+                class.into_iter().for_each(|class| self.tell(lane, Event::Scheduled { lane: lane.0, class }));
+            }
             Notice::Lost { lane, repair, slot } => {
                 self.lanes[lane.index()].first_repair.get_or_insert(repair);
                 self.tell(lane, Event::Lost { lane: lane.0, repair, slot });

@@ -47,7 +47,7 @@ impl Planner {
 
     pub(super) fn enqueue(&mut self, id: TunnelId, token: u64, now: Instant) {
         let Some(tunnel) = active(&mut self.tunnels, id) else { return };
-        tunnel.requests.push_back((token, now));
+        tunnel.requests.push(token, now);
         self.waiting_requests += 1;
         self.queue_for_lane(id);
         self.start_waiting(now);
@@ -89,10 +89,9 @@ impl Planner {
             return self.close_tunnel(id, Ending::Closed, now);
         }
         let most = if self.guest.expires_requests { MAX_EXPIRIES } else { 0 };
+        let tokens = core::iter::from_fn(|| tunnel.requests.pop_if(|made| now >= made + patience)).take(most);
         let expired =
-            tunnel.requests.iter().take(most).take_while(|&&(_, made)| now >= made + patience).count();
-        self.notices
-            .extend(tunnel.requests.drain(..expired).map(|(token, _)| Notice::Expired { tunnel: id, token }));
+            tokens.map(|token| self.notices.push_back(Notice::Expired { tunnel: id, token })).count();
         self.waiting_requests -= expired;
         if expired > 0 && tunnel.requests.is_empty() && core::mem::take(&mut tunnel.awaits_lane) {
             self.lane_queue.retain(|&queued| queued != id);
@@ -104,7 +103,7 @@ impl Planner {
     fn start_request(&mut self, id: TunnelId, now: Instant) -> Option<LaneId> {
         let tunnel = active(&mut self.tunnels, id)?;
         tunnel.awaits_lane = false;
-        let (token, _) = tunnel.requests.pop_front()?;
+        let token = tunnel.requests.pop_if(|_| true)?;
         self.waiting_requests -= 1;
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return None };
         let busy = if class.anchored.is_some() { 0 } else { TIME_PER_EXCHANGE * tunnel.lanes.len() as Nanos };

@@ -269,6 +269,7 @@ impl Planner {
         (exchange.max_unsettled, exchange.client) =
             (self.limits.max_unsettled(is_steady) as u64, tunnel.client);
         tunnel.lanes.insert(exchange.id, lane);
+        tunnel.limit_records(&self.limits);
         tunnel.opened.insert(exchange.id.into());
         tunnel.opened_end = tunnel.opened_end.max(u64::from(exchange.id) + 1);
         tunnel.client.into_iter().for_each(|client| self.clients[client].lanes += 1);
@@ -284,7 +285,7 @@ impl Planner {
         exchange.client.into_iter().for_each(|client| self.clients[client].lanes -= 1);
         if let Some(tunnel) = active(&mut self.tunnels, exchange.tunnel) {
             tunnel.lanes.remove(&exchange.id);
-            tunnel.trim(exchange.max_unsettled);
+            tunnel.limit_records(&self.limits);
         }
         self.exchange_timers.set(lane, None);
         self.notices.push_back(Notice::Ended { lane });

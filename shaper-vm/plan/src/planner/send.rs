@@ -136,21 +136,23 @@ impl Planner {
 
     /// Chooses a response's class: the one that the guest names, if it may, and otherwise the client's.
     fn read_indicator(&mut self, lane: LaneId, directory: &impl PublicDirectory, guest: &impl Declassified) {
-        let terms = self.tunnel(self.exchanges[lane.index()].tunnel).map(|tunnel| &tunnel.terms);
-        let Some(&Terms { class: own, options, .. }) = terms else { return };
+        let tunnel = self.exchanges[lane.index()].tunnel;
+        let Some(&Terms { class: own, options, .. }) = self.tunnel(tunnel).map(|it| &it.terms) else {
+            return;
+        };
         let Schedule::Exchange(default) = own.schedule else { return };
-        let named = guest.indicator(lane).and_then(|number| directory.class(number));
-        let (class, schedule, phases) = match named {
-            Some((class @ Class { schedule: Schedule::Exchange(schedule), .. }, options))
+        let number = guest.indicator(lane);
+        let (named, schedule, phases) = match number.and_then(|number| directory.class(number)) {
+            Some((Class { schedule: Schedule::Exchange(schedule), .. }, options))
                 if default.may_name(schedule) =>
             {
-                (*class, *schedule, options.phases)
+                (number, *schedule, options.phases)
             }
-            _ => (own, default, options.phases),
+            _ => (None, default, options.phases),
         };
         self.respond_as(lane, &default, &schedule, phases);
         self.queue.look_again();
-        self.notices.push_back(Notice::Scheduled { lane, class });
+        self.notices.push_back(Notice::Scheduled { lane, tunnel, named });
     }
 
     fn plan_note(&mut self, id: TunnelId, now: Instant) -> Option<Planned> {
