@@ -140,7 +140,27 @@ pub(crate) struct Exchange {
     pub(crate) release_at: Option<Instant>,
 }
 
+/// The memory that an exchange needs once cells are lost or reordered.
+#[derive(Debug, Default)]
+pub(crate) struct Buffers {
+    repairs: VecDeque<(Instant, u64)>,
+    settled: NumberSet,
+    arrived: NumberSet,
+}
+
 impl Exchange {
+    /// Leaves its buffers to a later exchange.
+    pub(crate) fn into_buffers(self) -> Buffers {
+        let Self { mut repairs, settled, arrived, .. } = self;
+        repairs.clear();
+        Buffers { repairs, settled: NumberSet::reusing(settled), arrived: NumberSet::reusing(arrived) }
+    }
+
+    /// Takes over an earlier exchange's buffers, before its own first slot.
+    pub(crate) fn reuse(&mut self, Buffers { repairs, settled, arrived }: Buffers) {
+        (self.repairs, self.settled, self.arrived) = (repairs, settled, arrived);
+    }
+
     /// A client's half of an exchange whose first slot is at `start`.
     pub(crate) fn request(
         tunnel: TunnelId,

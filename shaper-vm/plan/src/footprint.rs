@@ -1,13 +1,14 @@
 //! Upper bounds on heap use.
 
-use pacer_vocabulary::{LeakBudget, Schedule};
+use pacer_vocabulary::LeakBudget;
 
 use crate::clients::Client;
 use crate::congestion::{self, MAXIMUM_WINDOW};
 use crate::exchange::Exchange;
 use crate::guest::MAX_BUDGETS;
+use crate::lane_table::LaneTable;
 use crate::number_set::NumberSet;
-use crate::planner::{MAX_EXPIRIES, MAX_WAITING};
+use crate::planner::{MAX_EXPIRIES, MAX_WAITING, SPARE_PLACES, Spares};
 use crate::received::ReceivedCells;
 use crate::recovery::{Delivery, MIN_RECORDS, SentCell};
 use crate::reordering::MAX_LOSSES;
@@ -44,12 +45,13 @@ impl Planner {
             + vector::<(u64, Instant)>(MAX_LOSSES)
             + vector::<SentCell>(MIN_RECORDS)
             + vector::<LaneId>(tunnel_lanes)
-            + tree::<(u32, LaneId)>(0)
             + size_of::<Exchange>()
             + BOOKKEEPING;
         let tables = vector::<Option<Tunnel>>(tunnels)
             + vector::<(Exchange, usize)>(lanes)
-            + tree::<(u32, LaneId)>(lanes)
+            + LaneTable::footprint(lanes, tunnels)
+            + Spares::footprint(lanes)
+            + (4 * lanes + tunnels * SPARE_PLACES) * size_of::<LaneId>()
             + vector::<(Client, usize)>(tunnels)
             + tree::<(KeyId, u32)>(tunnels)
             + vector::<(KeyId, LeakBudget)>(MAX_BUDGETS);
@@ -67,14 +69,6 @@ impl Planner {
             + MAX_CORES * vector::<LaneId>(2 * lanes)
             + TimerWheel::footprint(limits.lanes)
             + if limits.outward { requests } else { 0 }
-    }
-}
-
-impl Tunnel {
-    /// Fits its records of cells in flight to the lanes that it has now.
-    pub(crate) fn limit_records(&mut self, limits: &Limits) {
-        let is_steady = matches!(self.terms.class.schedule, Schedule::Steady(_));
-        self.recovery.limit_records(self.lanes.len().saturating_mul(limits.max_unsettled(is_steady)));
     }
 }
 

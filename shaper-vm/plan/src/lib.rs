@@ -37,6 +37,7 @@ mod exchange;
 mod follow_up;
 pub mod footprint;
 mod guest;
+mod lane_table;
 mod liveness;
 mod newtypes;
 mod number_set;

@@ -27,6 +27,12 @@ impl NumberSet {
         words.next_power_of_two().min(Self::MAX_WORDS)
     }
 
+    /// An empty set that has the memory of another.
+    pub(crate) fn reusing(Self { mut bits, .. }: Self) -> Self {
+        bits.clear();
+        Self { floor: 0, bits }
+    }
+
     pub(crate) fn floor(&self) -> u64 {
         self.floor
     }

@@ -79,6 +79,7 @@ pub(crate) struct Recovery {
     /// The most that it may hold: a power of two. It also holds the cells that have overtaken its first, and a peer
     /// could make those many more than are in flight.
     max_records: usize,
+    surplus: usize,
     /// The number of the first cell in `sent`.
     first: u64,
     /// One more than the largest number acknowledged.
@@ -108,6 +109,7 @@ impl Recovery {
         Self {
             sent: VecDeque::new(),
             max_records: MIN_RECORDS,
+            surplus: 0,
             first: 0,
             acked_end: 0,
             in_flight: 0,
@@ -126,13 +128,29 @@ impl Recovery {
     }
 
     /// Allows records for this many cells in flight. Otherwise every tunnel could come to hold enough for all lanes.
-    pub(crate) fn limit_records(&mut self, cells: usize) {
+    /// It keeps the room that it has beyond that, if this is no more than `spare`.
+    pub(crate) fn limit_records(&mut self, cells: usize, spare: usize) {
         self.max_records = cells.max(MIN_RECORDS).next_power_of_two();
+        let surplus = self.sent.capacity().saturating_sub(self.max_records);
+        self.surplus = if surplus <= spare { surplus } else { 0 };
         self.shrink();
     }
 
+    /// The room for records that it has kept beyond its limit.
+    pub(crate) fn surplus(&self) -> usize {
+        self.surplus
+    }
+
+    /// Swaps the memory for its records, while it has nothing in flight.
+    pub(crate) fn replace_records(&mut self, records: VecDeque<SentCell>) -> VecDeque<SentCell> {
+        debug_assert!(self.is_idle());
+        self.first = self.next_number();
+        self.sent.clear();
+        core::mem::replace(&mut self.sent, records)
+    }
+
     fn shrink(&mut self) {
-        self.sent.shrink_to(self.max_records.max(self.sent.len().next_power_of_two()));
+        self.sent.shrink_to((self.max_records + self.surplus).max(self.sent.len().next_power_of_two()));
     }
 
     /// How many more cells may be in flight.

@@ -12,6 +12,7 @@ use crate::{Ack, Instant};
 
 /// The losses that are remembered, in case their cells arrive.
 pub(crate) const MAX_LOSSES: usize = 64;
+const SPARE_LOSSES: usize = 32;
 /// Round trips with losses, none of them spurious, after which the window is measured afresh.
 const PERSISTENCE: u8 = 16;
 
@@ -80,7 +81,8 @@ impl Reordering {
             }
             !has_arrived && now < sent + 3 * rtt.pto()
         });
-        if !losses.is_empty() {
+        // An idle tunnel keeps room for a few, and not for its worst burst.
+        if !losses.is_empty() || losses.capacity() <= SPARE_LOSSES {
             self.losses = losses;
         }
         before > 0 && self.genuine == 0

@@ -1,7 +1,7 @@
 //! A tunnel's public state: its path, its windows and the times of its notes.
 
 use alloc::boxed::Box;
-use alloc::collections::{BTreeMap, VecDeque};
+use alloc::collections::VecDeque;
 use core::mem::offset_of;
 use core::net::SocketAddr;
 use core::ops::Range;
@@ -11,6 +11,7 @@ use pacer_vocabulary::{Class, ClassOptions, Congestion, Ending, MILLIS, Nanos, S
 use crate::ack_frequency::{self, CELLS_PER_NOTE};
 use crate::exchange::Exchange;
 use crate::follow_up::FollowUpGrid;
+use crate::lane_table::LaneTable;
 use crate::liveness::Liveness;
 use crate::number_set::NumberSet;
 use crate::packet::NUMBER_SPACE;
@@ -113,14 +114,15 @@ pub struct Tunnel {
     pub(crate) client: Option<ClientId>,
     pub(crate) received: ReceivedCells,
     pub(crate) liveness: Liveness,
-    /// The lanes of its running exchanges, by their numbers.
-    pub(crate) lanes: BTreeMap<u32, LaneId>,
+    pub(crate) lanes: LaneTable,
     /// The numbers of all exchanges that ever opened, so that none opens twice.
     pub(crate) opened: NumberSet,
     /// One more than the largest of those.
     pub(crate) opened_end: u64,
     /// A leased tunnel's exchange, while it has no lane.
     pub(crate) dormant: Option<Box<Exchange>>,
+    /// Its box, while it has one.
+    pub(crate) vacant: Option<Box<Exchange>>,
     /// Since when exchanges have waited for more credit, and none has come.
     pub(crate) parked_since: Option<Instant>,
     /// Lanes that congestion control holds back.
@@ -172,10 +174,11 @@ impl Tunnel {
             recovery: Recovery::new(rtt, congestion, terms.cell_size, epoch),
             liveness: Liveness::new(terms.heartbeat, now),
             received: ReceivedCells::default(),
-            lanes: BTreeMap::new(),
+            lanes: LaneTable::default(),
             opened: NumberSet::default(),
             opened_end: 0,
             dormant: None,
+            vacant: None,
             credit: u64::MAX,
             parked_since: None,
             blocked: VecDeque::new(),

@@ -10,6 +10,7 @@ use pacer_epoch::{Control, Platform, Release, Staged};
 use pacer_timing::Clock;
 
 use crate::node::Region;
+use crate::scope;
 use crate::stall::{Step, VirtualClock};
 
 /// A datagram between one of a shaper's tenants and a peer.
@@ -109,7 +110,7 @@ impl Platform for Machine {
         items: impl Iterator<Item = Option<T>>,
         job: impl Fn(T, VirtualClock, &mut dyn FnMut() -> u64) + Sync,
     ) {
-        let mut items: Vec<_> = items.flatten().collect();
+        let mut items: Vec<_> = scope::run(false, || items.flatten().collect());
         self.races.shuffle(&mut items);
         self.clock
             .in_parallel(items.into_iter(), |item| job(item, self.clock.clone(), &mut || self.rng.u64(..)));
@@ -127,7 +128,9 @@ impl Platform for Machine {
     }
 
     fn wake_guests(&mut self, tenants: impl Iterator<Item = TenantId>) {
-        self.woken.extend(tenants.map(|tenant| (tenant, self.clock.enter(Step::WakeGuest))));
+        scope::run(false, || {
+            self.woken.extend(tenants.map(|tenant| (tenant, self.clock.enter(Step::WakeGuest))))
+        });
     }
 
     /// A node's memory is its own.
@@ -146,11 +149,12 @@ impl Staged for StagedBatch<'_> {
 
     fn send(self) {
         self.machine.clock.enter(Step::Send);
-        self.machine.outbox.extend(self.batch.packets().iter().map(|packet| Transit {
+        let sent = self.batch.packets().iter().map(|packet| Transit {
             tenant: packet.tenant,
             peer: packet.to,
             bytes: self.batch.datagram(packet).to_vec(),
             time: self.machine.clock.now(),
-        }));
+        });
+        scope::run(false, || self.machine.outbox.extend(sent));
     }
 }

@@ -8,6 +8,7 @@ use pacer_timing::{Clock, Wait};
 
 use crate::node::Region;
 use crate::platform::Machine;
+use crate::scope;
 use crate::stall::{Stall, Step, VirtualClock};
 
 /// A hosted shaper's defaults.
@@ -94,7 +95,7 @@ impl Shaper {
         }
         self.machine.notified |= self.was_called();
         let batches = self.control().epochs;
-        self.pause = self.epochs.step(&mut self.engine, &mut self.machine);
+        self.pause = scope::run(true, || self.epochs.step(&mut self.engine, &mut self.machine));
         self.due = self.engine.next_due();
         if self.control().epochs > batches {
             self.machine.job_budget = self.jobs_per_epoch.unwrap_or(usize::MAX);

@@ -44,6 +44,6 @@ impl Planner {
     }
 
     fn is_idle(&self, tunnel: &Tunnel) -> bool {
-        tunnel.lanes.values().all(|&lane| self.exchanges[lane.index()].phase == Phase::Lapsed)
+        tunnel.lanes.iter().all(|lane| self.exchanges[lane.index()].phase == Phase::Lapsed)
     }
 }

@@ -3,8 +3,6 @@
 //! At a server, a tunnel whose lease has lapsed and whose next poll finds no data becomes *dormant*: its exchange gives up its
 //! lane, and takes one again when either end begins a lease.
 
-use alloc::boxed::Box;
-
 use super::active;
 use crate::exchange::{Phase, Queue};
 use crate::{Declassified, Instant, LaneId, Notice, Planner, Subject, TunnelId};
@@ -32,7 +30,7 @@ impl Planner {
         let mut exchange = self.free_lane(lane);
         exchange.queue = Queue::Timers;
         if let Some(tunnel) = active(&mut self.tunnels, id) {
-            tunnel.dormant = Some(Box::new(exchange));
+            **tunnel.dormant.insert(tunnel.vacant.take().unwrap_or_default()) = exchange;
         }
         self.arm_tunnel(id);
         self.on_lane_freed(now);
@@ -56,8 +54,9 @@ impl Planner {
 
     /// Gives a dormant tunnel's exchange a lane. One must be free.
     pub(super) fn wake(&mut self, id: TunnelId) -> Option<LaneId> {
-        let exchange = active(&mut self.tunnels, id)?.dormant.take()?;
-        let lane = self.give_lane(*exchange)?;
+        let tunnel = active(&mut self.tunnels, id)?;
+        let exchange = core::mem::take(&mut **tunnel.vacant.insert(tunnel.dormant.take()?));
+        let lane = self.give_lane(exchange)?;
         self.notices.push_back(Notice::Opened { lane, tunnel: id, token: 0 });
         Some(lane)
     }

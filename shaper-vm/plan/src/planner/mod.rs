@@ -9,6 +9,7 @@ mod queue;
 mod receive;
 mod send;
 mod shares;
+mod spares;
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
@@ -21,9 +22,11 @@ use self::anchored::Anchored;
 pub use self::commands::TooManyRequests;
 pub(crate) use self::commands::{MAX_EXPIRIES, MAX_WAITING};
 use self::queue::ResponseQueue;
+pub(crate) use self::queue::SPARE_PLACES;
 pub use self::receive::Admission;
 use self::send::Backlog;
 pub use self::shares::{Refused, Room};
+pub(crate) use self::spares::Spares;
 use crate::clients::Clients;
 use crate::exchange::{Exchange, Phase, Queue};
 use crate::guest::LeakMeter;
@@ -53,6 +56,7 @@ pub struct Planner {
     /// By lane.
     exchanges: Slab<Exchange>,
     exchange_timers: TimerWheel,
+    spares: Spares,
     /// Scratch: the lanes whose timers have fired.
     fired: Vec<LaneId>,
     /// Client tunnels that wait for a free lane: each has a request waiting, and is below its own limit.
@@ -94,6 +98,7 @@ impl Planner {
             backlogs: (0..settings.cores).map(|_| Backlog::default()).collect(),
             exchanges: Slab::new(),
             exchange_timers: TimerWheel::new(settings.epoch, limits.lanes),
+            spares: Spares::default(),
             fired: Vec::new(),
             lane_queue: VecDeque::new(),
             waiting_requests: 0,
@@ -131,7 +136,7 @@ impl Planner {
     /// A steady tunnel's lane, and whether its slots are running.
     pub fn steady_lane(&self, id: TunnelId) -> Option<(LaneId, bool)> {
         let tunnel = self.tunnel(id).filter(|t| matches!(t.terms.class.schedule, Schedule::Steady(_)))?;
-        let lane = *tunnel.lanes.get(&0)?;
+        let lane = tunnel.lanes.get(0)?;
         Some((lane, self.exchanges[lane.index()].phase == Phase::Running))
     }
 
@@ -235,7 +240,7 @@ impl Planner {
         }
         let needs_note = ending != Ending::PeerClosed && !core::mem::replace(&mut tunnel.note_queued, true);
         let (client, lanes) = (tunnel.client.take(), core::mem::take(&mut tunnel.lanes));
-        for lane in lanes.into_values() {
+        for lane in lanes.iter() {
             self.free_lane(lane);
         }
         client.into_iter().for_each(|client| self.clients.remove_tunnel(client));
@@ -266,10 +271,16 @@ impl Planner {
             u32::try_from(self.exchanges.vacant_key()).ok().filter(|_| self.has_free_lane()).map(LaneId)?;
         let tunnel = active(&mut self.tunnels, exchange.tunnel)?;
         let is_steady = matches!(tunnel.terms.class.schedule, Schedule::Steady(_));
+        // A steady exchange may be waking, and then has its own.
+        let buffers = core::mem::take(self.spares.of_lane(lane));
+        if !is_steady {
+            exchange.reuse(buffers);
+        }
         (exchange.max_unsettled, exchange.client) =
             (self.limits.max_unsettled(is_steady) as u64, tunnel.client);
+        let before = tunnel.lanes.len();
         tunnel.lanes.insert(exchange.id, lane);
-        tunnel.limit_records(&self.limits);
+        self.spares.fit_records(tunnel, before, &self.limits);
         tunnel.opened.insert(exchange.id.into());
         tunnel.opened_end = tunnel.opened_end.max(u64::from(exchange.id) + 1);
         tunnel.client.into_iter().for_each(|client| self.clients[client].lanes += 1);
@@ -284,8 +295,9 @@ impl Planner {
         let exchange = self.exchanges.remove(lane.index());
         exchange.client.into_iter().for_each(|client| self.clients[client].lanes -= 1);
         if let Some(tunnel) = active(&mut self.tunnels, exchange.tunnel) {
-            tunnel.lanes.remove(&exchange.id);
-            tunnel.limit_records(&self.limits);
+            let before = tunnel.lanes.len();
+            tunnel.lanes.remove(exchange.id);
+            self.spares.fit_records(tunnel, before, &self.limits);
         }
         self.exchange_timers.set(lane, None);
         self.notices.push_back(Notice::Ended { lane });
@@ -304,7 +316,9 @@ impl Planner {
         if !self.exchanges.get(lane.index()).is_some_and(Exchange::is_over) {
             return self.arm_exchange(lane);
         }
-        let id = self.free_lane(lane).tunnel;
+        let exchange = self.free_lane(lane);
+        let id = exchange.tunnel;
+        *self.spares.of_lane(lane) = exchange.into_buffers();
         active(&mut self.tunnels, id).into_iter().for_each(Tunnel::add_trailing_notes);
         self.queue_for_lane(id);
         self.on_lane_freed(now);
@@ -321,7 +335,9 @@ impl Planner {
     }
 
     fn remove_tunnel(&mut self, id: TunnelId) {
-        if let Some(Tunnel { role, ending: Some(ending), .. }) = self.tunnels[id.index()].take() {
+        if let Some(ref tunnel @ Tunnel { role, ending: Some(ending), .. }) = self.tunnels[id.index()].take()
+        {
+            self.spares.forget(tunnel);
             self.tunnel_count -= 1;
             self.notices.push_back(Notice::TunnelDown { tunnel: id, role, ending });
         }

@@ -21,7 +21,7 @@ impl Planner {
         } else if now == Health::Silent {
             // The guest has long since done its part of these responses, so they should postpone no others.
             let lanes = core::mem::take(&mut tunnel.lanes);
-            lanes.values().for_each(|&lane| self.set_work(lane, 0));
+            lanes.iter().for_each(|lane| self.set_work(lane, 0));
             active(&mut self.tunnels, id).expect("it was active a moment ago").lanes = lanes;
         }
     }

@@ -13,6 +13,9 @@ use super::active;
 use crate::exchange::{Exchange, Phase, Turn, length, patience};
 use crate::{ClientId, Instant, LaneId, Notice, Planner, Terms, TunnelId};
 
+/// The room that a client's queue keeps beyond four times its length.
+pub(crate) const SPARE_PLACES: usize = 64;
+
 #[derive(Debug, Default)]
 pub(super) struct ResponseQueue {
     /// The clients that have a request waiting, and are not known to be at their share of buffers.
@@ -206,7 +209,9 @@ impl Planner {
             Turn::None | Turn::Missed => {}
         }
         let waiting = &mut self.clients[id].waiting;
-        waiting.shrink_to(4 * waiting.len() + 4);
+        if waiting.capacity() > 4 * waiting.len() + SPARE_PLACES {
+            waiting.shrink_to(2 * waiting.len() + SPARE_PLACES);
+        }
     }
 
     /// Gives up on the requests of a tunnel's client that have waited too long.

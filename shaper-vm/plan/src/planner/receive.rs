@@ -32,7 +32,7 @@ impl Planner {
         let Some(tunnel) = self.tunnel(id).filter(|tunnel| tunnel.received.is_new(number)) else {
             return Admission::Refused;
         };
-        if let Some(&lane) = tunnel.lanes.get(&label.exchange) {
+        if let Some(lane) = tunnel.lanes.get(label.exchange) {
             return match &self.exchanges[lane.index()] {
                 exchange if exchange.has(label.slot) => Admission::Duplicate,
                 exchange if exchange.accepts(label) => Admission::Slot(lane),

@@ -128,7 +128,7 @@ impl Planner {
         let limit = credit.limit(tunnel.opened.floor());
         let before = core::mem::replace(&mut tunnel.credit, limit);
         if limit > before && tunnel.parked_since.take().is_some() {
-            for &lane in tunnel.lanes.values() {
+            for lane in tunnel.lanes.iter() {
                 let exchange = &mut self.exchanges[lane.index()];
                 if exchange.queue == Queue::Parked {
                     exchange.resume(now);

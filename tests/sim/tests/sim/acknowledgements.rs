@@ -24,8 +24,11 @@ fn tunnels_that_start_in_step_spread_their_notes_over_the_epochs() {
     for seen in world.trace.iter().filter(|seen| seen.to == server && seen.header[0] == 4 && seen.time > UP) {
         *notes.entry(seen.time).or_insert(0) += 1;
     }
-    let (most, all) = (*notes.values().max().unwrap(), notes.values().sum::<usize>());
-    assert!(most <= CLIENTS / 2, "{most} of {CLIENTS} notes came in one epoch");
+    let mut counts: Vec<usize> = notes.into_values().collect();
+    counts.sort_unstable();
+    // By chance alone, a quarter come in each epoch, and in nine epochs of ten no more than 11 of 30.
+    let (busy, all) = (counts[counts.len() * 9 / 10], counts.iter().sum::<usize>());
+    assert!(busy <= 12, "{busy} of {CLIENTS} notes came in one epoch");
     let unshifted = CLIENTS * 800 / 4;
     assert!((unshifted..unshifted * 21 / 20).contains(&all), "{all} notes");
 }
