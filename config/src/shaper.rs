@@ -165,6 +165,8 @@ impl ShaperConfig {
         table.set("offload", &mut settings.offload, Entry::flag)?;
         if self.outward {
             table.set("portable", &mut self.portable, Entry::flag)?;
+        } else {
+            table.set("launch_time", &mut self.options.launch_time, Entry::flag)?;
         }
         table.set("tunnels", &mut self.tunnels, Entry::count)?;
         table.set("lanes", &mut self.lanes, Entry::count)?;

@@ -11,6 +11,8 @@ mod device;
 mod handshake;
 #[cfg(target_os = "linux")]
 mod interfaces;
+#[cfg(target_os = "linux")]
+mod launch;
 mod mtu;
 mod ports;
 #[cfg(target_os = "linux")]

@@ -15,7 +15,7 @@ use pacer_user::{
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
-use super::{backend, device, handshake, interfaces, tun};
+use super::{backend, device, handshake, interfaces, launch, tun};
 use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
@@ -156,7 +156,9 @@ async fn check_listener(
     keys: &Keyring,
     report: &mut Report,
 ) -> Result<()> {
+    let can_start = !config.shaper.options.launch_time || launch::check(listen.ip(), report);
     match UdpSocket::bind(listen).map(drop) {
+        Ok(()) if !can_start => report.add(REACHABILITY, handshake::skipped()),
         Ok(()) => {
             let trial = async {
                 let (uplink, attachment) = Uplink::open(Source::Child {

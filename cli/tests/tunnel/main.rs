@@ -11,6 +11,7 @@ mod hold;
 mod host;
 mod http;
 mod identity;
+mod launch;
 mod limits;
 mod presets;
 mod provider;

@@ -28,6 +28,10 @@ pub trait Staged {
         SPIN_TOLERANCE
     }
 
+    /// Learns at which boundary it is being sent, just before [`send`](Self::send).
+    #[inline]
+    fn set_boundary(&mut self, _boundary: Nanos) {}
+
     /// Lets the device see the batch. What it refuses is lost, as it might have been on the way.
     fn send(self);
 }
@@ -90,7 +94,8 @@ pub fn release(
         barrier.level(clock, started, batch.bytes(), boundary);
     }
     let (send_time, mut ended) = (batch.send_time(), 0);
-    let on_time = barrier.release(clock, boundary, noise, || {
+    let on_time = barrier.release_with(clock, boundary, noise, |reached| {
+        batch.set_boundary(reached);
         batch.send();
         ended = clock.now();
     });

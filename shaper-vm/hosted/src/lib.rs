@@ -17,8 +17,8 @@ mod worker;
 pub use bind::{MAX_ADDRESSES, bind_tcp, bind_udp};
 #[cfg(target_os = "linux")]
 pub use linux::{
-    Attachment, Mapping, RealtimeLimit, Region, Rehearsal, SOCKET_BUFFER, Shaper, check_region_protection,
-    check_region_size, protect_region, sealed_region,
+    Attachment, LaunchError, LaunchSupport, Mapping, RealtimeLimit, Region, Rehearsal, SOCKET_BUFFER, Shaper,
+    check_region_protection, check_region_size, protect_region, sealed_region,
 };
 pub use pacer_carrier as carrier;
 pub use pacer_engine::{Config, MAX_CORES, TenantConfig, TenantId};

@@ -80,6 +80,10 @@ impl Settings {
 pub struct Options {
     /// Processors that transmit beside the epoch thread's, with a thread pinned to each.
     pub more_cores: Vec<usize>,
+    /// Hand each batch to the kernel early, with the time at which it is to leave. A tenant is refused unless its
+    /// interfaces honour that.
+    #[serde(default)]
+    pub launch_time: bool,
 }
 
 impl Options {

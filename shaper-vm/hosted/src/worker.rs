@@ -24,6 +24,11 @@ pub(crate) enum LogEvent {
     SegmentationOff {
         tenant: SocketAddr,
     },
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code, reason = "only Linux has launch time"))]
+    LaunchTime {
+        tenant: SocketAddr,
+        problem: &'static str,
+    },
     CutOff {
         tenant: SocketAddr,
         fault: Fault,
@@ -46,6 +51,7 @@ impl LogEvent {
             Self::SegmentationOff { tenant } => {
                 tracing::info!(%tenant, "the device refuses UDP segmentation: sending datagrams singly");
             }
+            Self::LaunchTime { tenant, problem } => tracing::error!(%tenant, "{problem}"),
             Self::CutOff { tenant, fault } => {
                 tracing::error!(%tenant, ?fault, "the guest broke the shared-memory interface and is cut off");
             }

@@ -127,6 +127,18 @@ impl ReleaseBarrier {
         noise: Noise,
         open: impl FnOnce(),
     ) -> Departure {
+        self.release_with(clock, boundary, noise, |_| open())
+    }
+
+    /// As [`release`](Self::release), and tells `open` which boundary it is.
+    #[inline]
+    pub fn release_with(
+        &mut self,
+        clock: &impl Clock,
+        boundary: Nanos,
+        noise: Noise,
+        open: impl FnOnce(Nanos),
+    ) -> Departure {
         let (aimed, reached) = match self.wait {
             Wait::Spin => {
                 self.sleep_until_margin(clock, boundary);
@@ -134,7 +146,7 @@ impl ReleaseBarrier {
             }
             Wait::Timer => self.sleep(clock, boundary, noise),
         };
-        open();
+        open(reached);
         self.last = reached;
 
         // No margin would have prevented a preemption during the wait, so that does not widen it.

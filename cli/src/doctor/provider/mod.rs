@@ -1,6 +1,6 @@
 //! `pacer doctor --provider`: whether this host can keep a shaper's time, and give the VM its NIC.
 //!
-//! It only reads `/sys`, `/proc` and two files in `/etc`.
+//! It only reads `/sys`, `/proc` and two files in `/etc`, unless it has launch time to try.
 
 mod cores;
 mod device;
@@ -9,12 +9,14 @@ mod limits;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use pacer_control::config::{Backend, Config, DEFAULT_PATH, Vm};
 
 use self::host::Host;
 use super::checks::CONFIGURATION;
+use super::launch;
 use super::report::{Finding, Report};
 
 pub(super) fn check(file: Option<&Path>, report: &mut Report) {
@@ -30,6 +32,11 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
     if let Some(config) = report.require(CONFIGURATION, config, "correct the file, or --config") {
         for (check, finding) in examine(&Host("/".into()), &config) {
             report.add(check, finding);
+        }
+        if config.shaper.options.launch_time {
+            let addresses: BTreeSet<_> =
+                config.tenants.iter().map(|tenant| tenant.address.address()).collect();
+            launch::check_tenants(&addresses, report);
         }
     }
 }

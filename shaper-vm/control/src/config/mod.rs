@@ -30,7 +30,7 @@ const EXAMPLE: &str = r#"[tenant.alice], address = "192.0.2.7/24" or port = 7443
 
 /// Settings of `[shaper]` that mean nothing in the VM, where `region_size` sets a region's layout.
 const HOSTED_ONLY: &[&str] =
-    &["core", "cores", "realtime", "spin", "offload", "tunnels", "lanes", "depth", "cells"];
+    &["core", "cores", "realtime", "spin", "offload", "launch_time", "tunnels", "lanes", "depth", "cells"];
 
 /// A provider's configuration.
 #[derive(Clone, Debug, PartialEq, Eq)]

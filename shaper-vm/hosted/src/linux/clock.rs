@@ -33,7 +33,7 @@ pub(crate) fn thread_time() -> Nanos {
 }
 
 #[inline]
-fn read(clock: ClockId) -> Nanos {
+pub(crate) fn read(clock: ClockId) -> Nanos {
     let time = clock_gettime(clock);
     nanos(time.tv_sec, time.tv_nsec)
 }

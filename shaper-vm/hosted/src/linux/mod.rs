@@ -23,7 +23,7 @@ pub(crate) mod tuning;
 mod waker;
 
 pub use attachment::Attachment;
-pub use net::SOCKET_BUFFER;
+pub use net::{LaunchError, LaunchSupport, SOCKET_BUFFER};
 pub use region::{
     Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,
 };

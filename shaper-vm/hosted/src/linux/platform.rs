@@ -12,7 +12,7 @@ use pacer_timing::{Clock, Nanos};
 
 use super::clock::Monotonic;
 use super::control::{ControlQueue, Reply, Request};
-use super::net::{Datagram, Inbox, Outbox, Refused, Socket};
+use super::net::{Datagram, FaultLog, Inbox, Outbox, Refused, Socket};
 use super::poller::Poller;
 use super::region::Region;
 use super::tcp::{BothCarriers, Tcp};
@@ -57,6 +57,7 @@ pub(crate) struct Linux {
     send_warnings: RateLimit<{ 10 * SECONDS }>,
     /// The last refusal since the last warning.
     unlogged: Option<Refused>,
+    launch_faults: FaultLog,
 }
 
 impl Linux {
@@ -87,6 +88,7 @@ impl Linux {
             fault_checks: RateLimit::default(),
             send_warnings: RateLimit::default(),
             unlogged: None,
+            launch_faults: FaultLog::default(),
         }
     }
 
@@ -265,8 +267,12 @@ impl Platform for Linux {
         let mut any = self.poller.ready(|token, sources, has_errors| {
             let (tenant, socket) = Tenants::locate(token);
             let Tenant { id, resources, .. } = &mut self.tenants.list[tenant];
-            if has_errors {
-                resources.group.sockets[socket].discard_errors();
+            if has_errors
+                && let Some(faults) =
+                    self.inbox.drain_errors(&mut resources.group.sockets[socket], limit / sources)
+            {
+                self.gauges.send_errors.fetch_add(faults.dropped, Relaxed);
+                self.launch_faults.add(resources.group.address(), faults, &mut self.worker, Monotonic.now());
             }
             let count =
                 resources.group.drain(socket, &mut self.inbox, limit / sources, |from, datagram, stamp| {
@@ -301,6 +307,10 @@ impl Platform for Linux {
         {
             // If there is no other port to be had, the old one may still work.
             let _ = self.change_port();
+        }
+        for miss in self.launch_faults.take_misses() {
+            engine.record(miss);
+            control.missed += 1;
         }
         self.report(engine, control, Monotonic.now());
         let Some(request) = self.requests.next() else { return input_pending };

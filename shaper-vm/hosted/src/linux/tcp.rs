@@ -84,6 +84,10 @@ impl<U: Staged> Staged for BothCarriers<'_, U> {
         self.udp.send_time() + self.tcp.as_ref().map_or(0, |tcp| tcp.carrier.send_time())
     }
 
+    fn set_boundary(&mut self, boundary: Nanos) {
+        self.udp.set_boundary(boundary);
+    }
+
     fn send(self) {
         self.udp.send();
         if let Some(tcp) = self.tcp {

@@ -48,8 +48,11 @@ impl Resources {
         if let Err(error) = mapping.lock() {
             tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
         }
-        let group =
+        let mut group =
             SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        if options.launch_time {
+            group.sockets.iter_mut().try_for_each(|socket| socket.use_launch_time(settings))?;
+        }
         log_small_buffer(group.sockets[0].buffer()?, settings);
         let ((waker, wake), doorbell) =
             (Waker::spawn(options.cores(settings))?, config.outward.then(Notifier::new).transpose()?);

@@ -3,6 +3,7 @@
 
 mod credentials;
 mod driver;
+mod launch;
 mod stock;
 mod traffic;
 
@@ -11,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use pacer_build::linux::kernel::Kernel;
 use pacer_build::module;
-use pacer_build::tools::{self, CLIPPY_DRIVER, CPPCHECK, GCC};
+use pacer_build::tools::{self, CLIPPY_DRIVER, CPPCHECK, GCC, IP, TC, TCPDUMP};
 use pacer_rig::emulated::Timing;
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::CommandExt;
@@ -34,7 +35,7 @@ const PROGRAMS: [&str; 2] = ["guest-driver/examples/indicate.c", "guest-driver/t
 
 type Check = fn(&mut System<'_>) -> Result<()>;
 
-const CHECKS: [(&str, Check); 20] = [
+const CHECKS: [(&str, Check); 21] = [
     ("KUnit passes", driver::kunit),
     ("the region is write-back", driver::write_back),
     ("an idle driver does not spin", driver::idle),
@@ -54,12 +55,13 @@ const CHECKS: [(&str, Check); 20] = [
     ("calls behave as a socket's, bad ones fail, and released numbers work", driver::calls),
     ("the device is unbound with descriptors open", driver::unbind),
     ("a region that a program has mapped is not bound", driver::mapped),
+    ("with launch time, etf holds packets until they are due, and its loss is logged", launch::check),
     ("no oops, warning or leak", driver::clean),
 ];
 
 fn require() -> Result<()> {
     system::require()?;
-    tools::require(&[CLIPPY_DRIVER, CPPCHECK, GCC])
+    tools::require(&[CLIPPY_DRIVER, CPPCHECK, GCC, IP, TC, TCPDUMP])
 }
 
 fn groups() -> Vec<Group> {
@@ -79,7 +81,7 @@ fn groups() -> Vec<Group> {
 
 /// Tests that take too long for `--all`. They need the tools of [`SUITE`].
 pub fn slow_groups() -> Vec<Group> {
-    vec![stock::group(&stock::SLOW_CHECKS)]
+    vec![stock::group(&stock::SLOW_CHECKS), launch::slow_group()]
 }
 
 fn boot_and_serve(pacer: &Pacer, session: &Session) -> Result<()> {
@@ -89,7 +91,7 @@ fn boot_and_serve(pacer: &Pacer, session: &Session) -> Result<()> {
             pages: &[&Timing::GUEST.pages()[..], &traffic::PAGES].concat(),
             classes: &(Timing::GUEST.class() + traffic::BULK_CLASS + traffic::PHASED_CLASS),
             kernel_args: "kmemleak=on",
-            programs: &programs,
+            programs: &[programs, launch::programs()?].concat(),
         };
         let mut system = System::start(pacer, scratch, &plan)?;
         let failures = session.serve(|index| CHECKS[index].1(&mut system))?;

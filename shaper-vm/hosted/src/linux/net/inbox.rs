@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 
 use pacer_abi::Nanos;
 
+use super::launch::Faults;
 use super::socket::Socket;
 use super::sys::Receiver;
 use crate::address::canonical;
@@ -21,6 +22,23 @@ pub(crate) struct Inbox(Receiver);
 impl Inbox {
     pub(crate) fn new() -> Self {
         Self(Receiver::new(MESSAGES))
+    }
+
+    /// Empties a socket's error queue. With launch time, it reads about `limit` entries instead, and returns the faults.
+    pub(crate) fn drain_errors(&mut self, socket: &mut Socket, limit: usize) -> Option<Faults> {
+        if socket.launcher.is_none() {
+            socket.discard_errors();
+            return None;
+        }
+        for _ in 0..limit.div_ceil(MESSAGES) {
+            let (is_full, reports) = self.0.reports(socket.as_fd());
+            socket.launcher.as_mut()?.read(reports);
+            if !is_full {
+                break;
+            }
+        }
+        socket.clear_error();
+        Some(socket.launcher.as_mut()?.take_faults())
     }
 
     /// Hands `deliver` each waiting datagram, with its sender and its time of arrival, and returns

@@ -2,6 +2,7 @@
 
 mod group;
 mod inbox;
+mod launch;
 mod outbox;
 mod primer;
 mod socket;
@@ -10,6 +11,8 @@ mod sys;
 
 pub(crate) use group::SocketGroup;
 pub(crate) use inbox::Inbox;
+pub(crate) use launch::FaultLog;
+pub use launch::{LaunchError, LaunchSupport};
 pub(crate) use outbox::{Datagram, Outbox, Refused};
 pub use socket::SOCKET_BUFFER;
 pub(crate) use socket::Socket;

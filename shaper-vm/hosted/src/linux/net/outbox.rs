@@ -11,7 +11,7 @@ use pacer_epoch::Staged;
 
 use super::primer::Primer;
 use super::socket::Socket;
-use super::sys::{Messages, Route, Sender};
+use super::sys::{Envelope, Messages, Route, Sender};
 use crate::address::canonical;
 
 /// The most segments that every kernel with the offload accepts (`UDP_MAX_SEGMENTS`).
@@ -24,6 +24,14 @@ const MOST_BYTES: usize = 65_507;
 const SEND_TIME: Nanos = 50 * MICROS;
 const MESSAGE_TIME: Nanos = 10 * MICROS;
 const DATAGRAM_TIME: Nanos = 2 * MICROS;
+
+/// 2⁶⁴ over the golden ratio. Its multiples fall evenly, and in step with no pattern of batches.
+const GOLDEN_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// What the kernel may take to send so many messages, with so many datagrams in all.
+pub(super) fn send_time(messages: usize, datagrams: usize) -> Nanos {
+    SEND_TIME + MESSAGE_TIME * messages as Nanos + DATAGRAM_TIME * datagrams as Nanos
+}
 
 /// One datagram of a batch. The order of the fields is the order of sending: it brings each peer's
 /// datagrams together, and keeps their own order.
@@ -57,6 +65,8 @@ pub(crate) struct Outbox {
     runs: Vec<Run>,
     sender: Sender,
     primer: Option<Primer>,
+    /// Chooses the run that may be timed, as a fraction of the batch.
+    sample_phase: u64,
     /// Since this was last taken.
     pub(crate) refused: Option<Refused>,
 }
@@ -77,6 +87,7 @@ impl Outbox {
             runs: Vec::with_capacity(limit),
             sender: Sender::new(limit),
             primer,
+            sample_phase: 0,
             refused: None,
         }
     }
@@ -111,14 +122,27 @@ impl Outbox {
             }
         }
 
+        self.sample_phase = self.sample_phase.wrapping_add(GOLDEN_STEP);
+        let sample = usize::try_from(((self.sample_phase >> 32) * self.runs.len() as u64) >> 32).ok().filter(
+            |&index| {
+                let take = |run: &Run| Some(sockets[run.socket].launcher.as_ref()?.take_sample(run.route.to));
+                self.runs.get(index).and_then(take) == Some(true)
+            },
+        );
+
         let data = |datagram: &Datagram| &bytes[datagram.offset..][..datagram.len];
-        let messages =
-            self.runs.iter().map(|run| (run.route, self.datagrams[run.datagrams.clone()].iter().map(data)));
+        let messages = self.runs.iter().enumerate().map(|(index, run)| {
+            let (has_launch_time, wants_timestamp) =
+                (sockets[run.socket].launcher.is_some(), sample == Some(index));
+            let envelope = Envelope { route: run.route, has_launch_time, wants_timestamp };
+            (envelope, self.datagrams[run.datagrams.clone()].iter().map(data))
+        });
         let (messages, primer) = (self.sender.stage(messages), self.primer.as_mut());
         StagedBatch {
             messages,
             sockets,
             runs: &self.runs,
+            sample,
             bytes: bytes.len(),
             primer,
             refused: &mut self.refused,
@@ -130,6 +154,8 @@ struct StagedBatch<'a, S: ?Sized> {
     messages: Messages<'a>,
     sockets: &'a S,
     runs: &'a [Run],
+    /// The run that asks for a timestamp.
+    sample: Option<usize>,
     bytes: usize,
     primer: Option<&'a mut Primer>,
     refused: &'a mut Option<Refused>,
@@ -151,8 +177,19 @@ impl<S: Index<usize, Output = Socket> + ?Sized> Staged for StagedBatch<'_, S> {
     }
 
     fn send_time(&self) -> Nanos {
-        let datagrams = self.runs.last().map_or(0, |run| run.datagrams.end);
-        SEND_TIME + MESSAGE_TIME * self.runs.len() as Nanos + DATAGRAM_TIME * datagrams as Nanos
+        send_time(self.runs.len(), self.runs.last().map_or(0, |run| run.datagrams.end))
+    }
+
+    #[inline]
+    fn set_boundary(&mut self, boundary: Nanos) {
+        // A shaper's sockets all have launch times, or none has.
+        for (index, run) in self.runs.iter().enumerate() {
+            let Some(launcher) = &self.sockets[run.socket].launcher else { return };
+            self.messages.set_launch_time(index, launcher.launch_time(boundary));
+            if self.sample == Some(index) {
+                launcher.sample_sent(boundary, self.send_time());
+            }
+        }
     }
 
     /// A refused message does not hold up the rest.

@@ -10,10 +10,12 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use pacer_abi::Nanos;
 use rustix::net::sockopt::{socket_recv_buffer_size, socket_send_buffer_size};
 
+use super::launch::Launcher;
 use super::sources::SourceAddresses;
 use super::sys::{Route, set_option};
 use crate::address::{canonical, in_family_of};
 use crate::linux::clock::{ClockPair, Stamps};
+use crate::settings::Settings;
 
 /// The bytes that each socket asks for, in each direction: enough for a gigabit a second through a stall of 50 ms.
 pub const SOCKET_BUFFER: usize = 8 << 20;
@@ -29,6 +31,8 @@ pub(crate) struct Socket {
     pub(super) stamps: Stamps,
     /// Only for a wildcard address.
     pub(super) sources: Option<SourceAddresses>,
+    /// Only with launch time.
+    pub(super) launcher: Option<Box<Launcher>>,
 }
 
 impl Socket {
@@ -64,10 +68,24 @@ impl Socket {
         let gso = AtomicBool::new(offload && set(SOL_UDP, libc::UDP_SEGMENT, 0).is_ok());
         let gro = offload && set(SOL_UDP, libc::UDP_GRO, 1).is_ok();
         let sources = wildcard.then(|| SourceAddresses::new(peers));
-        let socket =
-            Self { socket, address, gso, gro, dials, stamps: Stamps::new(ClockPair::now()), sources };
+        let socket = Self {
+            socket,
+            address,
+            gso,
+            gro,
+            dials,
+            stamps: Stamps::new(ClockPair::now()),
+            sources,
+            launcher: None,
+        };
         socket.report_errors(true)?;
         Ok(socket)
+    }
+
+    /// Has it send with launch times, or fails unless its interfaces honour them.
+    pub(crate) fn use_launch_time(&mut self, settings: &Settings) -> io::Result<()> {
+        self.launcher = Some(Box::new(Launcher::attach(self.as_fd(), self.address, settings)?));
+        Ok(())
     }
 
     /// Whether it sends with segmentation offload.
@@ -75,8 +93,11 @@ impl Socket {
         self.gso.load(Relaxed)
     }
 
-    /// How it reaches a peer.
+    /// How it reaches a peer, in the batch for `now`.
     pub(crate) fn route(&mut self, peer: SocketAddr, now: Nanos) -> Route {
+        if let Some(launcher) = &mut self.launcher {
+            launcher.prepare(now);
+        }
         let peer = canonical(peer);
         let source = self.sources.as_mut().and_then(|sources| sources.choose(peer, self.dials, now));
         Route { to: in_family_of(self.address, peer), source }
@@ -98,10 +119,15 @@ impl Socket {
         Ok(())
     }
 
+    /// Forgets an error that is pending, but not on the queue.
+    pub(super) fn clear_error(&self) {
+        let _ = self.socket.take_error();
+    }
+
     /// Empties the error queue, which takes room from datagrams and keeps the socket ready.
-    pub(crate) fn discard_errors(&self) {
+    pub(super) fn discard_errors(&self) {
         // Turning the option off empties the queue. None of this can fail on a socket that had it on.
-        let _ = (self.report_errors(false), self.socket.take_error(), self.report_errors(true));
+        let _ = (self.report_errors(false), self.clear_error(), self.report_errors(true));
     }
 }
 

@@ -9,7 +9,10 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, mem, ptr};
 
-use libc::{c_int, cmsghdr, in_pktinfo, in6_pktinfo, iovec, mmsghdr, msghdr, sockaddr_in, sockaddr_in6};
+use libc::{
+    c_int, cmsghdr, in_pktinfo, in6_pktinfo, iovec, mmsghdr, msghdr, sock_extended_err, sockaddr_in,
+    sockaddr_in6,
+};
 use pacer_abi::Nanos;
 
 use crate::linux::clock::nanos;
@@ -19,6 +22,10 @@ const RECEIVE_BUFFER: usize = 1 << 16;
 
 /// `MSG_PROBE`, which the C libraries call `MSG_PROXY` or leave out: do all but build and send the packet.
 const MSG_PROBE: c_int = 0x10;
+
+// From the kernel's `errqueue.h`.
+const SO_EE_ORIGIN_TXTIME: u8 = 6;
+const SO_EE_CODE_TXTIME_MISSED: u8 = 2;
 
 /// How often a call is made that fails with what may be ICMP's report on an earlier datagram.
 const TRIES: usize = 4;
@@ -40,7 +47,8 @@ macro_rules! pod {
         unsafe impl Pod for $type {}
     )*};
 }
-pod!(u16, c_int, libc::timespec, in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6, mmsghdr, Metadata);
+pod!(u16, u64, c_int, libc::timespec, sock_extended_err);
+pod!(in_pktinfo, in6_pktinfo, sockaddr_in, sockaddr_in6, mmsghdr, Metadata);
 
 /// What a message header points to, apart from the data.
 #[derive(Clone, Copy)]
@@ -48,8 +56,10 @@ struct Metadata {
     /// Large enough, and aligned, for either family.
     name: sockaddr_in6,
     /// Aligned for `cmsghdr`, with room for a stamp, a segment size and an address of each family.
-    control: [u64; 20],
+    control: Controls,
 }
+
+type Controls = [u64; 20];
 
 pub(super) fn set_option(fd: BorrowedFd<'_>, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
     let size = size_of::<c_int>() as libc::socklen_t;
@@ -99,6 +109,31 @@ pub(super) struct Received<'a> {
     pub(super) stamp: Option<Nanos>,
     /// The size of each datagram in a run.
     pub(super) segment: Option<usize>,
+    /// Why it is on the error queue, if it is.
+    error: Option<sock_extended_err>,
+}
+
+/// What the error queue says of a message that had a launch time.
+pub(super) enum Report {
+    /// It asked for a timestamp, and reached the driver at this time on the wall clock.
+    Sent { at: Nanos },
+    /// `etf` dropped it. Unless it `was_queued`, the send failed too. The `bytes` include headers.
+    Dropped { launch_time: Nanos, bytes: usize, was_queued: bool },
+}
+
+impl Received<'_> {
+    fn report(self) -> Option<Report> {
+        let error = self.error?;
+        match error.ee_origin {
+            libc::SO_EE_ORIGIN_TIMESTAMPING => Some(Report::Sent { at: self.stamp? }),
+            SO_EE_ORIGIN_TXTIME => Some(Report::Dropped {
+                launch_time: Nanos::from(error.ee_data) << 32 | Nanos::from(error.ee_info),
+                bytes: self.data.len(),
+                was_queued: error.ee_code == SO_EE_CODE_TXTIME_MISSED,
+            }),
+            _ => None,
+        }
+    }
 }
 
 /// Buffers for one `recvmmsg`.
@@ -126,6 +161,26 @@ impl Receiver {
         fd: BorrowedFd<'_>,
         limit: usize,
     ) -> io::Result<(usize, impl Iterator<Item = Received<'a>> + use<'a>)> {
+        self.call(fd, limit, 0)
+    }
+
+    /// Reads the error queue until the buffers are full, and returns whether they are, and all but ICMP's errors.
+    pub(super) fn reports<'a>(
+        &'a mut self,
+        fd: BorrowedFd<'_>,
+    ) -> (bool, impl Iterator<Item = Report> + use<'a>) {
+        let limit = self.headers.len();
+        // The only error is an empty queue.
+        let (got, messages) = self.call(fd, limit, libc::MSG_ERRQUEUE).ok().unzip();
+        (got == Some(limit), messages.into_iter().flatten().filter_map(Received::report))
+    }
+
+    fn call<'a>(
+        &'a mut self,
+        fd: BorrowedFd<'_>,
+        limit: usize,
+        flags: c_int,
+    ) -> io::Result<(usize, impl Iterator<Item = Received<'a>> + use<'a>)> {
         self.vectors.clear();
         let buffers = self.data.chunks_exact_mut(RECEIVE_BUFFER).take(limit);
         self.vectors
@@ -141,7 +196,7 @@ impl Receiver {
             header.msg_iov = vector;
             header.msg_iovlen = 1;
         }
-        let (headers, flags) = (self.headers.as_mut_ptr(), libc::MSG_DONTWAIT as _);
+        let (headers, flags) = (self.headers.as_mut_ptr(), (flags | libc::MSG_DONTWAIT) as _);
         // SAFETY: the first `wanted` headers have just been pointed at live, disjoint buffers.
         let got = despite_icmp(|| unsafe {
             libc::recvmmsg(fd.as_raw_fd(), headers, wanted as _, flags, ptr::null_mut())
@@ -152,7 +207,7 @@ impl Receiver {
         let messages = filled.filter_map(|((header, meta), data)| {
             let data = data.get_mut(..header.msg_len as usize)?;
             let from = read_name(&meta.name);
-            let mut message = Received { data, from, local: None, stamp: None, segment: None };
+            let mut message = Received { data, from, local: None, stamp: None, segment: None, error: None };
             // SAFETY: the kernel has just filled this header's control buffer, which is still borrowed.
             unsafe { read_controls(&header.msg_hdr, &mut message) };
             Some(message)
@@ -183,6 +238,9 @@ unsafe fn read_controls(header: &msghdr, message: &mut Received<'_>) {
                 }
                 (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) => {
                     message.local = value::<in6_pktinfo>(control).map(|info| info.ipi6_addr.s6_addr.into());
+                }
+                (libc::IPPROTO_IP, libc::IP_RECVERR) | (libc::IPPROTO_IPV6, libc::IPV6_RECVERR) => {
+                    message.error = value(control);
                 }
                 _ => {}
             }
@@ -253,6 +311,11 @@ fn write_control<T: Pod>(control: &mut [u64], used: usize, level: c_int, kind: c
     end
 }
 
+/// The launch time comes first, so that it can be written again.
+fn write_launch_time(control: &mut Controls, time: Nanos) -> usize {
+    write_control(control, 0, libc::SOL_SOCKET, libc::SCM_TXTIME, time)
+}
+
 /// Headers for one epoch's `sendmmsg` calls.
 pub(super) struct Sender {
     headers: Vec<mmsghdr>,
@@ -275,13 +338,13 @@ impl Sender {
     /// Builds the headers for `messages`, which stay borrowed until they have been sent.
     pub(super) fn stage<'a>(
         &'a mut self,
-        messages: impl Iterator<Item = (Route, impl Iterator<Item = &'a [u8]>)>,
+        messages: impl Iterator<Item = (impl Into<Envelope>, impl Iterator<Item = &'a [u8]>)>,
     ) -> Messages<'a> {
         self.headers.clear();
         self.metadata.clear();
         self.vectors.clear();
-        for (route, datagrams) in messages {
-            self.push(route, datagrams);
+        for (envelope, datagrams) in messages {
+            self.push(envelope.into(), datagrams);
         }
         // Only now can the vectors no longer move.
         let mut vector = self.vectors.as_mut_ptr();
@@ -300,7 +363,8 @@ impl Sender {
         self.stage([(route, std::iter::empty())].into_iter()).call(fd, 0..1, MSG_PROBE).map(drop)
     }
 
-    fn push<'a>(&mut self, route: Route, datagrams: impl Iterator<Item = &'a [u8]>) {
+    fn push<'a>(&mut self, envelope: Envelope, datagrams: impl Iterator<Item = &'a [u8]>) {
+        let Envelope { route, has_launch_time, wants_timestamp } = envelope;
         let first = self.vectors.len();
         self.vectors.extend(
             datagrams.map(|data| iovec { iov_base: data.as_ptr().cast_mut().cast(), iov_len: data.len() }),
@@ -309,17 +373,22 @@ impl Sender {
         header.msg_hdr.msg_namelen = write_name(&mut meta.name, route.to);
         header.msg_hdr.msg_iovlen = (self.vectors.len() - first) as _;
 
-        let mut used = match route.source {
-            None => 0,
+        let mut used = if has_launch_time { write_launch_time(&mut meta.control, 0) } else { 0 };
+        if wants_timestamp {
+            let flags = libc::SOF_TIMESTAMPING_TX_SOFTWARE.cast_signed();
+            used = write_control(&mut meta.control, used, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, flags);
+        }
+        used = match route.source {
+            None => used,
             Some(IpAddr::V4(source)) => {
                 let mut info = in_pktinfo::zero();
                 info.ipi_spec_dst.s_addr = u32::from_ne_bytes(source.octets());
-                write_control(&mut meta.control, 0, libc::IPPROTO_IP, libc::IP_PKTINFO, info)
+                write_control(&mut meta.control, used, libc::IPPROTO_IP, libc::IP_PKTINFO, info)
             }
             Some(IpAddr::V6(source)) => {
                 let mut info = in6_pktinfo::zero();
                 info.ipi6_addr.s6_addr = source.octets();
-                write_control(&mut meta.control, 0, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
+                write_control(&mut meta.control, used, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info)
             }
         };
         // `send_one` relies on the segment size coming last.
@@ -345,12 +414,34 @@ pub(crate) struct Route {
     pub(super) source: Option<IpAddr>,
 }
 
+/// All of a message but its datagrams.
+#[derive(Clone, Copy)]
+pub(super) struct Envelope {
+    pub(super) route: Route,
+    /// [`Messages::set_launch_time`] gives the time.
+    pub(super) has_launch_time: bool,
+    pub(super) wants_timestamp: bool,
+}
+
+impl From<Route> for Envelope {
+    fn from(route: Route) -> Self {
+        Self { route, has_launch_time: false, wants_timestamp: false }
+    }
+}
+
 /// Messages ready to send. One of several datagrams is left for the kernel to segment.
 pub(super) struct Messages<'a> {
     headers: &'a mut [mmsghdr],
 }
 
 impl Messages<'_> {
+    /// For a message that was staged to have one.
+    pub(super) fn set_launch_time(&mut self, message: usize, time: Nanos) {
+        let control = self.headers[message].msg_hdr.msg_control.cast::<Controls>();
+        // SAFETY: `stage` pointed this at the message's own controls, which `self` keeps borrowed exclusively.
+        write_launch_time(unsafe { &mut *control }, time);
+    }
+
     /// Sends some of `messages`, from the start. An error belongs to the first of them.
     pub(super) fn send(&mut self, fd: BorrowedFd<'_>, messages: Range<usize>) -> io::Result<usize> {
         self.call(fd, messages, 0)
