@@ -30,7 +30,7 @@ const ROUNDS: usize = 10;
 
 const SHAPER: &str = "spin = false, realtime = false, tunnels = 4, lanes = 4, depth = 64, cells = 256";
 const SERVE: &str = "serve --listen 192.0.2.1:7443 --to 127.0.0.1:82 --key key --classes classes.toml";
-const FAR: &str = "nsenter -n/var/run/netns/far";
+const FAR: &str = "nsenter -n/run/netns/far";
 
 /// Priority 3 goes to the first class, and the rest to the second.
 const MAP: &str = "1 1 1 0 1 1 1 1 1 1 1 1 1 1 1 1";
@@ -116,10 +116,10 @@ fn faults(bench: &mut Bench<'_>) -> Result<()> {
     bench.logs("the clock was set")?;
     bench.fetch()?;
 
-    let before = bench.status()?;
     bench.replace_both("etf clockid CLOCK_TAI delta 0")?;
     bench.logs("etf drops packets whose launch time has passed")?;
-    bench.run("sleep 1")?;
+    let before = bench.status()?;
+    bench.run("sleep 2")?;
     let after = bench.status()?;
     for counter in ["/shaper/send_errors", "/shaper/missed", "/baseline/host_misses"] {
         let [before, after] = [&before, &after].map(|status| status.pointer(counter).and_then(Value::as_u64));
@@ -138,7 +138,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     /// Leaves the guest as it found it.
     fn with(guest: &mut Machine, test: impl FnOnce(&mut Bench<'_>) -> Result<()>) -> Result<()> {
-        guest.run("mkdir -p /launch/www /var/run")?;
+        guest.run("mkdir -p /launch/www /run")?;
         let mut bench = Bench { guest };
         bench.run(&format!(
             "/usr/bin/ip netns add far; \
@@ -161,7 +161,8 @@ impl Bench<'_> {
     }
 
     fn configure(&mut self, more: &str) -> Result<()> {
-        let server = format!("shaper = {{ {SHAPER}, launch_time = true, epoch = \"{EPOCH}us\"{more} }}");
+        let timing = format!(r#"epoch = "{EPOCH}us", margin = "20ms""#);
+        let server = format!("shaper = {{ {SHAPER}, {timing}, launch_time = true{more} }}");
         let class = r#"class.default = { steady = true, spacing = "50ms" }"#;
         let client = format!("shaper = {{ {SHAPER}, epoch = \"10ms\" }}");
         self.run(&format!("printf '%s\\n' '{server}' '{class}' >classes.toml; echo '{client}' >client.toml"))
