@@ -109,3 +109,51 @@ pub fn release(
         epochs_late: on_time.epochs_late + epochs.max(1),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use core::cell::Cell;
+
+    use super::*;
+
+    const EPOCH: Nanos = 250_000;
+
+    /// Each reading takes 100 ns.
+    struct Ticking(Cell<Nanos>);
+
+    impl Clock for Ticking {
+        fn now(&self) -> Nanos {
+            self.0.replace(self.0.get() + 100)
+        }
+    }
+
+    struct Stamped<'a> {
+        boundary: Nanos,
+        sent_for: &'a Cell<Nanos>,
+    }
+
+    impl Staged for Stamped<'_> {
+        fn bytes(&self) -> usize {
+            0
+        }
+
+        fn set_boundary(&mut self, boundary: Nanos) {
+            self.boundary = boundary;
+        }
+
+        fn send(self) {
+            self.sent_for.set(self.boundary);
+        }
+    }
+
+    #[test]
+    fn a_batch_that_misses_its_boundary_learns_the_one_that_it_leaves_at() {
+        for (ready, epochs_late) in [(0, 0), (EPOCH + 1, 1), (3 * EPOCH + 1, 3)] {
+            let mut barrier = barrier(EPOCH, 0, (40_000, 40_000), Wait::Spin).unwrap();
+            let (clock, sent_for) = (Ticking(ready.into()), Cell::new(0));
+            let batch = Stamped { boundary: 0, sent_for: &sent_for };
+            let departure = release(batch, &mut barrier, &clock, 0, EPOCH, 0.into());
+            assert_eq!((sent_for.get(), departure.epochs_late), ((1 + epochs_late) * EPOCH, epochs_late));
+        }
+    }
+}

@@ -204,7 +204,7 @@ impl Bench<'_> {
             (format!("{FAR} pacer {connect} --status client-status"), "connect.log"),
         ] {
             self.run(&format!(
-                "{command} >>{log} 2>&1 & echo $! >>pids; until grep -qs listening {log}; do kill -0 $!; sleep 0.1; done"
+                "{command} >>{log} 2>&1 & echo $! >>pids; until grep -qs listening {log}; do kill -0 $!; sleep 0.3; done"
             ))?;
         }
         self.fetch()
