@@ -14,6 +14,9 @@ use crate::tenant::{HEARTBEAT_PERIOD, Tenant};
 use crate::wire::payload_size;
 use crate::{Batch, Config, ConfigError, Job, Mask, Miss, Outcome, TenantConfig, mask, pipeline};
 
+/// More stack than the engine uses for a key that it handles.
+pub const KEY_STACK: usize = 16 << 10;
+
 /// Jobs that the caller may have at once.
 const MAX_JOBS: usize = 64;
 
@@ -231,6 +234,9 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
     /// Steps 3 and 4, for one core's batch. All cores may do this at once, each with its own `entropy` and mask.
     pub fn fill_and_seal(&self, batch: &mut Batch, entropy: impl FnMut() -> u64, mask: Mask<'_>) {
         pipeline::fill_and_seal(&self.tenants, batch, entropy, mask);
+        if !batch.key_events.is_empty() {
+            zeroize::zeroize_stack::<KEY_STACK>();
+        }
     }
 
     /// Ends an epoch, and shows each guest what happened in it.

@@ -44,7 +44,7 @@ pub mod wire;
 pub use batch::{Batch, Packet};
 pub use config::{Config, ConfigError, TenantConfig};
 pub use deadlines::Miss;
-pub use engine::{Engine, TenantId};
+pub use engine::{Engine, KEY_STACK, TenantId};
 #[cfg(feature = "hostile")]
 pub use handshake::hostile::run as run_hostile_peer;
 pub use handshake::{Job, Outcome};

@@ -34,6 +34,8 @@ struct Pipeline<'a, M, E> {
     entropy: E,
 }
 
+/// Not inlined, so that its caller can wipe the stack that it has used.
+#[inline(never)]
 pub(crate) fn fill_and_seal<M: Deref<Target = [AtomicU64]>>(
     tenants: &Slab<Tenant<M>>,
     batch: &mut Batch,

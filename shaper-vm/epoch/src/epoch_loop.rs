@@ -6,7 +6,7 @@ use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
 use pacer_abi::code_bits;
-use pacer_engine::{Batch, Engine, MAX_CORES, Miss};
+use pacer_engine::{Batch, Engine, KEY_STACK, MAX_CORES, Miss};
 use pacer_timing::{Clock, Grid, Nanos, ReleaseBarrier};
 
 use crate::control::{Control, RateLimit};
@@ -21,8 +21,8 @@ pub const HEAD_START: Nanos = 200_000;
 /// Datagrams read at a time for each core, unless two full batches are more.
 const RECEIVE_LIMIT: usize = 256;
 
-/// More stack than a step uses for a key that it handles.
-const KEY_STACK: usize = 16 << 10;
+/// What waking another core may add to the work on a batch.
+const FORK_TIME: Nanos = 100_000;
 
 /// How the caller waits for the next step. The time may have passed already.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -205,8 +205,9 @@ impl EpochLoop {
 
         let bytes = |batch: &Batch| batch.bytes().len() as Nanos;
         let all_bytes: Nanos = self.batches.iter().map(bytes).sum();
+        let fork_time = if self.batches[1..].iter().all(Batch::is_empty) { 0 } else { FORK_TIME };
         for (release, batch) in self.releases.iter_mut().zip(&self.batches) {
-            (release.started, release.boundary) = (started + all_bytes - bytes(batch), boundary);
+            (release.started, release.boundary) = (started + fork_time + all_bytes - bytes(batch), boundary);
             release.outcome = None;
         }
         platform.send(&self.batches, &mut self.releases, boundary);
@@ -230,7 +231,9 @@ impl EpochLoop {
             self.control.missed += 1;
         }
         self.control.epochs += 1;
-        self.control.margin = self.releases.iter().map(|it| it.barrier.margin()).max().unwrap_or(0);
+        // A core's margin shrinks only while it sends, so an idle one's does not count.
+        let senders = self.releases.iter().filter(|release| release.outcome.is_some());
+        self.control.margin = senders.map(|it| it.barrier.margin()).max().unwrap_or(self.control.margin);
         self.last = left;
         self.next = grid.at_or_after(engine.next_due()).max(grid.after(left));
         (self.deadline, self.state) = (self.next, State::Released);

@@ -149,6 +149,11 @@ impl Recovery {
         core::mem::replace(&mut self.sent, records)
     }
 
+    /// Whether one cell that is not acknowledged keeps the records of exchanges that have ended since.
+    fn has_too_many_records(&self) -> bool {
+        self.sent.len() > self.max_records + self.surplus
+    }
+
     fn shrink(&mut self) {
         self.sent.shrink_to((self.max_records + self.surplus).max(self.sent.len().next_power_of_two()));
     }
@@ -256,7 +261,8 @@ impl Recovery {
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let oldest = self.sent.front()?;
         if self.first < self.acked_end {
-            return Some(oldest.time + self.reordering.loss_delay(&self.rtt));
+            let delay = if self.has_too_many_records() { 0 } else { self.reordering.loss_delay(&self.rtt) };
+            return Some(oldest.time + delay);
         }
         let pto = self.rtt.pto();
         Some(self.pto_start + pto.saturating_mul(1 << self.pto_count.min(16)).min(MAX_BACKOFF).max(pto))
@@ -316,9 +322,9 @@ impl Recovery {
     /// Section 6.1. Afterwards the first cell in `sent`, if there is one, is still in flight.
     fn detect_losses(&mut self, now: Instant, report: &mut impl FnMut(Delivery)) {
         let (next_number, loss_delay) = (self.next_number(), self.reordering.loss_delay(&self.rtt));
-        while let Some(oldest) = self.sent.front_mut() {
+        while let (must_go, Some(oldest)) = (self.has_too_many_records(), self.sent.front_mut()) {
             let overtaken = self.acked_end.saturating_sub(self.first);
-            let is_lost = overtaken > 0 && oldest.time + loss_delay <= now
+            let is_lost = overtaken > 0 && (must_go || oldest.time + loss_delay <= now)
                 || overtaken > PACKET_THRESHOLD && self.reordering.path_keeps_order();
             if oldest.slot != SentCell::RESOLVED && !is_lost {
                 break;
@@ -449,6 +455,22 @@ mod tests {
             }
         }
         assert_eq!((recovery.in_flight, recovery.sent.capacity()), (1, MIN_RECORDS));
+    }
+
+    #[test]
+    fn a_hole_does_not_keep_the_records_of_lanes_that_have_ended() {
+        let (mut recovery, mut ack) = (after_sending(1000), Ack { end: 1000, ..Ack::default() });
+        recovery.limit_records(1000, 0);
+        recovery.reordering.on_overtaken(SECONDS, &recovery.rtt);
+        ack.runs[0].0 = 999;
+        recovery.on_ack(&ack, Instant(0), |delivery| assert!(matches!(delivery, Delivery::Acked(_))));
+        recovery.limit_records(1, 0);
+        let mut deliveries = Vec::new();
+        recovery.on_timeout(Instant(0), |delivery| deliveries.push(delivery));
+        assert_eq!(
+            (&deliveries[..], recovery.sent.capacity()),
+            (&[Delivery::Lost(slot(0))][..], MIN_RECORDS)
+        );
     }
 
     #[test]
