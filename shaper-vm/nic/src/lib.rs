@@ -6,6 +6,9 @@
 //!
 //! An epoch calls [`Link::receive_from`] and [`Nic::watch`], then [`Link::stage_datagram`] for each
 //! packet, then [`Link::stage_control`], and at its end [`Nic::release`].
+//!
+//! With several cores, one of them owns the [`Link`] and calls [`Link::route`] for each packet. Then each core calls
+//! [`Route::stage`] for its own packets, on its own [`TxQueue`], and releases that.
 
 #![cfg_attr(not(test), no_std)]
 
@@ -20,13 +23,15 @@ mod platform;
 mod probe;
 #[cfg(test)]
 mod testing;
+mod tx_queue;
 mod virtio;
 mod watchdog;
 
 pub use error::Error;
-pub use link::{AddressError, Gateways, Link, SendError};
+pub use link::{AddressError, Gateways, Link, Route, SendError};
 pub use platform::{MAX_DMA_PAGES, PAGE_SIZE, PciAddress, Platform};
 pub use probe::{Device, probe};
+pub use tx_queue::TxQueue;
 pub use watchdog::{Reset, ResetCause};
 
 /// An Ethernet address.

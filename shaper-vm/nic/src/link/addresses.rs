@@ -70,9 +70,15 @@ impl<T> Address<T> {
 pub(super) struct Addresses<T> {
     pub(super) gateways: Gateways,
     pub(super) list: Vec<Address<T>>,
+    /// Where in the list the last source was found. A tenant's packets are neighbours in a batch.
+    last_source: usize,
 }
 
 impl<T: Copy + Eq> Addresses<T> {
+    pub(super) fn new(gateways: Gateways) -> Self {
+        Self { gateways, list: Vec::new(), last_source: 0 }
+    }
+
     pub(super) fn add(&mut self, ip: IpAddr, prefix: u8, port: u16, token: T) -> Result<(), AddressError> {
         let socket = SocketAddr::new(ip, port);
         if prefix > if ip.is_ipv4() { 32 } else { 128 } {
@@ -113,9 +119,21 @@ impl<T: Copy + Eq> Addresses<T> {
         !self.is_ours(ip) && self.list.iter().any(|address| address.is_on_link(ip))
     }
 
-    /// The tenant's address in the family of `peer`.
-    pub(super) fn source(&self, token: T, peer: IpAddr) -> Option<&Address<T>> {
-        self.list.iter().find(|address| address.token == token && address.socket.is_ipv4() == peer.is_ipv4())
+    /// The source address and the next hop for a packet from a tenant to `peer`.
+    pub(super) fn route(&mut self, token: T, peer: IpAddr) -> Option<(SocketAddr, IpAddr)> {
+        self.last_source = self.source(token, peer)?;
+        let source = &self.list[self.last_source];
+        Some((source.socket, self.next_hop(source, peer)?))
+    }
+
+    /// The position of the tenant's address in the family of `peer`.
+    fn source(&self, token: T, peer: IpAddr) -> Option<usize> {
+        let fits =
+            |address: &Address<T>| address.token == token && address.socket.is_ipv4() == peer.is_ipv4();
+        if self.list.get(self.last_source).is_some_and(fits) {
+            return Some(self.last_source);
+        }
+        self.list.iter().position(fits)
     }
 
     /// The source address for soliciting a neighbour: one on its subnet, else any of its family.
@@ -125,7 +143,7 @@ impl<T: Copy + Eq> Addresses<T> {
     }
 
     /// A packet for another tenant goes to the gateway, like any that is not for a neighbour.
-    pub(super) fn next_hop(&self, from: &Address<T>, to: IpAddr) -> Option<IpAddr> {
+    fn next_hop(&self, from: &Address<T>, to: IpAddr) -> Option<IpAddr> {
         if !frame::is_host(to) || is_broadcast(from.subnet, to) {
             None
         } else if from.is_on_link(to) && !self.is_ours(to) {

@@ -22,7 +22,7 @@ const HOP_LIMIT: u8 = 64;
 const MIN_FRAME: usize = 60;
 
 /// A frame's source and destination.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct MacPair {
     pub(crate) from: Mac,
     pub(crate) to: Mac,
@@ -45,6 +45,7 @@ pub(super) fn multicast_mac(group: Ipv6Addr) -> Mac {
 }
 
 /// The size of the IP packet that carries `payload` bytes of UDP.
+#[inline]
 pub(crate) fn packet_len(ip: IpAddr, payload: usize) -> usize {
     payload.saturating_add(UDP_HEADER_LEN + if ip.is_ipv4() { IPV4_HEADER_LEN } else { IPV6_HEADER_LEN })
 }

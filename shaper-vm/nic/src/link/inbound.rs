@@ -28,6 +28,7 @@ struct RxInfo {
 
 impl<T: Copy + Eq> Link<T> {
     pub(super) fn parse(&mut self, frame: &[u8], now: u64) -> Option<Datagram<T>> {
+        self.last_route = None;
         let frame = EthernetFrame::new_checked(frame).ok()?;
         let sender = frame.src_addr().0;
         if !self.is_peer(sender) || (frame.dst_addr().is_unicast() && frame.dst_addr().0 != self.mac) {

@@ -5,19 +5,20 @@ pub(crate) mod frame;
 mod inbound;
 mod neighbours;
 mod replies;
+mod route;
 mod shedding;
 
-use alloc::vec;
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
 
 pub use addresses::{AddressError, Gateways};
+pub use route::Route;
 
 use crate::{ETHERNET_HEADER, Mac, Nic};
 use addresses::{Address, Addresses};
-use frame::MacPair;
 use neighbours::Neighbours;
 use replies::ReplyQueue;
+use route::{LastRoute, Pending};
 use shedding::Shares;
 
 const SECOND: u64 = 1_000_000_000;
@@ -26,11 +27,6 @@ const SECOND: u64 = 1_000_000_000;
 const REPLY_DELAY: u64 = SECOND / 1000;
 const NEIGHBOUR_REPLIES_PER_SECOND: u64 = 1000;
 const ECHO_REPLIES_PER_SECOND: u64 = 100;
-
-// Datagrams that wait for a neighbour's address: how many, and for how long.
-const MAX_PENDING: usize = 128;
-const MAX_PENDING_PER_TENANT: usize = 32;
-const PENDING_TIMEOUT: u64 = 3 * SECOND;
 
 /// Why a datagram will not leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -67,6 +63,8 @@ pub struct Link<T> {
     addresses: Addresses<T>,
     groups_changed: bool,
     neighbours: Neighbours,
+    /// Forgotten whenever an address or a neighbour may change.
+    last_route: Option<LastRoute<T>>,
     pending: Vec<Pending<T>>,
     /// A separate queue from `echo_replies`, so that a flood of pings cannot silence ARP and neighbour discovery.
     neighbour_replies: ReplyQueue,
@@ -74,33 +72,20 @@ pub struct Link<T> {
     shares: Shares,
 }
 
-/// A frame that waits for its next hop's Ethernet address.
-struct Pending<T> {
-    token: T,
-    next_hop: IpAddr,
-    expires: u64,
-    frame: Vec<u8>,
-}
-
 impl<T: Copy + Eq> Link<T> {
     /// A link with no addresses yet.
     pub fn new(mac: Mac, gateways: Gateways) -> Self {
         Self {
             mac,
-            addresses: Addresses { gateways, list: Vec::new() },
+            addresses: Addresses::new(gateways),
             groups_changed: false,
             neighbours: Neighbours::default(),
+            last_route: None,
             pending: Vec::new(),
             neighbour_replies: ReplyQueue::new(NEIGHBOUR_REPLIES_PER_SECOND),
             echo_replies: ReplyQueue::new(ECHO_REPLIES_PER_SECOND),
             shares: Shares::default(),
         }
-    }
-
-    /// Refuses a UDP payload size that the card cannot carry in the family of `address`.
-    pub fn check_size(nic: &impl Nic, address: IpAddr, payload: usize) -> Result<(), SendError> {
-        let (packet, mtu) = (frame::packet_len(address, payload), nic.mtu());
-        if packet <= mtu { Ok(()) } else { Err(SendError::TooLarge { packet, mtu }) }
     }
 
     /// Gives a tenant its IPv4 or its IPv6 address. Tenants may share an address on different ports.
@@ -112,6 +97,7 @@ impl<T: Copy + Eq> Link<T> {
         token: T,
     ) -> Result<(), AddressError> {
         self.addresses.add(address, prefix, port, token)?;
+        self.last_route = None;
         self.groups_changed |= address.is_ipv6();
         Ok(())
     }
@@ -120,6 +106,7 @@ impl<T: Copy + Eq> Link<T> {
     pub fn remove_address(&mut self, token: T) {
         self.addresses.list.retain(|address| address.token != token);
         self.pending.retain(|pending| pending.token != token);
+        self.last_route = None;
         self.groups_changed = true;
     }
 
@@ -130,47 +117,11 @@ impl<T: Copy + Eq> Link<T> {
         Some((token, peer, frame.get_mut(payload)?))
     }
 
-    /// Stages a datagram from a tenant's address. If the next hop is not known yet, the datagram
-    /// waits up to three seconds, and joins the first batch after the answer.
-    pub fn stage_datagram(
-        &mut self,
-        nic: &mut impl Nic,
-        token: T,
-        to: SocketAddr,
-        payload: &[u8],
-        now: u64,
-    ) -> Result<(), SendError> {
-        Self::check_size(nic, to.ip(), payload.len())?;
-        let no_route = SendError::NoRoute(to.ip());
-        let source = self.addresses.source(token, to.ip()).ok_or(no_route)?;
-        let next_hop = self.addresses.next_hop(source, to.ip()).ok_or(no_route)?;
-        let len = frame::frame_len(frame::packet_len(to.ip(), payload.len()));
-        let (mac, from) = (self.mac, source.socket);
-        let write = |frame: &mut [u8], next| {
-            frame::datagram(frame, MacPair { from: mac, to: next }, from, to, payload)
-        };
-
-        if let Some(next) = self.neighbours.resolve(next_hop, now) {
-            // Older datagrams go first, or the peer would take them for lost.
-            self.pending.retain(|pending| {
-                !(pending.next_hop == next_hop && now < pending.expires && pending.stage(nic, next))
-            });
-            return nic.stage(len, |frame| write(frame, next)).then_some(()).ok_or(SendError::Full);
-        }
-        let of_tenant = self.pending.iter().filter(|pending| pending.token == token).count();
-        if self.pending.len() == MAX_PENDING || of_tenant == MAX_PENDING_PER_TENANT {
-            return Err(SendError::Unresolved(next_hop));
-        }
-        let mut frame = vec![0; len];
-        write(&mut frame, [0; 6]);
-        self.pending.push(Pending { token, next_hop, expires: now.saturating_add(PENDING_TIMEOUT), frame });
-        Ok(())
-    }
-
     /// Stages up to `limit` frames that are due, and returns how many: ARP and neighbour discovery replies,
     /// solicitations, announcements, datagrams that waited, then echo replies. Call it every epoch, idle or not. It
     /// also keeps the gateways resolved and the card's multicast filter current.
     pub fn stage_control(&mut self, nic: &mut impl Nic, now: u64, limit: usize) -> usize {
+        self.last_route = None;
         self.sync_with_nic(nic);
         let Self { mac, addresses, neighbours, .. } = self;
         let mut batch = ControlBatch { nic, left: limit };
@@ -216,15 +167,6 @@ impl<T: Copy + Eq> Link<T> {
                 address.announcements = Address::<T>::ANNOUNCE_NUM;
             }
         }
-    }
-}
-
-impl<T> Pending<T> {
-    fn stage(&self, nic: &mut impl Nic, next: Mac) -> bool {
-        nic.stage(self.frame.len(), |frame| {
-            frame.copy_from_slice(&self.frame);
-            frame[..next.len()].copy_from_slice(&next);
-        })
     }
 }
 
