@@ -30,7 +30,7 @@ mod watchdog;
 pub use error::Error;
 pub use link::{AddressError, Gateways, Link, Route, SendError};
 pub use platform::{MAX_DMA_PAGES, PAGE_SIZE, PciAddress, Platform};
-pub use probe::{Device, probe};
+pub use probe::{Device, probe, probe_with_queues};
 pub use tx_queue::TxQueue;
 pub use watchdog::{Reset, ResetCause};
 
@@ -45,7 +45,7 @@ const ETHERNET_HEADER: usize = 14;
 /// How much of a frame [`Nic::peek`] shows: one cache line, which reaches the UDP ports over IPv4 and IPv6.
 const PEEK_LEN: usize = 64;
 
-/// A network card, polled from one core.
+/// A network card, polled from one core. What it stages goes on its first transmit queue.
 pub trait Nic {
     /// The card's own address.
     fn mac(&self) -> Mac;
@@ -57,7 +57,7 @@ pub trait Nic {
     /// restarts a card that has been reset, which drops the frames in its rings and may block for some milliseconds.
     fn link_up(&mut self) -> bool;
 
-    /// Resets a card whose transmit ring has stalled, so that the frames in it cannot leave late. Returns any reset
+    /// Resets a card one of whose transmit rings has stalled, so that no frame can leave late. Returns any reset
     /// since the last call. The card then takes no frames until [`Self::link_up`] has returned true. Call it every
     /// epoch, with nothing staged and a public time in nanoseconds. It reads no register while the ring moves.
     fn watch(&mut self, _now: u64) -> Option<Reset> {
@@ -84,7 +84,7 @@ pub trait Nic {
     /// many it passed.
     fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize;
 
-    /// Whether more than half of the receive ring waits to be read. A driver that ever says so also implements the
+    /// Whether more than half of a receive ring waits to be read. A driver that ever says so also implements the
     /// next two methods.
     fn is_backlogged(&self) -> bool {
         false

@@ -11,6 +11,7 @@ use crate::{Error, MAX_DMA_PAGES, PAGE_SIZE, PEEK_LEN, Platform};
 
 /// An integer that one instruction reads or writes, and for which any bits are valid.
 pub(crate) trait Word: Copy {}
+impl Word for u8 {}
 impl Word for u16 {}
 impl Word for u32 {}
 impl Word for u64 {}
@@ -57,6 +58,7 @@ impl Mapping {
         unsafe { self.word::<W>(offset).write_volatile(value) }
     }
 
+    #[inline]
     fn copy_in(&mut self, offset: usize, bytes: &[u8]) {
         // SAFETY: `range` checked the bounds, and no slice points into a mapping.
         unsafe { self.range(offset, bytes.len()).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
@@ -74,6 +76,7 @@ impl Mapping {
     }
 
     /// Drivers check what a device says before it becomes an offset, so only a bug fails here.
+    #[inline]
     fn range(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset);
         self.base.as_ptr().wrapping_add(offset)
@@ -116,6 +119,17 @@ impl FrameBuffers {
         self.chunks[chunk].copy_in(offset + skip, frame);
     }
 
+    /// Writes `parts` one after another, `skip` bytes into a buffer.
+    #[inline]
+    pub(crate) fn store_parts(&mut self, slot: u16, mut skip: usize, parts: &[&[u8]]) {
+        let (chunk, offset) = self.locate(slot);
+        for part in parts {
+            assert!(skip + part.len() <= self.size);
+            self.chunks[chunk].copy_in(offset + skip, part);
+            skip += part.len();
+        }
+    }
+
     /// A copy of a buffer's first `len` bytes, unless it is shorter than that.
     pub(crate) fn load(&mut self, slot: u16, len: usize) -> Option<&mut [u8]> {
         let (chunk, offset) = self.locate(slot);
@@ -138,6 +152,7 @@ impl FrameBuffers {
         see(&head[..end.saturating_sub(skip).min(PEEK_LEN)]);
     }
 
+    #[inline]
     fn locate(&self, slot: u16) -> (usize, usize) {
         let slot = usize::from(slot);
         (slot / self.per_chunk, slot % self.per_chunk * self.size)

@@ -9,7 +9,7 @@ use core::time::Duration;
 /// The unit of DMA memory, in bytes.
 pub const PAGE_SIZE: usize = 4096;
 
-/// The most pages that a driver asks for at once. In all, a driver takes under 8 MiB.
+/// The most pages that a driver asks for at once. In all, a driver takes under 8 MiB for each transmit queue.
 pub const MAX_DMA_PAGES: usize = 16;
 
 /// A function on the PCI bus.

@@ -2,30 +2,36 @@
 
 use alloc::format;
 use alloc::vec::Vec;
+use core::num::NonZeroU16;
 
-use crate::igbvf::{self, Bar, IgbVf};
-use crate::virtio::{self, Pci, Virtio};
-use crate::{Error, Mac, Nic, Platform, Reset, pci};
+use crate::igbvf::{self, Bar, IgbVf, TxRing};
+use crate::virtio::{self, Notify, Pci, Transmit, Virtio};
+use crate::{Error, Mac, Nic, Platform, Reset, TxQueue, pci};
 
-/// The two differ only in the byte order of a stripped VLAN tag in a receive descriptor, which the driver never reads.
-const INTEL_VFS: [((u16, u16), &str); 2] = [((0x8086, 0x10ca), "82576-vf"), ((0x8086, 0x1520), "i350-vf")];
 const VIRTIO_NET: [(u16, u16); 2] = [(0x1af4, 0x1000), (0x1af4, 0x1041)];
 
 /// Starts a virtual function if there is one, else the first virtio-net device.
 ///
 /// `random`, made unicast and locally administered, is the address of a card whose host assigns it none.
 pub fn probe<P: Platform>(random: [u8; 6]) -> Result<Device, Error> {
+    probe_with_queues::<P>(random, NonZeroU16::MIN)
+}
+
+/// Like [`probe`], with so many transmit queues. A card that has fewer is refused.
+pub fn probe_with_queues<P: Platform>(random: [u8; 6], queues: NonZeroU16) -> Result<Device, Error> {
     let mut fallback = random;
     fallback[0] = fallback[0] & !1 | 2; // Unicast, locally administered.
 
     let cards = pci::network_cards::<P>();
     for card in &cards {
-        if let Some(&(_, name)) = INTEL_VFS.iter().find(|(id, _)| *id == card.id) {
-            return Ok(Device { driver: Driver::IgbVf(igbvf::start(card, fallback)?), name });
+        if let Some(model) = igbvf::MODELS.iter().find(|model| model.id == card.id) {
+            let driver = Driver::IgbVf(igbvf::start(card, model, fallback, queues.get())?);
+            return Ok(Device { driver, name: model.name });
         }
     }
     if let Some(card) = cards.iter().find(|card| VIRTIO_NET.contains(&card.id)) {
-        return Ok(Device { driver: Driver::Virtio(virtio::start(card, fallback)?), name: "virtio-net" });
+        let driver = Driver::Virtio(virtio::start(card, fallback, queues.get())?);
+        return Ok(Device { driver, name: "virtio-net" });
     }
     let found: Vec<_> =
         cards.iter().map(|card| format!("{:04x}:{:04x} at {}", card.id.0, card.id.1, card.at)).collect();
@@ -36,19 +42,29 @@ pub fn probe<P: Platform>(random: [u8; 6]) -> Result<Device, Error> {
 
 /// A started card of any supported kind.
 pub struct Device {
-    driver: Driver,
+    driver: Driver<Virtio<Pci>, IgbVf<Bar>>,
     name: &'static str,
 }
 
-enum Driver {
-    Virtio(Virtio<Pci>),
-    IgbVf(IgbVf<Bar>),
+/// Either driver, or a part of it.
+enum Driver<V, I> {
+    Virtio(V),
+    IgbVf(I),
 }
 
 impl Device {
     /// The kind of card, for logs.
     pub fn name(&self) -> &'static str {
         self.name
+    }
+
+    /// Its transmit queues, each of which may be lent to another core. [`Nic::watch`] and resets cover them all.
+    pub fn tx_queues(&mut self) -> impl Iterator<Item = impl TxQueue + Send> {
+        let (virtio, igbvf): (&mut [_], &mut [_]) = match &mut self.driver {
+            Driver::Virtio(nic) => (nic.tx_queues(), &mut []),
+            Driver::IgbVf(nic) => (&mut [], nic.tx_queues()),
+        };
+        virtio.iter_mut().map(Driver::Virtio).chain(igbvf.iter_mut().map(Driver::IgbVf))
     }
 }
 
@@ -109,5 +125,30 @@ impl Nic for Device {
 
     fn receive_chosen(&mut self, count: usize, keep: impl FnMut(usize) -> bool, take: impl FnMut(&mut [u8])) {
         dispatch!(&mut self.driver, receive_chosen(count, keep, take));
+    }
+}
+
+impl TxQueue for Driver<&mut Transmit<Notify>, &mut TxRing<Bar>> {
+    #[inline]
+    fn mtu(&self) -> usize {
+        dispatch!(self, mtu())
+    }
+
+    fn room(&mut self) -> usize {
+        dispatch!(self, room())
+    }
+
+    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        dispatch!(self, stage(len, fill))
+    }
+
+    #[inline]
+    fn stage_parts(&mut self, parts: &[&[u8]]) -> bool {
+        dispatch!(self, stage_parts(parts))
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        dispatch!(self, release());
     }
 }

@@ -14,8 +14,26 @@ pub trait TxQueue {
     /// byte. Returns false, without calling `fill`, if there is no room or `len` is not that of a frame within the MTU.
     fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool;
 
+    /// Like [`Self::stage`], for a frame that is these parts, one after another. A driver can copy them straight to the
+    /// device's memory.
+    #[inline]
+    fn stage_parts(&mut self, parts: &[&[u8]]) -> bool {
+        self.stage(total_len(parts), |mut frame| {
+            for part in parts {
+                let (start, rest) = frame.split_at_mut(part.len());
+                start.copy_from_slice(part);
+                frame = rest;
+            }
+        })
+    }
+
     /// Hands the batch to the device: one store, and a kick if the device asks for one.
     fn release(&mut self);
+}
+
+#[inline]
+pub(crate) fn total_len(parts: &[&[u8]]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
 }
 
 /// A card's first queue.

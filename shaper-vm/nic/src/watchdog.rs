@@ -1,6 +1,7 @@
 //! Notices a transmit ring that has stopped. A card that started again by itself would send all that it held at once,
 //! at a time that is no boundary, so its driver resets it first.
 
+use alloc::vec::Vec;
 use core::fmt;
 
 /// A ring that stands still for this many nanoseconds is worth a read of the card's registers, to ask why. No link
@@ -17,7 +18,7 @@ const HUNG_AFTER_CHECKS: u32 = 4;
 pub struct Reset {
     /// Why.
     pub cause: ResetCause,
-    /// The frames in the transmit ring that the card had not reported as sent. They are dropped.
+    /// The frames in the transmit rings that the card had not reported as sent. They are dropped.
     pub dropped: usize,
 }
 
@@ -43,8 +44,8 @@ impl fmt::Display for ResetCause {
     }
 }
 
-/// What a transmit ring is doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a transmit ring is doing, from the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Progress {
     /// It is empty, or sends.
     Moving,
@@ -61,12 +62,13 @@ impl Progress {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Watchdog {
-    stall: Option<Stall>,
+    /// By ring.
+    stalls: Vec<Option<Stall>>,
     unreported: Option<Reset>,
 }
 
+#[derive(Clone, Copy)]
 struct Stall {
     oldest: u16,
     since: u64,
@@ -74,26 +76,37 @@ struct Stall {
 }
 
 impl Watchdog {
-    /// `oldest` is the position of the oldest frame that the card holds, if it holds any.
-    pub(crate) fn check(&mut self, oldest: Option<u16>, now: u64) -> Progress {
-        let Some(stall) = self.stall.as_mut().filter(|stall| Some(stall.oldest) == oldest) else {
-            self.stall = oldest.map(|oldest| Stall { oldest, since: now, checks: 0 });
-            return Progress::Moving;
-        };
-        stall.checks = stall.checks.saturating_add(1);
-        match now.saturating_sub(stall.since) {
-            HUNG_AFTER.. if stall.checks >= HUNG_AFTER_CHECKS => Progress::Hung,
-            SUSPECT_AFTER.. => Progress::Suspect,
-            _ => Progress::Moving,
-        }
+    pub(crate) fn new(rings: usize) -> Self {
+        Self { stalls: alloc::vec![None; rings], unreported: None }
+    }
+
+    /// Returns the progress of the worst ring. `oldest` gives for each the position of the oldest frame that the card
+    /// holds, if it holds any.
+    pub(crate) fn check(&mut self, oldest: impl Iterator<Item = Option<u16>>, now: u64) -> Progress {
+        let rings = self.stalls.iter_mut().zip(oldest);
+        rings.map(|(stall, oldest)| check_ring(stall, oldest, now)).fold(Progress::Moving, Progress::max)
     }
 
     pub(crate) fn record_reset(&mut self, cause: ResetCause, dropped: usize) {
         let earlier = self.unreported.map_or(0, |reset| reset.dropped);
-        *self = Self { stall: None, unreported: Some(Reset { cause, dropped: earlier + dropped }) };
+        self.stalls.fill(None);
+        self.unreported = Some(Reset { cause, dropped: earlier + dropped });
     }
 
     pub(crate) fn take_reset(&mut self) -> Option<Reset> {
         self.unreported.take()
+    }
+}
+
+fn check_ring(last: &mut Option<Stall>, oldest: Option<u16>, now: u64) -> Progress {
+    let Some(stall) = last.as_mut().filter(|stall| Some(stall.oldest) == oldest) else {
+        *last = oldest.map(|oldest| Stall { oldest, since: now, checks: 0 });
+        return Progress::Moving;
+    };
+    stall.checks = stall.checks.saturating_add(1);
+    match now.saturating_sub(stall.since) {
+        HUNG_AFTER.. if stall.checks >= HUNG_AFTER_CHECKS => Progress::Hung,
+        SUSPECT_AFTER.. => Progress::Suspect,
+        _ => Progress::Moving,
     }
 }

@@ -1,4 +1,6 @@
-//! A virtual function of the Intel 82576 or I350, with one pair of queues and no offloads.
+//! A virtual function of the Intel 82576 or I350, with a transmit queue for each transmitter and no offloads.
+//!
+//! One receive queue gets every frame, since the host leaves receive-side scaling off for a function.
 //!
 //! The function owns only its rings. Its address and filters belong to the host's driver for the
 //! physical function (PF), and are asked for through a mailbox.
@@ -13,36 +15,67 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 pub(crate) use registers::Bar;
+pub(crate) use rings::TxRing;
 
 use crate::pci::Function;
 use crate::watchdog::Watchdog;
-use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform, Reset, ResetCause};
+use crate::{ETHERNET_HEADER, Error, MAX_MTU, Mac, Nic, Platform, Reset, ResetCause, TxQueue};
 use mailbox::Mailbox;
 use registers::*;
-use rings::{RxRing, TxRing};
+use rings::RxRing;
 
 /// The MTU with an Ethernet header, a VLAN tag and a CRC.
 const MAX_FRAME: u16 = 9022;
 const _: () = assert!(MAX_FRAME as usize == MAX_MTU + ETHERNET_HEADER + 4 + 4);
 
-/// The card pads short frames, but takes none below this.
-const MIN_FRAME: usize = 17;
-
 const NO_ANSWER: Error = Error::VirtualFunction(
     "the host's igb driver does not answer: bring its interface up (ip link set DEV up)",
 );
 
-pub(crate) fn start<P: Platform>(card: &Function<P>, fallback: Mac) -> Result<IgbVf<Bar>, Error> {
-    let mapping = card.map(0, 0, BAR_SIZE, 4)?;
+/// A kind of function.
+pub(crate) struct Model {
+    pub(crate) id: (u16, u16),
+    pub(crate) name: &'static str,
+    queues: u16,
+    too_few_queues: &'static str,
+}
+
+/// They also differ in the byte order of a stripped VLAN tag in a receive descriptor, which the driver never reads.
+pub(crate) const MODELS: [Model; 2] = [
+    Model {
+        id: (0x8086, 0x10ca),
+        name: "82576-vf",
+        queues: 2,
+        too_few_queues: "an 82576's has two transmit queues, and each transmitter needs its own: set `cpus` to 3",
+    },
+    Model {
+        id: (0x8086, 0x1520),
+        name: "i350-vf",
+        queues: 1,
+        too_few_queues: "an I350's has one transmit queue, and each transmitter needs its own: set `cpus` to 2",
+    },
+];
+
+pub(crate) fn start<P: Platform>(
+    card: &Function<P>,
+    model: &Model,
+    fallback: Mac,
+    queues: u16,
+) -> Result<IgbVf<Bar>, Error> {
+    if queues > model.queues {
+        return Err(Error::VirtualFunction(model.too_few_queues));
+    }
+    let bar = || Ok(Bar { mapping: card.map(0, 0, BAR_SIZE, 4)?, delay: P::delay });
+    let (registers, for_queues) = (bar()?, (0..queues).map(|_| bar()).collect::<Result<_, _>>()?);
     card.enable();
-    IgbVf::new::<P>(Bar { mapping, delay: P::delay }, fallback)
+    IgbVf::new::<P>(registers, for_queues, fallback)
 }
 
 pub(crate) struct IgbVf<R> {
     registers: R,
     mailbox: Mailbox,
     mac: Mac,
-    tx: TxRing,
+    tx: Vec<TxRing<R>>,
     rx: RxRing,
     /// False from a reset until this function has restarted.
     running: bool,
@@ -62,22 +95,30 @@ enum FilterState {
 }
 
 impl<R: Registers> IgbVf<R> {
-    fn new<P: Platform>(registers: R, fallback: Mac) -> Result<Self, Error> {
+    /// `for_queues` has a handle on the registers for each transmit queue.
+    fn new<P: Platform>(registers: R, for_queues: Vec<R>, fallback: Mac) -> Result<Self, Error> {
+        let watchdog = Watchdog::new(for_queues.len());
+        let tx =
+            for_queues.into_iter().zip(0..).map(|(registers, number)| TxRing::new::<P>(registers, number));
         let mut nic = Self {
             registers,
             mailbox: Mailbox::default(),
             mac: fallback,
-            tx: TxRing::new::<P>()?,
+            tx: tx.collect::<Result<_, _>>()?,
             rx: RxRing::new::<P>()?,
             running: false,
             pf_answers: false,
-            watchdog: Watchdog::default(),
+            watchdog,
             filter: mailbox::set_multicast(&[]),
             filter_state: FilterState::Unsent,
         };
         // A ping from the PF can overwrite a message in either direction.
         nic.restart().or_else(|_| nic.restart()).or_else(|_| nic.restart())?;
         Ok(nic)
+    }
+
+    pub(crate) fn tx_queues(&mut self) -> &mut [TxRing<R>] {
+        &mut self.tx
     }
 
     fn restart(&mut self) -> Result<(), Error> {
@@ -96,19 +137,20 @@ impl<R: Registers> IgbVf<R> {
         let filter = self.filter.clone();
         self.request_accepted(&filter, "the host refused the multicast filter")?;
         self.filter_state = FilterState::Set;
-        self.tx.start(&mut self.registers)?;
+        self.tx.iter_mut().try_for_each(TxRing::start)?;
         self.rx.start(&mut self.registers)?;
+        self.tx.iter_mut().for_each(|tx| tx.is_open = true);
         self.running = true;
         Ok(())
     }
 
     fn reset(&mut self) -> Result<(), Error> {
-        let Self { registers, mailbox, .. } = self;
+        let Self { registers, mailbox, tx, .. } = self;
         registers.write(CTRL, CTRL_RESET);
         registers.wait(|registers| (!mailbox.pf_is_resetting(registers)).then_some(())).ok_or(NO_ANSWER)?;
         registers.write(EIMC, ALL_VECTORS);
         registers.write(RX + DCTL, 0);
-        registers.write(TX + DCTL, 0);
+        tx.iter_mut().for_each(TxRing::stop);
         // DMA in flight ends, and the PF sees the reset before the next message.
         registers.delay(Duration::from_millis(10));
         mailbox.take_pf_reset(registers);
@@ -118,10 +160,10 @@ impl<R: Registers> IgbVf<R> {
     /// Keeps the card from sending what it still holds. Unlike a restart, this does not block, and needs no PF.
     fn stop(&mut self, cause: ResetCause) {
         if core::mem::take(&mut self.running) {
-            self.registers.write(TX + DCTL, 0);
+            self.tx.iter_mut().for_each(TxRing::stop);
             self.registers.write(RX + DCTL, 0);
             self.registers.write(CTRL, CTRL_RESET);
-            self.watchdog.record_reset(cause, self.tx.clear().into());
+            self.watchdog.record_reset(cause, self.tx.iter_mut().map(TxRing::clear).sum());
         }
     }
 
@@ -134,8 +176,7 @@ impl<R: Registers> IgbVf<R> {
             self.read_mailbox();
         }
         let is_up = is_present && status & STATUS_LINK_UP != 0;
-        self.tx.reclaim();
-        if !is_up && self.tx.oldest_held().is_some() {
+        if !is_up && self.tx.iter_mut().any(|tx| tx.oldest_held().is_some()) {
             self.stop(ResetCause::LinkLost);
         }
         is_up
@@ -154,7 +195,7 @@ impl<R: Registers> IgbVf<R> {
         if self.running && self.filter_state == FilterState::Unsent {
             self.send_filter();
         }
-        self.tx.reclaim();
+        self.tx[0].reclaim();
         if self.running { self.rx.poll(&mut self.registers, limit, keep, take) } else { 0 }
     }
 
@@ -209,8 +250,8 @@ impl<R: Registers> Nic for IgbVf<R> {
     }
 
     fn watch(&mut self, now: u64) -> Option<Reset> {
-        self.tx.reclaim();
-        if self.watchdog.check(self.tx.oldest_held(), now).is_hang(|| self.check_link()) {
+        let progress = self.watchdog.check(self.tx.iter_mut().map(TxRing::oldest_held), now);
+        if progress.is_hang(|| self.check_link()) {
             self.stop(ResetCause::Hung);
         }
         self.watchdog.take_reset()
@@ -223,22 +264,16 @@ impl<R: Registers> Nic for IgbVf<R> {
     }
 
     fn room(&mut self) -> usize {
-        self.tx.reclaim();
-        if self.running { self.tx.free().into() } else { 0 }
+        self.tx[0].room()
     }
 
     fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let fits =
-            (MIN_FRAME..=ETHERNET_HEADER + MAX_MTU).contains(&len) && self.running && self.tx.free() > 0;
-        if fits {
-            self.tx.stage(len, fill);
-        }
-        fits
+        self.tx[0].stage(len, fill)
     }
 
     #[inline]
     fn release(&mut self) {
-        self.tx.release(&mut self.registers);
+        self.tx[0].release();
     }
 
     fn receive(&mut self, limit: usize, take: impl FnMut(&mut [u8])) -> usize {

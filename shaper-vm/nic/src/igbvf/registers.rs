@@ -18,6 +18,8 @@ pub(super) const ALL_VECTORS: u32 = 0b111;
 // Queue 0 in each direction, and the offsets of the registers that both have.
 pub(super) const RX: usize = 0x2800;
 pub(super) const TX: usize = 0x3800;
+/// From one queue's registers to the next's.
+pub(super) const QUEUE_STRIDE: usize = 0x100;
 pub(super) const BASE_LOW: usize = 0x00;
 pub(super) const BASE_HIGH: usize = 0x04;
 pub(super) const LENGTH: usize = 0x08;
@@ -33,10 +35,12 @@ pub(super) const SRRCTL: usize = RX + 0x0c;
 pub(super) const SRRCTL_ADVANCED_ONE_BUFFER: u32 = 1 << 25;
 /// Without it, a full ring here would stall every other function of the port.
 pub(super) const SRRCTL_DROP_WHEN_FULL: u32 = 1 << 31;
-pub(super) const TXCTL: usize = TX + 0x14;
+
+// The offsets of those that only a transmit queue has.
+pub(super) const TXCTL: usize = 0x14;
 pub(super) const TXCTL_RELAXED_WRITE_BACK: u32 = 1 << 11;
 /// Bit 0 replaces the write-back of descriptors with that of the head. A reset leaves it as it was.
-pub(super) const TDWBAL: usize = TX + 0x38;
+pub(super) const TDWBAL: usize = 0x38;
 
 /// Register access and delays, so that tests can replace the card.
 pub(crate) trait Registers {

@@ -1,4 +1,4 @@
-//! The two rings of advanced descriptors. The card owns those from its head up to the tail register,
+//! The rings of advanced descriptors. The card owns those from its head up to the tail register,
 //! and fetches no others. Progress is read from each descriptor's done bit, so no index comes from
 //! the card.
 
@@ -9,13 +9,17 @@ use core::sync::atomic::{Ordering, fence};
 use super::MAX_FRAME;
 use super::registers::*;
 use crate::memory::{FrameBuffers, Mapping};
-use crate::{ETHERNET_HEADER, Error, Platform};
+use crate::tx_queue::total_len;
+use crate::{ETHERNET_HEADER, Error, MAX_MTU, Platform, TxQueue};
 
 pub(super) const TX_SLOTS: u16 = 512;
 /// At 1 Gbit/s, the smallest frames take 0.69 ms to fill these.
 pub(super) const RX_SLOTS: u16 = 1024;
 /// A jumbo frame spans several.
 const RX_BUFFER_KIB: u16 = 2;
+
+/// The card pads short frames, but takes none below this.
+const MIN_FRAME: usize = 17;
 
 /// A descriptor is a buffer's address and one word more, which the card overwrites when it is done.
 const DESCRIPTOR: u16 = 16;
@@ -72,25 +76,40 @@ impl Ring {
     }
 }
 
+/// A transmit queue, with all that its core needs to use it alone. It shares no cache line with another core's.
+///
 /// In ring order: `oldest`, frames that the card holds, `tail`, staged frames, `next`.
-pub(super) struct TxRing {
+#[repr(align(128))]
+pub(crate) struct TxRing<R> {
     ring: Ring,
+    registers: R,
+    /// Where this queue's registers start.
+    base: usize,
+    /// Whether it takes frames.
+    pub(super) is_open: bool,
     oldest: u16,
     tail: u16,
     next: u16,
 }
 
-impl TxRing {
-    pub(super) fn new<P: Platform>() -> Result<Self, Error> {
-        Ok(Self { ring: Ring::new::<P>(TX_SLOTS, MAX_FRAME)?, oldest: 0, tail: 0, next: 0 })
+impl<R: Registers> TxRing<R> {
+    pub(super) fn new<P: Platform>(registers: R, number: usize) -> Result<Self, Error> {
+        let (ring, base) = (Ring::new::<P>(TX_SLOTS, MAX_FRAME)?, TX + number * QUEUE_STRIDE);
+        Ok(Self { ring, registers, base, is_open: false, oldest: 0, tail: 0, next: 0 })
     }
 
     /// The ring must be new, or cleared.
-    pub(super) fn start(&mut self, registers: &mut impl Registers) -> Result<(), Error> {
-        let control = registers.read(TXCTL);
-        registers.write(TXCTL, control & !TXCTL_RELAXED_WRITE_BACK);
-        registers.write(TDWBAL, 0);
-        self.ring.enable(registers, TX)
+    pub(super) fn start(&mut self) -> Result<(), Error> {
+        let Self { ring, registers, base, .. } = self;
+        let control = registers.read(*base + TXCTL);
+        registers.write(*base + TXCTL, control & !TXCTL_RELAXED_WRITE_BACK);
+        registers.write(*base + TDWBAL, 0);
+        ring.enable(registers, *base)
+    }
+
+    pub(super) fn stop(&mut self) {
+        self.is_open = false;
+        self.registers.write(self.base + DCTL, 0);
     }
 
     pub(super) fn reclaim(&mut self) {
@@ -99,37 +118,61 @@ impl TxRing {
         }
     }
 
-    /// The slot of the oldest frame that the card holds.
-    pub(super) fn oldest_held(&self) -> Option<u16> {
+    /// Takes back what the card has sent, and returns the slot of the oldest frame that it still holds.
+    pub(super) fn oldest_held(&mut self) -> Option<u16> {
+        self.reclaim();
         (self.oldest != self.tail).then_some(self.oldest)
     }
 
     /// Forgets the frames of a queue that has been stopped, and returns how many had not been sent.
-    pub(super) fn clear(&mut self) -> u16 {
+    pub(super) fn clear(&mut self) -> usize {
         self.reclaim();
         let unsent = TX_SLOTS - 1 - self.free();
         (self.oldest, self.tail, self.next) = (0, 0, 0);
-        unsent
+        unsent.into()
     }
 
     /// One slot stays unused, since a full ring would look empty to the card.
-    pub(super) fn free(&self) -> u16 {
+    fn free(&self) -> u16 {
         (self.oldest + TX_SLOTS - 1 - self.next) % TX_SLOTS
     }
 
-    /// There must be a free slot, and the frame must fit it.
-    pub(super) fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
+    /// Takes a slot for a frame of `len` bytes.
+    #[inline]
+    fn add(&mut self, len: usize) -> Option<u16> {
         const COMMAND: u64 = TX_ADVANCED | TX_DATA | TX_END_OF_PACKET | TX_INSERT_CRC | TX_REPORT_STATUS;
-        self.ring.buffers.store(self.next, 0, len, fill);
-        self.ring.write_descriptor(self.next, COMMAND | len as u64 | (len as u64) << TX_PAYLOAD_LEN_SHIFT);
-        self.next = (self.next + 1) % TX_SLOTS;
+        let fits = (MIN_FRAME..=ETHERNET_HEADER + MAX_MTU).contains(&len) && self.is_open && self.free() > 0;
+        let slot = fits.then_some(self.next)?;
+        self.ring.write_descriptor(slot, COMMAND | len as u64 | (len as u64) << TX_PAYLOAD_LEN_SHIFT);
+        self.next = (slot + 1) % TX_SLOTS;
+        Some(slot)
+    }
+}
+
+impl<R: Registers> TxQueue for TxRing<R> {
+    fn mtu(&self) -> usize {
+        MAX_MTU
+    }
+
+    fn room(&mut self) -> usize {
+        self.reclaim();
+        if self.is_open { self.free().into() } else { 0 }
+    }
+
+    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.add(len).map(|slot| self.ring.buffers.store(slot, 0, len, fill)).is_some()
     }
 
     #[inline]
-    pub(super) fn release(&mut self, registers: &mut impl Registers) {
+    fn stage_parts(&mut self, parts: &[&[u8]]) -> bool {
+        self.add(total_len(parts)).map(|slot| self.ring.buffers.store_parts(slot, 0, parts)).is_some()
+    }
+
+    #[inline]
+    fn release(&mut self) {
         if self.tail != self.next {
             fence(Ordering::Release);
-            registers.write(TX + TAIL, self.next.into());
+            self.registers.write(self.base + TAIL, self.next.into());
             self.tail = self.next;
         }
     }

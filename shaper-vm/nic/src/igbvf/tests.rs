@@ -92,7 +92,7 @@ struct Card(Rc<RefCell<State>>);
 
 impl Card {
     fn driver(&self) -> Result<IgbVf<Self>, Error> {
-        IgbVf::new::<Machine>(self.clone(), FALLBACK)
+        IgbVf::new::<Machine>(self.clone(), vec![self.clone()], FALLBACK)
     }
 
     fn report(&self, status: u64) {
@@ -121,7 +121,7 @@ impl Registers for Card {
                     state.serve();
                 }
             }
-            0x2818 | 0x3818 if value != 0 => assert!(state.get(register + 0x10) & 1 << 25 != 0),
+            0x2818 | 0x3818 | 0x3918 if value != 0 => assert!(state.get(register + 0x10) & 1 << 25 != 0),
             _ => {}
         }
         state.tail_writes += u32::from(register == 0x3818);
@@ -136,13 +136,17 @@ impl Registers for Card {
 impl Fake for Card {
     type Driver = IgbVf<Self>;
 
-    fn start() -> (Self::Driver, Self) {
+    fn start_with_queues(queues: u16) -> (Self::Driver, Self) {
         let card = Self::default();
         card.0.borrow_mut().mac = Some(ASSIGNED);
-        (card.driver().unwrap(), card)
+        (IgbVf::new::<Machine>(card.clone(), vec![card.clone(); queues.into()], FALLBACK).unwrap(), card)
     }
 
-    fn transmit(&mut self) -> Vec<Vec<u8>> {
+    fn tx_queues(nic: &mut Self::Driver) -> &mut [impl crate::TxQueue] {
+        nic.tx_queues()
+    }
+
+    fn transmit_from(&mut self, queue: usize) -> Vec<Vec<u8>> {
         let send = |at| {
             let (len, command) = (get(at + 8, 2), get(at + 10, 2));
             assert_eq!((command, get(at + 12, 4)), (0x2b30, len << 14));
@@ -151,7 +155,7 @@ impl Fake for Card {
             put(at + 8, 8, 1 << 32);
             frame
         };
-        std::iter::from_fn(|| self.0.borrow_mut().take(TX)).map(send).collect()
+        std::iter::from_fn(|| self.0.borrow_mut().take(TX + 0x100 * queue)).map(send).collect()
     }
 
     fn deliver(&mut self, frame: &[u8]) -> bool {

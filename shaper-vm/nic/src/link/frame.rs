@@ -4,7 +4,7 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::*;
@@ -50,22 +50,38 @@ pub(crate) fn packet_len(ip: IpAddr, payload: usize) -> usize {
     payload.saturating_add(UDP_HEADER_LEN + if ip.is_ipv4() { IPV4_HEADER_LEN } else { IPV6_HEADER_LEN })
 }
 
-pub(crate) fn frame_len(packet_len: usize) -> usize {
+fn frame_len(packet_len: usize) -> usize {
     (ETHERNET_HEADER + packet_len).max(MIN_FRAME)
 }
 
-/// Writes all of `frame`, which has the `frame_len` of the datagram. The addresses are of one family.
-pub(crate) fn datagram(frame: &mut [u8], macs: MacPair, from: SocketAddr, to: SocketAddr, payload: &[u8]) {
-    let (source, destination) = (from.ip().into(), to.ip().into());
-    let header = IpRepr::new(source, destination, IpProtocol::Udp, UDP_HEADER_LEN + payload.len(), HOP_LIMIT);
-    UdpRepr { src_port: from.port(), dst_port: to.port() }.emit(
-        &mut UdpPacket::new_unchecked(ip(frame, macs, &header)),
-        &source,
-        &destination,
-        payload.len(),
-        |buffer| buffer.copy_from_slice(payload),
-        &ChecksumCapabilities::default(),
-    );
+/// Passes the parts of a datagram's frame to `send`: its headers, its payload and any padding. The addresses are of one
+/// family.
+#[inline]
+pub(crate) fn datagram<R>(
+    macs: MacPair,
+    (source, source_port): (IpAddr, u16),
+    (destination, destination_port): (IpAddr, u16),
+    payload: &[u8],
+    send: impl FnOnce(&[&[u8]]) -> R,
+) -> R {
+    let len = u16::try_from(UDP_HEADER_LEN + payload.len()).expect("no MTU is that large");
+    let (source, destination) = (source.into(), destination.into());
+    let header = IpRepr::new(source, destination, IpProtocol::Udp, len.into(), HOP_LIMIT);
+    let mut headers = [0; ETHERNET_HEADER + IPV6_HEADER_LEN + UDP_HEADER_LEN];
+    let headers = &mut headers[..ETHERNET_HEADER + header.header_len() + UDP_HEADER_LEN];
+
+    let mut udp = UdpPacket::new_unchecked(ip_header(headers, macs, &header));
+    udp.set_src_port(source_port);
+    udp.set_dst_port(destination_port);
+    udp.set_len(len);
+    let pseudo_header = checksum::pseudo_header(&source, &destination, IpProtocol::Udp, len.into());
+    let sum =
+        checksum::combine(&[pseudo_header, source_port, destination_port, len, checksum::data(payload)]);
+    // Zero would say that there is no checksum (RFC 768).
+    udp.set_checksum(if sum == 0xffff { sum } else { !sum });
+
+    let padding = MIN_FRAME.saturating_sub(headers.len() + payload.len());
+    send(&[headers, payload, &[0; MIN_FRAME][..padding]])
 }
 
 /// An ARP request or a neighbour solicitation for `target`.
@@ -129,19 +145,24 @@ pub(super) fn icmpv6(macs: MacPair, from: Ipv6Addr, to: Ipv6Addr, message: Icmpv
     frame
 }
 
-/// Writes both headers and any padding, and returns the part left for the payload.
+/// Writes both headers into a zeroed frame, and returns the part for the payload, without any padding.
 fn ip<'a>(frame: &'a mut [u8], macs: MacPair, header: &IpRepr) -> &'a mut [u8] {
+    &mut ip_header(frame, macs, header)[..header.payload_len()]
+}
+
+/// Writes both headers into zeroed bytes, and returns those after them.
+#[inline]
+fn ip_header<'a>(bytes: &'a mut [u8], macs: MacPair, header: &IpRepr) -> &'a mut [u8] {
     let protocol = match header {
         IpRepr::Ipv4(_) => EthernetProtocol::Ipv4,
         IpRepr::Ipv6(_) => EthernetProtocol::Ipv6,
     };
-    let (packet, padding) = ethernet(frame, macs, protocol).split_at_mut(header.buffer_len());
-    padding.fill(0);
-    packet[..header.header_len()].fill(0);
+    let packet = ethernet(bytes, macs, protocol);
     header.emit(&mut *packet, &ChecksumCapabilities::default());
     &mut packet[header.header_len()..]
 }
 
+#[inline]
 fn ethernet(frame: &mut [u8], macs: MacPair, ethertype: EthernetProtocol) -> &mut [u8] {
     EthernetRepr { src_addr: EthernetAddress(macs.from), dst_addr: EthernetAddress(macs.to), ethertype }
         .emit(&mut EthernetFrame::new_unchecked(&mut *frame));

@@ -1,6 +1,5 @@
 //! Sending a datagram, in two steps: routing, which needs the [`Link`], and staging, which runs on any core.
 
-use alloc::vec;
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
 
@@ -27,16 +26,12 @@ impl Route {
     #[inline]
     pub fn stage(&self, queue: &mut impl TxQueue, payload: &[u8]) -> Result<(), SendError> {
         check_size(queue.mtu(), self.to.0, payload.len())?;
-        let is_staged = queue.stage(self.frame_len(payload), |frame| self.write(frame, payload));
-        is_staged.then_some(()).ok_or(SendError::Full)
+        self.frame(payload, |parts| queue.stage_parts(parts)).then_some(()).ok_or(SendError::Full)
     }
 
-    fn frame_len(&self, payload: &[u8]) -> usize {
-        frame::frame_len(frame::packet_len(self.to.0, payload.len()))
-    }
-
-    fn write(&self, frame: &mut [u8], payload: &[u8]) {
-        frame::datagram(frame, self.macs, self.from.into(), self.to.into(), payload);
+    #[inline]
+    fn frame<R>(&self, payload: &[u8], send: impl FnOnce(&[&[u8]]) -> R) -> R {
+        frame::datagram(self.macs, self.from, self.to, payload, send)
     }
 }
 
@@ -59,10 +54,7 @@ pub(super) struct Pending<T> {
 
 impl<T> Pending<T> {
     fn stage(&self, queue: &mut impl TxQueue, next: Mac) -> bool {
-        queue.stage(self.frame.len(), |frame| {
-            frame.copy_from_slice(&self.frame);
-            frame[..next.len()].copy_from_slice(&next);
-        })
+        queue.stage_parts(&[&next, &self.frame[next.len()..]])
     }
 }
 
@@ -137,8 +129,7 @@ impl<T: Copy + Eq> Link<T> {
         if self.pending.len() == MAX_PENDING || of_tenant == MAX_PENDING_PER_TENANT {
             return Err(SendError::Unresolved(next_hop));
         }
-        let mut frame = vec![0; route.frame_len(payload)];
-        route.write(&mut frame, payload);
+        let frame = route.frame(payload, |parts| parts.concat());
         self.pending.push(Pending {
             token,
             to,

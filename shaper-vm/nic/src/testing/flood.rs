@@ -1,6 +1,6 @@
 //! A flood at one tenant, through a driver and the link layer, with another tenant's frames spread through it.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use super::Fake;
 use crate::link::frame::{self, MacPair};
@@ -34,11 +34,7 @@ fn run<F: Fake>(family: [&str; 3], sheds: bool, arrivals: impl Fn(usize) -> usiz
     link.add_address(bystander, 24, 7443, BYSTANDER).unwrap();
     link.add_address(victim, 24, 7443, VICTIM).unwrap();
     let macs = MacPair { from: PEER_MAC, to: nic.mac() };
-    let datagram = |to: IpAddr, port| {
-        let mut bytes = vec![0; frame::frame_len(frame::packet_len(to, 100))];
-        frame::datagram(&mut bytes, macs, SocketAddr::new(peer, 9), SocketAddr::new(to, port), &[7; 100]);
-        bytes
-    };
+    let datagram = |to, port| frame::datagram(macs, (peer, 9), (to, port), &[7; 100], |parts| parts.concat());
     let (flood, quiet) = ([datagram(victim, 7443), datagram(victim, 1)], datagram(bystander, 7443));
     let solicitation = frame::solicitation(PEER_MAC, peer, bystander).unwrap();
 

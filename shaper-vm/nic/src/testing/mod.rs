@@ -2,23 +2,31 @@
 
 pub(crate) mod flood;
 pub(crate) mod machine;
+pub(crate) mod queues;
 pub(crate) mod stalls;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::{Device, Nic, probe};
+use crate::{Device, Nic, TxQueue, probe};
 
 /// A device that knows only what hardware would: its registers, and the memory that they point to.
 pub(crate) trait Fake: Sized {
     type Driver: Nic;
-    fn start() -> (Self::Driver, Self);
+    fn start() -> (Self::Driver, Self) {
+        Self::start_with_queues(1)
+    }
+    fn start_with_queues(queues: u16) -> (Self::Driver, Self);
+    fn tx_queues(nic: &mut Self::Driver) -> &mut [impl TxQueue];
     /// With an MTU of 9,000.
     fn start_jumbo() -> (Self::Driver, Self) {
         Self::start()
     }
-    /// Sends every frame that is available, kicked or not.
-    fn transmit(&mut self) -> Vec<Vec<u8>>;
+    /// Sends every frame that is available on a queue, kicked or not.
+    fn transmit_from(&mut self, queue: usize) -> Vec<Vec<u8>>;
+    fn transmit(&mut self) -> Vec<Vec<u8>> {
+        self.transmit_from(0)
+    }
     /// Receives a frame, if it has a buffer.
     fn deliver(&mut self, frame: &[u8]) -> bool;
     /// All that tells the device which frames are available.
@@ -47,6 +55,10 @@ macro_rules! driver_tests {
             a_hung_ring_is_reset_after_a_second,
             a_reset_that_the_host_demands_is_noticed_at_once,
             a_slow_ring_and_a_paused_vm_are_left_alone
+        );
+        crate::testing::driver_tests!(
+            $fake, crate::testing::queues: each_queue_is_released_alone,
+            a_stall_of_either_queue_resets_both
         );
         crate::testing::driver_tests!(
             $fake, crate::testing::flood: a_flood_of_three_quarters_of_the_ring_costs_others_nothing,

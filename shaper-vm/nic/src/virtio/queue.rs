@@ -11,17 +11,27 @@ use core::sync::atomic::{Ordering, fence};
 use crate::memory::{FrameBuffers, Mapping};
 use crate::{Error, Platform};
 
-const DESCRIPTOR: usize = 16;
-const DESCRIPTOR_LEN: usize = 8;
-const DESCRIPTOR_FLAGS: usize = 12;
-const DESC_F_WRITE: u16 = 2;
+pub(super) const DESCRIPTOR: usize = 16;
+pub(super) const DESCRIPTOR_LEN: usize = 8;
+pub(super) const DESCRIPTOR_FLAGS: usize = 12;
+pub(super) const DESCRIPTOR_NEXT: usize = 14;
+pub(super) const DESC_F_NEXT: u16 = 1;
+pub(super) const DESC_F_WRITE: u16 = 2;
 
 // Offsets that the available ring and the used ring have in common.
-const FLAGS: usize = 0;
-const INDEX: usize = 2;
+pub(super) const FLAGS: usize = 0;
+pub(super) const INDEX: usize = 2;
 const RING: usize = 4;
-const AVAIL_F_NO_INTERRUPT: u16 = 1;
+pub(super) const AVAIL_F_NO_INTERRUPT: u16 = 1;
 const USED_F_NO_NOTIFY: u16 = 1;
+
+/// What the device is told of a queue.
+pub(crate) struct Layout {
+    pub(super) number: u16,
+    pub(super) size: u16,
+    /// The addresses of the descriptors, the available ring and the used ring.
+    pub(super) areas: [u64; 3],
+}
 
 /// The counters run freely, and `oldest <= published <= added <= oldest + size`.
 pub(crate) struct Queue {
@@ -75,11 +85,7 @@ impl Queue {
         self.size
     }
 
-    /// The addresses of the descriptors, the available ring and the used ring.
-    pub(super) fn areas(&self) -> [u64; 3] {
-        [self.descriptors.address(), self.available.address(), self.used.address()]
-    }
-
+    #[inline]
     pub(super) fn free(&self) -> u16 {
         self.size - self.added.wrapping_sub(self.oldest)
     }
@@ -100,13 +106,16 @@ impl Queue {
     }
 
     /// Makes a cleared queue's rings as new. The device must have finished its reset, so that it writes no more.
-    pub(super) fn rewind(&mut self) {
+    pub(super) fn rewind(&mut self, number: u16) -> Layout {
         self.available.write(INDEX, 0_u16);
         self.used.write(FLAGS, 0_u16);
         self.used.write(INDEX, 0_u16);
+        let areas = [&self.descriptors, &self.available, &self.used].map(Mapping::address);
+        Layout { number, size: self.size, areas }
     }
 
     /// Takes the next slot, if it is free, for a buffer of `len` bytes.
+    #[inline]
     pub(super) fn add(&mut self, len: usize) -> Option<u16> {
         let len = u32::try_from(len).ok().filter(|_| self.free() > 0)?;
         let slot = self.added % self.size;

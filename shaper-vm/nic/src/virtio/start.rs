@@ -6,8 +6,8 @@ use core::time::Duration;
 use virtio_drivers::transport::pci::PciTransport;
 use virtio_drivers::transport::{DeviceStatus, Transport};
 
-use super::queue::Queue;
-use super::{Control, RECEIVE, TRANSMIT, Virtio};
+use super::queue::Layout;
+use super::{Control, Doorbell, Terms, Virtio};
 use crate::memory::Mapping;
 use crate::pci::Function;
 use crate::{Error, MAX_MTU, Mac, Platform};
@@ -15,6 +15,8 @@ use crate::{Error, MAX_MTU, Mac, Platform};
 const FEATURE_MTU: u64 = 1 << 3;
 const FEATURE_MAC: u64 = 1 << 5;
 const FEATURE_STATUS: u64 = 1 << 16;
+const FEATURE_CTRL_VQ: u64 = 1 << 17;
+const FEATURE_MQ: u64 = 1 << 22;
 const FEATURE_VERSION_1: u64 = 1 << 32;
 /// A device behind an IOMMU, as every vDPA device is, requires it. The VM has no IOMMU of its own to program.
 const FEATURE_ACCESS_PLATFORM: u64 = 1 << 33;
@@ -26,32 +28,42 @@ const FEATURES: u64 = FEATURE_MTU
     | FEATURE_VERSION_1
     | FEATURE_ACCESS_PLATFORM
     | FEATURE_ORDER_PLATFORM;
+/// Asked for only with several pairs of queues.
+const MULTIQUEUE: u64 = FEATURE_CTRL_VQ | FEATURE_MQ;
 
 const CONFIG_STATUS: usize = 6;
+const CONFIG_MAX_PAIRS: usize = 8;
 const CONFIG_MTU: usize = 10;
 const LINK_UP: u16 = 1;
 
 const STANDARD_MTU: usize = 1500;
-const MAX_QUEUE_SIZES: [u16; 2] = [1024, 512];
+
+/// A queue's notification register.
+pub(crate) struct Notify {
+    register: Mapping,
+    queue: u16,
+}
+
+impl Doorbell for Notify {
+    #[inline]
+    fn ring(&mut self) {
+        self.register.write(0, self.queue);
+    }
+}
 
 /// A started device's transport.
 pub(crate) struct Pci {
     /// Never dropped, since its drop waits on the device without a limit.
     transport: ManuallyDrop<PciTransport>,
-    doorbells: [Mapping; 2],
-    /// The features agreed, and the MTU.
-    terms: (u64, usize),
+    terms: Terms,
 }
 
 impl Control for Pci {
-    #[inline]
-    fn kick(&mut self, queue: u16) {
-        self.doorbells[usize::from(queue)].write(0, queue);
-    }
+    type Doorbell = Notify;
 
     fn link_up(&mut self) -> bool {
         let status = || self.transport.read_config_space::<u16>(CONFIG_STATUS);
-        self.terms.0 & FEATURE_STATUS == 0 || status().is_ok_and(|status| status & LINK_UP != 0)
+        self.terms.features & FEATURE_STATUS == 0 || status().is_ok_and(|status| status & LINK_UP != 0)
     }
 
     fn needs_reset(&mut self) -> bool {
@@ -66,37 +78,40 @@ impl Control for Pci {
         if !self.transport.get_status().is_empty() {
             return false;
         }
-        let is_same = negotiate(&mut self.transport) == Ok(self.terms);
+        let is_same = negotiate(&mut self.transport, self.terms.pairs) == Ok(self.terms);
         if !is_same {
             self.reset();
         }
         is_same
     }
 
-    fn start(&mut self, [rx, tx]: [&Queue; 2]) {
-        for (number, queue) in [(RECEIVE, rx), (TRANSMIT, tx)] {
-            let [descriptors, available, used] = queue.areas();
-            self.transport.queue_set(number, queue.size().into(), descriptors, available, used);
+    fn start(&mut self, queues: impl Iterator<Item = Layout>) {
+        for Layout { number, size, areas: [descriptors, available, used] } in queues {
+            self.transport.queue_set(number, size.into(), descriptors, available, used);
         }
         self.transport.finish_init();
     }
 }
 
-pub(crate) fn start<P: Platform>(card: &Function<P>, fallback: Mac) -> Result<Virtio<Pci>, Error> {
+pub(crate) fn start<P: Platform>(
+    card: &Function<P>,
+    fallback: Mac,
+    pairs: u16,
+) -> Result<Virtio<Pci>, Error> {
     card.enable();
     let mut transport = ManuallyDrop::new(card.virtio_transport()?);
     reset::<P>(&mut transport)?;
-    let (features, mtu) = negotiate(&mut transport)?;
+    let terms = negotiate(&mut transport, pairs)?;
 
     let mut mac = fallback;
-    if features & FEATURE_MAC != 0 {
+    if terms.features & FEATURE_MAC != 0 {
         for (offset, byte) in mac.iter_mut().enumerate() {
             *byte = transport.read_config_space(offset).map_err(|_| SHORT_CONFIG)?;
         }
     }
-    let sizes = [queue_size(&mut transport, RECEIVE)?, queue_size(&mut transport, TRANSMIT)?];
-    let doorbells = [doorbell(card, RECEIVE)?, doorbell(card, TRANSMIT)?];
-    Virtio::new::<P>(Pci { transport, doorbells, terms: (features, mtu) }, mac, mtu, sizes)
+    Virtio::new::<P>(Pci { transport, terms }, mac, terms, |pci, queue| {
+        Ok((queue_size(&mut pci.transport, queue)?, Notify { register: doorbell(card, queue)?, queue }))
+    })
 }
 
 const SHORT_CONFIG: Error = Error::Virtio("the device's configuration lacks a field that it offers");
@@ -112,13 +127,25 @@ fn reset<P: Platform>(transport: &mut PciTransport) -> Result<(), Error> {
     Err(Error::Virtio("the device did not reset within a second"))
 }
 
-/// Returns the features agreed and the MTU.
-fn negotiate(transport: &mut PciTransport) -> Result<(u64, usize), Error> {
+fn negotiate(transport: &mut PciTransport, pairs: u16) -> Result<Terms, Error> {
     let found = DeviceStatus::ACKNOWLEDGE | DeviceStatus::DRIVER;
     transport.set_status(found);
-    let mut features = transport.read_device_features() & FEATURES;
+    let mut features = transport.read_device_features() & (FEATURES | if pairs > 1 { MULTIQUEUE } else { 0 });
     if features & FEATURE_VERSION_1 == 0 {
         return Err(Error::Virtio("the device is legacy only: set disable-modern=off"));
+    }
+    let mut max_pairs = 1;
+    if features & MULTIQUEUE == MULTIQUEUE {
+        max_pairs = transport.read_config_space(CONFIG_MAX_PAIRS).map_err(|_| SHORT_CONFIG)?;
+    }
+    if max_pairs < pairs {
+        return Err(Error::Virtio(
+            "the device has fewer pairs of queues than the VM has transmitters: lower `cpus`, or give it more \
+             (max_vqp for vDPA, and otherwise queues=N and mq=on)",
+        ));
+    }
+    if max_pairs.checked_mul(2).is_none() {
+        return Err(Error::Virtio("the device claims more queues than can be numbered"));
     }
     let mut mtu = STANDARD_MTU;
     if features & FEATURE_MTU != 0 {
@@ -134,11 +161,11 @@ fn negotiate(transport: &mut PciTransport) -> Result<(u64, usize), Error> {
     if !transport.get_status().contains(DeviceStatus::FEATURES_OK) {
         return Err(Error::Virtio("the device refused the features that it offered"));
     }
-    Ok((features, mtu))
+    Ok(Terms { features, mtu, pairs, max_pairs })
 }
 
 fn queue_size(transport: &mut PciTransport, queue: u16) -> Result<u16, Error> {
-    let most = transport.max_queue_size(queue).min(MAX_QUEUE_SIZES[usize::from(queue)].into());
+    let most = transport.max_queue_size(queue).min(u16::MAX.into());
     most.checked_ilog2().map(|bits| 1 << bits).ok_or(Error::Virtio("the device lacks a queue"))
 }
 

@@ -61,6 +61,25 @@ impl Nic for Card {
     }
 }
 
+/// Another core's queue.
+#[derive(Default)]
+pub(crate) struct Queue(pub(crate) Card);
+
+impl pacer_nic::TxQueue for Queue {
+    fn mtu(&self) -> usize {
+        self.0.mtu()
+    }
+    fn room(&mut self) -> usize {
+        self.0.room()
+    }
+    fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.0.stage(len, fill)
+    }
+    fn release(&mut self) {
+        self.0.release();
+    }
+}
+
 pub(crate) struct Host {
     pub(crate) link: Link<u8>,
     pub(crate) card: Card,

@@ -64,6 +64,50 @@ fn datagrams_wait_for_a_neighbour_and_keep_their_order() {
 }
 
 #[test]
+fn a_datagram_that_waited_goes_ahead_of_the_next_on_that_one_s_queue() {
+    for f in families() {
+        let (mut host, mut queue) = (Host::settled(f), Queue::default());
+        let to = (f.near, 9000).into();
+        assert_eq!(host.link.route(&mut queue, 1, to, b"1", host.now), Ok(None));
+        host.after(0);
+        host.hear(answer(PEER, f.near, OURS, f.tenant));
+        let route = host.link.route(&mut queue, 1, to, b"2", host.now).unwrap().unwrap();
+        route.stage(&mut queue, b"2").unwrap();
+        assert_eq!(queue.0.staged, [b"1", b"2"].map(|payload| outbound(f, PEER, f.near, payload)));
+        assert!(matches!(route.stage(&mut queue, &[0; 1473]), Err(SendError::TooLarge { .. })));
+        assert_eq!(host.after(0).len(), 0);
+    }
+}
+
+#[test]
+fn a_route_is_reused_only_for_the_same_tenant_and_peer() {
+    for f in families() {
+        let mut host = Host::settled(f);
+        host.link.add_address(f.tenant, 64 >> u8::from(f.tenant.is_ipv4()), 7444, 2).unwrap();
+        for (token, port) in [(1, 9000), (1, 9000), (2, 9000), (2, 9001), (1, 9001)] {
+            host.link.stage_datagram(&mut host.card, token, (f.far, port).into(), b"x", host.now).unwrap();
+            let expected = udp((OURS, f.tenant, 7442 + u16::from(token)), (ROUTER, f.far, port), b"x");
+            assert_eq!(host.card.staged.pop(), Some(expected));
+        }
+        host.link.remove_address(1);
+        let sent = host.link.stage_datagram(&mut host.card, 1, (f.far, 9001).into(), b"x", host.now);
+        assert_eq!(sent, Err(SendError::NoRoute(f.far)));
+    }
+}
+
+/// One of these payloads makes the checksum zero, which has to be sent as all ones.
+#[test]
+fn every_checksum_is_right() {
+    for f in families() {
+        let mut host = Host::settled(f);
+        for payload in (0..=u16::MAX).map(u16::to_be_bytes) {
+            host.send(f.far, &payload).unwrap();
+            assert_eq!(host.card.staged.pop(), Some(outbound(f, ROUTER, f.far, &payload)));
+        }
+    }
+}
+
+#[test]
 fn waiting_is_bounded_in_count_and_time() {
     for f in families() {
         let mut host = Host::settled(f);
