@@ -33,12 +33,13 @@ const EXPORTS: [&str; 3] = ["_start", "sys_*", "!sys_read_entropy"];
 const APIC: &str = "src/arch/x86_64/kernel/apic.rs";
 const PROCESSOR: &str = "src/arch/x86_64/kernel/processor.rs";
 const SCHEDULER: &str = "src/scheduler/mod.rs";
+const SWITCH: &str = "src/arch/x86_64/kernel/switch.rs";
 
 /// Changes to the source: a file, a text that it must contain, and the replacement.
 const EDITS: &[(&str, &str, &str)] = &[
     // It was written for an older compiler and linker.
     ("src/arch/x86_64/kernel/start.rs", "#[naked]", "#[unsafe(naked)]"),
-    ("src/arch/x86_64/kernel/switch.rs", "#[naked]", "#[unsafe(naked)]"),
+    (SWITCH, "#[naked]", "#[unsafe(naked)]"),
     ("src/arch/x86_64/kernel/scheduler.rs", "#[naked]", "#[unsafe(naked)]"),
     ("build.rs", r#".arg("--oformat=binary")"#, r#".arg("--oformat=binary").arg("--image-base=0")"#),
     // The time of the build would go into the image.
@@ -49,6 +50,10 @@ const EDITS: &[(&str, &str, &str)] = &[
     (PROCESSOR, "FEATURES.supports_mwait\n", "false\n"),
     // An idle core would spin for a while before it halts.
     (SCHEDULER, "if backoff.is_completed() {", "if true {"),
+    // Each system call, an allocation too, would turn interrupts on and leave them so. Its change of stack needs no
+    // protection, since interrupts have a stack of their own.
+    (SWITCH, r#""cli","#, ""),
+    (SWITCH, r#""sti","#, ""),
     // A fault would end only its thread, and leave a VM that looks alive.
     (SCHEDULER, "core_scheduler().exit(-1)", "shutdown(1)"),
     // A core on its way to halting would miss a new thread, so always interrupt it.
