@@ -3,9 +3,8 @@
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use smoltcp::wire::IpCidr;
-
 use super::frame::{self, ALL_NODES};
+use super::subnet::Subnet;
 use crate::Mac;
 
 const MAX_ADDRESSES: usize = 256;
@@ -51,7 +50,7 @@ pub enum AddressError {
 pub(super) struct Address<T> {
     pub(super) token: T,
     pub(super) socket: SocketAddr,
-    subnet: IpCidr,
+    subnet: Subnet,
     /// How many gratuitous ARPs or unsolicited advertisements are still to send, and when the next is due.
     pub(super) announcements: u8,
     pub(super) announce_at: u64,
@@ -60,11 +59,6 @@ pub(super) struct Address<T> {
 impl<T> Address<T> {
     /// From RFC 5227.
     pub(super) const ANNOUNCE_NUM: u8 = 2;
-
-    fn is_on_link(&self, peer: IpAddr) -> bool {
-        self.subnet.contains_addr(&peer.into())
-            || matches!(peer, IpAddr::V6(peer) if peer.is_unicast_link_local() && self.socket.is_ipv6())
-    }
 }
 
 pub(super) struct Addresses<T> {
@@ -81,11 +75,8 @@ impl<T: Copy + Eq> Addresses<T> {
 
     pub(super) fn add(&mut self, ip: IpAddr, prefix: u8, port: u16, token: T) -> Result<(), AddressError> {
         let socket = SocketAddr::new(ip, port);
-        if prefix > if ip.is_ipv4() { 32 } else { 128 } {
-            return Err(AddressError::Prefix(prefix));
-        }
-        let subnet = IpCidr::new(ip.into(), prefix);
-        if !frame::is_host(ip) || is_broadcast(subnet, ip) || self.is_gateway(ip) {
+        let subnet = Subnet::new(ip, prefix).ok_or(AddressError::Prefix(prefix))?;
+        if !frame::is_host(ip) || subnet.is_broadcast(ip) || self.is_gateway(ip) {
             Err(AddressError::Unusable(ip))
         } else if port == 0 {
             Err(AddressError::PortZero)
@@ -116,14 +107,14 @@ impl<T: Copy + Eq> Addresses<T> {
 
     /// Whether `ip` is another host on the link.
     pub(super) fn is_neighbour(&self, ip: IpAddr) -> bool {
-        !self.is_ours(ip) && self.list.iter().any(|address| address.is_on_link(ip))
+        !self.is_ours(ip) && self.list.iter().any(|address| address.subnet.is_on_link(ip))
     }
 
-    /// The source address and the next hop for a packet from a tenant to `peer`.
-    pub(super) fn route(&mut self, token: T, peer: IpAddr) -> Option<(SocketAddr, IpAddr)> {
+    /// The source address, its subnet and the next hop for a packet from a tenant to `peer`.
+    pub(super) fn route(&mut self, token: T, peer: IpAddr) -> Option<(SocketAddr, Subnet, IpAddr)> {
         self.last_source = self.source(token, peer)?;
         let source = &self.list[self.last_source];
-        Some((source.socket, self.next_hop(source, peer)?))
+        Some((source.socket, source.subnet, self.next_hop(source, peer)?))
     }
 
     /// The position of the tenant's address in the family of `peer`.
@@ -139,14 +130,14 @@ impl<T: Copy + Eq> Addresses<T> {
     /// The source address for soliciting a neighbour: one on its subnet, else any of its family.
     pub(super) fn solicitation_source(&self, neighbour: IpAddr) -> Option<IpAddr> {
         let family = self.list.iter().filter(|address| address.socket.is_ipv4() == neighbour.is_ipv4());
-        family.min_by_key(|address| !address.is_on_link(neighbour)).map(|address| address.socket.ip())
+        family.min_by_key(|address| !address.subnet.is_on_link(neighbour)).map(|address| address.socket.ip())
     }
 
     /// A packet for another tenant goes to the gateway, like any that is not for a neighbour.
     fn next_hop(&self, from: &Address<T>, to: IpAddr) -> Option<IpAddr> {
-        if !frame::is_host(to) || is_broadcast(from.subnet, to) {
+        if !frame::is_host(to) || from.subnet.is_broadcast(to) {
             None
-        } else if from.is_on_link(to) && !self.is_ours(to) {
+        } else if from.subnet.is_on_link(to) && !self.is_ours(to) {
             Some(to)
         } else {
             self.gateways.iter().find(|gateway| gateway.is_ipv4() == to.is_ipv4())
@@ -165,8 +156,4 @@ impl<T: Copy + Eq> Addresses<T> {
         groups.dedup();
         groups
     }
-}
-
-fn is_broadcast(subnet: IpCidr, ip: IpAddr) -> bool {
-    matches!(subnet, IpCidr::Ipv4(subnet) if subnet.broadcast().map(IpAddr::V4) == Some(ip))
 }

@@ -29,6 +29,7 @@ pub(crate) struct MacPair {
 }
 
 /// Whether `ip` can name one host on a network.
+#[inline]
 pub(super) fn is_host(ip: IpAddr) -> bool {
     !(ip.is_unspecified() || ip.is_multicast() || ip.is_loopback() || ip == Ipv4Addr::BROADCAST)
 }

@@ -7,6 +7,7 @@ mod neighbours;
 mod replies;
 mod route;
 mod shedding;
+mod subnet;
 
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};

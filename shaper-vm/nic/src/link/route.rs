@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
 
 use super::frame::{self, MacPair};
+use super::subnet::Subnet;
 use super::{Link, SECOND, SendError};
 use crate::tx_queue::FirstQueue;
 use crate::{Mac, Nic, TxQueue};
@@ -35,11 +36,14 @@ impl Route {
     }
 }
 
-/// The last route that was looked up. A tunnel's packets are neighbours in a batch, so they need one lookup.
+/// The last route that was looked up. A tunnel's packets are neighbours in a batch, so they need one lookup. So do those
+/// of all of a tenant's peers behind the gateway.
 #[derive(Clone, Copy)]
 pub(super) struct LastRoute<T> {
     token: T,
     now: u64,
+    /// The tenant's subnet, if the route is through the gateway and no datagram waits.
+    beyond: Option<Subnet>,
     route: Route,
 }
 
@@ -92,12 +96,13 @@ impl<T: Copy + Eq> Link<T> {
         now: u64,
     ) -> Result<Option<Route>, SendError> {
         check_size(queue.mtu(), to.ip(), payload.len())?;
-        match self.last_route {
-            Some(last) if (last.token, last.now, last.route.to) == (token, now, (to.ip(), to.port())) => {
-                Ok(Some(last.route))
+        if let Some(last) = self.last_route.as_ref().filter(|last| (last.token, last.now) == (token, now)) {
+            let to = (to.ip(), to.port());
+            if last.beyond.is_some_and(|subnet| subnet.is_remote(to.0)) || last.route.to == to {
+                return Ok(Some(Route { to, ..last.route }));
             }
-            _ => self.look_up(queue, token, to, payload, now),
         }
+        self.look_up(queue, token, to, payload, now)
     }
 
     fn look_up(
@@ -108,7 +113,8 @@ impl<T: Copy + Eq> Link<T> {
         payload: &[u8],
         now: u64,
     ) -> Result<Option<Route>, SendError> {
-        let (from, next_hop) = self.addresses.route(token, to.ip()).ok_or(SendError::NoRoute(to.ip()))?;
+        let (from, subnet, next_hop) =
+            self.addresses.route(token, to.ip()).ok_or(SendError::NoRoute(to.ip()))?;
         let next = self.neighbours.resolve(next_hop, now);
         let route = Route {
             macs: MacPair { from: self.mac, to: next.unwrap_or_default() },
@@ -122,7 +128,8 @@ impl<T: Copy + Eq> Link<T> {
                     && now < pending.expires
                     && pending.stage(queue, next))
             });
-            self.last_route = Some(LastRoute { token, now, route });
+            let beyond = Some(subnet).filter(|subnet| subnet.is_remote(to.ip()) && self.pending.is_empty());
+            self.last_route = Some(LastRoute { token, now, beyond, route });
             return Ok(Some(route));
         }
         let of_tenant = self.pending.iter().filter(|pending| pending.token == token).count();

@@ -80,7 +80,7 @@ fn a_datagram_that_waited_goes_ahead_of_the_next_on_that_one_s_queue() {
 }
 
 #[test]
-fn a_route_is_reused_only_for_the_same_tenant_and_peer() {
+fn a_route_is_reused_only_for_the_same_tenant() {
     for f in families() {
         let mut host = Host::settled(f);
         host.link.add_address(f.tenant, 64 >> u8::from(f.tenant.is_ipv4()), 7444, 2).unwrap();
@@ -92,6 +92,21 @@ fn a_route_is_reused_only_for_the_same_tenant_and_peer() {
         host.link.remove_address(1);
         let sent = host.link.stage_datagram(&mut host.card, 1, (f.far, 9001).into(), b"x", host.now);
         assert_eq!(sent, Err(SendError::NoRoute(f.far)));
+    }
+}
+
+#[test]
+fn the_gateway_s_route_is_reused_only_for_hosts_behind_it() {
+    let [v4, v6] = families();
+    for (f, other, group) in [(v4, v6, "224.0.0.1"), (v6, v4, "ff02::1")] {
+        let mut host = Host::settled(f);
+        host.hear(inbound(f, PEER, f.near, b"hello"));
+        for (to, mac) in [(f.near, Some(PEER)), (other.far, None), (group.parse().unwrap(), None)] {
+            host.send(f.far, b"x").unwrap();
+            assert_eq!(host.card.staged.pop(), Some(outbound(f, ROUTER, f.far, b"x")));
+            assert_eq!(host.send(to, b"x").is_ok(), mac.is_some());
+            assert_eq!(host.card.staged.pop(), mac.map(|mac| outbound(f, mac, to, b"x")));
+        }
     }
 }
 
