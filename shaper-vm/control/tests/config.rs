@@ -24,6 +24,10 @@ fn an_error_names_its_line_and_its_fix() {
         ("[vm]\nimge = 'i'", 2, "did you mean `image`"),
         ("[vm]\nregion_size = '3M'", 2, "a power of two"),
         ("[vm]\nnetwork = 'vfio:1'", 2, "vfio:0000:01:10.0"),
+        ("[vm]\ncpus = 3", 2, "set `cpus` to 2, or another `network`"),
+        ("[vm]\nnetwork = 'none'\ncpus = 18", 3, "from 1 to 17"),
+        ("[vm]\nnetwork = 'none'\ncpus = 4\nmemory = '48M'", 4, "from \"64M\""),
+        ("[vm]\nnetwork = 'none'\ncpus = 3\n[vm.libvirt]\ncores = '2,3,2'", 5, "such as \"2,3,4\""),
         ("[vm]\nimage = 'i'\n[shaper]\nspin = true", 4, "hosted shaper only"),
         ("[vm]\nimage = 'i'\n[tenant.a]\naddress = '10.0.2.15'", 4, "its prefix"),
         ("[vm]\nimage = 'i'\n[tenant.a]\naddress = '10.0.2.15/24'", 3, "add forward"),
@@ -75,6 +79,21 @@ fn a_tenant_that_cannot_fit_is_refused_with_the_size_that_would_do() {
     assert!(vm(64, 3).is_ok() && vm(1024, 50).is_ok());
     let needed = number_after(&vm(32, 2).unwrap_err(), "restart with memory = \"");
     assert!(vm(needed, 2).is_ok() && vm(needed - 1, 2).is_err());
+}
+
+#[test]
+fn the_default_vm_holds_three_tenants_with_any_number_of_transmitters() {
+    for cpus in 1..=17 {
+        let vm = |count: u16| {
+            let tenants =
+                (1..=count).map(|n| format!("[tenant.t{n}]\naddress = '192.0.2.7/24'\nport = {n}\n"));
+            parse(&format!(
+                "[vm]\nimage = 'i'\nnetwork = 'none'\ncpus = {cpus}\n{}",
+                String::from_iter(tenants)
+            ))
+        };
+        assert!(vm(3).is_ok() && vm(6).is_err(), "{cpus} vCPUs");
+    }
 }
 
 #[test]

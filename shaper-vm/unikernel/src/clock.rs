@@ -1,4 +1,4 @@
-//! The transmitter's clock.
+//! A transmitter's clock.
 
 use pacer_timing::{Clock, CycleClock, Nanos};
 

@@ -71,8 +71,15 @@ fn next_request(channel: &mut Channel, ready: &Ready) -> Option<(u64, ControlReq
 
 fn log(event: &LogEvent) {
     match event {
-        LogEvent::Configured { halts: true } => println!("configured: the transmitter halts between epochs"),
-        LogEvent::Configured { halts: false } => println!("configured: the transmitter never halts"),
+        LogEvent::Configured { transmitters, halts } => {
+            let waiting = if *halts { "halts between epochs" } else { "never halts" };
+            match transmitters {
+                1 => println!("configured: the transmitter {waiting}"),
+                _ => println!(
+                    "configured: each of {transmitters} transmitters has its own queue, and {waiting}"
+                ),
+            }
+        }
         LogEvent::Added { region } => println!("region {region}: serving"),
         LogEvent::Removed { region } => println!("region {region}: vacant"),
         LogEvent::CutOff { region, fault } => {

@@ -1,32 +1,40 @@
 //! The Pacer shaper as a unikernel that owns its NIC.
 //!
 //! ```text
-//!   core 0: control                        core 1: transmitter, interrupts off
+//!   vCPU 0: control                        vCPU 1: the first transmitter
 //!   COM2 ── requests ──────── queues ────► engine ◄──► one ivshmem region per guest
-//!   COM1 ◄─ log, key agreement ◄────────── barrier ──► NIC
+//!   COM1 ◄─ log, key agreement ◄────────── barrier ──► the NIC's queue 0
+//!                                             │ fork, join
+//!                                          vCPUs 2 and up: further transmitters
+//!                                          barrier ──► queues 1 and up
 //! ```
 //!
-//! The queues between the cores have no locks, and neither core wakes the other. All memory is mapped before
-//! the transmitter starts and stays mapped, so it needs no TLB shootdown. The one lock that they share is the
-//! allocator's, which Hermit holds briefly and with interrupts off: it cannot deadlock, and a wait long enough
-//! to cost a deadline goes in the ledger.
+//! Transmitters run with interrupts off. The queues to and from the control core have no locks, and neither side wakes
+//! the other. All memory is mapped before the first transmitter starts and stays mapped, so none needs a TLB shootdown.
+//! The one lock that they share with the control core is the allocator's, which Hermit holds briefly and with interrupts
+//! off: it cannot deadlock, and a wait long enough to cost a deadline goes in the ledger.
 
 mod channel;
 mod clock;
 mod control;
+mod cores;
 mod machine;
 mod nic_monitor;
+mod outbox;
 mod queues;
 mod tenants;
 mod transmitter;
 
+use std::num::NonZeroU16;
 use std::{env, panic};
 
 use pacer_admin::{MAX_REGIONS, Ready, Reply, UNASKED};
+use pacer_engine::MAX_CORES;
 use pacer_nic::{Mac, Nic};
 use pacer_timing::CycleClock;
 
 use crate::channel::Channel;
+use crate::cores::Cores;
 use crate::machine::{Bus, Uart, entropy, hermit, ivshmem};
 use crate::queues::Queues;
 use crate::transmitter::Hardware;
@@ -39,22 +47,31 @@ pub fn run() -> ! {
     }));
     let uart = Uart::com2()
         .unwrap_or_else(|| refuse("there is no control channel: give the VM a second serial port"));
-    let (hardware, ready) = discover().unwrap_or_else(|reason| refuse(&reason));
+    let transmitters = transmitters().unwrap_or_else(|reason| refuse(&reason));
+    let (hardware, ready) = discover(transmitters).unwrap_or_else(|reason| refuse(&reason));
 
     let queues: &Queues = Box::leak(Box::new(Queues::new()));
-    hermit::spawn_urgent(ready.cpus.min(2) - 1, move || {
-        ivshmem::allow_write_back();
-        transmitter::run(hardware, queues)
+    Cores::spawn(transmitters.get().into(), hardware.clock, |cores| {
+        transmitter::run(hardware, cores, queues)
     });
     println!("booted: {} vCPUs, {}, {} regions", ready.cpus, ready.nic, ready.regions.len());
     control::run(Channel::new(uart), queues, &ready)
 }
 
-fn discover() -> Result<(Hardware, Ready), String> {
+/// Every vCPU but the first transmits, or else the only one.
+fn transmitters() -> Result<NonZeroU16, String> {
+    let (cpus, most) = (hermit::cores(), MAX_CORES + 1);
+    let count = u16::try_from(cpus - 1).ok().filter(|_| cpus <= most);
+    let count = count.ok_or_else(|| format!("the VM has {cpus} vCPUs: give it at most {most}"))?;
+    Ok(NonZeroU16::new(count).unwrap_or(NonZeroU16::MIN))
+}
+
+fn discover(transmitters: NonZeroU16) -> Result<(Hardware, Ready), String> {
     entropy::check()?;
     let clock = CycleClock::new(hermit::counter_hertz())
         .ok_or("the cycle counter's frequency is unknown: put `-freq MHZ` on the kernel's command line")?;
-    let nic = pacer_nic::probe::<Bus>(fallback_mac()?).map_err(|error| error.to_string())?;
+    let nic = pacer_nic::probe_with_queues::<Bus>(fallback_mac()?, transmitters)
+        .map_err(|error| error.to_string())?;
     let regions = ivshmem::regions(MAX_REGIONS)?;
 
     let cpus = hermit::cores();

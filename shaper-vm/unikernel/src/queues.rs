@@ -1,4 +1,4 @@
-//! All that passes between the two cores.
+//! All that passes between the control core and the first transmitter.
 //!
 //! A queue spins while its other end is halfway through an operation. On one vCPU that would last for ever if
 //! the transmitter could preempt the control thread there, so [`put`] and [`take`] keep interrupts off.
@@ -25,7 +25,7 @@ pub(crate) enum ControlRequest {
 
 /// Something for the log. No variant can hold a key or a guest's data.
 pub(crate) enum LogEvent {
-    Configured { halts: bool },
+    Configured { transmitters: usize, halts: bool },
     Added { region: usize },
     Removed { region: usize },
     CutOff { region: usize, fault: Fault },

@@ -1,4 +1,4 @@
-//! The transmitter: the epoch loop over the NIC and the cycle counter, with interrupts off.
+//! The first transmitter: the epoch loop over the NIC and the cycle counter, with interrupts off.
 //!
 //! The NIC is read just after a boundary, and a packet is stamped with that boundary, so that the stamp cannot show how
 //! long a batch took to prepare.
@@ -8,24 +8,26 @@ use std::net::SocketAddr;
 use pacer_abi::{MICROS, MILLIS, Nanos, SECONDS};
 use pacer_admin::{Reply, Settings, Status};
 use pacer_engine::{Batch, Engine, TenantId};
-use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Release, Staged};
-use pacer_nic::{Device, Gateways, Link, Nic};
+use pacer_epoch::{Control, EpochLoop, Pause, Platform, RateLimit, Release};
+use pacer_nic::{Device, Gateways, Link, Nic, TxQueue};
 use pacer_timing::{Clock, CycleClock, Grid, ReleaseBarrier, Wait};
 
 use crate::clock::CoreClock;
+use crate::cores::Cores;
 use crate::machine::ivshmem::Region;
 use crate::machine::{entropy, hermit};
 use crate::nic_monitor::NicMonitor;
+use crate::outbox::Outbox;
 use crate::queues::{ControlRequest, LogEvent, Queues, put, take};
 use crate::tenants::Tenants;
 
-/// With an epoch this long, the core halts while it waits, and spins only through the margin.
+/// With an epoch this long, a core halts while it waits, and spins only through the margin.
 const HALTING_EPOCH: Nanos = MILLIS;
 
 /// On a shared core, the time after each batch that is left for receiving and for the control thread.
 const REST: Nanos = 300 * MICROS;
 
-/// ARP, neighbour discovery and ICMP frames in a batch, on top of `batch_limit`.
+/// ARP, neighbour discovery and ICMP frames in the first queue's batch, on top of `batch_limit`.
 const CONTROL_LIMIT: usize = 8;
 
 /// What the transmitter owns.
@@ -37,18 +39,26 @@ pub(crate) struct Hardware {
     pub(crate) shared_core: bool,
 }
 
+impl Hardware {
+    fn core_clock(&self, settings: &Settings) -> CoreClock {
+        CoreClock { cycles: self.clock, halts: self.shared_core || settings.engine.epoch >= HALTING_EPOCH }
+    }
+}
+
 /// Waits to be configured, and then runs epochs.
-pub(crate) fn run(mut hardware: Hardware, queues: &Queues) -> ! {
+pub(crate) fn run(mut hardware: Hardware, mut cores: Cores, queues: &Queues) -> ! {
     loop {
         let reply = match take(&queues.requests) {
             None => {
                 hermit::sleep(MILLIS);
                 continue;
             }
-            Some(ControlRequest::Configure(settings)) => match check(&settings, &mut hardware) {
-                Ok((engine, barrier)) => serve(hardware, &settings, engine, barrier, queues),
-                Err(reason) => Reply::Refused(reason),
-            },
+            Some(ControlRequest::Configure(settings)) => {
+                match prepare(&settings, &mut hardware, &mut cores) {
+                    Ok((engine, barrier)) => serve(hardware, cores, &settings, engine, barrier, queues),
+                    Err(reason) => Reply::Refused(reason),
+                }
+            }
             Some(ControlRequest::Status) => {
                 Reply::Status(Status { link: hardware.nic.link_up(), ..Status::default() })
             }
@@ -61,24 +71,38 @@ pub(crate) fn run(mut hardware: Hardware, queues: &Queues) -> ! {
     }
 }
 
-fn check(settings: &Settings, hardware: &mut Hardware) -> Result<(Engine<Region>, ReleaseBarrier), String> {
+fn prepare(
+    settings: &Settings,
+    hardware: &mut Hardware,
+    cores: &mut Cores,
+) -> Result<(Engine<Region>, ReleaseBarrier), String> {
     let &Settings { engine: config, margin, max_margin, .. } = settings;
-    let engine = Engine::new(config).map_err(|error| error.to_string())?;
-    let room = hardware.nic.room().saturating_sub(CONTROL_LIMIT);
+    let engine = Engine::with_cores(config, cores.pool.cores()).map_err(|error| error.to_string())?;
+    let room = hardware
+        .nic
+        .tx_queues()
+        .map(|mut queue| queue.room())
+        .min()
+        .unwrap_or(0)
+        .saturating_sub(CONTROL_LIMIT);
     if config.batch_limit > room {
         return Err(format!("batch_limit is {}, but this NIC takes at most {room}", config.batch_limit));
     }
-    Ok((engine, pacer_epoch::barrier(config.epoch, hardware.clock.now(), (margin, max_margin), Wait::Spin)?))
+    let barrier = pacer_epoch::barrier(config.epoch, hardware.clock.now(), (margin, max_margin), Wait::Spin)?;
+    cores.start(hardware.core_clock(settings).halts)?;
+    Ok((engine, barrier))
 }
 
 fn serve(
-    Hardware { mut nic, regions, clock, shared_core }: Hardware,
+    hardware: Hardware,
+    cores: Cores,
     settings: &Settings,
     mut engine: Engine<Region>,
     barrier: ReleaseBarrier,
     queues: &Queues,
 ) -> ! {
-    let clock = CoreClock { cycles: clock, halts: shared_core || settings.engine.epoch >= HALTING_EPOCH };
+    let clock = hardware.core_clock(settings);
+    let Hardware { mut nic, regions, shared_core, .. } = hardware;
     let (grid, rest) = (barrier.grid(), if shared_core { REST } else { 0 });
     let mut epochs = EpochLoop::new(&engine, barrier, rest);
     let link = Link::new(nic.mac(), Gateways { v4: settings.gateway, v6: settings.gateway6 });
@@ -86,6 +110,8 @@ fn serve(
         queues,
         monitor: NicMonitor::new(&mut nic),
         nic,
+        cores,
+        outboxes: (0..engine.cores()).map(|_| Outbox::new(settings.engine.batch_limit)).collect(),
         clock,
         grid,
         rest,
@@ -94,7 +120,7 @@ fn serve(
         control_staged: false,
         fault_checks: RateLimit::default(),
     };
-    queues.log(LogEvent::Configured { halts: clock.halts });
+    queues.log(LogEvent::Configured { transmitters: engine.cores(), halts: clock.halts });
     queues.reply(Reply::Done);
     loop {
         clock.sleep_until(match epochs.step(&mut engine, &mut transmitter) {
@@ -108,13 +134,16 @@ fn serve(
 struct Transmitter<'a> {
     queues: &'a Queues,
     nic: Device,
+    cores: Cores,
+    /// By core.
+    outboxes: Vec<Outbox>,
     clock: CoreClock,
     grid: Grid,
     rest: Nanos,
     /// When the NIC is to be read again.
     next_poll: Nanos,
     tenants: Tenants,
-    /// Whether the link layer has staged frames of its own for the next batch.
+    /// Whether the link layer has staged frames of its own, on the first queue, for the next batch.
     control_staged: bool,
     monitor: NicMonitor,
     fault_checks: RateLimit<SECONDS>,
@@ -205,21 +234,28 @@ impl Platform for Transmitter<'_> {
         input_pending || self.control_staged
     }
 
+    fn fork<T: Send>(
+        &mut self,
+        items: impl Iterator<Item = Option<T>>,
+        job: impl Fn(T, CoreClock, &mut dyn FnMut() -> u64) + Sync,
+    ) {
+        let clock = self.clock;
+        self.cores.pool.run(items, |item| job(item, clock, &mut entropy::word));
+    }
+
     fn send(&mut self, batches: &[Batch], releases: &mut [Release], boundary: Nanos) {
-        let batch = &batches[0];
-        if !std::mem::take(&mut self.control_staged) && batch.is_empty() {
-            return;
+        let Self { nic, cores, outboxes, clock, tenants, control_staged, monitor, .. } = self;
+        for ((mut queue, outbox), batch) in nic.tx_queues().zip(&mut *outboxes).zip(batches) {
+            outbox.route(&mut tenants.link, &mut queue, batch, boundary);
         }
-        self.nic.room();
-        for packet in batch.packets() {
-            let (link, datagram) = (&mut self.tenants.link, batch.datagram(packet));
-            if let Err(error) =
-                link.stage_datagram(&mut self.nic, packet.tenant, packet.to, datagram, boundary)
-            {
-                self.monitor.count_unsent(error);
-            }
-        }
-        releases[0].run(StagedFrames { nic: &mut self.nic, bytes: batch.bytes().len() }, &self.clock);
+        // The first core comes first, and takes the link layer's own frames.
+        let work = batches.iter().zip(nic.tx_queues().zip(&mut *outboxes).zip(releases));
+        let work = work.map(|it| (std::mem::take(control_staged) || !it.0.is_empty()).then_some(it));
+        let clock = *clock;
+        cores
+            .pool
+            .run(work, |(batch, ((queue, outbox), release))| release.run(outbox.stage(queue, batch), &clock));
+        outboxes.iter_mut().flat_map(Outbox::take_errors).for_each(|error| monitor.count_unsent(error));
     }
 
     /// A plain ivshmem device has no interrupt, so guests poll.
@@ -230,21 +266,5 @@ impl Platform for Transmitter<'_> {
             self.queues.log(LogEvent::Removed { region });
             self.queues.reply(Reply::Done);
         }
-    }
-}
-
-struct StagedFrames<'a> {
-    nic: &'a mut Device,
-    bytes: usize,
-}
-
-impl Staged for StagedFrames<'_> {
-    fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    #[inline]
-    fn send(self) {
-        self.nic.release();
     }
 }

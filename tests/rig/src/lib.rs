@@ -23,6 +23,7 @@ pub mod pacer;
 pub mod path;
 pub mod process;
 pub mod provider;
+pub mod qmp;
 pub mod recipe;
 pub mod relay;
 pub mod rig;

@@ -158,11 +158,17 @@ impl<'a> Provider<'a> {
 
     /// Starts a tenant's `pacer serve` in front of `origin`, with these `[class.NAME]` tables.
     pub fn serve(&self, name: &str, origin: SocketAddr, key: &Path, classes: &str) -> Result<Endpoint> {
+        let mut command = self.server(name, origin, key, classes)?;
+        self.admin.pacer.start(self.scratch, &format!("serve-{name}"), &mut command)
+    }
+
+    /// That command, for [`Pacer::start`].
+    pub fn server(&self, name: &str, origin: SocketAddr, key: &Path, classes: &str) -> Result<Command> {
         let mut command = self.admin.pacer.command();
         command.args(["serve", "--shaper"]).arg(self.region(name).with_extension("sock"));
         command.args(["--to", &origin.to_string(), "--key"]).arg(key);
         command.arg("--classes").arg(self.scratch.write("classes.toml", classes)?);
-        self.admin.pacer.start(self.scratch, &format!("serve-{name}"), &mut command)
+        Ok(command)
     }
 
     /// `pacer connect`, for [`Pacer::start`].

@@ -2,11 +2,15 @@
 
 use std::path::Path;
 
+use pacer_control::config::Vm;
+
 use super::host::Host;
 use crate::doctor::report::Finding;
 
-/// The vendor and device numbers that the VM has drivers for: the 82576's VF, the I350's, and virtio-net.
-const SUPPORTED: [&str; 4] = ["8086:10ca", "8086:1520", "1af4:1000", "1af4:1041"];
+/// The vendor and device numbers that the VM has drivers for, and the most transmit queues that each can have: the
+/// 82576's VF, the I350's, and virtio-net.
+const SUPPORTED: [(&str, usize); 4] =
+    [("8086:10ca", 2), ("8086:1520", 1), ("1af4:1000", usize::MAX), ("1af4:1041", usize::MAX)];
 /// Drivers of bridges, which VFIO lets share a group.
 const BRIDGES: [&str; 2] = ["pcieport", "shpchp"];
 
@@ -32,7 +36,7 @@ pub(super) fn iommu(host: &Host) -> Finding {
     }
 }
 
-pub(super) fn virtual_function(host: &Host, address: &str, has_libvirt: bool) -> Vec<Finding> {
+pub(super) fn virtual_function(host: &Host, address: &str, vm: &Vm) -> Vec<Finding> {
     let number = |name| Some(host.read(&path(address, name))?.trim_start_matches("0x").to_owned());
     let Some((vendor, device)) = number("vendor").zip(number("device")) else {
         return vec![Finding::failure(
@@ -41,8 +45,8 @@ pub(super) fn virtual_function(host: &Host, address: &str, has_libvirt: bool) ->
         )];
     };
     vec![
-        kind(host, address, &format!("{vendor}:{device}")),
-        driver(host, address, has_libvirt),
+        kind(host, address, &format!("{vendor}:{device}"), vm.transmitters()),
+        driver(host, address, vm.libvirt.is_some()),
         group(host, address),
     ]
 }
@@ -76,17 +80,21 @@ pub(super) fn vdpa(host: &Host, device: &Path) -> Finding {
     }
 }
 
-pub(super) fn tap(host: &Host, name: &str) -> Finding {
+pub(super) fn tap(host: &Host, name: &str, transmitters: usize) -> Finding {
     const IFF_UP: u32 = 0x1;
     const IFF_TAP: u32 = 0x2;
     const IFF_MULTI_QUEUE: u32 = 0x100;
     let flags = |file| {
         u32::from_str_radix(host.read(&format!("sys/class/net/{name}/{file}"))?.strip_prefix("0x")?, 16).ok()
     };
-    if flags("tun_flags").is_none_or(|kind| kind & (IFF_TAP | IFF_MULTI_QUEUE) != IFF_TAP) {
+    let (wanted, queues, option) = match transmitters {
+        1 => (IFF_TAP, "a single queue", ""),
+        _ => (IFF_TAP | IFF_MULTI_QUEUE, "a queue for each transmitter", " multi_queue"),
+    };
+    if flags("tun_flags").is_none_or(|kind| kind & (IFF_TAP | IFF_MULTI_QUEUE) != wanted) {
         Finding::failure(
-            format!("there is no tap {name} with a single queue"),
-            format!("run `ip tuntap add dev {name} mode tap user pacer`, and put it on a bridge"),
+            format!("there is no tap {name} with {queues}"),
+            format!("run `ip tuntap add dev {name} mode tap{option} user pacer`, and put it on a bridge"),
         )
     } else if flags("flags").is_some_and(|flags| flags & IFF_UP == 0) {
         Finding::warning(format!("{name} is down"), format!("run `ip link set {name} up`"))
@@ -104,11 +112,17 @@ fn path(address: &str, name: &str) -> String {
     format!("sys/bus/pci/devices/{address}/{name}")
 }
 
-fn kind(host: &Host, address: &str, id: &str) -> Finding {
-    match host.link(&path(address, "physfn")) {
-        _ if !SUPPORTED.contains(&id) => Finding::failure(
+fn kind(host: &Host, address: &str, id: &str, transmitters: usize) -> Finding {
+    let Some(&(_, queues)) = SUPPORTED.iter().find(|(supported, _)| *supported == id) else {
+        return Finding::failure(
             format!("{address} is a {id}, for which the VM has no driver"),
             r#"use a virtual function of an Intel 82576 or I350, or network = "vdpa:DEVICE" or "tap:NAME""#,
+        );
+    };
+    match host.link(&path(address, "physfn")) {
+        _ if queues < transmitters => Finding::failure(
+            format!("the VM has {transmitters} transmitters, and {address} has queues for {queues}"),
+            format!("set cpus = {} in [vm]", queues + 1),
         ),
         Some(parent) => Finding::ok(format!("{address} is a virtual function of {parent}")),
         None => Finding::warning(

@@ -35,15 +35,14 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
 }
 
 fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
-    let mut findings = match config.vm.as_ref().map(|vm| (vm.network.backend(), &vm.libvirt)) {
-        Some((Backend::Vfio(address), libvirt)) => {
-            let function = device::virtual_function(host, address, libvirt.is_some())
-                .into_iter()
-                .map(|finding| ("VF", finding));
+    let mut findings = match config.vm.as_ref().map(|vm| (vm.network.backend(), vm)) {
+        Some((Backend::Vfio(address), vm)) => {
+            let function =
+                device::virtual_function(host, address, vm).into_iter().map(|finding| ("VF", finding));
             [("IOMMU", device::iommu(host))].into_iter().chain(function).collect()
         }
         Some((Backend::Vdpa(device), _)) => vec![("vDPA", device::vdpa(host, device))],
-        Some((Backend::Tap(name), _)) => vec![("tap", device::tap(host, name))],
+        Some((Backend::Tap(name), vm)) => vec![("tap", device::tap(host, name, vm.transmitters()))],
         _ => {
             let text = "the shaper sends through this host's kernel, so it needs neither";
             let fix = r#"to give it a NIC, set network = "vfio:ADDRESS" in [vm]"#;

@@ -1,5 +1,7 @@
 //! The `[vm.libvirt]` table.
 
+use std::collections::BTreeSet;
+
 use pacer_config::table::{Entry, Result};
 
 /// How libvirt runs the shaping VM.
@@ -34,11 +36,11 @@ impl Libvirt {
             })
         })?;
         table.set("cores", &mut libvirt.cores, |entry| {
-            let example = if cpus == 1 { "3" } else { "2,3" };
+            let example = (2..2 + cpus).map(|core| core.to_string()).collect::<Vec<_>>().join(",");
             entry.text(&format!("a different processor for each vCPU, such as {example:?}"), |text| {
                 let cores: Vec<u16> =
                     text.split(',').map(|core| core.trim().parse().ok()).collect::<Option<_>>()?;
-                (cores.len() == cpus && cores.windows(2).all(|pair| pair[0] != pair[1])).then_some(cores)
+                (cores.len() == cpus && BTreeSet::from_iter(&cores).len() == cpus).then_some(cores)
             })
         })?;
         table.finish("in [vm.libvirt]")?;

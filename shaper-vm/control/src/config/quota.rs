@@ -98,8 +98,8 @@ fn region(limits: &TenantConfig) -> usize {
 /// Checks that the VM's one heap has room for a tenant beside those of `config`, all at their worst.
 pub(super) fn check_room(config: &Config, limits: &TenantConfig) -> std::result::Result<(), String> {
     let Some(vm) = &config.vm else { return Ok(()) };
-    // Hermit's heap is at least three quarters of what the image leaves. The batch and the NIC's rings are in it.
-    let own = 9 * MIB + 2048 * config.shaper.settings.engine.cell_size;
+    // Hermit's heap is at least three quarters of what the image leaves. Each transmitter's batch and rings are in it.
+    let own = vm.transmitters() * (9 * MIB + 2048 * config.shaper.settings.engine.cell_size);
     let needed = own + limits.heap() + config.tenants.iter().map(|other| other.limits.heap()).sum::<usize>();
     if needed <= vm.memory / 4 * 3 {
         return Ok(());

@@ -7,12 +7,16 @@ use std::path::{Path, PathBuf};
 use pacer_admin::MAX_REGIONS;
 use pacer_config::table::{Entry, Result};
 use pacer_config::units;
+use pacer_engine::MAX_CORES;
 
 use super::{Libvirt, Network, network, read_path};
 
 /// The router of QEMU's user networking.
 pub(super) const USER_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
 const USER_GATEWAY6: Ipv6Addr = Ipv6Addr::new(0xfec0, 0, 0, 0, 0, 0, 0, 2);
+
+/// The RAM that each transmitter needs, for its batch, its stack and its queues of the NIC.
+const TRANSMITTER_MEMORY: usize = 16 << 20;
 
 /// How to run the shaping VM.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,7 +31,7 @@ pub struct Vm {
     pub accel: Option<Accel>,
     /// QEMU's `-cpu`, or `None` for the most that the accelerator offers.
     pub cpu: Option<String>,
-    /// The number of processors.
+    /// The number of processors. See [`Self::transmitters`].
     pub cpus: usize,
     /// Bytes of RAM, without the regions.
     pub memory: usize,
@@ -68,6 +72,11 @@ pub enum Regions {
 }
 
 impl Vm {
+    /// How many processors transmit, each on its own queue of the NIC: all but the first, or else the only one.
+    pub fn transmitters(&self) -> usize {
+        self.cpus.saturating_sub(1).max(1)
+    }
+
     pub(super) fn read(entry: &Entry<'_>, base: &Path) -> Result<Self> {
         let mut table = entry.table("[vm]")?;
         let image = table.take("image", |entry| read_path(entry, base))?;
@@ -99,9 +108,20 @@ impl Vm {
         })?;
         vm.cpu =
             table.take("cpu", |entry| entry.text(r#"a QEMU model, such as "max""#, |m| Some(m.into())))?;
-        table.set("cpus", &mut vm.cpus, |entry| entry.number(1..=2))?;
+        table.set("network", &mut vm.network, |entry| entry.text(network::FORMS, Network::parse))?;
+        table.set("cpus", &mut vm.cpus, |entry| match entry.number(1..=MAX_CORES as u64 + 1)? {
+            3.. if vm.network == Network::User => Err(entry.error(
+                r#"each transmitter needs its own queue, and the network "user" has one; set `cpus` to 2, or another `network`"#,
+            )),
+            cpus => Ok(cpus),
+        })?;
+        let more = (vm.transmitters() - 1) * TRANSMITTER_MEMORY;
+        vm.memory += more;
         table.set("memory", &mut vm.memory, |entry| {
-            entry.text(r#"a size from "32M" to "2G", in quotes"#, |text| size(text, 32..=2048))
+            let least = 32 + (more >> 20);
+            entry.text(&format!(r#"a size from "{least}M" to "2G", in quotes"#), |text| {
+                size(text, least..=2048)
+            })
         })?;
         table.set("region_size", &mut vm.region_size, |entry| {
             entry.text(r#"a power of two from "1M" to "2G", in quotes"#, |text| {
@@ -113,7 +133,6 @@ impl Vm {
             entry.choice(&[("sealed", Regions::Sealed), ("files", Regions::Files)])
         })?;
         table.set("reuse_regions", &mut vm.reuse_regions, Entry::flag)?;
-        table.set("network", &mut vm.network, |entry| entry.text(network::FORMS, Network::parse))?;
         vm.gateway = table.take("gateway", |entry| {
             entry.text(r#"an IPv4 address, such as "192.0.2.1""#, |text| text.trim().parse().ok())
         })?;

@@ -56,8 +56,10 @@ impl Machine {
             File::open(&file).with_context(|| format!("cannot read {}; {fix}", file.display()))?;
         }
         let (megahertz, run_dir) = (frequency::megahertz().await?, &config.run_dir);
-        let start =
-            async |accel, time_limit| Self::start(vm, accel, megahertz, regions, run_dir, time_limit).await;
+        let start = async |accel, time_limit| {
+            let machine = Self::start(vm, accel, megahertz, regions, run_dir, time_limit).await;
+            machine.map_err(|failure| vhost::explain(vm, failure))
+        };
         let mut machine = match vm.accel {
             Some(accel) => start(accel, BOOT_TIMEOUT).await?,
             // A /dev/kvm that opens may still be unable to run this VM, so the test is to boot it.

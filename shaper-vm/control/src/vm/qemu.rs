@@ -61,7 +61,11 @@ impl Launch<'_> {
         add("-chardev", &format!("socket,id=monitor,fd={monitor}"));
         add("-mon", &"chardev=monitor,mode=control");
 
-        let virtio = "virtio-net-pci,netdev=net,disable-legacy=on,romfile=";
+        let (queues, multiqueue) = match vm.transmitters() {
+            1 => (String::new(), ""),
+            count => (format!(",queues={count}"), ",mq=on"),
+        };
+        let virtio = format!("virtio-net-pci,netdev=net,disable-legacy=on,romfile={multiqueue}");
         match vm.network.backend() {
             Backend::User => {
                 add("-netdev", &"user,id=net");
@@ -69,11 +73,12 @@ impl Launch<'_> {
             }
             Backend::Tap(name) => {
                 let vhost = if vhost.is_some() { "on" } else { "off" };
-                let options = format!("tap,id=net,script=no,downscript=no,vhost={vhost},ifname=");
+                let options = format!("tap,id=net,script=no,downscript=no,vhost={vhost}{queues},ifname=");
                 add("-netdev", &ending_in(&options, name));
                 add("-device", &format!("{virtio},rx_queue_size={RX_QUEUE_SIZE},mac={mac}"));
             }
             Backend::Vdpa(device) => {
+                // QEMU asks the device how many queues it has.
                 add("-netdev", &ending_in("vhost-vdpa,id=net,vhostdev=", vhost.unwrap_or(device)));
                 // With a page for each doorbell, QEMU can map the card's own into the VM.
                 add("-device", &format!("{virtio},page-per-vq=on,mac={mac}"));
@@ -128,6 +133,16 @@ mod tests {
         assert_eq!(values(&all, "-kernel"), ["/etc/a,b c/pacer-loader"]);
         assert!(values(&all, "-netdev")[0].ends_with(",ifname=t,,script=x"));
         assert!(values(&all, "-object")[0].ends_with(",mem-path=/r,,share=off"));
+    }
+
+    #[test]
+    fn only_several_transmitters_ask_for_several_queues() {
+        for (cpus, is_multiqueue) in [(1, false), (2, false), (4, true)] {
+            let all = arguments(&format!("network = 'tap:t'\ncpus = {cpus}"), Accel::Kvm, &[]);
+            let queues = values(&all, "-netdev")[0].split(',').find(|option| option.starts_with("queues="));
+            assert_eq!(queues, is_multiqueue.then_some("queues=3"));
+            assert_eq!(values(&all, "-device")[1].contains(",mq=on,"), is_multiqueue);
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ use nix::net::if_::InterfaceFlags;
 use rustix::process::{Resource, getrlimit};
 use tracing::warn;
 
+use crate::Failure;
 use crate::config::{Backend, Vm};
 
 const VHOST_NET: &str = "/dev/vhost-net";
@@ -52,6 +53,21 @@ pub(super) fn prepare(vm: &Vm, regions: usize) -> Result<Option<PathBuf>> {
             Ok(Some(node))
         }
         Backend::User | Backend::Vfio(_) | Backend::None => Ok(None),
+    }
+}
+
+/// Adds the fix to a failure to start. Linux lets only a tap that was made for several queues have them, and then never
+/// just one. QEMU and libvirt pass on its bare `EINVAL`.
+pub(super) fn explain(vm: &Vm, failure: Failure) -> Failure {
+    let (text, with) = (failure.to_string(), if vm.transmitters() > 1 { "with" } else { "without" });
+    match vm.network.backend() {
+        Backend::Tap(name) if text.contains(name) && text.contains("Invalid argument") => {
+            Failure::Refused(format!(
+                "{text}; with cpus = {}, {name} must be a tap that `ip tuntap add` made {with} `multi_queue`",
+                vm.cpus
+            ))
+        }
+        _ => failure,
     }
 }
 

@@ -15,7 +15,7 @@ const CONFIG_ADDRESS: u16 = 0xcf8;
 const CONFIG_DATA: u16 = 0xcfc;
 const ENABLE: u8 = 0x80;
 
-/// The machine's PCI bus. The main thread uses it until the transmitter starts, and then never again.
+/// The machine's PCI bus. The main thread uses it until the transmitters start, and then never again.
 pub(crate) struct Bus;
 
 fn select(at: PciAddress, offset: u8) -> Port<u32> {
@@ -32,7 +32,7 @@ unsafe impl Platform for Bus {
     }
 
     unsafe fn map_mmio(address: u64, len: usize) -> NonNull<u8> {
-        // SAFETY: the caller vouches that this is a BAR. The only thread is started after the drivers.
+        // SAFETY: the caller vouches that this is a BAR. Threads are started after the drivers.
         unsafe { memory::map(address, len as u64, Caching::Uncached) }
     }
 

@@ -16,6 +16,7 @@ const DEBUG_EXIT: u16 = 0xf4;
 
 unsafe extern "C" {
     safe fn sys_get_processor_frequency() -> u16;
+    safe fn sys_wakeup_core(core: u32);
     fn sys_spawn2(
         entry: unsafe extern "C" fn(usize),
         arg: usize,
@@ -39,6 +40,17 @@ pub(crate) fn counter_hertz() -> u64 {
 pub(crate) fn sleep(time: Nanos) {
     // Hermit marks the thread as blocked and leaves it in two steps, and no timer may come between them.
     interrupts::without_interrupts(|| thread::sleep(Duration::from_nanos(time)));
+}
+
+/// Halts a core whose interrupts are off until one comes. One that came while they were off ends the halt at once.
+pub(crate) fn halt() {
+    interrupts::enable_and_hlt();
+    interrupts::disable();
+}
+
+/// Sends another core an interrupt that does nothing else.
+pub(crate) fn wake(core: usize) {
+    sys_wakeup_core(core.try_into().expect("the core exists"));
 }
 
 /// Ends the VM with a failure. QEMU's exit device is tried first, since Hermit would bury the last log line.

@@ -82,6 +82,14 @@ pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
         ensure!(validate(&misspelt).is_err(), "virt-xml-validate accepts a misspelt domain");
     }
 
+    for network in ["tap:pacer0", "vdpa:/dev/vhost-vdpa-3"] {
+        let text = config("/run", network, &[]).replace("[vm]", "[vm]\ncpus = 3").replace("2,3", "2,3,5");
+        let file = scratch.write("domain.xml", print(pacer, &scratch.write("shaper.toml", text)?, &[])?)?;
+        validate(&file)?;
+        ensure!(value(&file, "//vcpupin[@vcpu=2]/@cpuset")? == "5", "the second transmitter is not pinned");
+        ensure!(value(&file, "//interface/driver/@queues")? == "2", "two transmitters need two queues");
+    }
+
     // The last tenant is a live one, as `pacer tenant add` leaves it.
     let state = scratch.path("state");
     fs::create_dir(&state)?;

@@ -1,6 +1,10 @@
 //! The VM on a virtual function that works.
 
+use std::net::TcpStream;
+
 use anyhow::{Result, ensure};
+use pacer_rig::emulated::Timing;
+use pacer_rig::process::wait_until;
 use pacer_rig::provider::Config;
 
 use super::host::{CARD, DEVICES, Host};
@@ -41,4 +45,20 @@ pub(super) fn i350_and_mac(host: &mut Host<'_>) -> Result<()> {
     let link = host.linux.run(&format!("/usr/bin/ip link show {interface}"))?;
     ensure!(link.contains(&second), "the host does not know the function as {second}: {link}");
     Ok(())
+}
+
+/// Tunnels take the transmitters in turn, so of two that are open at once, one uses the function's second queue.
+pub(super) fn two_queues(host: &mut Host<'_>) -> Result<()> {
+    let (mut config, _) = make(host)?;
+    host.serve(config.set("cpus", 3))?;
+    host.wait_for_log("each of 2 transmitters has its own queue")?;
+    let [.., full] = Timing::NESTED.pages();
+    for client in [host.connect(host.address, "bulk")?, host.connect(host.address, "bulk")?] {
+        wait_until("a page", || Ok(full.fetch(TcpStream::connect(client.address)?).is_ok()))?;
+    }
+    ensure!(!host.log()?.contains("reset the NIC"), "a queue stalled");
+
+    let command =
+        host.shaper_command(config.set("qemu_args", ["-global", "vfio-pci.x-pci-device-id=0x1520"]))?;
+    host.refused(&format!("ulimit -l unlimited; {command}"), "an I350's has one transmit queue")
 }

@@ -1,9 +1,7 @@
 //! The emulated Linux host, and the shaper and the tenant that run on it.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -17,12 +15,13 @@ use pacer_rig::http::{self, Page};
 use pacer_rig::initramfs::Initramfs;
 use pacer_rig::machine::{Machine, MachineSpec, qemu_args};
 use pacer_rig::pacer::{Endpoint, Pacer};
-use pacer_rig::process::{CommandExt, TIMEOUT, wait_until};
+use pacer_rig::process::{CommandExt, wait_until};
 use pacer_rig::provider::{self, Config, PORT};
+use pacer_rig::qmp;
 use pacer_rig::relay::UdpRelay;
 use pacer_rig::scratch::Scratch;
 use pacer_rig::tcp::Server;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// The NIC on the wire.
 pub(super) const CARD: &str = "0000:01:00.0";
@@ -154,6 +153,13 @@ impl<'a> Host<'a> {
         Ok(format!("pacer shaper run --config {CONFIG}"))
     }
 
+    /// Fails unless the supervisor that `command` runs gives up, with these words.
+    pub(super) fn refused(&mut self, command: &str, words: &str) -> Result<()> {
+        let error = self.linux.run(command).err().context("the supervisor ended well")?;
+        ensure!(format!("{error:#}").contains(words), "no {words:?} in {error:#}");
+        Ok(())
+    }
+
     /// Starts a shaper in place of any other.
     pub(super) fn start(&mut self, config: &Config) -> Result<()> {
         let command = self.shaper_command(config)?;
@@ -269,21 +275,7 @@ impl<'a> Host<'a> {
 
     /// Plugs the wire in, or pulls it out.
     pub(super) fn set_link(&self, up: bool) -> Result<()> {
-        let mut monitor = UnixStream::connect(&self.monitor)?;
-        monitor.set_read_timeout(Some(TIMEOUT))?;
-        writeln!(monitor, r#"{{"execute": "qmp_capabilities"}}"#)?;
-        writeln!(
-            monitor,
-            r#"{{"execute": "set_link", "arguments": {{"name": "card", "up": {up}}}, "id": 1}}"#
-        )?;
-        for line in BufReader::new(monitor).lines() {
-            let reply: Value = serde_json::from_str(&line?)?;
-            if reply["id"] == 1 {
-                ensure!(reply["error"].is_null(), "QEMU cannot set the link: {reply}");
-                return Ok(());
-            }
-        }
-        bail!("QEMU closed its monitor")
+        qmp::execute(&self.monitor, "set_link", &json!({ "name": "card", "up": up })).map(drop)
     }
 
     pub(super) fn check_dma(&self) -> Result<()> {
@@ -312,6 +304,6 @@ fn hardware(wire: Wire, address: SocketAddr, monitor: &Path) -> Vec<String> {
         &format!("-device {card},id=card,bus=bridge,netdev=wire,romfile="),
         "-netdev user,id=back,ipv6=off,net=10.0.3.0/24",
         "-device virtio-net-pci,netdev=back,addr=5,romfile=",
-        &format!("-qmp unix:{},server=on,wait=off", monitor.display()),
+        &format!("-qmp {}", qmp::server(monitor)),
     ])
 }

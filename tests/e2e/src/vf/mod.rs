@@ -53,6 +53,7 @@ pub fn slow_groups() -> Vec<Group> {
             &[
                 ("VF: a hung transmit ring is reset, and its frames are dropped", recovery::hang),
                 ("VF: a function with the I350's ID serves, and keeps its MAC", function::i350_and_mac),
+                ("VF: two transmitters serve through an 82576, and an I350 is refused", function::two_queues),
                 (
                     "vDPA: the VM boots on a simulated device, and frames pass both ways",
                     vhost::simulated_vdpa,

@@ -11,9 +11,9 @@ const NODE: &str = "ls /dev/vhost-vdpa-*";
 pub(super) fn simulated_vdpa(host: &mut Host<'_>) -> Result<()> {
     let config = Host::config("vdpa:sim0");
     let command = host.shaper_command(&config)?;
-    refused(host, &command, "there is no vDPA device sim0")?;
+    host.refused(&command, "there is no vDPA device sim0")?;
     host.linux.run("vdpa dev add name sim0 mgmtdev vdpasim_net")?;
-    refused(host, &format!("ulimit -l 8192; {command}"), "a vDPA device pins 81M")?;
+    host.refused(&format!("ulimit -l 8192; {command}"), "a vDPA device pins 81M")?;
 
     host.start(&config)?;
     let ((_, mac), device) = (host.nic()?, host.linux.run("vdpa dev config show sim0")?);
@@ -21,13 +21,6 @@ pub(super) fn simulated_vdpa(host: &mut Host<'_>) -> Result<()> {
     // An announcement of the tenant's address, and two requests for the gateway's.
     wait_until("three frames each way", || Ok(packets(host, 1)? >= 3 && packets(host, 0)? >= 3))?;
     ensure!(host.status()?["link"] == true && !host.log()?.contains("reset the NIC"), "the device stalled");
-    Ok(())
-}
-
-/// Fails unless the supervisor gives up, with these words.
-fn refused(host: &mut Host<'_>, command: &str, words: &str) -> Result<()> {
-    let error = host.linux.run(command).err().context("the supervisor ended well")?;
-    ensure!(format!("{error:#}").contains(words), "no {words:?} in {error:#}");
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
+use pacer_rig::netns::Namespace;
 use pacer_rig::process::{self, wait_until};
 use pacer_rig::provider::{Config, Provider};
 use pacer_rig::transfer::Outcome;
@@ -18,9 +19,27 @@ pub(super) fn no_nic(host: &Host) -> Result<()> {
     refusal(host, &config, &["no supported NIC", "found 8086:100e", "virtio-net", "82576"])
 }
 
-/// The supervisor must give up, with an error that has all of `words`.
+pub(super) fn too_few_queues(host: &Host) -> Result<()> {
+    let mut config = host.config();
+    config
+        .set("cpus", 3)
+        .set("network", "none")
+        .set("qemu_args", ["-device", "virtio-net-pci,mq=on,romfile="]);
+    refusal(host, &config, &["fewer pairs of queues", "lower `cpus`"])?;
+
+    let lan = Namespace::new()?;
+    lan.ip("tuntap add dev tap0 mode tap")?;
+    config.set("network", "tap:tap0").set("qemu_args", [""; 0]);
+    let provider = Provider::spawn(host.pacer, host.scratch, &config, |command| lan.enter(&command))?;
+    gives_up(provider, &["tap0", "with `multi_queue`"])
+}
+
 fn refusal(host: &Host, config: &Config, words: &[&str]) -> Result<()> {
-    let mut provider = Provider::spawn(host.pacer, host.scratch, config, |command| command)?;
+    gives_up(Provider::spawn(host.pacer, host.scratch, config, |command| command)?, words)
+}
+
+/// The supervisor must give up, with an error that has all of `words`.
+fn gives_up(mut provider: Provider, words: &[&str]) -> Result<()> {
     let status = provider.process.wait()?;
     let log = provider.process.log()?;
     ensure!(status.code() == Some(1), "the supervisor ended with {status}");

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use pacer_build::image;
-use pacer_build::tools::{self, BUSYBOX, IP, NFT, NSENTER, QEMU};
+use pacer_build::tools::{self, BUSYBOX, CURL, IP, NFT, NGINX, NSENTER, OPENSSL, QEMU};
 use pacer_rig::emulated::{self, STEADY_CLASS, Timing};
 use pacer_rig::http;
 use pacer_rig::pacer::{Endpoint, Pacer};
@@ -30,6 +30,7 @@ type Check = fn(&Host) -> Result<()>;
 const CHECKS: &[(&str, Check)] = &[
     ("VM: it refuses to start without real entropy", boot::no_entropy),
     ("VM: it refuses to start without a supported NIC", boot::no_nic),
+    ("VM: it refuses to start without a queue for each transmitter", boot::too_few_queues),
     ("VM: one vCPU serves, with a warning", boot::one_cpu),
     ("VM: service resumes after it is killed under load", boot::killed),
     ("VM: a tenant that corrupts its region is cut off alone", tenants::corruption),
@@ -37,7 +38,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("VM: tenants are added and removed live, and outlast a drain", tenants::administered),
     ("VM: a guest cannot free its region's pages", tenants::pages_stay),
     ("VM: no key is in a log, a status or a command line", tenants::keys_stay_private),
-    ("VM: a tap device carries IPv4, IPv6 and ping", network::tap),
+    ("VM: nginx serves IPv4 and IPv6 on a tap, through two transmitters and their queues", network::tap),
     ("VM: two on one LAN have their own MACs, and keep them", network::two_on_a_lan),
     ("VM: a flood at one tenant costs another no cell", flood::spares_others),
     ("VM: a hung virtio device is reset, and serves again", stall::hung_virtio),
@@ -45,7 +46,7 @@ const CHECKS: &[(&str, Check)] = &[
 
 /// Fails unless this machine has what the suite and [`slow_groups`] need.
 pub fn require() -> Result<()> {
-    tools::require(&[BUSYBOX, IP, NFT, NSENTER, QEMU])?;
+    tools::require(&[BUSYBOX, CURL, IP, NFT, NGINX, NSENTER, OPENSSL, QEMU])?;
     pacer_rig::require_root()
 }
 

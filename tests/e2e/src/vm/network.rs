@@ -1,27 +1,35 @@
 //! The VM on an Ethernet of its own, where Linux is the neighbour that checks its frames.
 
-use std::net::{IpAddr, TcpListener, TcpStream};
+use std::net::IpAddr;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use pacer_build::tools::BUSYBOX;
+use pacer_rig::http::Page;
 use pacer_rig::netns::Namespace;
+use pacer_rig::nginx::{Nginx, Scheme};
 use pacer_rig::process::{self, CommandExt};
 use pacer_rig::provider::{PORT, Provider};
-use pacer_rig::tcp::ANY_PORT;
-use pacer_rig::transfer::Transfer;
+use pacer_rig::qmp;
+use pacer_rig::wire::CELL_SIZE;
+use serde_json::json;
 
-use super::{BulkTenant, Host, STEADY_CLASS};
+use super::{Host, STEADY_CLASS};
+
+/// Many times the first congestion window.
+const PAGE: Page = Page::new("/page", 128 << 10, 0);
 
 /// For each family: the tenant's address, its router's, and one of the router's on another network.
 const FAMILIES: [[&str; 3]; 2] =
     [["192.0.2.7", "192.0.2.1", "198.51.100.1"], ["2001:db8::7", "2001:db8::1", "2001:db8:1::1"]];
 
+/// There is a client of each family. Tunnels take the transmitters in turn, so each has its own.
 pub(super) fn tap(host: &Host) -> Result<()> {
     let [[tenant4, router4, far4], [tenant6, router6, far6]] = FAMILIES;
     let router = Namespace::new()?;
     for line in [
-        "tuntap add dev tap0 mode tap",
+        "tuntap add dev tap0 mode tap multi_queue",
         &format!("address add {router4}/24 dev tap0"),
         &format!("address add {router6}/64 dev tap0 nodad"),
         &format!("address add {far4}/32 dev lo"),
@@ -30,14 +38,17 @@ pub(super) fn tap(host: &Host) -> Result<()> {
     ] {
         router.ip(line)?;
     }
-    let mut config = host.config();
+    let (mut config, monitor) = (host.config(), host.scratch.path("monitor.sock"));
+    config.set("cpus", 3).set("qemu_args", ["-qmp", &qmp::server(&monitor)]);
     config.set("network", "tap:tap0").set("gateway", router4).set("gateway6", router6);
     config.tenant("alice", &format!("address = \"{tenant4}/24\"\naddress6 = \"{tenant6}/64\""));
     let mut provider = Provider::spawn(host.pacer, host.scratch, &config, |command| router.enter(&command))?;
     provider.wait_until_ready(1)?;
 
-    let (origin, key) = (TcpListener::bind(ANY_PORT)?, host.pacer.keygen(host.scratch)?);
-    let _server = provider.serve("alice", origin.local_addr()?, &key, STEADY_CLASS)?;
+    let (nginx, key) = (Nginx::start(host.scratch, &router, &[PAGE])?, host.pacer.keygen(host.scratch)?);
+    let server = provider.server("alice", Scheme::Http.address(), &key, STEADY_CLASS)?;
+    let _server = host.pacer.start(host.scratch, "serve", &mut router.enter(&server))?;
+    let mut clients = Vec::new();
     for [tenant, near, far] in FAMILIES {
         for source in [near, far] {
             router
@@ -47,12 +58,31 @@ pub(super) fn tap(host: &Host) -> Result<()> {
         }
         let mut command = router.enter(&provider.client((tenant.parse::<IpAddr>()?, PORT).into(), &key));
         let client = host.pacer.dial(host.scratch, &mut command)?;
-        let stream = router.open(|| TcpStream::connect(client.address))?;
-        Transfer::start(stream, &origin, BulkTenant::MANY_WINDOWS)?
-            .finish()
-            .with_context(|| format!("to {tenant}"))?;
+        let before = frames_sent(&monitor)?;
+        nginx.curl(&router, Scheme::Http, client.address, &PAGE).with_context(|| format!("from {tenant}"))?;
+        let after = frames_sent(&monitor)?;
+        let sent = [0, 1].map(|queue| after[queue].wrapping_sub(before[queue]));
+        println!("   the queues sent {sent:?} frames during the fetch from {tenant}");
+        clients.push((client, sent.map(|frames| usize::from(frames) > PAGE.size / CELL_SIZE)));
     }
+    // The first client's class is steady, so its queue goes on sending during the second's fetch.
+    let busy: Vec<_> = clients.iter().map(|(_, busy)| *busy).collect();
+    ensure!(
+        matches!(busy[..], [[true, false], [_, true]] | [[false, true], [true, _]]),
+        "each page should have left by its own queue"
+    );
     Ok(())
+}
+
+/// The frames that QEMU has taken from each of the NIC's two transmit queues.
+fn frames_sent(monitor: &Path) -> Result<[u16; 2]> {
+    let nic = qmp::execute(monitor, "x-query-virtio", &json!({}))?[0]["path"].take();
+    let sent = |queue: u8| {
+        let mut status =
+            qmp::execute(monitor, "x-query-virtio-queue-status", &json!({ "path": nic, "queue": queue }))?;
+        anyhow::Ok(serde_json::from_value(status["used-idx"].take())?)
+    };
+    Ok([sent(1)?, sent(3)?])
 }
 
 /// Two VMs on one bridge. With one address between them, the bridge would send both's frames to the last that spoke.

@@ -58,6 +58,19 @@ const EDITS: &[(&str, &str, &str)] = &[
     (SCHEDULER, "core_scheduler().exit(-1)", "shutdown(1)"),
     // A core on its way to halting would miss a new thread, so always interrupt it.
     (APIC, "&& crate::scheduler::take_core_hlt_state(core_id_to_wakeup)", ""),
+    // Transmitters wake each other with that interrupt alone. A futex would allocate, and holds a lock while it interrupts:
+    // if the host then runs the woken vCPU in place of the waker, it spins for its whole time slice.
+    (
+        APIC,
+        "pub fn wakeup_core(",
+        r#"#[unsafe(export_name = "sys_wakeup_core")] pub extern "C" fn wakeup_core("#,
+    ),
+    // The same goes for this lock.
+    (
+        APIC,
+        "= apic_ids[core_id_to_wakeup as usize];",
+        "= apic_ids[core_id_to_wakeup as usize]; drop(apic_ids);",
+    ),
     // If the host preempts the timer's calibration, every later sleep would be too long. Divide by the time
     // that really passed: the timer can then only be early, and the scheduler sets it again.
     (

@@ -71,7 +71,7 @@ impl Domain<'_> {
             for (vcpu, core) in cores.iter().enumerate() {
                 tune.add("vcpupin", &[("vcpu", &vcpu), ("cpuset", core)]);
             }
-            // The last vCPU transmits, so QEMU's own threads keep off its core.
+            // The other vCPUs transmit, so QEMU's own threads keep off their cores.
             if cores.len() > 1 {
                 tune.add("emulatorpin", &[("cpuset", first)]);
             }

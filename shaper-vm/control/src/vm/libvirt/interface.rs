@@ -1,5 +1,7 @@
 //! The domain's NIC.
 
+use std::fmt::Display;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
@@ -37,14 +39,14 @@ pub(super) fn add_device(devices: &mut Element, vm: &Vm, mac: Mac) -> Result<()>
             interface.add("model", &[("type", &"virtio-non-transitional")]);
             interface.add("target", &[("dev", &name), ("managed", &"no")]);
             // With no driver named, libvirt uses vhost-net under KVM if it can open it.
-            interface.add("driver", &[("rx_queue_size", &RX_QUEUE_SIZE)]);
+            add_driver(interface, vm, ("rx_queue_size", &RX_QUEUE_SIZE));
         }
         Backend::Vdpa(device) => {
             let interface = add_interface(devices, "vdpa", mac, place);
             // libvirt refuses any other model for vDPA.
             interface.add("model", &[("type", &"virtio")]);
             interface.add("source", &[("dev", &utf8(&vhost::vdpa_node(device)?)?)]);
-            interface.add("driver", &[("page_per_vq", &"on")]);
+            add_driver(interface, vm, ("page_per_vq", &"on"));
         }
         Backend::User | Backend::None => {}
     }
@@ -62,6 +64,13 @@ fn add_interface<'a>(
     interface.add("rom", &[("enabled", &"no")]);
     interface.add("address", place);
     interface
+}
+
+fn add_driver(interface: &mut Element, vm: &Vm, option: (&'static str, &dyn Display)) {
+    match vm.transmitters() {
+        1 => interface.add("driver", &[option]),
+        queues => interface.add("driver", &[option, ("queues", &queues)]),
+    };
 }
 
 /// Adds any other to `<qemu:commandline>`.
