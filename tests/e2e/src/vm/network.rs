@@ -63,6 +63,7 @@ pub(super) fn tap(host: &Host) -> Result<()> {
         let after = frames_sent(&monitor)?;
         let sent = [0, 1].map(|queue| after[queue].wrapping_sub(before[queue]));
         println!("   the queues sent {sent:?} frames during the fetch from {tenant}");
+        // A cell carries less of the page than its own size.
         clients.push((client, sent.map(|frames| usize::from(frames) > PAGE.size / CELL_SIZE)));
     }
     // The first client's class is steady, so its queue goes on sending during the second's fetch.
