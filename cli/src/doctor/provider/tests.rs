@@ -165,7 +165,10 @@ fn each_kind_of_nic_is_checked() {
 #[test]
 fn each_transmitter_needs_a_queue() {
     let config = VM.replace("[vm]", "[vm]\ncpus = 3").replace("2,3", "2,3,6");
-    let third = "CPU/nohz_full 2,3,6\nCPU/cpu6/cpufreq/scaling_governor performance\nsys/class/misc/vhost-net/dev 10:238";
+    let third = "CPU/nohz_full 2,3,6
+        CPU/cpu6/topology/thread_siblings_list 6
+        CPU/cpu6/cpufreq/scaling_governor performance
+        sys/class/misc/vhost-net/dev 10:238";
     expect(&config, &format!("{third}\nVF/device 0x1520"), "VF", Failure, "cpus = 2");
     let on_tap = config.replace("vfio:01:10.0", "tap:tap0");
     let tap = |flags| format!("{third}\nsys/class/net/tap0/tun_flags {flags}");
