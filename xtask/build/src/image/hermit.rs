@@ -33,12 +33,13 @@ const EXPORTS: [&str; 3] = ["_start", "sys_*", "!sys_read_entropy"];
 const APIC: &str = "src/arch/x86_64/kernel/apic.rs";
 const PROCESSOR: &str = "src/arch/x86_64/kernel/processor.rs";
 const SCHEDULER: &str = "src/scheduler/mod.rs";
+const SWITCH: &str = "src/arch/x86_64/kernel/switch.rs";
 
 /// Changes to the source: a file, a text that it must contain, and the replacement.
 const EDITS: &[(&str, &str, &str)] = &[
     // It was written for an older compiler and linker.
     ("src/arch/x86_64/kernel/start.rs", "#[naked]", "#[unsafe(naked)]"),
-    ("src/arch/x86_64/kernel/switch.rs", "#[naked]", "#[unsafe(naked)]"),
+    (SWITCH, "#[naked]", "#[unsafe(naked)]"),
     ("src/arch/x86_64/kernel/scheduler.rs", "#[naked]", "#[unsafe(naked)]"),
     ("build.rs", r#".arg("--oformat=binary")"#, r#".arg("--oformat=binary").arg("--image-base=0")"#),
     // The time of the build would go into the image.
@@ -49,10 +50,27 @@ const EDITS: &[(&str, &str, &str)] = &[
     (PROCESSOR, "FEATURES.supports_mwait\n", "false\n"),
     // An idle core would spin for a while before it halts.
     (SCHEDULER, "if backoff.is_completed() {", "if true {"),
+    // Each system call, an allocation too, would turn interrupts on and leave them so. Its change of stack needs no
+    // protection, since interrupts have a stack of their own.
+    (SWITCH, r#""cli","#, ""),
+    (SWITCH, r#""sti","#, ""),
     // A fault would end only its thread, and leave a VM that looks alive.
     (SCHEDULER, "core_scheduler().exit(-1)", "shutdown(1)"),
     // A core on its way to halting would miss a new thread, so always interrupt it.
     (APIC, "&& crate::scheduler::take_core_hlt_state(core_id_to_wakeup)", ""),
+    // Transmitters wake each other with that interrupt alone. A futex would allocate, and holds a lock while it interrupts:
+    // if the host then runs the woken vCPU in place of the waker, it spins for its whole time slice.
+    (
+        APIC,
+        "pub fn wakeup_core(",
+        r#"#[unsafe(export_name = "sys_wakeup_core")] pub extern "C" fn wakeup_core("#,
+    ),
+    // The same goes for this lock.
+    (
+        APIC,
+        "= apic_ids[core_id_to_wakeup as usize];",
+        "= apic_ids[core_id_to_wakeup as usize]; drop(apic_ids);",
+    ),
     // If the host preempts the timer's calibration, every later sleep would be too long. Divide by the time
     // that really passed: the timer can then only be early, and the scheduler sets it again.
     (
