@@ -39,7 +39,7 @@ pub fn require() -> Result<()> {
 }
 
 fn groups() -> Vec<Group> {
-    vec![Group::serial(tests(TRAFFIC, "spin = false")), Group::parallel(tests(GUARDS, NO_REALTIME))]
+    vec![Group::serial(tests(TRAFFIC, traffic::SHAPER)), Group::parallel(tests(GUARDS, NO_REALTIME))]
 }
 
 fn tests(checks: &[Check], shaper: &'static str) -> impl Iterator<Item = Test> {

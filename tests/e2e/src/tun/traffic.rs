@@ -16,6 +16,9 @@ use super::programs::{iperf, look_up, ping, rates};
 
 /// In a much slower class, TCP's window is a few packets, and its rate erratic.
 const SPACING_MICROS: u32 = 750;
+/// A note covers the cells that come before its batch is prepared: from 0.32 ms before it is due to 0.01 ms after, as the
+/// two shapers' epochs happen to fall. With this delay that is two, except for the rare note that leaves early.
+pub(super) const SHAPER: &str = "spin = false\nack_delay = '1300us'";
 /// What a cell of the default size carries.
 const CELL_BITS: f64 = 1160.0 * 8.0;
 /// Packets are counted in windows of this length. A busy machine disturbs some windows, and a leak most.
@@ -83,8 +86,7 @@ impl View {
         let is_near = |a: [usize; 2], b: [usize; 2], percent| {
             a.into_iter().zip(b).all(|(a, b)| 100 * a.abs_diff(b) <= percent * a.max(b))
         };
-        // A note acknowledges one cell or two, as the two shapers' epochs happen to fall.
-        let is_same = is_near(self.cells, other.cells, 2) && is_near(self.notes, other.notes, 60);
+        let is_same = is_near(self.cells, other.cells, 2) && is_near(self.notes, other.notes, 5);
         ensure!(is_same, "the wire differs: {self:?} and {other:?}");
         Ok(())
     }
