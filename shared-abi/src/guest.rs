@@ -310,6 +310,11 @@ impl<W: Word, M: Deref<Target = [W]>> GuestEnd<M> {
         }
     }
 
+    /// The words of the buffer `cell`, for a caller that prefetches them.
+    pub fn cell(&self, cell: u32) -> Option<&[W]> {
+        self.layout()?.cell(&self.region, cell.into())
+    }
+
     /// Writes or replaces a lane's *standby cell*, from version 2. It leaves in the last slot if the shaper has by then
     /// taken exactly `position` cells, and no other is queued.
     ///

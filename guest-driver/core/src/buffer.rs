@@ -12,6 +12,9 @@ pub trait Storage {
 
     /// An array of `len` default values, or `None` if there is no memory for it.
     fn table<T: Default>(&self, len: usize) -> Option<Self::Table<T>>;
+
+    /// A hint that the guest will soon write `memory`, which another processor has probably read. It may be ignored.
+    fn prefetch_for_write<T>(&self, _memory: &[T]) {}
 }
 
 /// The storage, and how much of it flows may still take.

@@ -35,6 +35,11 @@ impl<S: Storage> Pool<S> {
         self.free.get(self.available).copied()
     }
 
+    /// The buffer that will be taken after the next `skip`, unless some are given back first.
+    pub(crate) fn upcoming(&self, skip: usize) -> Option<CellIndex> {
+        self.free.get(..self.available)?.iter().nth_back(skip).copied()
+    }
+
     pub(crate) fn give_back(&mut self, cell: CellIndex) -> Outcome {
         *self.free.get_mut(self.available).ok_or(Skip::Bug)? = cell;
         self.available = self.available.wrapping_add(1);

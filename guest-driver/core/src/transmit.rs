@@ -18,6 +18,9 @@ use crate::{ALL, Context, Instant, LaneIndex, Outcome, Region, ShaperLink, Skip,
 /// How long a lane is extended for a response that has not begun, if its client cannot be asked for a continuation.
 const MAX_RESPONSE_WAIT: Nanos = 5 * SECONDS;
 
+/// The cells that are built between the prefetch of a buffer and its use.
+const PREFETCH_DISTANCE: usize = 2;
+
 /// How much data there is for a lane's next cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Pending {
@@ -177,7 +180,17 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
         }
         builder.finish();
         self.shaper.end.queue(handle, position, cell.0, payload);
+        self.prefetch_buffer();
         Ok(true)
+    }
+
+    /// A free buffer is still in the cache of the shaper's core. Taking it from there costs more than building a cell, so
+    /// that starts a few cells early.
+    fn prefetch_buffer(&self) {
+        let upcoming = self.cx.lanes.pool.upcoming(PREFETCH_DISTANCE);
+        if let Some(words) = upcoming.and_then(|cell| self.shaper.end.cell(cell.0)) {
+            self.flows.memory.budget.storage.prefetch_for_write(words);
+        }
     }
 
     /// Where a lane gets another buffer, if it may have one.

@@ -45,6 +45,10 @@ impl Storage for Heap {
         table.resize_with(len, T::default);
         Some(table.into_boxed_slice())
     }
+
+    fn prefetch_for_write<T>(&self, memory: &[T]) {
+        pacer_cpu::claim(memory);
+    }
 }
 
 /// What a task waits for.

@@ -19,12 +19,23 @@ pub fn prefetch<T: ?Sized>(value: &T) {
 /// The same, for some of its bytes.
 #[inline]
 pub fn prefetch_part<T: ?Sized>(value: &T, bytes: Range<usize>) {
+    hint_lines::<false, T>(value, bytes);
+}
+
+/// Starts to take every cache line of `value` away from other cores, ahead of writing it.
+#[inline]
+pub fn claim<T: ?Sized>(value: &T) {
+    hint_lines::<true, T>(value, 0..size_of_val(value));
+}
+
+#[inline]
+fn hint_lines<const TO_WRITE: bool, T: ?Sized>(value: &T, bytes: Range<usize>) {
     // The count of hints does not depend on the alignment, so that the loop's end is predicted, or it is unrolled.
     let start = core::ptr::from_ref(value).cast::<u8>().wrapping_add(bytes.start);
     for line in 0..bytes.len().div_ceil(LINE) {
-        hint::<false>(start.wrapping_add(line * LINE));
+        hint::<TO_WRITE>(start.wrapping_add(line * LINE));
     }
-    hint::<false>(start.wrapping_add(bytes.len().saturating_sub(1)));
+    hint::<TO_WRITE>(start.wrapping_add(bytes.len().saturating_sub(1)));
 }
 
 /// Starts to fetch a shared word.

@@ -15,5 +15,5 @@ mod random;
 
 pub use copy::copy_shared;
 pub use fork_join::{ForkJoin, Parking, Worker};
-pub use hints::{claim_line, claim_word, prefetch, prefetch_part, prefetch_word};
+pub use hints::{claim, claim_line, claim_word, prefetch, prefetch_part, prefetch_word};
 pub use random::random;
