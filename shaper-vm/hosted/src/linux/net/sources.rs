@@ -30,6 +30,8 @@ type Set<L> = [Option<Entry<L>>; WAYS];
 pub(super) struct SourceAddresses<L = IpAddr> {
     sets: Box<[Set<L>]>,
     hasher: RandomState,
+    /// The last peer that was looked up, and its set. Datagrams come in runs from one peer, and need one hash for each run.
+    last: Option<(SocketAddr, usize)>,
 }
 
 impl<L: Copy> SourceAddresses<L> {
@@ -38,6 +40,7 @@ impl<L: Copy> SourceAddresses<L> {
         Self {
             sets: vec![[None; WAYS]; peers.max(64).next_power_of_two()].into(),
             hasher: RandomState::new(),
+            last: None,
         }
     }
 
@@ -75,7 +78,9 @@ impl<L: Copy> SourceAddresses<L> {
 
     fn set(&mut self, peer: SocketAddr) -> &mut Set<L> {
         #[expect(clippy::cast_possible_truncation, reason = "any bits of the hash will do")]
-        let index = self.hasher.hash_one(peer) as usize & (self.sets.len() - 1);
+        let hash = || self.hasher.hash_one(peer) as usize & (self.sets.len() - 1);
+        let index = self.last.filter(|&(last, _)| last == peer).map_or_else(hash, |(_, index)| index);
+        self.last = Some((peer, index));
         &mut self.sets[index]
     }
 }
