@@ -40,8 +40,9 @@ struct Setup {
     spacing: &'static str,
 }
 
-const WITH_OFFLOADS: Setup = Setup { has_offloads: true, spacing: "2us" };
-const WITHOUT_OFFLOADS: Setup = Setup { has_offloads: false, spacing: "5us" };
+// Each spacing is about the shortest that two cores can fill. A shorter one spends their time on dummies.
+const WITH_OFFLOADS: Setup = Setup { has_offloads: true, spacing: "2100ns" };
+const WITHOUT_OFFLOADS: Setup = Setup { has_offloads: false, spacing: "4us" };
 
 /// Measures, and prints the figures.
 pub fn run(pacer: &Pacer, rounds: u32) -> Result<Ratios> {
@@ -90,7 +91,7 @@ impl Setup {
 }
 
 fn through_pacer(rig: &Rig, spacing: &str) -> Result<f64> {
-    let class = format!("[class.default]\nsteady = true\nspacing = \"{spacing}\"\nup_spacing = \"250us\"\n");
+    let class = format!("[class.default]\nsteady = true\nspacing = \"{spacing}\"\nup_spacing = \"1ms\"\n");
     let _server = rig.serve((Ipv4Addr::LOCALHOST, IPERF_PORT).into(), &class)?;
     let client = rig.connect("default")?;
     rate(rig, client.address)
