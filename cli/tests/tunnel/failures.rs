@@ -63,6 +63,18 @@ fn a_reset_crosses_the_tunnel_in_each_direction() {
     }
 }
 
+/// By then the flow has a large buffer, so the relay reads the reset in a splice.
+#[test]
+fn a_reset_after_much_data_crosses_the_tunnel_too() {
+    let (rig, bytes) = (Rig::new("steady"), pattern(150_000));
+    let (client, mut server) = midway(&rig);
+    server.write_all(&bytes).unwrap();
+    expect(&client, &bytes);
+    set_socket_linger(&server, Some(Duration::ZERO)).unwrap();
+    drop(server);
+    expect_reset(&client);
+}
+
 #[test]
 fn a_back_end_that_is_down_gives_a_reset() {
     let rig = Rig::new("steady");

@@ -61,6 +61,12 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
         Ok(len)
     }
 
+    /// Like [`peek`](Self::peek), with no copy: some of the bytes that could be read now, where they lie. If there are
+    /// none, a read tells why.
+    pub fn peek_in_place(&self, id: FlowId) -> &[u8] {
+        self.flows.open(id).map(|flow| flow.rx.unread()).unwrap_or_default()
+    }
+
     /// Drops bytes that [`peek`](Self::peek) has shown.
     pub fn consume(&mut self, id: FlowId, len: usize) {
         if let Ok(mut flow) = self.flows.edit_open(id, &mut self.cx) {
@@ -72,6 +78,20 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
     pub fn write(&mut self, id: FlowId, bytes: &[u8], now: Nanos) -> Result<usize, Error> {
         self.cx.clock.advance(Instant(now));
         self.flows.write(id, bytes, &mut self.cx)
+    }
+
+    /// Like [`write`](Self::write), with no copy: `fill` gets free space in the flow's buffer, and returns how many bytes
+    /// it has put at its start.
+    ///
+    /// Only `write` grows that buffer or waits for it, so the space may be empty. It holds old bytes, perhaps another flow's.
+    pub fn write_in_place(
+        &mut self,
+        id: FlowId,
+        now: Nanos,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Error> {
+        self.cx.clock.advance(Instant(now));
+        self.flows.write_in_place(id, &mut self.cx, fill)
     }
 
     /// Ends the stream that this side writes. The other direction goes on.

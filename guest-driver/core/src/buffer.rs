@@ -127,8 +127,7 @@ impl<S: Storage> Buffer<S> {
     }
 
     pub(crate) fn read(&self, offset: u64, bytes: &mut [u8]) {
-        let ring = self.0.as_deref().unwrap_or_default();
-        let (second, first) = ring.split_at_checked(wrap(offset, ring.len())).unwrap_or_default();
+        let (first, second) = self.slices(offset);
         let done = copy(bytes, first);
         copy(bytes.get_mut(done..).unwrap_or_default(), second);
     }
@@ -138,7 +137,13 @@ impl<S: Storage> Buffer<S> {
     }
 
     /// The bytes from `offset` on, and then those from the start.
-    fn slices_mut(&mut self, offset: u64) -> (&mut [u8], &mut [u8]) {
+    pub(crate) fn slices(&self, offset: u64) -> (&[u8], &[u8]) {
+        let ring = self.0.as_deref().unwrap_or_default();
+        let (second, first) = ring.split_at_checked(wrap(offset, ring.len())).unwrap_or_default();
+        (first, second)
+    }
+
+    pub(crate) fn slices_mut(&mut self, offset: u64) -> (&mut [u8], &mut [u8]) {
         let ring = self.0.as_deref_mut().unwrap_or_default();
         let (second, first) = ring.split_at_mut_checked(wrap(offset, ring.len())).unwrap_or_default();
         (first, second)

@@ -79,6 +79,13 @@ impl<S: Storage> Sender<S> {
         len
     }
 
+    /// The free space that follows the written bytes, as far as it is in one piece. The buffer does not grow for it.
+    pub(crate) fn spare(&mut self, window: u64) -> &mut [u8] {
+        let free = window.min(self.buffer.capacity()).saturating_sub(self.buffered());
+        let (bytes, _) = self.buffer.slices_mut(self.written);
+        bytes.get_mut(..at_most(free, bytes.len())).unwrap_or_default()
+    }
+
     /// Writes the next data frame, as large as fits.
     pub(crate) fn write_frame(&mut self, flow: u32, cell: &mut Builder<'_>) -> Outcome {
         let (end, fin) = self.copy_frame(flow, cell)?;
@@ -183,6 +190,12 @@ impl<S: Storage> Receiver<S> {
         let len = at_most(self.released.saturating_sub(self.read), bytes.len());
         self.buffer.read(self.read, bytes.get_mut(..len).unwrap_or_default());
         len
+    }
+
+    /// The released bytes that have not been read, as far as they are in one piece.
+    pub(crate) fn unread(&self) -> &[u8] {
+        let (bytes, _) = self.buffer.slices(self.read);
+        bytes.get(..at_most(self.released.saturating_sub(self.read), bytes.len())).unwrap_or_default()
     }
 
     /// Drops up to `len` released bytes, and returns how many.

@@ -17,6 +17,7 @@ mod backend;
 mod class;
 mod client;
 mod connection;
+mod copy;
 #[cfg(target_os = "linux")]
 mod hold;
 #[cfg(target_os = "linux")]

@@ -11,15 +11,12 @@ use std::pin::pin;
 
 use pacer_core::{Error, Reason};
 use pacer_user::{Client, Stream};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, ReadHalf};
 use tracing::warn;
 
 use crate::connection::Connection;
+use crate::copy::{CopyError, Filter, Unchanged, copy, splice_into, splice_out_of};
 use crate::tcp::closed_cleanly;
-
-/// A buffer starts small, and grows while reads keep filling it. It stays small enough for thousands of connections.
-const INITIAL_BUFFER: usize = 4 << 10;
-const MAX_BUFFER: usize = 64 << 10;
 
 /// Opens a flow for the connection from `from`. It resets when dropped.
 pub(crate) fn open_flow(client: &Client, from: SocketAddr) -> io::Result<Stream> {
@@ -33,27 +30,10 @@ pub(crate) fn is_reset(error: &io::Error, reason: Reason) -> bool {
     error.get_ref().and_then(|error| error.downcast_ref()) == Some(&Error::Reset(reason))
 }
 
-/// Edits the bytes of one direction. An error resets both sides.
-pub(crate) trait Filter {
-    /// Returns the bytes to forward in place of `bytes`.
-    fn apply<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]>;
-    /// Called at a clean end of stream, before that is passed on.
-    fn end(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-pub(crate) struct Unchanged;
-
-impl Filter for Unchanged {
-    fn apply<'a>(&'a mut self, bytes: &'a [u8]) -> io::Result<&'a [u8]> {
-        Ok(bytes)
-    }
-}
-
 /// Copies both ways until both have ended. `flow` must be set to reset when dropped.
 pub(crate) async fn relay(tcp: impl Into<Connection>, flow: Stream) -> io::Result<()> {
-    relay_through(tcp, &flow, &flow, &flow, Unchanged).await
+    let (tcp_in, tcp_out) = tokio::io::split(tcp.into());
+    join(&flow, splice_into(tcp_in, &flow), splice_out_of(&flow, tcp_out)).await
 }
 
 /// Like [`relay`], with `flow` read and written through a layer such as TLS, and a filter on what `tcp` sends.
@@ -65,9 +45,16 @@ pub(crate) async fn relay_through(
     filter: impl Filter,
 ) -> io::Result<()> {
     let (tcp_in, tcp_out) = tokio::io::split(tcp.into());
-    let mut to_flow = pin!(copy(tcp_in, flow_out, filter));
-    let mut to_tcp = pin!(copy(flow_in, tcp_out, Unchanged));
+    join(flow, copy(tcp_in, flow_out, filter), copy(flow_in, tcp_out, Unchanged)).await
+}
 
+/// Runs the two directions of a relay, and decides how it ends.
+async fn join<R>(
+    flow: &Stream,
+    to_flow: impl Future<Output = Result<(), CopyError<ReadHalf<Connection>>>>,
+    to_tcp: impl Future<Output = Result<(), CopyError<R>>>,
+) -> io::Result<()> {
+    let (mut to_flow, mut to_tcp) = (pin!(to_flow), pin!(to_tcp));
     tokio::select! {
         result = &mut to_flow => match result {
             Ok(()) => match to_tcp.await {
@@ -103,50 +90,6 @@ pub(crate) async fn relay_through(
     }?;
     flow.set_abort_on_drop(false);
     Ok(())
-}
-
-/// Which side of a [`copy`] failed.
-pub(crate) enum CopyError<R> {
-    Source(io::Error),
-    /// The source is still good, and is handed back.
-    Sink(io::Error, R),
-}
-
-impl<R> From<CopyError<R>> for io::Error {
-    fn from(failure: CopyError<R>) -> Self {
-        let (CopyError::Source(error) | CopyError::Sink(error, _)) = failure;
-        error
-    }
-}
-
-/// Copies one direction, then passes on its end.
-pub(crate) async fn copy<R: AsyncRead + Unpin>(
-    mut source: R,
-    mut sink: impl AsyncWrite + Unpin,
-    mut filter: impl Filter,
-) -> Result<(), CopyError<R>> {
-    let mut buffer = vec![0; INITIAL_BUFFER];
-    loop {
-        let len = source.read(&mut buffer).await.map_err(CopyError::Source)?;
-        if len == 0 {
-            filter.end().map_err(CopyError::Source)?;
-            return sink.shutdown().await.map_err(|error| CopyError::Sink(error, source));
-        }
-        let bytes = filter.apply(&buffer[..len]).map_err(CopyError::Source)?;
-        let send = async {
-            sink.write_all(bytes).await?;
-            sink.flush().await
-        };
-        if let Err(error) = send.await {
-            return Err(CopyError::Sink(error, source));
-        }
-        if len == MAX_BUFFER {
-            // Otherwise one fast connection would copy megabytes while other responses became late.
-            tokio::task::yield_now().await;
-        } else if len == buffer.len() {
-            buffer = vec![0; 4 * len];
-        }
-    }
 }
 
 /// Runs `work` while discarding the input of `source`, whose peer may not read until its own writes complete.

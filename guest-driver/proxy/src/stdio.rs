@@ -10,7 +10,8 @@ use pacer_core::Reason;
 use pacer_user::Stream;
 use tokio::time::sleep;
 
-use crate::relay::{CopyError, Unchanged, copy, is_reset};
+use crate::copy::{CopyError, Unchanged, copy};
+use crate::relay::is_reset;
 use crate::stdout;
 
 const CLOSE_POLL_INTERVAL: Duration = Duration::from_millis(10);

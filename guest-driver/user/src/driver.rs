@@ -220,6 +220,14 @@ impl Flow {
         Poll::Ready(result)
     }
 
+    /// Makes a call that never waits, unless the driver has stopped. It wakes the task only if the call has moved bytes.
+    pub(crate) fn transfer(&self, call: impl FnOnce(&mut Guest, FlowId) -> usize) {
+        let mut state = lock(&self.driver.state);
+        if !state.stopped && call(&mut state.guest, self.id) > 0 {
+            state.wake_task();
+        }
+    }
+
     pub(crate) fn close(&self, abort: bool) {
         // This fails only if the driver has stopped, and the peer learns of that as a reset.
         let _ = self.driver.call(|state| {

@@ -57,6 +57,7 @@ mod race;
 #[cfg(target_os = "linux")]
 mod readiness;
 mod refusals;
+mod splice;
 mod status;
 mod stream;
 mod uplink;

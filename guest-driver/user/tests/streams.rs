@@ -1,7 +1,9 @@
 //! A listener and a client in one process, over loopback.
 
-use std::io::ErrorKind;
+use std::io::{Cursor, ErrorKind};
 use std::net::UdpSocket;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use pacer_hosted::Attachment;
@@ -42,6 +44,12 @@ async fn ending(mut stream: &Stream) -> Result<Vec<u8>, ErrorKind> {
     stream.read_to_end(&mut bytes).await.map(|_| bytes).map_err(|error| error.kind())
 }
 
+/// The bytes that a splice moved, if there was one. Its other side must never wait or fail.
+fn spliced(splice: impl FnOnce(&mut Context<'_>) -> Option<Poll<std::io::Result<usize>>>) -> Option<usize> {
+    let Poll::Ready(outcome) = splice(&mut Context::from_waker(Waker::noop()))? else { panic!("it waits") };
+    Some(outcome.unwrap())
+}
+
 /// Runs a test, and fails it if it hangs.
 fn run(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -60,6 +68,35 @@ fn bytes_written_before_everything_is_dropped_still_arrive() {
         };
         let ((), received) = tokio::join!(send, ending(&far));
         assert!(received.unwrap() == bytes);
+    });
+}
+
+#[test]
+fn splices_move_what_the_other_side_does_and_leave_the_rest_to_reads_and_writes() {
+    run(async {
+        let (listener, client) = pair("steady").await;
+        let (near, mut far) = flow(&listener, &client).await;
+        let bytes: Vec<u8> = (0u32..75_000).flat_map(u32::to_le_bytes).collect();
+        let (first, mut rest) = bytes.split_at(150_000);
+        let splice_from = |far: &Stream, source: &mut &[u8], limit| {
+            spliced(|cx| far.poll_splice_from(cx, Pin::new(source), limit))
+        };
+        assert_eq!(splice_from(&far, &mut rest, 1000), None, "it has no buffer yet");
+        far.write_all(first).await.unwrap();
+        assert_eq!(splice_from(&far, &mut rest, 1000), Some(1000));
+        assert_eq!(splice_from(&far, &mut rest, usize::MAX), Some((1 << 18) - 151_000));
+        assert_eq!(splice_from(&far, &mut rest, usize::MAX), None, "its buffer is full");
+        far.write_all(rest).await.unwrap();
+        far.shutdown().await.unwrap();
+        far.delivered().await.unwrap();
+        assert_eq!(splice_from(&far, &mut rest, 1000), None, "it has been shut down");
+
+        let mut sink = Cursor::new(vec![0; 200_000].into_boxed_slice());
+        let moved = [1000, usize::MAX, usize::MAX]
+            .map(|limit| spliced(|cx| near.poll_splice_to(cx, Pin::new(&mut sink), limit)));
+        assert_eq!(moved, [Some(1000), Some(199_000), Some(0)]);
+        assert!([&sink.get_ref()[..], &ending(&near).await.unwrap()].concat() == bytes);
+        assert_eq!(spliced(|cx| near.poll_splice_to(cx, Pin::new(&mut sink), 1000)), None);
     });
 }
 

@@ -205,12 +205,8 @@ impl<S: Storage> Flows<S> {
 
     /// Buffers as many bytes as there is room for. A write that takes none needs no review.
     pub(crate) fn write(&mut self, id: FlowId, bytes: &[u8], cx: &mut Context<S>) -> Result<usize, Error> {
-        self.open(id)?;
+        let window = self.memory.send_window(self.writable(id)?, cx);
         let flow = self.table.get_mut(id.index).ok_or(Error::BadHandle)?;
-        if let Some(error) = flow.visible_failure().or(flow.tx.closed.then_some(Error::Closed)) {
-            return Err(error);
-        }
-        let window = self.memory.send_window(flow, cx);
         let budget = self.memory.budget_of(flow, cx);
         let len = flow.tx.write(bytes, window, budget);
         flow.tx_blocked = len == 0 && !bytes.is_empty();
@@ -224,6 +220,30 @@ impl<S: Storage> Flows<S> {
         }
         self.edit_open(id, cx)?.on_write(len as u64);
         Ok(len)
+    }
+
+    /// Lends `fill` the spare part of a flow's send buffer, and counts as written what it says that it has filled.
+    pub(crate) fn write_in_place(
+        &mut self,
+        id: FlowId,
+        cx: &mut Context<S>,
+        fill: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<usize, Error> {
+        let window = self.memory.send_window(self.writable(id)?, cx);
+        let flow = self.table.get_mut(id.index).ok_or(Error::BadHandle)?;
+        let spare = flow.tx.spare(window);
+        let len = fill(spare).min(spare.len());
+        if len > 0 {
+            (flow.tx.written, flow.tx_blocked) = (flow.tx.written.wrapping_add(len as u64), false);
+            self.edit_open(id, cx)?.on_write(len as u64);
+        }
+        Ok(len)
+    }
+
+    /// The flow with this handle, if the application may write to it.
+    fn writable(&self, id: FlowId) -> Result<&Flow<S>, Error> {
+        let flow = self.open(id)?;
+        flow.visible_failure().or(flow.tx.closed.then_some(Error::Closed)).map_or(Ok(flow), Err)
     }
 
     // The three changes below only record what the guest has sent or is waiting for. They need no review.

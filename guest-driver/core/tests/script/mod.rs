@@ -257,6 +257,11 @@ impl Harness<'_> {
         let at = usize::from(which).checked_rem(self.flows.len())?;
         let (flow, mut bytes) = (self.flows[at], vec![n; usize::from(n) << (which / 29)]);
         match kind % 8 {
+            2 if n & 1 == 1 => {
+                // The count may be more than the space that was lent.
+                assert!(self.guest.write_in_place(flow, self.now, |_| bytes.len()).ok()? <= bytes.len());
+            }
+            4 if n & 1 == 1 => self.guest.consume(flow, self.guest.peek_in_place(flow).len()),
             0..=2 => assert!(self.guest.write(flow, &bytes, self.now).ok()? <= bytes.len()),
             3 | 4 => assert!(self.guest.read(flow, &mut bytes).ok()? <= bytes.len()),
             5 => self.guest.shutdown(flow).ok()?,

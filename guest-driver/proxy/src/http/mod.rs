@@ -34,8 +34,9 @@ use self::indicator::Classifier;
 use self::parser::{Event, Parser};
 use self::tls::Tls;
 use crate::connection::Connection;
+use crate::copy::Filter;
 use crate::hold::{self, Hold};
-use crate::relay::{Filter, is_reset, relay_through};
+use crate::relay::{is_reset, relay_through};
 
 /// The most of a path that is logged.
 const LOGGED_PATH: usize = 200;

@@ -20,7 +20,8 @@ use tracing::warn;
 use super::destination::{Destination, Host, read_length_prefixed};
 use super::http_connect::{self, Rejection};
 use super::status::{ACCEPTED, Refusal};
-use crate::relay::{Unchanged, open_flow, relay_through};
+use crate::copy::Unchanged;
+use crate::relay::{open_flow, relay_through};
 
 const VERSION: u8 = 5;
 const NO_AUTHENTICATION: u8 = 0;

@@ -10,9 +10,10 @@ use super::allow::Permit;
 use super::destination::Destination;
 use super::status::{ACCEPTED, Refusal};
 use crate::connection::Connection;
+use crate::copy::Filter;
 use crate::identity::Identity;
 use crate::peer::Peer;
-use crate::relay::{Filter, relay_through};
+use crate::relay::relay_through;
 use crate::server::Backends;
 
 /// `version` is the flow's first byte, which has been read.
