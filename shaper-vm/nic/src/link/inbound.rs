@@ -118,11 +118,12 @@ impl<T: Copy + Eq> Link<T> {
     ) -> Option<Datagram<T>> {
         let packet = UdpPacket::new_checked(packet).ok()?;
         let token = self.addresses.tenant_at(SocketAddr::new(to, packet.dst_port()))?;
-        // Only IPv4 may leave the checksum out (RFC 8200 §8.1).
+        // Only IPv4 may leave the checksum out (RFC 8200 §8.1). Over veth, the sender leaves it to a NIC that is not there.
         let is_valid = if packet.checksum() == 0 {
             from.is_ipv4()
         } else {
-            packet.verify_checksum(&from.into(), &to.into())
+            packet.verify_partial_checksum(&from.into(), &to.into())
+                || packet.verify_checksum(&from.into(), &to.into())
         };
         if !is_valid || packet.src_port() == 0 {
             return None;

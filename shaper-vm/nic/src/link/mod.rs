@@ -89,6 +89,12 @@ impl<T: Copy + Eq> Link<T> {
         }
     }
 
+    /// Sends through other routers from now on.
+    pub fn set_gateways(&mut self, gateways: Gateways) {
+        self.addresses.gateways = gateways;
+        self.last_route = None;
+    }
+
     /// Gives a tenant its IPv4 or its IPv6 address. Tenants may share an address on different ports.
     pub fn add_address(
         &mut self,

@@ -50,6 +50,20 @@ fn only_sound_datagrams_reach_their_own_tenant() {
 }
 
 #[test]
+fn a_checksum_that_a_veth_peer_left_unfinished_is_accepted() {
+    for f in families() {
+        let mut frame = inbound(f, ROUTER, f.far, &[9; 100]);
+        let udp = frame.len() - 108;
+        // The sum of the pseudo-header alone: both addresses, the protocol and the length.
+        let addresses = frame[udp - if f.far.is_ipv4() { 8 } else { 32 }..udp].chunks(2);
+        let sum =
+            addresses.map(|word| u32::from(u16::from_be_bytes([word[0], word[1]]))).sum::<u32>() + 17 + 108;
+        frame[udp + 6..udp + 8].copy_from_slice(&(sum % 0xffff).to_be_bytes()[2..]);
+        assert_eq!(Host::settled(f).hear(frame).unwrap().2, [9; 100]);
+    }
+}
+
+#[test]
 fn datagrams_wait_for_a_neighbour_and_keep_their_order() {
     for f in families() {
         let mut host = Host::settled(f);
