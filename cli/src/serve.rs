@@ -90,8 +90,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         (Some(device), _) => (None, Listener::device_with(device, &classes, &keys).await),
         (None, socket) => {
             let listen = Address::resolve_local(&args.listen).await?;
-            let source =
-                socket.map_or(Source::Child { listen, tcp, config: shaper_table.clone() }, Source::Provider);
+            let source = socket
+                .map_or(Source::Child { listen, tcp, config: shaper_table.clone().into() }, Source::Provider);
             let (uplink, attachment) = Uplink::open(source).await?;
             (Some(uplink), Listener::attach_with(attachment, &classes, &keys).await)
         }

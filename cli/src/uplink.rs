@@ -24,7 +24,7 @@ pub(crate) enum Source {
     Child {
         listen: Vec<SocketAddr>,
         tcp: Vec<SocketAddr>,
-        config: ShaperConfig,
+        config: Box<ShaperConfig>,
     },
     Provider(PathBuf),
 }

@@ -160,6 +160,7 @@ impl ShaperConfig {
         {
             (settings.core, self.options.more_cores) = (Some(cores.remove(0)), cores);
         }
+        table.set("xdp", &mut self.options.xdp, |entry| read_interface(entry, self.outward).map(Some))?;
         table.set("realtime", &mut settings.realtime, Entry::flag)?;
         table.set("spin", &mut settings.spin, Entry::flag)?;
         table.set("offload", &mut settings.offload, Entry::flag)?;
@@ -174,7 +175,10 @@ impl ShaperConfig {
         table.set("cells", &mut self.cells, Entry::count)?;
         table.finish("in [shaper]")?;
 
-        self.settings.validate().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
+        self.settings
+            .validate()
+            .and(self.options.validate())
+            .map_err(|error| entry.error(format!("[shaper]: {error}")))?;
         let words = self.geometry().words().map_err(|error| entry.error(format!("[shaper]: {error}")))?;
         pacer_hosted::check_region_size(words).map_err(|error| entry.error(format!("[shaper]: {error}")))
     }
@@ -196,6 +200,19 @@ fn read_cores(entry: &Entry<'_>, has_core: bool) -> Result<Vec<usize>> {
         let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
         let cores: Vec<_> = ranges.into_iter().flatten().take(MAX_CORES + 1).collect();
         (cores.len() <= MAX_CORES && BTreeSet::from_iter(&cores).len() == cores.len()).then_some(cores)
+    })
+}
+
+/// Reads a name that Linux could give an interface.
+fn read_interface(entry: &Entry<'_>, is_client: bool) -> Result<String> {
+    if is_client {
+        return Err(
+            entry.error("`xdp` is for a server, whose address is fixed; remove it from a client's file")
+        );
+    }
+    entry.text(r#"the name of a network interface, such as "eth1""#, |text| {
+        let (name, is_allowed) = (text.trim(), |c: char| c.is_ascii_graphic() && !"/:".contains(c));
+        ((1..16).contains(&name.len()) && name.chars().all(is_allowed)).then(|| name.to_owned())
     })
 }
 

@@ -116,6 +116,21 @@ fn cores_are_listed_as_taskset_lists_them() {
 }
 
 #[test]
+fn xdp_names_an_interface_and_only_for_a_server() {
+    let text = |value: &str| format!("[shaper]\nxdp = {value}\n{PLAIN}");
+    let xdp = |value| Config::parse(&text(value), "c.toml").map(|config| config.shaper.options.xdp);
+    assert_eq!(xdp("' enP1s1.20 '").unwrap().as_deref(), Some("enP1s1.20"));
+    for bad in ["''", "true", "'eth0:1'", "'a b'", "'../eth0'", "'sixteen-letters0'"] {
+        let error = xdp(bad).unwrap_err().to_string();
+        assert!(error.starts_with("c.toml:2: `xdp` must be the name of a network interface"), "{error}");
+    }
+    assert!(xdp("'eth1'\nlaunch_time = true").unwrap_err().to_string().contains("remove `launch_time`"));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text("'eth1'")).unwrap();
+    assert!(ShaperConfig::load_client(&file).unwrap_err().to_string().contains("`xdp` is for a server"));
+}
+
+#[test]
 fn mistakes_name_the_file_the_line_and_the_fix() {
     let with = |line: &str| format!("{PLAIN}{line}\n");
     let cases = [

@@ -22,6 +22,8 @@ mod report;
 mod serve;
 #[cfg(target_os = "linux")]
 mod tun;
+#[cfg(target_os = "linux")]
+mod xdp;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -15,7 +15,7 @@ use pacer_user::{
 
 use super::checks::{CONFIGURATION, EXPOSURE, MTU, REACHABILITY, check_key_is_private};
 use super::report::{Finding, Report};
-use super::{backend, device, handshake, interfaces, launch, tun};
+use super::{backend, device, handshake, interfaces, launch, tun, xdp};
 use crate::serve::Args;
 use crate::uplink::{Source, Uplink};
 use crate::{describe, keys};
@@ -48,10 +48,27 @@ pub(super) async fn check(args: &Args, report: &mut Report) -> Result<()> {
         device::check(path, report).await;
     }
     let tcp = args.tcp.resolve(args.listen.is_empty()).await;
-    for address in report.require(CONFIGURATION, tcp, "correct --tcp").unwrap_or_default() {
+    let tcp = report.require(CONFIGURATION, tcp, "correct --tcp").unwrap_or_default();
+    for &address in &tcp {
         report.add(REACHABILITY, check_tcp_address(address));
     }
     match (args.listen.is_empty(), config, keys) {
+        (false, Some(config), _) if config.shaper.options.xdp.is_some() => {
+            let listen = Address::resolve_local(&args.listen).await;
+            xdp::check(
+                &config.shaper,
+                &report.require(REACHABILITY, listen, LISTEN_FIX).unwrap_or_default(),
+                report,
+            );
+            if !tcp.is_empty() {
+                report.add(
+                    xdp::XDP,
+                    Finding::failure("AF_XDP carries only UDP", "remove --tcp, or `xdp` in [shaper]"),
+                );
+            }
+            let text = "this host's own packets never pass the interface, so it cannot shake hands";
+            report.add(REACHABILITY, Finding::skipped(text, "run `pacer doctor connect` on a client"));
+        }
         (false, Some(config), Some(keys)) => {
             let listen = Address::resolve_local(&args.listen).await;
             for address in report.require(REACHABILITY, listen, LISTEN_FIX).unwrap_or_default() {
@@ -164,7 +181,7 @@ async fn check_listener(
                 let (uplink, attachment) = Uplink::open(Source::Child {
                     listen: vec![listen],
                     tcp: Vec::new(),
-                    config: config.shaper.clone(),
+                    config: config.shaper.clone().into(),
                 })
                 .await?;
                 anyhow::Ok((

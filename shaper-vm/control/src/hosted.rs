@@ -20,6 +20,8 @@ use pacer_hosted::carrier::{self, Carrier, Monitor};
 use pacer_hosted::{
     Attachment, Options, Settings, Shaper, Status, TenantConfig, TenantId, bind_tcp, bind_udp,
 };
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::process::{Child, Command};
@@ -35,6 +37,8 @@ pub const SUBCOMMAND: &str = "hosted-shaper";
 const BIND_TIMEOUT: Duration = Duration::from_secs(1);
 /// For requests that make threads or regions.
 const TIMEOUT: Duration = Duration::from_secs(20);
+/// How often a shaper with AF_XDP looks for changes to its interface.
+const INTERFACE_PERIOD: Duration = Duration::from_millis(500);
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
@@ -229,6 +233,7 @@ pub fn child() -> Result<()> {
     let Ok((id, Request::Start(settings, options))) = receive::<(u64, _)>(&socket) else {
         bail!("only `pacer serve` and `pacer shaper run` run this command");
     };
+    let has_xdp = options.xdp.is_some();
     let shaper = match Shaper::start_with(settings, options) {
         Ok(shaper) => shaper,
         Err(error) => {
@@ -237,7 +242,12 @@ pub fn child() -> Result<()> {
     };
     send(&socket, &(id, Reply::Done))?;
     let (mut tenants, mut tcp) = (BTreeMap::new(), Monitor::default());
-    while let Ok((id, request)) = receive::<(u64, _)>(&socket) {
+    let mut next_look = Instant::now();
+    loop {
+        if has_xdp {
+            wait_for_request(&socket, &shaper, &mut next_look)?;
+        }
+        let Ok((id, request)) = receive::<(u64, _)>(&socket) else { break };
         let (reply, attachment) = serve(&shaper, &mut tenants, &mut tcp, request)
             .unwrap_or_else(|error| (Reply::Refused(format!("{error:#}")), None));
         if send(&socket, &(id, reply)).is_err() || attachment.is_some_and(|it| it.send(&socket).is_err()) {
@@ -245,6 +255,21 @@ pub fn child() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Follows the shaper's interface meanwhile. An error ends the child, so that its parent starts another.
+fn wait_for_request(socket: &UnixStream, shaper: &Shaper, next_look: &mut Instant) -> Result<()> {
+    loop {
+        if Instant::now() >= *next_look {
+            shaper.follow_interface()?;
+            *next_look = Instant::now() + INTERFACE_PERIOD;
+        }
+        let mut request = [PollFd::new(socket, PollFlags::IN)];
+        let timeout = INTERFACE_PERIOD.try_into()?;
+        if retry_on_intr(|| poll(&mut request, Some(&timeout)))? > 0 {
+            return Ok(());
+        }
+    }
 }
 
 fn serve(

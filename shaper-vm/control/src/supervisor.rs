@@ -139,6 +139,8 @@ impl Supervisor<'_> {
                     failure
                 }
                 Err(lost @ Failure::Lost(_)) if self.starts > 0 => lost,
+                // An interface that has gone may come back.
+                Err(refusal) if self.starts > 0 && self.config.shaper.options.xdp.is_some() => refusal,
                 Err(failure) => bail!(failure),
             };
             if drain.has_begun() {

@@ -80,6 +80,9 @@ impl Settings {
 pub struct Options {
     /// Processors that transmit beside the epoch thread's, with a thread pinned to each.
     pub more_cores: Vec<usize>,
+    /// The interface on which to send and receive through AF_XDP. A tenant's sockets then only hold its ports, and must
+    /// be bound to addresses of that interface.
+    pub xdp: Option<String>,
     /// Hand each batch to the kernel early, with the time at which it is to leave. A tenant is refused unless its
     /// interfaces honour that.
     #[serde(default)]
@@ -87,6 +90,17 @@ pub struct Options {
 }
 
 impl Options {
+    /// Refuses options that exclude each other.
+    pub fn validate(&self) -> io::Result<()> {
+        if self.xdp.is_some() && self.launch_time {
+            return Err(invalid(
+                "a driver may accept AF_XDP's launch time and ignore it, and the shaper cannot tell: remove `launch_time`, \
+                 or `xdp`",
+            ));
+        }
+        Ok(())
+    }
+
     /// All of the shaper's processors.
     pub fn cores(&self, settings: &Settings) -> Vec<usize> {
         settings.core.iter().chain(&self.more_cores).copied().collect()

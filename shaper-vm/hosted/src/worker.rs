@@ -34,6 +34,8 @@ pub(crate) enum LogEvent {
         fault: Fault,
     },
     Carrier(pacer_carrier::Event),
+    #[cfg(target_os = "linux")]
+    Xdp(crate::linux::XdpEvent),
 }
 
 impl LogEvent {
@@ -56,6 +58,8 @@ impl LogEvent {
                 tracing::error!(%tenant, ?fault, "the guest broke the shared-memory interface and is cut off");
             }
             Self::Carrier(event) => event.log(),
+            #[cfg(target_os = "linux")]
+            Self::Xdp(event) => event.log(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! `pacer doctor --provider`: whether this host can keep a shaper's time, and give the VM its NIC.
 //!
-//! It only reads `/sys`, `/proc` and two files in `/etc`, unless it has launch time to try.
+//! It only reads `/sys`, `/proc` and two files in `/etc`, unless it has launch time or AF_XDP to try.
 
 mod cores;
 mod device;
@@ -12,7 +12,7 @@ mod tests;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use pacer_control::config::{Backend, Config, DEFAULT_PATH, Vm};
+use pacer_control::config::{Backend, Config, DEFAULT_PATH, Tenant, Vm};
 
 use self::host::Host;
 use super::checks::CONFIGURATION;
@@ -33,6 +33,8 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
         for (check, finding) in examine(&Host("/".into()), &config) {
             report.add(check, finding);
         }
+        let addresses: Vec<_> = config.tenants.iter().map(Tenant::dialled).collect();
+        super::xdp::check(&config.shaper, &addresses, report);
         if config.shaper.options.launch_time {
             let addresses: BTreeSet<_> =
                 config.tenants.iter().map(|tenant| tenant.address.address()).collect();
@@ -73,7 +75,8 @@ fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
         Some(_) => {}
         None => {
             findings.extend(config.shaper.settings.realtime.then(|| ("real time", limits::real_time(host))));
-            findings.push(("socket buffers", limits::socket_buffers(host)));
+            let has_sockets = config.shaper.options.xdp.is_none();
+            findings.extend(has_sockets.then(|| ("socket buffers", limits::socket_buffers(host))));
         }
     }
     findings

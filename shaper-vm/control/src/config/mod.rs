@@ -29,8 +29,19 @@ pub const DEFAULT_PATH: &str = "/etc/pacer/shaper.toml";
 const EXAMPLE: &str = r#"[tenant.alice], address = "192.0.2.7/24" or port = 7443"#;
 
 /// Settings of `[shaper]` that mean nothing in the VM, where `region_size` sets a region's layout.
-const HOSTED_ONLY: &[&str] =
-    &["core", "cores", "realtime", "spin", "offload", "launch_time", "tunnels", "lanes", "depth", "cells"];
+const HOSTED_ONLY: &[&str] = &[
+    "core",
+    "cores",
+    "realtime",
+    "spin",
+    "offload",
+    "xdp",
+    "launch_time",
+    "tunnels",
+    "lanes",
+    "depth",
+    "cells",
+];
 
 /// A provider's configuration.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -24,6 +24,7 @@ pub(crate) enum Request {
         generation: u64,
     },
     AddCarrier(Box<Tcp>),
+    SetGateways(pacer_xdp::Gateways),
     Remove(TenantId),
     /// The caller allocates the vector, so that the epoch thread need not.
     Census(Vec<Standing>),
@@ -37,6 +38,7 @@ pub(crate) enum Reply {
     Added(TenantId),
     Refused(io::Error, Box<Resources>),
     CarrierAdded(io::Result<()>),
+    GatewaysSet,
     Removed(Option<Box<Resources>>),
     Census(Vec<Standing>),
     Ledger(Box<Ledger>),

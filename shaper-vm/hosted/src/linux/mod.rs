@@ -21,6 +21,7 @@ mod throttling;
 mod transmitters;
 pub(crate) mod tuning;
 mod waker;
+mod xdp;
 
 pub use attachment::Attachment;
 pub use net::{LaunchError, LaunchSupport, SOCKET_BUFFER};
@@ -30,3 +31,4 @@ pub use region::{
 pub use rehearsal::Rehearsal;
 pub use shaper::Shaper;
 pub use throttling::RealtimeLimit;
+pub(crate) use xdp::Event as XdpEvent;

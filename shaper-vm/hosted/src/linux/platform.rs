@@ -21,6 +21,7 @@ use super::tenants::{Tenant, Tenants};
 use super::throttling::Throttle;
 use super::transmitters::SpinThenSleep;
 use super::waker::{Dispatcher, Waker};
+use super::xdp::Xdp;
 use crate::bind::any_udp_port;
 use crate::entropy::entropy;
 use crate::settings::{Settings, invalid};
@@ -28,6 +29,8 @@ use crate::status::{Gauges, Standing};
 use crate::worker::{LogEvent, Worker};
 
 const ONE_TENANT: &str = "a shaper with a TCP carrier has exactly one tenant, and one carrier";
+const NO_TCP: &str =
+    "AF_XDP carries only UDP, and TCP would leave through sockets: remove --tcp, or `xdp` in [shaper]";
 
 /// The epoch thread's ends of the shaper's other threads.
 pub(crate) struct Threads {
@@ -49,6 +52,8 @@ pub(crate) struct Linux {
     tenants: Tenants,
     /// Only while there is exactly one tenant.
     tcp: Option<Box<Tcp>>,
+    /// If there is one, no socket is read or written.
+    xdp: Option<Xdp>,
     /// Whether its one tenant has a port of the shaper's choosing, which may change.
     owns_port: bool,
     offload: bool,
@@ -68,6 +73,7 @@ impl Linux {
         requests: ControlQueue,
         Threads { worker, dispatcher, cores }: Threads,
         gauges: Arc<Gauges>,
+        xdp: Option<Xdp>,
     ) -> Self {
         Self {
             poller,
@@ -82,6 +88,7 @@ impl Linux {
             cores,
             tenants: Tenants::default(),
             tcp: None,
+            xdp,
             owns_port,
             offload: settings.offload,
             stopping: false,
@@ -127,6 +134,10 @@ impl Linux {
                 Reply::Refused(invalid(ONE_TENANT), resources)
             }
             Request::AddCarrier(tcp) => Reply::CarrierAdded(self.add_carrier(tcp)),
+            Request::SetGateways(gateways) => {
+                self.xdp.iter_mut().for_each(|xdp| xdp.port.set_gateways(gateways));
+                Reply::GatewaysSet
+            }
             Request::Add { resources, config, generation } => self.add(engine, resources, config, generation),
             Request::Remove(id) if self.tenants.find(id).is_none() => Reply::Removed(None),
             Request::Remove(id) => {
@@ -168,6 +179,11 @@ impl Linux {
                 return Reply::Refused(error, resources);
             }
         };
+        if let Some(Err(error)) = self.xdp.as_mut().map(|xdp| xdp.port.add(id, &resources.endpoints)) {
+            engine.remove_tenant(id);
+            self.poller.remove(&resources);
+            return Reply::Refused(invalid(format!("with `xdp`, {error}")), resources);
+        }
         let index = self.tenants.list.partition_point(|tenant| tenant.id < id);
         let logged_gso = resources.group.sockets.iter().all(Socket::has_gso);
         self.tenants.list.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
@@ -176,6 +192,9 @@ impl Linux {
     }
 
     fn add_carrier(&mut self, tcp: Box<Tcp>) -> io::Result<()> {
+        if self.xdp.is_some() {
+            return Err(invalid(NO_TCP));
+        }
         if self.tenants.list.len() != 1 || self.tcp.is_some() {
             return Err(invalid(ONE_TENANT));
         }
@@ -220,6 +239,9 @@ impl Linux {
         }
         if let Some(Refused { to, error, .. }) = self.unlogged.take_if(|_| self.send_warnings.allows(now)) {
             self.worker.log(LogEvent::SendFailed { to, error, total: self.gauges.send_errors.load(Relaxed) });
+        }
+        if let Some(xdp) = &mut self.xdp {
+            self.gauges.send_errors.store(xdp.report(&mut self.worker, now), Relaxed);
         }
         while let Some(event) = self.tcp.as_mut().and_then(|tcp| tcp.carrier.poll_event()) {
             self.worker.log(LogEvent::Carrier(event));
@@ -292,11 +314,19 @@ impl Platform for Linux {
                 deliver(*id, from, datagram, stamp)
             });
         }
+        if let Some(xdp) = &mut self.xdp {
+            let mut count = 0;
+            any |= xdp.receive(limit, |tenant, from, datagram, stamp| {
+                (since, count) = (since.min(stamp), count + 1);
+                deliver(tenant, from, datagram, stamp);
+            });
+            self.gauges.received.fetch_add(count, Relaxed);
+        }
         any.then_some(since)
     }
 
     fn control(&mut self, engine: &mut Engine<Region>, control: &mut Control) -> bool {
-        let mut input_pending = false;
+        let mut input_pending = self.xdp.as_mut().is_some_and(Xdp::stage_control);
         while let Some(outcome) = self.worker.outcome() {
             engine.finish(outcome);
             input_pending = true;
@@ -329,6 +359,9 @@ impl Platform for Linux {
     }
 
     fn send(&mut self, batches: &[Batch], releases: &mut [Release], boundary: Nanos) {
+        if let Some(xdp) = &mut self.xdp {
+            return xdp.send(&mut self.cores, batches, releases, boundary);
+        }
         for (outbox, batch) in self.outboxes.iter_mut().zip(batches) {
             outbox.clear();
             for run in batch.packets().chunk_by(|a, b| (a.tenant, a.to) == (b.tenant, b.to)) {
@@ -370,6 +403,7 @@ impl Platform for Linux {
         let resources = self.tenants.list.remove(index).resources;
         self.poller.remove(&resources);
         self.tcp = None;
+        self.xdp.iter_mut().for_each(|xdp| xdp.port.remove(tenant));
         self.renumber(index);
         self.requests.reply(Reply::Removed(Some(resources)));
     }

@@ -37,7 +37,7 @@ impl Poller {
     /// Watches a tenant, whose sockets will be reported as `first` and the numbers after it.
     pub(crate) fn add(&self, tenant: &Resources, first: usize) -> io::Result<()> {
         (first..)
-            .zip(&tenant.group.sockets)
+            .zip(tenant.sockets_in_use())
             .try_for_each(|(token, socket)| self.add_socket(socket, token))?;
         tenant.doorbell.as_ref().map_or(Ok(()), |doorbell| self.watch(doorbell))
     }
@@ -48,7 +48,7 @@ impl Poller {
 
     /// The tokens of a tenant that is being watched now start at `first`.
     pub(crate) fn moved(&self, tenant: &Resources, first: usize) {
-        for (token, socket) in (first..).zip(&tenant.group.sockets) {
+        for (token, socket) in (first..).zip(tenant.sockets_in_use()) {
             epoll::modify(&self.0, socket, EventData::new_u64(token as u64), EventFlags::IN)
                 .expect("changing a token allocates nothing, and so cannot fail");
         }
@@ -61,7 +61,7 @@ impl Poller {
 
     /// Closing is not enough, since the guest's copy of the doorbell would keep it in the set.
     pub(crate) fn remove(&self, tenant: &Resources) {
-        tenant.group.sockets.iter().for_each(|socket| self.remove_socket(socket));
+        tenant.sockets_in_use().iter().for_each(|socket| self.remove_socket(socket));
         if let Some(doorbell) = &tenant.doorbell {
             let _ = epoll::delete(&self.0, doorbell);
         }

@@ -9,6 +9,7 @@ use pacer_abi::{Ledger, Traffic};
 use pacer_carrier::Carrier;
 use pacer_engine::{Engine, TenantConfig, TenantId};
 use pacer_epoch::EpochLoop;
+use pacer_xdp::Steering;
 
 use super::attachment::Attachment;
 use super::control::{self, ControlClient, Reply, Request};
@@ -22,6 +23,7 @@ use super::throttling::Throttle;
 use super::transmitters;
 use super::tuning::Tuning;
 use super::waker::Dispatcher;
+use super::xdp::Xdp;
 use crate::bind::any_udp_port;
 use crate::settings::{Options, Settings, invalid};
 use crate::status::{Gauges, Standing, Status};
@@ -35,6 +37,8 @@ pub struct Shaper {
     tunings: Vec<Tuning>,
     settings: Settings,
     options: Options,
+    /// With AF_XDP.
+    steering: Option<Steering>,
     /// The epoch thread, then the rest.
     threads: Vec<JoinHandle<()>>,
 }
@@ -61,10 +65,14 @@ impl Shaper {
     }
 
     fn spawn(settings: Settings, options: Options, owns_port: bool) -> io::Result<Self> {
+        options.validate()?;
         let engine = Engine::with_cores(settings.engine, 1 + options.more_cores.len()).map_err(invalid)?;
         let barrier = settings.random_barrier()?;
         let wakeup = Arc::new(Notifier::new()?);
         let poller = Poller::new(&wakeup)?;
+        let open = |name| Xdp::open(name, &settings, engine.cores(), barrier.grid());
+        let (xdp, steering) = options.xdp.as_deref().map(open).transpose()?.unzip();
+        xdp.iter().flat_map(|xdp| xdp.port.sources()).try_for_each(|source| poller.watch(&source))?;
         let (caller, requests) = control::channel(wakeup.clone());
         // Started from here, so that it inherits neither the epoch thread's core nor its priority.
         let (worker, worker_thread) = Worker::spawn(move || wakeup.notify())?;
@@ -82,6 +90,7 @@ impl Shaper {
                 requests,
                 Threads { worker, dispatcher, cores },
                 shared,
+                xdp,
             );
             let tuning = Tuning::apply(settings.core, settings.realtime);
             let throttle = tuning.is_realtime().then(Throttle::new);
@@ -93,7 +102,7 @@ impl Shaper {
         let (mut threads, tunings): (Vec<_>, Vec<_>) = std::iter::once(own).chain(others).unzip();
         threads.push(worker_thread);
         tunings.iter().for_each(Tuning::log_refusals);
-        Ok(Self { caller: Mutex::new(caller), gauges, tunings, settings: kept, options, threads })
+        Ok(Self { caller: Mutex::new(caller), gauges, tunings, settings: kept, options, steering, threads })
     }
 
     /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should
@@ -109,7 +118,8 @@ impl Shaper {
         sockets: Vec<UdpSocket>,
         config: TenantConfig,
     ) -> io::Result<(TenantId, Attachment, Region)> {
-        let (resources, attachment) = Resources::new(sockets, &config, &self.settings, &self.options)?;
+        let (resources, attachment) =
+            Resources::new(sockets, &config, &self.settings, &self.options, self.steering.as_ref())?;
         let region = resources.region.clone();
         match self.call(Request::Add {
             resources: Box::new(resources),
@@ -131,6 +141,15 @@ impl Shaper {
         match self.call(Request::AddCarrier(Box::new(Tcp::new(carrier, self.settings.spin)))) {
             Some(Reply::CarrierAdded(outcome)) => outcome,
             _ => Err(stopped()),
+        }
+    }
+
+    /// With AF_XDP, takes up the host's new routes. Call it about once a second. It is an error if the interface has
+    /// gone, or has changed so that only a new shaper can use it.
+    pub fn follow_interface(&self) -> io::Result<()> {
+        match self.steering.as_ref().map_or(Ok(None), Steering::poll_changes)? {
+            Some(gateways) => self.call(Request::SetGateways(gateways)).map(drop).ok_or_else(stopped),
+            None => Ok(()),
         }
     }
 

@@ -7,9 +7,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_engine::TenantConfig;
+use pacer_xdp::{Endpoint, Steering};
+use rustix::net::sockopt::set_socket_recv_buffer_size;
 
 use super::attachment::Attachment;
-use super::net::{SOCKET_BUFFER, SocketGroup};
+use super::net::{SOCKET_BUFFER, Socket, SocketGroup};
 use super::notifier::Notifier;
 use super::region::{Mapping, Region, sealed_region};
 use super::waker::Waker;
@@ -18,6 +20,8 @@ use crate::settings::{Options, Settings, invalid};
 
 /// A tenant's kernel objects. They are slow to make and to free, so the epoch thread does neither.
 pub(crate) struct Resources {
+    /// With AF_XDP, one for each socket. They come first, so that they are dropped while the sockets hold the ports.
+    pub(crate) endpoints: Vec<Endpoint>,
     pub(crate) group: SocketGroup,
     pub(crate) region: Region,
     pub(crate) waker: Waker,
@@ -32,6 +36,7 @@ impl Resources {
         config: &TenantConfig,
         settings: &Settings,
         options: &Options,
+        steering: Option<&Steering>,
     ) -> io::Result<(Self, Attachment)> {
         if !(1..=MAX_ADDRESSES).contains(&sockets.len()) {
             return Err(invalid(format!(
@@ -48,12 +53,13 @@ impl Resources {
         if let Err(error) = mapping.lock() {
             tracing::debug!(%error, "the region may be swapped out: raise RLIMIT_MEMLOCK to prevent it");
         }
-        let mut group =
-            SocketGroup::new(sockets, settings.offload, config.outward, config.geometry.tunnels as usize)?;
+        let offload = settings.offload && steering.is_none();
+        let mut group = SocketGroup::new(sockets, offload, config.outward, config.geometry.tunnels as usize)?;
         if options.launch_time {
             group.sockets.iter_mut().try_for_each(|socket| socket.use_launch_time(settings))?;
         }
         log_small_buffer(group.sockets[0].buffer()?, settings);
+        let endpoints = steering.map_or(Ok(Vec::new()), |steering| claim(steering, &group, settings))?;
         let ((waker, wake), doorbell) =
             (Waker::spawn(options.cores(settings))?, config.outward.then(Notifier::new).transpose()?);
         let attachment = Attachment {
@@ -62,8 +68,22 @@ impl Resources {
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
             address: group.address(),
         };
-        Ok((Self { group, region: mapping.into(), waker, doorbell }, attachment))
+        Ok((Self { endpoints, group, region: mapping.into(), waker, doorbell }, attachment))
     }
+
+    /// The sockets that are read. With AF_XDP there are none: what gets past its program is never served.
+    pub(crate) fn sockets_in_use(&self) -> &[Socket] {
+        if self.endpoints.is_empty() { &self.group.sockets } else { &[] }
+    }
+}
+
+/// Has AF_XDP take the sockets' datagrams.
+fn claim(steering: &Steering, group: &SocketGroup, settings: &Settings) -> io::Result<Vec<Endpoint>> {
+    let claim = |socket: &Socket| {
+        set_socket_recv_buffer_size(socket, 0)?;
+        Ok(steering.claim(socket.address, settings.engine.cell_size)?)
+    };
+    group.sockets.iter().map(claim).collect()
 }
 
 /// Every socket gets the same, so this is said once. A client seldom needs more than it gets.

@@ -10,6 +10,7 @@ mod kernel_limits;
 mod recovery;
 mod shapes;
 mod silence;
+mod xdp;
 
 use anyhow::Result;
 use pacer_build::tools::{self, CONNTRACK, CURL, ETHTOOL, IP, NFT, NGINX, NSENTER, OPENSSL, TC, TCPDUMP};
@@ -28,6 +29,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("HTTP: empty, slow and full responses have one shape", shapes::http),
     ("HTTPS: empty, slow and full responses have one shape", shapes::https),
     ("IPv6: empty, slow and full responses have one shape", shapes::ipv6),
+    ("AF_XDP: empty, slow and full responses have one shape", shapes::xdp),
     ("control: the comparison tells different schedules apart", shapes::control),
     ("indicators: a map and a header name nginx's classes", indicators::nginx),
     ("without offloads, the shape is the same", shapes::no_offload),
@@ -55,6 +57,11 @@ const RECOVERIES: &[(&str, Check)] = &[
     ("drops in the queueing discipline are counted", kernel_limits::queueing_discipline),
     ("steps of the wall clock disturb nothing", recovery::clock_steps),
     ("identity: nginx logs the client's name, passed either way", identity::nginx),
+    ("AF_XDP: nginx serves with no socket, across new routes and a kill", xdp::nginx),
+    ("AF_XDP: every queue receives, and garbage does no harm", xdp::queues),
+    ("AF_XDP: a provider's tenants share an interface and two cores", xdp::provider),
+    ("AF_XDP: what cannot work is refused, with the fix", xdp::refusals),
+    ("AF_XDP: generic XDP serves where the driver refuses", xdp::generic),
 ];
 
 fn require() -> Result<()> {

@@ -94,6 +94,14 @@ pub(super) fn ipv6(rig: &mut Rig) -> Result<()> {
     http(rig)
 }
 
+/// The server's own tcpdump would see nothing.
+pub(super) fn xdp(rig: &mut Rig) -> Result<()> {
+    rig.server.shaper += &format!("xdp = '{}'\n", Link::DEVICE);
+    let capture = Capture::start(rig.scratch, &rig.link.client, Link::DEVICE, rig.address.ip())?;
+    rig.link.disable_offloads()?;
+    CLASS.check(&shape_in(rig, WatchedSite::watched_by(rig, Scheme::Http, capture)?)?)
+}
+
 /// Each variant differs from the class as a leak would, and must be caught for the right reason.
 pub(super) fn control(rig: &mut Rig) -> Result<()> {
     let variants = [
@@ -136,8 +144,11 @@ pub(super) fn no_offload(rig: &mut Rig) -> Result<()> {
 
 /// Returns the shape that all pages share.
 fn one_shape(rig: &Rig, scheme: Scheme) -> Result<Shape> {
-    let site = WatchedSite::start(rig, scheme)?;
-    let _server = rig.serve(scheme.address(), &CLASS.table("default"))?;
+    shape_in(rig, WatchedSite::start(rig, scheme)?)
+}
+
+fn shape_in(rig: &Rig, site: WatchedSite) -> Result<Shape> {
+    let _server = rig.serve(site.scheme.address(), &CLASS.table("default"))?;
     let [empty, slow, full] = site.shapes(rig, &rig.connect("default")?, PAGES)?;
     site.finish()?;
 
@@ -157,11 +168,11 @@ struct WatchedSite<'a> {
 
 impl<'a> WatchedSite<'a> {
     fn start(rig: &Rig<'a>, scheme: Scheme) -> Result<Self> {
-        Ok(Self {
-            nginx: Nginx::start(rig.scratch, &rig.link.server, &PAGES)?,
-            scheme,
-            capture: rig.capture()?,
-        })
+        Self::watched_by(rig, scheme, rig.capture()?)
+    }
+
+    fn watched_by(rig: &Rig<'a>, scheme: Scheme, capture: Capture) -> Result<Self> {
+        Ok(Self { nginx: Nginx::start(rig.scratch, &rig.link.server, &PAGES)?, scheme, capture })
     }
 
     /// The typical shape of each page's cells. Fails unless all drew about as many notes. The pages take

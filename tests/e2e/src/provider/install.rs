@@ -130,6 +130,10 @@ fn check_units(root: &Root) -> Result<()> {
         fs::copy(Path::new("/lib/systemd/system").join(&target), units.join(target))?;
     }
 
+    let drop_ins = units.join("pacer-shaper.service.d");
+    fs::create_dir(&drop_ins)?;
+    fs::copy(root.0.join("usr/share/pacer/xdp.conf"), drop_ins.join("xdp.conf"))?;
+
     let instances = |name| UNITS.map(|unit| unit.replace('@', &format!("@{name}")));
     for name in ["alice", "_--_", "0000000000000000000000000"] {
         root.verify(&instances(name))?;

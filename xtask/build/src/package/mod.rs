@@ -19,9 +19,10 @@ use crate::workspace::{self, files_under};
 pub const UNITS: [&str; 3] = ["pacer-shaper.service", "pacer-serve@.service", "pacer-connect@.service"];
 
 /// Files of the checkout, and where they are installed.
-const FILES: [(&str, &str); 6] = [
+const FILES: [(&str, &str); 7] = [
     ("packaging/shaper.toml", "etc/pacer/shaper.toml"),
     ("packaging/alerts.yml", "usr/share/pacer/alerts.yml"),
+    ("packaging/systemd/xdp.conf", "usr/share/pacer/xdp.conf"),
     ("packaging/systemd/pacer.sysctl", "usr/lib/sysctl.d/30-pacer.conf"),
     ("packaging/systemd/pacer.sysusers", "usr/lib/sysusers.d/pacer.conf"),
     ("packaging/systemd/pacer.tmpfiles", "usr/lib/tmpfiles.d/pacer.conf"),

@@ -14,6 +14,7 @@ pub(crate) use inbox::Inbox;
 pub(crate) use launch::FaultLog;
 pub use launch::{LaunchError, LaunchSupport};
 pub(crate) use outbox::{Datagram, Outbox, Refused};
+pub(crate) use primer::Primer;
 pub use socket::SOCKET_BUFFER;
 pub(crate) use socket::Socket;
 pub(crate) use sys::Route;

@@ -74,14 +74,7 @@ pub(crate) struct Outbox {
 impl Outbox {
     /// An outbox that takes `limit` datagrams at a time without allocating.
     pub(crate) fn new(limit: usize, primes: bool) -> Self {
-        let primer = primes.then(Primer::new).transpose().unwrap_or_else(|error| {
-            tracing::warn!(
-                %error,
-                "cannot prime the kernel's send path, so programs on the shaper's core can move its packets by \
-                 microseconds: let it send UDP to itself at 127.0.0.1"
-            );
-            None
-        });
+        let primer = Primer::if_wanted(primes);
         Self {
             datagrams: Vec::with_capacity(limit),
             runs: Vec::with_capacity(limit),

@@ -5,7 +5,7 @@
 //! put nothing on the wire: a decoy to itself over loopback for the code, and a probe of the real route for the data.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
@@ -43,7 +43,7 @@ impl Decoy {
     }
 }
 
-pub(super) struct Primer {
+pub(crate) struct Primer {
     v4: Decoy,
     v6: Option<Decoy>,
     sender: Sender,
@@ -53,7 +53,19 @@ impl Primer {
     /// The datagrams in a decoy that stands for a run.
     const RUN: usize = 2;
 
-    pub(super) fn new() -> io::Result<Self> {
+    /// One for a shaper that `primes`, or else a warning.
+    pub(crate) fn if_wanted(primes: bool) -> Option<Self> {
+        primes.then(Self::new).transpose().unwrap_or_else(|error| {
+            tracing::warn!(
+                %error,
+                "cannot prime the kernel's send path, so programs on the shaper's core can move its packets by \
+                 microseconds: let it send UDP to itself at 127.0.0.1"
+            );
+            None
+        })
+    }
+
+    fn new() -> io::Result<Self> {
         let mut sender = Sender::new(Self::RUN);
         let v4 = Decoy::new(Ipv4Addr::LOCALHOST.into(), &mut sender)?;
         Ok(Self { v4, v6: Decoy::new(Ipv6Addr::LOCALHOST.into(), &mut sender).ok(), sender })
@@ -61,11 +73,20 @@ impl Primer {
 
     /// Runs the path that one message of this many datagrams would take. An error only leaves the path cold.
     pub(super) fn prime(&mut self, socket: BorrowedFd<'_>, route: Route, datagrams: usize) {
-        let decoy = match (canonical(route.to), &self.v6) {
-            (SocketAddr::V6(_), Some(v6)) => v6,
-            _ => &self.v4,
-        };
-        let run = std::iter::repeat_n(ZEROS, datagrams.min(Self::RUN));
+        self.send_decoy(canonical(route.to).is_ipv6(), ZEROS, datagrams);
+        let _ = self.sender.probe(socket, route);
+    }
+
+    /// Runs what AF_XDP's copy mode shares with that path. A frame is copied into a buffer from the slab for its size, and
+    /// the decoy leaves such a buffer cached.
+    pub(crate) fn prime_copy(&mut self, len: usize) {
+        const PAGE: &[u8] = &[0; 4096];
+        self.send_decoy(false, PAGE.get(..len).unwrap_or(PAGE), 1);
+    }
+
+    fn send_decoy(&mut self, is_ipv6: bool, decoy_bytes: &[u8], datagrams: usize) {
+        let decoy = self.v6.as_ref().filter(|_| is_ipv6).unwrap_or(&self.v4);
+        let run = std::iter::repeat_n(decoy_bytes, datagrams.min(Self::RUN));
         let _ = self.sender.stage([(decoy.route, run)].into_iter()).send(decoy.socket.as_fd(), 0..1);
         // One more than was sent, for any that loopback delivered late.
         for _ in 0..=Self::RUN {
@@ -73,7 +94,6 @@ impl Primer {
                 break;
             }
         }
-        let _ = self.sender.probe(socket, route);
     }
 }
 
