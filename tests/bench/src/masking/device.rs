@@ -1,11 +1,13 @@
 //! Where batches go, and when an observer there sees them.
 
 use std::hint::black_box;
+use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 use pacer_abi::{MICROS, Nanos};
 use pacer_engine::Batch;
-use pacer_hosted::{Rehearsal, Settings};
+use pacer_hosted::{Options, Rehearsal, Settings};
+use pacer_rig::netns::Link;
 use pacer_timing::{Clock, CycleClock, Noise, ReleaseBarrier};
 
 use super::stamps::Stamps;
@@ -74,13 +76,13 @@ impl Device for Null {
 }
 
 /// The hosted shaper's clock, sleep and system calls, and the kernel's stamps at the sockets that it sends to.
-pub(super) struct Loopback {
+pub(super) struct Hosted {
     rehearsal: Rehearsal,
     barrier: ReleaseBarrier,
     stamps: Stamps,
 }
 
-impl Loopback {
+impl Hosted {
     const PEERS: usize = 2;
 
     /// With a margin of a whole epoch, it never sleeps.
@@ -93,16 +95,30 @@ impl Loopback {
         Self::with(margin, false)
     }
 
+    /// One that sends across a link, from a thread in its server's namespace.
+    pub(super) fn across(link: &Link, options: &Options, margin: Nanos) -> Result<Self> {
+        let sinks =
+            link.client.open(|| (0..Self::PEERS).map(|_| UdpSocket::bind((Link::CLIENT_V4, 0))).collect())?;
+        let sender = UdpSocket::bind((Link::SERVER_V4, 0))?;
+        Self::around(Rehearsal::between(&settings(true), options, sender, sinks)?, margin)
+    }
+
     fn with(margin: Nanos, spin: bool) -> Result<Self> {
-        // The thread keeps the core and the priority that it has.
-        let settings = Settings { core: None, realtime: false, spin, ..Settings::server() };
-        let rehearsal = Rehearsal::new(&settings, Self::PEERS)?;
+        Self::around(Rehearsal::new(&settings(spin), Self::PEERS)?, margin)
+    }
+
+    fn around(rehearsal: Rehearsal, margin: Nanos) -> Result<Self> {
         let stamps = Stamps::new(rehearsal.sinks())?;
         Ok(Self { rehearsal, barrier: fixed_barrier(Self::EPOCH, margin)?, stamps })
     }
 }
 
-impl Device for Loopback {
+/// The thread keeps the core and the priority that it has.
+fn settings(spin: bool) -> Settings {
+    Settings { core: None, realtime: false, spin, ..Settings::server() }
+}
+
+impl Device for Hosted {
     /// Twice the default. The observer's two system calls for each datagram run on the shaper's core too.
     const EPOCH: Nanos = 500 * MICROS;
 
@@ -131,7 +147,7 @@ impl Device for Loopback {
         let (sent, mut seen) = (batch.packets().len(), [Nanos::MAX, 0]);
         ensure!(sent > 0, "a batch was empty");
         for sink in (0..sent).map(|datagram| datagram % Self::PEERS) {
-            let stamp = self.stamps.receive(sink).context("a datagram was lost on loopback")?;
+            let stamp = self.stamps.receive(sink).context("a datagram was lost")?;
             seen = [seen[0].min(stamp), seen[1].max(stamp)];
         }
         Ok(seen)

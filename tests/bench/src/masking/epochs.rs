@@ -76,12 +76,25 @@ impl Trial {
         rounds: usize,
         rng: &mut Rng,
     ) -> Result<Self> {
-        let (mut trial, mut order) = (Self::default(), Arm::ALL);
-        for done in (0..rounds).step_by(ROUNDS) {
+        let [trial] = Self::side_by_side(script, [device], masked, rounds, rng)?;
+        Ok(trial)
+    }
+
+    /// A trial for each device. They take turns, a round each, so that all meet the machine in the same state.
+    pub(super) fn side_by_side<const N: usize>(
+        script: &Script,
+        devices: [&mut impl Device; N],
+        masked: bool,
+        rounds: usize,
+        rng: &mut Rng,
+    ) -> Result<[Self; N]> {
+        let (mut trials, mut order) = ([(); N].map(|()| Self::default()), Arm::ALL);
+        for done in (0..N * rounds).step_by(ROUNDS) {
             let (mut replay, guest) = script.replay()?;
             let feeder = Feeder::start(guest);
             replay.warm_up();
-            for _ in 0..ROUNDS.min(rounds - done) {
+            for round in done..(N * rounds).min(done + ROUNDS) {
+                let (trial, device) = (&mut trials[round % N], &mut *devices[round % N]);
                 rng.shuffle(&mut order);
                 for arm in order {
                     feeder.set(arm.activity());
@@ -95,7 +108,7 @@ impl Trial {
             }
             feeder.stop()?;
         }
-        Ok(trial)
+        Ok(trials)
     }
 
     /// How long after its boundary each batch began to show.

@@ -5,13 +5,14 @@ mod epochs;
 mod pause;
 mod section;
 mod stamps;
+mod veth;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use pacer_abi::MICROS;
 use pacer_rig::compare::{self, Block, heading, row, verdict};
 
-use self::device::{Device, Loopback, Null};
+use self::device::{Device, Hosted, Null};
 use self::epochs::{Arm, BLOCK, CELLS, Trial};
 use crate::machine::{Core, cycle_clock, entropy};
 use crate::transmitter::MARGIN;
@@ -35,8 +36,8 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
     let only = arguments.next();
     let wants = |part| only.as_deref().is_none_or(|only| only == part);
     ensure!(
-        ["release", "loopback", "pause", "section"].into_iter().any(wants),
-        "name a part: release, loopback, pause, section, neighbour or deadlines"
+        ["release", "loopback", "veth", "pause", "section"].into_iter().any(wants),
+        "name a part: release, loopback, veth, pause, section, neighbour or deadlines"
     );
 
     Core::Shaper.pin_thread()?;
@@ -53,11 +54,11 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         misses("at the release", &masked, rng);
     }
     if wants("loopback") {
-        let mut loopback = Loopback::new(MARGIN)?;
+        let mut loopback = Hosted::new(MARGIN)?;
         let masked = Trial::run(&script, &mut loopback, true, rounds(12), rng)?;
-        let awake = Trial::run(&script, &mut Loopback::new(Loopback::EPOCH)?, true, rounds(12), rng)?;
+        let awake = Trial::run(&script, &mut Hosted::new(Hosted::EPOCH)?, true, rounds(12), rng)?;
         let unmasked = Trial::run(&script, &mut loopback, false, rounds(2), rng)?;
-        heading(&format!("Kernel receive stamps on loopback: epochs of {} us", Loopback::EPOCH / MICROS));
+        heading(&format!("Kernel receive stamps on loopback: epochs of {} us", Hosted::EPOCH / MICROS));
         times("masked, first", &masked, Trial::first, rng);
         times("masked, last", &masked, Trial::last, rng);
         times("awake, first", &awake, Trial::first, rng);
@@ -67,9 +68,17 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         misses("on loopback", &masked, rng);
         misses("on loopback, awake", &awake, rng);
     }
+    let pauses = (epochs / 1000).clamp(MIN_ROUNDS, pause::MAX_ROUNDS);
+    if wants("veth") {
+        match pacer_rig::require_root() {
+            Err(error) if only.is_none() => println!("\nSockets and AF_XDP are not compared: {error}"),
+            root => root.and_then(|()| veth::run(&script, rounds(12), pauses, rng))?,
+        }
+    }
     for silence in pause::SILENCES.into_iter().filter(|_| wants("pause")) {
         heading(&format!("The same stamps after {} us of silence, on a shared core", silence / MICROS));
-        pause::run(&script, silence, (epochs / 1000).clamp(MIN_ROUNDS, pause::MAX_ROUNDS), rng)?;
+        let devices = [("primed", Hosted::new(MARGIN)?), ("not primed", Hosted::unprimed(MARGIN)?)];
+        pause::run(&script, devices, silence, pauses, rng)?;
     }
     if wants("section") {
         heading("A loop of 1 or 11 iterations, timed by its caller");

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use pacer_abi::{MILLIS, Nanos};
 use pacer_hosted::Rehearsal;
 
-use super::device::{Device, Loopback};
+use super::device::{Device, Hosted};
 use crate::feeder::thrash;
 use crate::machine::entropy;
 use crate::script::Script;
@@ -33,14 +33,18 @@ enum Guest {
 }
 
 /// Each round has one batch for each guest.
-pub(super) fn run(script: &Script, silence: Nanos, rounds: usize, rng: &mut Rng) -> Result<()> {
+pub(super) fn run(
+    script: &Script,
+    devices: [(&str, Hosted); 2],
+    silence: Nanos,
+    rounds: usize,
+    rng: &mut Rng,
+) -> Result<()> {
     let own = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
     own.connect(own.local_addr()?)?;
     let mut line = thrash(0);
 
-    for (treatment, mut device) in
-        [("primed", Loopback::new(MARGIN)?), ("not primed", Loopback::unprimed(MARGIN)?)]
-    {
+    for (treatment, mut device) in devices {
         let (mut replay, _guest) = script.replay()?;
         replay.warm_up();
         let mut order = [Guest::Idle, Guest::Control, Guest::Talking, Guest::Thrashing];
