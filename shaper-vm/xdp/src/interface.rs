@@ -3,10 +3,10 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use pacer_netlink::{Attributes, dump, records, u16_at, u32_at};
 use pacer_nic::{Gateways, Mac};
 
 use crate::Error;
-use crate::netlink::{Attributes, dump, records, u16_at, u32_at};
 use crate::socket::ETHERNET_HEADER;
 
 /// The start of each frame, which the kernel keeps for itself (`XDP_PACKET_HEADROOM`).

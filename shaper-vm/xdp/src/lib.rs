@@ -13,7 +13,6 @@
 mod driver;
 mod error;
 mod interface;
-mod netlink;
 mod port;
 mod program;
 mod queues;

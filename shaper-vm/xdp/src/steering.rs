@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
+use pacer_netlink::Changes;
 use pacer_nic::Gateways;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use crate::driver::Driver;
-use crate::netlink::Changes;
 use crate::port::{CONTROL_LIMIT, Port};
 use crate::program::{self, KEY_LEN};
 use crate::rings::Sizes;

@@ -14,7 +14,6 @@
 
 mod faults;
 mod launcher;
-mod netlink;
 mod offset;
 mod probe;
 mod qdisc;

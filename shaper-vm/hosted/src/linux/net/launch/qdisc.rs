@@ -7,8 +7,37 @@ use std::ops::Range;
 use std::time::Duration;
 
 use pacer_abi::{MICROS, Nanos};
+use pacer_netlink::{Attributes, dump, u16_at, u32_at};
 
-use super::netlink::{Qdisc, attribute, u16_at, u32_at};
+/// The size of a `tcmsg`.
+const TCMSG: usize = 20;
+
+/// One queueing discipline.
+#[derive(Debug)]
+pub(super) struct Qdisc {
+    /// Its interface's index.
+    pub(super) interface: u32,
+    handle: u32,
+    parent: u32,
+    kind: String,
+    /// In a format of the kind's own.
+    options: Vec<u8>,
+}
+
+impl Qdisc {
+    /// Those of every interface.
+    pub(super) fn all() -> std::io::Result<Vec<Self>> {
+        let mut all = Vec::new();
+        dump::<TCMSG>(libc::RTM_GETQDISC, |message, attributes| {
+            let [interface, handle, parent] = [4, 8, 12].map(|at| u32_at(message, at).unwrap_or(0));
+            let [kind, options] =
+                [libc::TCA_KIND, libc::TCA_OPTIONS].map(|it| attributes.get(it).unwrap_or_default());
+            let kind = String::from_utf8_lossy(kind).trim_end_matches('\0').into();
+            all.push(Self { interface, handle, parent, kind, options: options.to_vec() });
+        })?;
+        Ok(all)
+    }
+}
 
 /// The `SO_PRIORITY` by which `mqprio` or `prio` can tell the shaper's packets from the rest. No type of service maps
 /// to it, and it needs no privilege.
@@ -116,7 +145,7 @@ fn prio_band(options: &[u8], priority: u8) -> Option<u32> {
 
 fn read(qdisc: Option<&Qdisc>) -> Result<Discipline, Unfit> {
     let Qdisc { kind, options, .. } = qdisc.ok_or(Unfit::Ignores(None))?;
-    let word = |name, offset| u32_at(attribute(options, name)?, offset);
+    let word = |name, offset| u32_at(Attributes(options).get(name)?, offset);
     // A `tc_etf_qopt` is `delta`, the clock and flags.
     match (kind.as_str(), word(TCA_ETF_PARMS, 0).zip(word(TCA_ETF_PARMS, 8))) {
         ("etf", Some((_, flags))) if flags & TC_ETF_DEADLINE_MODE_ON != 0 => Err(Unfit::DeadlineMode),

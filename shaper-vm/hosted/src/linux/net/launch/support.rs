@@ -9,9 +9,8 @@ use std::time::Duration;
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
-use super::netlink::{self, Qdisc};
 use super::probe::{Outcome, probe};
-use super::qdisc::{self, Discipline, Kind, PRIORITY, Unfit};
+use super::qdisc::{self, Discipline, Kind, PRIORITY, Qdisc, Unfit};
 
 /// Proof that the interfaces of an address hold packets until their launch times.
 #[derive(Clone, Debug)]
@@ -35,7 +34,7 @@ impl LaunchSupport {
     /// queueing disciplines are right, it sends an empty datagram that stays on the link, and times it.
     pub fn check(address: IpAddr) -> Result<Self, LaunchError> {
         let cannot = |error| LaunchError::new(format!("cannot list the queues: {error}"), "allow AF_NETLINK");
-        let (interfaces, qdiscs) = (interfaces(address).map_err(cannot)?, netlink::qdiscs().map_err(cannot)?);
+        let (interfaces, qdiscs) = (interfaces(address).map_err(cannot)?, Qdisc::all().map_err(cannot)?);
         let mut disciplines = interfaces.iter().map(|(name, index)| {
             let own: Vec<&Qdisc> = qdiscs.iter().filter(|qdisc| qdisc.interface == *index).collect();
             let discipline = qdisc::discipline(&own).map_err(|unfit| explain(name, unfit))?;

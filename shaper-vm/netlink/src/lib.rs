@@ -1,4 +1,4 @@
-//! Enough of rtnetlink(7) to read links, addresses and routes. Unlike `/sys`, it answers for the caller's namespace.
+//! Enough of rtnetlink(7) to read links, addresses, routes and queueing disciplines. Unlike `/sys`, it answers for the caller's namespace.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -23,10 +23,7 @@ fn open() -> io::Result<OwnedFd> {
 }
 
 /// Asks for all objects of a kind, and shows `see` each one's fixed part, of `N` bytes, and its attributes.
-pub(crate) fn dump<const N: usize>(
-    kind: u16,
-    mut see: impl FnMut(&[u8; N], Attributes<'_>),
-) -> io::Result<()> {
+pub fn dump<const N: usize>(kind: u16, mut see: impl FnMut(&[u8; N], Attributes<'_>)) -> io::Result<()> {
     let (socket, length) = (open()?, u32::try_from(HEADER + N).map_err(io::Error::other)?);
     let request =
         [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &REQUEST_DUMP.to_ne_bytes(), &[0; 8], &[0; N]];
@@ -50,20 +47,24 @@ pub(crate) fn dump<const N: usize>(
 
 /// A list of `rtattr`.
 #[derive(Clone, Copy)]
-pub(crate) struct Attributes<'a>(pub(crate) &'a [u8]);
+pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
-    pub(crate) fn get(self, wanted: u16) -> Option<&'a [u8]> {
-        records(self.0).find(|record| u16_at(record, 2) == Some(wanted))?.get(4..)
+    /// The value of the attribute of this type.
+    pub fn get(self, wanted: u16) -> Option<&'a [u8]> {
+        /// The other bits are flags.
+        const TYPE: u16 = 0x3fff;
+        records(self.0).find(|record| u16_at(record, 2).is_some_and(|kind| kind & TYPE == wanted))?.get(4..)
     }
 
-    pub(crate) fn number(self, wanted: u16) -> Option<u32> {
+    /// The same, for one of 32 bits.
+    pub fn number(self, wanted: u16) -> Option<u32> {
         u32_at(self.get(wanted)?, 0)
     }
 }
 
 /// Splits records that start with their length in 16 bits, as `rtattr` and `rtnexthop` do.
-pub(crate) fn records(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn records(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let record = bytes.get(..usize::from(u16_at(bytes, 0)?).max(4))?;
         bytes = bytes.get(record.len().next_multiple_of(4)..).unwrap_or_default();
@@ -71,19 +72,22 @@ pub(crate) fn records(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-pub(crate) fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
+/// A field in this machine's byte order.
+pub fn u16_at(bytes: &[u8], at: usize) -> Option<u16> {
     bytes.get(at..)?.first_chunk().copied().map(u16::from_ne_bytes)
 }
 
-pub(crate) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
+/// The same, of 32 bits.
+pub fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
     bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
 }
 
 /// Hears of changes to links and routes.
-pub(crate) struct Changes(OwnedFd);
+pub struct Changes(OwnedFd);
 
 impl Changes {
-    pub(crate) fn subscribe() -> io::Result<Self> {
+    /// Starts to listen.
+    pub fn subscribe() -> io::Result<Self> {
         let (socket, groups) =
             (open()?, libc::RTMGRP_LINK | libc::RTMGRP_IPV4_ROUTE | libc::RTMGRP_IPV6_ROUTE);
         bind(&socket, &SocketAddrNetlink::new(0, groups.cast_unsigned()))?;
@@ -91,7 +95,7 @@ impl Changes {
     }
 
     /// Whether there have been any since the last call. The kernel reports an overflow as `ENOBUFS`.
-    pub(crate) fn take(&self) -> bool {
+    pub fn take(&self) -> bool {
         let next = || matches!(recv(&self.0, &mut [0], RecvFlags::DONTWAIT), Ok(_) | Err(Errno::NOBUFS));
         std::iter::repeat_with(next).take_while(|&heard| heard).count() > 0
     }
