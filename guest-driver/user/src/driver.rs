@@ -46,6 +46,7 @@ impl Storage for Heap {
         Some(table.into_boxed_slice())
     }
 
+    #[cfg(feature = "hosted")]
     fn prefetch_for_write<T>(&self, memory: &[T]) {
         pacer_cpu::claim(memory);
     }

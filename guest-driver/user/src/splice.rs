@@ -19,7 +19,8 @@ impl Stream {
     /// That is so unless the guest core runs in this process, and earlier writes have left the stream a large buffer with
     /// room in it. A splice therefore never waits for the stream, and leaves its errors to a write.
     ///
-    /// All streams of this listener or client are locked meanwhile, so `source` must not use one.
+    /// All streams of this listener or client are locked meanwhile, so `source` must not use one. The space that it gets
+    /// holds old bytes, perhaps another stream's, so it must overwrite all that it claims to have filled, as a socket does.
     pub fn poll_splice_from(
         &self,
         cx: &mut Context<'_>,

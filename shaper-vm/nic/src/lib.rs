@@ -90,6 +90,11 @@ pub trait Nic {
         false
     }
 
+    /// How many frames may be left waiting after a round of shedding. A ring that holds many epochs' input keeps some.
+    fn spare_room(&self) -> usize {
+        0
+    }
+
     /// Shows the start of each frame that waits, in order, and leaves them all waiting. An invalid one may look empty.
     fn peek(&self, _see: impl FnMut(&[u8])) {}
 

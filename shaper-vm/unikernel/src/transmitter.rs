@@ -230,7 +230,7 @@ impl Platform for Transmitter<'_> {
             Some(Err(reason)) => self.queues.reply(Reply::Refused(reason)),
             None => {}
         }
-        self.control_staged = self.tenants.link.stage_control(&mut self.nic, now, CONTROL_LIMIT) > 0;
+        self.control_staged = self.tenants.link.stage_control(&mut self.nic, boundary, CONTROL_LIMIT) > 0;
         input_pending || self.control_staged
     }
 

@@ -11,6 +11,8 @@ pub(crate) struct Driver {
     /// The receive queues in use, and the most that there can be.
     pub(crate) queues: u32,
     pub(crate) max_queues: u32,
+    /// The queues that can send too.
+    pub(crate) senders: u32,
 }
 
 impl Driver {
@@ -73,7 +75,7 @@ mod tests {
             ("gve", 8896, 2, 4, "run `ip link set eth1 mtu 2032`"),
             ("mana", 9000, 16, 16, "run `ip link set eth1 mtu 3506`"),
         ] {
-            let driver = Driver { name: name.into(), mtu, queues, max_queues };
+            let driver = Driver { name: name.into(), mtu, queues, max_queues, senders: queues };
             assert_eq!(driver.explain("eth1", &io::ErrorKind::InvalidInput.into()).fix, fix);
         }
     }

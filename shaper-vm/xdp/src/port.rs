@@ -69,17 +69,21 @@ impl<T: Copy + Eq> Port<T> {
         now: u64,
         mut deliver: impl FnMut(T, SocketAddr, &mut [u8], u64),
     ) -> bool {
-        let mut any = self.tap.drain(|frame| _ = self.link.receive(frame, now));
-        for receiver in &mut self.receivers {
-            receiver.rings.refresh();
-            any |= receiver.rings.ready() > 0;
+        let any = self.tap.drain(|frame| _ = self.link.receive(frame, now));
+        self.receivers.iter_mut().for_each(|receiver| receiver.rings.refresh());
+        let busy = self.receivers.iter().filter(|receiver| receiver.rings.ready() > 0).count();
+        let (arrival, refreshed, mut left, mut sharing) = (Cell::new(0), monotonic(), limit, busy);
+        for queue in 0..self.receivers.len() {
+            let ready @ 1.. = self.receivers[queue].rings.ready() else { continue };
+            // Each queue that has frames gets an equal share of what those before it have left of the limit.
+            let share = ready.min(left / sharing);
+            (left, sharing) = (left - share, sharing - 1);
+            let (link, mut queues) = self.split(queue, refreshed, &arrival);
+            self.shed += link.receive_from(&mut queues, share, now, |token, from, datagram| {
+                deliver(token, from, datagram, arrival.get());
+            });
         }
-        let arrival = Cell::new(0);
-        let (link, mut queues) = self.split(monotonic(), &arrival);
-        self.shed += link.receive_from(&mut queues, limit, now, |token, from, datagram| {
-            deliver(token, from, datagram, arrival.get());
-        });
-        any
+        any || busy > 0
     }
 
     /// How many frames have been dropped unread since the last call, to keep room for other tenants'.
@@ -91,7 +95,7 @@ impl<T: Copy + Eq> Port<T> {
     pub fn stage_control(&mut self, now: u64) -> bool {
         self.transmitters[0].room();
         let arrival = Cell::new(0);
-        let (link, mut queues) = self.split(now, &arrival);
+        let (link, mut queues) = self.split(0, now, &arrival);
         link.stage_control(&mut queues, now, CONTROL_LIMIT);
         self.transmitters.iter().any(Transmitter::has_output)
     }
@@ -114,9 +118,17 @@ impl<T: Copy + Eq> Port<T> {
         &mut self.transmitters
     }
 
-    fn split<'a>(&'a mut self, now: u64, arrival: &'a Cell<u64>) -> (&'a mut Link<T>, Queues<'a>) {
+    fn split<'a>(
+        &'a mut self,
+        queue: usize,
+        now: u64,
+        arrival: &'a Cell<u64>,
+    ) -> (&'a mut Link<T>, Queues<'a>) {
         let Self { link, mac, receivers, transmitters, .. } = self;
-        (link, Queues { mac: *mac, receivers, first: &mut transmitters[0], now, arrival })
+        (
+            link,
+            Queues { mac: *mac, receiver: &mut receivers[queue], first: &mut transmitters[0], now, arrival },
+        )
     }
 }
 

@@ -1,4 +1,4 @@
-//! All of an interface's receive queues and its first transmit queue, as one [`Nic`].
+//! One of an interface's receive queues and its first transmit queue, as one [`Nic`].
 
 use std::cell::Cell;
 
@@ -9,7 +9,7 @@ use crate::socket::{Receiver, Transmitter};
 
 pub(crate) struct Queues<'a> {
     pub(crate) mac: Mac,
-    pub(crate) receivers: &'a mut [Receiver],
+    pub(crate) receiver: &'a mut Receiver,
     pub(crate) first: &'a mut Transmitter,
     /// The time, no earlier than the arrival of any frame that is ready.
     pub(crate) now: u64,
@@ -46,25 +46,23 @@ impl Nic for Queues<'_> {
         self.first.release();
     }
 
-    /// Each queue that has frames gets an equal share of what those before it have left of the limit.
     fn receive(&mut self, limit: usize, mut take: impl FnMut(&mut [u8])) -> usize {
-        let is_busy = |receiver: &Receiver| receiver.rings.ready() > 0;
-        let (busy, mut taken) = (self.receivers.iter().filter(|it| is_busy(it)).count(), 0);
-        for (sharing, receiver) in (1..=busy).rev().zip(self.receivers.iter_mut().filter(|it| is_busy(it))) {
-            taken += receiver.take((limit - taken) / sharing, |frame| {
-                self.arrival.set(take_stamp(frame, self.mac, self.now));
-                take(frame);
-            });
-        }
-        taken
+        self.receiver.take(limit, |frame| {
+            self.arrival.set(take_stamp(frame, self.mac, self.now));
+            take(frame);
+        })
     }
 
     fn is_backlogged(&self) -> bool {
-        self.receivers.iter().any(|receiver| receiver.rings.is_half_full())
+        self.receiver.rings.ready() > self.spare_room()
     }
 
-    fn peek(&self, mut see: impl FnMut(&[u8])) {
-        self.receivers.iter().for_each(|receiver| receiver.rings.peek(&mut see));
+    fn spare_room(&self) -> usize {
+        self.receiver.rings.size() / 2
+    }
+
+    fn peek(&self, see: impl FnMut(&[u8])) {
+        self.receiver.rings.peek(see);
     }
 
     fn receive_chosen(
@@ -73,15 +71,11 @@ impl Nic for Queues<'_> {
         mut keep: impl FnMut(usize) -> bool,
         mut take: impl FnMut(&mut [u8]),
     ) {
-        let mut index = 0;
-        for receiver in &mut *self.receivers {
-            receiver.take(count - index, |frame| {
-                if keep(index) {
-                    self.arrival.set(take_stamp(frame, self.mac, self.now));
-                    take(frame);
-                }
-                index += 1;
-            });
-        }
+        let mut indices = 0..;
+        self.receive(count, |frame| {
+            if indices.next().is_some_and(&mut keep) {
+                take(frame);
+            }
+        });
     }
 }

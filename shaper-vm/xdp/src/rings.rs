@@ -172,8 +172,8 @@ impl RxRings {
         self.ready as usize
     }
 
-    pub(crate) fn is_half_full(&self) -> bool {
-        self.ready > self.rx.size / 2
+    pub(crate) fn size(&self) -> usize {
+        self.rx.size as usize
     }
 
     /// Shows each frame that is ready.
@@ -248,6 +248,12 @@ impl TxRings {
     #[inline]
     pub(crate) fn publish(&mut self) {
         self.tx.publish();
+    }
+
+    /// Whether the kernel has yet to take some that were published.
+    pub(crate) fn is_behind(&self) -> bool {
+        self.tx.word(self.tx.layout.producer).load(Relaxed)
+            != self.tx.word(self.tx.layout.consumer).load(Acquire)
     }
 
     /// At least as many as are staged or published, and not yet taken. Older kernels are slow to say what they have taken.

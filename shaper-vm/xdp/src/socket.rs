@@ -120,6 +120,12 @@ impl Transmitter {
         self.has_staged || self.stalled == Some(Errno::AGAIN)
     }
 
+    /// Whether frames of the last release are still in the ring, and so will leave late. In zero-copy mode the driver takes
+    /// them after the kick, so ask just before the next batch is staged.
+    pub fn is_behind(&self) -> bool {
+        self.stalled.is_some() || self.is_zero_copy && self.rings.is_behind()
+    }
+
     /// What the next release may take, in nanoseconds.
     pub fn release_time(&self) -> u64 {
         KICK_TIME + if self.is_zero_copy { 0 } else { COPY_TIME * u64::from(self.rings.unsent()) }
@@ -127,7 +133,7 @@ impl Transmitter {
 
     /// Brings the kick's path into the caches. The kernel finds the ring empty, so nothing is sent.
     pub fn prime(&mut self) {
-        if self.stalled.is_none() {
+        if !self.is_behind() {
             let _ = self.kick();
         }
     }

@@ -96,9 +96,9 @@ pub fn open<T: Copy + Eq>(
 
     // Only now is the number known: virtio-net adds queues for a program.
     let driver = read_driver(&interface).map_err(refused("count the queues"))?;
-    if cores > driver.queues as usize {
+    if cores > driver.senders as usize {
         return Err(Error::new(
-            format!("each of {cores} cores needs a queue of its own, and {name} has {}", driver.queues),
+            format!("each of {cores} cores needs a queue of its own, and {name} has {}", driver.senders),
             format!("name fewer `cores`, or add queues with `ethtool -L {name}`"),
         ));
     }
@@ -138,9 +138,9 @@ fn attach(program: &OwnedFd, interface: &Interface) -> io::Result<(OwnedFd, Hook
 fn read_driver(interface: &Interface) -> io::Result<Driver> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let name = sys::driver_name(socket.as_fd(), &interface.name).unwrap_or_else(|_| "unknown".into());
-    let channels = sys::channels(socket.as_fd(), &interface.name).ok().filter(|&(queues, _)| queues > 0);
-    let (queues, max_queues) = channels.unwrap_or((interface.rx_queues, interface.rx_queues));
-    Ok(Driver { name, mtu: interface.mtu, queues, max_queues })
+    let channels = sys::channels(socket.as_fd(), &interface.name).ok().filter(|&(queues, ..)| queues > 0);
+    let (queues, max_queues, tx) = channels.unwrap_or((interface.rx_queues, interface.rx_queues, u32::MAX));
+    Ok(Driver { name, mtu: interface.mtu, queues, max_queues, senders: tx.min(queues) })
 }
 
 /// Drivers keep a ring's worth of frames for receiving, and are slow to return those that they have sent.

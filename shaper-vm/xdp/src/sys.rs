@@ -147,13 +147,13 @@ pub(crate) fn driver_name(socket: BorrowedFd<'_>, interface: &str) -> io::Result
         .collect())
 }
 
-/// How many receive queues an interface uses, and the most that it could.
-pub(crate) fn channels(socket: BorrowedFd<'_>, interface: &str) -> io::Result<(u32, u32)> {
+/// How many receive queues an interface uses, the most that it could, and how many transmit queues it uses.
+pub(crate) fn channels(socket: BorrowedFd<'_>, interface: &str) -> io::Result<(u32, u32, u32)> {
     const GCHANNELS: u32 = 0x3c;
     // SAFETY: `struct ethtool_channels` has nine words.
-    let [_, max_rx, _, _, max_combined, rx, _, _, combined] =
+    let [_, max_rx, _, _, max_combined, rx, tx, _, combined] =
         unsafe { ethtool(socket, interface, GCHANNELS) }?;
-    Ok((rx + combined, max_rx.max(max_combined)))
+    Ok((rx + combined, max_rx.max(max_combined), tx + combined))
 }
 
 /// # Safety

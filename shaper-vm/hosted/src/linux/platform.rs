@@ -254,6 +254,9 @@ impl Linux {
             if std::mem::replace(&mut tenant.logged_gso, gso) != gso {
                 self.worker.log(LogEvent::SegmentationOff { tenant: address });
             }
+            for faults in tenant.resources.group.sockets.iter_mut().filter_map(Socket::take_launch_faults) {
+                self.launch_faults.add(address, faults, &mut self.worker, now);
+            }
             let fault = engine.fault(tenant.id);
             if !std::mem::replace(&mut tenant.logged_fault, fault.is_some())
                 && let Some(fault) = fault
@@ -338,7 +341,7 @@ impl Platform for Linux {
             // If there is no other port to be had, the old one may still work.
             let _ = self.change_port();
         }
-        for miss in self.launch_faults.take_misses() {
+        for miss in self.launch_faults.take_misses().chain(self.xdp.iter_mut().flat_map(Xdp::take_misses)) {
             engine.record(miss);
             control.missed += 1;
         }

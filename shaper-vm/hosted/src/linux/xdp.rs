@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use pacer_abi::{Nanos, SECONDS};
-use pacer_engine::{Batch, TenantId};
+use pacer_engine::{Batch, Miss, TenantId};
 use pacer_epoch::{ForkJoin, RateLimit, Release, Staged};
 use pacer_timing::{Clock, Grid};
 use pacer_xdp::{Mode, Port, Route, SendError, Steering, Transmitter, TxQueue};
@@ -119,6 +119,12 @@ impl Xdp {
             .run(work, |(outbox, queue, batch, release)| release.run(outbox.stage(queue, batch), &Monotonic));
     }
 
+    /// The batches that the NIC has held up since the last call.
+    pub(crate) fn take_misses(&mut self) -> impl Iterator<Item = Miss> {
+        let late = self.outboxes.iter_mut().flat_map(|outbox| 0..std::mem::take(&mut outbox.late_batches));
+        late.map(|_| Miss { epochs_late: 1, turn_bits: 0, by_host: true })
+    }
+
     /// Logs the frames that were lost in either direction, and returns how many have not been sent since the start.
     pub(crate) fn report(&mut self, worker: &mut Worker, now: Nanos) -> u64 {
         let [(unsent, _), (shed, _)] = &mut self.unlogged;
@@ -148,6 +154,8 @@ pub(crate) struct FrameOutbox {
     /// For each packet. `None` if it has no route, or waits in the link layer for one.
     routes: Vec<Option<Route>>,
     primer: Option<Primer>,
+    /// Those that the NIC had not taken whole by the next, since this was last taken.
+    late_batches: u64,
     /// How many packets have been refused since this was last taken, and why the last one was.
     pub(crate) refused: Option<(usize, SendError)>,
 }
@@ -155,7 +163,7 @@ pub(crate) struct FrameOutbox {
 impl FrameOutbox {
     pub(crate) fn new(settings: &Settings) -> Self {
         let routes = Vec::with_capacity(settings.engine.batch_limit);
-        Self { routes, primer: Primer::if_wanted(settings.spin), refused: None }
+        Self { routes, primer: Primer::if_wanted(settings.spin), late_batches: 0, refused: None }
     }
 
     /// Takes what [`Port::route`] says of each packet of the next batch.
@@ -171,6 +179,7 @@ impl FrameOutbox {
         queue: &'a mut Transmitter,
         batch: &Batch,
     ) -> impl Staged + use<'a> {
+        self.late_batches += u64::from(queue.is_behind());
         queue.room();
         for (route, packet) in self.routes.iter().zip(batch.packets()) {
             if let Some(Err(error)) = route.map(|route| route.stage(queue, batch.datagram(packet))) {

@@ -1,8 +1,8 @@
 //! Shares a receive ring among tenants when more frames arrive than an epoch can read.
 //!
-//! Left alone, the ring would fill, and the card would drop every tenant's frames alike. So a ring that is half full is
-//! emptied: its frames are sorted by their headers alone, each class keeps its max-min fair share of the epoch's limit,
-//! and the rest are dropped unread. All of this depends only on what the network delivered.
+//! Left alone, the ring would fill, and the card would drop every tenant's frames alike. So the frames in a ring that is half
+//! full are sorted by their headers alone. Each class keeps its max-min fair share of the epoch's limit and the ring's spare
+//! room, and its older frames are dropped unread. All of this depends only on what the network delivered.
 
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
@@ -14,6 +14,8 @@ use crate::{ETHERNET_HEADER, Nic};
 const NEIGHBOUR_DISCOVERY: usize = 0;
 const OTHER: usize = 1;
 const FIRST_TENANT: usize = 2;
+/// In place of a frame's class, once it is chosen to be dropped.
+const DROPPED: usize = usize::MAX;
 
 /// Space for one round of shedding, which is kept so that the next need not allocate.
 #[derive(Default)]
@@ -22,7 +24,7 @@ pub(super) struct Shares {
     sockets: Vec<SocketAddr>,
     /// The class of each waiting frame.
     classes: Vec<usize>,
-    /// For each class, the frames that wait, and then how many more it may keep.
+    /// For each class, the frames that wait, and then how many more it must lose.
     counts: Vec<usize>,
 }
 
@@ -48,13 +50,13 @@ impl<T: Copy + Eq> Link<T> {
         };
         let mut shed = 0;
         if is_shedding {
-            shares.divide(limit);
+            shares.divide(limit + nic.spare_room());
+            let count = shares.choose(limit);
             let keep = |index: usize| {
-                let left = &mut shares.counts[shares.classes[index]];
-                shed += usize::from(*left == 0);
-                core::mem::replace(left, left.saturating_sub(1)) > 0
+                shed += usize::from(shares.classes[index] == DROPPED);
+                shares.classes[index] != DROPPED
             };
-            nic.receive_chosen(shares.classes.len(), keep, take);
+            nic.receive_chosen(count, keep, take);
         } else {
             nic.receive(limit, take);
         }
@@ -78,12 +80,25 @@ impl Shares {
         });
     }
 
-    /// Lowers the counts to the highest common cap under which they fit `limit`, but to no less than one frame.
+    /// Leaves in the counts what is above the highest common cap under which they fit `limit`, and above one frame.
     fn divide(&mut self, limit: usize) {
         let fits = |cap: usize| self.counts.iter().map(|&count| count.min(cap)).sum::<usize>() <= limit;
         let bits = (0..=self.classes.len().max(1).ilog2()).rev().map(|bit| 1 << bit);
         let cap = bits.fold(0, |cap, bit| if fits(cap | bit) { cap | bit } else { cap }).max(1);
-        self.counts.iter_mut().for_each(|count| *count = cap.min(*count));
+        self.counts.iter_mut().for_each(|count| *count = count.saturating_sub(cap));
+    }
+
+    /// Marks the frames to drop, and returns how many frames to take so that `limit` are kept.
+    fn choose(&mut self, limit: usize) -> usize {
+        let mut kept = 0;
+        let goes_now = |class: &mut usize| {
+            match self.counts[*class].checked_sub(1) {
+                Some(left) => (self.counts[*class], *class) = (left, DROPPED),
+                None => kept += 1,
+            }
+            kept <= limit
+        };
+        self.classes.iter_mut().map(goes_now).take_while(|&goes| goes).count()
     }
 }
 
@@ -114,5 +129,30 @@ fn classify(head: &[u8], sockets: &[SocketAddr]) -> Option<usize> {
         }
         (ICMPV6, [SOLICITATION | ADVERTISEMENT, ..]) => Some(NEIGHBOUR_DISCOVERY),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The frames of each of two classes that are read, dropped and left waiting, with a limit of 256 and room for 2,048.
+    fn shed(classes: impl Iterator<Item = usize>) -> [[usize; 3]; 2] {
+        let before: Vec<_> = classes.collect();
+        let counts = [0, 1].map(|class| before.iter().filter(|&&it| it == class).count()).into();
+        let mut shares = Shares { sockets: Vec::new(), classes: before.clone(), counts };
+        shares.divide(256 + 2048);
+        let (count, mut fates) = (shares.choose(256), [[0; 3]; 2]);
+        for (index, (&class, &after)) in before.iter().zip(&shares.classes).enumerate() {
+            fates[class][if index >= count { 2 } else { usize::from(after == DROPPED) }] += 1;
+        }
+        fates
+    }
+
+    #[test]
+    fn a_deep_ring_loses_only_what_it_has_no_room_for_and_only_the_busiest_class_s() {
+        assert_eq!(shed((0..2100).map(|_| 0)), [[256, 0, 1844], [0; 3]]);
+        assert_eq!(shed((0..4000).map(|index| usize::from(index % 10 == 0)))[1][1], 0);
+        assert_eq!(shed((0..4000).map(|_| 0))[0], [256, 1696, 2048]);
     }
 }

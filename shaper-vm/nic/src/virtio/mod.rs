@@ -19,6 +19,10 @@ use multiqueue::ControlQueue;
 use queue::{Layout, Queue};
 use receive::Receive;
 
+/// Milliseconds that a device has to turn on its queues. A restart holds up the epochs, and guests give up after three seconds.
+const START_PATIENCE: u32 = 5000;
+const RESTART_PATIENCE: u32 = 250;
+
 /// The header before each frame. With no offloads it stays as allocated, all zero.
 const HEADER: usize = 12;
 
@@ -97,7 +101,7 @@ impl<C: Control> Virtio<C> {
         }
         let watchdog = Watchdog::new(tx.len());
         let mut nic = Self { control, mac, rx, tx, control_queue, is_stopped: true, watchdog };
-        nic.start_queues()?;
+        nic.start_queues(START_PATIENCE)?;
         Ok(nic)
     }
 
@@ -105,12 +109,12 @@ impl<C: Control> Virtio<C> {
         &mut self.tx
     }
 
-    fn start_queues(&mut self) -> Result<(), Error> {
+    fn start_queues(&mut self, patience: u32) -> Result<(), Error> {
         let pairs = self.rx.iter_mut().zip(&mut self.tx).flat_map(|(rx, tx)| [&mut rx.queue, &mut tx.queue]);
         let layouts = pairs.zip(0..).map(|(queue, number)| queue.rewind(number));
         self.control.start(layouts.chain(self.control_queue.as_mut().map(ControlQueue::rewind)));
         if let Some(queue) = &mut self.control_queue {
-            queue.enable_pairs().inspect_err(|_| self.control.reset())?;
+            queue.enable_pairs(patience).inspect_err(|_| self.control.reset())?;
         }
         self.rx.iter_mut().for_each(Receive::refill);
         self.is_stopped = false;
@@ -161,7 +165,7 @@ impl<C: Control> Nic for Virtio<C> {
     }
 
     fn link_up(&mut self) -> bool {
-        if self.is_stopped && !(self.control.renegotiate() && self.start_queues().is_ok()) {
+        if self.is_stopped && !(self.control.renegotiate() && self.start_queues(RESTART_PATIENCE).is_ok()) {
             return false;
         }
         let is_up = self.check_link();

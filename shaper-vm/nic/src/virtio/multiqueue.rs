@@ -54,14 +54,14 @@ impl<D: Doorbell> ControlQueue<D> {
         Layout { number: self.number, size: self.size, areas }
     }
 
-    /// Gives a started device the command, and waits for its answer.
-    pub(super) fn enable_pairs(&mut self) -> Result<(), Error> {
+    /// Gives a started device the command, and waits so many milliseconds for its answer.
+    pub(super) fn enable_pairs(&mut self, patience: u32) -> Result<(), Error> {
         self.page.write(ACK, !OK);
         fence(Ordering::Release);
         self.page.write(AVAILABLE + INDEX, 1_u16);
         fence(Ordering::SeqCst);
         self.doorbell.ring();
-        for _ in 0..5000 {
+        for _ in 0..patience {
             if self.page.read::<u16>(USED + INDEX) != 0 {
                 fence(Ordering::Acquire);
                 let refusal = Error::Virtio("the device refused to use several queues: set `cpus` to 2");
@@ -69,6 +69,6 @@ impl<D: Doorbell> ControlQueue<D> {
             }
             (self.delay)(Duration::from_millis(1));
         }
-        Err(Error::Virtio("the device did not turn on its queues within five seconds"))
+        Err(Error::Virtio("the device did not turn on its queues in time"))
     }
 }

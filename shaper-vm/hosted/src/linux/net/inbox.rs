@@ -38,7 +38,7 @@ impl Inbox {
             }
         }
         socket.clear_error();
-        Some(socket.launcher.as_mut()?.take_faults())
+        socket.take_launch_faults()
     }
 
     /// Hands `deliver` each waiting datagram, with its sender and its time of arrival, and returns

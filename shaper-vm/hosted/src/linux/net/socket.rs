@@ -10,7 +10,7 @@ use libc::{IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET, SOL_UDP};
 use pacer_abi::Nanos;
 use rustix::net::sockopt::{socket_recv_buffer_size, socket_send_buffer_size};
 
-use super::launch::Launcher;
+use super::launch::{Faults, Launcher};
 use super::sources::SourceAddresses;
 use super::sys::{Route, set_option};
 use crate::address::{canonical, in_family_of};
@@ -85,7 +85,14 @@ impl Socket {
     /// Has it send with launch times, or fails unless its interfaces honour them.
     pub(crate) fn use_launch_time(&mut self, settings: &Settings) -> io::Result<()> {
         self.launcher = Some(Box::new(Launcher::attach(self.as_fd(), self.address, settings)?));
+        // A driver may give segmented packets another queue, whatever their priority, as `stmmac` does.
+        *self.gso.get_mut() = false;
         Ok(())
+    }
+
+    /// What has gone wrong with its launch times since the last call, if it has them.
+    pub(crate) fn take_launch_faults(&mut self) -> Option<Faults> {
+        Some(self.launcher.as_mut()?.take_faults())
     }
 
     /// Whether it sends with segmentation offload.

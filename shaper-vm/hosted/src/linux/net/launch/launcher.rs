@@ -117,8 +117,11 @@ impl Launcher {
     pub(crate) fn prepare(&mut self, boundary: Nanos) {
         if std::mem::replace(&mut self.refreshed, boundary) != boundary {
             self.follow_clocks();
-            if boundary > *self.sample.boundary.get_mut() + self.hold + SAMPLE_TIMEOUT {
-                self.sample = Sample::default();
+            // A full receive buffer loses the kernel's reports, so silence counts as a miss.
+            if boundary > *self.sample.boundary.get_mut() + self.hold + SAMPLE_TIMEOUT
+                && std::mem::take(&mut self.sample).is_taken.into_inner()
+            {
+                self.faults.miss(1);
             }
         }
     }
