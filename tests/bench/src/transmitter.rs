@@ -10,7 +10,7 @@ use pacer_cpu::{ForkJoin, Parking};
 use pacer_engine::Mask;
 use pacer_hosted::Settings;
 use pacer_rig::figure::Figure;
-use pacer_rig::stats::median;
+use pacer_rig::stats::{Spread, median};
 use pacer_timing::{Clock, CycleClock, Grid, Margin, ReleaseBarrier, Wait};
 
 use crate::feeder::{Feeder, Lanes};
@@ -29,6 +29,8 @@ const BLOCK: usize = 32;
 const BLOCKS: usize = 96;
 /// The search tries multiples of the first, up to the second.
 const BATCH_LIMITS: (usize, usize) = (16, 896);
+
+const SCALING_BATCH: usize = 384;
 
 /// Where the cells come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,11 +77,36 @@ pub(crate) fn run() -> Result<Vec<Figure>> {
         println!("{cores:<7}{guest:<24}{batch_limit:<13}{late:<8.1}{empty:<19.1}{gigabits:<8.1}{share:.0}");
         Ok(best)
     };
-    let (live, one, two) = (row(1, Guest::Live)?, row(1, Guest::Ahead)?, row(2, Guest::Ahead)?);
+    let (live, _) = (row(1, Guest::Live)?, row(2, Guest::Ahead)?);
+    let scaling = scaling(&clock)?;
+    println!("Two cores prepare cells {scaling} times as fast as one, with a batch_limit of {SCALING_BATCH}");
     Ok(vec![
         Figure::at_least("One core's masked rate against a bare seal's", live.of_bare_seal, 0.4),
-        Figure::at_least("Two cores against one", two.gigabits / one.gigabits, 1.8),
+        Figure::at_least("Two cores against one", scaling.median(), 1.8),
     ])
+}
+
+/// How much faster two cores get full batches ready than one, in each pair of blocks. The host's speed changes within
+/// seconds, so two searches could not be compared.
+fn scaling(clock: &CycleClock) -> Result<Spread> {
+    let record = |cores| {
+        let mut load = Load { cores, ..Load::new(10, 1000) };
+        load.config.batch_limit = SCALING_BATCH;
+        Script::record(load, BLOCKS * BLOCK)
+    };
+    let (scripts, mut arms) = ([record(1)?, record(2)?], Vec::new());
+    for script in &scripts {
+        let (mut replay, guest) = script.replay()?;
+        replay.warm_up();
+        arms.push((script.load, replay, Lanes::new(guest)));
+    }
+    let rate = |(load, replay, lanes): &mut (Load, Replay<'_>, Lanes)| -> Result<f64> {
+        let depth = load.geometry()?.depth;
+        let before = lanes.top_up(depth)?;
+        let work = Transmitter::start(*load, clock)?.block(Some(replay)).work;
+        Ok((lanes.top_up(depth)? - before) as f64 / work as f64)
+    };
+    (0..BLOCKS).map(|_| Ok(rate(&mut arms[1])? / rate(&mut arms[0])?)).collect()
 }
 
 /// Finds the largest punctual batch limit by bisection. A limit gets two tries, since the host stalls in spells.
@@ -115,10 +142,10 @@ fn trial(script: &Script, guest: Guest, clock: &CycleClock) -> Result<Trial> {
 
     let (before, mut late, mut empty, mut time, mut seals) = (top_up()?, 0, 0, 0, Vec::new());
     for block in 0..BLOCKS {
-        empty += transmitter.block(None).0;
+        empty += transmitter.block(None).late;
         top_up()?;
-        let (missed, took) = transmitter.block(Some(&mut replay));
-        (late, time) = (late + missed, time + took);
+        let full = transmitter.block(Some(&mut replay));
+        (late, time) = (late + full.late, time + full.time);
         seals.extend((block % 16 == 0).then(|| bare_seal(load.config.cell_size)));
     }
     let (payloads, epochs) = (top_up()? - before, BLOCKS * BLOCK);
@@ -132,6 +159,15 @@ fn trial(script: &Script, guest: Guest, clock: &CycleClock) -> Result<Trial> {
         gigabits: 8.0 * load.config.cell_size as f64 / nanos_each,
         of_bare_seal: median(seals) / nanos_each,
     })
+}
+
+/// What a run of epochs took.
+struct Block {
+    /// A count of epochs.
+    late: u32,
+    time: Nanos,
+    /// From each boundary until the next batches were ready.
+    work: Nanos,
 }
 
 /// Cores that have nothing else to do.
@@ -164,11 +200,11 @@ impl<'a> Transmitter<'a> {
         Ok(Self { clock, pool, releases: vec![(barrier, 0); load.cores] })
     }
 
-    /// Runs a block of epochs, with work or empty. Returns how many were late, and how long they took.
-    fn block(&mut self, mut replay: Option<&mut Replay<'_>>) -> (u32, Nanos) {
+    /// Runs a block of epochs, with work or empty.
+    fn block(&mut self, mut replay: Option<&mut Replay<'_>>) -> Block {
         let Self { clock, pool, releases } = self;
         let grid = releases[0].0.grid();
-        let (start, mut late) = (grid.after(clock.now()), 0);
+        let (start, mut late, mut work) = (grid.after(clock.now()), 0, 0);
         let mut left = clock.spin_until(start).min(start);
         for _ in 0..BLOCK {
             let (boundary, noise) = (left + grid.epoch(), salt());
@@ -178,6 +214,7 @@ impl<'a> Transmitter<'a> {
                     pool.run(batches.iter_mut().map(Some), |it| engine.fill_and_seal(it, salt, Mask::NONE));
                 });
             }
+            work += clock.now() - left;
             let batches = replay.as_ref().map(|replay| &replay.node.batches);
             pool.run(releases.iter_mut().map(Some), |(barrier, left)| {
                 *left = barrier.release(*clock, boundary, noise.into(), || _ = black_box(batches)).boundary;
@@ -185,6 +222,6 @@ impl<'a> Transmitter<'a> {
             left = releases.iter().fold(boundary, |latest, &(_, left)| latest.max(left));
             late += u32::from(left > boundary);
         }
-        (late, left - start)
+        Block { late, time: left - start, work }
     }
 }

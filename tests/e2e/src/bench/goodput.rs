@@ -41,7 +41,7 @@ struct Setup {
 }
 
 // Each spacing is about the shortest that two cores can fill. A shorter one spends their time on dummies.
-const WITH_OFFLOADS: Setup = Setup { has_offloads: true, spacing: "2100ns" };
+const WITH_OFFLOADS: Setup = Setup { has_offloads: true, spacing: "2us" };
 const WITHOUT_OFFLOADS: Setup = Setup { has_offloads: false, spacing: "4us" };
 
 /// Measures, and prints the figures.
