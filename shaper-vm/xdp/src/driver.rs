@@ -52,9 +52,11 @@ impl Driver {
             "gve" => format!("run `ethtool -K {interface} rx-gro-hw off`, and turn off tcp-data-split"),
             "mlx5_core" => format!("run `ethtool -K {interface} lro off rx-gro-hw off`, or lower the MTU"),
             "virtio_net" => "have the hypervisor offer ctrl_guest_offloads, or no guest offloads".into(),
-            "veth" => "give it as many receive queues as its peer has transmit queues, or else the peer's \
-                       tx-udp-segmentation must be off"
-                .into(),
+            "veth" => {
+                "give it as many receive queues as its peer has transmit queues, or else turn the peer's \
+                       tx-udp-segmentation off: large uploads stall otherwise"
+                    .into()
+            }
             _ => "unless `dmesg` names a setting, the driver has no XDP".into(),
         };
         Error::new(format!("the driver of {interface}, {driver}, refuses an XDP program: {error}"), fix)

@@ -11,6 +11,7 @@ use pacer_abi::{Ending, Exchange, Schedule};
 use pacer_core::Notice;
 use pacer_engine::Config;
 use pacer_hosted::{Mapping, Options, Settings, Shaper};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 /// With a heartbeat this slow, only a closing note can end a tunnel before a test gives up.
 fn unhurried(settings: Settings) -> Settings {
@@ -42,7 +43,26 @@ fn two_cores_carry_two_tenants() {
     pairs.iter_mut().for_each(|pair| pair.converse(1 << 20, 1 << 20));
     let status = server.status();
     assert!(status.running && status.send_errors == 0, "{status:?}");
-    assert_eq!(threads_named("pacer-tx1"), 1);
+    assert!(threads_named("pacer-tx1") > 0);
+}
+
+#[test]
+fn several_cores_must_exist_and_never_take_every_processor_at_real_time_priority() {
+    let start = |cores: &[usize]| {
+        let mut options = Options::default();
+        options.more_cores.extend(&cores[1..]);
+        Shaper::start_with(Settings { core: Some(cores[0]), ..Settings::server() }, options)
+    };
+    let own = sched_getcpu();
+    for cores in [[own, 1023], [1023, own]] {
+        let error = start(&cores).err().expect("a refusal").to_string();
+        assert!(error.starts_with("CPU 1023 is not online"), "{error}");
+    }
+    let mut only = CpuSet::new();
+    only.set(own);
+    sched_setaffinity(None, &only).unwrap();
+    let status = start(&[own, own]).unwrap().status();
+    assert!(status.pinned && !status.realtime, "{status:?}");
 }
 
 fn threads_named(name: &str) -> usize {

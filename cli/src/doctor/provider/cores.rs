@@ -35,6 +35,11 @@ pub(super) fn chosen(host: &Host, config: &Config) -> Result<Cores, Finding> {
         Err(Finding::failure(text, format!("set {setting}; SMT and frequency are checked then")))
     } else if !missing.is_empty() {
         Err(Finding::failure(format!("CPU {} is not online", list(&missing)), format!("correct {setting}")))
+    } else if config.vm.is_none() && cores.len() > 1 && cores == read_cpu_list(host, "online") {
+        Err(Finding::failure(
+            "the shaper has every processor",
+            format!("leave one out of {setting}, for the tenants"),
+        ))
     } else {
         Ok(cores)
     }

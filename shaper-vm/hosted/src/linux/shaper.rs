@@ -21,7 +21,7 @@ use super::tcp::Tcp;
 use super::tenant::Resources;
 use super::throttling::Throttle;
 use super::transmitters;
-use super::tuning::Tuning;
+use super::tuning::{self, Tuning};
 use super::waker::Dispatcher;
 use super::xdp::Xdp;
 use crate::bind::any_udp_port;
@@ -51,7 +51,8 @@ impl Shaper {
         Self::start_with(settings, Options::default())
     }
 
-    /// Like [`start`](Self::start), with more than the settings can say.
+    /// Like [`start`](Self::start), with more than the settings can say. With several cores, one that the system refuses is an
+    /// error, since two transmitters on one processor would hold each other up.
     pub fn start_with(settings: Settings, options: Options) -> io::Result<Self> {
         Self::spawn(settings, options, false)
     }
@@ -64,7 +65,15 @@ impl Shaper {
         Ok((shaper, attachment, region))
     }
 
-    fn spawn(settings: Settings, options: Options, owns_port: bool) -> io::Result<Self> {
+    fn spawn(mut settings: Settings, options: Options, owns_port: bool) -> io::Result<Self> {
+        let has_several_cores = !options.more_cores.is_empty();
+        if has_several_cores && settings.realtime && tuning::are_all(&options.cores(&settings)) {
+            tracing::warn!(
+                "`cores` leaves no processor for other work, so the shaper does without real-time priority, which would \
+                 starve that: leave one out"
+            );
+            settings.realtime = false;
+        }
         options.validate()?;
         let engine = Engine::with_cores(settings.engine, 1 + options.more_cores.len()).map_err(invalid)?;
         let barrier = settings.random_barrier()?;
@@ -101,8 +110,16 @@ impl Shaper {
         let own = (epoch_thread, tuning.recv().map_err(|_| stopped())?);
         let (mut threads, tunings): (Vec<_>, Vec<_>) = std::iter::once(own).chain(others).unzip();
         threads.push(worker_thread);
-        tunings.iter().for_each(Tuning::log_refusals);
-        Ok(Self { caller: Mutex::new(caller), gauges, tunings, settings: kept, options, steering, threads })
+        let shaper =
+            Self { caller: Mutex::new(caller), gauges, tunings, settings: kept, options, steering, threads };
+        if let Some(core) = shaper.tunings.iter().find_map(Tuning::refused_core).filter(|_| has_several_cores)
+        {
+            return Err(invalid(format!(
+                "CPU {core} is not online, or this process may not use it: correct `cores`"
+            )));
+        }
+        shaper.tunings.iter().for_each(Tuning::log_refusals);
+        Ok(shaper)
     }
 
     /// Starts shaping for a guest on `socket`, which must be bound, and of which nobody else should

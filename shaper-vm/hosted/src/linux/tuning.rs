@@ -13,7 +13,8 @@ const PRIORITY: libc::c_int = 10;
 /// What the scheduler granted. `None` means that it was not asked.
 pub(crate) struct Tuning {
     pub(crate) thread: i32,
-    pinned: Option<io::Result<()>>,
+    /// With the processor.
+    pinned: Option<(usize, io::Result<()>)>,
     realtime: Option<io::Result<()>>,
     slack: io::Result<()>,
 }
@@ -25,13 +26,18 @@ impl Tuning {
             thread: gettid().as_raw_pid(),
             // By default the kernel may add 50 µs to any sleep.
             slack: set_current_timer_slack(Some(NonZeroU64::MIN)).map_err(Into::into),
-            pinned: core.map(pin),
+            pinned: core.map(|core| (core, pin(core))),
             realtime: realtime.then(|| set_realtime(true)),
         }
     }
 
     pub(crate) fn is_pinned(&self) -> bool {
-        matches!(self.pinned, Some(Ok(())))
+        matches!(self.pinned, Some((_, Ok(()))))
+    }
+
+    /// The processor that it was to be pinned to, if that was refused.
+    pub(crate) fn refused_core(&self) -> Option<usize> {
+        self.pinned.as_ref().and_then(|(core, outcome)| outcome.is_err().then_some(*core))
     }
 
     pub(crate) fn is_realtime(&self) -> bool {
@@ -42,8 +48,8 @@ impl Tuning {
         if let Err(error) = &self.slack {
             tracing::warn!(%error, "cannot lower the timer slack: raise `margin` to cover it");
         }
-        if let Some(Err(error)) = &self.pinned {
-            tracing::warn!(%error, "cannot pin the shaper: set `core` or `cores` to processors that it may use");
+        if let Some((core, Err(error))) = &self.pinned {
+            tracing::warn!(%error, core, "cannot pin the shaper: set `core` to a processor that it may use");
         }
         if let Some(Err(error)) = &self.realtime {
             tracing::info!(
@@ -58,6 +64,13 @@ impl Tuning {
 pub(crate) fn spare_core() -> Option<usize> {
     let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() > 1)?;
     (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core))
+}
+
+/// Whether the calling thread may use no processor but these.
+pub(crate) fn are_all(cores: &[usize]) -> bool {
+    let is_covered =
+        |allowed: CpuSet| (0..CpuSet::MAX_CPU).all(|core| !allowed.is_set(core) || cores.contains(&core));
+    sched_getaffinity(None).is_ok_and(is_covered)
 }
 
 /// Moves the calling thread off some processors, unless it may use no other.

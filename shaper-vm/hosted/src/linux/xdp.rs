@@ -73,7 +73,7 @@ impl Xdp {
         let (port, steering) = pacer_xdp::open(name, cores, settings.engine.batch_limit)?;
         tracing::info!("AF_XDP on {steering}");
         if let Mode::Generic(Some(refusal)) = steering.mode() {
-            tracing::warn!("receiving costs more than it need: {refusal}");
+            tracing::warn!("falling back to generic XDP, which is slower: {refusal}");
         }
         let outboxes = (0..cores).map(|_| FrameOutbox::new(settings)).collect();
         Ok((Self { port, outboxes, grid, unsent: 0, shed: 0, unlogged: Default::default() }, steering))
