@@ -245,7 +245,7 @@ mod tests {
     }
 
     #[test]
-    fn a_sample_that_never_returns_is_replaced_and_its_timestamp_ignored() {
+    fn a_sample_that_never_returns_counts_as_one_miss_and_its_timestamp_is_ignored() {
         let mut launcher = launcher(false);
         assert!(!launcher.take_sample(([127, 0, 0, 1], 1).into()));
         for boundary in [BOUNDARY, BOUNDARY + 2 * SAMPLE_TIMEOUT] {
@@ -254,7 +254,7 @@ mod tests {
             launcher.sample_sent(boundary, 0);
         }
         launcher.judge_sample(BOUNDARY + launcher.hold);
-        assert_eq!(launcher.take_faults(), Faults::default());
+        assert_eq!(launcher.take_faults(), Faults { missed: 1, epochs_late: 1, ..Faults::default() });
     }
 
     #[test]
