@@ -56,6 +56,8 @@ struct Sample {
     boundary: AtomicU64,
     /// What that batch may take to pass through the driver.
     send_time: AtomicU64,
+    /// Whether a clock has been set since. It keeps its place, or its timestamp would be taken for the next one's.
+    is_void: bool,
 }
 
 pub(crate) struct Launcher {
@@ -119,7 +121,8 @@ impl Launcher {
             self.follow_clocks();
             // A full receive buffer loses the kernel's reports, so silence counts as a miss.
             if boundary > *self.sample.boundary.get_mut() + self.hold + SAMPLE_TIMEOUT
-                && std::mem::take(&mut self.sample).is_taken.into_inner()
+                && let Sample { is_taken, is_void: false, .. } = std::mem::take(&mut self.sample)
+                && is_taken.into_inner()
             {
                 self.faults.miss(1);
             }
@@ -128,9 +131,7 @@ impl Launcher {
 
     fn follow_clocks(&mut self) {
         let (clock, wall) = (self.clock.refresh(), self.wall.refresh());
-        if clock || wall {
-            self.sample = Sample::default();
-        }
+        self.sample.is_void |= (clock || wall) && *self.sample.is_taken.get_mut();
         // Whatever was in the queue now has another time.
         if clock {
             self.faults.clock_was_set = true;
@@ -183,7 +184,9 @@ impl Launcher {
         if !*self.sample.is_taken.get_mut() || sent + STAMP_ERROR < boundary {
             return;
         }
-        self.sample = Sample::default();
+        if std::mem::take(&mut self.sample).is_void {
+            return;
+        }
         let due = boundary + self.hold;
         let deadline = if self.discipline.offload { due + self.discipline.delta } else { due };
         if sent + STAMP_ERROR < due {
@@ -255,6 +258,17 @@ mod tests {
         }
         launcher.judge_sample(BOUNDARY + launcher.hold);
         assert_eq!(launcher.take_faults(), Faults { missed: 1, epochs_late: 1, ..Faults::default() });
+    }
+
+    #[test]
+    fn a_sample_from_before_a_clock_was_set_is_awaited_and_not_judged() {
+        let mut launcher = launcher(false);
+        assert!(launcher.take_sample(PEER.into()));
+        launcher.sample_sent(BOUNDARY, 0);
+        launcher.sample.is_void = true;
+        assert!(!launcher.take_sample(PEER.into()));
+        launcher.judge_sample(BOUNDARY);
+        assert!(launcher.take_faults() == Faults::default() && launcher.take_sample(PEER.into()));
     }
 
     #[test]
