@@ -148,6 +148,7 @@ struct pacer_policy {
 	__u64 tunnels;
 	__u64 memory;
 	__u64 congestion;	/* PACER_CONGESTION_* */
+	__u64 draining;		/* 1 to drain under the next configuration, and no later one */
 };
 
 struct pacer_dial {

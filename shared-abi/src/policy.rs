@@ -37,11 +37,14 @@ pub struct Policy {
     pub memory: Option<u64>,
     /// That of the tunnels which start from now on.
     pub congestion: Congestion,
+    /// Whether the shaper takes no new tunnel or exchange, and closes each tunnel once its exchanges have ended. Unlike the
+    /// rest, a guest keeps this for one configuration only.
+    pub draining: bool,
 }
 
 impl Policy {
     /// The length of an encoded policy.
-    pub const WORDS: usize = 8;
+    pub const WORDS: usize = 9;
     /// The policy of a guest that gives none.
     pub const DEFAULT: Self = Self {
         per_response: 500 * MICROS,
@@ -52,6 +55,7 @@ impl Policy {
         tunnels: None,
         memory: None,
         congestion: Congestion::Bbr,
+        draining: false,
     };
     /// The limit of [`per_response`](Self::per_response).
     pub const MAX_PER_RESPONSE: Nanos = 60 * SECONDS;
@@ -70,17 +74,27 @@ impl Policy {
     pub fn encode(&self) -> [u64; Self::WORDS] {
         let [flows, lanes, tunnels] = [self.flows, self.lanes, self.tunnels].map(|n| n.unwrap_or(0).into());
         let (keys, memory) = (self.keys_per_client.into(), self.memory.unwrap_or(0));
-        [self.per_response, self.per_cell, keys, flows, lanes, tunnels, memory, self.congestion as u64]
+        let (congestion, draining) = (self.congestion as u64, self.draining.into());
+        [self.per_response, self.per_cell, keys, flows, lanes, tunnels, memory, congestion, draining]
     }
 
     /// The valid policy that encodes to exactly these words, if there is one.
     pub fn decode(words: [u64; Self::WORDS]) -> Option<Self> {
-        let [per_response, per_cell, keys, flows, lanes, tunnels, memory, congestion] = words;
-        let congestion = Congestion::from_code(congestion)?;
+        let [per_response, per_cell, keys, flows, lanes, tunnels, memory, congestion, draining] = words;
+        let (congestion, draining) = (Congestion::from_code(congestion)?, draining != 0);
         let [flows, lanes, tunnels] = [flows, lanes, tunnels].map(|n| n.try_into().ok().filter(|&n| n > 0));
         let (keys_per_client, memory) = (keys.try_into().ok()?, Some(memory).filter(|&bytes| bytes > 0));
-        let policy =
-            Self { per_response, per_cell, keys_per_client, flows, lanes, tunnels, memory, congestion };
+        let policy = Self {
+            per_response,
+            per_cell,
+            keys_per_client,
+            flows,
+            lanes,
+            tunnels,
+            memory,
+            congestion,
+            draining,
+        };
         (policy.is_valid() && policy.encode() == words).then_some(policy)
     }
 }

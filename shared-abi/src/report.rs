@@ -48,12 +48,18 @@ pub enum Report {
         /// Whether the silence lasts.
         is_silent: bool,
     },
-    /// Precedes the end of an outward tunnel whose server has restarted. Nothing that was sent since can have been read.
+    /// Precedes the end of an outward tunnel whose server has restarted, drained or been replaced. A flow that it cannot have heard
+    /// of may start over in the next tunnel.
     Restarted {
         /// The tunnel.
         tunnel: u32,
-        /// The least time since the restart.
+        /// Nothing that was sent within this long can have been read.
         ago: Nanos,
+    },
+    /// Precedes `Ended` as an outward tunnel ends: its server has said that it will never open this exchange.
+    Unopened {
+        /// The exchange.
+        lane: u32,
     },
     /// A steady lane whose class has phases goes on at another spacing: from the slot that has just left, or else from its next.
     Spacing {
@@ -103,13 +109,14 @@ impl Report {
             Self::Options { tunnel, options } => (21, body.put(&[tunnel.into()]).put(&options.encode())),
             Self::Admitted { client, holder } => (22, body.put(&[client]).put(&Holder::encode(Some(holder)))),
             Self::Denied { dial, denial } => (23, body.put(&[dial.into(), denial as u64])),
+            Self::Unopened { lane } => (24, body.put(&[lane.into()])),
         }
         .0
     }
 
     /// Whether a record of this kind is a report.
     pub(crate) fn has_kind(kind: u32) -> bool {
-        (13..=23).contains(&kind)
+        (13..=24).contains(&kind)
     }
 
     pub(crate) fn decode(kind: u32, words: &mut impl Iterator<Item = u64>) -> Option<Self> {
@@ -134,6 +141,7 @@ impl Report {
             21 => Self::Options { tunnel: index(words)?, options: ClassOptions::decode(take(words)?)? },
             22 => Self::Admitted { client: words.next()?, holder: Holder::decode(take(words)?)? },
             23 => Self::Denied { dial: index(words)?, denial: Denial::from_code(words.next()?)? },
+            24 => Self::Unopened { lane: index(words)? },
             _ => return None,
         };
         words.next().is_none().then_some(report)

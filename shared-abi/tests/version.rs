@@ -15,7 +15,7 @@ use pacer_abi::{
 };
 
 /// A released version's line never changes. Add a line, and raise `NEWEST_VERSION`.
-const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0x527a_1a57_59f6_689c)];
+const FINGERPRINTS: [(u32, u64); 2] = [(1, 0x19a9_ce44_7766_3c98), (2, 0xd7cc_8aa0_6289_91f1)];
 
 const GEOMETRY: Geometry = Geometry {
     payload: 256,
@@ -142,7 +142,7 @@ fn additions() -> Vec<u64> {
     assert_eq!((guest.version(), shaper.version()), (2, 2));
 
     let mut policy = Policy::DEFAULT;
-    (policy.per_response, policy.per_cell, policy.keys_per_client) = (1, 2, 3);
+    (policy.per_response, policy.per_cell, policy.keys_per_client, policy.draining) = (1, 2, 3, true);
     (policy.flows, policy.lanes, policy.tunnels, policy.memory) = (Some(4), Some(5), Some(6), Some(7));
 
     let (mut options, [_, steady]) = (ClassOptions::NONE, classes());
@@ -176,6 +176,7 @@ fn additions() -> Vec<u64> {
         Report::Spacing { lane, spacing: 20 },
         Report::Options { tunnel: 1, options },
         Report::Waiting { lane },
+        Report::Unopened { lane },
         Report::Postponed { lane, by: 8 },
         Report::LastSlot { lane, slot: 9, time: 10, standby: Some(11) },
         Report::Expired { tunnel: 1, token: 12 },

@@ -134,6 +134,8 @@ impl<S: Storage> Config<S> {
         let keys = copy_of(new.keys, storage)?;
         server_keys.iter_mut().zip(new.server_keys).for_each(|(to, from)| *to = *from);
         let policy = self.next_policy;
+        // The driver outlives the program that drained, and the next one may set no policy.
+        self.next_policy.draining = false;
         self.next =
             Some(Version { classes, options, revocations, keys, server_keys, policy, has_exchange_class });
         Ok(())

@@ -101,6 +101,7 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
             Report::Refused(limit, refusal) => monitor.refuse(limit, refusal),
             Report::Silence { tunnel, is_silent } => self.on_silence(TunnelIndex(tunnel), is_silent)?,
             Report::Restarted { tunnel, ago } => self.on_restarted(TunnelIndex(tunnel), ago)?,
+            Report::Unopened { lane } => self.on_unopened(LaneIndex(lane))?,
             Report::Admitted { client, holder } => self.cx.tunnels.admitted = Some((client, holder)),
             Report::Denied { dial, denial } => {
                 self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?.1.denial = Some(denial)
@@ -125,20 +126,40 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         self.complete_dial(index)
     }
 
-    /// Has the flows that only the restarted server could have heard of wait for the next tunnel. An older one fails, since
-    /// its request may have been acted on.
+    /// Has the flows that the tunnel's server cannot have heard of wait for the next tunnel. Any other fails, since its
+    /// request may have been acted on.
     fn on_restarted(&mut self, index: TunnelIndex, ago: Nanos) -> Outcome {
-        let dial = self.cx.tunnels.get(index).and_then(|tunnel| tunnel.up.dial).ok_or(Skip::Malformed)?;
-        let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
-        dial.error = Some(DialError::Silence);
+        let is_steady = self.cx.tunnels.get(index).ok_or(Skip::Malformed)?.is_steady();
+        let dial = self.give_up_tunnel(index)?;
         let (restart, mut next) = (self.cx.clock.now.minus(ago), self.cx.tunnels.flows.first(index));
-        while let Some(flow) = next {
-            next = self.cx.tunnels.flows.after(flow);
-            if self.flows.get(flow)?.is_unanswered_since(restart) {
-                self.flows.edit(flow, self.cx)?.start_over(id.index)?;
+        while let Some(id) = next {
+            next = self.cx.tunnels.flows.after(id);
+            let flow = self.flows.get(id)?;
+            if flow.may_start_over() && (flow.opened_at > restart || !is_steady && !flow.had_exchange) {
+                self.flows.edit(id, self.cx)?.start_over(dial)?;
             }
         }
         Ok(())
+    }
+
+    /// The same, for the flow of an exchange that the server never opened, if no earlier exchange took any of its bytes.
+    fn on_unopened(&mut self, index: LaneIndex) -> Outcome {
+        let lane = self.cx.lanes.get(index).ok_or(Skip::Malformed)?;
+        let (tunnel, is_first) = (lane.tunnel, lane.start_offset == 0);
+        let flow = self.flow(lane.flow)?;
+        if is_first && flow.may_start_over() && flow.is_in(ExchangeState::Active(index), tunnel) {
+            let (flow, dial) = (flow.id.index, self.give_up_tunnel(tunnel)?);
+            self.flows.edit(flow, self.cx)?.start_over(dial)?;
+        }
+        Ok(())
+    }
+
+    /// Keeps new flows out of an outward tunnel that is about to end, and returns its dial.
+    fn give_up_tunnel(&mut self, index: TunnelIndex) -> Outcome<DialIndex> {
+        let dial = self.cx.tunnels.get(index).and_then(|tunnel| tunnel.up.dial).ok_or(Skip::Malformed)?;
+        let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
+        dial.error = Some(DialError::Silence);
+        Ok(id.index)
     }
 
     /// The flow that asked for an exchange with this token, if it still waits for one.

@@ -235,6 +235,12 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
             .filter_map(|tunnel| Some((tunnel.info(keys), tunnel.holder(keys)?)))
     }
 
+    /// How many tunnels are up, in both directions.
+    pub fn tunnel_count(&self) -> usize {
+        let up = &self.cx.tunnels.up;
+        core::iter::successors(up.first(ALL), |&index| up.after(index)).count()
+    }
+
     /// A dial's tunnel, while it is up.
     pub fn tunnel(&self, id: DialId) -> Option<TunnelInfo> {
         Some(self.cx.tunnels.get(self.dials.get(id)?.tunnel?)?.info(&[]))

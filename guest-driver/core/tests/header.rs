@@ -257,11 +257,11 @@ fn reports(cases: &mut Cases) {
 
 fn shares(cases: &mut Cases) {
     let mut policy = Policy::DEFAULT;
-    (policy.per_response, policy.per_cell, policy.keys_per_client) = (1, 2, 3);
+    (policy.per_response, policy.per_cell, policy.keys_per_client, policy.draining) = (1, 2, 3, true);
     (policy.flows, policy.lanes, policy.tunnels, policy.memory) = (Some(4), Some(5), Some(6), Some(7));
     assert_eq!(Policy::decode(policy.encode()), Some(policy));
     let text = "{ .per_response = 1, .per_cell = 2, .keys_per_client = 3, .flows = 4, .lanes = 5, .tunnels = 6, \
-                .memory = 7 }";
+                .memory = 7, .draining = 1 }";
     cases.add("struct pacer_policy", text, &policy.encode());
 
     let mut refusals = Refusals::default();

@@ -236,6 +236,29 @@ impl Listener {
         self.core.install(old_set, keys).await
     }
 
+    /// Takes no new tunnel or exchange, and returns once the running exchanges have ended and every client has been told. A
+    /// steady tunnel counts as running while it has a lease, and always if its class has none, so give this a time limit.
+    ///
+    /// The shaper goes on draining until the next configuration. One of version 0.1.0 does not drain.
+    pub async fn drain(&self) -> io::Result<()> {
+        let (_, set, keys) = &*self.installed.lock().await;
+        let mut set = set.clone();
+        set.policy.draining = true;
+        self.core.install(&set, keys).await?;
+        while self.tunnels() > 0 {
+            tokio::time::sleep(POLL_PERIOD).await;
+        }
+        Ok(())
+    }
+
+    /// How many tunnels are up. The kernel driver counts to 1,024.
+    pub fn tunnels(&self) -> usize {
+        match &self.core {
+            Core::Local(driver) => driver.inspect(|state| state.guest.tunnel_count()),
+            Core::Kernel(listener) => listener.clients().len(),
+        }
+    }
+
     /// The client that opened one of its flows, unless its tunnel has ended since.
     pub fn caller(&self, stream: &Stream) -> Option<Caller> {
         match (&self.core, &stream.flow) {

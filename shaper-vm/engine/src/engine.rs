@@ -12,7 +12,7 @@ use slab::Slab;
 use crate::deadlines::Deadlines;
 use crate::tenant::{HEARTBEAT_PERIOD, Tenant};
 use crate::wire::payload_size;
-use crate::{Batch, Config, ConfigError, Job, Mask, Miss, Outcome, TenantConfig, mask, pipeline};
+use crate::{Batch, Config, ConfigError, Job, Mask, Miss, Outcome, PortChange, TenantConfig, mask, pipeline};
 
 /// More stack than the engine uses for a key that it handles.
 pub const KEY_STACK: usize = 16 << 10;
@@ -350,11 +350,20 @@ impl<M: Deref<Target = [AtomicU64]>> Engine<M> {
         }
     }
 
-    /// Whether a tenant that dials should send from a new port from now on, if the caller can give it one. No tunnel is known
-    /// to work on the old one.
-    pub fn take_port_change(&mut self, id: TenantId) -> bool {
-        let tenant = self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id);
-        tenant.is_some_and(|tenant| tenant.handshakes.take_port_change())
+    /// What a tenant that dials should do about its source port, if the caller can give it another. No tunnel is known to work on
+    /// the present one.
+    pub fn take_port_change(&mut self, id: TenantId) -> Option<PortChange> {
+        self.tenants.get_mut(id.index).filter(|tenant| tenant.id == id)?.handshakes.take_port_change()
+    }
+
+    /// Names the place where a tenant is served, by something that no two running servers can share, such as a host and a
+    /// bound address. Its clients then tell a restart, after which they may repeat requests, from another replica.
+    pub fn set_site(&mut self, id: TenantId, site: &[u8]) {
+        if let Some(tenant) = self.on_input(id) {
+            let digest = ring::digest::digest(&ring::digest::SHA256, site);
+            tenant.handshakes.site =
+                digest.as_ref().first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
+        }
     }
 
     /// A tenant's public counters.

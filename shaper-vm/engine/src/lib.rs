@@ -47,7 +47,7 @@ pub use deadlines::Miss;
 pub use engine::{Engine, KEY_STACK, TenantId};
 #[cfg(feature = "hostile")]
 pub use handshake::hostile::run as run_hostile_peer;
-pub use handshake::{Job, Outcome};
+pub use handshake::{Job, Outcome, PortChange};
 pub use mask::{Mask, Stopwatch};
 pub use pacer_plan::MAX_CORES;
 pub use wire::{DEFAULT_CELL_SIZE, HANDSHAKE_SIZE, MAX_CELL_SIZE, MIN_CELL_SIZE, NOTE_SIZE, payload_size};

@@ -165,6 +165,7 @@ pub enum Notice {
     TunnelDown { tunnel: TunnelId, role: Role, ending: Ending },
     Health { tunnel: TunnelId, role: Role, before: Health, now: Health },
     Restarted { tunnel: TunnelId, ago: Nanos },
+    Unopened { lane: LaneId },
     Opened { lane: LaneId, tunnel: TunnelId, token: u64 },
     Waiting { lane: LaneId },
     Expired { tunnel: TunnelId, token: u64 },

@@ -58,7 +58,7 @@ pub use guest::{Declassified, GuestAbilities, MoreQuery, Notice, PublicCommand, 
 pub use liveness::Health;
 pub use newtypes::{ClientId, DialId, Instant, LaneId, TunnelId};
 pub use packet::{Ack, ControlFrame, Credit, Form, Label, NOTE_SIZE, Planned, Source};
-pub use planner::{Admission, Planner, Refused, Room, TooManyRequests};
+pub use planner::{Admission, Planner, ProbeAnswer, Refused, Room, TooManyRequests};
 pub use settings::{Limits, MAX_CORES, Settings, Sharing};
 pub use tunnel::{Established, KeyId, REPEAT_PERIOD, Role, Terms, Tunnel};
 

@@ -1,6 +1,6 @@
 //! Whether a tunnel's peer is still there.
 //!
-//! Silence can be an outage, which the tunnel should outlast, or a server that has restarted, which should be found at once.
+//! Silence can be an outage, which the tunnel should outlast, or a server that has restarted or gone, which should be found at once.
 //! A client tells them apart with a hello, which the engine sends. A server that answers that, and then does not answer
 //! the tunnel, has lost the tunnel.
 
@@ -17,8 +17,10 @@ const MAX_OUTAGE: Nanos = 90 * SECONDS;
 const MIN_SILENCE: Nanos = 2 * SECONDS;
 /// The least time from a probe timeout to suspicion, and between two challenges. A busy host can pause for less.
 const MIN_PATIENCE: Nanos = 200 * MILLIS;
-/// Challenges that a server which answers hellos may leave unanswered.
+/// Challenges that a tunnel's server may leave unanswered once a probe has been answered.
 const CHALLENGES: u8 = 5;
+/// The least time between those, if another replica answered: the tunnel's server has then missed a probe as well.
+const HURRIED_PATIENCE: Nanos = 80 * MILLIS;
 /// Probe timeouts in a row, with a note before each, that end a tunnel.
 const STALLED_TIMEOUTS: u8 = 8;
 /// From so many of those on, each makes the peer suspect at once. Its heartbeats could otherwise come just after every
@@ -30,7 +32,8 @@ const SUSPECT_TIMEOUTS: u8 = 3;
 pub enum Health {
     /// It was heard lately.
     Alive,
-    /// Two attempts to get a cell to it have drawn no packet, or several have drawn only heartbeats.
+    /// Two attempts to get a cell to it have drawn no packet, or several have drawn only heartbeats. Or it is a server, and its
+    /// heartbeat is overdue.
     Suspect,
     /// It has missed three heartbeats.
     Silent,
@@ -44,18 +47,22 @@ pub(crate) struct Liveness {
     last_received: Instant,
     /// When the peer becomes suspect, if a probe timeout has expired since it was last heard.
     suspect_at: Option<Instant>,
+    is_client: bool,
+    is_hurried: bool,
     stalled_timeouts: u8,
     /// When the next challenge is due and how many are left, once the server has answered a hello.
     challenges: Option<(Instant, u8)>,
 }
 
 impl Liveness {
-    pub(crate) fn new(heartbeat: Nanos, now: Instant) -> Self {
+    pub(crate) fn new(heartbeat: Nanos, is_client: bool, now: Instant) -> Self {
         Self {
             health: Health::Alive,
             heartbeat,
             last_received: now,
             suspect_at: None,
+            is_client,
+            is_hurried: false,
             stalled_timeouts: 0,
             challenges: None,
         }
@@ -75,11 +82,10 @@ impl Liveness {
         }
     }
 
-    /// The server has answered a hello, so it can answer the tunnel if it still has it.
-    pub(crate) fn on_welcome(&mut self, now: Instant) {
-        if self.health != Health::Alive {
-            self.challenges.get_or_insert((now, CHALLENGES));
-        }
+    /// A server has answered a probe, so the path works, and the tunnel's server can answer if it still has the tunnel.
+    pub(crate) fn on_probe_answer(&mut self, is_stranger: bool, now: Instant) {
+        self.is_hurried = is_stranger;
+        self.challenges.get_or_insert((now, CHALLENGES));
     }
 
     /// When a note should next challenge the server.
@@ -91,7 +97,8 @@ impl Liveness {
     pub(crate) fn take_challenge(&mut self, pto: Nanos, now: Instant) -> bool {
         let is_due = self.challenge_due().is_some_and(|due| due <= now);
         if is_due {
-            self.challenges = self.challenges.map(|(_, left)| (now + pto.max(MIN_PATIENCE), left - 1));
+            let patience = pto.max(if self.is_hurried { HURRIED_PATIENCE } else { MIN_PATIENCE });
+            self.challenges = self.challenges.map(|(_, left)| (now + patience, left - 1));
         }
         is_due
     }
@@ -99,7 +106,7 @@ impl Liveness {
     pub(crate) fn health_at(&self, now: Instant) -> Health {
         if now >= self.silent_at() {
             Health::Silent
-        } else if self.suspect_at.is_some_and(|time| time <= now) {
+        } else if self.suspect_from().is_some_and(|time| time <= now) {
             Health::Suspect
         } else {
             Health::Alive
@@ -108,7 +115,7 @@ impl Liveness {
 
     /// The next time at which its health changes, or it runs out of challenges. Each heartbeat checks the other endings.
     pub(crate) fn deadline(&self) -> Instant {
-        let suspect = self.suspect_at.filter(|_| self.health < Health::Suspect);
+        let suspect = self.suspect_from().filter(|_| self.health < Health::Suspect);
         let silent = (self.health < Health::Silent).then(|| self.silent_at());
         suspect.into_iter().chain(silent).chain(self.gives_up_at()).min().unwrap_or(Instant::NEVER)
     }
@@ -118,10 +125,21 @@ impl Liveness {
         let silence = now.since(self.last_received);
         let is_gone = silence >= MIN_PERIODS * self.heartbeat
             && (silence >= MAX_OUTAGE.min(OUTAGE_PERIODS * self.heartbeat) || !may_wait());
-        if is_gone || self.gives_up_at().is_some_and(|time| time <= now) {
+        if is_gone {
             return Some(Ending::Silence);
         }
         (self.stalled_timeouts >= STALLED_TIMEOUTS).then_some(Ending::Stalled)
+    }
+
+    /// Whether every challenge has gone unanswered.
+    pub(crate) fn is_disowned(&self, now: Instant) -> bool {
+        self.gives_up_at().is_some_and(|time| time <= now)
+    }
+
+    /// A client that only receives, or is idle, has no probe timeout to go by.
+    fn suspect_from(&self) -> Option<Instant> {
+        let overdue = self.is_client.then(|| self.last_received + self.heartbeat + MIN_PATIENCE);
+        self.suspect_at.into_iter().chain(overdue).min()
     }
 
     fn silent_at(&self) -> Instant {
@@ -139,7 +157,7 @@ mod tests {
 
     #[test]
     fn heartbeats_in_step_with_the_timeouts_do_not_hide_a_peer_that_hears_nothing() {
-        let (mut liveness, mut suspicions) = (Liveness::new(SECONDS, Instant(0)), 0);
+        let (mut liveness, mut suspicions) = (Liveness::new(SECONDS, true, Instant(0)), 0);
         for count in 1..STALLED_TIMEOUTS {
             let timeout = Instant(2 * SECONDS * u64::from(count));
             liveness.on_packet(timeout.saturating_sub(950 * MILLIS));

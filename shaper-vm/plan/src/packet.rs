@@ -97,20 +97,30 @@ pub enum ControlFrame {
 }
 
 /// A server's flow control of exchanges, like QUIC's MAX_STREAMS: it has lanes for those numbered below a limit. Unlike
-/// QUIC's, the limit can fall. A note holds its low 23 bits.
+/// QUIC's, the limit can fall. A note holds its low 22 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credit(u32);
 
 impl Credit {
+    const FINAL: u32 = 1 << 22;
     const PRESENT: u32 = 1 << 23;
 
     pub(crate) fn new(limit: u64) -> Self {
-        Self(u32::try_from(limit % u64::from(Self::PRESENT)).unwrap_or(0))
+        Self(u32::try_from(limit % u64::from(Self::FINAL)).unwrap_or(0))
+    }
+
+    /// Promises that no exchange from `limit` on has been opened or ever will be, like HTTP/2's GOAWAY.
+    pub(crate) fn final_at(limit: u64) -> Self {
+        Self(Self::new(limit).0 | Self::FINAL)
+    }
+
+    pub(crate) fn is_final(self) -> bool {
+        self.0 & Self::FINAL != 0
     }
 
     /// The limit with these low bits that is nearest to `expected`.
     pub(crate) fn limit(self, expected: u64) -> u64 {
-        let ahead = (self.0.wrapping_sub(Self::new(expected).0) << 9).cast_signed() >> 9;
+        let ahead = (self.0.wrapping_sub(Self::new(expected).0) << 10).cast_signed() >> 10;
         expected.saturating_add_signed(ahead.into())
     }
 
@@ -135,8 +145,10 @@ mod tests {
         for (limit, expected) in
             [(0, 0), (0, 300), (128, 0), ((1 << 23) + 5, (1 << 23) - 9), ((1 << 30) - 1, 1 << 30)]
         {
-            let credit = Credit::decode(Credit::encode(Some(Credit::new(limit))));
-            assert_eq!(credit.map(|credit| credit.limit(expected)), Some(limit));
+            for (credit, is_final) in [(Credit::new(limit), false), (Credit::final_at(limit), true)] {
+                let credit = Credit::decode(Credit::encode(Some(credit))).unwrap();
+                assert_eq!((credit.limit(expected), credit.is_final()), (limit, is_final));
+            }
         }
         assert_eq!(Credit::decode(Credit::encode(None)), None);
     }

@@ -57,6 +57,8 @@ pub struct Terms {
     pub exchanges: u32,
     /// The longest that the peer delays an acknowledgement.
     pub peer_ack_delay: Nanos,
+    /// Where the server runs, or 0 if it does not say. See [`ProbeAnswer`](crate::ProbeAnswer).
+    pub site: u64,
     /// A cell's UDP payload.
     pub cell_size: usize,
 }
@@ -133,6 +135,8 @@ pub struct Tunnel {
     pub(crate) follow_up: FollowUpGrid,
     /// Whether it is in the planner's queue for lanes: a client's has a request waiting, and a server's has refused one.
     pub(crate) awaits_lane: bool,
+    /// At a client: whether the server has said that `credit` is final.
+    pub(crate) is_credit_final: bool,
     /// Whether it is in the planner's queue of notes.
     pub(crate) note_queued: bool,
     notes_sent: u64,
@@ -172,7 +176,7 @@ impl Tunnel {
             terms,
             client: None,
             recovery: Recovery::new(rtt, congestion, terms.cell_size, epoch),
-            liveness: Liveness::new(terms.heartbeat, now),
+            liveness: Liveness::new(terms.heartbeat, matches!(role, Role::Client { .. }), now),
             received: ReceivedCells::default(),
             lanes: LaneTable::default(),
             opened: NumberSet::default(),
@@ -186,6 +190,7 @@ impl Tunnel {
             requests: Requests::default(),
             follow_up: FollowUpGrid::default(),
             awaits_lane: false,
+            is_credit_final: false,
             ending: None,
             note_queued: false,
             notes_sent: 0,
@@ -204,6 +209,11 @@ impl Tunnel {
     /// Whether this end dialled it.
     pub fn is_client(&self) -> bool {
         matches!(self.role, Role::Client { .. })
+    }
+
+    /// Its smoothed round trip.
+    pub fn rtt(&self) -> Nanos {
+        self.recovery.rtt.smoothed()
     }
 
     /// At a server, the lowest number from which on no exchange has a lane or has had its last.

@@ -54,6 +54,7 @@ fn ledger(schedule: Schedule) -> Ledger {
     planner.configure(sharing, Instant(0));
     let (class, peer) = (Class { name: Name::DEFAULT, schedule }, SocketAddr::from((Ipv4Addr::LOCALHOST, 1)));
     let terms = Terms {
+        site: 0,
         version: 2,
         class,
         options: ClassOptions::NONE,

@@ -2,7 +2,7 @@
 
 use pacer_admin::{Tenant, TenantStatus};
 use pacer_engine::{Engine, TenantId};
-use pacer_nic::{Device, Link};
+use pacer_nic::{Device, Link, Nic};
 
 use crate::machine::entropy;
 use crate::machine::ivshmem::Region;
@@ -52,6 +52,8 @@ impl Tenants {
                 return Err(format!("{cidr}, port {}: {error}", tenant.port));
             }
         }
+        let site = format!("{:?} {} {}", nic.mac(), tenant.addresses[0], tenant.port);
+        engine.set_site(id, site.as_bytes());
         *occupant = Some(Occupant { id, logged_fault: false });
         Ok(())
     }

@@ -188,6 +188,8 @@ plain_structs! {
         pub memory: u64,
         /// A `CONGESTION_` code.
         pub congestion: u64,
+        /// 1 to drain under the next configuration, and no later one.
+        pub draining: u64,
     }
 
     /// An outward tunnel to keep up.

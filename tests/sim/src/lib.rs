@@ -4,6 +4,7 @@
 //! applications are made up. A run is a pure function of its inputs and its seed.
 
 mod apps;
+mod balancer;
 mod network;
 mod node;
 mod platform;
@@ -14,6 +15,7 @@ mod stall;
 mod world;
 
 pub use apps::{COPY_TIME, Flow, Outcome, Reading, Round, Start};
+pub use balancer::Balancer;
 pub use network::{Bottleneck, Datagram, Link, Sighting};
 pub use node::{Heap, Node, Region, SimGuest};
 pub use rival::Tcp;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use pacer_abi::{Fault, Nanos, Traffic};
 use pacer_core::{Guest, Limits, Notice, Storage};
-use pacer_engine::{TenantConfig, TenantId};
+use pacer_engine::{PortChange, TenantConfig, TenantId};
 
 use crate::Shaper;
 use crate::platform::Transit;
@@ -47,12 +47,16 @@ pub struct Node {
     pub guest_latency: Nanos,
     /// The guest, with its applications, does nothing until then.
     pub paused_until: Nanos,
+    /// Whether its machine is cut off from the network.
+    pub is_down: bool,
     /// The region, for a test that plays the guest itself.
     pub region: Region,
     pub(crate) tenant: TenantId,
     pub(crate) guest_due: Nanos,
     config: TenantConfig,
     limits: Limits,
+    /// The source ports of a client that may change its own: the last that it has taken, and the one that it has kept.
+    pub(crate) ports: Option<(u16, u16)>,
 }
 
 impl Node {
@@ -64,7 +68,7 @@ impl Node {
     ) -> Self {
         let words = config.geometry.words().expect("a valid geometry");
         let region: Region = std::iter::repeat_with(AtomicU64::default).take(words).collect();
-        let tenant = shaper.borrow_mut().add_tenant(&region, config);
+        let tenant = shaper.borrow_mut().add_tenant(&region, config, address);
         Self {
             address,
             shaper,
@@ -77,6 +81,8 @@ impl Node {
             guest_due: 0,
             config,
             limits,
+            is_down: false,
+            ports: None,
         }
     }
 
@@ -94,7 +100,19 @@ impl Node {
     pub fn restart_shaper(&mut self) {
         let mut shaper = self.shaper.borrow_mut();
         shaper.restart();
-        self.tenant = shaper.add_tenant(&self.region, self.config);
+        self.tenant = shaper.add_tenant(&self.region, self.config, self.address);
+    }
+
+    /// Does what the engine asks for, if it may.
+    pub(crate) fn change_port(&mut self) {
+        let Some((last, kept)) = &mut self.ports else { return };
+        let Some(change) = self.shaper.borrow_mut().engine.take_port_change(self.tenant) else { return };
+        if change == PortChange::Leave {
+            *kept = self.address.port();
+        }
+        // Clients' first ports are consecutive.
+        *last = last.wrapping_add(256);
+        self.address.set_port(if change == PortChange::Return { *kept } else { *last });
     }
 
     /// Kills the guest and starts another on the same region.

@@ -1,5 +1,7 @@
 //! The engine and the epoch loop that ship, on a simulated machine.
 
+use std::net::SocketAddr;
+
 use fastrand::Rng;
 use pacer_abi::{MICROS, Nanos};
 use pacer_engine::{Config, Engine, TenantConfig, TenantId};
@@ -64,9 +66,12 @@ impl Shaper {
         self.epochs.control()
     }
 
-    pub(crate) fn add_tenant(&mut self, region: &Region, config: TenantConfig) -> TenantId {
+    pub(crate) fn add_tenant(&mut self, region: &Region, config: TenantConfig, site: SocketAddr) -> TenantId {
         self.machine.notified = true;
-        self.engine.add_tenant(region.clone(), config, self.machine.rng.u64(..)).expect("a valid tenant")
+        let id =
+            self.engine.add_tenant(region.clone(), config, self.machine.rng.u64(..)).expect("a valid tenant");
+        self.engine.set_site(id, site.to_string().as_bytes());
+        id
     }
 
     /// Forgets every tenant, and all that it had not read or sent.

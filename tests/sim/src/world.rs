@@ -13,7 +13,7 @@ use pacer_engine::{Config, TenantConfig, payload_size};
 
 use crate::apps::Apps;
 use crate::network::Network;
-use crate::{Datagram, Flow, Link, Node, Outcome, Shaper, Sighting};
+use crate::{Balancer, Datagram, Flow, Link, Node, Outcome, Shaper, Sighting};
 
 /// The first key, which every client has unless [`Setup::keys`] says otherwise.
 pub const KEY: Key = Key([7; 32]);
@@ -34,6 +34,8 @@ pub struct Setup {
     pub keys: u8,
     /// Whether clients have credentials in their place, under as many names.
     pub credentials: bool,
+    /// With more than one, clients dial a [`Balancer`] in front of so many servers, and can change their ports.
+    pub replicas: usize,
     /// The pace and the shares of every server.
     pub policy: Policy,
     /// The settings of all shapers.
@@ -61,6 +63,7 @@ impl Setup {
             clients: vec![class.name],
             keys: 1,
             credentials: false,
+            replicas: 1,
             policy: Policy::DEFAULT,
             config,
             cores: 1,
@@ -84,10 +87,12 @@ impl Setup {
 pub struct World {
     /// The virtual time.
     pub now: Nanos,
-    /// The server, then the clients, then whatever a test has added.
+    /// The server or its replicas, then the clients, then whatever a test has added.
     pub nodes: Vec<Node>,
     /// The network, which a test may change as it goes.
     pub link: Link,
+    /// What stands in front of the replicas.
+    pub balancer: Balancer,
     /// What the applications do: the secrets. A test may add to it as it goes.
     pub script: Vec<Flow>,
     /// How each flow of the script has ended.
@@ -111,6 +116,7 @@ impl World {
             now: 0,
             nodes: Vec::new(),
             link: setup.link,
+            balancer: Balancer::new(setup.seed),
             script,
             outcomes: Vec::new(),
             trace: Vec::new(),
@@ -121,7 +127,10 @@ impl World {
             apps: Vec::new(),
             network: Network::new(setup.seed),
         };
-        world.add_server(None, TenantConfig::new(setup.geometry), &setup.classes);
+        for _ in 0..setup.replicas {
+            let node = world.add_server(None, TenantConfig::new(setup.geometry), &setup.classes);
+            world.balancer.rotation.push(world.nodes[node].address);
+        }
         for &class in &setup.clients {
             world.add_client(0, class);
         }
@@ -150,6 +159,13 @@ impl World {
     pub fn revoke(&mut self, revocations: &[Revocation]) {
         self.configure(0, &self.setup.classes.clone(), revocations);
         self.nodes[0].guest_due = self.now;
+    }
+
+    /// Has a server's guest begin a drain, or configure itself as a new one would.
+    pub fn set_draining(&mut self, node: usize, draining: bool) {
+        self.setup.policy.draining = draining;
+        self.configure(node, &self.setup.classes.clone(), &[]);
+        (self.setup.policy.draining, self.nodes[node].guest_due) = (false, self.now);
     }
 
     /// The key that every server has, with [`Setup::credentials`].
@@ -185,7 +201,10 @@ impl World {
             _ => SocketAddr::from((Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), port)),
         };
         let config = TenantConfig { outward: true, ..TenantConfig::new(self.setup.geometry) };
-        let (node, server) = (self.add_node(address, None, config), self.nodes[server].address);
+        let (node, mut server) = (self.add_node(address, None, config), self.nodes[server].address);
+        if self.setup.replicas > 1 {
+            (server, self.nodes[node].ports) = (Balancer::ADDRESS, Some((port, port)));
+        }
         let dial = self.nodes[node].guest.dial(server, key, class).expect("room for a dial");
         self.apps[node] = Apps::client(dial, place);
         place
@@ -265,7 +284,8 @@ impl World {
 
     /// Hands a datagram to whoever has its destination, at once.
     pub fn deliver(&mut self, mut datagram: Datagram) {
-        if let Some(node) = self.nodes.iter_mut().find(|node| node.address == datagram.to) {
+        self.balancer.translate(&mut datagram);
+        if let Some(node) = self.nodes.iter_mut().find(|node| node.address == datagram.to && !node.is_down) {
             node.receive(datagram.from, &mut datagram.bytes, self.now);
         }
     }
@@ -280,6 +300,7 @@ impl World {
             }
         }
         for index in 0..self.nodes.len() {
+            self.nodes[index].change_port();
             let node = &self.nodes[index];
             if node.guest_due.max(node.paused_until) <= self.now {
                 self.run_guest(index);
@@ -304,7 +325,7 @@ impl World {
                 node.guest.poll(self.now);
                 delay += (node.guest.counters().payload_cells - before) * self.unmasked_cost;
             }
-            for packet in packets {
+            for packet in packets.iter().filter(|_| !node.is_down) {
                 let (time, from, to) = (packet.time + delay, node.address, packet.peer);
                 let mut header: [u8; _] = *packet.bytes.first_chunk().expect("a packet has a header");
                 if self.setup.credentials {

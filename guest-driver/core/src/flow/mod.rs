@@ -19,6 +19,9 @@ use crate::{
     ClientIndex, DialIndex, Error, FlowId, Instant, LaneIndex, Readiness, Reason, Storage, TunnelIndex,
 };
 
+/// A server that closes every tunnel at once would otherwise keep a flow waiting for ever.
+const MAX_RESTARTS: u8 = 8;
+
 /// Who holds an entry in the table of flows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Owner {
@@ -145,7 +148,9 @@ pub(crate) struct Flow<S: Storage> {
     pub(crate) indicated_class: Option<u32>,
     pub(crate) check: DeliveryCheck,
     pub(crate) sync: PeerSync,
-    opened_at: Instant,
+    /// How often it has started over in another tunnel.
+    restarts: u8,
+    pub(crate) opened_at: Instant,
     /// When the last slot of its last exchange left.
     idle_since: Instant,
     /// When its wait for a first write, a close or a continuation ends.
@@ -181,6 +186,7 @@ impl<S: Storage> Default for Flow<S> {
             indicated_class: None,
             check: DeliveryCheck::None,
             sync: PeerSync::default(),
+            restarts: 0,
             opened_at: Instant(0),
             idle_since: Instant(0),
             deadline: None,
@@ -223,9 +229,9 @@ impl<S: Storage> Flow<S> {
         }
     }
 
-    /// Whether it was opened after `time`, and nothing has come of it yet.
-    pub(crate) fn is_unanswered_since(&self, time: Instant) -> bool {
-        self.opened_at > time
+    /// Whether nothing has come of it yet, and it has not started over too often.
+    pub(crate) fn may_start_over(&self) -> bool {
+        self.restarts < MAX_RESTARTS
             && self.failure.is_none()
             && self.tx.acked == 0
             && self.rx.acknowledgement() == 0

@@ -32,6 +32,7 @@ impl<S: Storage> FlowMut<'_, S> {
         }
         self.release_hold().unbind();
         let flow = &mut *self.flow;
+        flow.restarts = flow.restarts.saturating_add(1);
         flow.tx.rewind(0);
         (flow.exchange, flow.had_exchange, flow.call_deadline, flow.check, flow.sync) = Default::default();
         self.connect(dial, None).map(drop)

@@ -146,7 +146,7 @@ fn set_policy(device: &Device, policy: Policy) -> io::Result<()> {
     match device.set(uapi::IOC_POLICY, policy.into()) {
         Err(error) if is_unknown(&error) => {
             let mut default = Policy::DEFAULT;
-            default.keys_per_client = policy.keys_per_client;
+            (default.keys_per_client, default.draining) = (policy.keys_per_client, policy.draining);
             if policy == default { Ok(()) } else { Err(lacks("[queue], [client] or [path]")) }
         }
         result => result.map_err(explain_refusal),

@@ -1,7 +1,7 @@
 //! A client's side of the handshake: it keeps a tunnel up for as long as the guest wants one.
 //!
 //! While a tunnel's server is not heard, the client sends *probes*: hellos that any server refuses. The refusal shows that the
-//! server can be reached, and says when it started.
+//! server can be reached, and says where it runs and when it started.
 //!
 //! A tunnel with a credential also has *renewals*: whole handshakes that give it new keys, every `renew_after`.
 
@@ -13,13 +13,14 @@ use core::net::SocketAddr;
 
 use pacer_abi::{ClientKey, Credential, DialError, Fault, MAX_DIALS, MILLIS, Name, Nanos, SECONDS};
 use pacer_plan::footprint::{tree, vector};
-use pacer_plan::{DialId, Established, Instant, REPEAT_PERIOD, Role, TunnelId};
+use pacer_plan::{DialId, Established, Instant, ProbeAnswer, REPEAT_PERIOD, Role, TunnelId};
 use snow::HandshakeState;
 
 use super::credential::{self, Identity, Renewal};
 use super::flood::CookieReply;
 use super::job::{Task, TaskResult};
 use super::message::{Hello, Tag, Welcome};
+use super::source_port::{PortChange, SourcePort};
 use super::terms::Refusal;
 use super::{Emit, EntryId, HandshakeEvent, Handshakes, Stage, shared_key};
 use crate::keys::Secret;
@@ -35,8 +36,6 @@ pub(super) const MAX_UNPLACED: usize = 16;
 /// Unanswered probes after which the next takes a new port. A server that cannot hear its client still sends heartbeats, which
 /// cut each probe short.
 const PROBES_PER_PORT: u8 = 2;
-/// The least time on one source port, so that dials which race do not break each other's attempts.
-const PORT_LIFE: Nanos = 2 * SECONDS;
 
 /// Where the guest wants a tunnel to.
 pub(crate) struct Destination {
@@ -127,10 +126,6 @@ impl Dials {
     fn remove(&mut self, number: DialId) -> Option<Dial> {
         self.0.get_mut(number.0 as usize)?.take()
     }
-
-    fn tunnels(&self) -> impl Iterator<Item = DialledTunnel> {
-        self.0.iter().flatten().filter_map(|dial| dial.tunnel)
-    }
 }
 
 #[derive(Default)]
@@ -141,9 +136,7 @@ pub(super) struct Client {
     by_mac: BTreeMap<Tag, EntryId>,
     /// Probes and renewals that are under way. They take no tunnel's place.
     unplaced: usize,
-    /// From when on an attempt may take a new source port. `None` until the first port has been used.
-    port_expiry: Option<Instant>,
-    wants_new_port: bool,
+    port: SourcePort,
 }
 
 /// The most heap that dials take, with attempts in this many entries.
@@ -172,14 +165,6 @@ impl Client {
     fn forget(&mut self, attempt: &Attempt) {
         attempt.hello.iter().for_each(|hello| _ = self.by_mac.remove(&hello.mac()));
     }
-
-    /// Asks for a new source port before an attempt, unless a tunnel works on this one. A NAT's mapping can stick.
-    fn change_port(&mut self, now: Instant) {
-        let is_in_use = || self.dials.tunnels().any(|tunnel| tunnel.is_alive);
-        if self.port_expiry.is_none_or(|expiry| expiry <= now && !is_in_use()) {
-            self.wants_new_port = self.port_expiry.replace(now + PORT_LIFE).is_some();
-        }
-    }
 }
 
 impl Handshakes {
@@ -194,19 +179,40 @@ impl Handshakes {
     /// Forgets a dial, and returns its tunnel if that is up and must be closed.
     pub(crate) fn hang_up(&mut self, number: DialId) -> Option<TunnelId> {
         self.stop_attempt(number, None);
-        Some(self.client.dials.remove(number)?.tunnel?.id)
+        let tunnel = self.client.dials.remove(number)?.tunnel?;
+        if tunnel.is_alive {
+            self.client.port.on_not_working(false);
+        }
+        Some(tunnel.id)
     }
 
-    /// Whether the next hello should leave from a new port.
-    pub(crate) fn take_port_change(&mut self) -> bool {
-        core::mem::take(&mut self.client.wants_new_port)
+    pub(crate) fn take_port_change(&mut self) -> Option<PortChange> {
+        self.client.port.take_change()
+    }
+
+    /// Has a tunnel that another replica's answer puts in doubt try the port on which it last worked.
+    pub(crate) fn try_old_port(&mut self) {
+        self.client.port.go_back();
     }
 
     /// Starts or stops the probes of a dial's tunnel.
-    pub(crate) fn set_alive(&mut self, number: DialId, id: TunnelId, is_alive: bool, now: Instant) {
+    pub(crate) fn set_alive(
+        &mut self,
+        number: DialId,
+        id: TunnelId,
+        is_alive: bool,
+        rtt: Nanos,
+        now: Instant,
+    ) {
         if let Some(tunnel) = self.dialled(number, id).filter(|tunnel| tunnel.is_alive != is_alive) {
             tunnel.is_alive = is_alive;
             let next = if is_alive { tunnel.renew_at } else { Some(now) };
+            self.client.port.rtt = rtt;
+            if is_alive {
+                self.client.port.on_working();
+            } else {
+                self.client.port.on_not_working(true);
+            }
             self.stop_attempt(number, next);
         }
     }
@@ -255,13 +261,17 @@ impl Handshakes {
                 self.client.set(attempt.dial, Some(id), Some(now));
             }
             hello.set_cookie(cookie);
+            self.client.port.on_answer(now);
         }
     }
 
     pub(super) fn redial(&mut self, number: DialId, ended: TunnelId, now: Instant) {
         let dial = self.client.dials.get_mut(number);
-        if dial.and_then(|dial| dial.tunnel.take_if(|tunnel| tunnel.id == ended)).is_some() {
-            self.client.port_expiry = Some(now);
+        if let Some(tunnel) = dial.and_then(|dial| dial.tunnel.take_if(|tunnel| tunnel.id == ended)) {
+            if tunnel.is_alive {
+                self.client.port.on_not_working(true);
+            }
+            self.client.port.on_tunnel_down(now);
             self.stop_attempt(number, Some(now + RETRY_AFTER_CLOSE));
         }
     }
@@ -290,6 +300,8 @@ impl Handshakes {
                 dial.tunnel =
                     Some(DialledTunnel { id: place, since: now, is_alive: true, unanswered: 0, renew_at });
                 self.client.forget(attempt);
+                self.client.port.rtt = elapsed;
+                self.client.port.on_working();
                 self.events.push_back(HandshakeEvent::TunnelUp(place, Box::new(tunnel)));
                 self.table.establish(place, session);
                 self.client.set(number, None, renew_at);
@@ -302,17 +314,22 @@ impl Handshakes {
                     .for_each(|session| session.keys.adopt(&chains, generations));
                 self.stop_attempt(number, renew_at);
             }
-            (TaskResult::RefusalRead(Refusal { uptime, .. }), None, Some(tunnel)) if !attempt.is_renewal => {
+            (TaskResult::RefusalRead(Refusal { uptime, site, .. }), None, Some(tunnel))
+                if !attempt.is_renewal =>
+            {
                 dial.tunnel = Some(DialledTunnel { unanswered: 0, ..tunnel });
                 // The refusal left at some time since the first hello. If that leaves a doubt, a new probe will not.
                 let age = now.since(tunnel.since);
-                let restarted = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < age);
+                let started = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < age);
                 let is_in_doubt =
-                    was_repeated && restarted.is_none() && uptime.is_some_and(|uptime| uptime < age);
-                self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, restarted));
+                    was_repeated && started.is_none() && uptime.is_some_and(|uptime| uptime < age);
+                let answer = ProbeAnswer { site, started, is_by_own_port: !self.client.port.is_away() };
+                self.client.port.on_answer(now);
+                self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, answer));
                 self.stop_attempt(number, is_in_doubt.then_some(now));
             }
             (TaskResult::RefusalRead(refusal), ..) => {
+                self.client.port.on_answer(now);
                 self.fail_attempt(number, refusal, now + RETRY_AFTER_REFUSAL)
             }
             (TaskResult::Failed(Some(state)), ..) => attempt.state = Some(state),
@@ -329,6 +346,8 @@ impl Handshakes {
             let &Dial { ref to, entry, tunnel, .. } =
                 self.client.dials.get(number).expect("a dial's timer ends before it does");
             match entry.and_then(|id| self.table.get(id)) {
+                // A server answers one hello at only a few addresses, so each port gets its own.
+                Some(_) if self.client.port.search_on(now) => self.stop_attempt(number, Some(now)),
                 Some(Stage::Dialling(_, attempt)) if attempt.sent < MAX_HELLOS => {
                     if attempt.sent == 0 {
                         attempt.first_sent = now;
@@ -336,10 +355,12 @@ impl Handshakes {
                     attempt.sent += 1;
                     sent +=
                         attempt.hello.iter().map(|hello| emit(to.server, &hello.0, HANDSHAKE_SIZE)).count();
-                    self.client.set(number, entry, Some(now + REPEAT_PERIOD));
+                    let due =
+                        self.client.port.on_hello(now).into_iter().fold(now + REPEAT_PERIOD, Instant::min);
+                    self.client.set(number, entry, Some(due));
                 }
                 Some(_) => {
-                    self.client.change_port(now);
+                    self.client.port.change(now);
                     self.fail_attempt(number, DialError::Silence, now);
                 }
                 None if tunnel.is_none() => self.begin_attempt(number, now),
@@ -357,7 +378,7 @@ impl Handshakes {
         let Some(place) = self.table.free_place(self.tenant.geometry.tunnels) else {
             return self.fail_attempt(number, DialError::Full, now + RETRY_AFTER_REFUSAL);
         };
-        self.client.change_port(now);
+        self.client.port.change(now);
         self.begin_handshake(number, Goal::Tunnel(place), now);
     }
 
@@ -366,7 +387,7 @@ impl Handshakes {
             let is_stuck = tunnel.unanswered == PROBES_PER_PORT;
             tunnel.unanswered = if is_stuck { 1 } else { tunnel.unanswered + 1 };
             if is_stuck {
-                self.client.change_port(now);
+                self.client.port.change(now);
             }
         }
         self.begin_handshake(number, Goal::Probe, now);

@@ -22,6 +22,7 @@ use crate::{Batch, Config, DEFAULT_CELL_SIZE, Engine, HANDSHAKE_SIZE, NOTE_SIZE,
 const KEY: Key = Key([7; 32]);
 const DATE: u64 = 1_800_000_000;
 const PARAMETERS: Parameters = Parameters {
+    site: 1,
     wire_id: 1,
     cell_size: DEFAULT_CELL_SIZE,
     ack_delay: MILLIS,
@@ -199,6 +200,7 @@ fn class(script: &mut Script<'_>) -> (Class, ClassOptions) {
     let (class, options) = (Class { name: Name::DEFAULT, schedule }, ClassOptions::NONE);
     let Parameters { cell_size, heartbeat, .. } = PARAMETERS;
     let terms = Terms {
+        site: 1,
         version: NEWEST_VERSION,
         class,
         options,

@@ -15,6 +15,7 @@ mod noise;
 mod server;
 mod session;
 mod shared_key;
+mod source_port;
 mod table;
 mod terms;
 
@@ -24,7 +25,7 @@ use core::net::SocketAddr;
 
 use pacer_abi::{Denial, DialError, Holder, Limit, Nanos, Refusal, Refusals, SECONDS};
 use pacer_plan::footprint::vector;
-use pacer_plan::{DialId, Established, Instant, KeyId, Role, Room, TunnelId};
+use pacer_plan::{DialId, Established, Instant, KeyId, ProbeAnswer, Role, Room, TunnelId};
 use spin::mutex::SpinMutex;
 
 pub(crate) use self::client::Destination;
@@ -34,6 +35,7 @@ pub(crate) use self::job::TaskResult;
 pub use self::job::{Job, Outcome};
 use self::session::Protection;
 pub(crate) use self::session::{Bearer, Session};
+pub use self::source_port::PortChange;
 pub(crate) use self::table::EntryId;
 use self::table::{Stage, Table};
 use self::terms::Parameters;
@@ -52,8 +54,8 @@ pub(crate) enum HandshakeEvent {
     TunnelUp(TunnelId, Box<Established>),
     /// Tell the guest of this dial.
     DialFailed(DialId, DialError, Option<Denial>),
-    /// This tunnel's server has answered a probe. If it has restarted since the tunnel began, it did at least so long ago.
-    ProbeAnswered(TunnelId, Option<Nanos>),
+    /// A server has answered this tunnel's probe.
+    ProbeAnswered(TunnelId, ProbeAnswer),
 }
 
 /// Takes a packet: its destination, its message, and the size that zeros pad that to.
@@ -81,6 +83,8 @@ pub(crate) struct Handshakes {
     pub(crate) refusals: Refusals,
     /// The first epoch in which the tenant was served.
     pub(crate) started: Option<Instant>,
+    /// See [`Engine::set_site`](crate::Engine::set_site).
+    pub(crate) site: u64,
 }
 
 impl Handshakes {
@@ -97,6 +101,7 @@ impl Handshakes {
             secrets: None,
             refusals: Refusals::NONE,
             started: None,
+            site: 0,
         }
     }
 
@@ -226,6 +231,7 @@ impl Handshakes {
             ack_delay: self.config.ack_delay + self.config.epoch,
             heartbeat: self.config.heartbeat,
             uptime: 0,
+            site: self.site,
             renewal_period: self.renewal_period(),
             header_key: self.secrets.as_ref().map_or(0, |secrets| secrets.header_key.0),
         }

@@ -27,6 +27,8 @@ pub(crate) struct Parameters {
     pub(crate) heartbeat: Nanos,
     /// For how long the server will have run when its welcome leaves.
     pub(crate) uptime: Nanos,
+    /// The server's [site](pacer_plan::ProbeAnswer::site).
+    pub(crate) site: u64,
     /// Its [header key](crate::header_key). Only a handshake with a credential has room for that.
     pub(crate) header_key: u128,
     /// A client's time between renewals, likewise.
@@ -87,7 +89,8 @@ impl Request {
             return Err(DialError::Full.into());
         }
         let (version, heartbeat, exchanges) = (self.version, parameters.heartbeat, room.exchanges);
-        Ok(Terms { version, class, options, cell_size, heartbeat, exchanges, peer_ack_delay: self.ack_delay })
+        let (site, peer_ack_delay) = (parameters.site, self.ack_delay);
+        Ok(Terms { version, class, options, cell_size, heartbeat, exchanges, site, peer_ack_delay })
     }
 }
 
@@ -98,11 +101,13 @@ pub(crate) struct Refusal {
     pub(crate) denial: Option<Denial>,
     /// The server's, if a client has read that.
     pub(crate) uptime: Option<Nanos>,
+    /// Likewise, or else 0.
+    pub(crate) site: u64,
 }
 
 impl From<DialError> for Refusal {
     fn from(error: DialError) -> Self {
-        Self { error, denial: None, uptime: None }
+        Self { error, denial: None, uptime: None, site: 0 }
     }
 }
 
@@ -121,7 +126,9 @@ impl Reply {
     pub(super) const BLANK: Self = Self([0; _]);
 
     pub(super) const fn len(version: u8) -> usize {
-        BEFORE_CLASS + 8 * Class::WORDS + if version > FIRST_VERSION { 8 * ClassOptions::WORDS } else { 0 }
+        BEFORE_CLASS
+            + 8 * Class::WORDS
+            + if version > FIRST_VERSION { 8 * ClassOptions::WORDS + 8 } else { 0 }
     }
 
     pub(super) fn new(decision: &Result<Terms, Refusal>, parameters: &Parameters) -> Self {
@@ -140,11 +147,14 @@ impl Reply {
                     .put(&heartbeat.to_le_bytes())
                     .put(&parameters.ack_delay.to_le_bytes())
                     .put(class.encode().map(u64::to_le_bytes).as_flattened())
-                    .put(options.encode().map(u64::to_le_bytes).as_flattened());
+                    .put(options.encode().map(u64::to_le_bytes).as_flattened())
+                    .put(&parameters.site.to_le_bytes());
             }
             Err(Refusal { error, denial, .. }) => {
                 Writer(&mut reply.0).put(&[error as u8, denial.map_or(0, |denial| denial as u8)]);
-                Writer(&mut reply.0[BEFORE_CLASS..]).put(&parameters.uptime.to_le_bytes());
+                Writer(&mut reply.0[BEFORE_CLASS..])
+                    .put(&parameters.uptime.to_le_bytes())
+                    .put(&parameters.site.to_le_bytes());
             }
         }
         reply
@@ -154,8 +164,9 @@ impl Reply {
     pub(super) fn check(&self) -> Result<(), Refusal> {
         let [status @ 1..=u8::MAX, denial, ..] = self.0 else { return Ok(()) };
         let error = DialError::from_code(status.into()).ok_or(DialError::Silence)?;
-        let uptime = Reader(&self.0[BEFORE_CLASS..]).u64().filter(|&uptime| uptime > 0);
-        Err(Refusal { error, denial: Denial::from_code(denial.into()), uptime })
+        let [uptime, site] = Reader(&self.0[BEFORE_CLASS..]).words().unwrap_or_default();
+        let uptime = Some(uptime).filter(|&uptime| uptime > 0);
+        Err(Refusal { error, denial: Denial::from_code(denial.into()), uptime, site })
     }
 
     /// The terms, and the server's wire ID for the tunnel.
@@ -180,7 +191,16 @@ impl Reply {
             && HEARTBEATS.contains(&heartbeat)
             && exchanges > 0;
         valid.then_some((
-            Terms { version, class, options, cell_size, heartbeat, exchanges, peer_ack_delay },
+            Terms {
+                version,
+                class,
+                options,
+                cell_size,
+                heartbeat,
+                exchanges,
+                site: r.u64()?,
+                peer_ack_delay,
+            },
             wire_id,
         ))
     }

@@ -150,6 +150,7 @@ impl Run {
         let (class, heartbeat) = (scenario.classes[0], config.heartbeat);
         let exchanges = scenario.requests;
         let terms = Terms {
+            site: 0,
             version: 2,
             class,
             options: pacer_abi::ClassOptions::NONE,

@@ -88,6 +88,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
                     self.end.report(&Report::Restarted { tunnel: tunnel.0, ago });
                 }
             }
+            Notice::Unopened { lane } => self.report(lane, Report::Unopened { lane: lane.0 }),
             Notice::Opened { lane, tunnel, token } => {
                 // Announcing a steady tunnel binds its lane.
                 if self.announce(tunnel, public) && self.lane(lane).is_none() {

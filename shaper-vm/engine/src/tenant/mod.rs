@@ -24,7 +24,7 @@ use core::sync::atomic::AtomicU64;
 use pacer_abi::{Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
     Admission, Credit, DialId, Health, Instant, LaneId, Notice, Planner, PublicDirectory, Role, Settings,
-    TunnelId,
+    Tunnel, TunnelId,
 };
 
 use self::wakeups::Wakeups;
@@ -288,8 +288,10 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
                     // Its welcome may be older than the configuration.
                     self.close_if_revoked(id, now);
                 }
-                HandshakeEvent::ProbeAnswered(tunnel, restarted) => {
-                    self.planner.on_welcome(tunnel, restarted, now)
+                HandshakeEvent::ProbeAnswered(tunnel, answer) => {
+                    if self.planner.on_probe_answer(tunnel, answer, now) {
+                        self.handshakes.try_old_port();
+                    }
                 }
                 HandshakeEvent::DialFailed(DialId(dial), error, denial) => {
                     denial
@@ -304,7 +306,8 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
             match notice {
                 Notice::TunnelDown { tunnel, role, .. } => self.handshakes.on_tunnel_down(tunnel, role, now),
                 Notice::Health { tunnel, role: Role::Client { dial }, now: health, .. } => {
-                    self.handshakes.set_alive(dial, tunnel, health == Health::Alive, now);
+                    let rtt = self.planner.tunnel(tunnel).map_or(0, Tunnel::rtt);
+                    self.handshakes.set_alive(dial, tunnel, health == Health::Alive, rtt, now);
                 }
                 _ => {}
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pacer_abi::{MICROS, MILLIS, SECONDS};
-use pacer_engine::{Batch, Engine, Packet, TenantConfig, TenantId};
+use pacer_engine::{Batch, Engine, Packet, PortChange, TenantConfig, TenantId};
 use pacer_epoch::{Control, EpochLoop, ForkJoin, Pause, Platform, RateLimit, Release};
 use pacer_timing::{Clock, Nanos};
 
@@ -56,6 +56,8 @@ pub(crate) struct Linux {
     xdp: Option<Xdp>,
     /// Whether its one tenant has a port of the shaper's choosing, which may change.
     owns_port: bool,
+    /// The socket that it has left, and may return to.
+    kept_socket: Option<Socket>,
     offload: bool,
     stopping: bool,
     fault_checks: RateLimit<{ 100 * MILLIS }>,
@@ -90,6 +92,7 @@ impl Linux {
             tcp: None,
             xdp,
             owns_port,
+            kept_socket: None,
             offload: settings.offload,
             stopping: false,
             fault_checks: RateLimit::default(),
@@ -184,6 +187,7 @@ impl Linux {
             self.poller.remove(&resources);
             return Reply::Refused(invalid(format!("with `xdp`, {error}")), resources);
         }
+        resources.site.iter().for_each(|site| engine.set_site(id, site.as_bytes()));
         let index = self.tenants.list.partition_point(|tenant| tenant.id < id);
         let logged_gso = resources.group.sockets.iter().all(Socket::has_gso);
         self.tenants.list.insert(index, Tenant { id, resources, logged_gso, logged_fault: false });
@@ -203,11 +207,18 @@ impl Linux {
         Ok(())
     }
 
-    /// Moves the first tenant to a new source port.
-    fn change_port(&mut self) -> io::Result<()> {
-        let socket = Socket::new(any_udp_port()?, self.offload, true, 0)?;
+    /// Moves the first tenant to another source port.
+    fn change_port(&mut self, change: PortChange) -> io::Result<()> {
+        let socket = match change {
+            PortChange::Leave | PortChange::Replace => Socket::new(any_udp_port()?, self.offload, true, 0)?,
+            PortChange::Return => self.kept_socket.take().ok_or(io::ErrorKind::NotFound)?,
+        };
         self.poller.add_socket(&socket, 0)?;
-        self.poller.remove_socket(&std::mem::replace(&mut self.tenants[0], socket));
+        let old = std::mem::replace(&mut self.tenants[0], socket);
+        self.poller.remove_socket(&old);
+        if change == PortChange::Leave {
+            self.kept_socket = Some(old);
+        }
         Ok(())
     }
 
@@ -336,10 +347,11 @@ impl Platform for Linux {
         }
         self.worker.submit(|| engine.poll_job());
         if self.owns_port
-            && self.tenants.list.first().is_some_and(|tenant| engine.take_port_change(tenant.id))
+            && let Some(change) =
+                self.tenants.list.first().and_then(|tenant| engine.take_port_change(tenant.id))
         {
             // If there is no other port to be had, the old one may still work.
-            let _ = self.change_port();
+            let _ = self.change_port(change);
         }
         for miss in self.launch_faults.take_misses().chain(self.xdp.iter_mut().flat_map(Xdp::take_misses)) {
             engine.record(miss);

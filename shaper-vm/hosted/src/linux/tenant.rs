@@ -1,10 +1,10 @@
 //! What the shaper holds for one guest, outside the engine.
 
-use std::io;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, io};
 
 use pacer_engine::TenantConfig;
 use pacer_xdp::{Endpoint, Steering};
@@ -23,6 +23,8 @@ pub(crate) struct Resources {
     /// With AF_XDP, one for each socket. They come first, so that they are dropped while the sockets hold the ports.
     pub(crate) endpoints: Vec<Endpoint>,
     pub(crate) group: SocketGroup,
+    /// For [`Engine::set_site`](pacer_engine::Engine::set_site), if `/proc` can be read.
+    pub(crate) site: Option<String>,
     pub(crate) region: Region,
     pub(crate) waker: Waker,
     /// Only ever watched for edges: the guest shares it, and could make a read block.
@@ -68,13 +70,20 @@ impl Resources {
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
             address: group.address(),
         };
-        Ok((Self { endpoints, group, region: mapping.into(), waker, doorbell }, attachment))
+        let site = site(group.address()).ok();
+        Ok((Self { endpoints, group, site, region: mapping.into(), waker, doorbell }, attachment))
     }
 
     /// The sockets that are read. With AF_XDP there are none: what gets past its program is never served.
     pub(crate) fn sockets_in_use(&self) -> &[Socket] {
         if self.endpoints.is_empty() { &self.group.sockets } else { &[] }
     }
+}
+
+/// Only one socket at a time has an address, in one network namespace of one running kernel.
+fn site(address: SocketAddr) -> io::Result<String> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    Ok(format!("{boot} {} {address}", fs::read_link("/proc/thread-self/ns/net")?.display()))
 }
 
 /// Has AF_XDP take the sockets' datagrams.

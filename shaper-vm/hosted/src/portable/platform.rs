@@ -160,9 +160,9 @@ impl Platform for Portable {
             input_pending = true;
         }
         self.own.worker.submit(|| engine.poll_job());
-        if engine.take_port_change(self.own.tenant) {
+        if let Some(change) = engine.take_port_change(self.own.tenant) {
             // If there is no other port to be had, the old one may still work.
-            let _ = self.own.port.rebind();
+            let _ = self.own.port.change(change);
         }
         self.report(engine, control);
         if self.stage == Stage::Serving && self.own.shared.must_stop.load(Relaxed) {

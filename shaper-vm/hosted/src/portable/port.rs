@@ -5,6 +5,7 @@
 //! handles only ciphertext.
 
 use std::io::{self, ErrorKind};
+use std::mem::replace;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender, TryRecvError};
@@ -14,7 +15,7 @@ use std::time::Duration;
 use mio::net::UdpSocket;
 use mio::{Events, Interest, Poll, Registry, Token};
 use pacer_abi::Nanos;
-use pacer_engine::MAX_CELL_SIZE;
+use pacer_engine::{MAX_CELL_SIZE, PortChange};
 use rtrb::{Consumer, Producer, RingBuffer};
 use socket2::SockRef;
 
@@ -42,6 +43,8 @@ struct Arrival {
 pub(super) struct Port {
     socket: Arc<UdpSocket>,
     address: SocketAddr,
+    /// The socket that it has left, and may return to.
+    kept: Option<(Arc<UdpSocket>, SocketAddr)>,
     registry: Registry,
     arrivals: Consumer<Arrival>,
     bytes: Consumer<u8>,
@@ -86,6 +89,7 @@ impl Port {
         Ok(Self {
             socket,
             address,
+            kept: None,
             registry,
             arrivals,
             bytes,
@@ -99,11 +103,17 @@ impl Port {
         self.address
     }
 
-    /// Moves to a new socket, with another port.
-    pub(super) fn rebind(&mut self) -> io::Result<()> {
-        let (socket, address) = bind(&self.registry)?;
+    /// Moves to a socket with another port.
+    pub(super) fn change(&mut self, change: PortChange) -> io::Result<()> {
+        let (socket, address) = match change {
+            PortChange::Leave | PortChange::Replace => bind(&self.registry)?,
+            PortChange::Return => self.kept.take().ok_or(ErrorKind::NotFound)?,
+        };
         self.next_sockets.send(Arc::clone(&socket)).map_err(|_| ErrorKind::BrokenPipe)?;
-        (self.socket, self.address) = (socket, address);
+        let old = (replace(&mut self.socket, socket), replace(&mut self.address, address));
+        if change == PortChange::Leave {
+            self.kept = Some(old);
+        }
         self.receiver.0.wake()
     }
 
@@ -226,9 +236,21 @@ mod tests {
                 assert_eq!((from, echo), (peer.local_addr().unwrap(), sent));
             }
             let old = port.address();
-            port.rebind().unwrap();
+            port.change(PortChange::Replace).unwrap();
             assert_ne!(port.address(), old);
         }
+    }
+
+    #[test]
+    fn a_port_that_was_left_is_read_again_on_return() {
+        let ((mut port, input), peer) = (open(), std::net::UdpSocket::bind("127.0.0.1:0").unwrap());
+        let first = port.address().port();
+        for change in [PortChange::Leave, PortChange::Replace, PortChange::Return] {
+            port.change(change).unwrap();
+            assert_eq!(port.address().port() == first, change == PortChange::Return);
+        }
+        peer.send_to(b"cell", (Ipv4Addr::LOCALHOST, first)).unwrap();
+        assert_eq!(next(&mut port, &input).1, b"cell");
     }
 
     #[test]

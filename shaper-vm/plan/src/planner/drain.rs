@@ -12,6 +12,8 @@ const MIN_GRACE: Nanos = 100 * MILLIS;
 
 #[derive(Debug, Default)]
 pub(super) struct Drain {
+    /// Whether the whole shaper drains. If only the guest does, its next configuration can end that.
+    is_for_good: bool,
     next_sweep: Instant,
     /// The inward tunnels that were idle at the last sweep, in order.
     idle: Vec<TunnelId>,
@@ -22,11 +24,25 @@ impl Planner {
     ///
     /// Outward tunnels go on, since a running response may need its back end. They count only while busy.
     pub fn drain(&mut self) -> usize {
-        self.drain.get_or_insert_default();
+        self.drain.get_or_insert_default().is_for_good = true;
         self.tunnels.iter().flatten().filter(|tunnel| !tunnel.is_client() || !self.is_idle(tunnel)).count()
     }
 
-    /// Whether [`drain`](Self::drain) has been called.
+    /// Begins or ends a drain, as the guest's new policy says.
+    pub(super) fn follow_guests_drain(&mut self, now: Instant) {
+        if self.sharing.policy.draining {
+            self.drain.get_or_insert_default();
+        } else if self.drain.take_if(|drain| !drain.is_for_good).is_some() {
+            // They have been promised that no more of their exchanges will open.
+            for id in self.tunnel_indices().map(TunnelId) {
+                if self.tunnel(id).is_some_and(|tunnel| !tunnel.is_client()) {
+                    self.close_tunnel(id, Ending::Closed, now);
+                }
+            }
+        }
+    }
+
+    /// Whether [`drain`](Self::drain) has been called, or the guest drains.
     pub fn is_draining(&self) -> bool {
         self.drain.is_some()
     }
@@ -40,10 +56,13 @@ impl Planner {
         for &id in idle.iter().filter(|id| last.idle.binary_search(id).is_ok()) {
             self.close_tunnel(id, Ending::Closed, now);
         }
-        self.drain = Some(Drain { next_sweep: now + MIN_GRACE.max(8 * self.settings.guest_delay), idle });
+        self.drain =
+            Some(Drain { next_sweep: now + MIN_GRACE.max(8 * self.settings.guest_delay), idle, ..last });
     }
 
+    /// An exchange that a later one has overtaken is within the final credit, so it is waited for.
     fn is_idle(&self, tunnel: &Tunnel) -> bool {
-        tunnel.lanes.iter().all(|lane| self.exchanges[lane.index()].phase == Phase::Lapsed)
+        tunnel.opened.floor() == tunnel.opened_end
+            && tunnel.lanes.iter().all(|lane| self.exchanges[lane.index()].phase == Phase::Lapsed)
     }
 }

@@ -21,6 +21,7 @@ use slab::Slab;
 use self::anchored::Anchored;
 pub use self::commands::TooManyRequests;
 pub(crate) use self::commands::{MAX_EXPIRIES, MAX_WAITING};
+pub use self::outages::ProbeAnswer;
 use self::queue::ResponseQueue;
 pub(crate) use self::queue::SPARE_PLACES;
 pub use self::receive::Admission;
@@ -119,6 +120,7 @@ impl Planner {
     /// Puts a guest's new configuration in force. A client keeps what it holds beyond a smaller share.
     pub fn configure(&mut self, sharing: Sharing, now: Instant) {
         self.sharing = sharing;
+        self.follow_guests_drain(now);
         self.meter.forget_unused_budgets(now);
     }
 
@@ -240,7 +242,12 @@ impl Planner {
         }
         let needs_note = ending != Ending::PeerClosed && !core::mem::replace(&mut tunnel.note_queued, true);
         let (client, lanes) = (tunnel.client.take(), core::mem::take(&mut tunnel.lanes));
+        let unopened_from = tunnel.is_credit_final.then_some(tunnel.credit);
+        self.notices.extend(unopened_from.map(|_| Notice::Restarted { tunnel: id, ago: 0 }));
         for lane in lanes.iter() {
+            if unopened_from.is_some_and(|first| u64::from(self.exchanges[lane.index()].id) >= first) {
+                self.notices.push_back(Notice::Unopened { lane });
+            }
             self.free_lane(lane);
         }
         client.into_iter().for_each(|client| self.clients.remove_tunnel(client));

@@ -16,7 +16,7 @@ pub enum Admission {
     /// not acknowledged, so its sender backs off and tries again.
     Refused,
     /// A cell of a new exchange, while the shaper drains. It is acknowledged, so that it holds up none of the
-    /// tunnel's other exchanges, and dropped. Its flow fails when the tunnel closes.
+    /// tunnel's other exchanges, and dropped. The final credit tells the client so.
     Declined,
     /// Another copy of a slot that is already here.
     Duplicate,
@@ -51,7 +51,7 @@ impl Planner {
             return Admission::Duplicate;
         }
         let Schedule::Exchange(class) = tunnel.terms.class.schedule else { return Admission::Refused };
-        if self.is_draining() {
+        if self.is_draining() && u64::from(label.exchange) >= tunnel.opened_end {
             return Admission::Declined;
         }
         let exchange = Exchange::response(id, label.exchange, &class);

@@ -115,6 +115,9 @@ impl Planner {
     ) {
         let Some(tunnel) = self.tunnel(id) else { return };
         let ending = tunnel.failure(|| self.may_wait(tunnel), now);
+        if tunnel.liveness.is_disowned(now) {
+            return self.abandon_tunnel(id, 0, now);
+        }
         if let Some(ending) = ending.or_else(|| tunnel.is_outdated(directory).then_some(Ending::Closed)) {
             return self.close_tunnel(id, ending, now);
         }
@@ -156,7 +159,7 @@ impl Planner {
     }
 
     fn plan_note(&mut self, id: TunnelId, now: Instant) -> Option<Planned> {
-        let credit = self.tunnel(id).and_then(|tunnel| self.credit(tunnel));
+        let credit = self.credit(self.tunnels.get(id.index())?.as_ref()?);
         let tunnel = self.tunnels.get_mut(id.index())?.as_mut().filter(|tunnel| tunnel.note_queued)?;
         tunnel.note_queued = false;
         let (to, number, form) = tunnel.take_note(credit, self.settings.ack_delay, now);

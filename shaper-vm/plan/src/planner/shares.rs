@@ -5,7 +5,7 @@
 
 use core::net::SocketAddr;
 
-use pacer_vocabulary::{Limit, share_left};
+use pacer_vocabulary::{Limit, Schedule, share_left};
 
 use super::active;
 use crate::exchange::Queue;
@@ -116,6 +116,11 @@ impl Planner {
     /// The credit for an inward tunnel's next note: half of what its client may still take, since others hear theirs
     /// at the same time. An idle tunnel may always try one exchange, until that has been refused.
     pub(super) fn credit(&self, tunnel: &Tunnel) -> Option<Credit> {
+        let runs_exchanges =
+            !tunnel.is_client() && matches!(tunnel.terms.class.schedule, Schedule::Exchange(_));
+        if runs_exchanges && (self.is_draining() || tunnel.ending.is_some()) {
+            return Some(Credit::final_at(tunnel.opened_end));
+        }
         tunnel.client?;
         let left = self.lanes_left(self.lanes_held(tunnel)).unwrap_or(0).div_ceil(2);
         let may_try = tunnel.lanes.is_empty() && !tunnel.awaits_lane;
@@ -127,6 +132,7 @@ impl Planner {
         let Some(tunnel) = active(&mut self.tunnels, id).filter(|tunnel| tunnel.is_client()) else { return };
         let limit = credit.limit(tunnel.opened.floor());
         let before = core::mem::replace(&mut tunnel.credit, limit);
+        tunnel.is_credit_final = credit.is_final();
         if limit > before && tunnel.parked_since.take().is_some() {
             for lane in tunnel.lanes.iter() {
                 let exchange = &mut self.exchanges[lane.index()];

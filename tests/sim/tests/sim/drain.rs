@@ -24,6 +24,9 @@ fn drained(response: u64) -> World {
     assert_eq!(drain(&world), 1);
     world.run_until(UP + 21 * SECONDS);
     assert_eq!(drain(&world), 0);
+    // The late requests wait for the next shaper, and none comes.
+    assert!(world.outcomes[1..].iter().all(|late| late.result.is_none()));
+    world.run_until(UP + 28 * SECONDS);
     world
 }
 
@@ -42,16 +45,16 @@ fn a_running_exchange_finishes_and_nothing_new_starts_whatever_the_secrets() {
 }
 
 #[test]
-fn clients_find_the_next_shaper_within_half_a_second() {
+fn a_request_during_a_drain_finds_the_next_shaper_within_half_a_second() {
     let mut world = World::new(&Setup::new(exchange(timetable())), Vec::new());
     world.run_until(UP);
     drain(&world);
+    world.script.push(Flow::new(world.now, 4, 40 * CELL));
     world.run_until(2 * UP);
     assert_eq!(drain(&world), 0);
     world.nodes[0].restart_shaper();
     world.run_until(2 * UP + 500 * MILLIS);
     assert_eq!(world.nodes[0].traffic().tunnels, 1);
-    world.script.push(Flow::new(world.now, 4, 40 * CELL));
     succeed(&mut world);
 }
 

@@ -14,6 +14,7 @@ mod noninterference;
 mod options;
 mod overload;
 mod paths;
+mod replicas;
 mod shares;
 mod stalls;
 mod steady;
