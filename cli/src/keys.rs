@@ -25,7 +25,7 @@ pub(crate) struct KeyArgs {
     pub paths: Vec<PathBuf>,
     /// The clients to refuse: a name on each line, and after it a time if credentials issued since are good
     #[arg(long, value_name = "FILE")]
-    revoked: Option<PathBuf>,
+    pub revoked: Option<PathBuf>,
 }
 
 impl KeyArgs {

@@ -24,6 +24,8 @@ mod tun;
 #[cfg(target_os = "linux")]
 mod calibrate;
 #[cfg(target_os = "linux")]
+mod drain;
+#[cfg(target_os = "linux")]
 mod init;
 #[cfg(target_os = "linux")]
 mod issue;
@@ -33,6 +35,8 @@ mod keys;
 mod libvirt;
 #[cfg(target_os = "linux")]
 mod manual;
+#[cfg(target_os = "linux")]
+mod metrics;
 #[cfg(target_os = "linux")]
 mod proxy_args;
 #[cfg(target_os = "linux")]
@@ -51,6 +55,8 @@ mod tenant;
 mod uplink;
 #[cfg(target_os = "linux")]
 mod usage;
+#[cfg(target_os = "linux")]
+mod watch;
 
 use std::alloc::System;
 use std::process::ExitCode;

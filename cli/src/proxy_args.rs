@@ -32,6 +32,11 @@ impl HttpArgs {
         self.http || self.client_header || self.map.is_some() || self.tls_cert.is_some()
     }
 
+    /// The files that [`load`](Self::load) reads.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.map, &self.tls_cert, &self.tls_key].into_iter().flatten()
+    }
+
     /// `None` if flows are to be relayed without parsing.
     pub(crate) fn load(&self, classes: &[Class], classes_file: &Path) -> Result<Option<Http>> {
         let tls = self.tls_cert.as_deref().zip(self.tls_key.as_deref());

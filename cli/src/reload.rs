@@ -1,5 +1,7 @@
-//! The files that `serve` reads at its start, and again on SIGHUP or `pacer reload`.
+//! The files that `serve` reads at its start, and again on SIGHUP, on `pacer reload`, or with `--watch` when they change.
 
+use std::cell::Cell;
+use std::future::pending;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,11 +13,13 @@ use pacer_user::{ClassSet, Keyring, Listener, Name, ShaperConfig};
 use tokio::signal::unix::Signal;
 use tokio::sync::mpsc::Receiver;
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 use tracing::{error, info, warn};
 
 use crate::keys::KeyArgs;
 use crate::proxy_args::HttpArgs;
 use crate::status::ReloadRequest;
+use crate::watch::{self, Versions, Watch};
 use crate::{describe, keys};
 
 pub(crate) struct Files {
@@ -34,6 +38,12 @@ pub(crate) struct Contents {
 }
 
 impl Files {
+    /// A directory of keys that cannot be listed counts as empty. Reading it will say why.
+    pub(crate) fn versions(&self) -> Versions {
+        let others = [&self.classes].into_iter().chain(&self.keys.revoked).chain(self.http.paths());
+        Versions::of(keys::files(&self.keys.paths).unwrap_or_default().into_iter().chain(others.cloned()))
+    }
+
     pub(crate) fn read(&self) -> Result<Contents> {
         let classes_text = read_text(&self.classes)?;
         let (mut classes, shaper) = ShaperConfig::parse_server(&classes_text, &self.classes)?;
@@ -69,6 +79,9 @@ pub(crate) struct Reloader<'a> {
     /// The settings of its shaper, unless that is a provider's.
     pub shaper: Option<EngineConfig>,
     pub is_recording: bool,
+    pub watch: Option<Watch>,
+    /// Set while the last reload has failed.
+    pub is_stale: &'a Cell<bool>,
 }
 
 impl Reloader<'_> {
@@ -77,15 +90,29 @@ impl Reloader<'_> {
         loop {
             let request = tokio::select! {
                 _ = hangups.recv() => None,
+                () = self.changed() => None,
                 Some(request) = requests.recv() => Some(request),
             };
             let outcome = self.reload().await.map_err(|error| format!("nothing has changed: {error:#}"));
+            self.is_stale.set(outcome.is_err());
             match &outcome {
                 Ok(summary) => info!("{summary}"),
                 Err(error) => error!("{error}"),
             }
             if let Some(request) = request {
                 request.answer(&outcome);
+            }
+        }
+    }
+
+    /// Waits until watched files should be read again. This is safe to cancel.
+    async fn changed(&mut self) {
+        let Some(watch) = &mut self.watch else { return pending().await };
+        loop {
+            sleep(watch::PERIOD).await;
+            let files = Arc::clone(&self.files);
+            if spawn_blocking(move || files.versions()).await.is_ok_and(|versions| watch.look(versions)) {
+                return;
             }
         }
     }

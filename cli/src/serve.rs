@@ -1,8 +1,11 @@
 //! `pacer serve`: accepts flows and relays each to a TCP server.
 
+use std::cell::Cell;
+use std::io;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use pacer_engine::payload_size;
@@ -10,16 +13,21 @@ use pacer_proxy::{Address, AllowList, AllowRule, Backend, Hold, Identity, Server
 use pacer_user::{ClassSet, Leak, Listener, ShaperConfig};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc::channel;
-use tracing::warn;
+use tokio::time::{MissedTickBehavior, interval, timeout};
+use tracing::{info, warn};
 
 use crate::carrier::ListenArgs;
+use crate::drain::DrainArgs;
 use crate::keys::{self, KeyArgs};
+use crate::metrics::{self, MetricsArgs, Reading};
 use crate::output::listening_on;
 use crate::proxy_args::{HoldArgs, HttpArgs};
 use crate::record::Recorder;
 use crate::reload::{self, Contents, Files, Reloader};
+use crate::runtime::stop_signal;
 use crate::status::{Report, Role, StatusSocket};
 use crate::uplink::{Source, Uplink};
+use crate::watch::Watch;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -55,6 +63,13 @@ pub(crate) struct Args {
     /// The socket for `pacer status` and `pacer reload` [default: one in a private directory]
     #[arg(long, value_name = "SOCKET")]
     status: Option<PathBuf>,
+    /// Reload by itself when the keys, revocations, classes, map or certificate change
+    #[arg(long)]
+    watch: bool,
+    #[command(flatten)]
+    drain: DrainArgs,
+    #[command(flatten)]
+    metrics: MetricsArgs,
     #[command(flatten)]
     pub http: HttpArgs,
     #[command(flatten)]
@@ -63,9 +78,27 @@ pub(crate) struct Args {
     pub tun: crate::tun::ServeArgs,
 }
 
+/// Serves until the first signal to stop, and then drains. Stopping resets the connections that are left.
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let hangups = signal(SignalKind::hangup())?;
+    let (first_signal, is_serving) = (stop_signal()?, Cell::new(false));
+    let stop_at_once = async {
+        first_signal.await;
+        if is_serving.get() {
+            stop_signal()?.await;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        result = stop_at_once => result,
+        result = serve(args, &is_serving) => result,
+    }
+}
+
+async fn serve(args: Args, is_serving: &Cell<bool>) -> Result<()> {
+    let (hangups, stop) = (signal(SignalKind::hangup())?, stop_signal()?);
+    let metrics = args.metrics.start()?;
     let files = Arc::new(Files { classes: args.classes.clone(), keys: args.keys, http: args.http });
+    let watch = args.watch.then(|| Watch::new(files.versions()));
     let Contents { classes, classes_text, shaper: shaper_table, keys, http } = files.read()?;
     ensure!(
         keys::count(&keys) > 0,
@@ -115,7 +148,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     if shaper_table.settings.realtime {
         crate::runtime::raise_priority();
     }
-    let is_recording = recorder.is_some();
+    let (is_recording, is_stale) = (recorder.is_some(), Cell::new(false));
     let reloader = Reloader {
         files,
         listener: &listener,
@@ -125,19 +158,38 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         payload,
         shaper,
         is_recording,
+        watch,
+        is_stale: &is_stale,
     };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
     let mut carrying = pin!(crate::tun::serve(tun.as_deref()));
+    let (mut stop, mut draining, mut is_draining) =
+        (pin!(stop), pin!(drain(&listener, args.drain.time_limit)), false);
+    let mut readings = interval(metrics::PERIOD);
+    readings.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    let read_status = || {
+        let mut status = listener.status()?;
+        status.ledger.add(Leak::Misprediction, proxy.hold().map(Hold::leaked).unwrap_or_default());
+        anyhow::Ok(status)
+    };
+    is_serving.set(true);
     loop {
         tokio::select! {
             () = &mut reloading => return Ok(()),
+            () = &mut stop, if !is_draining => {
+                is_draining = true;
+                readings.reset_immediately();
+            }
+            drained = &mut draining, if is_draining => break drained?,
+            (_, Some(metrics)) = async { (readings.tick().await, &metrics) }, if metrics.is_some() => {
+                let (tunnels, has_own_shaper, is_stale) = (listener.tunnels(), shaper.is_some(), is_stale.get());
+                metrics.observe(Reading { status: read_status()?, tunnels, has_own_shaper, is_draining, is_stale });
+            }
             Err(error) = &mut relaying => return Err(error.into()),
             Err(error) = &mut carrying => return Err(error.into()),
             Some(request) = status.request() => {
-                let mut state = listener.status()?;
-                state.ledger.add(Leak::Misprediction, proxy.hold().map(Hold::leaked).unwrap_or_default());
-                let mut report = Report::new(Role::Serve, &endpoint, &state);
+                let mut report = Report::new(Role::Serve, &endpoint, &read_status()?);
                 report.clients = listener.clients().into_iter().map(Into::into).collect();
                 let (pid, shaper) = uplink.as_ref().map(Uplink::child_status).unzip();
                 report.shaper_pid = pid.flatten();
@@ -154,6 +206,21 @@ pub(crate) async fn run(args: Args) -> Result<()> {
                 });
             }
             Some(attachment) = async { Some(uplink.as_mut()?.changed().await) } => listener.reattach(attachment?)?,
+        }
+    }
+    if let Some(uplink) = uplink {
+        uplink.close().await?;
+    }
+    Ok(())
+}
+
+async fn drain(listener: &Listener, time_limit: Duration) -> io::Result<()> {
+    info!("draining for up to {time_limit:?}; another signal stops at once");
+    match timeout(time_limit, listener.drain()).await {
+        Ok(drained) => drained.map(|()| info!("drained: every exchange finished")),
+        Err(_) => {
+            warn!("drained: the time ran out, and {} tunnels are closed early", listener.tunnels());
+            Ok(())
         }
     }
 }

@@ -4,21 +4,23 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use pacer_config::units;
-use pacer_control::admin::{self, MAX_DRAIN, Reply, Request};
+use pacer_control::admin::{self, Reply, Request};
 use pacer_control::config::{DEFAULT_PATH, Directories};
-use pacer_control::{Report, supervise};
+use pacer_control::{Report, supervise_with};
 use tracing::warn;
 
+use crate::drain::{self, DrainArgs};
 use crate::output::print;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Start the hosted shaper or the shaping VM, and keep it running; SIGHUP reloads, and SIGTERM drains briefly
+    /// Start the hosted shaper or the shaping VM, and keep it running; SIGHUP reloads, and SIGTERM drains
     Run {
         /// The shaper and its tenants, in TOML
         #[arg(long, value_name = "FILE", default_value = DEFAULT_PATH)]
         config: PathBuf,
+        #[command(flatten)]
+        drain: DrainArgs,
     },
     /// Show a running shaper's public counters, and which guests are cut off
     Status {
@@ -35,7 +37,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
         /// How long running exchanges have
-        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = drain_timeout)]
+        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = drain::parse_time_limit)]
         timeout: Duration,
     },
     /// Measure this host under load, and derive the margins and the batch limit
@@ -73,16 +75,18 @@ impl Target {
     }
 }
 
-fn drain_timeout(text: &str) -> Result<Duration, &'static str> {
-    (units::duration(text).map(Duration::from_nanos).filter(|&timeout| timeout <= MAX_DRAIN))
-        .ok_or("give a time with its unit, from 0s to 24h")
-}
-
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Calibrate(args) => crate::calibrate::run(&args),
         Command::Libvirt(args) => crate::libvirt::run(args).await,
-        Command::Run { config } => supervise(&config, report_ready, crate::runtime::stop_signal()?).await,
+        Command::Run { config, drain } => {
+            let signal = crate::runtime::stop_signal()?;
+            let stop = async {
+                signal.await;
+                drain.time_limit
+            };
+            supervise_with(&config, report_ready, stop).await
+        }
         Command::Reload(target) => target.send(&Request::Reload).await,
         Command::Drain { target, timeout } => {
             target.send(&Request::Drain { timeout_ms: timeout.as_millis().try_into()? }).await

@@ -1,5 +1,6 @@
 //! The shaper that a guest sends through, when it is another process: a child of its own, or a provider's.
 
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::pin::Pin;
@@ -75,6 +76,11 @@ impl Uplink {
         }
         self.state = State::Reattaching(Box::pin(self.source.clone().reattach()));
         Ok(Attachment::vacant(self.address)?)
+    }
+
+    /// Waits until a child has told its clients that their tunnels are over. A container's processes all die with its first.
+    pub(crate) async fn close(self) -> io::Result<()> {
+        if let State::Child(child) = self.state { child.stop().await } else { Ok(()) }
     }
 
     /// The UDP addresses that clients can dial.

@@ -15,10 +15,16 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
 }
 
 /// Whether this is a regular file that other users can read. `None` if that cannot be told.
+///
+/// Root may give a file of its own to a group, as a kubelet does with a Secret and the pod's `fsGroup`.
 pub fn others_can_read(path: &Path) -> Option<bool> {
     let file = path.metadata().ok()?;
     cfg_select! {
-        unix => Some(file.is_file() && std::os::unix::fs::MetadataExt::mode(&file) & 0o044 != 0),
+        unix => {
+            use std::os::unix::fs::MetadataExt;
+            let others = if file.uid() == 0 && file.gid() != 0 { 0o004 } else { 0o044 };
+            Some(file.is_file() && file.mode() & others != 0)
+        }
         _ => (!file.is_file()).then_some(false),
     }
 }

@@ -62,7 +62,7 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Init(args) => init::run(&args),
         Command::Keygen(args) => issue::keygen(&args),
         Command::Issue(args) => issue::issue(&args),
-        Command::Serve(args) => run_service(serve::run(args)),
+        Command::Serve(args) => block_on(serve::run(args)),
         Command::Connect(args) if args.stdio => return run_stdio(connect::run_stdio(args)),
         Command::Connect(args) => run_service(connect::run(args)),
         Command::Status(args) => status::run(&args),

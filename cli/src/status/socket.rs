@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io, process};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
+use tracing::warn;
 
 use super::os::{Listener, Stream, connect, directory, is_socket, remove_if_stale};
 use super::report::Report;
@@ -28,39 +29,49 @@ const MAX_REPORT: u64 = 1 << 20;
 
 /// This process's status socket, which is removed on drop.
 pub(crate) struct StatusSocket {
-    acceptor: JoinHandle<()>,
     requests: Receiver<StatusRequest>,
-    path: PathBuf,
+    /// Its acceptor and its path, unless there was no place for it.
+    bound: Option<(JoinHandle<()>, PathBuf)>,
 }
 
 impl StatusSocket {
-    /// Requests to reload go to `reloads`, if this process takes them.
+    /// Requests to reload go to `reloads`, if this process takes them. Without a `path`, it does without a socket if it must, as on
+    /// a read-only file system.
     pub(crate) fn bind(path: Option<PathBuf>, reloads: Option<Sender<ReloadRequest>>) -> Result<Self> {
-        let path = match path {
-            Some(path) => path,
-            None => directory()
-                .context("cannot make a status socket; name one with --status")?
-                .join(format!("{}.sock", process::id())),
-        };
-        // A process that was just killed holds its socket for a moment longer.
-        for _ in 0..50 {
-            remove_if_stale(&path);
-            if !path.exists() {
-                break;
+        let own_path = || Ok(directory()?.join(format!("{}.sock", process::id())));
+        let bound = match path {
+            Some(path) => {
+                Some(listen(path).map_err(|error| anyhow!("{error:#}; name another with --status"))?)
             }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        let listener = Listener::bind(&path).with_context(|| {
-            format!("cannot make the status socket {}; name another with --status", path.display())
-        })?;
+            None => (own_path().and_then(listen))
+                .inspect_err(|error| {
+                    warn!("`pacer status` cannot reach this process without --status: {error:#}")
+                })
+                .ok(),
+        };
         let (sender, requests) = channel(1);
-        Ok(Self { acceptor: tokio::spawn(accept(listener, sender, reloads)), requests, path })
+        let bound = bound.map(|(listener, path)| (tokio::spawn(accept(listener, sender, reloads)), path));
+        Ok(Self { requests, bound })
     }
 
     /// Waits until somebody asks for a report. This is safe to cancel.
     pub(crate) async fn request(&mut self) -> Option<StatusRequest> {
         self.requests.recv().await
     }
+}
+
+fn listen(path: PathBuf) -> Result<(Listener, PathBuf)> {
+    // A process that was just killed holds its socket for a moment longer.
+    for _ in 0..50 {
+        remove_if_stale(&path);
+        if !path.exists() {
+            break;
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let listener =
+        Listener::bind(&path).with_context(|| format!("cannot make the status socket {}", path.display()))?;
+    Ok((listener, path))
 }
 
 async fn accept(
@@ -97,9 +108,11 @@ async fn send(mut stream: Stream, answer: impl Serialize) -> io::Result<()> {
 
 impl Drop for StatusSocket {
     fn drop(&mut self) {
-        self.acceptor.abort();
-        // A socket left behind is cleared by the next process that finds it.
-        let _ = fs::remove_file(&self.path);
+        if let Some((acceptor, path)) = &self.bound {
+            acceptor.abort();
+            // A socket left behind is cleared by the next process that finds it.
+            let _ = fs::remove_file(path);
+        }
     }
 }
 

@@ -28,7 +28,7 @@ pub use attach_socket::{Tenancy, join};
 pub use backoff::Backoff;
 pub use meter::Meter;
 pub use report::{Report, TenantReport, Terms};
-pub use supervisor::supervise;
+pub use supervisor::{supervise, supervise_with};
 pub use vm::libvirt;
 
 /// Why a shaper did not do as it was asked.

@@ -48,7 +48,7 @@ impl Recorder {
             })?;
             info!("metrics are at http://{}/metrics", listener.local_addr()?);
             let shared = Arc::clone(&shared);
-            listening.spawn(async { metrics::http::serve(listener, move || shared.page()).await });
+            listening.spawn(async { metrics::http::serve(listener, shared).await });
         }
         let ((running, stop), for_writer) = (mpsc::channel(), Arc::clone(&shared));
         let writer =
@@ -75,12 +75,6 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A scrape never reaches the shaper, so no scraper can cost it a deadline.
-    fn page(&self) -> String {
-        let state = self.lock();
-        metrics::render(&state.meter, self.interval, state.saved.elapsed())
-    }
-
     fn save_until(&self, stop: &mpsc::Receiver<()>) -> Result<()> {
         let (mut began, mut failing) = (Instant::now(), false);
         while stop.recv_timeout(self.interval.saturating_sub(began.elapsed()))
@@ -105,5 +99,23 @@ impl Shared {
         state.meter.book.saved(records, SystemTime::now().into());
         state.saved = Instant::now();
         Ok(())
+    }
+}
+
+/// A scrape never reaches the shaper, so no scraper can cost it a deadline.
+impl metrics::http::Monitored for Shared {
+    fn page(&self) -> String {
+        let state = self.lock();
+        metrics::render(&state.meter, self.interval, state.saved.elapsed())
+    }
+
+    /// The supervisor restarts its own shaper, and the thread that does so has got as far as this answer.
+    fn is_live(&self) -> bool {
+        true
+    }
+
+    fn is_ready(&self) -> bool {
+        let Meter { kind, link, draining, .. } = &self.lock().meter;
+        kind.is_some() && *link && !draining
     }
 }

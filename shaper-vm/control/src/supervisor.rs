@@ -50,6 +50,19 @@ pub async fn supervise(
     ready: impl FnMut(&Report),
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
+    let stop = async {
+        stop.await;
+        BRIEF_DRAIN
+    };
+    supervise_with(path, ready, stop).await
+}
+
+/// Like [`supervise`], where `stop` says how long running exchanges have.
+pub async fn supervise_with(
+    path: &Path,
+    ready: impl FnMut(&Report),
+    stop: impl Future<Output = Duration>,
+) -> Result<()> {
     let sighup = signal(SignalKind::hangup())?;
     let config = Config::load(path)?;
     let run_dir = RunDir::claim(&config.run_dir)?;
@@ -83,7 +96,7 @@ pub async fn supervise(
     let outcome = tokio::select! {
         outcome = supervisor.run(ready) => outcome,
         never = server.serve() => match never {},
-        never = async { stop.await; drain.begin(BRIEF_DRAIN); pending().await } => never,
+        never = async { drain.begin(stop.await); pending().await } => never,
         () = drain.overdue(DRAIN_GRACE) => Ok(()),
     };
     supervisor.stop_shaper().await;

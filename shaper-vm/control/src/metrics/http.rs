@@ -1,7 +1,8 @@
-//! Just enough HTTP for a scraper: one request a connection, within fixed bounds.
+//! Just enough HTTP for a scraper and a kubelet: one request a connection, within fixed bounds.
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use httparse::Status;
@@ -15,12 +16,25 @@ use crate::run_dir::ACCEPT_PAUSE;
 /// One more closes the oldest, so that idle connections cannot keep a scraper out.
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REQUEST: usize = 8192;
+const OK: &str = "200 OK";
 const MAX_HEADERS: usize = 64;
 /// The longest that a connection may stay open.
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Answers `GET /metrics` with `page`.
-pub(crate) async fn serve(listener: TcpListener, page: impl Fn() -> String + Clone + Send + 'static) -> ! {
+/// A process that is watched. Its answers come from its last reading, and never wait for the work that they describe.
+pub trait Monitored: Send + Sync + 'static {
+    /// The page at `/metrics`.
+    fn page(&self) -> String;
+
+    /// `/livez`: whether it is better left running than started again.
+    fn is_live(&self) -> bool;
+
+    /// `/readyz`: whether it takes new clients.
+    fn is_ready(&self) -> bool;
+}
+
+/// Answers requests about `subject`, for ever.
+pub async fn serve(listener: TcpListener, subject: Arc<impl Monitored>) -> ! {
     let (mut tasks, mut open) = (JoinSet::new(), VecDeque::<AbortHandle>::new());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -34,14 +48,14 @@ pub(crate) async fn serve(listener: TcpListener, page: impl Fn() -> String + Clo
         {
             oldest.abort();
         }
-        open.push_back(tasks.spawn(answer(stream, page.clone())));
+        open.push_back(tasks.spawn(answer(stream, Arc::clone(&subject))));
         yield_now().await;
     }
 }
 
 async fn answer(
     mut stream: impl AsyncRead + AsyncWrite + Unpin,
-    page: impl Fn() -> String,
+    subject: Arc<impl Monitored>,
 ) -> io::Result<()> {
     let exchange = async move {
         let (mut request, mut length) = (vec![0; MAX_REQUEST], 0);
@@ -50,7 +64,7 @@ async fn answer(
                 0 => return Ok(()),
                 more => length += more,
             }
-            if let Some(response) = respond(&request[..length], &page) {
+            if let Some(response) = respond(&request[..length], &*subject) {
                 break response;
             }
         };
@@ -61,20 +75,25 @@ async fn answer(
 }
 
 /// The response, or `None` if more of the request is to come.
-fn respond(bytes: &[u8], page: impl Fn() -> String) -> Option<String> {
+fn respond(bytes: &[u8], subject: &impl Monitored) -> Option<String> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
     let parsed = request.parse(bytes);
     let path = request.path.and_then(|path| path.split('?').next());
-    let status = match parsed {
-        Ok(Status::Partial) if bytes.len() < MAX_REQUEST => return None,
-        Ok(Status::Partial) | Err(httparse::Error::TooManyHeaders) => "431 Request Header Fields Too Large",
-        Err(_) => "400 Bad Request",
-        Ok(_) if !matches!(request.method, Some("GET" | "HEAD")) => "405 Method Not Allowed",
-        Ok(_) if path != Some("/metrics") => "404 Not Found",
-        Ok(_) => "200 OK",
+    let refuse = |status| (status, "Only GET /metrics, /livez and /readyz are served here.\n".to_owned());
+    let probe = |is_so| if is_so { (OK, "yes\n".into()) } else { ("503 Service Unavailable", "no\n".into()) };
+    let (status, body) = match (parsed, path) {
+        (Ok(Status::Partial), _) if bytes.len() < MAX_REQUEST => return None,
+        (Ok(Status::Partial) | Err(httparse::Error::TooManyHeaders), _) => {
+            refuse("431 Request Header Fields Too Large")
+        }
+        (Err(_), _) => refuse("400 Bad Request"),
+        _ if !matches!(request.method, Some("GET" | "HEAD")) => refuse("405 Method Not Allowed"),
+        (_, Some("/metrics")) => (OK, subject.page()),
+        (_, Some("/livez")) => probe(subject.is_live()),
+        (_, Some("/readyz")) => probe(subject.is_ready()),
+        _ => refuse("404 Not Found"),
     };
-    let body = if status == "200 OK" { page() } else { "Only GET /metrics is served here.\n".into() };
     Some(format!(
         "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n\
          Allow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
@@ -89,8 +108,20 @@ mod tests {
 
     use super::*;
 
-    fn page() -> String {
-        "up 1\n".into()
+    struct Draining;
+
+    impl Monitored for Draining {
+        fn page(&self) -> String {
+            "up 1\n".into()
+        }
+
+        fn is_live(&self) -> bool {
+            true
+        }
+
+        fn is_ready(&self) -> bool {
+            false
+        }
     }
 
     #[test]
@@ -99,15 +130,17 @@ mod tests {
         for (request, status, has_page) in [
             ("GET /metrics?a=b HTTP/1.0\r\n\r\n", "200", true),
             ("HEAD /metrics HTTP/1.1\r\n\r\n", "200", false),
+            ("GET /livez HTTP/1.1\r\n\r\n", "200", false),
+            ("GET /readyz HTTP/1.1\r\n\r\n", "503", false),
             ("GET / HTTP/1.1\r\n\r\n", "404", false),
             ("POST /metrics HTTP/1.1\r\n\r\n", "405", false),
             ("\x16\x03\x01", "400", false),
             (&endless, "431", false),
         ] {
-            let response = respond(request.as_bytes(), page).unwrap();
+            let response = respond(request.as_bytes(), &Draining).unwrap();
             assert_eq!((&response[9..12], response.ends_with("up 1\n")), (status, has_page), "{request}");
         }
-        assert_eq!(respond(b"GET /metrics HTTP/1.1\r\n", page), None);
+        assert_eq!(respond(b"GET /metrics HTTP/1.1\r\n", &Draining), None);
     }
 
     #[tokio::test(start_paused = true)]
@@ -115,7 +148,7 @@ mod tests {
         for request in ["GET /met", "GET /metrics HTTP/1.1\r\n\r\n"] {
             let (mut peer, stream) = tokio::io::duplex(64);
             peer.write_all(request.as_bytes()).await.unwrap();
-            assert_eq!(answer(stream, page).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
+            assert_eq!(answer(stream, Arc::new(Draining)).await.unwrap_err().kind(), io::ErrorKind::TimedOut);
         }
     }
 
@@ -123,7 +156,7 @@ mod tests {
     async fn idle_connections_make_way_for_a_scraper() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(serve(listener, page));
+        tokio::spawn(serve(listener, Arc::new(Draining)));
         let mut peers = Vec::new();
         for _ in 0..=MAX_CONNECTIONS {
             peers.push(TcpStream::connect(address).await.unwrap());

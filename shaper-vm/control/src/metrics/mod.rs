@@ -1,10 +1,11 @@
 //! Prometheus metrics, in its text format. `docs/operate/metrics.md` lists them.
 
-pub(crate) mod http;
+pub mod http;
+mod page;
 
-use std::fmt::Display;
 use std::time::Duration;
 
+pub use self::page::Page;
 use crate::usage::Usage;
 use crate::{Meter, Terms};
 
@@ -61,34 +62,5 @@ pub fn render(meter: &Meter, interval: Duration, unsaved: Duration) -> String {
         let quotas = tenants.iter().filter_map(|(name, account)| Some((name, quota(&account.terms)?)));
         page.labelled(name, help, "tenant", quotas);
     }
-    page.0
-}
-
-#[derive(Default)]
-struct Page(String);
-
-impl Page {
-    fn head(&mut self, name: &str, help: &str) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        self.0 += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-    }
-
-    fn single(&mut self, name: &str, help: &str, value: impl Display) {
-        self.head(name, help);
-        self.0 += &format!("{name} {value}\n");
-    }
-
-    fn labelled<'a>(
-        &mut self,
-        name: &str,
-        help: &str,
-        label: &str,
-        samples: impl Iterator<Item = (&'a String, impl Display)>,
-    ) {
-        self.head(name, help);
-        for (text, value) in samples {
-            let text = text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-            self.0 += &format!("{name}{{{label}=\"{text}\"}} {value}\n");
-        }
-    }
+    page.into()
 }
