@@ -7,7 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 use pacer_build::tools::{self, CHRT};
 use pacer_e2e::build_ahead::{self, BackgroundBuild};
 use pacer_e2e::{
-    c, leaks, lint, load, net, paths, portable, provider, reach, services, system, tun, unit, vf, vm,
+    c, fleet, leaks, lint, load, net, paths, portable, provider, reach, services, system, tun, unit, vf, vm,
 };
 use pacer_rig::runner::{self, Suite};
 
@@ -21,6 +21,7 @@ const SUITES: &[&Suite] = &[
     &leaks::SUITE,
     &services::SUITE,
     &provider::SUITE,
+    &fleet::SUITE,
     &vm::SUITE,
     &vf::SUITE,
     &system::SUITE,

@@ -16,6 +16,7 @@ pub mod figure;
 pub mod http;
 pub mod initramfs;
 pub mod iperf;
+pub mod kubernetes;
 pub mod machine;
 pub mod netns;
 pub mod nginx;
