@@ -13,6 +13,7 @@ mod http;
 mod identity;
 mod launch;
 mod limits;
+mod pod;
 mod presets;
 mod provider;
 mod record;

@@ -158,7 +158,7 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
     fn give_up_tunnel(&mut self, index: TunnelIndex) -> Outcome<DialIndex> {
         let dial = self.cx.tunnels.get(index).and_then(|tunnel| tunnel.up.dial).ok_or(Skip::Malformed)?;
         let (id, dial) = self.dials.sent(DialIndex(dial)).ok_or(Skip::Stale)?;
-        dial.error = Some(DialError::Silence);
+        dial.tunnel = None;
         Ok(id.index)
     }
 

@@ -10,6 +10,7 @@ use clap::ValueEnum;
 use pacer_build::tools::{self, CURL, ETHTOOL, IP, IPERF3, NGINX, NSENTER, OPENSSL, TC, TCPDUMP, WG, WRK};
 use pacer_build::workspace;
 use pacer_e2e::bench::{audit, bottleneck, goodput, handshake, hold, idle, latency, profile, tune};
+use pacer_e2e::fleet::replicas;
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
 use pacer_e2e::{load, paths, portable, services, tun};
@@ -65,6 +66,8 @@ enum Benchmark {
     Load,
     /// Loss, reordering and shared bottlenecks, beside the kernel's TCP (needs root)
     Paths,
+    /// A rolling restart and a lost replica under 200 clients, beside a restart with no drain (needs root)
+    Replicas,
     /// The timing and the cost of the portable shaper, beside Linux's own (needs root)
     Portable,
     /// Ping and TCP through a TUN device, over several paths (needs root)
@@ -80,6 +83,7 @@ impl Benchmark {
         match self {
             Self::Engine | Self::Masking | Self::Hold => return Ok(()),
             Self::Services | Self::Mobile => return services::require(),
+            Self::Replicas => return replicas::require(),
             Self::Paths => return paths::require(),
             Self::Portable => tools::require(&[ETHTOOL, IP, NSENTER, TCPDUMP])?,
             Self::Tun => return tun::require(),
@@ -136,6 +140,7 @@ impl Benchmark {
             Self::Tune => tune::run(&options.pacer.resolve()?, &options.only),
             Self::Audit => audit::run(&options.pacer.resolve()?),
             Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
+            Self::Replicas => replicas::bench(&options.pacer.resolve()?),
             Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),
             Self::Portable => portable::bench(&options.pacer.resolve()?, options.rounds),
             Self::Tun => tun::bench(&options.pacer.resolve()?),

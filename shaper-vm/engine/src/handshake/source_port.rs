@@ -9,8 +9,8 @@ use pacer_plan::Instant;
 
 /// The least time on one port outside a search, so that dials which race do not break each other's attempts.
 const PORT_LIFE: Nanos = 2 * SECONDS;
-/// The ports that a search tries. Every second one gets twice as long.
-const SEARCH_PORTS: u8 = 5;
+/// The ports that a search tries. Its second half gives each twice as long.
+const SEARCH_PORTS: u8 = 8;
 /// The least time that the first gets.
 const MIN_WAIT: Nanos = 200 * MILLIS;
 
@@ -71,7 +71,7 @@ impl SourcePort {
 
     /// A hello leaves. Returns when to give it up for one from another port, if there is a search.
     pub(super) fn on_hello(&mut self, now: Instant) -> Option<Instant> {
-        let wait = MIN_WAIT.max(3 * self.rtt) << ((SEARCH_PORTS - self.search) / 2);
+        let wait = MIN_WAIT.max(3 * self.rtt) << u8::from(self.search <= SEARCH_PORTS / 2);
         if self.search > 0 && wait < PORT_LIFE && self.search_deadline.is_none() {
             self.search_deadline = Some(now + wait);
             self.expiry = self.search_deadline;

@@ -1,9 +1,11 @@
 //! Pacer on Kubernetes: the chart, the image and the controller, against a real control plane with no kubelet.
 
+pub mod replicas;
+
 use anyhow::Result;
 use pacer_rig::kubernetes::{self, Cluster, Node};
 use pacer_rig::pacer::Pacer;
-use pacer_rig::runner::{Group, Session, Suite};
+use pacer_rig::runner::{Group, Session, Suite, Test};
 use pacer_rig::scratch::Scratch;
 
 /// `cargo xtask test fleet`.
@@ -29,11 +31,17 @@ struct Fleet<'a> {
 }
 
 fn require() -> Result<()> {
-    kubernetes::require()
+    kubernetes::require().and_then(|()| replicas::require())
 }
 
 fn groups() -> Vec<Group> {
-    vec![Group::with_fixture(CLUSTER_TESTS.iter().map(|(name, _)| *name), with_cluster)]
+    vec![
+        Group::with_fixture(CLUSTER_TESTS.iter().map(|(name, _)| *name), with_cluster),
+        Group::serial([Test::with_pacer(
+            "replicas: a rolling restart fails no request, and a lost replica only its own",
+            replicas::test,
+        )]),
+    ]
 }
 
 fn with_cluster(pacer: &Pacer, session: &Session) -> Result<()> {
