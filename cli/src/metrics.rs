@@ -33,7 +33,7 @@ pub(crate) struct MetricsArgs {
 /// What `serve` knows of itself.
 pub(crate) struct Reading {
     pub status: Status,
-    pub tunnels: usize,
+    pub tunnels: Option<usize>,
     pub has_own_shaper: bool,
     pub is_draining: bool,
     /// Whether the last reload failed.
@@ -99,8 +99,10 @@ impl Monitored for Metrics {
         page.into()
     }
 
+    /// A start either fails by itself, or waits for a provider's shaper.
     fn is_live(&self) -> bool {
-        self.lock().last_progress.elapsed() < MAX_STALL
+        let state = self.lock();
+        state.reading.is_none() || state.last_progress.elapsed() < MAX_STALL
     }
 
     fn is_ready(&self) -> bool {
@@ -112,6 +114,9 @@ impl Monitored for Metrics {
 /// The operator's own doing, and what an observer of the wire could count.
 fn add_public(page: &mut Page, reading: &Reading) {
     let Status { traffic, baseline, .. } = reading.status;
+    if let Some(tunnels) = reading.tunnels {
+        page.single("pacer_serve_tunnels", "Tunnels that are up.", tunnels);
+    }
     for (name, help, value) in [
         ("draining", "Whether a drain has begun.", reading.is_draining.into()),
         (
@@ -119,7 +124,6 @@ fn add_public(page: &mut Page, reading: &Reading) {
             "Whether the last reload failed, so that older files are in force.",
             reading.is_stale.into(),
         ),
-        ("tunnels", "Tunnels that are up.", reading.tunnels as u64),
         ("tunnels_started_total", "Tunnels started.", traffic.tunnels),
         ("exchanges_total", "Exchanges started.", traffic.exchanges),
         ("cells_sent_total", "Cells sent, dummies and replacements included.", traffic.cells_sent),

@@ -219,7 +219,7 @@ async fn drain(listener: &Listener, time_limit: Duration) -> io::Result<()> {
     match timeout(time_limit, listener.drain()).await {
         Ok(drained) => drained.map(|()| info!("drained: every exchange finished")),
         Err(_) => {
-            warn!("drained: the time ran out, and {} tunnels are closed early", listener.tunnels());
+            warn!("drained: the time ran out, so the tunnels that are left are closed early");
             Ok(())
         }
     }

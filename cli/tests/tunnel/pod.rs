@@ -86,6 +86,8 @@ fn a_drain_through_a_providers_shaper_finishes_one_request_and_leaves_the_next_t
     rig.serve.signal(Signal::TERM);
     shows(address, "/readyz", "503");
     shows(address, "/livez", "200 OK");
+    // A reload neither waits for the drain nor ends it.
+    assert!(rig.home.run("reload").status.success());
     let mut late = rig.connect.open();
     late.write_all(b"?").unwrap();
     server.write_all(b"first").unwrap();

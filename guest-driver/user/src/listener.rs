@@ -222,7 +222,8 @@ impl Listener {
         self.core.check_shaper(set, keys)?;
         let (old_table, old_set, old_keys) = &mut *self.installed.lock().await;
         let table = old_table.next(&set.classes, Instant::now())?;
-        let set = table.arrange(set);
+        let mut set = table.arrange(set);
+        set.policy.draining |= old_set.policy.draining;
         // The shaper installs all that it does not refuse, and a revocation cannot be undone. So classes go first.
         let mut trial = set.clone();
         trial.policy = old_set.policy;
@@ -239,23 +240,24 @@ impl Listener {
     /// Takes no new tunnel or exchange, and returns once the running exchanges have ended and every client has been told. A
     /// steady tunnel counts as running while it has a lease, and always if its class has none, so give this a time limit.
     ///
-    /// The shaper goes on draining until the next configuration. One of version 0.1.0 does not drain.
+    /// It drains from then on, whatever is reconfigured. With a shaper or a driver of version 0.1.0, it only waits.
     pub async fn drain(&self) -> io::Result<()> {
-        let (_, set, keys) = &*self.installed.lock().await;
-        let mut set = set.clone();
-        set.policy.draining = true;
-        self.core.install(&set, keys).await?;
-        while self.tunnels() > 0 {
+        {
+            let (_, set, keys) = &mut *self.installed.lock().await;
+            set.policy.draining = true;
+            self.core.install(set, keys).await?;
+        }
+        while self.tunnels() != Some(0) {
             tokio::time::sleep(POLL_PERIOD).await;
         }
         Ok(())
     }
 
-    /// How many tunnels are up. The kernel driver counts to 1,024.
-    pub fn tunnels(&self) -> usize {
+    /// How many tunnels are up. The kernel driver counts to 1,024, and that of version 0.1.0 cannot say.
+    pub fn tunnels(&self) -> Option<usize> {
         match &self.core {
-            Core::Local(driver) => driver.inspect(|state| state.guest.tunnel_count()),
-            Core::Kernel(listener) => listener.clients().len(),
+            Core::Local(driver) => Some(driver.inspect(|state| state.guest.tunnel_count())),
+            Core::Kernel(listener) => listener.tunnels(),
         }
     }
 

@@ -18,7 +18,7 @@ pub use bind::{MAX_ADDRESSES, bind_tcp, bind_udp};
 #[cfg(target_os = "linux")]
 pub use linux::{
     Attachment, LaunchError, LaunchSupport, Mapping, RealtimeLimit, Region, Rehearsal, SOCKET_BUFFER, Shaper,
-    check_region_protection, check_region_size, protect_region, sealed_region,
+    check_region_protection, check_region_size, host_id, protect_region, sealed_region,
 };
 pub use pacer_carrier as carrier;
 pub use pacer_engine::{Config, MAX_CORES, TenantConfig, TenantId};

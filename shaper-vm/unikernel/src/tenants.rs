@@ -17,11 +17,14 @@ struct Occupant {
 pub(crate) struct Tenants {
     pub(crate) link: Link<TenantId>,
     regions: Vec<(Region, Option<Occupant>)>,
+    /// The supervisor's name for its host. A MAC alone is the same on hosts that were cloned from one disk.
+    host: Option<String>,
 }
 
 impl Tenants {
     pub(crate) fn new(link: Link<TenantId>, regions: &[Region]) -> Self {
-        Self { link, regions: regions.iter().map(|&region| (region, None)).collect() }
+        let regions = regions.iter().map(|&region| (region, None)).collect();
+        Self { link, regions, host: std::env::var("PACER_HOST").ok() }
     }
 
     pub(crate) fn add(
@@ -52,8 +55,10 @@ impl Tenants {
                 return Err(format!("{cidr}, port {}: {error}", tenant.port));
             }
         }
-        let site = format!("{:?} {} {}", nic.mac(), tenant.addresses[0], tenant.port);
-        engine.set_site(id, site.as_bytes());
+        if let Some(host) = &self.host {
+            let site = format!("{host} {:?} {} {}", nic.mac(), tenant.addresses[0], tenant.port);
+            engine.set_site(id, site.as_bytes());
+        }
         *occupant = Some(Occupant { id, logged_fault: false });
         Ok(())
     }

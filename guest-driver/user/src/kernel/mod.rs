@@ -227,6 +227,10 @@ impl Listener {
         self.device.clients().iter().flatten().filter_map(check).collect()
     }
 
+    pub(crate) fn tunnels(&self) -> Option<usize> {
+        Some(self.device.clients().ok()?.len())
+    }
+
     pub(crate) fn has_old_shaper(&self) -> bool {
         self.device.get(uapi::IOC_INFO).is_ok_and(|info| info.flags & uapi::OLD_SHAPER != 0)
     }

@@ -99,9 +99,10 @@ impl Launch<'_> {
     }
 }
 
-/// The unikernel's command line. It takes `mac` if its NIC has no address.
+/// The unikernel's command line. It takes `mac` if its NIC has no address, and makes its tenants' sites from the host's id.
 pub(super) fn kernel_arguments(megahertz: u64, mac: Mac) -> String {
-    format!("-freq {megahertz} env=PACER_MAC={mac}")
+    let host = pacer_hosted::host_id().map(|host| format!(" env=PACER_HOST={host:x}")).unwrap_or_default();
+    format!("-freq {megahertz} env=PACER_MAC={mac}{host}")
 }
 
 /// Completes a list of options with a value, in which QEMU reads two commas as one and all else as it is.
@@ -151,7 +152,9 @@ mod tests {
         assert_eq!(values(&all, "-device")[1..], ["vfio-pci,rombar=0,host=0000:01:1a.0"]);
         assert!(values(&all, "-netdev").is_empty());
         assert_eq!(values(&all, "-accel"), ["kvm"]);
-        assert_eq!(values(&all, "-append"), ["-freq 2900 env=PACER_MAC=02:00:00:00:00:ab"]);
+        let host = pacer_hosted::host_id().unwrap();
+        let line = format!("-freq 2900 env=PACER_MAC=02:00:00:00:00:ab env=PACER_HOST={host:x}");
+        assert_eq!(values(&all, "-append"), [line.as_str()]);
         assert_eq!(all[all.len() - 2..], ["-L", "x"]);
     }
 

@@ -98,6 +98,8 @@ pub(super) struct Attempt {
     state: Option<Box<HandshakeState>>,
     sent: u32,
     first_sent: Instant,
+    /// Whether any of its hellos left from another port than the one on which a tunnel last worked.
+    was_away: bool,
 }
 
 /// The dials, by number. A tree would take over twice the room.
@@ -323,7 +325,7 @@ impl Handshakes {
                 let started = uptime.filter(|&uptime| uptime.saturating_add(elapsed) < age);
                 let is_in_doubt =
                     was_repeated && started.is_none() && uptime.is_some_and(|uptime| uptime < age);
-                let answer = ProbeAnswer { site, started, is_by_own_port: !self.client.port.is_away() };
+                let answer = ProbeAnswer { site, started, is_by_own_port: !attempt.was_away };
                 self.client.port.on_answer(now);
                 self.events.push_back(HandshakeEvent::ProbeAnswered(tunnel.id, answer));
                 self.stop_attempt(number, is_in_doubt.then_some(now));
@@ -353,6 +355,7 @@ impl Handshakes {
                         attempt.first_sent = now;
                     }
                     attempt.sent += 1;
+                    attempt.was_away |= self.client.port.is_away();
                     sent +=
                         attempt.hello.iter().map(|hello| emit(to.server, &hello.0, HANDSHAKE_SIZE)).count();
                     let due =
@@ -418,8 +421,15 @@ impl Handshakes {
             Goal::Renewal(renewal) => (None, Some(renewal)),
         };
         let is_renewal = renewal.is_some();
-        let attempt =
-            Attempt { dial: number, is_renewal, hello: None, state: None, sent: 0, first_sent: now };
+        let attempt = Attempt {
+            dial: number,
+            is_renewal,
+            hello: None,
+            state: None,
+            sent: 0,
+            first_sent: now,
+            was_away: false,
+        };
         let id = self.add_entry(Stage::Dialling(place, Box::new(attempt)));
         match place {
             Some(_) => self.table.take_place(id),

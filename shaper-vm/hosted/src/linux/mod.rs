@@ -7,6 +7,7 @@
 mod attachment;
 mod clock;
 mod control;
+mod host;
 mod net;
 mod notifier;
 mod platform;
@@ -24,6 +25,7 @@ mod waker;
 mod xdp;
 
 pub use attachment::Attachment;
+pub use host::host_id;
 pub use net::{LaunchError, LaunchSupport, SOCKET_BUFFER};
 pub use region::{
     Mapping, Region, check_region_protection, check_region_size, protect_region, sealed_region,

@@ -1,16 +1,17 @@
 //! What the shaper holds for one guest, outside the engine.
 
-use std::net::{SocketAddr, UdpSocket};
+use std::io;
+use std::net::UdpSocket;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, io};
 
 use pacer_engine::TenantConfig;
 use pacer_xdp::{Endpoint, Steering};
 use rustix::net::sockopt::set_socket_recv_buffer_size;
 
 use super::attachment::Attachment;
+use super::host::host_id;
 use super::net::{SOCKET_BUFFER, Socket, SocketGroup};
 use super::notifier::Notifier;
 use super::region::{Mapping, Region, sealed_region};
@@ -70,7 +71,7 @@ impl Resources {
             doorbell: doorbell.as_ref().map(|bell| bell.as_fd().try_clone_to_owned()).transpose()?,
             address: group.address(),
         };
-        let site = site(group.address()).ok();
+        let site = host_id().ok().map(|host| format!("{host} {}", group.address()));
         Ok((Self { endpoints, group, site, region: mapping.into(), waker, doorbell }, attachment))
     }
 
@@ -78,12 +79,6 @@ impl Resources {
     pub(crate) fn sockets_in_use(&self) -> &[Socket] {
         if self.endpoints.is_empty() { &self.group.sockets } else { &[] }
     }
-}
-
-/// Only one socket at a time has an address, in one network namespace of one running kernel.
-fn site(address: SocketAddr) -> io::Result<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    Ok(format!("{boot} {} {address}", fs::read_link("/proc/thread-self/ns/net")?.display()))
 }
 
 /// Has AF_XDP take the sockets' datagrams.

@@ -84,7 +84,8 @@ impl Planner {
             Schedule::Exchange(class) => patience(&class),
             Schedule::Steady(_) => MIN_PATIENCE,
         };
-        if tunnel.parked_since.is_some_and(|since| now >= since + patience) {
+        // A server that drains ends the tunnel itself, once the exchanges that it has opened are over.
+        if !tunnel.is_credit_final && tunnel.parked_since.is_some_and(|since| now >= since + patience) {
             self.refuse_tunnel(Limit::Wait, id);
             return self.close_tunnel(id, Ending::Closed, now);
         }

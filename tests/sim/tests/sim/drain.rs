@@ -26,7 +26,7 @@ fn drained(response: u64) -> World {
     assert_eq!(drain(&world), 0);
     // The late requests wait for the next shaper, and none comes.
     assert!(world.outcomes[1..].iter().all(|late| late.result.is_none()));
-    world.run_until(UP + 28 * SECONDS);
+    world.run_until(UP + 29 * SECONDS);
     world
 }
 

@@ -1,9 +1,9 @@
 //! Three replicas behind a load balancer.
 
-use pacer_abi::{Exchange, MILLIS, Nanos, SECONDS};
-use pacer_sim::{Flow, Round, Setup, Start, World};
+use pacer_abi::{Class, ClientKey, Exchange, MILLIS, Name, Nanos, SECONDS};
+use pacer_sim::{Balancer, Flow, Round, Setup, Start, World};
 
-use crate::{CELL, UP, exchange, succeed, timetable};
+use crate::{CELL, UP, exchange, name, succeed, timetable};
 
 const REPLICAS: usize = 3;
 const CLIENTS: usize = 6;
@@ -96,6 +96,23 @@ fn a_request_on_a_flow_that_a_draining_replica_knows_fails_and_is_not_repeated()
 }
 
 #[test]
+fn a_request_that_waits_out_a_long_drain_ends_no_running_exchange() {
+    // The first response goes on in a class that lasts a minute.
+    let long = Exchange { spacing: SECONDS, cells: 60, nameable: true, ..timetable() };
+    let mut setup = setup(0, 1);
+    setup.classes = vec![
+        exchange(Exchange { indicator_at: Some(5 * MILLIS), ..timetable() }),
+        Class { name: name("long"), ..exchange(long) },
+    ];
+    let mut script = vec![Flow::new(UP, 100, 60 * CELL), Flow::new(2 * UP, 100, 100)];
+    script[0].rounds[0].indicator = Some((name("long"), 0));
+    let mut world = World::new(&setup, script);
+    world.run_until(2 * UP);
+    world.set_draining(replica_of(&world, 0), true);
+    succeed(&mut world);
+}
+
+#[test]
 fn requests_wait_for_the_next_replica_even_if_the_closing_note_is_lost() {
     let mut world =
         World::new(&setup(0, 1), vec![Flow::new(UP, 100, 100), Flow::new(UP + 70 * MILLIS, 100, 100)]);
@@ -149,13 +166,20 @@ fn a_client_that_is_moved_to_a_younger_replica_is_served_there_and_repeats_nothi
 #[test]
 fn an_outage_moves_no_client_away_from_a_replica_that_is_still_there() {
     for (seed, outage) in (0..).zip([300 * MILLIS, 700 * MILLIS, 1500 * MILLIS, 9 * SECONDS]) {
-        let mut world =
-            World::new(&setup(seed, CLIENTS), busy(CLIENTS, 200 * MILLIS, 4 * SECONDS, 10 * CELL));
+        let setup = setup(seed, CLIENTS);
+        let mut world = World::new(&setup, busy(CLIENTS, 200 * MILLIS, 4 * SECONDS, 10 * CELL));
+        // Each client has a second tunnel, as for another class.
+        for client in 0..CLIENTS {
+            let key: ClientKey =
+                if setup.credentials { world.credential(client).into() } else { world.key(client).into() };
+            world.nodes[REPLICAS + client].guest.dial(Balancer::ADDRESS, key, Name::DEFAULT).unwrap();
+        }
         world.run_until(2 * SECONDS);
         world.link.loss = 100;
         world.run_until(world.now + outage);
         world.link.loss = 0;
         succeed(&mut world);
-        assert!(world.nodes[REPLICAS..].iter().all(|client| client.traffic().tunnels == 1));
+        world.run_until(world.now + 5 * SECONDS);
+        assert!(world.nodes[REPLICAS..].iter().all(|client| client.traffic().tunnels == 2), "seed {seed}");
     }
 }
