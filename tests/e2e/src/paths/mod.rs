@@ -43,9 +43,12 @@ const TCP_SPEED: Part = ("tcp speed: two layers of congestion control and repair
 
 type Check = fn(&mut Rig) -> Result<()>;
 
+/// This does nothing but wait.
+const LONG_OUTAGE: (&str, Check) =
+    ("outage: an idle connection outlasts a minute without a network", outages::a_minute);
+
 /// These mostly wait. The longest come first.
 const CHECKS: &[(&str, Check)] = &[
-    ("outage: an idle connection outlasts a minute without a network", outages::a_minute),
     ("outage: a client leaves a port whose mapping is stuck", outages::stuck_mapping),
     ("tcp: an open connection outlasts the loss of UDP, a reset of TCP, and the way back", tcp::changes),
     ("tcp: a client falls back when only its own UDP is dropped", tcp::one_way),
@@ -79,7 +82,10 @@ fn groups() -> Vec<Group> {
             })
         })
     };
-    vec![Group::parallel(CHECKS.iter().map(check).chain(PARTS.map(parts::test)))]
+    vec![
+        Group::background([check(&LONG_OUTAGE)]),
+        Group::parallel(CHECKS.iter().map(check).chain(PARTS.map(parts::test))),
+    ]
 }
 
 /// Runs in full the parts whose names start with `only`.

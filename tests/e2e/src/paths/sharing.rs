@@ -52,11 +52,10 @@ pub(super) fn fairness(pacer: &Pacer, length: Length) -> Result<()> {
         "   percent of the link: Pacer and the other flow, then the same with the kernel's BBR in Pacer's place"
     );
     let mut unfair = Vec::new();
-    let results = side_by_side(&cases, 8, |&case| {
-        Ok([shares(pacer, case, true, 36.0)?, shares(pacer, case, false, 36.0)?])
-    });
-    for ((path, other), shares) in cases.iter().zip(results) {
-        let [[ours, theirs], [bbr, beside_bbr]] = shares?;
+    let runs: Vec<_> = cases.iter().flat_map(|&case| [(case, true), (case, false)]).collect();
+    let results = side_by_side(&runs, 8, |&(case, is_shaped)| shares(pacer, case, is_shaped, 36.0));
+    let results = results.collect::<Result<Vec<_>>>()?;
+    for ((path, other), &[[ours, theirs], [bbr, beside_bbr]]) in cases.iter().zip(results.as_chunks().0) {
         println!("   | {path:<20} | {other:<5} | {ours:2.0}, {theirs:2.0} | {bbr:2.0}, {beside_bbr:2.0} |");
         let is_fair = ours.min(theirs) >= bbr.min(beside_bbr).min(100.0 / 3.0);
         unfair.extend((!is_fair).then(|| format!("{other} at {path}")));

@@ -21,6 +21,7 @@ mod worker;
 use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -102,15 +103,18 @@ pub fn run(
     let pacer = all_tests().any(|test| test.needs_pacer).then(|| options.pacer.resolve_for_tests());
     let pacer = pacer.transpose().map(|pacer| pacer.map(|pacer| pacer.path().to_owned()));
 
-    let (mut passed, failed) = (0, Arc::new(Mutex::new(Vec::new())));
+    let (mut passed, failed, mut background) = (0, Arc::new(Mutex::new(Vec::new())), Vec::new());
     for (suite, groups) in &selected {
         before_suite(suite)?;
         println!("== {}", suite.name);
         for group in groups {
             let threads = match group.mode {
                 Mode::Parallel => options.jobs.get().min(group.tests.len()),
+                // With one thread, a test's line would begin long before it could be finished.
+                Mode::Background => group.tests.len().max(2),
                 Mode::Serial | Mode::SharedFixture => 1,
             };
+            let is_background = matches!(group.mode, Mode::Background);
             let output = if threads == 1 { Output::Live } else { Output::Captured };
             // The tests of a fixture share one worker, which ends when the last of their trials is dropped.
             let mut shared = None;
@@ -124,7 +128,7 @@ pub fn run(
                 let new_worker = || Arc::new(Mutex::new(Worker::new(assignment, output)));
                 let worker = match group.mode {
                     Mode::SharedFixture => Arc::clone(shared.get_or_insert_with(new_worker)),
-                    Mode::Parallel | Mode::Serial => new_worker(),
+                    Mode::Parallel | Mode::Background | Mode::Serial => new_worker(),
                 };
                 let limit = options.time_limit.map_or(test.time_limit, Duration::from_secs);
                 let (name, index, failed) = (test.name.clone(), test.index, Arc::clone(&failed));
@@ -138,13 +142,16 @@ pub fn run(
             });
             let trials = trials.collect();
             drop(shared);
-            passed += libtest_mimic::run(
-                &Arguments { test_threads: Some(threads), ..Arguments::default() },
-                trials,
-            )
-            .num_passed;
+            let arguments = Arguments { test_threads: Some(threads), ..Arguments::default() };
+            let run = move || libtest_mimic::run(&arguments, trials).num_passed;
+            if is_background {
+                background.push(thread::spawn(run));
+            } else {
+                passed += run();
+            }
         }
     }
+    passed += background.into_iter().map(|group| group.join().unwrap_or(0)).sum::<u64>();
 
     for name in failed.lock().expect("no trial panics with this lock").iter() {
         println!("failed: {name}");

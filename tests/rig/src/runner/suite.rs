@@ -20,7 +20,7 @@ pub struct Suite {
     pub about: &'static str,
     /// Fails, and says what to do, if a tool or a privilege is missing. Then no test of any suite runs.
     pub require: fn() -> Result<()>,
-    /// Its tests. One group ends before the next starts. Each worker calls this too, so it must be quick and always
+    /// Its tests. One group ends before the next starts, unless it is in the [background](Group::background). Each worker calls this too, so it must be quick and always
     /// give the same tests.
     pub groups: fn() -> Vec<Group>,
 }
@@ -71,6 +71,7 @@ pub struct Group {
 #[derive(Clone, Copy)]
 pub(super) enum Mode {
     Parallel,
+    Background,
     Serial,
     SharedFixture,
 }
@@ -89,6 +90,11 @@ impl Group {
     /// output is printed when it ends. Put the longest first.
     pub fn parallel(tests: impl IntoIterator<Item = Test>) -> Self {
         Self::independent(Mode::Parallel, tests)
+    }
+
+    /// Tests that wait for long, and that no load disturbs. The groups and suites after them do not wait for them.
+    pub fn background(tests: impl IntoIterator<Item = Test>) -> Self {
+        Self::independent(Mode::Background, tests)
     }
 
     /// Tests that load the processors, or have deadlines that a load would make them miss. They run one at a time.
