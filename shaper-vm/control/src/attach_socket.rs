@@ -35,7 +35,7 @@ pub(crate) struct AttachSocket {
 
 impl AttachSocket {
     pub(crate) fn open(run_dir: &RunDir, name: &str, access: Access) -> Result<Self> {
-        let socket = run_dir.listen(&format!("{name}.sock"), access)?;
+        let socket = run_dir.listen_for_tenant(name, access)?;
         let (offer, offers) = watch::channel(None);
         Ok(Self { offer, task: tokio::spawn(serve(socket, name.to_owned(), offers)) })
     }

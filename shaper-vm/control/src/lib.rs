@@ -19,6 +19,7 @@ mod recorder;
 mod report;
 mod run_dir;
 mod shaper;
+mod socket_dir;
 mod supervisor;
 mod tenants;
 pub mod usage;

@@ -9,10 +9,12 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use pacer_config::table::{Source, read_text};
+use tokio::sync::watch;
 use toml::{Table, Value};
 
+use crate::admin::live::Tables;
 use crate::config::{Config, Origin};
 use crate::run_dir::lock_directory;
 
@@ -23,6 +25,8 @@ pub(crate) struct LiveTenants {
     path: PathBuf,
     /// Each tenant's name and settings, parents before their children.
     entries: Vec<(String, Value)>,
+    /// What the file holds.
+    saved: watch::Sender<Tables>,
     _lock: Rc<File>,
 }
 
@@ -39,17 +43,28 @@ impl LiveTenants {
                 Some((tenant.name.clone(), settings.clone()))
             })
             .collect();
-        Ok((Self { path, entries, _lock: lock }, config))
+        let opened = Self { path, entries, saved: watch::Sender::default(), _lock: lock };
+        opened.publish();
+        Ok((opened, config))
     }
 
-    pub(crate) fn with(&self, name: &str, settings: Table) -> Result<Self> {
-        ensure!(
-            self.entries.iter().all(|(other, _)| other != name),
-            "tenant `{name}` exists already; to change it, remove it and add it again"
-        );
-        let mut changed = self.clone();
+    pub(crate) fn saved(&self) -> watch::Receiver<Tables> {
+        self.saved.subscribe()
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.entries.iter().any(|(other, _)| other == name)
+    }
+
+    /// With this tenant added, or changed.
+    pub(crate) fn with(&self, name: &str, settings: Table) -> Self {
+        let mut changed = self.without(name);
         changed.entries.push((name.into(), settings.into()));
-        Ok(changed)
+        // A changed parent must still come before its children.
+        if self.contains(name) {
+            changed.entries.sort_by_key(|(_, settings)| settings.get("parent").is_some());
+        }
+        changed
     }
 
     pub(crate) fn without(&self, name: &str) -> Self {
@@ -76,7 +91,12 @@ impl LiveTenants {
             fs::rename(&temporary, &self.path)?;
             File::open(self.path.with_file_name("."))?.sync_all()
         };
-        save().with_context(|| format!("cannot write {}", self.path.display()))
+        save().map(|()| self.publish()).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    fn publish(&self) {
+        let table = |(name, settings): &(String, Value)| Some((name.clone(), settings.as_table()?.clone()));
+        self.saved.send_replace(self.entries.iter().filter_map(table).collect());
     }
 
     fn text(&self) -> Result<String> {

@@ -14,6 +14,7 @@ use tokio::net::{UnixListener, UnixSocket, UnixStream};
 use tokio::time::sleep;
 
 use crate::access::Access;
+use crate::socket_dir::SocketDir;
 
 const BACKLOG: u32 = 16;
 /// The wait after a failed `accept`, which would fail again at once if descriptors have run out.
@@ -23,28 +24,55 @@ pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 pub(crate) struct RunDir {
     path: PathBuf,
     lock: File,
+    /// Where the tenants' sockets are, if not here.
+    socket_dir: Option<Box<SocketDir>>,
 }
 
 impl RunDir {
     pub(crate) fn claim(path: &Path) -> Result<Self> {
+        Self::claim_for(path, "run_dir")
+    }
+
+    /// Claims the directory that `setting` names.
+    pub(crate) fn claim_for(path: &Path, setting: &str) -> Result<Self> {
         let shown = path.display();
         let lock = DirBuilder::new()
             .recursive(true)
             .mode(0o711)
             .create(path)
             .and_then(|()| File::open(path))
-            .with_context(|| format!("cannot make the directory {shown}; choose another `run_dir`"))?;
+            .with_context(|| format!("cannot make the directory {shown}; choose another `{setting}`"))?;
         let found = lock.metadata()?;
         ensure!(
             found.uid() == geteuid().as_raw() && found.mode() & 0o022 == 0,
-            "{shown} must belong to this user, and be writable by no other; choose another `run_dir`"
+            "{shown} must belong to this user, and be writable by no other; choose another `{setting}`"
         );
-        lock_directory(&lock, path, "run_dir")?;
-        Ok(Self { path: path.into(), lock })
+        lock_directory(&lock, path, setting)?;
+        Ok(Self { path: path.into(), lock, socket_dir: None })
+    }
+
+    pub(crate) fn with_socket_dir(self, path: Option<&Path>) -> Result<Self> {
+        Ok(Self { socket_dir: path.map(SocketDir::claim).transpose()?.map(Box::new), ..self })
     }
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Where a tenant's guest joins.
+    pub(crate) fn tenant_socket(&self, name: &str) -> PathBuf {
+        match &self.socket_dir {
+            Some(socket_dir) => socket_dir.socket(name),
+            None => self.path.join(format!("{name}.sock")),
+        }
+    }
+
+    /// Listens there.
+    pub(crate) fn listen_for_tenant(&self, name: &str, access: Access) -> Result<Socket> {
+        match &self.socket_dir {
+            Some(socket_dir) => socket_dir.listen(name, access),
+            None => self.listen(&format!("{name}.sock"), access),
+        }
     }
 
     /// Listens on a socket that only this user and `access` can reach, in place of any that was left.
@@ -66,7 +94,7 @@ impl RunDir {
             socket.listen(BACKLOG)
         };
         let listener = listen().with_context(|| format!("cannot make the socket {}", path.display()))?;
-        Ok(Socket { listener, access, _entry: Entry(path) })
+        Ok(Socket { listener, access, entry: Entry(path) })
     }
 }
 
@@ -94,10 +122,14 @@ impl Drop for Entry {
 pub(crate) struct Socket {
     listener: UnixListener,
     pub(crate) access: Access,
-    _entry: Entry,
+    entry: Entry,
 }
 
 impl Socket {
+    pub(crate) fn rename(&mut self, path: PathBuf) -> io::Result<()> {
+        fs::rename(&self.entry.0, &path).map(|()| self.entry.0 = path)
+    }
+
     pub(crate) async fn accept(&self) -> UnixStream {
         loop {
             match self.listener.accept().await {

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use pacer_admin::Status;
+use pacer_config::table::read_text;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -64,8 +65,8 @@ pub async fn supervise_with(
     stop: impl Future<Output = Duration>,
 ) -> Result<()> {
     let sighup = signal(SignalKind::hangup())?;
-    let config = Config::load(path)?;
-    let run_dir = RunDir::claim(&config.run_dir)?;
+    let (config, socket_dir) = Config::parse_with_socket_dir(&read_text(path)?, path)?;
+    let run_dir = RunDir::claim(&config.run_dir)?.with_socket_dir(socket_dir.as_deref())?;
     if let Err(error) = pacer_hosted::check_region_protection() {
         warn!("{error}");
     }
@@ -74,8 +75,14 @@ pub async fn supervise_with(
     let report_wanted = Arc::new(Notify::new());
     let drain = Drain::default();
     let group = config.admin_group.as_deref();
-    let (mut server, change_queue) =
-        Server::open(&run_dir, group, readers, Arc::clone(&report_wanted), drain.clone())?;
+    let (mut server, change_queue) = Server::open(
+        &run_dir,
+        group,
+        readers,
+        live_tenants.saved(),
+        Arc::clone(&report_wanted),
+        drain.clone(),
+    )?;
     let mut supervisor = Supervisor {
         live_tenants,
         recorder: Recorder::start(&config).await?,
@@ -85,6 +92,7 @@ pub async fn supervise_with(
         tenants: Tenants::new(&config, &run_dir)?,
         path: path.into(),
         config,
+        socket_dir,
         run_dir: &run_dir,
         shaper: None,
         starts: 0,
@@ -115,6 +123,7 @@ pub async fn supervise_with(
 struct Supervisor<'a> {
     path: PathBuf,
     config: Config,
+    socket_dir: Option<PathBuf>,
     run_dir: &'a RunDir,
     tenants: Tenants,
     live_tenants: LiveTenants,

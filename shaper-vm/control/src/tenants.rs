@@ -91,6 +91,11 @@ impl Tenants {
         Ok(())
     }
 
+    /// The number of a tenant's admission, while it is served.
+    pub(crate) fn admission(&self, name: &str) -> Option<u64> {
+        self.registered.iter().find(|entry| entry.config.name == name)?.state.admission()
+    }
+
     /// Each tenant that is not served, and what to say about it.
     pub(crate) fn refusals(&self) -> impl Iterator<Item = (&Tenant, String)> {
         let refused = self.registered.iter().filter_map(|entry| match &entry.state {

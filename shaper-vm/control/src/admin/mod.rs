@@ -3,6 +3,7 @@
 //! A connection carries one request and its reply, each a line of JSON such as
 //! `{"version":1,"body":{"remove":{"name":"alice"}}}`.
 
+pub mod live;
 mod server;
 
 use std::io::ErrorKind;
@@ -75,10 +76,23 @@ struct Envelope<T> {
     body: T,
 }
 
-type Answer = Result<Reply, String>;
+type Answer<T> = Result<T, String>;
 
 /// Asks the supervisor whose run directory this is.
 pub async fn ask(run_dir: &Path, request: &Request) -> Result<Reply> {
+    let time_limit = match *request {
+        Request::Status => STATUS_TIMEOUT,
+        Request::Drain { timeout_ms } => CHANGE_TIMEOUT + Duration::from_millis(timeout_ms),
+        _ => CHANGE_TIMEOUT,
+    };
+    exchange(run_dir, request, time_limit).await
+}
+
+async fn exchange<T: DeserializeOwned>(
+    run_dir: &Path,
+    request: &impl Serialize,
+    time_limit: Duration,
+) -> Result<T> {
     let path = run_dir.join(SOCKET);
     let mut stream = run_dir::connect(&path).await.map_err(|error| {
         let fix = match error.kind() {
@@ -87,15 +101,12 @@ pub async fn ask(run_dir: &Path, request: &Request) -> Result<Reply> {
         };
         anyhow::Error::from(error).context(format!("cannot reach {}; {fix}", path.display()))
     })?;
-    let time_limit = match *request {
-        Request::Status => STATUS_TIMEOUT,
-        Request::Drain { timeout_ms } => CHANGE_TIMEOUT + Duration::from_millis(timeout_ms),
-        _ => CHANGE_TIMEOUT,
-    };
     let exchange = async {
         // A supervisor that refuses the caller closes early, but its reason can still be read.
         let _ = stream.write_all(&encode(request)).await;
-        receive::<Answer>(&mut stream, MAX_REPLY).await.context("no answer from the supervisor; see its log")
+        receive::<Answer<T>>(&mut stream, MAX_REPLY)
+            .await
+            .context("no answer from the supervisor; see its log")
     };
     let answer =
         timeout(time_limit, exchange).await.context("the supervisor does not answer; is it stopped?")?;
@@ -122,5 +133,9 @@ async fn receive<T: DeserializeOwned>(stream: &mut UnixStream, limit: u64) -> Re
         version == VERSION,
         "the message has version {version}, not {VERSION}; use the `pacer` that runs the shaper"
     );
+    decode(body)
+}
+
+fn decode<T: DeserializeOwned>(body: serde_json::Value) -> Result<T> {
     serde_json::from_value(body).context("the message is not one that this release knows")
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::{SendFlags, send};
+use serde::Deserialize;
+use serde_json::{Value, to_value};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -13,7 +15,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tracing::info;
 
-use super::{Answer, MAX_DRAIN, QUEUE_TIMEOUT, Reply, Request, SOCKET, encode, receive};
+use super::live::{self, Refusal, Tables};
+use super::{Answer, MAX_DRAIN, QUEUE_TIMEOUT, Reply, Request, SOCKET, decode, encode, receive};
 use crate::Report;
 use crate::access::Access;
 use crate::drain::Drain;
@@ -29,6 +32,7 @@ const FRESH_TIMEOUT: Duration = Duration::from_secs(2);
 /// A change, for the supervisor to make.
 pub(crate) enum Change {
     Add(String, toml::Table),
+    Put(String, toml::Table),
     Remove(String),
     Reload,
 }
@@ -48,6 +52,7 @@ pub(crate) struct Server {
 #[derive(Clone)]
 struct Shared {
     reports: watch::Receiver<Report>,
+    live_tenants: watch::Receiver<Tables>,
     /// Asks the supervisor for a new report.
     report_wanted: Arc<Notify>,
     changes: mpsc::Sender<QueuedChange>,
@@ -79,13 +84,15 @@ impl Server {
         run_dir: &RunDir,
         group: Option<&str>,
         reports: watch::Receiver<Report>,
+        live_tenants: watch::Receiver<Tables>,
         report_wanted: Arc<Notify>,
         drain: Drain,
     ) -> Result<(Self, ChangeQueue)> {
         let socket =
             run_dir.listen(SOCKET, Access::look_up(None, group).context("`admin_group` is wrong")?)?;
         let (changes, change_queue) = mpsc::channel(MAX_CALLERS);
-        let shared = Shared { reports, report_wanted, changes, drain, ending: watch::Sender::new(None) };
+        let shared =
+            Shared { reports, live_tenants, report_wanted, changes, drain, ending: watch::Sender::new(None) };
         Ok((Self { socket, callers: JoinSet::new(), shared }, ChangeQueue(change_queue)))
     }
 
@@ -101,7 +108,7 @@ impl Server {
                 self.callers.spawn(self.shared.clone().handle(stream));
                 continue;
             };
-            let line = encode(&Answer::Err(refusal.into()));
+            let line = encode(&Answer::<()>::Err(refusal.into()));
             let _ = send(&stream, &line, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
         }
     }
@@ -116,15 +123,28 @@ impl Server {
 
 impl Shared {
     async fn handle(self, mut stream: UnixStream) {
-        let answer: Answer = self.answer(&mut stream).await.map_err(|error| format!("{error:#}"));
+        let answer: Answer<_> = self.answer(&mut stream).await.map_err(|error| format!("{error:#}"));
         // A caller that has gone, or does not read, gets no reply.
         let _ = timeout(CALLER_TIMEOUT, stream.write_all(&encode(&answer))).await;
     }
 
-    async fn answer(mut self, stream: &mut UnixStream) -> Result<Reply> {
+    async fn answer(self, stream: &mut UnixStream) -> Result<Value> {
         let request = timeout(CALLER_TIMEOUT, receive(stream, MAX_REQUEST)).await;
-        let request =
+        let request: Value =
             request.ok().with_context(|| format!("no request came within {CALLER_TIMEOUT:?}"))??;
+        Ok(match live::Request::deserialize(&request) {
+            Ok(live::Request::List) => to_value(&*self.live_tenants.borrow())?,
+            Ok(live::Request::Put { name, settings }) => {
+                match self.change_for(stream, Change::Put(name, settings)).await {
+                    Ok(_) => to_value(Ok::<(), Refusal>(()))?,
+                    Err(error) => to_value(Err::<(), Refusal>(error.downcast()?))?,
+                }
+            }
+            Err(_) => to_value(self.reply(stream, decode(request)?).await?)?,
+        })
+    }
+
+    async fn reply(mut self, stream: &UnixStream, request: Request) -> Result<Reply> {
         let change = match request {
             Request::Status => return Ok(Reply::Status(Box::new(self.report().await))),
             Request::Drain { timeout_ms } => {
@@ -139,9 +159,13 @@ impl Shared {
             Request::Remove { name } => Change::Remove(name),
             Request::Reload => Change::Reload,
         };
+        self.change_for(stream, change).await.map(Reply::Done)
+    }
+
+    async fn change_for(&self, caller: &UnixStream, change: Change) -> Result<String> {
         let done = self.change(change).await?;
-        info!("for user {}: {done}", stream.peer_cred()?.uid());
-        Ok(Reply::Done(done))
+        info!("for user {}: {done}", caller.peer_cred()?.uid());
+        Ok(done)
     }
 
     async fn report(&mut self) -> Report {

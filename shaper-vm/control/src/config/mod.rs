@@ -72,14 +72,23 @@ impl Config {
 
     /// Reads the text of the file at `path`, to which the paths in it are relative.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        Self::parse_with_socket_dir(text, path).map(|(config, _)| config)
+    }
+
+    /// Also returns `socket_dir`, for which this released struct cannot gain a field.
+    pub(crate) fn parse_with_socket_dir(text: &str, path: &Path) -> Result<(Self, Option<PathBuf>)> {
         let source = Source { path, text };
         let file = path::absolute(path).map_err(|error| source.error(None, error.to_string()))?;
         source.read(EXAMPLE, |top| Self::read(top, file.parent().unwrap_or(&file)))
     }
 
-    fn read(mut top: Table<'_>, base: &Path) -> Result<Self> {
+    fn read(mut top: Table<'_>, base: &Path) -> Result<(Self, Option<PathBuf>)> {
         let mut directories = Directories::under(base);
         directories.read(&mut top, base)?;
+        let socket_dir = top.take("socket_dir", |entry| match read_path(entry, base)? {
+            path if path == directories.run_dir => Err(entry.expected("another directory than `run_dir`")),
+            path => Ok(path),
+        })?;
         let admin_group = top.take("admin_group", read_account)?;
         let metering = Metering::read(&mut top)?;
         let vm = top.take("vm", |entry| Vm::read(entry, base))?;
@@ -99,7 +108,7 @@ impl Config {
         let mut config =
             Self { run_dir, state_dir, admin_group, metering, shaper, emulated, vm, tenants: Vec::new() };
         config.read_tenants(groups, Origin::File)?;
-        Ok(config)
+        Ok((config, socket_dir))
     }
 
     /// Adds the tenants of another text, under these settings. The rest of a `shaper.toml` is ignored.

@@ -1,11 +1,14 @@
 //! Changes to the tenants of a running shaper.
 
+use std::io::ErrorKind;
+
 use anyhow::{Result, anyhow, bail, ensure};
 use pacer_config::table::{Source, read_text};
 
 use super::Supervisor;
 use crate::Failure;
 use crate::admin::Change;
+use crate::admin::live::Refusal;
 use crate::config::{Config, Origin};
 
 impl Supervisor<'_> {
@@ -13,15 +16,38 @@ impl Supervisor<'_> {
     pub(super) async fn apply_change(&mut self, change: Change) -> Result<String> {
         match change {
             Change::Add(name, settings) => self.add(&name, settings).await,
+            Change::Put(name, settings) => self.put(&name, settings).await,
             Change::Remove(name) => self.remove(&name).await,
             Change::Reload => self.reload().await,
         }
     }
 
-    /// The tenant is saved only once it is served, and is removed again if either step fails.
     async fn add(&mut self, name: &str, settings: toml::Table) -> Result<String> {
-        let live_tenants = self.live_tenants.with(name, settings)?;
+        ensure!(
+            !self.live_tenants.contains(name),
+            "tenant `{name}` exists already; to change it, remove it and add it again"
+        );
+        self.serve_live(name, settings).await
+    }
+
+    /// Any error but the loss of the shaper is a [`Refusal`].
+    async fn put(&mut self, name: &str, settings: toml::Table) -> Result<String> {
+        let before = self.tenants.admission(name);
+        self.serve_live(name, settings).await.map_err(|error| {
+            if error.is::<Failure>() {
+                return error;
+            }
+            let interrupted = before.is_some() && before != self.tenants.admission(name);
+            Refusal { reason: format!("{error:#}"), interrupted }.into()
+        })
+    }
+
+    /// The settings are saved only once they are served, and are taken back if either step fails.
+    async fn serve_live(&mut self, name: &str, settings: toml::Table) -> Result<String> {
+        let verb = if self.live_tenants.contains(name) { "changed" } else { "added" };
+        let live_tenants = self.live_tenants.with(name, settings);
         let new = live_tenants.apply(self.config.clone())?;
+        self.check_move(name, &new)?;
         let old = std::mem::replace(&mut self.config, new);
         let outcome = async {
             self.sync_tenants().await?;
@@ -40,11 +66,26 @@ impl Supervisor<'_> {
         self.live_tenants = live_tenants;
         let report = self.tenants.report(&[]).into_iter().find(|tenant| tenant.name == name);
         let address = report.ok_or_else(|| anyhow!("tenant {name} is not there"))?.address;
-        let socket = self.run_dir.path().join(format!("{name}.sock"));
+        let socket = self.run_dir.tenant_socket(name);
         Ok(format!(
-            "added tenant {name}: its clients dial UDP {address}, and its guest joins at {}",
+            "{verb} tenant {name}: its clients dial UDP {address}, and its guest joins at {}",
             socket.display()
         ))
+    }
+
+    /// Tries a hosted tenant's new address before it gives up its old one, and its tunnels.
+    fn check_move(&self, name: &str, new: &Config) -> Result<()> {
+        let address = |config: &Config| {
+            config.tenants.iter().find(|tenant| tenant.name == name).map(|tenant| tenant.dialled())
+        };
+        let (Some(from), Some(to), None) = (address(&self.config), address(new), &new.vm) else {
+            return Ok(());
+        };
+        match pacer_hosted::bind_udp(&[to]) {
+            // The tenant may be in its own way.
+            Err(error) if error.kind() == ErrorKind::AddrInUse && from.port() == to.port() => Ok(()),
+            bound => bound.map(drop).map_err(|error| anyhow!("cannot serve tenant {name}: {error}")),
+        }
     }
 
     async fn remove(&mut self, name: &str) -> Result<String> {
@@ -87,7 +128,8 @@ impl Supervisor<'_> {
     /// The settings in force with the file's present tenants, and whether the file's settings are the same.
     fn reread(&self) -> Result<(Config, bool)> {
         let (path, text) = (self.path.as_path(), read_text(&self.path)?);
-        let mut file = Config { tenants: Vec::new(), ..Config::parse(&text, path)? };
+        let (file, socket_dir) = Config::parse_with_socket_dir(&text, path)?;
+        let mut file = Config { tenants: Vec::new(), ..file };
         let running = Config { tenants: Vec::new(), ..self.config.clone() };
         ensure!(
             file.vm.as_ref().map(|vm| &vm.network) == running.vm.as_ref().map(|vm| &vm.network),
@@ -97,7 +139,7 @@ impl Supervisor<'_> {
         if let Some((new, old)) = file.vm.as_mut().zip(running.vm.as_ref()) {
             new.accel = new.accel.or(old.accel);
         }
-        let same_settings = file == running;
+        let same_settings = file == running && socket_dir == self.socket_dir;
         let config =
             self.live_tenants.apply(running.with_tenants(Source { path, text: &text }, Origin::File)?);
         Ok((
