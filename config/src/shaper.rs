@@ -5,7 +5,7 @@ use std::path::Path;
 
 use pacer_abi::{Class, Geometry};
 use pacer_engine::{MAX_CELL_SIZE, MIN_CELL_SIZE, TenantConfig, payload_size};
-use pacer_hosted::{MAX_CORES, Options, Settings};
+use pacer_hosted::{MAX_CORES, Options, Settings, allowed_cores};
 use serde::{Deserialize, Serialize};
 #[cfg(target_os = "linux")]
 use {
@@ -153,8 +153,8 @@ impl ShaperConfig {
         settings.max_margin = settings.max_margin.max(margin.unwrap_or(0));
         table.set("max_margin", &mut settings.max_margin, Entry::duration)?;
         settings.margin = margin.unwrap_or(settings.margin.min(settings.max_margin));
-        let core = table.take("core", |entry| entry.number(0..=LAST_CORE as u64))?;
-        settings.core = core.or(settings.core);
+        let core = table.take("core", read_core)?;
+        settings.core = core.unwrap_or(settings.core);
         if !self.outward
             && let Some(mut cores) = table.take("cores", |entry| read_cores(entry, core.is_some()))?
         {
@@ -184,18 +184,36 @@ impl ShaperConfig {
     }
 }
 
-/// Reads a list as `taskset -c` takes it. It is not empty.
+/// Reads a processor's number, or "any" for none.
+fn read_core(entry: &Entry<'_>) -> Result<Option<usize>> {
+    let expected = format!(r#"a whole number from 0 to {LAST_CORE}, or "any""#);
+    (entry.number(0..=LAST_CORE as u64).map(Some))
+        .or_else(|_| entry.text(&expected, |text| text.trim().eq_ignore_ascii_case("any").then_some(None)))
+}
+
+/// Reads a list as `taskset -c` takes it, or "last N" of the processors that this process may use. The result is not empty.
 fn read_cores(entry: &Entry<'_>, has_core: bool) -> Result<Vec<usize>> {
     if has_core {
         return Err(entry.error("`core` and `cores` are both set; remove `core`"));
+    }
+    let last = |text: &str| text.trim().to_lowercase().strip_prefix("last ")?.trim().parse::<usize>().ok();
+    if let Ok(count @ 1..=MAX_CORES) = entry.text("", last) {
+        let mut allowed = allowed_cores();
+        let Some(spare) = allowed.len().checked_sub(count) else {
+            let problem =
+                format!("`cores` asks for {count} processors, and this process may use {}", allowed.len());
+            return Err(entry.error(format!("{problem}; ask for fewer, or give it more")));
+        };
+        return Ok(allowed.split_off(spare));
     }
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         let (first, last) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
         (first <= last && last <= LAST_CORE).then_some(first..=last)
     };
-    let expected =
-        format!(r#"up to {MAX_CORES} different processors from 0 to {LAST_CORE}, such as "2,3" or "4-7""#);
+    let expected = format!(
+        r#"up to {MAX_CORES} different processors from 0 to {LAST_CORE}, such as "2,3", "4-7" or "last 2""#
+    );
     entry.text(&expected, |text| {
         let ranges: Vec<_> = text.split(',').map(range).collect::<Option<_>>()?;
         let cores: Vec<_> = ranges.into_iter().flatten().take(MAX_CORES + 1).collect();

@@ -108,11 +108,33 @@ fn cores_are_listed_as_taskset_lists_them() {
     };
     assert_eq!(cores("cores = '3'"), Ok(vec![3]));
     assert_eq!(cores("cores = '7, 2-4'"), Ok(vec![7, 2, 3, 4]));
-    for bad in ["''", "'1,1'", "'3-2'", "'0-16'", "'1024'", "'1,'", "'0-99999999999'", "2", "[2, 3]"] {
+    for bad in [
+        "''",
+        "'1,1'",
+        "'3-2'",
+        "'0-16'",
+        "'1024'",
+        "'1,'",
+        "'0-99999999999'",
+        "2",
+        "[2, 3]",
+        "'last 0'",
+        "'last 17'",
+    ] {
         let error = cores(&format!("cores = {bad}")).unwrap_err();
         assert!(error.starts_with("c.toml:2: `cores` must be up to 16 different processors"), "{error}");
     }
     assert!(cores("core = 1\ncores = '1,2'").unwrap_err().contains("remove `core`"));
+    assert_eq!(cores("core = 'Any'"), Ok(vec![]));
+    assert!(cores("core = 'all'").unwrap_err().contains(r#"or "any""#));
+
+    let allowed = pacer_hosted::allowed_cores();
+    for count in 1..=16 {
+        match (cores(&format!("cores = 'Last {count}'")), allowed.len().checked_sub(count)) {
+            (read, Some(spare)) => assert_eq!(read.unwrap(), allowed[spare..]),
+            (read, None) => assert!(read.unwrap_err().starts_with("c.toml:2: `cores` asks for")),
+        }
+    }
 }
 
 #[test]

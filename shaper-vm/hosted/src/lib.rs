@@ -24,5 +24,5 @@ pub use pacer_carrier as carrier;
 pub use pacer_engine::{Config, MAX_CORES, TenantConfig, TenantId};
 #[cfg(not(target_os = "linux"))]
 pub use portable::region::check_region_size;
-pub use settings::{Options, Settings};
+pub use settings::{Options, Settings, allowed_cores};
 pub use status::{Standing, Status};

@@ -38,10 +38,7 @@ impl Settings {
             margin: 40_000,
             max_margin: 120_000,
             spin: true,
-            core: cfg_select! {
-                target_os = "linux" => crate::linux::tuning::spare_core(),
-                _ => None,
-            },
+            core: allowed_cores().into_iter().skip(1).next_back(),
             realtime: true,
             offload: true,
         }
@@ -104,6 +101,14 @@ impl Options {
     /// All of the shaper's processors.
     pub fn cores(&self, settings: &Settings) -> Vec<usize> {
         settings.core.iter().chain(&self.more_cores).copied().collect()
+    }
+}
+
+/// The processors that a shaper of this thread can be pinned to, in ascending order. Only Linux has any.
+pub fn allowed_cores() -> Vec<usize> {
+    cfg_select! {
+        target_os = "linux" => crate::linux::tuning::allowed_cores(),
+        _ => Vec::new(),
     }
 }
 

@@ -60,10 +60,10 @@ impl Tuning {
     }
 }
 
-/// The last processor that this thread may use, unless it is the only one.
-pub(crate) fn spare_core() -> Option<usize> {
-    let allowed = sched_getaffinity(None).ok().filter(|allowed| allowed.count() > 1)?;
-    (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core))
+/// The processors that this thread may use, in ascending order.
+pub(crate) fn allowed_cores() -> Vec<usize> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
 }
 
 /// Whether the calling thread may use no processor but these.
