@@ -24,7 +24,7 @@ enum Task {
     Bench(bench::Options),
     /// Run many tenants and tunnels for minutes while processes are killed, and check every byte
     Soak(soak::Options),
-    /// Build the Debian packages, and print their paths
+    /// Build the Debian packages and the container image, and print their paths
     Dist(dist::Options),
     /// Build the client for Windows, and print the path of pacer.exe
     Windows,

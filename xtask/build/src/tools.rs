@@ -64,6 +64,7 @@ tools! {
     QEMU = "qemu-system-x86_64" from "qemu-system-x86";
     SCP = "scp" from "openssh-client";
     SETPRIV = "setpriv" from "util-linux";
+    SKOPEO = "skopeo" from "skopeo";
     SSH = "ssh" from "openssh-client";
     SSHD = "sshd" from "openssh-server";
     SSH_KEYGEN = "ssh-keygen" from "openssh-client";
@@ -73,6 +74,7 @@ tools! {
     TAR = "tar" from "tar";
     TC = "tc" from "iproute2";
     TCPDUMP = "tcpdump" from "tcpdump";
+    UMOCI = "umoci" from "umoci";
     UNSHARE = "unshare" from "util-linux";
     VDPA = "vdpa" from "iproute2";
     VIRSH = "virsh" from "libvirt-clients";

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::deb::Package;
+use super::tree::Tree;
 use crate::command::CommandExt;
 use crate::workspace;
 
@@ -32,7 +32,7 @@ pub(super) fn linked(manifest: &Path, selection: &[&str]) -> Result<BTreeSet<Cra
     Ok(tree.lines().filter_map(outside).collect())
 }
 
-pub(super) fn write(package: &Package, doc: &str, crates: &BTreeSet<Crate>) -> Result<()> {
+pub(super) fn write(tree: &Tree, doc: &str, crates: &BTreeSet<Crate>) -> Result<()> {
     let mit = fs::read_to_string(workspace::root().join("LICENSE-MIT"))?;
     let mut copyright = format!(
         "Copyright 2026 The Pacer authors\n\n\
@@ -61,7 +61,7 @@ pub(super) fn write(package: &Package, doc: &str, crates: &BTreeSet<Crate>) -> R
     for (text, names) in texts {
         writeln!(notices, "==== {} ====\n\n{text}", Vec::from_iter(names).join(", "))?;
     }
-    package.write(&format!("{doc}/copyright"), copyright)?;
-    package.write(&format!("{doc}/third-party"), notices)?;
-    package.compress(&format!("{doc}/third-party"))
+    tree.write(&format!("{doc}/copyright"), copyright)?;
+    tree.write(&format!("{doc}/third-party"), notices)?;
+    tree.compress(&format!("{doc}/third-party"))
 }

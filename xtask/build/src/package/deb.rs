@@ -1,15 +1,15 @@
 //! One binary package, from a tree of files.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
+use super::tree::Tree;
 use crate::command::CommandExt;
-use crate::tools::{DPKG, DPKG_DEB, DPKG_SHLIBDEPS, GZIP};
+use crate::tools::{DPKG, DPKG_DEB, DPKG_SHLIBDEPS};
 use crate::workspace::{self, files_under};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -20,39 +20,20 @@ pub(super) struct Package {
     name: &'static str,
     /// Holds the tree at `debian/NAME`, where dpkg's tools expect it.
     dir: TempDir,
+    pub(super) tree: Tree,
 }
 
 impl Package {
     pub(super) fn new(name: &'static str) -> Result<Self> {
-        Ok(Self { name, dir: TempDir::with_prefix("pacer-dist-")? })
-    }
-
-    /// The place in the tree for what is installed at `/path`.
-    pub(super) fn path(&self, path: &str) -> PathBuf {
-        self.dir.path().join("debian").join(self.name).join(path)
-    }
-
-    pub(super) fn write(&self, path: &str, contents: impl AsRef<[u8]>) -> Result<()> {
-        let path = self.path(path);
-        fs::create_dir_all(path.parent().context("a file lies in a directory")?)?;
-        fs::write(&path, contents).with_context(|| format!("cannot write {}", path.display()))
-    }
-
-    /// A relative `source` is in the checkout.
-    pub(super) fn copy(&self, source: impl AsRef<Path>, path: &str) -> Result<()> {
-        let source = workspace::root().join(source);
-        self.write(path, fs::read(&source).with_context(|| format!("cannot read {}", source.display()))?)
-    }
-
-    pub(super) fn compress(&self, path: &str) -> Result<()> {
-        GZIP.command().args(["--best", "--no-name", "--recursive"]).arg(self.path(path)).run()
+        let dir = TempDir::with_prefix("pacer-dist-")?;
+        Ok(Self { name, tree: Tree(dir.path().join("debian").join(name)), dir })
     }
 
     /// The packages of the shared libraries that a program in the tree needs.
     pub(super) fn libraries(&self, program: &str) -> Result<String> {
         fs::write(self.dir.path().join("debian/control"), "")?;
         let output =
-            DPKG_SHLIBDEPS.command().current_dir(&self.dir).arg("-O").arg(self.path(program)).read()?;
+            DPKG_SHLIBDEPS.command().current_dir(&self.dir).arg("-O").arg(self.tree.path(program)).read()?;
         Ok(output.trim().strip_prefix("shlibs:Depends=").context("dpkg-shlibdeps named no library")?.into())
     }
 
@@ -66,13 +47,13 @@ impl Package {
         let date = Command::new("date").args(["--utc", "--rfc-email", "--date", &date]).read()?;
         let changelog = format!("usr/share/doc/{name}/changelog");
         let entry = format!("  * Pacer {VERSION}. The repository's log has the changes.");
-        self.write(
+        self.tree.write(
             &changelog,
             format!("pacer ({VERSION}) unstable; urgency=medium\n\n{entry}\n\n -- {MAINTAINER}  {date}"),
         )?;
-        self.compress(&changelog)?;
+        self.tree.compress(&changelog)?;
 
-        let root = self.path("");
+        let root = self.tree.path("");
         let (mut conffiles, mut summed, mut kibibytes) = (String::new(), Vec::new(), 0);
         for file in files_under(&root)? {
             kibibytes += fs::metadata(root.join(&file))?.len().div_ceil(1024);
@@ -82,15 +63,15 @@ impl Package {
                 summed.push(file);
             }
         }
-        self.write("DEBIAN/md5sums", Command::new("md5sum").current_dir(&root).args(summed).read()?)?;
+        self.tree.write("DEBIAN/md5sums", Command::new("md5sum").current_dir(&root).args(summed).read()?)?;
         if !conffiles.is_empty() {
-            self.write("DEBIAN/conffiles", conffiles)?;
+            self.tree.write("DEBIAN/conffiles", conffiles)?;
         }
         let architecture = DPKG.command().arg("--print-architecture").read()?;
         let architecture = architecture.trim();
         let source = if name == "pacer" { "" } else { "Source: pacer\n" };
         let rest = fs::read_to_string(workspace::root().join(format!("packaging/debian/{name}.control")))?;
-        self.write(
+        self.tree.write(
             "DEBIAN/control",
             format!(
                 "Package: {name}\n{source}Version: {VERSION}\nArchitecture: {architecture}\n\
@@ -98,8 +79,7 @@ impl Package {
             ),
         )?;
 
-        // Whatever the builder's umask was.
-        Command::new("chmod").args(["--recursive", "u=rwX,go=rX"]).arg(&root).run()?;
+        self.tree.normalize_modes()?;
         let deb = out.join(format!("{name}_{VERSION}_{architecture}.deb"));
         DPKG_DEB
             .command()
@@ -108,9 +88,5 @@ impl Package {
             .arg(&deb)
             .read()?;
         Ok(deb)
-    }
-
-    pub(super) fn make_executable(&self, path: &str) -> Result<()> {
-        Ok(fs::set_permissions(self.path(path), Permissions::from_mode(0o755))?)
     }
 }
