@@ -41,7 +41,8 @@ tenant:
   exclusiveCores: 0
   # The CPU that `serve` requests without exclusive cores. It has no limit, since a quota would stop the shaper.
   cpu: 500m
-  memory: 512Mi
+  # Covers its region, its shaper and 1 GiB of flows' buffers.
+  memory: 1536Mi
 
   # How long running exchanges have after SIGTERM.
   drainSeconds: 25

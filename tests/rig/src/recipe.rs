@@ -19,7 +19,9 @@ use crate::scratch::Scratch;
 pub struct Recipe<'a> {
     /// The directory that its commands run in.
     pub dir: PathBuf,
-    name: &'static str,
+    page: String,
+    /// Where its commands look for programs, before the `PATH`.
+    pub programs: Vec<PathBuf>,
     commands: Vec<String>,
     pacer: &'a Pacer,
     scratch: &'a Scratch,
@@ -28,9 +30,14 @@ pub struct Recipe<'a> {
 impl<'a> Recipe<'a> {
     /// Reads `docs/guide/recipes/NAME.md`, and writes its files into a new directory.
     pub fn open(name: &'static str, pacer: &'a Pacer, scratch: &'a Scratch) -> Result<Self> {
-        let page = workspace::root().join(format!("docs/guide/recipes/{name}.md"));
-        let text = fs::read_to_string(&page).with_context(|| format!("cannot read {}", page.display()))?;
-        let (dir, mut commands) = (scratch.path(name), Vec::new());
+        Self::open_page(format!("docs/guide/recipes/{name}.md"), pacer, scratch)
+    }
+
+    /// Like [`Self::open`], for any page of the checkout.
+    pub fn open_page(page: String, pacer: &'a Pacer, scratch: &'a Scratch) -> Result<Self> {
+        let text = fs::read_to_string(workspace::root().join(&page))
+            .with_context(|| format!("cannot read {page}"))?;
+        let (dir, mut commands) = (scratch.path("recipe"), Vec::new());
         fs::create_dir(&dir)?;
         for block in text.split("```").skip(1).step_by(2) {
             let (language, body) = block.split_once('\n').unwrap_or_default();
@@ -42,18 +49,16 @@ impl<'a> Recipe<'a> {
                 fs::write(dir.join(file), body)?;
             }
         }
-        Ok(Self { dir, name, commands, pacer, scratch })
+        let programs = pacer.path().parent().map(PathBuf::from).into_iter().collect();
+        Ok(Self { dir, page, programs, commands, pacer, scratch })
     }
 
     /// The recipe's one command that contains `text`, for `host`. Arguments added to it go at its end.
     pub fn command(&self, host: &Namespace, text: &str) -> Result<Command> {
         let found: Vec<_> = self.commands.iter().filter(|command| command.contains(text)).collect();
-        let [line] = found[..] else {
-            bail!("{} commands in docs/guide/recipes/{}.md contain {text:?}", found.len(), self.name)
-        };
-        let binaries = self.pacer.path().parent().map(PathBuf::from);
+        let [line] = found[..] else { bail!("{} commands in {} contain {text:?}", found.len(), self.page) };
         let path = env::var_os("PATH").unwrap_or_default();
-        let path = env::join_paths(binaries.into_iter().chain(env::split_paths(&path)))?;
+        let path = env::join_paths(self.programs.iter().cloned().chain(env::split_paths(&path)))?;
         let mut command = host.enter(Command::new("sh").args(["-c", &format!("exec {line} \"$@\""), "sh"]));
         command.current_dir(&self.dir).env("PATH", path);
         Ok(command)

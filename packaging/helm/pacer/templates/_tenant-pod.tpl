@@ -3,7 +3,7 @@
 {{- $tenant := .Values.tenant -}}
 {{- $annotations := dict "prometheus.io/scrape" "true" "prometheus.io/port" "9464" -}}
 {{- /* `serve` follows all of its files but this table. */ -}}
-{{- $_ := set $annotations "pacer.internal/shaper-checksum" (include "pacer.shaperTable" $tenant | sha256sum) -}}
+{{- $_ := set $annotations "pacer.internal/shaper-checksum" (include "pacer.tenant.shaperTable" $tenant | sha256sum) -}}
 {{- $labels := include "pacer.selector" (list . "tenant") | fromYaml -}}
 {{- with $tenant.providerTenant }}{{ $_ := set $labels "pacer.internal/tenant" . }}{{ end -}}
 metadata:
@@ -65,6 +65,12 @@ spec:
     {{- range $tenant.volumes }}
     - {{ toJson . }}
     {{- end }}
+{{- end }}
+
+{{/* Takes .Values.tenant. A client notices that its replica has gone when it misses a heartbeat. */}}
+{{- define "pacer.tenant.shaperTable" -}}
+{{- $shaper := merge (deepCopy .shaper) (dict "heartbeat" "500ms") -}}
+{{ include "pacer.shaperTable" (dict "exclusiveCores" .exclusiveCores "shaper" $shaper) }}
 {{- end }}
 
 {{/* Takes (list DEFAULTS GIVEN). Unlike `merge`, it replaces whole entries, and keeps a given `false`. */}}

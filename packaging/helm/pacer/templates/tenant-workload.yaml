@@ -4,7 +4,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "pacer.metadata" (list . "tenant") | nindent 2 }}
 data:
-  {{- $shaper := $tenant.providerTenant | empty | ternary (include "pacer.shaperTable" $tenant) "" }}
+  {{- $shaper := $tenant.providerTenant | empty | ternary (include "pacer.tenant.shaperTable" $tenant) "" }}
   classes.toml: {{ printf "%s\n%s\n" $tenant.classes $shaper | toJson }}
   revoked: {{ join "\n" $tenant.revoked | printf "%s\n" | toJson }}
   {{- range $name, $text := $tenant.files }}

@@ -1,12 +1,22 @@
 //! Pacer on Kubernetes: the chart, the image and the controller, against a real control plane with no kubelet.
 
+mod chart;
+mod image;
+mod pods;
 pub mod replicas;
 
-use anyhow::Result;
-use pacer_rig::kubernetes::{self, Cluster, Node};
+use std::cell::OnceCell;
+use std::os::unix::fs::symlink;
+
+use anyhow::{Result, ensure};
+use pacer_build::tools::{self, DNSMASQ, NFT};
+use pacer_build::{package, workspace};
+use pacer_rig::kubernetes::{self, Cluster, Image, Images, Node, Pod};
 use pacer_rig::pacer::Pacer;
+use pacer_rig::recipe::Recipe;
 use pacer_rig::runner::{Group, Session, Suite, Test};
 use pacer_rig::scratch::Scratch;
+use serde_json::Value;
 
 /// `cargo xtask test fleet`.
 pub const SUITE: Suite = Suite {
@@ -19,7 +29,14 @@ pub const SUITE: Suite = Suite {
 type Check = fn(&Fleet) -> Result<()>;
 
 /// These share one cluster. Each has Kubernetes namespaces of its own, and uninstalls what is cluster-wide.
-const CLUSTER_TESTS: &[(&str, Check)] = &[("cluster: pods are scheduled", smoke)];
+const CLUSTER_TESTS: &[(&str, Check)] = &[
+    ("image: it is reproducible, has no shell, and is not root", |fleet| image::reproducible(fleet.scratch)),
+    ("chart: bad values are refused with their name", chart::bad_values),
+    ("chart: it installs, upgrades and uninstalls", chart::lifecycle),
+    ("chart: a parent chart can run its pod", chart::as_dependency),
+    ("pods: a tenant's carries a request, follows its files and drains", pods::tenant),
+    ("pods: a provider's serve a tenant's, on the host's network and on a function", pods::provider),
+];
 
 /// What those tests share.
 struct Fleet<'a> {
@@ -28,10 +45,47 @@ struct Fleet<'a> {
     cluster: Cluster<'a>,
     /// `node-a` and `node-b`.
     nodes: [Node; 2],
+    images: OnceCell<Images>,
+}
+
+impl Fleet<'_> {
+    /// The commands and the files of `docs/operate/kubernetes.md`.
+    fn guide(&self) -> Result<Recipe<'_>> {
+        let mut guide = Recipe::open_page("docs/operate/kubernetes.md".into(), self.pacer, self.scratch)?;
+        guide.programs.push(kubernetes::programs());
+        symlink(workspace::root().join("packaging"), guide.dir.join("packaging"))?;
+        Ok(guide)
+    }
+
+    /// Prepares a scheduled pod, whose images have the names on that page. The first call builds them.
+    fn pod(&self, object: Value) -> Result<Pod<'_>> {
+        let images = match self.images.get() {
+            Some(images) => images,
+            None => {
+                let (pacer, scratch) = (self.pacer.path(), self.scratch);
+                let archive = image::build(scratch, pacer, &pacer.with_file_name("pacer-controller"))?;
+                let images = [
+                    (
+                        concat!("registry.example.com/pacer:", env!("CARGO_PKG_VERSION")),
+                        Image::unpack(scratch, &archive)?,
+                    ),
+                    (
+                        "docker.io/nginxinc/nginx-unprivileged:1.28",
+                        Image::web_server(scratch, &pods::PAGE.body())?,
+                    ),
+                ];
+                self.images.get_or_init(|| images.into())
+            }
+        };
+        Pod::create(&self.cluster, &self.nodes, images, object)
+    }
 }
 
 fn require() -> Result<()> {
-    kubernetes::require().and_then(|()| replicas::require())
+    package::require()?;
+    tools::require(&[DNSMASQ, NFT])?;
+    replicas::require()?;
+    kubernetes::require()
 }
 
 fn groups() -> Vec<Group> {
@@ -48,20 +102,9 @@ fn with_cluster(pacer: &Pacer, session: &Session) -> Result<()> {
     Scratch::with(|scratch| {
         let cluster = Cluster::start(scratch)?;
         let nodes = [cluster.add_node("node-a", &[])?, cluster.add_node("node-b", &[])?];
-        let fleet = Fleet { pacer, scratch, cluster, nodes };
+        let fleet = Fleet { pacer, scratch, cluster, nodes, images: OnceCell::new() };
         let failures = session.serve(|index| CLUSTER_TESTS[index].1(&fleet))?;
-        anyhow::ensure!(failures == 0, "{failures} of the cluster's tests failed");
+        ensure!(failures == 0, "{failures} of the cluster's tests failed");
         Ok(())
     })
-}
-
-fn smoke(fleet: &Fleet) -> Result<()> {
-    use pacer_rig::process::CommandExt;
-    let Fleet { cluster, nodes, .. } = fleet;
-    let _ = (fleet.pacer, fleet.scratch);
-    cluster.add_namespace("smoke", "baseline")?;
-    cluster.kubectl("create deployment web --namespace smoke --image web --replicas 2").read()?;
-    let pods = cluster.scheduled_pods("smoke", "app=web", 2)?;
-    anyhow::ensure!(nodes.iter().any(|node| pods[0]["spec"]["nodeName"] == node.name), "on no node");
-    cluster.kubeconfig(&cluster.token(&pods[0])?).map(drop)
 }

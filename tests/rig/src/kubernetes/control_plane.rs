@@ -17,7 +17,7 @@ pub(super) const TOKEN: &str = "administrator";
 const ETCD: &str = "http://127.0.0.1:2379";
 
 /// Those that need no kubelet. The node lifecycle controller would find every node dead, and evict its pods.
-const CONTROLLERS: [&str; 12] = [
+const CONTROLLERS: [&str; 13] = [
     "clusterrole-aggregation-controller",
     "daemonset-controller",
     "deployment-controller",
@@ -30,6 +30,7 @@ const CONTROLLERS: [&str; 12] = [
     "replicaset-controller",
     "root-ca-certificate-publisher-controller",
     "serviceaccount-controller",
+    "statefulset-controller",
 ];
 
 pub(super) struct ControlPlane {

@@ -2,9 +2,13 @@
 //! scheduler.
 //!
 //! There is no kubelet, which would take over the machine's cgroups. So workloads get their pods, pods pass admission
-//! and are bound to [`Node`]s, and claims bind, but no pod starts by itself.
+//! and are bound to [`Node`]s, and claims bind, but a pod starts only when a test runs it as a [`Pod`].
 
 mod control_plane;
+mod image;
+mod pod;
+mod sandbox;
+mod volume;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -12,10 +16,13 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use pacer_build::tools::{self, CURL, IP, NSENTER, OPENSSL};
+use pacer_build::tools::{self, BUSYBOX, CURL, IP, NSENTER, OPENSSL, SKOPEO, UMOCI};
 use serde_json::{Value, json};
 
 use self::control_plane::ControlPlane;
+pub use self::image::{Image, ImageConfig};
+use self::pod::text;
+pub use self::pod::{Images, Pod, items, port};
 use crate::curl::{self, CurlExt};
 use crate::netns::Namespace;
 use crate::process::{CommandExt, wait_for, wait_until};
@@ -30,16 +37,21 @@ const BRIDGE: &str = "cluster0";
 /// Fails, and says what to install, unless a [`Cluster`] can start.
 pub fn require() -> Result<()> {
     ensure!(
-        PROGRAMS.iter().all(|name| Path::new(program(name).get_program()).is_file()),
+        PROGRAMS.iter().all(|name| programs().join(name).is_file()),
         "Kubernetes is not installed. Run: micromamba create --prefix {PREFIX} --channel conda-forge \
          etcd kubernetes-helm=4 kubernetes-client=1.34 kubernetes-server=1.34"
     );
-    tools::require(&[CURL, IP, NSENTER, OPENSSL])?;
+    tools::require(&[BUSYBOX, CURL, IP, NSENTER, OPENSSL, SKOPEO, UMOCI])?;
     crate::require_root()
 }
 
+/// The directory that has `kubectl` and `helm`.
+pub fn programs() -> PathBuf {
+    Path::new(PREFIX).join("bin")
+}
+
 fn program(name: &str) -> Command {
-    Command::new(Path::new(PREFIX).join("bin").join(name))
+    Command::new(programs().join(name))
 }
 
 /// A running control plane, with RBAC, service-account tokens and the default admission plugins.
@@ -61,6 +73,8 @@ pub struct Node {
     pub host: Namespace,
     /// Its address, on [`Cluster::DEVICE`].
     pub address: IpAddr,
+    /// Stands for the root of its file system, in its pods' `hostPath` volumes.
+    pub root: PathBuf,
 }
 
 impl<'a> Cluster<'a> {
@@ -86,23 +100,25 @@ impl<'a> Cluster<'a> {
         &self.control_plane.certificate
     }
 
-    /// Gives `command` this cluster's administrator's credentials, and none of the user's settings. `kubectl` and
-    /// `helm` are on its `PATH`.
-    pub fn as_administrator(&self, command: &Command) -> Command {
-        let mut command = self.host.enter(command);
-        command.env_clear().env("HOME", &self.home).env("KUBECONFIG", &self.control_plane.kubeconfig);
-        command.env("PATH", format!("{PREFIX}/bin:/usr/bin:/bin"));
+    /// The variables that give `kubectl` and `helm` the administrator's credentials, and none of the user's settings.
+    pub fn environment(&self) -> [(&str, &Path); 2] {
+        [("HOME", &self.home), ("KUBECONFIG", &self.control_plane.kubeconfig)]
+    }
+
+    fn administer(&self, name: &str, arguments: &str) -> Command {
+        let mut command = self.host.enter(&program(name));
+        command.args(arguments.split_whitespace()).env_clear().envs(self.environment());
         command
     }
 
     /// The administrator's `kubectl`, with arguments that spaces separate. Add `--as` to act as another.
     pub fn kubectl(&self, arguments: &str) -> Command {
-        self.as_administrator(program("kubectl").args(arguments.split_whitespace()))
+        self.administer("kubectl", arguments)
     }
 
     /// The administrator's `helm`, with arguments that spaces separate.
     pub fn helm(&self, arguments: &str) -> Command {
-        self.as_administrator(program("helm").args(arguments.split_whitespace()))
+        self.administer("helm", arguments)
     }
 
     /// The `kubectl` that creates or changes an object.
@@ -201,17 +217,25 @@ impl<'a> Cluster<'a> {
             "/api/v1/nodes",
             &json!({ "metadata": { "name": name, "labels": labels }, "status": status }),
         )?;
-        Ok(Node { name: name.into(), host, address })
+        Ok(Node { name: name.into(), host, address, root: self.scratch.path(name) })
     }
 
     /// A token of a pod's service account, as a kubelet would get for it. It names the pod and its node.
     pub fn token(&self, pod: &Value) -> Result<String> {
-        let text = |pointer| pod.pointer(pointer).and_then(Value::as_str).context("this is no pod");
-        let (namespace, account) = (text("/metadata/namespace")?, text("/spec/serviceAccountName")?);
-        let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": text("/metadata/name")? });
+        let (namespace, account) =
+            (text(&pod["metadata"]["namespace"])?, text(&pod["spec"]["serviceAccountName"])?);
+        let bound = json!({ "apiVersion": "v1", "kind": "Pod", "name": pod["metadata"]["name"] });
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{account}/token");
         let answer = self.create(&path, &json!({ "spec": { "boundObjectRef": bound } }))?;
         Ok(answer["status"]["token"].as_str().context("the API server gave no token")?.into())
+    }
+
+    /// Removes a pod's object at once. Otherwise it would wait for a kubelet to say that it has stopped.
+    pub fn remove_pod(&self, pod: &Value) -> Result<()> {
+        let (namespace, name) = (text(&pod["metadata"]["namespace"])?, text(&pod["metadata"]["name"])?);
+        let mut request =
+            self.request(&format!("/api/v1/namespaces/{namespace}/pods/{name}?gracePeriodSeconds=0"));
+        request.args(["--request", "DELETE"]).read().map(drop)
     }
 
     /// Writes a kubeconfig for the bearer of `token`, and returns its path.
