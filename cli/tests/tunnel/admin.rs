@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::UdpSocket;
 use std::os::unix::net::UnixStream;
 
+use pacer_control::admin::live;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -101,6 +102,33 @@ fn a_refused_change_says_why_and_leaves_nothing_behind() {
     assert_eq!(fs::read(home.path("state/tenants.toml")).unwrap(), saved);
     assert!(!home.path("run/x.sock").exists());
     assert_eq!(status(&home)["restarts"], 0);
+}
+
+#[tokio::test]
+async fn a_tenant_that_is_put_is_disturbed_only_by_a_change_and_survives_a_refusal() {
+    let home = Home::new();
+    configure(&home, &[]);
+    let _supervisor = home.supervise(RUN);
+    let (run_dir, taken) = (home.path("run"), UdpSocket::bind("127.0.0.2:0").unwrap());
+    let port = taken.local_addr().unwrap().port();
+    let table =
+        |address: &str, rest: &str| format!("address = '{address}'\nport = {port}\n{rest}").parse().unwrap();
+    let put =
+        async |settings| live::put(&run_dir, "zoe", &settings).await.unwrap().map_err(|it| it.interrupted);
+    let state = || ["address", "admission"].map(|field| list(&home)[0][field].take());
+
+    assert_eq!(put(table("127.0.0.3", "memory = '8M'")).await, Ok(()));
+    let first = state();
+    assert_eq!(put(table("127.0.0.3", "memory = '8M'")).await, Ok(()));
+    assert_eq!(put(table("127.0.0.3", "memory = '1M'")).await, Err(false));
+    assert_eq!(state(), first);
+    // Its own socket is on this port too, so only an attempt can tell.
+    assert_eq!(put(table("127.0.0.2", "memory = '8M'")).await, Err(true));
+    assert!(state()[0] == first[0] && state()[1].is_u64());
+    assert_eq!(
+        live::list(&run_dir).await.unwrap(),
+        [("zoe".into(), table("127.0.0.3", "memory = '8M'"))].into()
+    );
 }
 
 #[test]

@@ -107,6 +107,14 @@ fn the_directories_are_found_in_a_file_that_is_not_valid() {
 }
 
 #[test]
+fn the_sockets_directory_cannot_be_the_run_directory() {
+    assert!(parse("socket_dir = 'run/tenants'").is_ok());
+    assert!(
+        parse("socket_dir = 'run/'").unwrap_err().to_string().contains("another directory than `run_dir`")
+    );
+}
+
+#[test]
 fn a_child_joins_its_parent_s_family_and_has_its_own_interval() {
     let text = "[tenant.a]\naddress6 = '::1'\n[tenant.b]\naddress6 = '::2'\nparent = 'a'\ninterval = '10ms'";
     let [a, b] = [0, 1].map(|place| parse(text).unwrap().tenants[place].limits);

@@ -160,6 +160,8 @@ impl<V: PartialEq> Mirror<V> {
             "" => Api::all_with(client, &self.kind),
             namespace => Api::namespaced_with(client, namespace, &self.kind),
         };
+        let field_manager = Some(env!("CARGO_PKG_NAME").to_owned());
+        let patching = PatchParams { field_manager: field_manager.clone(), ..PatchParams::default() };
         let is_creation = matches!(write, Write::Create(_));
         let written = match write {
             Write::Create(data) => {
@@ -168,13 +170,11 @@ impl<V: PartialEq> Mirror<V> {
                     object.metadata = serde_json::from_value(metadata).map_err(kube::Error::SerdeError)?;
                     object.metadata.name = Some(name.clone());
                 }
-                api.create(&PostParams::default(), &object).await.map(Some)
+                api.create(&PostParams { field_manager, dry_run: false }, &object).await.map(Some)
             }
-            Write::Patch(patch) => {
-                api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(Some)
-            }
+            Write::Patch(patch) => api.patch(name, &patching, &Patch::Merge(patch)).await.map(Some),
             Write::PatchStatus(patch) => {
-                api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(Some)
+                api.patch_status(name, &patching, &Patch::Merge(patch)).await.map(Some)
             }
             Write::Delete(uid) => {
                 let preconditions = Preconditions { uid: Some(uid), resource_version: None };

@@ -29,6 +29,11 @@ impl BinaryOption {
         self.or_build(&["build", "--release", "--bin", "pacer"], "release/pacer")
     }
 
+    /// The same, with `pacer-controller` beside it.
+    pub fn resolve_with_controller(&self) -> Result<Pacer> {
+        self.or_build(&["build", "--release", "--bin", "pacer", "--bin", "pacer-controller"], "release/pacer")
+    }
+
     /// The chosen binary, or else the one that `cargo test` builds, which checks for overflow.
     pub fn resolve_for_tests(&self) -> Result<Pacer> {
         self.or_build(&["test", "--quiet", "--workspace", "--no-run"], "debug/pacer")

@@ -13,7 +13,7 @@ use pacer_e2e::bench::{audit, bottleneck, goodput, handshake, hold, idle, latenc
 use pacer_e2e::fleet::replicas;
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
-use pacer_e2e::{load, paths, portable, services, tun};
+use pacer_e2e::{fleet, load, paths, portable, services, tun};
 use pacer_rig::figure::Figure;
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
@@ -76,6 +76,8 @@ enum Benchmark {
     Mobile,
     /// The recipes on real programs, plain and through Pacer (needs root)
     Services,
+    /// What the Kubernetes controller and an agent cost with 1,000 nodes (needs root)
+    Fleet,
 }
 
 impl Benchmark {
@@ -84,6 +86,7 @@ impl Benchmark {
             Self::Engine | Self::Masking | Self::Hold => return Ok(()),
             Self::Services | Self::Mobile => return services::require(),
             Self::Replicas => return replicas::require(),
+            Self::Fleet => return pacer_rig::kubernetes::require(),
             Self::Paths => return paths::require(),
             Self::Portable => tools::require(&[ETHTOOL, IP, NSENTER, TCPDUMP])?,
             Self::Tun => return tun::require(),
@@ -143,6 +146,7 @@ impl Benchmark {
             Self::Replicas => replicas::bench(&options.pacer.resolve()?),
             Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),
             Self::Portable => portable::bench(&options.pacer.resolve()?, options.rounds),
+            Self::Fleet => fleet::bench(&options.pacer.resolve_with_controller()?),
             Self::Tun => tun::bench(&options.pacer.resolve()?),
             Self::Mobile => services::bench(&options.pacer.resolve()?, Mode::Mobile, &options.only),
             Self::Services => services::bench(&options.pacer.resolve()?, Mode::Full, &options.only),

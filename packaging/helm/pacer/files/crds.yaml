@@ -145,10 +145,10 @@ spec:
               message: >-
                 cannot change, since the volume's node affinity cannot; label nodes, or make
                 another Tenant
-              rule: self.?nodeSelector.orValue({}) == oldSelf.?nodeSelector.orValue({})
+              rule: "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)"
             - fieldPath: .parent
               message: cannot change; make another Tenant
-              rule: self.?parent.orValue('') == oldSelf.?parent.orValue('')
+              rule: "has(self.parent) ? has(oldSelf.parent) && self.parent == oldSelf.parent : !has(oldSelf.parent)"
           status:
             description: >-
               What the provider has made of the spec. It says nothing of the tenant's guests

@@ -25,11 +25,10 @@ pub(super) struct Admitted<'a> {
 }
 
 /// Every tenant, with parents first, and then by age.
-pub(super) fn admit(cluster: Cluster<'_>) -> Vec<Admitted<'_>> {
-    let entry = |(key, tenant): (_, _)| {
-        let (Key { namespace, .. }, Tenant { uid, .. }) = (key as &Key, tenant as &Tenant);
-        let namespace = cluster.namespaces.get(&Key::global(namespace))?;
-        let id = Id::new(&namespace.uid, uid)?;
+pub(super) fn admit<'a>(cluster: Cluster<'a>) -> Vec<Admitted<'a>> {
+    let entry = |(key, tenant): (&'a Key, &'a Tenant)| {
+        let namespace = cluster.namespaces.get(&Key::global(&key.namespace))?;
+        let id = Id::new(&namespace.uid, &tenant.uid)?;
         Some(Admitted { key, tenant, namespace, id, parent: None, accepted: Vec::new(), refusal: None })
     };
     let mut tenants: Vec<_> = cluster.tenants.iter().filter_map(entry).collect();

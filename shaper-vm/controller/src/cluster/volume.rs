@@ -188,10 +188,8 @@ mod tests {
     /// The one volume's path, once it is bound to the one claim.
     fn bound_path(world: &mut World) -> String {
         assert_eq!(world.summary("a/web"), "Served [1]");
-        let ([claim], [volume]) = (
-            <[_; 1]>::try_from(Vec::from_iter(world.claims.values())).ok().unwrap(),
-            <[_; 1]>::try_from(Vec::from_iter(world.volumes.values())).ok().unwrap(),
-        );
+        assert_eq!((world.claims.len(), world.volumes.len()), (1, 1));
+        let (claim, volume) = world.claims.values().zip(world.volumes.values()).next().unwrap();
         assert!(volume.claim_uid == claim.uid && volume.tenant == claim.tenant);
         volume.path.clone()
     }

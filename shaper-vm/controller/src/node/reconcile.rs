@@ -76,21 +76,27 @@ impl Reconciler {
             {
                 continue;
             }
-            match supervisor.put(id, table).await? {
-                Ok(()) => {
+            let answer = supervisor.put(id, table).await;
+            let refusal = match &answer {
+                Ok(Ok(())) => {
                     info!("serving {resource} as {id}");
                     self.refused.remove(&key);
                     *live = supervisor.tenants().await?;
                     return Ok(());
                 }
-                Err(refusal) => {
-                    if earlier.is_none_or(|earlier| earlier.refusal.reason != refusal.reason) {
-                        warn!("{resource}: {}", refusal.reason);
-                    }
-                    let pause = earlier.map_or(PAUSES[0], |earlier| PAUSES[1].min(2 * earlier.pause));
-                    self.refused.insert(key, Refused { refusal, at: now, pause });
-                }
+                Ok(Err(refusal)) => refusal.clone(),
+                // If these settings are what ends the shaper, the tenants after them must still get their turn.
+                Err(_) => Refusal {
+                    reason: "the shaper stopped while it took these settings".into(),
+                    interrupted: false,
+                },
+            };
+            if earlier.is_none_or(|earlier| earlier.refusal.reason != refusal.reason) {
+                warn!("{resource}: {}", refusal.reason);
             }
+            let pause = earlier.map_or(PAUSES[0], |earlier| PAUSES[1].min(2 * earlier.pause));
+            self.refused.insert(key, Refused { refusal, at: now, pause });
+            answer.map(drop)?;
         }
         // What it has may no longer be granted.
         if live.get(id).is_some_and(|it| !tables.iter().flatten().any(|table| *table == it.settings)) {
@@ -156,7 +162,8 @@ mod tests {
 
     use super::*;
 
-    /// Refuses a table with `refuse`, which says whether that interrupts. Does not remove one with `stuck`.
+    /// Refuses a table with `refuse`, which says whether that interrupts. Fails at one with `crash`, and does not
+    /// remove one with `stuck`.
     #[derive(Default)]
     struct Fake {
         tenants: RefCell<Tenants>,
@@ -172,6 +179,7 @@ mod tests {
             self.calls.borrow_mut().push(format!("put {}", number(id)));
             let mut tenants = self.tenants.borrow_mut();
             assert!(parent(settings).is_none_or(|name| tenants.keys().any(|id| id.as_str() == name)));
+            ensure!(!settings.contains_key("crash"));
             if let Some(interrupted) = settings.get("refuse").and_then(toml::Value::as_bool) {
                 return Ok(Err(Refusal { reason: "no".into(), interrupted }));
             }
@@ -220,8 +228,8 @@ mod tests {
                 settings: settings.iter().map(|&text| text.into()).collect(),
             };
             let assigned: Vec<_> = assigned.iter().map(assignment).collect();
-            self.outcomes =
-                self.reconciler.run(&self.supervisor, &assigned, self.now).now_or_never().unwrap().unwrap();
+            let outcomes = self.reconciler.run(&self.supervisor, &assigned, self.now).now_or_never();
+            self.outcomes = outcomes.unwrap().unwrap_or_default();
             self.supervisor.calls.take().join(", ")
         }
     }
@@ -295,8 +303,9 @@ mod tests {
     #[test]
     fn no_tenant_holds_up_another() {
         let mut rig = Rig::with(&[(1, &["stuck = true"])]);
-        assert_eq!(rig.run(&[(2, &["="]), (3, &[]), (4, &["port = 4"])]), "remove 1, put 4");
+        let assigned: &[(u8, &[&str])] = &[(2, &["="]), (3, &[]), (4, &["crash = true"]), (5, &["port = 5"])];
+        assert_eq!([rig.run(assigned), rig.run(assigned)], ["remove 1, put 4", "remove 1, put 5"]);
         let has_message: Vec<_> = rig.outcomes.iter().map(|it| it.message.is_some()).collect();
-        assert_eq!(has_message, [true, true, false]);
+        assert_eq!(has_message, [true, true, true, false]);
     }
 }

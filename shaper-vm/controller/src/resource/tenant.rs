@@ -30,12 +30,13 @@ const DEFAULT_USER: u32 = 65532;
 ))]
 #[schemars(extend("x-kubernetes-validations" = [
     {
-        "rule": "self.?nodeSelector.orValue({}) == oldSelf.?nodeSelector.orValue({})",
+        "rule": "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector \
+                 : !has(oldSelf.nodeSelector)",
         "fieldPath": ".nodeSelector",
         "message": "cannot change, since the volume's node affinity cannot; label nodes, or make another Tenant",
     },
     {
-        "rule": "self.?parent.orValue('') == oldSelf.?parent.orValue('')",
+        "rule": "has(self.parent) ? has(oldSelf.parent) && self.parent == oldSelf.parent : !has(oldSelf.parent)",
         "fieldPath": ".parent",
         "message": "cannot change; make another Tenant",
     },

@@ -1,6 +1,7 @@
 //! Pacer on Kubernetes: the chart, the image and the controller, against a real control plane with no kubelet.
 
 mod chart;
+mod controller;
 mod image;
 mod pods;
 pub mod replicas;
@@ -17,6 +18,8 @@ use pacer_rig::recipe::Recipe;
 use pacer_rig::runner::{Group, Session, Suite, Test};
 use pacer_rig::scratch::Scratch;
 use serde_json::Value;
+
+pub use self::controller::bench;
 
 /// `cargo xtask test fleet`.
 pub const SUITE: Suite = Suite {
@@ -36,6 +39,7 @@ const CLUSTER_TESTS: &[(&str, Check)] = &[
     ("chart: a parent chart can run its pod", chart::as_dependency),
     ("pods: a tenant's carries a request, follows its files and drains", pods::tenant),
     ("pods: a provider's serve a tenant's, on the host's network and on a function", pods::provider),
+    ("controller: two shapers follow their Tenants, and no namespace takes another's", controller::check),
 ];
 
 /// What those tests share.

@@ -83,6 +83,8 @@ impl<'a> Cluster<'a> {
     pub const API_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1)), 6443);
     /// The name of each joined host's device.
     pub const DEVICE: &'static str = "eth0";
+    /// The administrator's bearer token.
+    pub const ADMINISTRATOR: &'static str = control_plane::TOKEN;
 
     /// Returns once workloads get their pods.
     pub fn start(scratch: &'a Scratch) -> Result<Self> {
