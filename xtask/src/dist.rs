@@ -3,8 +3,7 @@
 use std::fs;
 use std::path::{self, PathBuf};
 
-use anyhow::Result;
-use pacer_build::command::CommandExt;
+use anyhow::{Result, ensure};
 use pacer_build::{image, package, workspace};
 use pacer_rig::pacer;
 
@@ -18,9 +17,6 @@ pub(crate) struct Options {
     no_image: bool,
     #[command(flatten)]
     pacer: pacer::BinaryOption,
-    /// Use this `pacer-controller` binary instead of building one
-    #[arg(long, value_name = "FILE")]
-    controller: Option<PathBuf>,
 }
 
 /// Builds the packages, and prints their paths.
@@ -31,18 +27,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         None => workspace::target_dir()?.join("dist"),
     };
     fs::create_dir_all(&out)?;
-    let pacer = options.pacer.resolve()?;
+    let pacer = options.pacer.resolve_with_controller()?;
     println!("{}", package::command_package(pacer.path(), &out)?.display());
-    let controller = options.controller.as_ref().map_or_else(build_controller, |path| Ok(path.clone()))?;
-    println!("{}", package::container_image(pacer.path(), &controller, &out)?.display());
+    ensure!(pacer.controller().is_file(), "the container image needs {} too", pacer.controller().display());
+    println!("{}", package::container_image(pacer.path(), &pacer.controller(), &out)?.display());
     if !options.no_image {
         println!("{}", package::image_package(&image::build()?, &out)?.display());
     }
     Ok(())
-}
-
-/// In a build of its own, so that the features that it asks of shared crates stay out of `pacer`.
-fn build_controller() -> Result<PathBuf> {
-    workspace::cargo().args(["build", "--release", "--package", "pacer-controller"]).run()?;
-    Ok(workspace::target_dir()?.join("release/pacer-controller"))
 }

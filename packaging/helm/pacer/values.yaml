@@ -19,6 +19,8 @@ tenant:
   containers: []
   # The TCP port on which the last of them listens.
   port: 8080
+  # These run to their end first.
+  initContainers: []
   volumes: []
 
   # The name of an existing Secret. `serve` reads each of its entries that ends in .key.

@@ -63,6 +63,11 @@ impl Pacer {
         &self.0
     }
 
+    /// Where the same build has `pacer-controller`.
+    pub fn controller(&self) -> PathBuf {
+        self.0.with_file_name("pacer-controller")
+    }
+
     /// A command with no arguments yet.
     pub fn command(&self) -> Command {
         Command::new(&self.0)

@@ -38,16 +38,16 @@ spec:
   # The application's containers are the native sidecars. So the kubelet starts `serve` once they are up, and stops them
   # only when it has drained.
   initContainers:
+    {{- range $tenant.initContainers }}
+    - {{ include "pacer.tenant.restricted" (deepCopy .) }}
+    {{- end }}
     {{- range $index, $given := $tenant.containers }}
     {{- $defaults := dict "restartPolicy" "Always" }}
     {{- if eq (add1 $index) (len $tenant.containers) }}
     {{- $listens := dict "tcpSocket" (dict "port" (int $tenant.port)) "periodSeconds" 1 "failureThreshold" 600 }}
     {{- $_ := set $defaults "startupProbe" $listens }}
     {{- end }}
-    {{- $container := include "pacer.override" (list $defaults $given) | fromJson }}
-    {{- $restricted := dict "runAsNonRoot" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) }}
-    {{- $_ := set $container "securityContext" (include "pacer.override" (list $restricted $given.securityContext) | fromJson) }}
-    - {{ toJson $container }}
+    - {{ include "pacer.override" (list $defaults $given) | fromJson | include "pacer.tenant.restricted" }}
     {{- end }}
   containers:
     - {{ include "pacer.tenant.serve" . | indent 6 | trim }}
@@ -71,6 +71,12 @@ spec:
 {{- define "pacer.tenant.shaperTable" -}}
 {{- $shaper := merge (deepCopy .shaper) (dict "heartbeat" "500ms") -}}
 {{ include "pacer.shaperTable" (dict "exclusiveCores" .exclusiveCores "shaper" $shaper) }}
+{{- end }}
+
+{{/* Takes a container, and adds what the restricted Pod Security Standard asks for. */}}
+{{- define "pacer.tenant.restricted" -}}
+{{- $defaults := dict "runAsNonRoot" true "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) -}}
+{{ include "pacer.override" (list $defaults .securityContext) | fromJson | set . "securityContext" | toJson }}
 {{- end }}
 
 {{/* Takes (list DEFAULTS GIVEN). Unlike `merge`, it replaces whole entries, and keeps a given `false`. */}}

@@ -16,6 +16,9 @@
   {{- if not (trim $tenant.classes) }}
     {{- fail "tenant.classes is empty: give the classes file, as with --set-file tenant.classes=classes.toml" }}
   {{- end }}
+  {{- if contains "\x00" $tenant.classes }}
+    {{- fail "tenant.classes is in UTF-16, which a ConfigMap cannot hold: save the file as UTF-8" }}
+  {{- end }}
   {{- if regexMatch `(?im)^[\s\x{FEFF}]*\[\s*shaper\s*\]` $tenant.classes }}
     {{- fail "tenant.classes has a [shaper] table, which a running pod cannot follow: move its settings to tenant.shaper" }}
   {{- end }}
@@ -33,21 +36,23 @@
   {{- if or (eq (int $tenant.port) 9464) (and $tenant.service.tcpPort (eq (int $tenant.port) 7443)) }}
     {{- fail (printf "tenant.port is %d, on which `serve` listens: give the application another" (int $tenant.port)) }}
   {{- end }}
-  {{- range $index, $container := $tenant.containers }}
-    {{- $place := printf "tenant.containers[%d]" $index }}
-    {{- if eq .name "pacer" }}
-      {{- fail (print $place ".name is that of the chart's own container: choose another") }}
-    {{- end }}
-    {{- range .ports }}
-      {{- if .hostPort }}
-        {{- fail (print $place ".ports has a hostPort, which is a way in that is not shaped: remove it") }}
+  {{- range $list := list "initContainers" "containers" }}
+    {{- range $index, $container := get $tenant $list }}
+      {{- $place := printf "tenant.%s[%d]" $list $index }}
+      {{- if eq .name "pacer" }}
+        {{- fail (print $place ".name is that of the chart's own container: choose another") }}
       {{- end }}
-    {{- end }}
-    {{- if $tenant.exclusiveCores }}
-      {{- range $resource := list "cpu" "memory" }}
-        {{- $limit := dig "resources" "limits" $resource "" $container | toString }}
-        {{- if or (not $limit) (ne $limit (dig "resources" "requests" $resource $limit $container | toString)) }}
-          {{- fail (printf "tenant.exclusiveCores needs a Guaranteed pod: set %s.resources.limits.%s, and no other request" $place $resource) }}
+      {{- range .ports }}
+        {{- if .hostPort }}
+          {{- fail (print $place ".ports has a hostPort, which is a way in that is not shaped: remove it") }}
+        {{- end }}
+      {{- end }}
+      {{- if $tenant.exclusiveCores }}
+        {{- range $resource := list "cpu" "memory" }}
+          {{- $limit := dig "resources" "limits" $resource "" $container | toString }}
+          {{- if or (not $limit) (ne $limit (dig "resources" "requests" $resource $limit $container | toString)) }}
+            {{- fail (printf "tenant.exclusiveCores needs a Guaranteed pod: set %s.resources.limits.%s, and no other request" $place $resource) }}
+          {{- end }}
         {{- end }}
       {{- end }}
     {{- end }}

@@ -1,9 +1,9 @@
 //! What the chart makes of good and bad values.
 
-use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use pacer_build::workspace;
@@ -34,6 +34,7 @@ const BAD_VALUES: &[(&str, &str)] = &[
     ("tenant.files.revoked=bob", "tenant.files"),
     ("tenant.drainSeconds=36", "tenant.terminationGracePeriodSeconds"),
     ("tenant.port=9464", "tenant.port"),
+    ("tenant.initContainers[0].name=pacer,tenant.initContainers[0].image=a", "tenant.initContainers[0].name"),
     ("tenant.containers[0].name=pacer", "tenant.containers[0].name"),
     ("tenant.containers[0].ports[0].hostPort=80", "tenant.containers[0].ports"),
     ("tenant.exclusiveCores=1", "tenant.containers[0].resources.limits.cpu"),
@@ -77,7 +78,7 @@ fn helm(fleet: &Fleet, arguments: &str, values: &Value) -> Result<Command> {
 pub(super) fn bad_values(fleet: &Fleet) -> Result<()> {
     let good = json!({ "tenant": tenant(), "provider": { "enabled": true } });
     helm(fleet, "lint --strict --kube-version 1.33", &good)?.read()?;
-    for (change, name) in BAD_VALUES {
+    let refuse = |(change, name): &(&str, &str)| {
         let output =
             helm(fleet, "template --kube-version 1.33 web", &good)?.args(["--set", change]).output()?;
         let message = String::from_utf8_lossy(&output.stderr);
@@ -85,7 +86,18 @@ pub(super) fn bad_values(fleet: &Fleet) -> Result<()> {
             !output.status.success() && message.contains(name),
             "{change} drew no word of {name}: {message}"
         );
-    }
+        Ok(())
+    };
+    let (first, second) = BAD_VALUES.split_at(BAD_VALUES.len() / 2);
+    thread::scope(|scope| {
+        let other = scope.spawn(|| first.iter().try_for_each(refuse));
+        second.iter().try_for_each(refuse).and(other.join().expect("a check does not panic"))
+    })?;
+
+    let utf16: Vec<_> = "\u{feff}[class.default]\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let file = format!("--set-file=tenant.classes={}", fleet.scratch.write("classes.toml", utf16)?.display());
+    let refusal = helm(fleet, "template --kube-version 1.33 web", &good)?.arg(file).read();
+    ensure!(refusal.is_err_and(|error| error.to_string().contains("tenant.classes is in UTF-16")));
     Ok(())
 }
 
@@ -134,6 +146,7 @@ pub(super) fn lifecycle(fleet: &Fleet) -> Result<()> {
     let site =
         json!({ "name": "site", "image": "site", "resources": { "limits": { "cpu": 1, "memory": "1Gi" } } });
     let options = json!({
+        "initContainers": [{ "name": "migrate", "image": "site", "resources": site["resources"] }],
         "containers": [site],
         "exclusiveCores": 2,
         "drainSeconds": 61,
@@ -164,6 +177,9 @@ pub(super) fn lifecycle(fleet: &Fleet) -> Result<()> {
         "it is {pod}"
     );
     ensure!(items(&serve["args"]).any(|argument| argument == hostile) && seconds_until_unready(serve) > 61);
+    let order =
+        items(&pod["spec"]["initContainers"]).map(|each| json!([each["name"], each["restartPolicy"]]));
+    ensure!(order.collect::<Value>() == json!([["migrate", null], ["site", "Always"]]), "it is {pod}");
     let upgraded = objects()?;
     let files = &find(&upgraded, "ConfigMap")?["data"];
     let table =

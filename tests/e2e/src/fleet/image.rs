@@ -5,12 +5,29 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use pacer_build::{package, workspace};
-use pacer_rig::kubernetes::Image;
+use pacer_rig::http::Page;
+use pacer_rig::kubernetes::{Image, Images};
+use pacer_rig::pacer::Pacer;
 use pacer_rig::scratch::Scratch;
 use rustix::fs::Mode;
 
+/// What the application serves.
+pub(super) const PAGE: Page = Page::new("/", 20_000, 0);
+
+/// The images that `docs/operate/kubernetes.md` names.
+pub(super) fn of_the_guide(pacer: &Pacer, scratch: &Scratch) -> Result<Images> {
+    let archive = build(scratch, pacer.path(), &pacer.controller())?;
+    Ok(Images::from([
+        (
+            concat!("registry.example.com/pacer:", env!("CARGO_PKG_VERSION")),
+            Image::unpack(scratch, &archive)?,
+        ),
+        ("docker.io/nginxinc/nginx-unprivileged:1.28", Image::web_server(scratch, &PAGE.body())?),
+    ]))
+}
+
 /// Builds an image of these programs, and returns its archive.
-pub(super) fn build(scratch: &Scratch, pacer: &Path, controller: &Path) -> Result<PathBuf> {
+fn build(scratch: &Scratch, pacer: &Path, controller: &Path) -> Result<PathBuf> {
     let out = scratch.path("dist");
     fs::create_dir(&out)?;
     package::container_image(pacer, controller, &out)

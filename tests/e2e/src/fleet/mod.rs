@@ -6,13 +6,13 @@ mod image;
 mod pods;
 pub mod replicas;
 
-use std::cell::OnceCell;
 use std::os::unix::fs::symlink;
+use std::thread;
 
 use anyhow::{Result, ensure};
 use pacer_build::tools::{self, DNSMASQ, NFT};
 use pacer_build::{package, workspace};
-use pacer_rig::kubernetes::{self, Cluster, Image, Images, Node, Pod};
+use pacer_rig::kubernetes::{self, Cluster, Images, Node, Pod};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::recipe::Recipe;
 use pacer_rig::runner::{Group, Session, Suite, Test};
@@ -49,7 +49,7 @@ struct Fleet<'a> {
     cluster: Cluster<'a>,
     /// `node-a` and `node-b`.
     nodes: [Node; 2],
-    images: OnceCell<Images>,
+    images: Images,
 }
 
 impl Fleet<'_> {
@@ -61,27 +61,9 @@ impl Fleet<'_> {
         Ok(guide)
     }
 
-    /// Prepares a scheduled pod, whose images have the names on that page. The first call builds them.
+    /// Prepares a scheduled pod, whose images have the names on that page.
     fn pod(&self, object: Value) -> Result<Pod<'_>> {
-        let images = match self.images.get() {
-            Some(images) => images,
-            None => {
-                let (pacer, scratch) = (self.pacer.path(), self.scratch);
-                let archive = image::build(scratch, pacer, &pacer.with_file_name("pacer-controller"))?;
-                let images = [
-                    (
-                        concat!("registry.example.com/pacer:", env!("CARGO_PKG_VERSION")),
-                        Image::unpack(scratch, &archive)?,
-                    ),
-                    (
-                        "docker.io/nginxinc/nginx-unprivileged:1.28",
-                        Image::web_server(scratch, &pods::PAGE.body())?,
-                    ),
-                ];
-                self.images.get_or_init(|| images.into())
-            }
-        };
-        Pod::create(&self.cluster, &self.nodes, images, object)
+        Pod::create(&self.cluster, &self.nodes, &self.images, object)
     }
 }
 
@@ -104,9 +86,12 @@ fn groups() -> Vec<Group> {
 
 fn with_cluster(pacer: &Pacer, session: &Session) -> Result<()> {
     Scratch::with(|scratch| {
-        let cluster = Cluster::start(scratch)?;
+        let (cluster, images) = thread::scope(|scope| {
+            let images = scope.spawn(|| image::of_the_guide(pacer, scratch));
+            anyhow::Ok((Cluster::start(scratch)?, images.join().expect("a build does not panic")?))
+        })?;
         let nodes = [cluster.add_node("node-a", &[])?, cluster.add_node("node-b", &[])?];
-        let fleet = Fleet { pacer, scratch, cluster, nodes, images: OnceCell::new() };
+        let fleet = Fleet { pacer, scratch, cluster, nodes, images };
         let failures = session.serve(|index| CLUSTER_TESTS[index].1(&fleet))?;
         ensure!(failures == 0, "{failures} of the cluster's tests failed");
         Ok(())

@@ -8,7 +8,6 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use pacer_build::tools::{DNSMASQ, NFT};
 use pacer_rig::curl::{self, CurlExt};
-use pacer_rig::http::Page;
 use pacer_rig::kubernetes::{self, Cluster, Pod, items};
 use pacer_rig::netns::{Link, Namespace};
 use pacer_rig::pacer::Endpoint;
@@ -17,10 +16,8 @@ use pacer_rig::recipe::Recipe;
 use rustix::thread::CapabilitySet;
 use serde_json::json;
 
+use super::image::PAGE;
 use super::{Fleet, chart};
-
-/// What the application serves.
-pub(super) const PAGE: Page = Page::new("/", 20_000, 0);
 
 /// In place of the page's, since a busy machine would miss its deadlines. A drain begins within the `delay` of `slow`.
 const CLASSES: &str = "\
@@ -31,12 +28,12 @@ pub(super) fn tenant(fleet: &Fleet) -> Result<()> {
     let (cluster, guide) = (&fleet.cluster, fleet.guide()?);
     fs::write(guide.dir.join("classes.toml"), CLASSES)?;
     for step in
-        ["create namespace shop", "label namespace shop", "keygen", "create secret", "helm install web"]
+        ["create namespace demo", "label namespace demo", "keygen", "create secret", "helm install web"]
     {
         administer(fleet, &guide, step, "")?;
     }
     let mut pod =
-        fleet.pod(cluster.scheduled_pods("shop", "app.kubernetes.io/instance=web", 2)?.remove(0))?.start()?;
+        fleet.pod(cluster.scheduled_pods("demo", "app.kubernetes.io/instance=web", 2)?.remove(0))?.start()?;
     ensure_rights(&mut pod, "pacer", 65532, CapabilitySet::empty())?;
 
     let host = client_host(cluster, &pod)?;
@@ -51,9 +48,9 @@ pub(super) fn tenant(fleet: &Fleet) -> Result<()> {
     // A new key in the Secret and a revocation in the ConfigMap, under the same process.
     let bob = fleet.pacer.keygen(fleet.scratch)?;
     let patch = json!({ "stringData": { "bob.key": fs::read_to_string(&bob)? } }).to_string();
-    cluster.kubectl("patch secret web-keys --namespace shop --patch").arg(patch).read()?;
+    cluster.kubectl("patch secret web-keys --namespace demo --patch").arg(patch).read()?;
     administer(fleet, &guide, "tenant.revoked", "")?;
-    let deployment = cluster.wait_for("/apis/apps/v1/namespaces/shop/deployments/web", |_| true)?;
+    let deployment = cluster.wait_for("/apis/apps/v1/namespaces/demo/deployments/web", |_| true)?;
     ensure!(deployment["metadata"]["generation"] == 1, "a revocation would restart the pods");
     pod.sync_volumes()?;
     alice.process.wait_for_line("revoked")?;
@@ -68,7 +65,7 @@ pub(super) fn tenant(fleet: &Fleet) -> Result<()> {
         pod.terminate()?;
         request.join().expect("a request does not panic")
     })?;
-    cluster.helm("uninstall web --namespace shop").read().map(drop)
+    cluster.helm("uninstall web --namespace demo").read().map(drop)
 }
 
 /// Runs a command of the page as the cluster's administrator, with more arguments.
@@ -79,7 +76,7 @@ fn administer(fleet: &Fleet, guide: &Recipe, step: &str, more: &str) -> Result<(
 
 /// A host from which the page's address leads to `pod`, by the ports of its Service.
 fn client_host(cluster: &Cluster, pod: &Pod) -> Result<Namespace> {
-    let service = &cluster.wait_for("/api/v1/namespaces/shop/services/web", |_| true)?["spec"];
+    let service = &cluster.wait_for("/api/v1/namespaces/demo/services/web", |_| true)?["spec"];
     let mut selector = service["selector"].as_object().context("the Service selects nothing")?.iter();
     ensure!(
         selector.all(|(name, value)| pod.object["metadata"]["labels"][name] == *value),
@@ -202,6 +199,8 @@ pub(super) fn provider(fleet: &Fleet) -> Result<()> {
     cluster.kubectl(&format!("patch node {} --subresource status --patch", node.name)).arg(patch).read()?;
     let mut upgrade = cluster.helm("upgrade pacer --namespace pacer-system --reuse-values");
     upgrade.arg(chart::directory()).arg("--values").arg(guide.dir.join("function.yaml")).read()?;
+    let daemons = "/apis/apps/v1/namespaces/pacer-system/daemonsets/pacer-shaper";
+    cluster.wait_for(daemons, |daemons| daemons["status"]["observedGeneration"] == 2)?;
     shapers.into_iter().try_for_each(Pod::terminate)?;
     guest.wait_for_probe("pacer", "readinessProbe", false)?;
     guest.wait_for_probe("pacer", "livenessProbe", true)?;
