@@ -139,6 +139,7 @@ fn names_resolve(fleet: &Fleet, pod: &Pod) -> Result<()> {
 }
 
 pub(super) fn provider(fleet: &Fleet) -> Result<()> {
+    const GRANT: &str = "grant.pacer.internal";
     const TENANT: &str = "/apis/pacer.internal/v1/namespaces/guest/tenants/web";
     let (cluster, guide) = (&fleet.cluster, fleet.guide()?);
     let provider_pods = |component: &str, count| {
@@ -154,9 +155,11 @@ pub(super) fn provider(fleet: &Fleet) -> Result<()> {
     ensure_shaper(&mut shapers[0], privileges)?;
 
     cluster.add_namespace("guest", "restricted")?;
-    let grant =
-        ["ports=7443", "max-rate=20000", "memory=32Mi"].map(|each| format!("grant.pacer.internal/{each}"));
-    cluster.kubectl("annotate namespace guest").args(grant).read()?;
+    let grant = [("ports", "7443"), ("max-rate", "20000"), ("memory", "32Mi")];
+    cluster
+        .kubectl("annotate namespace guest")
+        .args(grant.map(|(name, value)| format!("{GRANT}/{name}={value}")))
+        .read()?;
     let tenant = |spec| {
         let metadata = json!({ "name": "web", "namespace": "guest" });
         cluster.apply(&json!({ "apiVersion": "pacer.internal/v1", "kind": "Tenant", "metadata": metadata, "spec": spec }))
@@ -223,6 +226,11 @@ pub(super) fn provider(fleet: &Fleet) -> Result<()> {
     wait_until("the tenant's volume to go", || {
         Ok(cluster.get(TENANT)?.is_none() && cluster.list("/api/v1/persistentvolumes")?.is_empty())
     })?;
+    // The grant would keep the port from other tests' namespaces.
+    cluster
+        .kubectl("annotate namespace guest")
+        .args(grant.map(|(name, _)| format!("{GRANT}/{name}-")))
+        .read()?;
     cluster.helm("uninstall pacer --namespace pacer-system").read()?;
     [shaper, controller].into_iter().try_for_each(Pod::terminate)?;
     let kinds =
