@@ -125,7 +125,11 @@ async fn serve(args: Args, is_serving: &Cell<bool>) -> Result<()> {
             let listen = Address::resolve_local(&args.listen).await?;
             let source = socket
                 .map_or(Source::Child { listen, tcp, config: shaper_table.clone().into() }, Source::Provider);
-            let (uplink, attachment) = Uplink::open(source).await?;
+            let (uplink, attachment) = match source {
+                // `/readyz` says that it waits. A kubelet would put off the next start by minutes.
+                Source::Provider(_) if metrics.is_some() => Uplink::open_patiently(source).await,
+                _ => Uplink::open(source).await?,
+            };
             (Some(uplink), Listener::attach_with(attachment, &classes, &keys).await)
         }
     };

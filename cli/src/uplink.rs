@@ -45,14 +45,24 @@ enum State {
 
 impl Uplink {
     pub(crate) async fn open(mut source: Source) -> Result<(Self, Attachment)> {
-        let (state, attachment) = source.attach().await?;
+        let attached = source.attach().await?;
+        Ok(Self::new(source, attached))
+    }
+
+    /// Like [`open`](Self::open), but waits for a shaper that is not there yet.
+    pub(crate) async fn open_patiently(source: Source) -> (Self, Attachment) {
+        let attached = source.clone().reattach().await;
+        Self::new(source, attached)
+    }
+
+    fn new(mut source: Source, (state, attachment): (State, Attachment)) -> (Self, Attachment) {
         // Later children take the port that the first was given.
         if let Source::Child { listen, .. } = &mut source {
             for address in listen.iter_mut().filter(|address| address.port() == 0) {
                 address.set_port(attachment.address.port());
             }
         }
-        Ok((Self { source, address: attachment.address, state }, attachment))
+        (Self { source, address: attachment.address, state }, attachment)
     }
 
     /// Waits until the guest must change regions: to a vacant one when its shaper is lost, and then to the next

@@ -134,6 +134,21 @@ fn watched_files_are_followed_and_a_bad_one_changes_nothing() {
 }
 
 #[test]
+fn a_server_with_probes_waits_for_its_providers_shaper() {
+    let home = Home::new();
+    configure(&home, &["alice"]);
+    let line = format!(
+        "serve --shaper run/alice.sock --to 127.0.0.1:1 --key alice.key --classes classes.toml {METRICS}"
+    );
+    let (serve, _output) = home.launch(&line);
+    let address = metrics_address(&serve);
+    serve.logs("trying again");
+    assert!(get(address, "/livez").contains("200 OK") && get(address, "/readyz").contains("503"));
+    let _supervisor = home.supervise(RUN);
+    shows(address, "/readyz", "200 OK");
+}
+
+#[test]
 fn a_server_runs_on_without_a_place_for_its_status_socket() {
     let home = Home::new();
     fs::write(home.path("pacer"), "not a directory").unwrap();

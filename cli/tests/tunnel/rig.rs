@@ -89,10 +89,15 @@ impl Home {
         process
     }
 
-    fn spawn(&self, line: &str) -> (Process, String) {
+    /// Starts a process, and returns at once with the lines of its output to come.
+    pub(crate) fn launch(&self, line: &str) -> (Process, Receiver<String>) {
         let mut child = self.command(line).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let (stdout, log) = (lines(child.stdout.take().unwrap()), lines(child.stderr.take().unwrap()));
-        let process = Process { child, log, address: ([0; 4], 0).into() };
+        (Process { child, log, address: ([0; 4], 0).into() }, stdout)
+    }
+
+    fn spawn(&self, line: &str) -> (Process, String) {
+        let (process, stdout) = self.launch(line);
         (process, stdout.recv_timeout(PATIENCE).expect("the process never listened"))
     }
 

@@ -98,9 +98,9 @@ provider:
     # The NetworkAttachmentDefinition, as NAME or NAMESPACE/NAME. The function becomes net1.
     network: ""
 
-  # Directories of the host.
-  socketDir: /run/pacer/tenants
-  stateDir: /var/lib/pacer
+  # Directories of the host, apart from those of the Debian package.
+  socketDir: /run/pacer-kubernetes
+  stateDir: /var/lib/pacer-kubernetes
   # The shaper's metrics and probes, and the agent's probes.
   metricsPort: 9464
   agentPort: 9465
@@ -112,4 +112,5 @@ provider:
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
-  priorityClassName: ""
+  # Otherwise another pod could take the cores that an upgrade frees.
+  priorityClassName: system-node-critical

@@ -3,22 +3,34 @@
 //! The file has the `[tenant.NAME]` tables of `shaper.toml`, and the same code reads both. A change is checked by
 //! reading the text that would be written, so whatever was accepted can be read again.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use pacer_config::table::{Source, read_text};
+use serde::Deserialize;
 use tokio::sync::watch;
 use toml::{Table, Value};
+use tracing::error;
 
 use crate::admin::live::Tables;
 use crate::config::{Config, Origin};
 use crate::run_dir::lock_directory;
 
 const HEADER: &str = "# Written by `pacer tenant`. Edit it only while the shaper is stopped.\nversion = 1\n";
+
+/// The file, before its settings are checked.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Saved {
+    version: Option<u32>,
+    #[serde(default)]
+    tenant: BTreeMap<String, Table>,
+}
 
 #[derive(Clone)]
 pub(crate) struct LiveTenants {
@@ -44,6 +56,35 @@ impl LiveTenants {
             })
             .collect();
         let opened = Self { path, entries, saved: watch::Sender::default(), _lock: lock };
+        opened.publish();
+        Ok((opened, config))
+    }
+
+    /// Like [`open`](Self::open), but leaves out each tenant that `config` makes invalid. A container's supervisor must start, or
+    /// nobody could reach it to mend that tenant.
+    pub(crate) fn open_valid(mut config: Config) -> Result<(Self, Config)> {
+        let lock = Rc::new(lock(&config.state_dir)?);
+        let (path, text) = read(&config.state_dir)?;
+        let mut opened = Self { path, entries: Vec::new(), saved: watch::Sender::default(), _lock: lock };
+        let saved: Saved =
+            toml::from_str(&text).with_context(|| format!("cannot read {}", opened.path.display()))?;
+        ensure!(
+            saved.version.is_none_or(|version| version == 1),
+            "{} is of a later release",
+            opened.path.display()
+        );
+        let mut entries = Vec::from_iter(saved.tenant);
+        entries.sort_by_key(|(_, settings)| settings.contains_key("parent"));
+        for (name, settings) in entries {
+            let next = opened.with(&name, settings.clone());
+            match next.apply(config.clone()) {
+                Ok(applied) => (opened, config) = (next, applied),
+                Err(error) => error!(
+                    "{error}; it is left out until it is added again, and had {}",
+                    toml::Value::from(settings)
+                ),
+            }
+        }
         opened.publish();
         Ok((opened, config))
     }
@@ -132,4 +173,26 @@ fn lock(directory: &Path) -> Result<File> {
         })
         .with_context(|| format!("cannot write in {shown}; choose another `state_dir`"))?;
     lock_directory(&lock, directory, "state_dir").map(|()| lock)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenant_that_new_settings_make_invalid_is_left_out_with_its_child() {
+        let home = tempfile::tempdir().unwrap();
+        let config = Config::parse("[shaper]\nepoch = '2ms'", &home.path().join("shaper.toml")).unwrap();
+        let tenants = [("z", "interval = '1ms'"), ("a", "parent = 'z'"), ("y", ""), ("b", "parent = 'y'")];
+        let tables = (1..)
+            .zip(tenants)
+            .map(|(port, (name, more))| format!("[tenant.{name}]\naddress6 = '::'\nport = {port}\n{more}\n"));
+        fs::create_dir(&config.state_dir).unwrap();
+        let text = [HEADER, &tables.collect::<String>()].concat();
+        fs::write(config.state_dir.join("tenants.toml"), text).unwrap();
+
+        assert!(LiveTenants::open(config.clone()).is_err());
+        let (_, config) = LiveTenants::open_valid(config).unwrap();
+        assert_eq!(Vec::from_iter(config.tenants.iter().map(|tenant| &tenant.name)), ["y", "b"]);
+    }
 }

@@ -3,6 +3,8 @@
 //! A mount holds on to the directory and not to its name. So a tenant's directory outlasts the supervisor and even the
 //! tenant, and a container that has it finds the socket again whenever the tenant is served.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::PermissionsExt;
@@ -16,7 +18,8 @@ use crate::run_dir::{RunDir, Socket};
 const SOCKET: &str = "shaper.sock";
 /// Where a socket is made. No tenant can have this name.
 const STAGING: &str = "new.socket";
-/// Beyond so many directories, those that have been empty for longest are removed.
+/// Beyond so many directories, empty ones are removed: first of the largest family, and first those that have been empty for
+/// longest. A family is the names that differ only after their last dash, as a Kubernetes namespace's do.
 const MAX_DIRECTORIES: usize = 1024;
 
 pub(crate) struct SocketDir(RunDir);
@@ -56,7 +59,12 @@ impl SocketDir {
         let mut directories = self.directories()?;
         let excess = directories.len().saturating_sub(MAX_DIRECTORIES);
         if excess > 0 {
-            directories.sort_by_cached_key(|path| path.metadata().and_then(|found| found.modified()).ok());
+            let family = |path: &PathBuf| Some(path.file_name()?.to_str()?.rsplit_once('-')?.0.to_owned());
+            let mut sizes = HashMap::<_, usize>::new();
+            directories.iter().for_each(|path| *sizes.entry(family(path)).or_default() += 1);
+            directories.sort_by_cached_key(|path| {
+                (Reverse(sizes[&family(path)]), path.metadata().and_then(|found| found.modified()).ok())
+            });
             // One that has a socket is not empty, and so stays.
             directories.iter().filter(|path| fs::remove_dir(path).is_ok()).take(excess).for_each(drop);
         }
@@ -124,7 +132,10 @@ mod tests {
             let time = UNIX_EPOCH + Duration::from_secs(index as u64);
             File::open(directory(index)).unwrap().set_modified(time).unwrap();
         }
+        let quiet_neighbour = sockets.0.path().join("other-0");
+        fs::rename(directory(1), &quiet_neighbour).unwrap();
         let _newest = sockets.listen("new", Access::default()).unwrap();
-        assert_eq!([0, 1, 2].map(|index| directory(index).exists()), [true, false, true]);
+        assert_eq!([0, 2, 3].map(|index| directory(index).exists()), [true, false, true]);
+        assert!(quiet_neighbour.exists());
     }
 }

@@ -70,7 +70,8 @@ pub async fn supervise_with(
     if let Err(error) = pacer_hosted::check_region_protection() {
         warn!("{error}");
     }
-    let (live_tenants, config) = LiveTenants::open(config)?;
+    let (live_tenants, config) =
+        if socket_dir.is_some() { LiveTenants::open_valid(config) } else { LiveTenants::open(config) }?;
     let (reports, readers) = watch::channel(Report::default());
     let report_wanted = Arc::new(Notify::new());
     let drain = Drain::default();

@@ -13,13 +13,17 @@ mod resource;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
-use kube::Client;
+use kube::{Client, Config};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::health::Readiness;
+
+/// Ends a list that never comes. A quiet watch ends by itself within five minutes.
+const READ_TIMEOUT: Duration = Duration::from_secs(360);
 
 /// Keeps a provider's Pacer shapers in line with the Tenant resources of a Kubernetes cluster
 ///
@@ -71,7 +75,9 @@ async fn serve(
 ) -> Result<()> {
     // Any moment is a safe one to stop at, but a container's first process gets only the signals that it asks for.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let client = Client::try_default().await.context("cannot find the API server; set KUBECONFIG")?;
+    let mut config = Config::infer().await.context("cannot find the API server; set KUBECONFIG")?;
+    config.read_timeout = Some(READ_TIMEOUT);
+    let client = Client::try_from(config)?;
     let readiness = Readiness::serve(health).await?;
     tokio::select! {
         never = work(client, &readiness) => match never {},

@@ -18,6 +18,9 @@ use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 use tracing::warn;
 
+/// A connection whose server has died gives no error.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// A page is held whole, and an object can have 100 kB.
 const PAGE_SIZE: u32 = 50;
 /// How long a watch may take to show a write.
@@ -155,6 +158,11 @@ impl<V: PartialEq> Mirror<V> {
 
     /// An object that is gone needs no patch or deletion, so that is no error.
     pub(crate) async fn write(&self, key: &Key, write: Write) -> kube::Result<()> {
+        let written = timeout(WRITE_TIMEOUT, self.send(key, write)).await;
+        written.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
+    }
+
+    async fn send(&self, key: &Key, write: Write) -> kube::Result<()> {
         let (name, client) = (&key.name, self.client.clone());
         let api: Api<DynamicObject> = match key.namespace.as_str() {
             "" => Api::all_with(client, &self.kind),

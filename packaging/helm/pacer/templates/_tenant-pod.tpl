@@ -120,7 +120,7 @@ ports:
   {{- end }}
 {{ include "pacer.liveness" "pacer-metrics" }}
 # This fails from the start of a drain. Once the kubelet counts that, kube-proxy forgets the pod's UDP flows, so the
-# count must take longer than the drain. A pod that is being deleted gets no new flows in any case.
+# count must take longer than the drain. Deleting a pod takes it out of the rotation in any case.
 readinessProbe:
   httpGet: {path: /readyz, port: pacer-metrics}
   periodSeconds: 2

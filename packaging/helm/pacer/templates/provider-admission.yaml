@@ -1,6 +1,7 @@
 {{- if .Values.provider.enabled }}
 {{- $name := .Release.Name }}
 {{- $accounts := printf "system:serviceaccount:%s:%s" .Release.Namespace $name }}
+{{- $keep := dict "helm.sh/resource-policy" "keep" | toJson }}
 {{- $volume := "^pacer-k8s-[0-9a-f]{12}-[0-9a-f]{12}$" }}
 # The right to make volumes would otherwise be a right to every node's files.
 apiVersion: admissionregistration.k8s.io/v1
@@ -51,10 +52,10 @@ spec:
       message: Pacer's agent may report only for the node that its token names
 ---
 # A Role with wildcards lets a namespace's own administrator edit its Namespace, and its Tenants' statuses. These two
-# ask for a right in the whole cluster.
+# ask for a right in the whole cluster. They outlast the release, as the grants and the statuses do.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata: {name: {{ $name }}-grants}
+metadata: {name: {{ $name }}-grants, annotations: {{ $keep }}}
 spec:
   matchConstraints:
     resourceRules:
@@ -75,7 +76,7 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
-metadata: {name: {{ $name }}-statuses}
+metadata: {name: {{ $name }}-statuses, annotations: {{ $keep }}}
 spec:
   matchConstraints:
     resourceRules:
@@ -87,7 +88,11 @@ spec:
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
-metadata: {name: {{ $name }}-{{ . }}}
+metadata:
+  name: {{ $name }}-{{ . }}
+  {{- if has . (list "grants" "statuses") }}
+  annotations: {{ $keep }}
+  {{- end }}
 spec: {policyName: {{ $name }}-{{ . }}, validationActions: [Deny]}
 {{- end }}
 {{- end }}

@@ -8,6 +8,7 @@ use pacer_admin::MAX_REGIONS;
 use serde_json::json;
 
 use super::admission::Admitted;
+use super::grant::Endpoint;
 use super::objects::{Cluster, Shaper};
 use crate::mirror::{Key, Write};
 use crate::resource::{Assignment, Outcome, Revision, Settings, selects};
@@ -74,7 +75,8 @@ pub(super) fn place<'a>(tenants: &mut [Admitted<'a>], cluster: Cluster<'a>) -> P
     Placement { nodes: requests.iter().map(placed).collect(), assigned }
 }
 
-/// Until every shaper serves the latest settings, keeps those earlier ones that most of them serve.
+/// Until every shaper serves the latest settings, keeps those earlier ones that most of them serve. Those at another address come
+/// first, since an address that is busy on one node is the usual reason for a refusal.
 fn keep_one_fallback(tenant: &mut Admitted<'_>, nodes: &[Node<'_>]) {
     let Admitted { id, parent, accepted, .. } = tenant;
     if accepted.len() < 2 {
@@ -87,7 +89,8 @@ fn keep_one_fallback(tenant: &mut Admitted<'_>, nodes: &[Node<'_>]) {
         let revision = Revision::of(&settings.table(parent.as_ref()));
         serving.iter().filter(|&&serving| serving == Some(&revision)).count()
     };
-    accepted[1..].sort_by_cached_key(|settings| Reverse(count(settings)));
+    let latest = Endpoint::of(&accepted[0]);
+    accepted[1..].sort_by_cached_key(|it| (count(it) == 0, Endpoint::of(it) == latest, Reverse(count(it))));
     accepted.truncate(if count(&accepted[0]) == serving.len() { 1 } else { 2 });
 }
 
@@ -129,6 +132,19 @@ mod tests {
         assert_eq!(world.summary("a/next"), "AddressInUse []");
         world.put("a/web", json!({ "port": 5 }));
         assert_eq!([world.summary("a/web"), world.summary("a/next")], ["Served [5]", "Served [1]"]);
+    }
+
+    #[test]
+    fn a_node_that_is_stuck_on_the_old_port_keeps_it_through_a_second_change() {
+        let mut world = World::with_nodes(3);
+        world.grant("a", "tenants=1");
+        world.put("a/web", json!({ "port": 1 }));
+        world.settle();
+        world.dead_agents.extend(world.nodes.keys().next().cloned());
+        for spec in [json!({ "port": 2 }), json!({ "port": 2, "maxRate": 1 })] {
+            world.put("a/web", spec);
+            assert_eq!(world.summary("a/web"), "Pending [2, 1]");
+        }
     }
 
     #[test]

@@ -47,7 +47,7 @@ const BAD_VALUES: &[(&str, &str)] = &[
     ),
     ("provider.virtualFunction.network=vf", "provider.virtualFunction.resource"),
     ("provider.agentPort=9464", "provider.agentPort"),
-    ("provider.stateDir=/run/pacer", "provider.stateDir"),
+    ("provider.stateDir=/run", "provider.stateDir"),
 ];
 
 /// The kinds of a tenant's objects.

@@ -236,7 +236,12 @@ pub(super) fn provider(fleet: &Fleet) -> Result<()> {
     let kinds =
         "clusterroles,clusterrolebindings,configmaps,daemonsets,deployments,validatingadmissionpolicies";
     let mut left = cluster.kubectl(&format!("get {kinds} --namespace pacer-system --output name"));
-    wait_until("the provider's objects to go", || Ok(!left.read()?.contains("pacer")))
+    wait_until("all but the guards of grants and statuses to go", || {
+        let names = left.read()?;
+        let names =
+            names.lines().filter(|name| name.contains("pacer")).filter_map(|name| name.rsplit('/').next());
+        Ok(names.eq(["pacer-grants", "pacer-statuses"]))
+    })
 }
 
 /// Fails unless a provider's pod can have exclusive cores, and its shaper has just these capabilities and misses none.
