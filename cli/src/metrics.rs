@@ -35,6 +35,8 @@ pub(crate) struct Reading {
     pub status: Status,
     pub tunnels: Option<usize>,
     pub has_own_shaper: bool,
+    /// Whether it has a key, and its shaper has taken all of its classes.
+    pub is_configured: bool,
     pub is_draining: bool,
     /// Whether the last reload failed.
     pub is_stale: bool,
@@ -106,7 +108,8 @@ impl Monitored for Metrics {
     }
 
     fn is_ready(&self) -> bool {
-        let is_serving = |reading: &Reading| reading.status.attached && !reading.is_draining;
+        let is_serving =
+            |reading: &Reading| reading.status.attached && reading.is_configured && !reading.is_draining;
         self.is_live() && self.lock().reading.as_ref().is_some_and(is_serving)
     }
 }

@@ -66,6 +66,14 @@ pub(crate) fn log_classes(set: &ClassSet, before: &ClassSet, payload: usize, sha
     }
 }
 
+/// What the reloads so far have left.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// Whether the last one failed.
+    pub is_stale: Cell<bool>,
+    pub has_no_key: Cell<bool>,
+}
+
 /// Brings a running server up to date with its files.
 pub(crate) struct Reloader<'a> {
     pub files: Arc<Files>,
@@ -80,8 +88,7 @@ pub(crate) struct Reloader<'a> {
     pub shaper: Option<EngineConfig>,
     pub is_recording: bool,
     pub watch: Option<Watch>,
-    /// Set while the last reload has failed.
-    pub is_stale: &'a Cell<bool>,
+    pub outcome: &'a Outcome,
 }
 
 impl Reloader<'_> {
@@ -94,7 +101,7 @@ impl Reloader<'_> {
                 Some(request) = requests.recv() => Some(request),
             };
             let outcome = self.reload().await.map_err(|error| format!("nothing has changed: {error:#}"));
-            self.is_stale.set(outcome.is_err());
+            self.outcome.is_stale.set(outcome.is_err());
             match &outcome {
                 Ok(summary) => info!("{summary}"),
                 Err(error) => error!("{error}"),
@@ -133,6 +140,10 @@ impl Reloader<'_> {
         }
         log_classes(&classes, &self.classes, self.payload, self.shaper.as_ref());
         self.classes = classes;
+        self.outcome.has_no_key.set(keys::count(&keys) == 0);
+        if self.outcome.has_no_key.get() {
+            warn!("--key now names no *.key file that is not revoked, so no client is admitted");
+        }
         self.proxy.refresh_names().await;
         Ok(self.summary(&keys, &shaper))
     }

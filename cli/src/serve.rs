@@ -152,7 +152,7 @@ async fn serve(args: Args, is_serving: &Cell<bool>) -> Result<()> {
     if shaper_table.settings.realtime {
         crate::runtime::raise_priority();
     }
-    let (is_recording, is_stale) = (recorder.is_some(), Cell::new(false));
+    let (is_recording, reloaded) = (recorder.is_some(), reload::Outcome::default());
     let reloader = Reloader {
         files,
         listener: &listener,
@@ -163,7 +163,7 @@ async fn serve(args: Args, is_serving: &Cell<bool>) -> Result<()> {
         shaper,
         is_recording,
         watch,
-        is_stale: &is_stale,
+        outcome: &reloaded,
     };
     let mut reloading = pin!(reloader.run(hangups, reloads));
     let mut relaying = pin!(Arc::clone(&proxy).run(&listener));
@@ -187,8 +187,14 @@ async fn serve(args: Args, is_serving: &Cell<bool>) -> Result<()> {
             }
             drained = &mut draining, if is_draining => break drained?,
             (_, Some(metrics)) = async { (readings.tick().await, &metrics) }, if metrics.is_some() => {
-                let (tunnels, has_own_shaper, is_stale) = (listener.tunnels(), shaper.is_some(), is_stale.get());
-                metrics.observe(Reading { status: read_status()?, tunnels, has_own_shaper, is_draining, is_stale });
+                metrics.observe(Reading {
+                    status: read_status()?,
+                    tunnels: listener.tunnels(),
+                    has_own_shaper: shaper.is_some(),
+                    is_configured: !(reloaded.has_no_key.get() || listener.is_refused()),
+                    is_draining,
+                    is_stale: reloaded.is_stale.get(),
+                });
             }
             Err(error) = &mut relaying => return Err(error.into()),
             Err(error) = &mut carrying => return Err(error.into()),

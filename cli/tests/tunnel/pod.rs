@@ -131,10 +131,12 @@ fn watched_files_are_followed_and_a_bad_one_changes_nothing() {
     shows(address, "/metrics", "pacer_serve_reload_failed 0\n");
     fs::write(rig.home.path("revoked"), "alice\n").unwrap();
     shows(address, "/metrics", "pacer_serve_tunnels 0\n");
+    // That was its only key.
+    shows(address, "/readyz", "503");
 }
 
 #[test]
-fn a_server_with_probes_waits_for_its_providers_shaper() {
+fn a_server_is_ready_only_while_its_providers_shaper_takes_its_classes() {
     let home = Home::new();
     configure(&home, &["alice"]);
     let line = format!(
@@ -146,6 +148,14 @@ fn a_server_with_probes_waits_for_its_providers_shaper() {
     assert!(get(address, "/livez").contains("200 OK") && get(address, "/readyz").contains("503"));
     let _supervisor = home.supervise(RUN);
     shows(address, "/readyz", "200 OK");
+
+    let settings = fs::read_to_string(home.path("shaper.toml")).unwrap();
+    for (more, status) in [("min_spacing = '1s'", "503"), ("", "200 OK")] {
+        fs::write(home.path("shaper.toml"), settings.clone() + more).unwrap();
+        assert!(home.run("shaper reload --config shaper.toml").status.success());
+        serve.logs("joined a new shaper");
+        shows(address, "/readyz", status);
+    }
 }
 
 #[test]

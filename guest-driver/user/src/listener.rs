@@ -253,6 +253,14 @@ impl Listener {
         Ok(())
     }
 
+    /// Whether a shaper that it has joined since its last configuration has refused a class or a key of that.
+    pub fn is_refused(&self) -> bool {
+        match &self.core {
+            Core::Local(driver) => driver.inspect(|state| state.notices.refusal.is_some()),
+            Core::Kernel(listener) => listener.is_refused(),
+        }
+    }
+
     /// How many tunnels are up. The kernel driver counts to 1,024, and that of version 0.1.0 cannot say.
     pub fn tunnels(&self) -> Option<usize> {
         match &self.core {

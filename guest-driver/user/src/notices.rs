@@ -31,7 +31,11 @@ impl NoticeLog {
         let client =
             holder.map(|holder| format!(" (client {})", self.names.printable(holder))).unwrap_or_default();
         match notice {
-            Notice::Attached => debug!("attached to the shaper"),
+            Notice::Attached => {
+                // This shaper judges the configuration anew.
+                self.refusal = None;
+                debug!("attached to the shaper");
+            }
             Notice::Detached(why) => warn!("lost the shaper: {why}"),
             Notice::TunnelUp(tunnel) if is_listener => {
                 info!("the tunnel with {} is up, in class `{}`{client}", tunnel.peer, tunnel.class.name);

@@ -227,6 +227,10 @@ impl Listener {
         self.device.clients().iter().flatten().filter_map(check).collect()
     }
 
+    pub(crate) fn is_refused(&self) -> bool {
+        lock(&self.notices).refusal.is_some()
+    }
+
     pub(crate) fn tunnels(&self) -> Option<usize> {
         Some(self.device.clients().ok()?.len())
     }
