@@ -40,6 +40,8 @@ const CONCURRENT_WRITES: usize = 16;
 /// News from its nodes is written to a tenant's status once in this time for each of them. Otherwise the restart of
 /// N shapers would write N statuses of N entries.
 const STATUS_PERIOD_PER_NODE: Duration = Duration::from_millis(20);
+/// A pass writes at most so many such statuses, so that the next, which may take a tenant away, is not kept waiting.
+const MAX_ROUTINE_WRITES: usize = 256;
 /// How long the last write to an object is remembered.
 const MEMORY: Duration = Duration::from_secs(60);
 
@@ -146,9 +148,12 @@ impl Controller<'_> {
     async fn carry_out(&mut self, steps: Vec<Step>) -> Option<Instant> {
         let (now, mirrors) = (Instant::now(), self.mirrors);
         self.writes.retain(|_, last| now < last.at + MEMORY);
-        let (due, later): (Vec<_>, Vec<_>) =
+        let (mut due, mut later): (Vec<_>, Vec<_>) =
             steps.into_iter().partition(|step| self.due(step).is_none_or(|due| due <= now));
-        let mut wake = later.iter().filter_map(|step| self.due(step)).min();
+        due.sort_by_key(|step| step.nodes.map(|_| self.due(step)));
+        let urgent = due.partition_point(|step| step.nodes.is_none());
+        later.extend(due.drain(due.len().min(urgent + MAX_ROUTINE_WRITES)..));
+        let mut wake = later.iter().map(|step| self.due(step).unwrap_or(now)).min();
         let writes = stream::iter(due).map(async |Step { target, write, .. }| {
             let outcome = match &target {
                 (Kind::Tenant, key) => mirrors.tenants.write(key, write).await,

@@ -1,5 +1,7 @@
 //! What a tenant asks for, and is told.
 
+#![expect(clippy::duplicated_attributes, reason = "several columns have the same type")]
+
 use std::net::{IpAddr, Ipv6Addr};
 
 use kube::CustomResource;

@@ -18,14 +18,15 @@ use serde_json::{Value, json};
 use super::provider::{API, Provider, annotations, path, resource};
 
 const NODES: usize = 1000;
-/// Each has as many of the nodes, and of the tenants.
-const POOLS: usize = 20;
-const NAMESPACES: usize = 200;
-const TENANTS: usize = 2000;
+/// Each has as many of the tenants. Were all nodes in pools, the API server would need more than two cores.
+const POOLS: usize = 10;
+const POOL_SIZE: usize = 5;
+const NAMESPACES: usize = 100;
+const TENANTS: usize = 1000;
 /// One more tenant, which is on every node.
 const WIDE: &str = "wide/web";
 const REAL_NODE: &str = "node-0";
-const IDLE: Duration = Duration::from_secs(30);
+const IDLE: Duration = Duration::from_secs(10);
 const TIME_LIMIT: Duration = Duration::from_secs(1800);
 
 /// Measures, and prints the figures.
@@ -34,57 +35,47 @@ pub fn bench(pacer: &Pacer) -> Result<()> {
         let cluster = Cluster::start(scratch)?;
         let node = cluster.add_node(REAL_NODE, &[("pool", "0")])?;
         let mut provider = Provider::start(pacer, scratch, &cluster, slice::from_ref(&node))?;
-        println!("{NODES} nodes in {POOLS} pools, {TENANTS} Tenants on a pool each, and one on every node");
-        phase(&provider, "Creating them all", || populate(&provider).and_then(|()| converge(&provider)))?;
+        println!("{NODES} nodes, {TENANTS} Tenants on {POOL_SIZE} of them each, and one on every node");
+        provider.kill()?;
+        populate(&provider)?;
+        provider.start_controller()?;
+        provider.start_agents()?;
+        phase(&provider, "Serving them all", || converge(&provider))?;
+        print_memory(&provider)?;
+        print_sizes(&provider)?;
         phase(&provider, "Idle", || {
             thread::sleep(IDLE);
             Ok(())
         })?;
-        for (name, tenant, nodes) in [
-            ("Changing one on a pool", "n1/t1", NODES / POOLS),
-            ("Changing the one on every node", WIDE, NODES),
-        ] {
+        for (name, tenant, nodes) in
+            [("Changing one on a pool", "n1/t1", POOL_SIZE), ("Changing the one on every node", WIDE, NODES)]
+        {
             phase(&provider, name, || {
                 provider.change(tenant, json!({ "maxRate": 1234 }))?;
                 wait(|| Ok(report(&provider)? && is_served(&get(&provider, &path(tenant))?, nodes)))?;
                 wait(|| Ok(shapers(&provider)?.iter().all(|it| !has_fallback(it))))
             })?;
         }
-        print_memory(&provider)?;
-        provider.kill()?;
-        provider.start_controller()?;
-        provider.start_agents()?;
-        phase(&provider, "Starting again", || {
-            provider.change("n0/t0", json!({ "maxRate": 1234 }))?;
-            provider
-                .wait_for_status("n0/t0", |it| it["nodes"][NODES / POOLS - 1]["message"].is_null())
-                .map(drop)
-        })?;
-        print_memory(&provider)?;
-        for (name, path) in [
-            ("A Shaper", format!("{API}/shapers/{REAL_NODE}")),
-            ("A Tenant on a pool", path("n1/t1")),
-            ("The Tenant on every node", path(WIDE)),
-        ] {
-            println!("{name}: {} bytes", get(&provider, &path)?.to_string().len());
-        }
-        let metrics = api_server_metrics(&provider)?;
-        let size = metrics.lines().find(|line| line.starts_with("apiserver_storage_size_bytes"));
-        println!(
-            "etcd's file, with its history: {} bytes",
-            size.and_then(|it| it.rsplit(' ').next()).unwrap_or("?")
-        );
-        Ok(())
+        print_memory(&provider)
     })
+}
+
+fn print_sizes(provider: &Provider) -> Result<()> {
+    for (name, path) in [
+        ("The Shaper of a node in a pool", format!("{API}/shapers/{REAL_NODE}")),
+        ("A Tenant on a pool", path("n1/t1")),
+        ("The Tenant on every node", path(WIDE)),
+    ] {
+        println!("{name}: {} bytes", get(provider, &path)?.to_string().len());
+    }
+    Ok(())
 }
 
 fn populate(provider: &Provider) -> Result<()> {
     let pool = |index: usize| json!({ "pool": (index % POOLS).to_string() });
     let nodes = (1..NODES).map(|index| {
-        (
-            "/api/v1/nodes".into(),
-            json!({ "metadata": { "name": format!("node-{index}"), "labels": pool(index) } }),
-        )
+        let labels = if index < POOLS * POOL_SIZE { pool(index) } else { json!({}) };
+        ("/api/v1/nodes".into(), json!({ "metadata": { "name": format!("node-{index}"), "labels": labels } }))
     });
     let each = TENANTS / NAMESPACES;
     let namespaces = (0..NAMESPACES).map(|index| {
@@ -107,12 +98,11 @@ fn populate(provider: &Provider) -> Result<()> {
 }
 
 fn converge(provider: &Provider) -> Result<()> {
-    let is_full = |shaper: &Value| items(&shaper["spec"]["tenants"]).len() == TENANTS / POOLS + 1;
-    wait(|| Ok(shapers(provider)?.iter().filter(|it| is_full(it)).count() == NODES))?;
+    let assigned = |shaper: &Value| items(&shaper["spec"]["tenants"]).len();
+    wait(|| Ok(shapers(provider)?.iter().map(assigned).sum::<usize>() == TENANTS * POOL_SIZE + NODES))?;
     report(provider)?;
     wait(|| {
-        let nodes =
-            |tenant: &Value| if tenant["spec"]["nodeSelector"].is_null() { NODES } else { NODES / POOLS };
+        let nodes = |tenant: &Value| if tenant["spec"]["nodeSelector"].is_null() { NODES } else { POOL_SIZE };
         Ok(provider.cluster.list(&format!("{API}/tenants"))?.iter().all(|it| is_served(it, nodes(it))))
     })
 }
@@ -257,7 +247,7 @@ fn wait(mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !condition()? {
         ensure!(start.elapsed() < TIME_LIMIT, "the cluster has not settled after {TIME_LIMIT:?}");
-        thread::sleep(Duration::from_secs(5));
+        thread::sleep(Duration::from_secs(2));
     }
     Ok(())
 }
