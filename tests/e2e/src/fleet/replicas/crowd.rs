@@ -27,8 +27,8 @@ const SETTINGS: &str = "[shaper]\nrealtime = false\nepoch = '5ms'\nlanes = 8\nde
 pub(super) struct Request {
     pub(super) began: Instant,
     pub(super) ended: Instant,
-    /// The replica that answered it in full.
-    pub(super) outcome: Result<u8, io::ErrorKind>,
+    /// The replica that answered it in full, or else the error and the bytes that came before that.
+    pub(super) outcome: Result<u8, (io::ErrorKind, usize)>,
 }
 
 pub(super) struct Crowd {
@@ -88,17 +88,19 @@ impl Crowd {
     fn keep_asking(&self, client: usize, address: SocketAddr) -> io::Result<()> {
         for number in (0..).take_while(|_: &u32| !self.must_stop.load(Relaxed)) {
             let (began, stream) = (Instant::now(), TcpStream::connect(address)?);
-            let outcome = ask(stream, &format!("{client} {number}\n")).map_err(|error| error.kind());
+            let mut answer = Vec::new();
+            let outcome = ask(stream, &format!("{client} {number}\n"), &mut answer);
+            let outcome = outcome.map_err(|error| (error.kind(), answer.len()));
             self.histories()[client].push(Request { began, ended: Instant::now(), outcome });
         }
         Ok(())
     }
 }
 
-fn ask(stream: TcpStream, request: &str) -> io::Result<u8> {
-    let (mut stream, mut answer) = (tcp::prepare(stream)?, Vec::new());
+fn ask(stream: TcpStream, request: &str, answer: &mut Vec<u8>) -> io::Result<u8> {
+    let mut stream = tcp::prepare(stream)?;
     stream.write_all(request.as_bytes())?;
-    stream.read_to_end(&mut answer)?;
-    let replica = answer.first().copied().filter(|&replica| answer == [replica; ANSWER]);
+    stream.read_to_end(answer)?;
+    let replica = answer.first().copied().filter(|&replica| *answer == [replica; ANSWER]);
     replica.ok_or_else(|| io::ErrorKind::InvalidData.into())
 }

@@ -29,7 +29,7 @@ pub fn require() -> Result<()> {
 }
 
 pub(super) fn test(pacer: &Pacer) -> Result<()> {
-    run(pacer, Link::new()?, DRAIN)?.check()
+    run(pacer, Link::new()?, DRAIN, Run::check)
 }
 
 /// `cargo xtask bench replicas`.
@@ -38,10 +38,12 @@ pub fn bench(pacer: &Pacer) -> Result<()> {
     test(pacer)?;
     let path = Path { bottleneck: None, ..Path::MOBILE };
     println!("== {path}");
-    run(pacer, Link::over(path)?, DRAIN)?.check()?;
+    run(pacer, Link::over(path)?, DRAIN, Run::check)?;
     println!("== the control: no drain");
-    ensure!(run(pacer, Link::new()?, "0s")?.check().is_err(), "nothing failed without a drain either");
-    Ok(())
+    run(pacer, Link::new()?, "0s", |run| {
+        ensure!(run.check().is_err(), "nothing failed without a drain either");
+        Ok(())
+    })
 }
 
 /// When a stage began, and the replica whose clients it may cost a request.
@@ -59,7 +61,7 @@ struct Run {
     requests: Vec<String>,
 }
 
-fn run(pacer: &Pacer, link: Link, drain: &str) -> Result<Run> {
+fn run(pacer: &Pacer, link: Link, drain: &str, judge: fn(&Run) -> Result<()>) -> Result<()> {
     Scratch::with(|scratch| {
         let (issuer, path) = (key::generate_server()?, scratch.path("server.key"));
         key::save_any(&path, &KeyFile::Server(issuer))?;
@@ -95,7 +97,7 @@ fn run(pacer: &Pacer, link: Link, drain: &str) -> Result<Run> {
             crowd.wait_until_served().and(Ok(stages))
         })?;
         let requests = service.requests.lock().expect("no thread panics with this lock").clone();
-        Ok(Run { stages, histories, requests })
+        judge(&Run { stages, histories, requests })
     })
 }
 
@@ -114,13 +116,18 @@ impl Run {
     }
 
     fn check_stage(&self, stage: &Stage, end: Instant) -> Result<()> {
-        let (mut times, mut failed, mut bystanders, mut outages) = (Vec::new(), 0, 0, Vec::new());
-        for history in &self.histories {
+        let (mut times, mut failed, mut bystanders, mut outages) = (Vec::new(), 0, Vec::new(), Vec::new());
+        for (client, history) in self.histories.iter().enumerate() {
             let (before, rest) = history.split_at(history.partition_point(|it| it.ended < stage.began));
             let during = &rest[..rest.partition_point(|it| it.ended < end)];
             let is_victim = before.iter().rev().find_map(|it| it.outcome.ok()) == stage.victim;
             let failures = during.iter().filter(|it| it.outcome.is_err()).count();
-            (failed, bystanders) = (failed + failures, bystanders + if is_victim { 0 } else { failures });
+            failed += failures;
+            bystanders.extend(during.iter().filter(|_| !is_victim).filter_map(|it| {
+                let [began, ended] =
+                    [it.began, it.ended].map(|time| time.saturating_duration_since(stage.began));
+                Some(format!("client{client}, from {began:.2?} to {ended:.2?}: {:?}", it.outcome.err()?))
+            }));
             times.extend(during.iter().filter(|it| it.outcome.is_ok()).map(|it| it.ended - it.began));
             let is_elsewhere = |it: &&Request| it.outcome.is_ok_and(|replica| Some(replica) != stage.victim);
             outages.extend(
@@ -144,7 +151,11 @@ impl Run {
             let outage = spread(&outages).context("the replica had no clients")?;
             println!("     its {} clients were served again after {outage}", outages.len());
         }
-        ensure!(bystanders == 0, "{}: {bystanders} requests failed that should not have", stage.name);
+        ensure!(
+            bystanders.is_empty(),
+            "{}: requests failed that should not have: {bystanders:?}",
+            stage.name
+        );
         Ok(())
     }
 }
