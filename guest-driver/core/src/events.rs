@@ -135,7 +135,7 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         while let Some(id) = next {
             next = self.cx.tunnels.flows.after(id);
             let flow = self.flows.get(id)?;
-            if flow.may_start_over() && (flow.opened_at > restart || !is_steady && !flow.had_exchange) {
+            if flow.may_start_over() && (flow.opened_at > restart || !is_steady && flow.is_unsent()) {
                 self.flows.edit(id, self.cx)?.start_over(dial)?;
             }
         }

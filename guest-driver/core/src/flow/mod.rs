@@ -229,6 +229,11 @@ impl<S: Storage> Flow<S> {
         }
     }
 
+    /// Whether a client's flow has had no exchange, or only such as were over before it had a cell ready.
+    pub(crate) fn is_unsent(&self) -> bool {
+        !self.had_exchange || self.missed_exchanges > 0 && self.tx.sent == 0
+    }
+
     /// Whether nothing has come of it yet, and it has not started over too often.
     pub(crate) fn may_start_over(&self) -> bool {
         self.restarts < MAX_RESTARTS

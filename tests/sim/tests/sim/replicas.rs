@@ -85,6 +85,34 @@ fn a_rolling_restart_looks_the_same_whatever_the_secrets() {
 }
 
 #[test]
+fn a_client_whose_guest_stalls_during_a_drain_still_gets_its_answer_once() {
+    let steps = |step: Nanos, count| (0..count).map(move |n| n * step);
+    for (drain, stall, length) in steps(9 * MILLIS, 4)
+        .flat_map(|drain| steps(20 * MILLIS, 7).map(move |stall| (drain, stall)))
+        .flat_map(|(drain, stall)| [30 * MILLIS, 400 * MILLIS].map(|length| (drain, stall, length)))
+    {
+        let mut world = World::new(&setup(1, 1), vec![Flow::new(UP, 100, 5 * CELL + 1)]);
+        let mut events = [(UP + drain, true), (UP + stall + 1, false)];
+        events.sort_unstable();
+        for (time, is_drain) in events {
+            world.run_until(time);
+            if is_drain {
+                world.set_draining(replica_of(&world, 0), true);
+            } else {
+                world.nodes[REPLICAS].paused_until = time + length;
+            }
+        }
+        world.finish(5 * SECONDS);
+        let outcome = world.outcomes[0];
+        assert_eq!(
+            (outcome.read, accepted(&world)),
+            (5 * CELL + 1, 1),
+            "{drain} {stall} {length}: {outcome:?}"
+        );
+    }
+}
+
+#[test]
 fn a_request_on_a_flow_that_a_draining_replica_knows_fails_and_is_not_repeated() {
     let round = Round { request: 100, response: 100, ..Round::default() };
     let mut world = World::new(&setup(0, 1), vec![Flow { rounds: vec![round; 2], ..Flow::new(UP, 0, 0) }]);
