@@ -18,11 +18,11 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let config = Config::load(&args.config)?;
+    let (config, additions) = Config::load_with_additions(&args.config)?;
     if !args.tenants.is_empty() {
         return crate::output::print(&libvirt::guest_devices(&config, &args.tenants)?);
     }
-    let domain = libvirt::domain(&config).await?;
+    let domain = libvirt::domain_with(&config, &additions).await?;
     if config.vm.is_some_and(|vm| vm.libvirt.is_none()) {
         warn!("add [vm.libvirt] to {} to have `pacer shaper run` start this domain", args.config.display());
     }

@@ -9,14 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 use pacer_admin::Status;
-use pacer_config::table::read_text;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info, warn};
 
 use crate::admin::{Change, ChangeQueue, Server};
-use crate::config::{Config, Origin};
+use crate::config::{Additions, Config, Origin};
 use crate::drain::Drain;
 use crate::hosted::ShaperProcess;
 use crate::live_tenants::LiveTenants;
@@ -65,8 +64,9 @@ pub async fn supervise_with(
     stop: impl Future<Output = Duration>,
 ) -> Result<()> {
     let sighup = signal(SignalKind::hangup())?;
-    let (config, socket_dir) = Config::parse_with_socket_dir(&read_text(path)?, path)?;
-    let run_dir = RunDir::claim(&config.run_dir)?.with_socket_dir(socket_dir.as_deref())?;
+    let (config, additions) = Config::load_with_additions(path)?;
+    let socket_dir = additions.socket_dir.as_deref();
+    let run_dir = RunDir::claim(&config.run_dir)?.with_socket_dir(socket_dir)?;
     if let Err(error) = pacer_hosted::check_region_protection() {
         warn!("{error}");
     }
@@ -93,7 +93,7 @@ pub async fn supervise_with(
         tenants: Tenants::new(&config, &run_dir)?,
         path: path.into(),
         config,
-        socket_dir,
+        additions,
         run_dir: &run_dir,
         shaper: None,
         starts: 0,
@@ -124,7 +124,7 @@ pub async fn supervise_with(
 struct Supervisor<'a> {
     path: PathBuf,
     config: Config,
-    socket_dir: Option<PathBuf>,
+    additions: Additions,
     run_dir: &'a RunDir,
     tenants: Tenants,
     live_tenants: LiveTenants,
@@ -182,7 +182,7 @@ impl Supervisor<'_> {
         self.tenants.reconcile(&self.config.tenants, self.run_dir, None).await?;
         let shaper = match (&self.config.vm, &mut self.tenants.pool) {
             (Some(vm), Some(pool)) => {
-                let machine = Machine::boot(&self.config, vm, &pool.prepare()?).await?;
+                let machine = Machine::boot(&self.config, vm, self.additions.cache, &pool.prepare()?).await?;
                 pool.booted()?;
                 // A transient failure under KVM must not turn into emulation.
                 self.config.vm.iter_mut().for_each(|vm| vm.accel = Some(machine.accel));

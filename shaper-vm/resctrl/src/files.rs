@@ -31,13 +31,29 @@ pub(crate) fn mask(text: &str) -> Option<u64> {
     u64::from_str_radix(text, 16).ok()
 }
 
-/// The mask for `cache` in a list such as `0=7f0;1=7ff`.
+/// A cache's size in bytes, from a text such as `32768K`.
+pub(crate) fn cache_size(text: &str) -> Option<u64> {
+    decimal::<u64>(text.strip_suffix('K')?)?.checked_mul(1 << 10)
+}
+
+/// The value for `cache` in a list such as `0=7f0;1=7ff`.
+fn value_of(list: &str, cache: u32) -> Option<&str> {
+    let mut entries = list.split(';').filter_map(|entry| entry.split_once('='));
+    entries.find_map(|(id, value)| (decimal(id) == Some(cache)).then_some(value))
+}
+
+/// The mask for `cache` in such a list.
 pub(crate) fn mask_of(masks: &str, cache: u32) -> Option<u64> {
-    let (_, ways) = masks
-        .split(';')
-        .filter_map(|entry| entry.split_once('='))
-        .find(|(id, _)| decimal(id) == Some(cache))?;
-    mask(ways)
+    mask(value_of(masks, cache)?)
+}
+
+/// The ways of `cache` that no group has, from a `bit_usage` file such as `0=HXSSEE00;1=XXSSSSSS`.
+pub(crate) fn unused_ways(bit_usage: &str, cache: u32) -> Option<u64> {
+    value_of(bit_usage, cache)?.chars().try_fold(0, |ways, usage| match usage {
+        '0' | 'H' => Some(ways << 1 | 1),
+        'X' | 'S' | 'E' | 'P' => Some(ways << 1),
+        _ => None,
+    })
 }
 
 /// The ways of L3 cache `cache` that a `schemata` file allows, for code or for data.

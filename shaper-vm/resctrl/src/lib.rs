@@ -11,6 +11,7 @@
 mod files;
 mod group;
 mod problem;
+mod room;
 
 use std::fs::OpenOptions;
 use std::io::{self, Write};
@@ -113,14 +114,24 @@ impl Resctrl {
         self.exclusive_share(None, cpu)
     }
 
+    /// Whether the file system is mounted with `-o cdp`, so that each group has a mask for code and one for data.
+    pub fn splits_code_and_data(&self) -> bool {
+        self.root.join("info/L3CODE").exists()
+    }
+
     /// The id of the L3 cache that processor `cpu` uses. It needs no resctrl.
     pub fn cache_of(&self, cpu: usize) -> io::Result<u32> {
+        files::read(&self.l3_of(cpu)?.join("id"), files::decimal)
+    }
+
+    /// The directory that describes the L3 cache of processor `cpu`.
+    fn l3_of(&self, cpu: usize) -> io::Result<PathBuf> {
         let caches = self.topology.join(format!("cpu{cpu}/cache"));
         for index in
             (0..).map(|index| caches.join(format!("index{index}"))).take_while(|index| index.exists())
         {
             if files::read(&index.join("level"), files::decimal::<u8>)? == 3 {
-                return files::read(&index.join("id"), files::decimal);
+                return Ok(index);
             }
         }
         Err(Problem::NoCache { cpu }.into())

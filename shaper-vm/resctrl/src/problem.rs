@@ -25,6 +25,12 @@ pub enum Problem {
     DefaultGroup { root: PathBuf, cpu: usize },
     /// Others may fill some of the ways that `group` of `root` has in L3 cache `cache`.
     Shared { root: PathBuf, group: String, cache: u32, overlaps: Vec<Overlap> },
+    /// A share cannot be `bytes` long: L3 cache `cache` has `size` bytes, a way has `way`, and a share needs `least` ways.
+    BadSize { cache: u32, bytes: u64, size: u64, way: u64, least: u64 },
+    /// The groups of `root` leave fewer than `ways` adjacent ways of L3 cache `cache` unused.
+    NoRoom { root: PathBuf, cache: u32, ways: u64 },
+    /// Of the ways of L3 cache `cache` that the groups of `root` leave unused, devices fill those in the mask `ways`.
+    DevicesInRoom { root: PathBuf, cache: u32, ways: u64 },
 }
 
 /// Ways of a group that something else may fill too.
@@ -73,6 +79,13 @@ impl Problem {
                 let overlaps: Vec<_> = overlaps.iter().map(Overlap::to_string).collect();
                 format!("resctrl group {group:?} shares L3 cache {cache} with {}", overlaps.join(" and "))
             }
+            Self::BadSize { cache, bytes, .. } => {
+                format!("L3 cache {cache} cannot give a share of {}K", bytes >> 10)
+            }
+            Self::NoRoom { cache, .. } => format!("L3 cache {cache} has too few unused ways for the share"),
+            Self::DevicesInRoom { cache, ways, .. } => {
+                format!("the share could get ways {ways:x} of L3 cache {cache}, which devices fill")
+            }
         }
     }
 
@@ -103,6 +116,22 @@ impl Problem {
             Self::Shared { root, group, overlaps, .. } => {
                 let fixes: Vec<_> = overlaps.iter().map(|overlap| overlap.fix(root, group)).collect();
                 fixes.join(", and ")
+            }
+            Self::BadSize { size, way, least, .. } => {
+                let [size, way] = [size, way].map(|bytes| bytes >> 10);
+                format!(
+                    "ask for a multiple of {way}K, at least {}K and less than {size}K",
+                    way.saturating_mul(*least)
+                )
+            }
+            Self::NoRoom { root, ways, .. } => {
+                format!(
+                    "leave {ways} adjacent ways out of {}/schemata, and out of every other group's",
+                    root.display()
+                )
+            }
+            Self::DevicesInRoom { root, .. } => {
+                format!("put them back in {}/schemata, and leave others out in their place", root.display())
             }
         }
     }
@@ -136,7 +165,11 @@ impl From<Problem> for io::Error {
             Problem::Unsupported | Problem::NoCache { .. } => io::ErrorKind::Unsupported,
             Problem::NotMounted { .. } | Problem::NoSuchGroup { .. } => io::ErrorKind::NotFound,
             Problem::NotWritable { cause, .. } | Problem::Refused { cause, .. } => cause.kind(),
-            Problem::DefaultGroup { .. } | Problem::Shared { .. } => io::ErrorKind::ResourceBusy,
+            Problem::BadSize { .. } => io::ErrorKind::InvalidInput,
+            Problem::DefaultGroup { .. }
+            | Problem::Shared { .. }
+            | Problem::NoRoom { .. }
+            | Problem::DevicesInRoom { .. } => io::ErrorKind::ResourceBusy,
         };
         Self::new(kind, problem)
     }

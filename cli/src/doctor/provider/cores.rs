@@ -8,12 +8,12 @@ use pacer_control::config::Config;
 use super::host::Host;
 use crate::doctor::report::Finding;
 
-const CPU: &str = "sys/devices/system/cpu";
+pub(super) const CPU: &str = "sys/devices/system/cpu";
 const CLOCK_SOURCE: &str = "sys/devices/system/clocksource/clocksource0/current_clocksource";
 /// Linux's own limit.
 const MAX_CORES: usize = 8192;
 
-type Cores = BTreeSet<usize>;
+pub(super) type Cores = BTreeSet<usize>;
 
 /// The processors that the configuration gives the shaper, if it gives any and they exist.
 pub(super) fn chosen(host: &Host, config: &Config) -> Result<Cores, Finding> {
@@ -32,7 +32,7 @@ pub(super) fn chosen(host: &Host, config: &Config) -> Result<Cores, Finding> {
     let missing = &cores - &read_cpu_list(host, "online");
     if cores.is_empty() {
         let text = "the shaper is not pinned, so it shares every processor with the tenants";
-        Err(Finding::failure(text, format!("set {setting}; SMT and frequency are checked then")))
+        Err(Finding::failure(text, format!("set {setting}; SMT, frequency and the cache are checked then")))
     } else if !missing.is_empty() {
         Err(Finding::failure(format!("CPU {} is not online", list(&missing)), format!("correct {setting}")))
     } else if config.vm.is_none() && cores.len() > 1 && cores == read_cpu_list(host, "online") {
@@ -147,6 +147,6 @@ fn read_cpu_list(host: &Host, file: &str) -> Cores {
     host.read(&format!("{CPU}/{file}")).unwrap_or_default().split(',').filter_map(range).flatten().collect()
 }
 
-fn list(cores: &Cores) -> String {
+pub(super) fn list(cores: &Cores) -> String {
     cores.iter().map(usize::to_string).collect::<Vec<_>>().join(",")
 }

@@ -2,6 +2,7 @@
 //!
 //! It only reads `/sys`, `/proc` and two files in `/etc`, unless it has launch time or AF_XDP to try.
 
+mod cache;
 mod cores;
 mod device;
 mod host;
@@ -12,7 +13,7 @@ mod tests;
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use pacer_control::config::{Backend, Config, DEFAULT_PATH, Tenant, Vm};
+use pacer_control::config::{Additions, Backend, Config, DEFAULT_PATH, Tenant, Vm};
 
 use self::host::Host;
 use super::checks::CONFIGURATION;
@@ -24,13 +25,14 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
     let config = if file.is_none() && !path.exists() {
         let text = format!("there is no {DEFAULT_PATH}, so the defaults are checked");
         report.add(CONFIGURATION, Finding::skipped(text, "name the shaper's file with --config"));
-        Config::parse("", path)
+        Config::parse_with_additions("", path)
     } else {
-        Config::load(path)
+        Config::load_with_additions(path)
             .inspect(|_| report.add(CONFIGURATION, Finding::ok(format!("{} loads", path.display()))))
     };
-    if let Some(config) = report.require(CONFIGURATION, config, "correct the file, or --config") {
-        for (check, finding) in examine(&Host("/".into()), &config) {
+    if let Some((config, additions)) = report.require(CONFIGURATION, config, "correct the file, or --config")
+    {
+        for (check, finding) in examine(&Host("/".into()), &config, &additions) {
             report.add(check, finding);
         }
         let addresses: Vec<_> = config.tenants.iter().map(Tenant::dialled).collect();
@@ -43,7 +45,7 @@ pub(super) fn check(file: Option<&Path>, report: &mut Report) {
     }
 }
 
-fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
+fn examine(host: &Host, config: &Config, additions: &Additions) -> Vec<(&'static str, Finding)> {
     let mut findings = match config.vm.as_ref().map(|vm| (vm.network.backend(), vm)) {
         Some((Backend::Vfio(address), vm)) => {
             let function =
@@ -63,6 +65,7 @@ fn examine(host: &Host, config: &Config) -> Vec<(&'static str, Finding)> {
             ("isolation", cores::isolation(host, &cores)),
             ("SMT", cores::siblings(host, &cores)),
             ("frequency", cores::frequency(host, &cores)),
+            ("cache", cache::share(host, config, additions.cache, &cores)),
         ]),
         Err(finding) => findings.push(("isolation", finding)),
     }

@@ -20,6 +20,20 @@ const HEALTHY: &str = "
     CPU/cpu3/cpufreq/scaling_min_freq 2000000
     CPU/cpu3/cpufreq/scaling_max_freq 2000000
     CPU/intel_pstate/no_turbo 1
+    CPU/cpu3/cache/index0/level 3
+    CPU/cpu3/cache/index0/id 0
+    CPU/cpu3/cache/index0/size 32768K
+    CPU/cpu6/cache/index0/level 3
+    CPU/cpu6/cache/index0/id 1
+    RESCTRL/info/L3/cbm_mask ffff
+    RESCTRL/info/L3/min_cbm_bits 1
+    RESCTRL/info/L3/shareable_bits c000
+    RESCTRL/info/L3/bit_usage 0=XXSSSSSSSSSS00SS;1=XXSSSSSSSSSS00SS
+    RESCTRL/schemata L3:0=fff0;1=fff0
+    RESCTRL/pacer/mode shareable
+    RESCTRL/pacer/schemata L3:0=0003;1=0003
+    RESCTRL/pacer/cpus_list 3,6
+    RESCTRL/pacer/tasks |
     CLOCK tsc
     proc/cpuinfo flags : fpu constant_tsc nonstop_tsc
     proc/sys/kernel/sched_rt_period_us 1000000
@@ -42,6 +56,7 @@ fn findings(config: &str, changes: &str) -> Vec<(&'static str, Finding)> {
         let (path, text) = line.split_once(' ').unwrap_or((line, ""));
         let path = root.path().join(
             path.replace("CPU", "sys/devices/system/cpu")
+                .replace("RESCTRL", "sys/fs/resctrl")
                 .replace("VF", "sys/bus/pci/devices/0000:01:10.0")
                 .replace("CLOCK", "sys/devices/system/clocksource/clocksource0/current_clocksource"),
         );
@@ -53,7 +68,8 @@ fn findings(config: &str, changes: &str) -> Vec<(&'static str, Finding)> {
             None => fs::write(path, text.replace('|', "\n") + "\n").unwrap(),
         }
     }
-    examine(&Host(root.path().into()), &Config::parse(config, Path::new("shaper.toml")).unwrap())
+    let (config, additions) = Config::parse_with_additions(config, Path::new("shaper.toml")).unwrap();
+    examine(&Host(root.path().into()), &config, &additions)
 }
 
 /// Just one finding is not good, and it has these words in its text or its fix.
@@ -72,7 +88,7 @@ fn expect(config: &str, changes: &str, check: &str, verdict: Verdict, words: &st
 #[test]
 fn a_healthy_host_passes_every_check() {
     let findings = findings(VM, "");
-    assert!(findings.len() == 10 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
+    assert!(findings.len() == 11 && findings.iter().all(|(_, it)| it.verdict == Verdict::Ok), "{findings:?}");
 }
 
 #[test]
@@ -229,4 +245,67 @@ fn regions_that_are_files_need_the_packaged_profile_or_its_rule() {
     let vdpa = format!("{packaged}\nsys/bus/vdpa/devices/v/vhost-vdpa-3/dev 240:3");
     expect(&config.replace("vfio:01:10.0", "vdpa:v"), &vdpa, "AppArmor", Failure, "/dev/vhost-vdpa-*");
     expect(&(config + "\nname = 'second'"), &packaged, "AppArmor", Failure, "has no rule");
+}
+
+/// The check of the cache has this verdict, and these words in its text or its fix.
+#[track_caller]
+fn expect_cache(config: &str, changes: &str, verdict: Verdict, words: &str) {
+    let (_, finding) = findings(config, changes).into_iter().find(|(name, _)| *name == "cache").unwrap();
+    assert!(finding.verdict == verdict && format!("{finding:?}").contains(words), "{changes}: {finding:?}");
+}
+
+#[test]
+fn a_share_that_the_file_does_not_ask_for_never_fails_the_doctor() {
+    for (config, fix) in [("[shaper]\ncore = 3", "with 3 in its cpus_list"), (VM, "set `cache`")] {
+        for (changes, verdict, words) in [
+            ("", Verdict::Ok, "ways 3 of L3 cache 0"),
+            ("RESCTRL", Skipped, "cat_l3"),
+            ("RESCTRL/info/L3", Skipped, "cat_l3"),
+            ("CPU/cpu3/cache", Skipped, "no L3 cache"),
+            ("RESCTRL/info", Warning, "mount -t resctrl"),
+            ("RESCTRL/pacer", Warning, fix),
+            ("RESCTRL/schemata L3:0=fffe;1=fff0", Warning, "take ways 2 out of"),
+            ("RESCTRL/pacer/tasks 77", Warning, "write 77 to"),
+            ("RESCTRL/pacer/mode", Warning, "pacer/mode"),
+            ("RESCTRL/pacer/cpus_list 3,6\nCPU/cpu6/cache/index0/id 0", Warning, "CPU 6"),
+        ] {
+            expect_cache(config, changes, verdict, words);
+        }
+    }
+    expect_cache("[shaper]\ncores = '3,6'", "", Verdict::Ok, "cache 0 and ways 3 of L3 cache 1");
+    expect_cache("[shaper]\ncores = '3,6'", "RESCTRL/pacer/cpus_list 3", Warning, "processor 6");
+}
+
+#[test]
+fn libvirts_share_needs_room_before_the_vm_starts_and_no_overlap_after() {
+    let config = format!("{VM}\ncache = '4M'");
+    let uuid = pacer_control::libvirt::uuid(&Default::default());
+    let running = format!(
+        "RESCTRL/pacer
+        proc/70/cmdline qemu\0-uuid\0{uuid}\0-S\0
+        proc/70/task/70/comm qemu-system-x86
+        proc/70/task/71/comm CPU 0/KVM
+        proc/70/task/72/comm CPU 1/KVM"
+    );
+    let tuned = format!(
+        "{running}
+        RESCTRL/info/L3/bit_usage 0=XXSSSSSSSSSS00SS
+        RESCTRL/qemu-1-pacer-shaper-vcpus_1/mode shareable
+        RESCTRL/qemu-1-pacer-shaper-vcpus_1/schemata L3:0=0003;1=fff0
+        RESCTRL/qemu-1-pacer-shaper-vcpus_1/cpus_list |
+        RESCTRL/qemu-1-pacer-shaper-vcpus_1/tasks 72"
+    );
+    for (changes, verdict, words) in [
+        ("", Verdict::Ok, "room for the 4096K"),
+        ("RESCTRL", Failure, "remove `cache`"),
+        ("RESCTRL/info", Failure, "mount -t resctrl"),
+        ("RESCTRL/info/L3/bit_usage 0=XXSSSSSSSSSSSSSS", Failure, "leave 2 adjacent ways"),
+        ("RESCTRL/info/L3/bit_usage 0=HHSSSSSSSSSSSSSS", Failure, "ways c000"),
+        ("CPU/cpu3/cache/index0/size 49152K", Failure, "a multiple of 3072K"),
+        (&running, Failure, "restart"),
+        (&tuned, Verdict::Ok, "ways 3 of L3 cache 0"),
+        (&format!("{tuned}\nRESCTRL/schemata L3:0=ffff;1=fff0"), Failure, "the default group (ways 3)"),
+    ] {
+        expect_cache(&config, changes, verdict, words);
+    }
 }

@@ -64,25 +64,40 @@ pub struct Config {
     pub tenants: Vec<Tenant>,
 }
 
+/// The settings that came after [`Config`] and its parts were released, and for which they cannot gain fields.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Additions {
+    /// The directory in which each tenant's socket has a directory to itself.
+    pub socket_dir: Option<PathBuf>,
+    /// `cache` in `[vm.libvirt]`: the bytes that the transmitters have to themselves in each L3 cache that they use.
+    pub cache: Option<u64>,
+}
+
 impl Config {
     /// Reads a file.
     pub fn load(path: &Path) -> Result<Self> {
         Self::parse(&read_text(path)?, path)
     }
 
-    /// Reads the text of the file at `path`, to which the paths in it are relative.
-    pub fn parse(text: &str, path: &Path) -> Result<Self> {
-        Self::parse_with_socket_dir(text, path).map(|(config, _)| config)
+    /// Like [`Self::load`], with the file's other settings.
+    pub fn load_with_additions(path: &Path) -> Result<(Self, Additions)> {
+        Self::parse_with_additions(&read_text(path)?, path)
     }
 
-    /// Also returns `socket_dir`, for which this released struct cannot gain a field.
-    pub(crate) fn parse_with_socket_dir(text: &str, path: &Path) -> Result<(Self, Option<PathBuf>)> {
+    /// Reads the text of the file at `path`, to which the paths in it are relative.
+    pub fn parse(text: &str, path: &Path) -> Result<Self> {
+        Self::parse_with_additions(text, path).map(|(config, _)| config)
+    }
+
+    /// Like [`Self::parse`], with the text's other settings.
+    pub fn parse_with_additions(text: &str, path: &Path) -> Result<(Self, Additions)> {
         let source = Source { path, text };
         let file = path::absolute(path).map_err(|error| source.error(None, error.to_string()))?;
         source.read(EXAMPLE, |top| Self::read(top, file.parent().unwrap_or(&file)))
     }
 
-    fn read(mut top: Table<'_>, base: &Path) -> Result<(Self, Option<PathBuf>)> {
+    fn read(mut top: Table<'_>, base: &Path) -> Result<(Self, Additions)> {
         let mut directories = Directories::under(base);
         directories.read(&mut top, base)?;
         let socket_dir = top.take("socket_dir", |entry| match read_path(entry, base)? {
@@ -91,7 +106,8 @@ impl Config {
         })?;
         let admin_group = top.take("admin_group", read_account)?;
         let metering = Metering::read(&mut top)?;
-        let vm = top.take("vm", |entry| Vm::read(entry, base))?;
+        let mut additions = Additions { socket_dir, ..Additions::default() };
+        let vm = top.take("vm", |entry| Vm::read(entry, base, &mut additions))?;
         let (mut shaper, mut emulated) = (ShaperConfig::provider(), emulation_defaults());
         top.take("shaper", |entry| {
             let mut settings = entry.table("[shaper]")?.into_entries().into_iter();
@@ -108,7 +124,7 @@ impl Config {
         let mut config =
             Self { run_dir, state_dir, admin_group, metering, shaper, emulated, vm, tenants: Vec::new() };
         config.read_tenants(groups, Origin::File)?;
-        Ok((config, socket_dir))
+        Ok((config, additions))
     }
 
     /// Adds the tenants of another text, under these settings. The rest of a `shaper.toml` is ignored.

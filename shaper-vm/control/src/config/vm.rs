@@ -9,7 +9,7 @@ use pacer_config::table::{Entry, Result};
 use pacer_config::units;
 use pacer_engine::MAX_CORES;
 
-use super::{Libvirt, Network, network, read_path};
+use super::{Additions, Libvirt, Network, network, read_path};
 
 /// The router of QEMU's user networking.
 pub(super) const USER_GATEWAY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 2);
@@ -77,7 +77,7 @@ impl Vm {
         self.cpus.saturating_sub(1).max(1)
     }
 
-    pub(super) fn read(entry: &Entry<'_>, base: &Path) -> Result<Self> {
+    pub(super) fn read(entry: &Entry<'_>, base: &Path, additions: &mut Additions) -> Result<Self> {
         let mut table = entry.table("[vm]")?;
         let image = table.take("image", |entry| read_path(entry, base))?;
         let mut vm = Self {
@@ -139,7 +139,7 @@ impl Vm {
         vm.gateway6 = table.take("gateway6", |entry| {
             entry.text(r#"an IPv6 address, such as "2001:db8::1""#, |text| text.trim().parse().ok())
         })?;
-        vm.libvirt = table.take("libvirt", |entry| Libvirt::read(entry, vm.cpus))?;
+        vm.libvirt = table.take("libvirt", |entry| Libvirt::read(entry, vm.cpus, additions))?;
         table.finish("in [vm]")?;
 
         let fix = "[vm] needs `image`: the directory that `cargo xtask image` prints";

@@ -128,7 +128,7 @@ impl Supervisor<'_> {
     /// The settings in force with the file's present tenants, and whether the file's settings are the same.
     fn reread(&self) -> Result<(Config, bool)> {
         let (path, text) = (self.path.as_path(), read_text(&self.path)?);
-        let (file, socket_dir) = Config::parse_with_socket_dir(&text, path)?;
+        let (file, additions) = Config::parse_with_additions(&text, path)?;
         let mut file = Config { tenants: Vec::new(), ..file };
         let running = Config { tenants: Vec::new(), ..self.config.clone() };
         ensure!(
@@ -139,7 +139,7 @@ impl Supervisor<'_> {
         if let Some((new, old)) = file.vm.as_mut().zip(running.vm.as_ref()) {
             new.accel = new.accel.or(old.accel);
         }
-        let same_settings = file == running && socket_dir == self.socket_dir;
+        let same_settings = file == running && additions == self.additions;
         let config =
             self.live_tenants.apply(running.with_tenants(Source { path, text: &text }, Origin::File)?);
         Ok((

@@ -49,15 +49,20 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// Boots and configures a VM that has these regions.
-    pub(crate) async fn boot(config: &Config, vm: &Vm, regions: &[PathBuf]) -> Result<Self, Failure> {
+    /// Boots and configures a VM that has these regions, and a share of `cache` bytes under libvirt.
+    pub(crate) async fn boot(
+        config: &Config,
+        vm: &Vm,
+        cache: Option<u64>,
+        regions: &[PathBuf],
+    ) -> Result<Self, Failure> {
         for file in [qemu::LOADER, qemu::SHAPER].map(|name| vm.image.join(name)) {
             let fix = "set `image` to the directory that `cargo xtask image` prints";
             File::open(&file).with_context(|| format!("cannot read {}; {fix}", file.display()))?;
         }
         let (megahertz, run_dir) = (frequency::megahertz().await?, &config.run_dir);
         let start = async |accel, time_limit| {
-            let machine = Self::start(vm, accel, megahertz, regions, run_dir, time_limit).await;
+            let machine = Self::start(vm, cache, accel, megahertz, regions, run_dir, time_limit).await;
             machine.map_err(|failure| vhost::explain(vm, failure))
         };
         let mut machine = match vm.accel {
@@ -88,6 +93,7 @@ impl Machine {
 
     async fn start(
         vm: &Vm,
+        cache: Option<u64>,
         accel: Accel,
         megahertz: u64,
         regions: &[PathBuf],
@@ -97,7 +103,9 @@ impl Machine {
         let started = Instant::now();
         let vhost = vhost::prepare(vm, regions.len())?;
         let (qemu, control, monitor) = match &vm.libvirt {
-            Some(settings) => libvirt::spawn((vm, settings), accel, megahertz, regions, run_dir).await?,
+            Some(settings) => {
+                libvirt::spawn((vm, settings), cache, accel, megahertz, regions, run_dir).await?
+            }
             None => Qemu::spawn(&vm.qemu, |control, monitor| {
                 let (mac, vhost) = (Mac::of_vm(run_dir, &vm.network), vhost.as_deref());
                 qemu::Launch { vm, accel, megahertz, regions, mac, vhost, control, monitor }.arguments()

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use pacer_build::tools::{VIRT_XML_VALIDATE, XMLLINT};
+use pacer_build::tools::{UNSHARE, VIRT_XML_VALIDATE, XMLLINT};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::CommandExt;
 use pacer_rig::scratch::Scratch;
@@ -116,6 +116,59 @@ pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
     ] {
         fs::write(&file, text)?;
         let outcome = print(pacer, &file, asked.as_slice()).map_err(|error| error.to_string());
+        ensure!(
+            outcome.as_ref().is_err_and(|error| error.contains(complaint)),
+            "no {complaint:?} in {outcome:?}"
+        );
+    }
+    Ok(())
+}
+
+/// The host is made up: in a mount namespace, two directories stand in for resctrl and the processors.
+pub(super) fn cachetune(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
+    let topology = scratch.path("cpu");
+    for (cpu, cache) in [(2, 0), (3, 8), (4, 8), (5, 9)] {
+        let dir = topology.join(format!("cpu{cpu}/cache/index0"));
+        fs::create_dir_all(&dir)?;
+        fs::write(dir.join("level"), "3\n")?;
+        fs::write(dir.join("id"), format!("{cache}\n"))?;
+    }
+    let domain = |info: &str, cores: &str| {
+        let sys_fs = scratch.path("fs");
+        fs::create_dir_all(sys_fs.join(info))?;
+        let cpus = format!("[vm]\ncpus = {}", cores.split(',').count());
+        let text =
+            config("/run", "none", &[]).replace("[vm]", &cpus).replace("2,3", cores) + "cache = '5120 KiB'";
+        let script = r#"mount --bind "$1" /sys/fs && mount --bind "$2" /sys/devices/system/cpu &&
+            exec "$3" shaper libvirt --config "$4""#;
+        let mut command = UNSHARE.command();
+        command.args(["--mount", "sh", "-c", script, "sh"]).args([&sys_fs, &topology]);
+        command.arg(pacer.path()).arg(scratch.write("shaper.toml", text)?).read()
+    };
+    for (info, cores, vcpus, caches) in [
+        ("resctrl/info/L3", "2", "0", &[(0, "both")][..]),
+        ("resctrl/info/L3", "2,3,4,5", "1,2,3", &[(8, "both"), (9, "both")]),
+        ("resctrl/info/L3CODE", "2,3", "1", &[(8, "code"), (8, "data")]),
+    ] {
+        let file = scratch.write("domain.xml", domain(info, cores)?)?;
+        validate(&file)?;
+        ensure!(value(&file, "//cputune/cachetune/@vcpus")? == vcpus, "the share is not for vCPUs {vcpus}");
+        ensure!(
+            value(&file, "count(//cachetune/cache)")? == caches.len().to_string(),
+            "it is not just {caches:?}"
+        );
+        for (id, kind) in caches {
+            let size =
+                value(&file, &format!("//cache[@id={id}][@level=3][@type='{kind}'][@unit='KiB']/@size"))?;
+            ensure!(size == "5120", "the share of cache {id} for {kind} is {size:?} KiB");
+        }
+    }
+    for (info, cores, complaint) in [
+        ("ext4", "2,3", "cannot divide its last-level cache"),
+        ("resctrl", "2,3", "mount -t resctrl"),
+        ("resctrl/info/L3", "2,6", "no L3 cache for processor 6"),
+    ] {
+        let outcome = domain(info, cores).map_err(|error| error.to_string());
         ensure!(
             outcome.as_ref().is_err_and(|error| error.contains(complaint)),
             "no {complaint:?} in {outcome:?}"

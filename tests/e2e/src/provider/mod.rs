@@ -10,7 +10,7 @@ use anyhow::Result;
 
 pub(super) use self::install::install_from_git;
 use pacer_build::tools::{
-    self, CURL, GIT, LIBVIRTD, PROMETHEUS, PROMTOOL, QEMU, SETPRIV, SYSTEMD_ANALYZE, VIRSH,
+    self, CURL, GIT, LIBVIRTD, PROMETHEUS, PROMTOOL, QEMU, SETPRIV, SYSTEMD_ANALYZE, UNSHARE, VIRSH,
     VIRT_XML_VALIDATE, XMLLINT,
 };
 use pacer_rig::pacer::Pacer;
@@ -30,7 +30,7 @@ type Check = fn(&Pacer, &Scratch) -> Result<()>;
 fn require() -> Result<()> {
     pacer_build::package::require()?;
     tools::require(&[CURL, GIT, PROMETHEUS, PROMTOOL, SETPRIV, SYSTEMD_ANALYZE])?;
-    tools::require(&[LIBVIRTD, QEMU, VIRSH, VIRT_XML_VALIDATE, XMLLINT])?;
+    tools::require(&[LIBVIRTD, QEMU, UNSHARE, VIRSH, VIRT_XML_VALIDATE, XMLLINT])?;
     pacer_rig::require_root()
 }
 
@@ -44,6 +44,7 @@ fn groups() -> Vec<Group> {
             .time_limit(BUILD_TIME_LIMIT),
         test("install: the package's units are valid, and their commands carry a request", install::package),
         test("libvirt: the XML is valid, and hostile paths stay text", libvirt::valid),
+        test("libvirt: the transmitters get a share of each of their caches", libvirt::cachetune),
         test("libvirt: it runs the packaged image, which ends with its supervisor", libvirtd::runs)
             .time_limit(BUILD_TIME_LIMIT),
         test("metrics: promtool accepts the alert rules, and their cases pass", metrics::rules),

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use rustix::process::{getegid, geteuid};
 use serde_json::json;
 
+use super::cachetune::CacheTune;
 use super::xml::{Element, utf8};
 use super::{CONSOLE, CONTROL, LOADER, QEMU_NAMESPACE, SHAPER, interface, pass, region_socket, uuid};
 use crate::config::{Accel, Libvirt, Vm};
@@ -19,6 +20,7 @@ const MAX_SOCKET_PATH: usize = 107;
 pub(super) struct Domain<'a> {
     pub vm: &'a Vm,
     pub libvirt: &'a Libvirt,
+    pub cachetune: Option<CacheTune>,
     pub accel: Accel,
     pub megahertz: u64,
     pub regions: usize,
@@ -74,6 +76,9 @@ impl Domain<'_> {
             // The other vCPUs transmit, so QEMU's own threads keep off their cores.
             if cores.len() > 1 {
                 tune.add("emulatorpin", &[("cpuset", first)]);
+            }
+            if let Some(cachetune) = &self.cachetune {
+                cachetune.add_to(tune);
             }
         }
         match self.accel {

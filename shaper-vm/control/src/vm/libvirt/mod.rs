@@ -1,5 +1,6 @@
 //! The shaping VM and its guests under libvirt. `docs/operate/libvirt.md` is the manual.
 
+mod cachetune;
 mod domain;
 mod interface;
 mod ivshmem;
@@ -14,12 +15,13 @@ use pacer_admin::MAX_REGIONS;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use self::cachetune::CacheTune;
 use self::domain::Domain;
 pub(super) use self::virsh::{monitor_command, spawn};
 use self::xml::{Element, utf8};
 use super::frequency;
 use super::pool::tenant_path;
-use crate::config::{Accel, Config, Libvirt, Vm};
+use crate::config::{Accel, Additions, Config, Libvirt, Vm};
 use crate::live_tenants::with_live_tenants;
 
 /// The sockets in the run directory to which QEMU connects. A tenant's ends in `.sock`.
@@ -48,13 +50,20 @@ fn region_socket(number: usize) -> String {
     format!("vm.{number}")
 }
 
-/// The domain that the supervisor has libvirt start.
+/// Like [`domain_with`], for a file that sets none of the [`Additions`].
 pub async fn domain(config: &Config) -> Result<String> {
+    domain_with(config, &Additions::default()).await
+}
+
+/// The domain that the supervisor has libvirt start.
+pub async fn domain_with(config: &Config, additions: &Additions) -> Result<String> {
     let config = &with_live_tenants(config.clone())?;
     let vm = vm_of(config)?;
+    let libvirt = &vm.libvirt.clone().unwrap_or_default();
     Domain {
         vm,
-        libvirt: &vm.libvirt.clone().unwrap_or_default(),
+        libvirt,
+        cachetune: CacheTune::on_this_host(libvirt, additions.cache)?,
         accel: vm.accel.unwrap_or(Accel::Kvm),
         megahertz: frequency::megahertz().await?,
         regions: MAX_REGIONS.min(config.tenants.len() + vm.spare_regions),

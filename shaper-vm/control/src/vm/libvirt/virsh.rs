@@ -14,7 +14,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::process::Command;
 use tokio::time::sleep;
 
-use super::{CONSOLE, CONTROL, Domain, LOADER, SHAPER, ivshmem, region_socket};
+use super::{CONSOLE, CONTROL, CacheTune, Domain, LOADER, SHAPER, ivshmem, region_socket};
 use crate::Failure;
 use crate::config::{Accel, Libvirt, Vm};
 use crate::run_dir::Entry;
@@ -29,12 +29,15 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 /// Starts the domain, and returns the child, the control channel and the monitor.
 pub(in crate::vm) async fn spawn(
     (vm, libvirt): (&Vm, &Libvirt),
+    cache: Option<u64>,
     accel: Accel,
     megahertz: u64,
     regions: &[PathBuf],
     run_dir: &Path,
 ) -> Result<(Qemu, UnixStream, Monitor), Failure> {
-    let xml = Domain { vm, libvirt, accel, megahertz, regions: regions.len(), run_dir }.xml()?;
+    let cachetune =
+        CacheTune::on_this_host(libvirt, cache).map_err(|error| Failure::Refused(format!("{error:#}")))?;
+    let xml = Domain { vm, libvirt, cachetune, accel, megahertz, regions: regions.len(), run_dir }.xml()?;
     let mut file = File::from(memfd_create("domain.xml", MemfdFlags::CLOEXEC).context("cannot make a file")?);
     file.write_all(xml.as_bytes())?;
     let image = vec![
