@@ -74,7 +74,8 @@ pub(super) fn valid(pacer: &Pacer, scratch: &Scratch) -> Result<()> {
         ensure!(slot == if network.starts_with("vfio") { "0x1a" } else { "" }, "the VF's slot is {slot:?}");
         let (mac, node) = (value(&file, "//mac/@address")?, value(&file, "//interface/source/@dev")?);
         ensure!(
-            value(&file, "//cmdline")?.ends_with(&mac) && !mac.starts_with("52:54:00:12"),
+            value(&file, "//cmdline")?.contains(&format!("PACER_MAC={mac}"))
+                && !mac.starts_with("52:54:00:12"),
             "the MAC is {mac}"
         );
         ensure!(node == network.strip_prefix("vdpa:").unwrap_or_default(), "the vDPA device is {node:?}");
