@@ -16,14 +16,18 @@
 //! }
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! An [`Isolation`] also hides what the sections leave in the caches.
 
 mod c;
+mod isolation;
 mod linux;
 
 use std::hint::black_box;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+pub use isolation::{Cleansed, Isolation, Protection, Table};
 use linux::CurrentThread;
 pub use linux::isolate;
 pub use pacer_timing::{Budget, Nanos, Padded};

@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #include <pacer_fixed_time.h>
@@ -60,6 +61,59 @@ static unsigned long locked_kib(void)
 	return kib;
 }
 
+static void nap(void *calls)
+{
+	nanosleep(&(struct timespec){ .tv_nsec = 100 * MS }, NULL);
+	count(calls);
+}
+
+static void note_policy(void *policy)
+{
+	*(int *)policy = sched_getscheduler(0);
+}
+
+/* Which protections are in force depends on the machine and the user, but no machine has this resctrl group. */
+static void isolated_runs(int core)
+{
+	static const char secrets[5000] = { 1 };
+	const struct pacer_table table = { secrets + 1, sizeof(secrets) - 1 }, nowhere = { NULL, 1 };
+	struct pacer_isolation *isolation = NULL, *second = NULL;
+	int policy = -1, former = sched_getscheduler(0), status;
+	unsigned in_force;
+	size_t calls = 0;
+
+	EXPECT(pacer_isolation_new(SIZE_MAX, &table, 1, NULL, &isolation) == -EINVAL);
+	EXPECT(pacer_isolation_new(core, NULL, 1, NULL, &isolation) == -EINVAL);
+	EXPECT(pacer_isolation_new(core, &nowhere, 1, NULL, &isolation) == -EINVAL);
+	EXPECT(pacer_isolation_new(core, &table, 1, NULL, NULL) == -EINVAL);
+	EXPECT(pacer_isolation_new(core, &table, 1, "pacer-absent", &isolation) == 0);
+	EXPECT(pacer_isolation_new(core, NULL, 0, NULL, &second) == -EBUSY && !second);
+
+	in_force = pacer_isolation_in_force(isolation);
+	for (unsigned bit = 1; bit <= PACER_PROTECT_CACHE_SHARE; bit <<= 1) {
+		EXPECT(*pacer_isolation_explain(isolation, bit));
+		calls = 0;
+		status = pacer_isolation_run(isolation, bit, count, &calls);
+		EXPECT((in_force & bit) ? status >= 0 && calls == 1 : status == -ENOTSUP && calls == 0);
+	}
+	EXPECT(!(in_force & PACER_PROTECT_CACHE_SHARE));
+	EXPECT(!pacer_isolation_explain(isolation, PACER_PROTECT_SIBLINGS | PACER_PROTECT_CACHES));
+	EXPECT(pacer_isolation_run(isolation, 1U << 31, count, &calls) == -ENOTSUP);
+	EXPECT(pacer_isolation_run(isolation, 0, NULL, NULL) == -EINVAL);
+	EXPECT(pacer_isolation_run(NULL, 0, count, &calls) == -EINVAL);
+
+	EXPECT(pacer_isolation_run(isolation, in_force, note_policy, &policy) >= 0);
+	EXPECT(policy == ((in_force & PACER_PROTECT_REAL_TIME) ? SCHED_FIFO : former));
+	EXPECT(sched_getscheduler(0) == former);
+	status = pacer_isolation_run(isolation, 0, nap, &calls);
+	EXPECT(status > 0 && (status & PACER_EXPOSED));
+
+	pacer_isolation_free(isolation);
+	pacer_isolation_free(NULL);
+	EXPECT(pacer_isolation_new(core, NULL, 0, NULL, &second) == 0);
+	pacer_isolation_free(second);
+}
+
 int main(void)
 {
 	const struct pacer_budget ample = { .worst_case_ns = 20 * MS, .preemption_ns = 100 * MS, .overtime_ns = 1 };
@@ -97,5 +151,9 @@ int main(void)
 	EXPECT(pacer_fixed_time_isolate(core, false) == 0);
 	EXPECT(sched_getaffinity(0, sizeof(cores), &cores) == 0);
 	EXPECT(CPU_COUNT(&cores) == 1 && CPU_ISSET(core, &cores) && locked_kib() > 0);
+
+	/* An ordinary user's limit on locked memory may have no room for the eviction buffer. */
+	munlockall();
+	isolated_runs(core);
 	return 0;
 }

@@ -12,13 +12,17 @@ mod transmitter;
 use anyhow::{Result, bail};
 use pacer_rig::figure::Figure;
 
+use crate::masking::caches::observer;
+
 fn main() -> Result<()> {
     match std::env::args().nth(1).as_deref() {
+        Some("cache-check") => masking::caches::check(),
+        Some(observer::COMMAND) => observer::run(std::env::args().skip(2)),
         Some("cost") => save(cost::run()?),
         Some("masking") => masking::run(std::env::args().skip(2)),
         Some("memory") => memory::run(),
         Some("transmitter") => save(transmitter::run()?),
-        _ => bail!("name a benchmark: cost, masking, memory or transmitter"),
+        _ => bail!("name a benchmark: cache-check, cost, masking, memory or transmitter"),
     }
 }
 

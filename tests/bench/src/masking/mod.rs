@@ -1,5 +1,6 @@
 //! Whether times show secrets: appendix B of the Pacer paper, and figure 4 of Braun, Jana and Boneh.
 
+pub(crate) mod caches;
 mod device;
 mod epochs;
 mod pause;
@@ -36,8 +37,8 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
     let only = arguments.next();
     let wants = |part| only.as_deref().is_none_or(|only| only == part);
     ensure!(
-        ["release", "loopback", "veth", "pause", "section"].into_iter().any(wants),
-        "name a part: release, loopback, veth, pause, section, neighbour or deadlines"
+        ["release", "loopback", "veth", "pause", "section", "caches"].into_iter().any(wants),
+        "name a part: release, loopback, veth, pause, section, caches, neighbour or deadlines"
     );
 
     Core::Shaper.pin_thread()?;
@@ -83,6 +84,9 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
     if wants("section") {
         heading("A loop of 1 or 11 iterations, timed by its caller");
         section::run(&clock, epochs / 2, rng)?;
+    }
+    if wants("caches") {
+        caches::run(epochs / 25, rng)?;
     }
     Ok(())
 }
