@@ -29,7 +29,9 @@ impl<'a> Cleanser<'a> {
         }
         let words = OVERSIZE * sysfs.private_cache_size()? / size_of::<u64>();
         let mut eviction_buffer = Vec::new();
-        eviction_buffer.try_reserve_exact(words)?;
+        eviction_buffer.try_reserve_exact(words).map_err(|_| {
+            io::Error::other("no memory for the eviction buffer (if memory is locked, raise `ulimit -l`)")
+        })?;
         // No two pages are alike, here or in another process, so that none is merged with another.
         eviction_buffer.extend((getrandom::u64()? / 2..).take(words));
         let mut cleanser = Self { tables: tables.into(), eviction_buffer, predictors, duration: 0 };
@@ -49,7 +51,7 @@ impl<'a> Cleanser<'a> {
     fn cleanse_unpadded(&self) {
         // Eviction alone would leave the lines that were used in the last-level cache, for Flush+Reload to find.
         self.tables.iter().for_each(|table| table.flush());
-        instructions::overwrite_instruction_cache();
+        instructions::nop_slide();
         Table::new(&self.eviction_buffer).load();
         if self.predictors {
             // The kernel notes a thread's request only as it switches to it from another process, so it would miss the
@@ -58,10 +60,11 @@ impl<'a> Cleanser<'a> {
         }
     }
 
-    /// Times a cleansing with all the tables cached and none of the buffer, and adds half for a busier machine.
+    /// Times a cleansing with all the tables cached and none of the buffer or the slide, and adds half for a busier machine.
     fn slowest_case(&self) -> Nanos {
         let mut times: [Nanos; 9] = array::from_fn(|_| {
             Table::new(&self.eviction_buffer).flush();
+            instructions::flush_nop_slide();
             self.tables.iter().for_each(|table| table.load());
             let start = CurrentThread.now();
             self.cleanse_unpadded();
@@ -82,5 +85,24 @@ impl fmt::Display for Cleanser<'_> {
             size_of_val(&*self.eviction_buffer) / 1024,
             self.duration.div_ceil(1000)
         )
+    }
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::super::sysfs::tests::machine;
+    use super::*;
+
+    #[test]
+    fn a_cleansing_is_padded_to_its_public_time() {
+        let (_root, sysfs) = machine(&[
+            ("cpu0/cache/index0/level", "1"),
+            ("cpu0/cache/index0/type", "Data"),
+            ("cpu0/cache/index0/size", "32K"),
+        ]);
+        let cleanser = Cleanser { duration: 20_000_000, ..Cleanser::new(&sysfs, &[], false).unwrap() };
+        let start = CurrentThread.now();
+        let padded = cleanser.cleanse(1.into());
+        assert!(CurrentThread.now() - start >= (1 + padded.overtimes) * cleanser.duration);
     }
 }

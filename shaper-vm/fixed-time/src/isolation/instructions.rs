@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::{asm, x86_64};
+use std::arch::{asm, naked_asm, x86_64};
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ptr;
@@ -68,19 +68,23 @@ impl Table<'_> {
     }
 }
 
-/// Runs through 128 KiB of no-ops, at least twice what an x86 processor's L1 instruction cache holds.
+/// Twice what any x86 processor's L1 instruction cache holds.
 #[cfg(target_arch = "x86_64")]
-#[inline(never)]
-pub(super) fn overwrite_instruction_cache() {
-    // SAFETY: these bytes are the eight-byte NOP.
-    unsafe {
-        asm!(
-            ".rept 16384",
-            ".byte 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0",
-            ".endr",
-            options(nomem, nostack, preserves_flags)
-        )
-    };
+const SLIDE_SIZE: usize = 128 * 1024;
+
+/// Overwrites the L1 instruction cache.
+// SAFETY: it is eight-byte NOPs and a return, which keep to any calling convention.
+#[cfg(target_arch = "x86_64")]
+#[unsafe(naked)]
+pub(super) extern "C" fn nop_slide() {
+    naked_asm!(".rept {}", ".byte 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0", ".endr", "ret", const SLIDE_SIZE / 8)
+}
+
+/// Removes the code of [`nop_slide`] from all caches.
+#[cfg(target_arch = "x86_64")]
+pub(super) fn flush_nop_slide() {
+    // SAFETY: the function is that long, and a program's code is readable.
+    unsafe { Table::from_raw_parts(nop_slide as *const u8, SLIDE_SIZE) }.flush();
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -98,7 +102,10 @@ impl Table<'_> {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) fn overwrite_instruction_cache() {}
+pub(super) fn nop_slide() {}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub(super) fn flush_nop_slide() {}
 
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) fn under_hypervisor() -> bool {

@@ -87,6 +87,27 @@ mod tests {
     }
 
     #[test]
+    fn a_share_counts_only_if_no_other_group_fills_its_ways() {
+        let thread = CurrentThread.id().to_string();
+        for (default_group, exclusive) in [("L3:0=ff0", true), ("L3:0=ff8", false)] {
+            let (root, _) = machine(&[
+                ("cpu0/cache/index0/level", "3"),
+                ("cpu0/cache/index0/id", "0"),
+                ("resctrl/info/L3/shareable_bits", "0"),
+                ("resctrl/schemata", default_group),
+                ("resctrl/keys/schemata", "L3:0=00f"),
+                ("resctrl/keys/mode", "shareable"),
+                ("resctrl/keys/cpus_list", ""),
+                ("resctrl/keys/tasks", &thread),
+            ]);
+            let resctrl = Resctrl::at(root.path().join("resctrl")).with_topology(root.path());
+            let status = cache_share(&resctrl, 0, Some("keys"));
+            assert_eq!(status.is_ok(), exclusive, "{status:?}");
+            assert!(cache_share(&resctrl, 0, Some("absent")).is_err());
+        }
+    }
+
+    #[test]
     fn stibp_alone_does_not_count_as_clearing_the_predictors() {
         for text in
             ["Mitigation: Retpolines; STIBP: conditional", "Vulnerable; IBPB: disabled", "Not affected"]

@@ -86,7 +86,7 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         section::run(&clock, epochs / 2, rng)?;
     }
     if wants("caches") {
-        caches::run(epochs / 25, rng)?;
+        caches::run(epochs / 50, rng)?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 
 use std::arch::x86_64::{_mm_clflush, _mm_lfence, _mm_mfence, _rdtsc};
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::{io, ptr, slice};
 
@@ -12,6 +13,8 @@ use anyhow::{Result, ensure};
 pub(super) const PAGES: usize = 16;
 /// The cache lines in half a page.
 pub(super) const LINES: usize = 32;
+/// The lines of each half that a section reads. They leave a margin, so that prefetching stays within the table.
+pub(super) const READ: Range<usize> = 8..24;
 
 /// A cache line, which holds a number.
 #[derive(Clone, Copy)]

@@ -20,7 +20,7 @@ use pacer_rig::compare::verdict;
 use pacer_rig::scratch::Scratch;
 use rustix::thread::sched_getcpu;
 
-use self::memory::{LINES, Line, Page};
+use self::memory::{Line, Page, READ};
 use self::observer::{Method, Observer};
 use self::score::{Accuracy, Trial};
 use crate::machine::Core;
@@ -175,11 +175,11 @@ impl Tables {
     }
 }
 
-/// The section's work. It reads the middle of each of a table's rows, so that prefetching stays within the table.
+/// The section's work.
 #[inline(never)]
 fn read(pages: &[Page], second: bool) {
     let table = black_box(usize::from(second));
-    for line in LINES / 4..3 * LINES / 4 {
+    for line in READ {
         pages.iter().fold(0, |sum, page| sum ^ page.0[table][line].read());
     }
 }

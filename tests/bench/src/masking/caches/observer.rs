@@ -1,5 +1,6 @@
 //! The second process. It prepares the caches, waits while a section runs, and then times reads of its own.
 
+use std::array;
 use std::fs::File;
 use std::io::{Read, Write, stdin, stdout};
 use std::path::Path;
@@ -9,10 +10,15 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use pacer_rig::process::this_program;
 
-use super::memory::{self, LINES, Line, PAGES, Page, cycles};
+use super::memory::{self, LINES, Line, PAGES, Page, READ, cycles};
 
 /// The first argument that makes this program an observer.
 pub(crate) const COMMAND: &str = "cache-observer";
+
+pub(super) const PROBES: usize = PAGES / 2;
+
+/// For each probe, how many cycles longer the reads for the first table took than those for the second.
+pub(super) type Readings = [i64; PROBES];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Method {
@@ -46,12 +52,16 @@ impl Observer {
         Ok(observer)
     }
 
-    /// How many cycles longer the reads for the first table took than those for the second.
-    pub(super) fn observe(&mut self) -> Result<i64> {
-        let mut answer = [0; 8];
+    pub(super) fn observe(&mut self) -> Result<Readings> {
+        let mut answer = [[0; 8]; PROBES];
         self.0.stdin.as_mut().context("a pipe")?.write_all(&[0])?;
-        self.0.stdout.as_mut().context("a pipe")?.read_exact(&mut answer).context("the observer ended")?;
-        Ok(i64::from_ne_bytes(answer))
+        self.0
+            .stdout
+            .as_mut()
+            .context("a pipe")?
+            .read_exact(answer.as_flattened_mut())
+            .context("the observer ended")?;
+        Ok(answer.map(i64::from_ne_bytes))
     }
 }
 
@@ -69,42 +79,41 @@ pub(crate) fn run(mut arguments: impl Iterator<Item = String>) -> Result<()> {
         Method::FlushReload => {
             let pages = memory::map(&File::open(arguments.next().context("name the tables")?)?)?;
             // Each in a page of its own, or reading one would prefetch another.
-            let lines =
-                |table: usize| pages.iter().skip(table).step_by(2).map(move |page| &page.0[table][LINES / 2]);
-            serve(
-                |table| {
-                    lines(table).fold(0, |sum, line| sum ^ line.read());
-                },
-                |table| lines(table).for_each(Line::flush),
-            )
+            let line = |table: usize, probe: usize| &pages[2 * probe + table].0[table][LINES / 2];
+            serve(|table, probe| line(table, probe).flush(), |table, probe| _ = line(table, probe).read())
         }
         Method::PrimeProbe => {
-            let pages = chain(PAGES / 2);
-            let walk = |half: usize| {
-                (0..pages.len() * LINES).fold(0, |next, _| pages[next / LINES].0[half][next % LINES].read());
+            let pages = chain();
+            let walk = |half: usize, probe: usize| {
+                let set = READ.start + probe * READ.len() / PROBES;
+                (0..pages.len()).fold(0, |page, _| pages[page].0[half][set].read());
             };
-            serve(walk, |half| (0..2).for_each(|_| walk(half)))
+            serve(walk, walk)
         }
     }
 }
 
-/// Pages in which each line names the next of its half, in a random cycle that no prefetcher follows.
-fn chain(pages: usize) -> Vec<Page> {
-    let mut order: Vec<_> = (0..pages * LINES).collect();
+/// Pages whose lines each name the next page, in a random cycle that no prefetcher follows.
+fn chain() -> Vec<Page> {
+    // About an L2 cache. The switch between the processes itself overwrites too much of the L1.
+    const PRIMED: usize = 1 << 20;
+    let mut order: Vec<_> = (0..PRIMED / size_of::<Page>()).collect();
     Rng::with_seed(1).shuffle(&mut order);
-    let mut pages = vec![Page([[Line(0); LINES]; 2]); pages];
-    for (&line, &next) in order.iter().zip(order.iter().cycle().skip(1)) {
-        pages[line / LINES].0.iter_mut().for_each(|half| half[line % LINES] = Line(next));
+    let mut pages = vec![Page([[Line(0); LINES]; 2]); order.len()];
+    for (&page, &next) in order.iter().zip(order.iter().cycle().skip(1)) {
+        pages[page] = Page([[Line(next); LINES]; 2]);
     }
     pages
 }
 
-fn serve(probe: impl Fn(usize), prepare: impl Fn(usize)) -> Result<()> {
+/// Both functions take the number of a table and of a probe.
+fn serve(prepare: impl Fn(usize, usize), read: impl Fn(usize, usize)) -> Result<()> {
     let (mut requests, mut answers) = (stdin().lock(), stdout().lock());
     while requests.read(&mut [0])? > 0 {
-        let [first, second] = [0, 1].map(|table| cycles(|| probe(table)));
-        (0..2).for_each(&prepare);
-        answers.write_all(&(first - second).to_ne_bytes())?;
+        let readings: Readings =
+            array::from_fn(|probe| cycles(|| read(0, probe)) - cycles(|| read(1, probe)));
+        (0..2).for_each(|table| (0..PROBES).for_each(|probe| prepare(table, probe)));
+        answers.write_all(readings.map(i64::to_ne_bytes).as_flattened())?;
         answers.flush()?;
     }
     Ok(())

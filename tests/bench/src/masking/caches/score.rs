@@ -1,9 +1,38 @@
 //! How well the observer's readings tell the secrets.
 
-use std::fmt;
+use std::{array, fmt};
+
+use super::observer::{PROBES, Readings};
 
 /// What the observer read, and whether the section had used the second table.
-pub(super) type Trial = (i64, bool);
+pub(super) type Trial = (Readings, bool);
+
+/// The threshold on one probe's readings that best divides the secrets.
+struct Stump {
+    threshold: i64,
+    /// Right guesses less wrong ones in training, had a higher reading meant the second table.
+    gain: i64,
+}
+
+impl Stump {
+    fn fit(mut training: Vec<(i64, bool)>) -> Self {
+        training.sort_unstable();
+        let lead = |trials: &[(i64, bool)]| {
+            trials.iter().map(|&(_, second)| if second { 1 } else { -1 }).sum::<i64>()
+        };
+        let mut gain = lead(&training);
+        let stumps = training.chunk_by(|a, b| a.0 == b.0).map(|equal| {
+            gain -= 2 * lead(equal);
+            Self { threshold: equal[0].0, gain }
+        });
+        stumps.max_by_key(|stump| stump.gain.abs()).unwrap_or(Self { threshold: 0, gain: 0 })
+    }
+
+    /// Positive for the second table. The gain is squared, so that probes that show nothing do not drown one that does.
+    fn vote(&self, reading: i64) -> i64 {
+        self.gain * self.gain.abs() * if reading > self.threshold { 1 } else { -1 }
+    }
+}
 
 /// The share of right guesses, which is a half for an observer that learns nothing.
 #[derive(Clone, Copy)]
@@ -13,24 +42,19 @@ pub(super) struct Accuracy {
 }
 
 impl Accuracy {
-    /// Learns the best threshold from every second trial, and guesses the others by it.
+    /// Learns a threshold for each probe from every second trial, and guesses the others by a weighted vote.
     pub(super) fn of(trials: &[Trial]) -> Self {
-        let mut training: Vec<_> = trials.iter().copied().step_by(2).collect();
-        training.sort_unstable();
-        let sign = |&(_, second): &Trial| if second { 1_i64 } else { -1 };
-        // The second table's lead over the first, among the readings above the threshold and among the rest.
-        let (mut above, mut below) = (training.iter().map(sign).sum::<i64>(), 0);
-        let splits = training.chunk_by(|a, b| a.0 == b.0).map(|equal| {
-            let lead: i64 = equal.iter().map(sign).sum();
-            (above, below) = (above - lead, below + lead);
-            (equal[0].0, above - below)
+        let stumps: [Stump; PROBES] = array::from_fn(|probe| {
+            Stump::fit(
+                trials.iter().step_by(2).map(|(readings, second)| (readings[probe], *second)).collect(),
+            )
         });
-        let (threshold, gain) = splits.max_by_key(|&(_, gain)| gain.abs()).unwrap_or_default();
-
+        let guess = |readings: &Readings| {
+            stumps.iter().zip(readings).map(|(stump, &reading)| stump.vote(reading)).sum::<i64>() > 0
+        };
         let tests = trials.iter().skip(1).step_by(2);
         let guesses = tests.len();
-        let right =
-            tests.filter(|&&(reading, second)| ((reading > threshold) == (gain > 0)) == second).count();
+        let right = tests.filter(|(readings, second)| guess(readings) == *second).count();
         Self { share: right as f64 / guesses as f64, guesses }
     }
 
@@ -61,12 +85,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_small_shift_is_found_in_either_direction_and_none_is_not() {
+    fn a_small_shift_in_one_probe_is_found_in_either_direction_and_none_is_not() {
         for shift in [-40, 0, 40] {
             let mut rng = Rng::with_seed(1);
             let trial = |_| {
                 let second = rng.bool();
-                (rng.i64(0..1000) + shift * i64::from(second), second)
+                let mut readings: Readings = array::from_fn(|_| rng.i64(0..1000));
+                readings[3] += shift * i64::from(second);
+                (readings, second)
             };
             let accuracy = Accuracy::of(&(0..100_000).map(trial).collect::<Vec<_>>());
             assert_eq!(accuracy.beats_chance(), shift != 0, "{shift}: {accuracy}");
