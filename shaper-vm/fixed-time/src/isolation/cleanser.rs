@@ -5,7 +5,7 @@ use std::{array, fmt, io};
 
 use pacer_timing::{Budget, Clock, Nanos, Noise, Padded, Section};
 
-use super::instructions::{self, Table};
+use super::instructions::{self, Block, Table};
 use super::prctl;
 use super::sysfs::Sysfs;
 use crate::linux::CurrentThread;
@@ -27,7 +27,8 @@ impl<'a> Cleanser<'a> {
         if !instructions::SUPPORTED {
             return Err(io::Error::other("that needs an x86-64 processor"));
         }
-        let words = OVERSIZE * sysfs.private_cache_size()? / size_of::<u64>();
+        let size = (OVERSIZE * sysfs.private_cache_size()?).next_multiple_of(size_of::<Block>());
+        let words = size / size_of::<u64>();
         let mut eviction_buffer = Vec::new();
         eviction_buffer.try_reserve_exact(words).map_err(|_| {
             io::Error::other("no memory for the eviction buffer (if memory is locked, raise `ulimit -l`)")
@@ -51,8 +52,7 @@ impl<'a> Cleanser<'a> {
     fn cleanse_unpadded(&self) {
         // Eviction alone would leave the lines that were used in the last-level cache, for Flush+Reload to find.
         self.tables.iter().for_each(|table| table.flush());
-        instructions::nop_slide();
-        Table::new(&self.eviction_buffer).load();
+        self.eviction_buffer.as_chunks().0.iter().for_each(|block| instructions::sweep(block));
         if self.predictors {
             // The kernel notes a thread's request only as it switches to it from another process, so it would miss the
             // first switch away. Asking again clears the predictors now. It was granted once, and so cannot fail.
@@ -60,11 +60,11 @@ impl<'a> Cleanser<'a> {
         }
     }
 
-    /// Times a cleansing with all the tables cached and none of the buffer or the slide, and adds half for a busier machine.
+    /// Times a cleansing with all the tables cached and none of the buffer or the code that reads it, and adds half for a busier machine.
     fn slowest_case(&self) -> Nanos {
         let mut times: [Nanos; 9] = array::from_fn(|_| {
             Table::new(&self.eviction_buffer).flush();
-            instructions::flush_nop_slide();
+            instructions::flush_sweep();
             self.tables.iter().for_each(|table| table.load());
             let start = CurrentThread.now();
             self.cleanse_unpadded();

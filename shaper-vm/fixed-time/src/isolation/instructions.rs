@@ -12,7 +12,10 @@ use std::ptr;
 pub(super) const SUPPORTED: bool = cfg!(target_arch = "x86_64");
 
 /// The bytes in a cache line.
-pub(super) const LINE: usize = 64;
+const LINE: usize = 64;
+
+/// The mebibyte that one [`sweep`] reads.
+pub(super) type Block = [u64; 1 << 17];
 
 /// Memory that the work reads or writes at places that depend on a secret.
 #[derive(Clone, Copy, Debug)]
@@ -68,23 +71,33 @@ impl Table<'_> {
     }
 }
 
-/// Twice what any x86 processor's L1 instruction cache holds.
-#[cfg(target_arch = "x86_64")]
-const SLIDE_SIZE: usize = 128 * 1024;
-
-/// Overwrites the L1 instruction cache.
-// SAFETY: it is eight-byte NOPs and a return, which keep to any calling convention.
+/// Reads each line of `block` with an instruction of its own.
+///
+/// A loop would overwrite only the data caches. These 112 KiB of code also overwrite the L1 instruction cache, and
+/// crowd the work's loads out of the prefetchers, which keep their history by the address of the instruction.
+// SAFETY: it reads only within `block`, and changes only the flags.
 #[cfg(target_arch = "x86_64")]
 #[unsafe(naked)]
-pub(super) extern "C" fn nop_slide() {
-    naked_asm!(".rept {}", ".byte 0x0f, 0x1f, 0x84, 0, 0, 0, 0, 0", ".endr", "ret", const SLIDE_SIZE / 8)
+pub(super) extern "sysv64" fn sweep(block: &Block) {
+    naked_asm!(
+        ".set .Lsweep_offset, 0",
+        ".rept {lines}",
+        "cmp byte ptr [rdi + .Lsweep_offset], 0",
+        ".set .Lsweep_offset, .Lsweep_offset + {line}",
+        ".endr",
+        "ret",
+        lines = const size_of::<Block>() / LINE,
+        line = const LINE,
+    )
 }
 
-/// Removes the code of [`nop_slide`] from all caches.
+/// Removes the code of [`sweep`] from all caches.
 #[cfg(target_arch = "x86_64")]
-pub(super) fn flush_nop_slide() {
-    // SAFETY: the function is that long, and a program's code is readable.
-    unsafe { Table::from_raw_parts(nop_slide as *const u8, SLIDE_SIZE) }.flush();
+pub(super) fn flush_sweep() {
+    // Each load has seven bytes, but for the first two, whose offsets fit in one byte or none.
+    const SIZE: usize = 7 * (size_of::<Block>() / LINE - 2);
+    // SAFETY: the function is at least that long, and a program's code is readable.
+    unsafe { Table::from_raw_parts(sweep as *const u8, SIZE) }.flush();
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -102,10 +115,10 @@ impl Table<'_> {
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) fn nop_slide() {}
+pub(super) fn sweep(_: &Block) {}
 
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) fn flush_nop_slide() {}
+pub(super) fn flush_sweep() {}
 
 #[cfg(not(target_arch = "x86_64"))]
 pub(super) fn under_hypervisor() -> bool {
