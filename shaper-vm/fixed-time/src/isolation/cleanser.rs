@@ -52,7 +52,9 @@ impl<'a> Cleanser<'a> {
     fn cleanse_unpadded(&self) {
         // Eviction alone would leave the lines that were used in the last-level cache, for Flush+Reload to find.
         self.tables.iter().for_each(|table| table.flush());
-        self.eviction_buffer.as_chunks().0.iter().for_each(|block| instructions::sweep(block));
+        for block in self.eviction_buffer.as_chunks().0 {
+            instructions::sweep(block);
+        }
         if self.predictors {
             // The kernel notes a thread's request only as it switches to it from another process, so it would miss the
             // first switch away. Asking again clears the predictors now. It was granted once, and so cannot fail.
