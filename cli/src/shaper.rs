@@ -40,6 +40,8 @@ pub(crate) enum Command {
         #[arg(long, value_name = "TIME", default_value = "30s", value_parser = drain::parse_time_limit)]
         timeout: Duration,
     },
+    /// Run a tenant's guest in a mitigation domain, where its time follows its instruction count
+    Domain(crate::domain::Args),
     /// Measure this host under load, and derive the margins and the batch limit
     Calibrate(crate::calibrate::Args),
     /// Print libvirt's XML for the shaping VM, or for a guest's devices
@@ -78,6 +80,7 @@ impl Target {
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Calibrate(args) => crate::calibrate::run(&args),
+        Command::Domain(args) => crate::domain::run(args).await,
         Command::Libvirt(args) => crate::libvirt::run(args).await,
         Command::Run { config, drain } => {
             let signal = crate::runtime::stop_signal()?;

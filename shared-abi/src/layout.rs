@@ -139,7 +139,7 @@ pub(crate) use at;
 /// The word index of the [`Baseline`](crate::Baseline).
 pub(crate) const BASELINE: usize = at!(Header, traffic) + 8;
 /// The word index of the shaper's clock, from version 2. It follows the fields of [`Status`].
-pub(crate) const CLOCK: usize = at!(Header, status.fault) + 1;
+pub const CLOCK: usize = at!(Header, status.fault) + 1;
 
 const HEADER_WORDS: usize = size_of::<Header>() / 8;
 const LANE_WORDS: usize = size_of::<Lane>() / 8;
@@ -247,7 +247,8 @@ impl Geometry {
         [payload, tunnels, lanes, depth, cells, event_words, command_words].map(u64::from)
     }
 
-    pub(crate) fn decode(words: [u64; 7]) -> Self {
+    /// The geometry in a header's words, unchecked.
+    pub fn decode(words: [u64; 7]) -> Self {
         let [payload, tunnels, lanes, depth, cells, event_words, command_words] =
             words.map(|word| u32::try_from(word).unwrap_or(0));
         Self { payload, tunnels, lanes, depth, cells, event_words, command_words }
@@ -286,7 +287,7 @@ impl Array {
 
 /// A checked [`Geometry`] turned into offsets. Each side keeps its own copy.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Layout {
+pub struct Layout {
     pub(crate) geometry: Geometry,
     commands: Array,
     events: Array,
@@ -300,7 +301,8 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(geometry: Geometry) -> Result<Self, GeometryError> {
+    /// Fails if the geometry is outside its limits.
+    pub fn new(geometry: Geometry) -> Result<Self, GeometryError> {
         geometry.check()?;
         Self::place(geometry).ok_or(GeometryError("the region is larger than the address space"))
     }
@@ -322,8 +324,9 @@ impl Layout {
         })
     }
 
+    /// The ring of events. This and the others give `None` for what the region does not have.
     #[inline]
-    pub(crate) fn events<'a, W>(&self, region: &'a [W]) -> Option<Ring<'a, W>> {
+    pub fn events<'a, W>(&self, region: &'a [W]) -> Option<Ring<'a, W>> {
         Some(Ring {
             produced: region.get(at!(Header, shaper.events))?,
             consumed: region.get(at!(Header, guest.events))?,
@@ -331,8 +334,9 @@ impl Layout {
         })
     }
 
+    /// The ring of commands.
     #[inline]
-    pub(crate) fn commands<'a, W>(&self, region: &'a [W]) -> Option<Ring<'a, W>> {
+    pub fn commands<'a, W>(&self, region: &'a [W]) -> Option<Ring<'a, W>> {
         Some(Ring {
             produced: region.get(at!(Header, guest.commands))?,
             consumed: region.get(at!(Header, shaper.commands))?,
@@ -340,18 +344,21 @@ impl Layout {
         })
     }
 
+    /// One of a [`Lane`]'s words.
     #[inline]
-    pub(crate) fn lane_word<'a, W>(&self, region: &'a [W], lane: u32, at: usize) -> Option<&'a W> {
+    pub fn lane_word<'a, W>(&self, region: &'a [W], lane: u32, at: usize) -> Option<&'a W> {
         self.lanes.item(region, lane)?.get(at)
     }
 
+    /// A lane's cell queue.
     #[inline]
-    pub(crate) fn queued<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
+    pub fn queued<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
         self.queue(region, lane, at!(Lane, queued), &self.queues)
     }
 
+    /// A lane's receipts.
     #[inline]
-    pub(crate) fn receipts<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
+    pub fn receipts<'a, W>(&self, region: &'a [W], lane: u32) -> Option<Queue<'a, W>> {
         self.queue(region, lane, at!(Lane, taken), &self.receipts)
     }
 
@@ -372,6 +379,11 @@ impl Layout {
         Some((Mailbox { edition: words.get(at!(Memo, edition))?, text }, words.get(at!(Memo, sent))?))
     }
 
+    /// All words of a tunnel's [`Memo`].
+    pub fn memo<'a, W>(&self, region: &'a [W], tunnel: u32) -> Option<&'a [W]> {
+        self.memos.item(region, tunnel)
+    }
+
     pub(crate) fn tunnel_more<'a, W>(&self, region: &'a [W], tunnel: u32) -> Option<&'a W> {
         self.memos.item(region, tunnel)?.get(at!(Memo, more))
     }
@@ -382,8 +394,9 @@ impl Layout {
         Some(Mailbox { edition, text: self.cell(region, cell.into())? })
     }
 
+    /// A cell buffer.
     #[inline]
-    pub(crate) fn cell<'a, W>(&self, region: &'a [W], cell: u64) -> Option<&'a [W]> {
+    pub fn cell<'a, W>(&self, region: &'a [W], cell: u64) -> Option<&'a [W]> {
         self.cells.item(region, u32::try_from(cell).ok()?)
     }
 }

@@ -8,7 +8,7 @@
 //!   before use.
 //! - There is no unsafe code: a hostile value can give a wrong result, never an access out of bounds.
 //!
-//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in. `docs/internals/abi.md` lists each field with its writer
+//! [`ShaperEnd`] and [`GuestEnd`] are the only ways in, except for the gate of a [`domain`]. `docs/internals/abi.md` lists each field with its writer
 //! and its memory ordering.
 //!
 //! The kernel module compiles this crate as it is, so it has no dependency, allocation, float or panic.
@@ -31,6 +31,7 @@
 mod any_command;
 mod class;
 mod credential;
+pub mod domain;
 mod guest;
 pub mod ioctl;
 pub mod layout;

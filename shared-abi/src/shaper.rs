@@ -4,13 +4,13 @@ use core::cmp::Ordering;
 use core::ops::Deref;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, NO_CELL, at};
+use crate::layout::{BASELINE, CLOCK, Header, Lane, Layout, MAGIC, MEMO_BYTES, Memo, NO_CELL, at};
 use crate::message::{BODY_WORDS, Body, NO_INDEX, PAYLOAD};
 use crate::ring::{Consumer, Corrupt, Producer, PushError};
 use crate::word::{Word, copy_out, join, split};
 use crate::{
     AnyCommand, Baseline, Command, Event, Geometry, GeometryError, Handle, Ledger, NEWEST_VERSION, Nanos,
-    OLDEST_VERSION, Report, Traffic, VERSION,
+    OLDEST_VERSION, Report, Traffic, VERSION, domain,
 };
 
 crate::coded! {
@@ -163,7 +163,7 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
         if session == self.session || self.load(at!(Header, greeting.proof)) != session ^ self.generation {
             return false;
         }
-        let version = u32::try_from(self.load(at!(Header, greeting.version))).ok();
+        let version = u32::try_from(self.load(at!(Header, greeting.version)) & !domain::GATED).ok();
         let served = version.filter(|version| (OLDEST_VERSION..=self.newest).contains(version));
         (self.session, self.version) = (session, served.unwrap_or(self.version));
         self.incarnation = self.incarnation.wrapping_add(1).max(1);
@@ -403,6 +403,37 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             indicator: self.indicator(lane),
             more: self.load_tagged(lane, at!(Lane, more)) == Some(1),
         }
+    }
+
+    /// `None` unless the guest is behind a [gate](crate::domain). Otherwise the last crossing that the gate has answered.
+    pub fn answered(&self) -> Option<u64> {
+        (self.load(at!(Header, greeting.version)) & domain::GATED != 0).then(|| self.load(domain::ANSWERED))
+    }
+
+    /// Keeps a lane's progress for the gate, until the next crossing.
+    pub fn mark_lane(&mut self, lane: u32, is_in_use: bool) {
+        let word = |at| self.layout.lane_word(&self.region, lane, at);
+        for (live, marked) in [(at!(Lane, taken), domain::TAKEN), (at!(Lane, settled), domain::SETTLED)] {
+            if let Some((live, marked)) = word(live).zip(word(marked)) {
+                marked.store(if is_in_use { live.load(Relaxed) } else { 0 }, Relaxed);
+            }
+        }
+    }
+
+    /// The same for the edition of a tunnel's memo that has left.
+    pub fn mark_memo(&mut self, tunnel: u32) {
+        let word = |at| self.layout.memo(&self.region, tunnel)?.get(at);
+        if let Some((live, marked)) = word(at!(Memo, sent)).zip(word(domain::SENT)) {
+            marked.store(live.load(Relaxed), Relaxed);
+        }
+    }
+
+    /// Ends the crossing at the boundary with this number.
+    pub fn end_crossing(&mut self, interval: Nanos, boundary: u64) {
+        self.store(domain::INTERVAL, &[interval]);
+        self.store(domain::EVENTS, &[self.load(at!(Header, shaper.events))]);
+        W::fence(Release);
+        self.store(domain::CROSSED, &[boundary]);
     }
 
     fn load_tagged(&self, lane: Handle, at: usize) -> Option<u32> {

@@ -7,7 +7,8 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 use pacer_build::tools::{self, CHRT};
 use pacer_e2e::build_ahead::{self, BackgroundBuild};
 use pacer_e2e::{
-    c, fleet, leaks, lint, load, net, paths, portable, provider, reach, services, system, tun, unit, vf, vm,
+    c, domains, fleet, leaks, lint, load, net, paths, portable, provider, reach, services, system, tun, unit,
+    vf, vm,
 };
 use pacer_rig::runner::{self, Suite};
 
@@ -25,6 +26,7 @@ const SUITES: &[&Suite] = &[
     &vm::SUITE,
     &vf::SUITE,
     &system::SUITE,
+    &domains::SUITE,
     &portable::SUITE,
     &pacer_compat::SUITE,
     &c::SUITE,

@@ -7,6 +7,7 @@
 pub mod bench;
 pub mod build_ahead;
 pub mod c;
+pub mod domains;
 pub mod fleet;
 pub mod leaks;
 pub mod lint;

@@ -10,6 +10,7 @@ pub mod chromium;
 pub mod compare;
 pub mod curl;
 pub mod debian;
+pub mod domain;
 pub mod emulated;
 mod emulator;
 pub mod figure;

@@ -226,7 +226,7 @@ fn raw_key(file: &Path) -> Result<Vec<u8>> {
 }
 
 /// Debian's nginx. Pages that take no work are files, and the others come from a script behind it.
-fn add_site(root: &mut Initramfs, pages: &[Page]) -> Result<()> {
+pub(crate) fn add_site(root: &mut Initramfs, pages: &[Page]) -> Result<()> {
     root.program("/usr/bin/nginx", &NGINX.path()?)?;
     root.write("/srv/slow/index.html", 0o644, "");
     let mut locations = String::new();

@@ -13,7 +13,7 @@ use pacer_e2e::bench::{audit, bottleneck, goodput, handshake, hold, idle, latenc
 use pacer_e2e::fleet::replicas;
 use pacer_e2e::leaks::{deadlines, neighbour};
 use pacer_e2e::services::Mode;
-use pacer_e2e::{fleet, load, paths, portable, services, tun};
+use pacer_e2e::{domains, fleet, load, paths, portable, services, tun};
 use pacer_rig::figure::Figure;
 use pacer_rig::pacer;
 use pacer_rig::process::CommandExt;
@@ -68,6 +68,8 @@ enum Benchmark {
     Paths,
     /// A rolling restart and a lost replica under 200 clients, beside a restart with no drain (needs root)
     Replicas,
+    /// What a guest in a mitigation domain can time and signal, and what the domain costs
+    Domains,
     /// The timing and the cost of the portable shaper, beside Linux's own (needs root)
     Portable,
     /// Ping and TCP through a TUN device, over several paths (needs root)
@@ -87,6 +89,7 @@ impl Benchmark {
             Self::Services | Self::Mobile => return services::require(),
             Self::Replicas => return replicas::require(),
             Self::Fleet => return pacer_rig::kubernetes::require(),
+            Self::Domains => return domains::require(),
             Self::Paths => return paths::require(),
             Self::Portable => tools::require(&[ETHTOOL, IP, NSENTER, TCPDUMP])?,
             Self::Tun => return tun::require(),
@@ -144,6 +147,7 @@ impl Benchmark {
             Self::Audit => audit::run(&options.pacer.resolve()?),
             Self::Load => load::bench(&options.pacer.resolve()?, &options.only),
             Self::Replicas => replicas::bench(&options.pacer.resolve()?),
+            Self::Domains => domains::bench(&options.pacer.resolve()?, &options.only),
             Self::Paths => paths::bench(&options.pacer.resolve()?, &options.only),
             Self::Portable => portable::bench(&options.pacer.resolve()?, options.rounds),
             Self::Fleet => fleet::bench(&options.pacer.resolve_with_controller()?),

@@ -80,7 +80,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             copy_shared(cell, payload);
             return Some(());
         }
-        if offer.is_some() {
+        // Only a gate keeps a queued cell from changing, and it passes on no repairs.
+        if offer.is_some() && !self.is_gated() {
             return None;
         }
         // A guest that is late with its answer should not cost the flow.

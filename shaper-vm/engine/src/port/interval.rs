@@ -4,20 +4,37 @@
 //! At each boundary the port takes a snapshot of what the guest has queued, and shows it what has arrived. Until
 //! the next, it sends only what is in the snapshot. So a client learns in which interval its answer was ready,
 //! and not when.
+//!
+//! A guest in a [mitigation domain](pacer_abi::domain) must have had a whole interval of its own time since the last crossing. If it has
+//! not, it is *late*, and nothing crosses until the next boundary.
 
 use alloc::vec;
 use alloc::vec::Vec;
 
-use pacer_abi::{Entry, Geometry, Leak, Ledger, MEMO_BYTES, Nanos, Offer};
+use pacer_abi::{Entry, Geometry, Leak, Ledger, MEMO_BYTES, Nanos, Offer, code_bits};
 use pacer_plan::Instant;
+
+/// What a boundary finds.
+pub(super) struct Guest {
+    /// The last crossing that its gate has answered, if it has one.
+    pub(super) answered: Option<u64>,
+    /// One that is still booting is not called late.
+    pub(super) is_attached: bool,
+}
 
 #[derive(Debug)]
 pub(super) struct Interval {
-    period: Nanos,
+    pub(super) period: Nanos,
     /// The next boundary, once the first epoch has fixed where they lie.
     next: Option<Instant>,
-    /// Whether the epoch being prepared is the first since a boundary.
-    pub(super) is_boundary: bool,
+    /// Whether data crosses in the epoch being prepared, which is then the first since a boundary.
+    pub(super) is_crossing: bool,
+    /// The number of the boundary at which it last did.
+    pub(super) crossed: u64,
+    /// Whether the guest was in a domain at the last boundary.
+    pub(super) is_gated: bool,
+    /// The number of the last boundary for which it was late.
+    last_late: u64,
     /// By lane, as of the last boundary.
     pub(super) offers: Vec<Offer>,
     /// By tunnel, likewise: the edition and the text.
@@ -30,7 +47,8 @@ impl Interval {
     pub(super) fn new(period: Nanos, geometry: &Geometry) -> Self {
         let (offers, memos) =
             (vec![Offer::default(); geometry.lanes as usize], vec![None; geometry.tunnels as usize]);
-        Self { period, next: None, is_boundary: false, offers, memos, ledger: Ledger::default() }
+        let (next, is_crossing, crossed, is_gated, last_late, ledger) = Default::default();
+        Self { period, next, is_crossing, crossed, is_gated, last_late, offers, memos, ledger }
     }
 
     pub(super) fn next_due(&self) -> Instant {
@@ -39,13 +57,24 @@ impl Interval {
 
     /// Moves to the epoch at `now`. Each boundary is charged the one bit that it can show of a deterministic
     /// guest: whether that had kept up.
-    pub(super) fn advance(&mut self, now: Instant) {
+    pub(super) fn advance(&mut self, now: Instant, guest: impl FnOnce() -> Guest) {
         let next = *self.next.get_or_insert(now);
-        self.is_boundary = next <= now;
-        if self.is_boundary {
-            let count = now.since(next) / self.period + 1;
-            self.next = Some(next + count * self.period);
-            self.ledger.add(Leak::Interval, Entry { count, bits: count });
+        self.is_crossing = false;
+        if now < next {
+            return;
+        }
+        let count = now.since(next) / self.period + 1;
+        self.next = Some(next + count * self.period);
+        self.ledger.add(Leak::Interval, Entry { count, bits: count });
+
+        let (boundary, Guest { answered, is_attached }) = (self.ledger.entry(Leak::Interval).count, guest());
+        self.is_gated = answered.is_some();
+        self.is_crossing = answered.is_none_or(|answered| answered == self.crossed);
+        if self.is_crossing {
+            self.crossed = boundary;
+        } else if is_attached {
+            self.ledger.charge(Leak::MissedDeadline, code_bits(boundary - self.last_late));
+            self.last_late = boundary;
         }
     }
 }

@@ -12,12 +12,12 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use pacer_abi::{Fault, Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd};
+use pacer_abi::{Fault, Geometry, Handle, Ledger, MEMO_BYTES, Nanos, Offer, ShaperEnd};
 use pacer_plan::{Declassified, Instant, LaneId, MoreQuery, Subject, TunnelId};
 use spin::mutex::SpinMutex;
 
 pub(crate) use self::fill::Cell;
-use self::interval::Interval;
+use self::interval::{Guest, Interval};
 pub(crate) use self::notify::PublicState;
 use crate::{Mask, mask};
 
@@ -49,6 +49,8 @@ struct Lane {
     last_payload: AtomicU64,
     /// The edition of the standby cell, if the last slot carried that.
     standby: SpinMutex<Option<u16>>,
+    /// Whether a gate was shown it in use at the last crossing.
+    is_marked: bool,
 }
 
 #[derive(Debug, Default)]
@@ -100,15 +102,46 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
 
     /// Whether data may cross between the guest and its tunnels in this epoch.
     pub(crate) fn is_crossing(&self) -> bool {
-        self.interval.as_ref().is_none_or(|interval| interval.is_boundary)
+        self.interval.as_ref().is_none_or(|interval| interval.is_crossing)
+    }
+
+    /// Whether the guest is in a mitigation domain.
+    #[inline]
+    pub(crate) fn is_gated(&self) -> bool {
+        self.interval.as_ref().is_some_and(|interval| interval.is_gated)
+    }
+
+    /// Ends a crossing, once all else has been published. A gate reads the region later, at a time that depends on its host, and
+    /// must find it as it is now.
+    pub(crate) fn end_crossing(&mut self, mask: Mask<'_>) {
+        let Some(&Interval { period, crossed, is_gated, .. }) = self.interval.as_ref() else { return };
+        let Geometry { lanes, tunnels, .. } = self.end.geometry();
+        if is_gated {
+            for lane in 0..lanes {
+                let is_in_use = self.lane(LaneId(lane)).is_some();
+                // An unused lane is marked once, so that the work follows the number of exchanges.
+                if core::mem::replace(&mut self.lanes[lane as usize].is_marked, is_in_use) || is_in_use {
+                    mask.hide(mask::WORDS, || self.end.mark_lane(lane, is_in_use));
+                }
+            }
+            for tunnel in 0..tunnels {
+                if self.mailbox(TunnelId(tunnel)).is_some() {
+                    mask.hide(mask::WORDS, || self.end.mark_memo(tunnel));
+                }
+            }
+        }
+        mask.hide(mask::WORDS, || self.end.end_crossing(period, crossed));
     }
 
     /// Moves to the epoch at `now`. At a boundary of the interval, it takes a snapshot of what the guest has queued.
     pub(crate) fn advance(&mut self, now: Instant, mask: Mask<'_>) {
         self.now = now;
         let Some(mut interval) = self.interval.take() else { return };
-        interval.advance(now);
-        if interval.is_boundary {
+        interval.advance(now, || Guest {
+            answered: mask.hide(mask::WORDS, || self.end.answered()),
+            is_attached: self.end.incarnation().is_some(),
+        });
+        if interval.is_crossing {
             for (lane, offer) in (0..).map(LaneId).zip(&mut interval.offers) {
                 let read = |lane| mask.hide(mask::WORDS, || self.end.offer(lane));
                 *offer = self.lane(lane).map(read).unwrap_or_default();

@@ -201,7 +201,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     fn bind(&mut self, id: LaneId, tunnel: TunnelId, token: u64, planner: &Planner) {
         let Some(incarnation) = self.end.incarnation() else { return };
         let state = &mut self.lanes[id.index()];
-        *state = Lane { binding: state.binding.next(incarnation), ..Lane::default() };
+        *state =
+            Lane { binding: state.binding.next(incarnation), is_marked: state.is_marked, ..Lane::default() };
         let lane = Handle { index: id.0, serial: state.binding.serial };
         self.interval.iter_mut().for_each(|interval| interval.offers[id.index()] = Offer::default());
         self.end.reset(lane);

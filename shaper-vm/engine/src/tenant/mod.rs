@@ -21,7 +21,7 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
+use pacer_abi::{Baseline, Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
     Admission, Credit, DialId, Health, Instant, LaneId, Notice, Planner, PublicDirectory, Role, Settings,
     Tunnel, TunnelId,
@@ -267,15 +267,20 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         (if self.wakeups.is_pending() { mask } else { Mask::NONE }).hide(mask::WORDS, || self.port.publish());
         if now >= self.next_heartbeat {
             self.next_heartbeat = now + HEARTBEAT_PERIOD;
-            let (mut ledger, mut baseline) = (self.planner.ledger(), deadlines.baseline());
+            let (mut ledger, mut baseline) = (self.planner.ledger(), Baseline::default());
             ledger.merge(&self.port.ledger());
-            ledger.merge(&deadlines.ledger);
+            // The shaper's own deadlines would tell a guest that has no clock how busy its host is.
+            if !self.port.is_gated() {
+                baseline = deadlines.baseline();
+                ledger.merge(&deadlines.ledger);
+            }
             baseline.absence_bits += self.planner.absence_bits();
             mask.hide(4 * mask::WORDS, || {
                 self.port.end.set_baseline(baseline);
                 self.port.end.beat(self.planner.traffic, &ledger);
             });
         }
+        self.port.end_crossing(mask);
     }
 
     /// Passes the handshakes' events to the planner, and the planner's notices to the guest.

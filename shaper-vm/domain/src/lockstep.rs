@@ -1,0 +1,58 @@
+//! Keeps a guest's time in step with real time.
+//!
+//! Each decision follows from the guest's count of instructions, and from the boundaries for which it was late. The ledger has paid for
+//! those, so the decisions tell it nothing more.
+
+/// Decides at which of the guest's boundaries it waits for a crossing.
+#[derive(Debug, Default)]
+pub struct Lockstep {
+    /// The intervals by which its time is behind.
+    lag: u64,
+    /// Whether its last interval followed a crossing.
+    has_just_crossed: bool,
+}
+
+impl Lockstep {
+    /// Whether the guest waits for a crossing, after an interval in which it has run this share of its instructions.
+    ///
+    /// One that is behind gets a second interval before each crossing, but only while it is idle: that takes next to no real time. One that
+    /// boots has nothing to cross, and runs as fast as it can.
+    pub fn must_wait(&mut self, load: f64, is_booting: bool) -> bool {
+        if is_booting {
+            self.lag = 0;
+            return load < 0.5;
+        }
+        let catches_up = std::mem::take(&mut self.has_just_crossed) && self.lag > 0 && load < 0.25;
+        self.lag -= u64::from(catches_up);
+        !catches_up
+    }
+
+    /// A crossing has come, after so many boundaries for which the guest was late.
+    pub fn on_crossing(&mut self, late: u64) {
+        (self.lag, self.has_just_crossed) = (self.lag.saturating_add(late), true);
+    }
+
+    /// The intervals by which the guest's time is behind.
+    pub fn lag(&self) -> u64 {
+        self.lag
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_makes_up_for_lost_time_only_while_it_is_idle() {
+        let mut lockstep = Lockstep::default();
+        lockstep.on_crossing(2);
+        let waits = [0.9, 0.9, 0.1, 0.1, 0.1, 0.1, 0.1, 0.1].map(|load| {
+            let waits = lockstep.must_wait(load, false);
+            if waits {
+                lockstep.on_crossing(0);
+            }
+            waits
+        });
+        assert_eq!((waits, lockstep.lag()), ([true, true, false, true, false, true, true, true], 0));
+    }
+}

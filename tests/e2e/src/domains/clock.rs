@@ -1,0 +1,83 @@
+//! Whether a guest can tell that its host is busy.
+
+use std::fs::{self, Permissions};
+use std::hint::black_box;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use pacer_build::tools::QEMU;
+use pacer_hosted::{Attachment, Mapping, protect_region};
+use pacer_rig::domain::{Guest, Host, initrd};
+use pacer_rig::pacer::Pacer;
+use pacer_rig::scratch::Scratch;
+
+use crate::parts::Length;
+
+const INTERVAL: Duration = Duration::from_millis(10);
+
+/// The loop's time by the guest's clock; and by its region's, with the looks until that moved again.
+type Readings = (Vec<u64>, Vec<(u64, u64)>);
+
+pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
+    Scratch::with(|scratch| {
+        let root = initrd(scratch, "echo booted; domain-guest clock", &[&super::guest_program()?], &[], &[])?;
+        // Two boots are alike to the instruction only with the same date and random numbers, which are inputs and no clock.
+        let script =
+            format!("#!/bin/sh\nexec {} \"$@\" -seed 1 -rtc base=2026-01-01\n", QEMU.path()?.display());
+        let qemu = scratch.write("qemu", script)?;
+        fs::set_permissions(&qemu, Permissions::from_mode(0o755))?;
+
+        let in_domain = |is_thrashed| {
+            let host = Host::start(pacer, scratch, Some(INTERVAL))?;
+            read(&mut host.domain(&root, &["--qemu", &qemu.display().to_string()])?, is_thrashed)
+        };
+        let ordinary = |is_thrashed| {
+            let host = Host::start(pacer, scratch, Some(INTERVAL))?;
+            let socket = UnixStream::connect(&host.socket)?;
+            let Attachment { region, .. } = Attachment::receive(&socket)?;
+            // QEMU opens it by name. Without root, it was not protected.
+            let _ = protect_region(&region, false);
+            let bytes = (8 * Mapping::new(&region)?.len()).next_power_of_two();
+            read(&mut host.ordinary(&root, &region, bytes)?, is_thrashed)
+        };
+        let (domain, ordinary) = ([in_domain(false)?, in_domain(true)?], [ordinary(false)?, ordinary(true)?]);
+        for (name, pair) in [("in a domain", &domain), ("ordinary", &ordinary)] {
+            let own = pair.each_ref().map(|(times, _)| times.iter().sum::<u64>());
+            let region = pair.each_ref().map(|(_, moves)| moves.iter().map(|it| it.0).sum::<u64>());
+            let looks = pair.each_ref().map(|(_, moves)| moves.iter().map(|it| it.1).sum::<u64>());
+            println!(
+                "   {name}, alone and beside the neighbour: {own:?} ns; by the region, {region:?} ns and {looks:?} looks"
+            );
+        }
+        ensure!(domain[0] == domain[1], "the readings in a domain differ: {domain:?}");
+        ensure!(ordinary[0].0 != ordinary[1].0 && ordinary[0].1 != ordinary[1].1, "the control's do not");
+        Ok(())
+    })
+}
+
+/// The neighbour has four threads, which write all over more memory than any cache holds.
+fn read(guest: &mut Guest, is_thrashed: bool) -> Result<Readings> {
+    let is_done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        guest.wait_for_line("booted")?;
+        for _ in 0..4 * usize::from(is_thrashed) {
+            scope.spawn(|| {
+                let mut memory = vec![0_u8; 64 << 20];
+                while !is_done.load(Relaxed) {
+                    black_box(&mut memory)
+                        .iter_mut()
+                        .step_by(64)
+                        .for_each(|byte| *byte = byte.wrapping_add(1));
+                }
+            });
+        }
+        let line = guest.wait_for_line("readings:");
+        is_done.store(true, Relaxed);
+        Ok(serde_json::from_str(&line?)?)
+    })
+}

@@ -1,0 +1,53 @@
+//! Mitigation domains, on a stock kernel and the host's own QEMU.
+//!
+//! `cargo xtask bench domains` runs them for longer, at both intervals, and measures their cost.
+
+mod clock;
+mod service;
+mod signalling;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use pacer_build::tools::{self, BUSYBOX, CURL, LDD, NGINX, QEMU, STRIP};
+use pacer_build::workspace;
+use pacer_rig::pacer::Pacer;
+use pacer_rig::process::CommandExt;
+use pacer_rig::runner::{Group, Suite};
+
+use crate::parts::{self, Part};
+
+/// `cargo xtask test domains`.
+pub const SUITE: Suite =
+    Suite { name: "domains", about: "Guests with artificial time, and isolated sections", require, groups };
+
+const PARTS: [Part; 2] = [
+    (
+        "clock: a guest in a domain reads the same times beside a neighbour, and an ordinary one does not",
+        clock::run,
+    ),
+    (
+        "service: nginx serves from a domain, whose timing signals no more than the ledger charges",
+        service::run,
+    ),
+];
+
+/// Fails if a tool is missing.
+pub fn require() -> Result<()> {
+    tools::require(&[BUSYBOX, CURL, LDD, NGINX, QEMU, STRIP])
+}
+
+fn groups() -> Vec<Group> {
+    vec![Group::serial(PARTS.map(parts::test))]
+}
+
+/// Runs in full the parts whose names start with `only`.
+pub fn bench(pacer: &Pacer, only: &str) -> Result<()> {
+    parts::bench(&PARTS, pacer, only)
+}
+
+/// The program that the guests run, which `cargo test` has built.
+fn guest_program() -> Result<PathBuf> {
+    workspace::cargo().args(["test", "--quiet", "--workspace", "--no-run"]).run()?;
+    Ok(workspace::target_dir()?.join("debug/examples/domain-guest"))
+}

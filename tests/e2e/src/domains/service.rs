@@ -1,0 +1,137 @@
+//! nginx and a signalling program behind `pacer serve`, in a domain.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use pacer_rig::domain::{Host, initrd};
+use pacer_rig::http::Page;
+use pacer_rig::pacer::{Endpoint, Pacer};
+use pacer_rig::process::Process;
+use pacer_rig::scratch::Scratch;
+use pacer_rig::stats::median;
+use pacer_rig::system::{PCI_ADDRESS, curl};
+use pacer_rig::tcp::{self, ANY_PORT};
+
+use super::signalling::{COUNT, FINE, STRAIN, WHOLE};
+use crate::parts::Length;
+
+const PAGES: [Page; 2] = [Page::new("/small", 1000, 0), Page::new("/large", 300_000, 0)];
+/// A steady class, in which a client sees each byte as soon as it may.
+const CLASSES: &str =
+    "[class.default]\nsteady = true\nspacing = '4ms'\n[class.fine]\nsteady = true\nspacing = '250us'\n";
+
+struct Files {
+    key: PathBuf,
+    classes: PathBuf,
+    program: PathBuf,
+}
+
+pub(super) fn run(pacer: &Pacer, length: Length) -> Result<()> {
+    Scratch::with(|scratch| {
+        let files = Files {
+            key: pacer.keygen(scratch)?,
+            classes: scratch.write("classes.toml", CLASSES)?,
+            program: super::guest_program()?,
+        };
+        let runs: &[_] = if length == Length::Short { &[(10, 120)] } else { &[(10, 1000), (100, 200)] };
+        for &(millis, symbols) in runs {
+            let interval = Duration::from_millis(millis);
+            println!("   at {interval:?}, in bits a second:");
+            let charged = in_domain(pacer, scratch, &files, (interval, symbols), length)?;
+            let free = without_domain(pacer, scratch, &files, (interval, symbols))?;
+            println!("     {free:6.1} with no domain and no interval, by {}", FINE.name);
+            ensure!(free > charged, "the control signals no faster than the ledger charges");
+        }
+        Ok(())
+    })
+}
+
+/// Returns what the ledger charges, in bits a second.
+fn in_domain(
+    pacer: &Pacer,
+    scratch: &Scratch,
+    files: &Files,
+    (interval, symbols): (Duration, usize),
+    length: Length,
+) -> Result<f64> {
+    let in_guest = |file: &Path| format!("/srv/{}", file.file_name().unwrap_or_default().display());
+    let script = format!(
+        "nginx -e /dev/console -c /srv/nginx.conf; domain-guest signal 81 &\n\
+         pacer serve --device {PCI_ADDRESS} --to 127.0.0.1:80 --allow signal:1=127.0.0.1:81 --key {} --classes {}",
+        in_guest(&files.key),
+        in_guest(&files.classes)
+    );
+    let root =
+        initrd(scratch, &script, &[pacer.path(), &files.program], &[&files.key, &files.classes], &PAGES)?;
+    let (host, start) = (Host::start(pacer, scratch, Some(interval))?, Instant::now());
+    let mut guest = host.domain(&root, &[])?;
+    guest.wait_for_line("listening on")?;
+    let boot = start.elapsed();
+
+    let client = pacer.dial(scratch, &mut pacer.connect(host.address, &files.key))?;
+    let fetch = |page| {
+        let start = Instant::now();
+        curl(client.address, page).map(|()| start.elapsed())
+    };
+    let (large, small) =
+        (fetch(&PAGES[1])?, median((0..5).map(|_| fetch(&PAGES[0])).collect::<Result<Vec<_>>>()?));
+    let signalled = signal_client(pacer, scratch, host.address, &files.key)?;
+    let mut rates = Vec::new();
+    for code in [FINE, WHOLE, STRAIN].into_iter().chain((length == Length::Full).then_some(COUNT)) {
+        rates.push((code.name, code.rate(open(&signalled)?, interval, symbols)?));
+    }
+    drop(signalled);
+
+    guest.process.stop()?;
+    let (summary, lifetime) = (guest.process.wait_for_line("stopped:")?, start.elapsed());
+    let charged = summary.split(' ').next().context("no count")?.parse::<f64>()? / lifetime.as_secs_f64();
+    println!("     {charged:6.1} charged, over {lifetime:.1?}: {summary}");
+    rates.iter().for_each(|(name, rate)| println!("     {rate:6.1} by {name}"));
+    println!("     it booted in {boot:.1?}; 1 kB took {small:.0?}, and 300 kB {large:.2?}");
+    ensure!(
+        rates.iter().all(|&(name, rate)| rate <= charged || name == COUNT.name),
+        "more crossed than was charged"
+    );
+    Ok(charged)
+}
+
+/// The control: the same program on the host, with a real clock.
+fn without_domain(
+    pacer: &Pacer,
+    scratch: &Scratch,
+    files: &Files,
+    (interval, symbols): (Duration, usize),
+) -> Result<f64> {
+    let (host, backend) = (Host::start(pacer, scratch, None)?, TcpListener::bind(ANY_PORT)?.local_addr()?);
+    let _program = Process::spawn(
+        scratch,
+        "signal",
+        Command::new(&files.program).args(["signal", &backend.port().to_string()]),
+    )?;
+    let mut serve = pacer.command();
+    serve.args(["serve", "--allow", &format!("signal:1={backend}"), "--shaper"]).arg(&host.socket);
+    let _serve = pacer.start(
+        scratch,
+        "serve",
+        serve.arg("--key").arg(&files.key).arg("--classes").arg(&files.classes),
+    )?;
+    FINE.rate(open(&signal_client(pacer, scratch, host.address, &files.key)?)?, interval, symbols)
+}
+
+fn signal_client(pacer: &Pacer, scratch: &Scratch, server: SocketAddr, key: &Path) -> Result<Endpoint> {
+    pacer.dial(scratch, pacer.connect(server, key).args(["--socks", "--class", "fine"]))
+}
+
+/// A connection to the signalling program.
+fn open(client: &Endpoint) -> Result<TcpStream> {
+    let mut stream = tcp::prepare(TcpStream::connect(client.address)?)?;
+    stream.write_all(b"CONNECT signal:1 HTTP/1.1\r\n\r\n")?;
+    let head: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    ensure!(head.first().is_some_and(|status| status.contains(" 200")), "the proxy answered {head:?}");
+    Ok(stream)
+}
