@@ -2,16 +2,18 @@
 
 use std::fs::{self, Permissions};
 use std::hint::black_box;
+use std::mem::offset_of;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use pacer_abi::layout::Header;
 use pacer_build::tools::QEMU;
-use pacer_hosted::{Attachment, Mapping, protect_region};
+use pacer_hosted::{Attachment, Mapping, sealed_region};
 use pacer_rig::domain::{Guest, Host, initrd};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::scratch::Scratch;
@@ -40,10 +42,22 @@ pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
             let host = Host::start(pacer, scratch, Some(INTERVAL))?;
             let socket = UnixStream::connect(&host.socket)?;
             let Attachment { region, .. } = Attachment::receive(&socket)?;
-            // QEMU opens it by name. Without root, it was not protected.
-            let _ = protect_region(&region, false);
-            let bytes = (8 * Mapping::new(&region)?.len()).next_power_of_two();
-            read(&mut host.ordinary(&root, &region, bytes)?, is_thrashed)
+            let real = Mapping::new(&region)?;
+            let words = real.len().next_power_of_two();
+            let (device, is_done) = (sealed_region(words)?, AtomicBool::new(false));
+            let seen = Mapping::new(&device)?;
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    while !is_done.load(Relaxed) {
+                        relay_header(&real, &seen);
+                        thread::sleep(INTERVAL / 100);
+                    }
+                });
+                let guest = host.ordinary(&root, &device, words * size_of::<u64>());
+                let readings = guest.and_then(|mut guest| read(&mut guest, is_thrashed));
+                is_done.store(true, Relaxed);
+                readings
+            })
         };
         let (domain, ordinary) = ([in_domain(false)?, in_domain(true)?], [ordinary(false)?, ordinary(true)?]);
         for (name, pair) in [("in a domain", &domain), ("ordinary", &ordinary)] {
@@ -58,6 +72,17 @@ pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
         ensure!(ordinary[0].0 != ordinary[1].0 && ordinary[0].1 != ordinary[1].1, "the control's do not");
         Ok(())
     })
+}
+
+/// Passes the greeting to the shaper, and the words before it back. A hosted shaper's region has no size that a PCI device can have, so
+/// the ordinary guest's is a copy that follows real time.
+fn relay_header(real: &[AtomicU64], seen: &[AtomicU64]) {
+    let [start, end] =
+        [offset_of!(Header, greeting), offset_of!(Header, shaper)].map(|at| at / size_of::<u64>());
+    for (from, to) in [(&seen[start..end], &real[start..end]), (&real[..start], &seen[..start])] {
+        let words: Vec<_> = from.iter().map(|word| word.load(Acquire)).collect();
+        to.iter().zip(words).rev().for_each(|(word, value)| word.store(value, Release));
+    }
 }
 
 /// The neighbour has four threads, which write all over more memory than any cache holds.

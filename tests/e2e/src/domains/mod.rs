@@ -13,7 +13,7 @@ use pacer_build::tools::{self, BUSYBOX, CURL, LDD, NGINX, QEMU, STRIP};
 use pacer_build::workspace;
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::CommandExt;
-use pacer_rig::runner::{Group, Suite};
+use pacer_rig::runner::{Group, Suite, Test};
 
 use crate::parts::{self, Part};
 
@@ -38,7 +38,11 @@ pub fn require() -> Result<()> {
 }
 
 fn groups() -> Vec<Group> {
-    vec![Group::serial(PARTS.map(parts::test))]
+    let caches = Test::new(
+        "caches: a second process tells which table a section read, and cannot with cleansing",
+        || workspace::cargo().args(["test", "--quiet", "--workspace", "--test", "caches"]).run(),
+    );
+    vec![Group::serial(PARTS.map(parts::test).into_iter().chain([caches]))]
 }
 
 /// Runs in full the parts whose names start with `only`.
