@@ -50,7 +50,9 @@ pub enum GateError {
 impl fmt::Display for GateError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::NoInterval => "the tenant has no `interval`, or its shaper is of version 0.1.0; give it one, such as \"10ms\"",
+            Self::NoInterval => {
+                "the shaper reports no `interval` for the tenant; give it one, such as \"10ms\""
+            }
             Self::TooLarge => "the tenant's region has outgrown the guest's; start the domain again",
         })
     }

@@ -52,7 +52,7 @@ pub async fn run(socket: &Path, guest: &Guest, stop: impl Future<Output = ()>) -
     let (ledger, lag) = (domain.gate.ledger(), domain.lockstep.lag());
     let (bits, late) = (ledger.entry(Leak::Interval).bits, ledger.entry(Leak::MissedDeadline).count);
     info!(
-        "stopped: {bits} bits are charged for intervals; the guest was late for {late}, and is {lag} behind"
+        "stopped: {bits} bits for intervals and {late} missed deadlines are in the tenant's ledger so far; the guest is {lag} intervals behind"
     );
     outcome
 }
@@ -86,6 +86,10 @@ impl Domain<'_> {
             self.gate.tick(intervals);
             self.machine.resume().await;
         }
+        ensure!(
+            self.gate.is_greeted(),
+            "the guest ended before it used its region; give --console to see why, or more --memory"
+        );
         Ok(())
     }
 

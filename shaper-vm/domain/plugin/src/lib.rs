@@ -22,6 +22,7 @@ const SCALE_NS: c_int = 1;
 /// Room for a `QEMUTimer`, which has had six words since QEMU 3.1.
 type Timer = [u64; 32];
 
+#[expect(improper_ctypes, reason = "QEMU only hands the pointer to the boundaries back")]
 unsafe extern "C" {
     fn timer_init_full(
         timer: *mut Timer,
