@@ -10,10 +10,16 @@ use crate::layout::{CLOCK, Header, Lane, Memo, at};
 pub const INTERVAL: usize = CLOCK + 1;
 /// The same, and last: the number of that crossing's boundary, from 1.
 pub const CROSSED: usize = CLOCK + 2;
-/// The same, if there is a gate: the words of events written until then.
+/// The same: the words of events written until then.
 pub const EVENTS: usize = CLOCK + 3;
+/// The same: `fault` as it was then.
+pub const FAULT: usize = at!(Header, shaper.commands) + 1;
 /// In the header, written by the gate: the last crossing after which its guest has had a whole interval.
 pub const ANSWERED: usize = at!(Header, greeting.proof) + 1;
+/// The same, and before that: the words of events that the guest has read. The shaper takes note of it at the next crossing.
+pub const READ: usize = ANSWERED + 1;
+/// In the header of the guest's copy, written by the gate: 1.
+pub const IS_COPY: usize = FAULT + 1;
 /// A gate sets this bit in the greeting's version. Any other guest's greeting clears it.
 pub const GATED: u64 = 1 << 32;
 

@@ -231,6 +231,16 @@ impl<W: Word, M: Deref<Target = [W]>> GuestEnd<M> {
         self.load(CLOCK)
     }
 
+    /// Whether the tenant has an interval, from version 2. The shaper then never sends a standby cell.
+    pub fn has_interval(&self) -> bool {
+        self.load(crate::domain::INTERVAL) != 0
+    }
+
+    /// Whether the guest is in a [mitigation domain](crate::domain), where its time can fall behind the shaper's.
+    pub fn is_in_domain(&self) -> bool {
+        self.load(crate::domain::IS_COPY) != 0
+    }
+
     /// Sends a command, and returns whether there was room for it.
     pub fn send(&mut self, command: &Command) -> bool {
         self.send_any(&AnyCommand::V1(*command))

@@ -129,12 +129,14 @@ pub struct Memo {
 }
 
 /// The word index of a field.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! at {
     ($type:ty, $($field:tt)+) => {
         const { core::mem::offset_of!($type, $($field)+) / 8 }
     };
 }
-pub(crate) use at;
+pub(crate) use crate::at;
 
 /// The word index of the [`Baseline`](crate::Baseline).
 pub(crate) const BASELINE: usize = at!(Header, traffic) + 8;
@@ -322,6 +324,16 @@ impl Layout {
             cells: Array::place(next, geometry.cells, geometry.payload as usize / 8)?,
             end: *next,
         })
+    }
+
+    /// The sizes of the region's parts.
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    /// The size of the region in words.
+    pub fn words(&self) -> usize {
+        self.end
     }
 
     /// The ring of events. This and the others give `None` for what the region does not have.

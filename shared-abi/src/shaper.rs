@@ -95,6 +95,7 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
             commands: Consumer::default(),
         };
         end.store(at!(Header, identity.generation), &[0]);
+        end.store(domain::INTERVAL, &[0, 0]);
         W::fence(Release);
         end.set_baseline(Baseline::default());
         end.beat(Traffic::default(), &Ledger::default());
@@ -410,6 +411,11 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
         (self.load(at!(Header, greeting.version)) & domain::GATED != 0).then(|| self.load(domain::ANSWERED))
     }
 
+    /// Takes note of how many events a gate's guest has read. Between crossings the ring then gains no room, whenever the gate runs.
+    pub fn take_read_events(&mut self) {
+        self.store(at!(Header, guest.events), &[self.load(domain::READ)]);
+    }
+
     /// Keeps a lane's progress for the gate, until the next crossing.
     pub fn mark_lane(&mut self, lane: u32, is_in_use: bool) {
         let word = |at| self.layout.lane_word(&self.region, lane, at);
@@ -432,6 +438,7 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
     pub fn end_crossing(&mut self, interval: Nanos, boundary: u64) {
         self.store(domain::INTERVAL, &[interval]);
         self.store(domain::EVENTS, &[self.load(at!(Header, shaper.events))]);
+        self.store(domain::FAULT, &[self.fault_code()]);
         W::fence(Release);
         self.store(domain::CROSSED, &[boundary]);
     }
@@ -470,9 +477,12 @@ impl<W: Word, M: Deref<Target = [W]>> ShaperEnd<M> {
         pushed.map_err(|_| Undelivered)
     }
 
+    fn fault_code(&self) -> u64 {
+        self.fault.map_or(0, |fault| fault as u64)
+    }
+
     fn store_status(&self) {
-        let fault = self.fault.map_or(0, |fault| fault as u64);
-        self.store(at!(Header, status.incarnation), &[self.incarnation.into(), fault]);
+        self.store(at!(Header, status.incarnation), &[self.incarnation.into(), self.fault_code()]);
         W::fence(Release);
         self.store(at!(Header, status.session), &[self.session]);
     }

@@ -232,10 +232,9 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         let lane = self.cx.lanes.get_mut(index).ok_or(Skip::Malformed)?;
         let tunnel = self.cx.tunnels.get(lane.tunnel).ok_or(Skip::Malformed)?;
         let Mode::Server(class) = tunnel.mode() else { return Err(Skip::Malformed) };
-        lane.cork(
-            class.indicator_at.unwrap_or(class.delay).saturating_add(lane.postponed),
-            self.cx.clock.now,
-        );
+        let delay = class.indicator_at.unwrap_or(class.delay).saturating_add(lane.postponed);
+        // A domain's clock stands still while its guest is late, and no standby cell makes up for that.
+        lane.cork(if self.shaper.end.is_in_domain() { delay >> 1 } else { delay }, self.cx.clock.now);
         let (flow, was_held) = (lane.flow, core::mem::take(&mut lane.awaits_turn));
         self.cx.lanes.busy.push(ALL, index);
         self.cx.trace(self.flow(flow)?.trace_id, Step::Anchor, 0);

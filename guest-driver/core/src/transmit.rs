@@ -137,7 +137,8 @@ impl<M: Region, S: Storage> Transmitter<'_, M, S> {
             return Ok(false);
         }
         let (uncork_time, supply) = (lane.uncork_time(now), self.supply(lane, tunnel));
-        let has_standby = self.shaper.is_version_2() && !tunnel.is_steady();
+        let has_standby =
+            self.shaper.is_version_2() && !tunnel.is_steady() && !self.shaper.end.has_interval();
         // With a standby cell it is safe to wait until the cells before it have nearly all left.
         let is_early = lane.partial.is_some() || has_standby && lane.backlog() >= lane.lookahead;
         if pending == Pending::Partial && (now < uncork_time || is_early) {

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use pacer_abi::{Attachment, GuestEnd};
+use pacer_abi::{Attachment, GuestEnd, Leak};
 use pacer_hosted::Mapping;
 
 const REGION: &str = "/sys/bus/pci/devices/0000:01:00.0/resource2";
 const READINGS: usize = 20;
+const NAPS: usize = 100;
 
 fn main() -> Result<()> {
     match &env::args().skip(1).collect::<Vec<_>>()[..] {
@@ -24,9 +25,14 @@ fn main() -> Result<()> {
     }
 }
 
-/// Times a fixed loop by the guest's clock, and then by its region's: how far that moves, and how many looks each move takes.
+fn region() -> Result<GuestEnd<Mapping>> {
+    Ok(GuestEnd::new(Mapping::new(File::options().read(true).write(true).open(REGION)?)?))
+}
+
+/// Times a fixed loop by the guest's clock, and then by its region's: how far that moves, and how many looks each move takes. Last it
+/// times short sleeps, through which an emulator skips ahead.
 fn clock() -> Result<()> {
-    let mut region = GuestEnd::new(Mapping::new(File::options().read(true).write(true).open(REGION)?)?);
+    let mut region = region()?;
     region.greet_newest().ok().context("there is no shaper")?;
     while region.attachment() == Ok(Attachment::Pending) {}
     println!("attached");
@@ -49,25 +55,34 @@ fn clock() -> Result<()> {
         }
         (end - start, looks)
     });
-    println!("readings: {}", serde_json::to_string(&(by_own_clock, by_region))?);
+    let naps = [(); READINGS].map(|()| {
+        let start = Instant::now();
+        (0..NAPS).for_each(|_| thread::sleep(Duration::from_micros(50)));
+        start.elapsed().as_nanos()
+    });
+    println!("readings: {}", serde_json::to_string(&(by_own_clock, by_region, naps))?);
     Ok(())
 }
 
 /// Reads a line of gaps in microseconds, and sends one byte after each. It sleeps through a gap, unless that is negative: then it runs
-/// the instruction that an emulator is slowest at.
+/// the instruction that an emulator is slowest at. Asked again, it says how many bits its ledger has gained under `interval`.
 fn signal(mut stream: TcpStream) -> Result<()> {
-    let mut line = String::new();
-    BufReader::new(&stream).read_line(&mut line)?;
-    let gaps: Vec<i64> = serde_json::from_str(&line)?;
+    let mut lines = BufReader::new(stream.try_clone()?).lines();
+    let gaps: Vec<i64> = serde_json::from_str(&lines.next().context("no gaps")??)?;
     stream.set_nodelay(true)?;
-    let mut due = Instant::now();
-    for gap in gaps {
-        due += Duration::from_micros(gap.unsigned_abs());
-        while gap < 0 && Instant::now() < due {
+    let region = region();
+    let charged = || region.as_ref().map_or(0, |region| region.ledger().entry(Leak::Interval).bits);
+    let (before, mut due) = (charged(), Instant::now());
+    for burst in gaps.chunk_by(|_, &next| next == 0) {
+        due += Duration::from_micros(burst[0].unsigned_abs());
+        while burst[0] < 0 && Instant::now() < due {
             (0..8).for_each(|_| spin_loop());
         }
         thread::sleep(due.saturating_duration_since(Instant::now()));
-        stream.write_all(b".")?;
+        stream.write_all(&vec![b'.'; burst.len()])?;
+    }
+    if lines.next().is_some() {
+        writeln!(stream, "{}", charged() - before)?;
     }
     Ok(())
 }

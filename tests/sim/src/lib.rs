@@ -5,6 +5,7 @@
 
 mod apps;
 mod balancer;
+mod domain;
 mod network;
 mod node;
 mod platform;
@@ -16,6 +17,7 @@ mod world;
 
 pub use apps::{COPY_TIME, Flow, Outcome, Reading, Round, Start};
 pub use balancer::Balancer;
+pub use domain::{Domain, Host};
 pub use network::{Bottleneck, Datagram, Link, Sighting};
 pub use node::{Heap, Node, Region, SimGuest};
 pub use rival::Tcp;

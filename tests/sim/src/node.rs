@@ -12,8 +12,8 @@ use pacer_abi::{Fault, Nanos, Traffic};
 use pacer_core::{Guest, Limits, Notice, Storage};
 use pacer_engine::{PortChange, TenantConfig, TenantId};
 
-use crate::Shaper;
 use crate::platform::Transit;
+use crate::{Domain, Shaper};
 
 /// Shared memory.
 pub type Region = Arc<[AtomicU64]>;
@@ -51,9 +51,11 @@ pub struct Node {
     pub is_down: bool,
     /// The region, for a test that plays the guest itself.
     pub region: Region,
+    /// What stands between that and the shaper, if the guest is in a mitigation domain.
+    pub domain: Option<Domain>,
     pub(crate) tenant: TenantId,
     pub(crate) guest_due: Nanos,
-    config: TenantConfig,
+    pub(crate) config: TenantConfig,
     limits: Limits,
     /// The source ports of a client that may change its own: the last that it has taken, and the one that it has kept.
     pub(crate) ports: Option<(u16, u16)>,
@@ -66,8 +68,7 @@ impl Node {
         config: TenantConfig,
         limits: Limits,
     ) -> Self {
-        let words = config.geometry.words().expect("a valid geometry");
-        let region: Region = std::iter::repeat_with(AtomicU64::default).take(words).collect();
+        let region = empty_region(&config);
         let tenant = shaper.borrow_mut().add_tenant(&region, config, address);
         Self {
             address,
@@ -77,6 +78,7 @@ impl Node {
             guest_latency: 0,
             paused_until: 0,
             region,
+            domain: None,
             tenant,
             guest_due: 0,
             config,
@@ -100,7 +102,15 @@ impl Node {
     pub fn restart_shaper(&mut self) {
         let mut shaper = self.shaper.borrow_mut();
         shaper.restart();
-        self.tenant = shaper.add_tenant(&self.region, self.config, self.address);
+        let region = self.domain.as_ref().map_or(&self.region, |domain| &domain.real);
+        self.tenant = shaper.add_tenant(region, self.config, self.address);
+    }
+
+    /// Starts the guest again, in a mitigation domain.
+    pub(crate) fn confine(&mut self) {
+        let real = std::mem::replace(&mut self.region, empty_region(&self.config));
+        self.domain = Some(Domain::new(real, Arc::clone(&self.region)));
+        self.restart_guest();
     }
 
     /// Does what the engine asks for, if it may.
@@ -148,4 +158,9 @@ impl Node {
         self.shaper.borrow_mut().machine.notified |= self.guest.take_doorbell() && self.config.outward;
         self.notices.extend(std::iter::from_fn(|| self.guest.poll_notice()));
     }
+}
+
+fn empty_region(config: &TenantConfig) -> Region {
+    let words = config.geometry.words().expect("a valid geometry");
+    std::iter::repeat_with(AtomicU64::default).take(words).collect()
 }

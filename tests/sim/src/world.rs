@@ -36,6 +36,8 @@ pub struct Setup {
     pub credentials: bool,
     /// With more than one, clients dial a [`Balancer`] in front of so many servers, and can change their ports.
     pub replicas: usize,
+    /// If set, those servers are in mitigation domains with this interval.
+    pub domain: Option<Nanos>,
     /// The pace and the shares of every server.
     pub policy: Policy,
     /// The settings of all shapers.
@@ -64,6 +66,7 @@ impl Setup {
             keys: 1,
             credentials: false,
             replicas: 1,
+            domain: None,
             policy: Policy::DEFAULT,
             config,
             cores: 1,
@@ -128,7 +131,12 @@ impl World {
             network: Network::new(setup.seed),
         };
         for _ in 0..setup.replicas {
-            let node = world.add_server(None, TenantConfig::new(setup.geometry), &setup.classes);
+            let config = TenantConfig { interval: setup.domain, ..TenantConfig::new(setup.geometry) };
+            let node = world.add_server(None, config, &setup.classes);
+            if setup.domain.is_some() {
+                world.nodes[node].confine();
+                world.configure(node, &setup.classes, &[]);
+            }
             world.balancer.rotation.push(world.nodes[node].address);
         }
         for &class in &setup.clients {
@@ -349,10 +357,23 @@ impl World {
 
     fn run_guest(&mut self, index: usize) {
         let node = &mut self.nodes[index];
+        let Some((domain, interval)) = node.domain.as_mut().zip(node.config.interval) else {
+            return self.run_guest_at(index, self.now);
+        };
+        let (mut span, due) = (domain.step(self.now, interval).unwrap_or_default(), domain.due);
+        while !span.is_empty() {
+            self.run_guest_at(index, span.start);
+            span.start = self.nodes[index].guest_due.max(span.start + 1);
+        }
+        self.nodes[index].guest_due = due;
+    }
+
+    /// `now` is by the guest's own clock.
+    fn run_guest_at(&mut self, index: usize, now: Nanos) {
+        let node = &mut self.nodes[index];
         loop {
-            node.poll_guest(self.now);
-            let (acted, wake) =
-                self.apps[index].run(&mut node.guest, &self.script, &mut self.outcomes, self.now);
+            node.poll_guest(now);
+            let (acted, wake) = self.apps[index].run(&mut node.guest, &self.script, &mut self.outcomes, now);
             if !acted {
                 node.guest_due = node.guest_due.min(wake);
                 return;

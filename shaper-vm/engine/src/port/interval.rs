@@ -11,16 +11,8 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use pacer_abi::{Entry, Geometry, Leak, Ledger, MEMO_BYTES, Nanos, Offer, code_bits};
+use pacer_abi::{Entry, Geometry, Leak, Ledger, MEMO_BYTES, Nanos, Offer};
 use pacer_plan::Instant;
-
-/// What a boundary finds.
-pub(super) struct Guest {
-    /// The last crossing that its gate has answered, if it has one.
-    pub(super) answered: Option<u64>,
-    /// One that is still booting is not called late.
-    pub(super) is_attached: bool,
-}
 
 #[derive(Debug)]
 pub(super) struct Interval {
@@ -33,8 +25,6 @@ pub(super) struct Interval {
     pub(super) crossed: u64,
     /// Whether the guest was in a domain at the last boundary.
     pub(super) is_gated: bool,
-    /// The number of the last boundary for which it was late.
-    last_late: u64,
     /// By lane, as of the last boundary.
     pub(super) offers: Vec<Offer>,
     /// By tunnel, likewise: the edition and the text.
@@ -47,8 +37,8 @@ impl Interval {
     pub(super) fn new(period: Nanos, geometry: &Geometry) -> Self {
         let (offers, memos) =
             (vec![Offer::default(); geometry.lanes as usize], vec![None; geometry.tunnels as usize]);
-        let (next, is_crossing, crossed, is_gated, last_late, ledger) = Default::default();
-        Self { period, next, is_crossing, crossed, is_gated, last_late, offers, memos, ledger }
+        let (next, is_crossing, crossed, is_gated, ledger) = Default::default();
+        Self { period, next, is_crossing, crossed, is_gated, offers, memos, ledger }
     }
 
     pub(super) fn next_due(&self) -> Instant {
@@ -56,8 +46,8 @@ impl Interval {
     }
 
     /// Moves to the epoch at `now`. Each boundary is charged the one bit that it can show of a deterministic
-    /// guest: whether that had kept up.
-    pub(super) fn advance(&mut self, now: Instant, guest: impl FnOnce() -> Guest) {
+    /// guest: whether that had kept up. `answered` gives the last crossing that its gate has answered, if it has one.
+    pub(super) fn advance(&mut self, now: Instant, answered: impl FnOnce() -> Option<u64>) {
         let next = *self.next.get_or_insert(now);
         self.is_crossing = false;
         if now < next {
@@ -67,14 +57,12 @@ impl Interval {
         self.next = Some(next + count * self.period);
         self.ledger.add(Leak::Interval, Entry { count, bits: count });
 
-        let (boundary, Guest { answered, is_attached }) = (self.ledger.entry(Leak::Interval).count, guest());
+        let answered = answered();
         self.is_gated = answered.is_some();
-        self.is_crossing = answered.is_none_or(|answered| answered == self.crossed);
+        // Before the first crossing, an answer is one that an earlier shaper was given.
+        self.is_crossing = self.crossed == 0 || answered.is_none_or(|answered| answered == self.crossed);
         if self.is_crossing {
-            self.crossed = boundary;
-        } else if is_attached {
-            self.ledger.charge(Leak::MissedDeadline, code_bits(boundary - self.last_late));
-            self.last_late = boundary;
+            self.crossed = self.ledger.entry(Leak::Interval).count;
         }
     }
 }

@@ -17,7 +17,7 @@ use pacer_plan::{Declassified, Instant, LaneId, MoreQuery, Subject, TunnelId};
 use spin::mutex::SpinMutex;
 
 pub(crate) use self::fill::Cell;
-use self::interval::{Guest, Interval};
+use self::interval::Interval;
 pub(crate) use self::notify::PublicState;
 use crate::{Mask, mask};
 
@@ -49,8 +49,8 @@ struct Lane {
     last_payload: AtomicU64,
     /// The edition of the standby cell, if the last slot carried that.
     standby: SpinMutex<Option<u16>>,
-    /// Whether a gate was shown it in use at the last crossing.
-    is_marked: bool,
+    /// Whether a gate has been shown that it is not in use.
+    is_marked_unused: bool,
 }
 
 #[derive(Debug, Default)]
@@ -120,7 +120,9 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             for lane in 0..lanes {
                 let is_in_use = self.lane(LaneId(lane)).is_some();
                 // An unused lane is marked once, so that the work follows the number of exchanges.
-                if core::mem::replace(&mut self.lanes[lane as usize].is_marked, is_in_use) || is_in_use {
+                if !core::mem::replace(&mut self.lanes[lane as usize].is_marked_unused, !is_in_use)
+                    || is_in_use
+                {
                     mask.hide(mask::WORDS, || self.end.mark_lane(lane, is_in_use));
                 }
             }
@@ -137,11 +139,11 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     pub(crate) fn advance(&mut self, now: Instant, mask: Mask<'_>) {
         self.now = now;
         let Some(mut interval) = self.interval.take() else { return };
-        interval.advance(now, || Guest {
-            answered: mask.hide(mask::WORDS, || self.end.answered()),
-            is_attached: self.end.incarnation().is_some(),
-        });
+        interval.advance(now, || mask.hide(mask::WORDS, || self.end.answered()));
         if interval.is_crossing {
+            if interval.is_gated {
+                mask.hide(mask::WORDS, || self.end.take_read_events());
+            }
             for (lane, offer) in (0..).map(LaneId).zip(&mut interval.offers) {
                 let read = |lane| mask.hide(mask::WORDS, || self.end.offer(lane));
                 *offer = self.lane(lane).map(read).unwrap_or_default();

@@ -3,7 +3,7 @@
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{ClassOptions, Event, Handle, Key, MEMO_BYTES, Offer, Report, TunnelUp};
+use pacer_abi::{ClassOptions, Event, Handle, Key, MEMO_BYTES, Nanos, Offer, Report, TunnelUp};
 use pacer_cpu::claim_word;
 use pacer_plan::{Health, LaneId, Notice, Planner, PublicDirectory, Role, TunnelId};
 
@@ -85,6 +85,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             }
             Notice::Restarted { tunnel, ago } => {
                 if self.mailbox(tunnel).is_some() {
+                    // By a domain's clock, a flow can look younger than it is.
+                    let ago = if self.is_gated() { 0 } else { ago };
                     self.end.report(&Report::Restarted { tunnel: tunnel.0, ago });
                 }
             }
@@ -101,7 +103,8 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             }
             Notice::Anchored { lane, postponed } => {
                 if postponed > 0 {
-                    self.report(lane, Report::Postponed { lane: lane.0, by: postponed });
+                    let grain = self.interval.as_ref().filter(|it| it.is_gated).map_or(1, |it| it.period);
+                    self.report(lane, Report::Postponed { lane: lane.0, by: postponed - postponed % grain });
                 }
                 self.tell(lane, Event::Anchored { lane: lane.0 });
             }
@@ -124,7 +127,9 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
             Notice::Spent { lane, slot } => {
                 let state = &mut self.lanes[lane.index()];
                 let (taken, standby) = (*state.taken.get_mut(), *state.standby.get_mut());
-                self.report(lane, Report::LastSlot { lane: lane.0, slot, time: self.now.0, standby });
+                // A domain is told no real time. This one gives the report an age of 0.
+                let time = if self.is_gated() { Nanos::MAX } else { self.now.0 };
+                self.report(lane, Report::LastSlot { lane: lane.0, slot, time, standby });
                 self.tell(lane, Event::Spent { lane: lane.0, taken });
             }
             Notice::Arrived { lane } => self.tell(lane, Event::Arrived { lane: lane.0 }),
@@ -201,8 +206,7 @@ impl<M: Deref<Target = [AtomicU64]>> Port<M> {
     fn bind(&mut self, id: LaneId, tunnel: TunnelId, token: u64, planner: &Planner) {
         let Some(incarnation) = self.end.incarnation() else { return };
         let state = &mut self.lanes[id.index()];
-        *state =
-            Lane { binding: state.binding.next(incarnation), is_marked: state.is_marked, ..Lane::default() };
+        *state = Lane { binding: state.binding.next(incarnation), ..Lane::default() };
         let lane = Handle { index: id.0, serial: state.binding.serial };
         self.interval.iter_mut().for_each(|interval| interval.offers[id.index()] = Offer::default());
         self.end.reset(lane);

@@ -21,7 +21,7 @@ use core::net::SocketAddr;
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
 
-use pacer_abi::{Baseline, Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
+use pacer_abi::{Ending, Event, MILLIS, Nanos, Release, Report, Schedule, ShaperEnd};
 use pacer_plan::{
     Admission, Credit, DialId, Health, Instant, LaneId, Notice, Planner, PublicDirectory, Role, Settings,
     Tunnel, TunnelId,
@@ -260,20 +260,18 @@ impl<M: Deref<Target = [AtomicU64]>> Tenant<M> {
         if !self.port.is_crossing() {
             return;
         }
-        if now >= self.next_heartbeat {
+        // Which crossing had the heartbeat would show a domain how late the shaper woke for it.
+        let beats = now >= self.next_heartbeat || self.port.is_gated();
+        if beats {
             self.report_refusals();
         }
         // Whether there is a payload to publish is a secret, but there can be one only after a public event.
         (if self.wakeups.is_pending() { mask } else { Mask::NONE }).hide(mask::WORDS, || self.port.publish());
-        if now >= self.next_heartbeat {
+        if beats {
             self.next_heartbeat = now + HEARTBEAT_PERIOD;
-            let (mut ledger, mut baseline) = (self.planner.ledger(), Baseline::default());
+            let (mut ledger, mut baseline) = (self.planner.ledger(), deadlines.baseline());
             ledger.merge(&self.port.ledger());
-            // The shaper's own deadlines would tell a guest that has no clock how busy its host is.
-            if !self.port.is_gated() {
-                baseline = deadlines.baseline();
-                ledger.merge(&deadlines.ledger);
-            }
+            ledger.merge(&deadlines.ledger);
             baseline.absence_bits += self.planner.absence_bits();
             mask.hide(4 * mask::WORDS, || {
                 self.port.end.set_baseline(baseline);

@@ -2,7 +2,6 @@
 
 use std::fs::{self, Permissions};
 use std::hint::black_box;
-use std::mem::offset_of;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -11,6 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use pacer_abi::at;
 use pacer_abi::layout::Header;
 use pacer_build::tools::QEMU;
 use pacer_hosted::{Attachment, Mapping, sealed_region};
@@ -22,8 +22,8 @@ use crate::parts::Length;
 
 const INTERVAL: Duration = Duration::from_millis(10);
 
-/// The loop's time by the guest's clock; and by its region's, with the looks until that moved again.
-type Readings = (Vec<u64>, Vec<(u64, u64)>);
+/// The loop's time by the guest's clock; that by its region's, with the looks until that moved again; and the time of some sleeps.
+type Readings = (Vec<u64>, Vec<(u64, u64)>, Vec<u64>);
 
 pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
     Scratch::with(|scratch| {
@@ -61,9 +61,9 @@ pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
         };
         let (domain, ordinary) = ([in_domain(false)?, in_domain(true)?], [ordinary(false)?, ordinary(true)?]);
         for (name, pair) in [("in a domain", &domain), ("ordinary", &ordinary)] {
-            let own = pair.each_ref().map(|(times, _)| times.iter().sum::<u64>());
-            let region = pair.each_ref().map(|(_, moves)| moves.iter().map(|it| it.0).sum::<u64>());
-            let looks = pair.each_ref().map(|(_, moves)| moves.iter().map(|it| it.1).sum::<u64>());
+            let own = pair.each_ref().map(|(times, ..)| times.iter().sum::<u64>());
+            let region = pair.each_ref().map(|(_, moves, _)| moves.iter().map(|it| it.0).sum::<u64>());
+            let looks = pair.each_ref().map(|(_, moves, _)| moves.iter().map(|it| it.1).sum::<u64>());
             println!(
                 "   {name}, alone and beside the neighbour: {own:?} ns; by the region, {region:?} ns and {looks:?} looks"
             );
@@ -77,8 +77,7 @@ pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
 /// Passes the greeting to the shaper, and the words before it back. A hosted shaper's region has no size that a PCI device can have, so
 /// the ordinary guest's is a copy that follows real time.
 fn relay_header(real: &[AtomicU64], seen: &[AtomicU64]) {
-    let [start, end] =
-        [offset_of!(Header, greeting), offset_of!(Header, shaper)].map(|at| at / size_of::<u64>());
+    let (start, end) = (at!(Header, greeting), at!(Header, shaper));
     for (from, to) in [(&seen[start..end], &real[start..end]), (&real[..start], &seen[..start])] {
         let words: Vec<_> = from.iter().map(|word| word.load(Acquire)).collect();
         to.iter().zip(words).rev().for_each(|(word, value)| word.store(value, Release));

@@ -27,7 +27,7 @@ const PARTS: [Part; 2] = [
         clock::run,
     ),
     (
-        "service: nginx serves from a domain, where spaced bytes signal no more than the ledger charges",
+        "service: nginx serves from a domain, whose guest signals no more by timing than the ledger charges",
         service::run,
     ),
 ];

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use pacer_rig::domain::{Host, initrd};
 use pacer_rig::http::Page;
 use pacer_rig::pacer::{Endpoint, Pacer};
@@ -16,7 +16,7 @@ use pacer_rig::stats::median;
 use pacer_rig::system::{PCI_ADDRESS, curl};
 use pacer_rig::tcp::{self, ANY_PORT};
 
-use super::signalling::{COUNT, FINE, STRAIN, WHOLE};
+use super::signalling::{BURSTS, COUNT, FINE, STRAIN, WHOLE, charged};
 use crate::parts::Length;
 
 const PAGES: [Page; 2] = [Page::new("/small", 1000, 0), Page::new("/large", 300_000, 0)];
@@ -37,27 +37,28 @@ pub(super) fn run(pacer: &Pacer, length: Length) -> Result<()> {
             classes: scratch.write("classes.toml", CLASSES)?,
             program: super::guest_program()?,
         };
-        let runs: &[_] = if length == Length::Short { &[(10, 120)] } else { &[(10, 1000), (100, 200)] };
-        for &(millis, symbols) in runs {
+        let runs: &[_] = if length == Length::Short { &[(10, 150)] } else { &[(10, 1500), (100, 300)] };
+        for &(millis, intervals) in runs {
             let interval = Duration::from_millis(millis);
             println!("   at {interval:?}, in bits a second:");
-            let charged = in_domain(pacer, scratch, &files, (interval, symbols), length)?;
-            let free = without_domain(pacer, scratch, &files, (interval, symbols))?;
-            println!("     {free:6.1} with no domain and no interval, by {}", FINE.name);
-            ensure!(free > charged, "the control signals no faster than the ledger charges");
+            in_domain(pacer, scratch, &files, (interval, intervals))?;
+            let (bits, seconds) = without_domain(pacer, scratch, &files, (interval, intervals))?;
+            println!("     {:6.1} with no domain and no interval, by {}", bits / seconds, FINE.name);
+            ensure!(
+                bits > seconds / interval.as_secs_f64(),
+                "the control signals no more than a bit for each interval"
+            );
         }
         Ok(())
     })
 }
 
-/// Returns what the ledger charges, in bits a second.
 fn in_domain(
     pacer: &Pacer,
     scratch: &Scratch,
     files: &Files,
-    (interval, symbols): (Duration, usize),
-    length: Length,
-) -> Result<f64> {
+    (interval, intervals): (Duration, u32),
+) -> Result<()> {
     let in_guest = |file: &Path| format!("/srv/{}", file.file_name().unwrap_or_default().display());
     let script = format!(
         "nginx -e /dev/console -c /srv/nginx.conf; domain-guest signal 81 &\n\
@@ -79,24 +80,26 @@ fn in_domain(
     };
     let (large, small) =
         (fetch(&PAGES[1])?, median((0..5).map(|_| fetch(&PAGES[0])).collect::<Result<Vec<_>>>()?));
+    println!("     it booted in {boot:.1?}; 1 kB took {small:.0?}, and 300 kB {large:.2?}");
+
     let signalled = signal_client(pacer, scratch, host.address, &files.key)?;
-    let mut rates = Vec::new();
-    for code in [FINE, WHOLE, STRAIN].into_iter().chain((length == Length::Full).then_some(COUNT)) {
-        rates.push((code.name, code.rate(open(&signalled)?, interval, symbols)?));
+    for code in [FINE, WHOLE, STRAIN, COUNT, BURSTS] {
+        let stream = open(&signalled)?;
+        let ((bits, seconds), charged) = (code.measure(&stream, interval, intervals)?, charged(&stream)?);
+        println!(
+            "     {:6.1} crossed and {:6.1} were charged, by {}",
+            bits / seconds,
+            charged / seconds,
+            code.name
+        );
+        ensure!(bits <= charged, "more crossed than was charged");
+        let boundaries = seconds / interval.as_secs_f64();
+        ensure!(!code.is_spaced() || bits <= boundaries, "more than a bit crossed at each boundary");
     }
     drop(signalled);
-
     guest.process.stop()?;
-    let (summary, lifetime) = (guest.process.wait_for_line("stopped:")?, start.elapsed());
-    let charged = summary.split(' ').next().context("no count")?.parse::<f64>()? / lifetime.as_secs_f64();
-    println!("     {charged:6.1} charged, over {lifetime:.1?}: {summary}");
-    rates.iter().for_each(|(name, rate)| println!("     {rate:6.1} by {name}"));
-    println!("     it booted in {boot:.1?}; 1 kB took {small:.0?}, and 300 kB {large:.2?}");
-    ensure!(
-        rates.iter().all(|&(name, rate)| rate <= charged || name == COUNT.name),
-        "more crossed than was charged"
-    );
-    Ok(charged)
+    println!("     {}", guest.process.wait_for_line("stopped:")?);
+    Ok(())
 }
 
 /// The control: the same program on the host, with a real clock.
@@ -104,8 +107,8 @@ fn without_domain(
     pacer: &Pacer,
     scratch: &Scratch,
     files: &Files,
-    (interval, symbols): (Duration, usize),
-) -> Result<f64> {
+    (interval, intervals): (Duration, u32),
+) -> Result<(f64, f64)> {
     let (host, backend) = (Host::start(pacer, scratch, None)?, TcpListener::bind(ANY_PORT)?.local_addr()?);
     let _program = Process::spawn(
         scratch,
@@ -119,7 +122,7 @@ fn without_domain(
         "serve",
         serve.arg("--key").arg(&files.key).arg("--classes").arg(&files.classes),
     )?;
-    FINE.rate(open(&signal_client(pacer, scratch, host.address, &files.key)?)?, interval, symbols)
+    FINE.measure(&open(&signal_client(pacer, scratch, host.address, &files.key)?)?, interval, intervals)
 }
 
 fn signal_client(pacer: &Pacer, scratch: &Scratch, server: SocketAddr, key: &Path) -> Result<Endpoint> {

@@ -1,11 +1,12 @@
 //! A guest that sends its own client the same bytes, and a secret in their times.
 
 use std::collections::HashMap;
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::iter::repeat_with;
 use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 /// How a symbol becomes the gap before a byte.
 #[derive(Clone, Copy, Debug)]
@@ -32,15 +33,35 @@ pub(super) const STRAIN: Code = Code {
     gap: |symbol| 1.0 - 2.0 * symbol,
     resolution: 1.0,
 };
-/// This puts several bytes into one interval. How many is the guest's output, as their values are, and no ledger bounds it.
+/// These put several bytes into one interval, which tells more than its boundary's bit.
 pub(super) const COUNT: Code =
     Code { name: "no gap, or one interval", symbols: 2, gap: |symbol| symbol, resolution: 1.0 };
+pub(super) const BURSTS: Code = Code {
+    name: "no gap, but one interval before a byte in 32",
+    symbols: 32,
+    gap: |symbol| f64::from(symbol == 0.0),
+    resolution: 1.0,
+};
 
 impl Code {
-    /// The bits a second that cross to the client, from about so many intervals of signal.
-    pub(super) fn rate(&self, mut stream: TcpStream, interval: Duration, intervals: usize) -> Result<f64> {
-        let mut random = fastrand::Rng::with_seed(1);
-        let symbols: Vec<u32> = (0..intervals).map(|_| random.u32(0..self.symbols)).collect();
+    /// Whether no two bytes are written within an interval.
+    pub(super) fn is_spaced(&self) -> bool {
+        (0..self.symbols).all(|symbol| (self.gap)(symbol.into()).abs() >= 1.0)
+    }
+
+    /// Has the guest signal for about so many intervals. Returns the bits that crossed to the client, and the seconds that this took.
+    pub(super) fn measure(
+        &self,
+        mut stream: &TcpStream,
+        interval: Duration,
+        intervals: u32,
+    ) -> Result<(f64, f64)> {
+        let (mut random, mut left) = (fastrand::Rng::with_seed(1), f64::from(intervals));
+        let fits = |&symbol: &u32| {
+            left -= (self.gap)(symbol.into()).abs();
+            left >= 0.0
+        };
+        let symbols: Vec<u32> = repeat_with(|| random.u32(0..self.symbols)).take_while(fits).collect();
         let micros =
             |&symbol: &u32| format!("{:.0}", (self.gap)(symbol.into()) * interval.as_secs_f64() * 1e6);
         writeln!(stream, "[{}]", symbols.iter().map(micros).collect::<Vec<_>>().join(","))?;
@@ -57,8 +78,14 @@ impl Code {
         random.shuffle(&mut unrelated);
         let bits =
             (mutual_information(&symbols[1..], &gaps) - mutual_information(&unrelated, &gaps)).max(0.0);
-        Ok(bits * gaps.len() as f64 / (arrivals[gaps.len()] - arrivals[0]).as_secs_f64())
+        Ok((bits * gaps.len() as f64, (arrivals[gaps.len()] - arrivals[0]).as_secs_f64()))
     }
+}
+
+/// What the guest's ledger has been charged under `interval` for the signal that this stream has just carried.
+pub(super) fn charged(mut stream: &TcpStream) -> Result<f64> {
+    writeln!(stream)?;
+    Ok(BufReader::new(stream).lines().next().context("the guest gave no charge")??.parse()?)
 }
 
 /// In bits for each pair.

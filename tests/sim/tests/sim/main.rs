@@ -5,6 +5,7 @@ mod congestion;
 mod cores;
 mod credentials;
 mod delivery;
+mod domains;
 mod drain;
 mod exchanges;
 mod floods;

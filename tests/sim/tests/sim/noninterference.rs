@@ -121,6 +121,10 @@ fn observe(setup: &Setup, secrets: &Secrets, machines: impl Fn(&mut World)) -> V
     machines(&mut world);
     world.run_until(secrets.at);
     let server = &mut world.nodes[0];
+    if let Some(domain) = &mut server.domain {
+        domain.host.late = 30;
+        domain.host.lateness.seed(secrets.at);
+    }
     match secrets.mishap {
         Mishap::None => {}
         Mishap::Slow(latency) => server.guest_latency = latency,
@@ -234,6 +238,18 @@ proptest! {
             let public = stalls.iter().filter(|stall| stall.step != Step::WakeGuest);
             public.for_each(|&stall| world.nodes[0].shaper.borrow_mut().stall(stall));
         })?;
+    }
+
+    #[test]
+    fn a_domain_s_gate_hides_as_much_however_late_its_guest_is(
+        link in link(),
+        starts in starts(),
+        class in prop_oneof![Just(exchange(timetable())), Just(steady(2 * MILLIS, 5 * MILLIS, None))],
+        a in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
+        b in secrets(any_flow(4 * CELL, 2 * CAPACITY)),
+    ) {
+        let setup = Setup { domain: Some(2 * MILLIS), ..setup(class, link) };
+        compare(&setup, &starting(a, &starts), &starting(b, &starts), |_| ())?;
     }
 
     #[test]

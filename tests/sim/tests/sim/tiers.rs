@@ -135,7 +135,7 @@ fn neither_hop_shows_how_many_calls_a_request_made_or_when() {
 fn another_guest_s_requests_start_no_call() {
     let mut tiers = Tiers::new(Caller::Stranger);
     assert_eq!(tiers.serve(&[0]), Err(Error::Reset(Reason::Uncalled)));
-    assert_eq!(cell_times(&tiers.world, BACK), []);
+    assert!(cell_times(&tiers.world, BACK).is_empty());
 }
 
 #[test]

@@ -5,18 +5,15 @@
 //! queue, and never writes to a buffer that the shaper may still read.
 
 use std::collections::VecDeque;
-use std::mem::offset_of;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use pacer_abi::at;
 use pacer_abi::domain::{SETTLED, TAKEN};
-use pacer_abi::layout::{self, Layout};
+use pacer_abi::layout;
 use pacer_abi::word::{join, split};
 
-use crate::gate::{Broken, Regions, copy};
-
-const INDICATOR: usize = offset_of!(layout::Lane, indicator) / 8;
-const MORE: usize = offset_of!(layout::Lane, more) / 8;
-const LIVE_SETTLED: usize = offset_of!(layout::Lane, settled) / 8;
+use crate::meter::{Carrier, Meter};
+use crate::regions::{Broken, Regions, copy};
 
 #[derive(Default)]
 pub(crate) struct Lane {
@@ -34,9 +31,10 @@ impl Lane {
     /// Passes on the cells that the guest has queued. `is_held` is by buffer.
     pub(crate) fn collect(
         &mut self,
-        (layout, index): (&Layout, u32),
-        Regions { real, shadow }: Regions<'_>,
+        index: u32,
+        Regions { layout, real, shadow }: Regions<'_>,
         is_held: &mut [bool],
+        meter: &mut Meter,
     ) -> Result<(), Broken> {
         let (from, to) = layout.queued(shadow, index).zip(layout.queued(real, index)).ok_or(Broken)?;
         if self.serial == 0 {
@@ -54,12 +52,13 @@ impl Lane {
                 return Err(Broken);
             }
             copy(cell, target);
+            meter.charge(Carrier::Lane(index), target);
             to.put(self.serial, self.queued, buffer);
             self.held.push_back(number);
             self.queued = self.queued.wrapping_add(1);
         }
         // The shaper reads these only at a crossing.
-        for at in [INDICATOR, MORE] {
+        for at in [at!(layout::Lane, indicator), at!(layout::Lane, more)] {
             let (from, to) =
                 layout.lane_word(shadow, index, at).zip(layout.lane_word(real, index, at)).ok_or(Broken)?;
             to.store(from.load(Relaxed), Relaxed);
@@ -70,8 +69,8 @@ impl Lane {
     /// Shows the guest how far the shaper had come at the last crossing.
     pub(crate) fn show(
         &mut self,
-        (layout, index): (&Layout, u32),
-        Regions { real, shadow }: Regions<'_>,
+        index: u32,
+        Regions { layout, real, shadow }: Regions<'_>,
         is_held: &mut [bool],
     ) -> Option<()> {
         let marked = |at| Some(layout.lane_word(real, index, at)?.load(Relaxed));
@@ -84,13 +83,12 @@ impl Lane {
             return Some(());
         }
         let (from, to) = layout.receipts(real, index).zip(layout.receipts(shadow, index))?;
-        // A lane that was in use before this gate came has more receipts than it has had cells from here.
         while self.taken != taken && self.taken != self.queued {
             to.put(serial, self.taken, from.read(self.taken)?);
             self.taken = self.taken.wrapping_add(1);
         }
         to.head.store(join(serial, self.taken), Release);
-        layout.lane_word(shadow, index, LIVE_SETTLED)?.store(settled, Release);
+        layout.lane_word(shadow, index, at!(layout::Lane, settled))?.store(settled, Release);
 
         let mut oldest = self.queued.wrapping_sub(self.held.len().try_into().ok()?);
         while oldest != self.taken && from.read(oldest)? < settled {

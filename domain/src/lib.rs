@@ -8,7 +8,10 @@ mod gate;
 mod lane;
 mod lockstep;
 mod machine;
+mod meter;
+mod regions;
 mod run;
+mod session;
 
 pub use gate::{Gate, GateError};
 pub use lockstep::Lockstep;

@@ -10,6 +10,8 @@ pub struct Lockstep {
     lag: u64,
     /// Whether its last interval followed a crossing.
     has_just_crossed: bool,
+    /// Whether it has been booting since the last crossing. It never makes up for that time.
+    was_booting: bool,
 }
 
 impl Lockstep {
@@ -19,7 +21,7 @@ impl Lockstep {
     /// boots has nothing to cross, and runs as fast as it can.
     pub fn must_wait(&mut self, load: f64, is_booting: bool) -> bool {
         if is_booting {
-            self.lag = 0;
+            self.was_booting = true;
             return load < 0.5;
         }
         let catches_up = std::mem::take(&mut self.has_just_crossed) && self.lag > 0 && load < 0.25;
@@ -29,6 +31,7 @@ impl Lockstep {
 
     /// A crossing has come, after so many boundaries for which the guest was late.
     pub fn on_crossing(&mut self, late: u64) {
+        let late = if std::mem::take(&mut self.was_booting) { 0 } else { late };
         (self.lag, self.has_just_crossed) = (self.lag.saturating_add(late), true);
     }
 
@@ -41,6 +44,14 @@ impl Lockstep {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_slow_boot_is_no_lag() {
+        let mut lockstep = Lockstep::default();
+        assert_eq!([true, false].map(|is_booting| lockstep.must_wait(1.0, is_booting)), [false, true]);
+        lockstep.on_crossing(300);
+        assert_eq!(lockstep.lag(), 0);
+    }
 
     #[test]
     fn a_guest_makes_up_for_lost_time_only_while_it_is_idle() {

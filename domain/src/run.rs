@@ -43,6 +43,7 @@ pub async fn run(socket: &Path, guest: &Guest, stop: impl Future<Output = ()>) -
         gate,
         machine,
         lockstep: Lockstep::default(),
+        has_booted: false,
         last_crossing: Instant::now(),
     };
     let outcome = tokio::select! {
@@ -50,9 +51,13 @@ pub async fn run(socket: &Path, guest: &Guest, stop: impl Future<Output = ()>) -
         () = stop => Ok(()),
     };
     let (ledger, lag) = (domain.gate.ledger(), domain.lockstep.lag());
-    let (bits, late) = (ledger.entry(Leak::Interval).bits, ledger.entry(Leak::MissedDeadline).count);
+    let (interval, late) = (ledger.entry(Leak::Interval), ledger.entry(Leak::MissedDeadline).count);
     info!(
-        "stopped: {bits} bits for intervals and {late} missed deadlines are in the tenant's ledger so far; the guest is {lag} intervals behind"
+        "stopped: {} bits for {} boundaries and what crossed at them; the guest was late for {late}, and is {lag} behind; the shaper \
+         has missed {} deadlines",
+        interval.bits,
+        interval.count,
+        domain.gate.withheld().count
     );
     outcome
 }
@@ -73,6 +78,7 @@ struct Domain<'a> {
     gate: Gate<Region>,
     machine: Machine,
     lockstep: Lockstep,
+    has_booted: bool,
     last_crossing: Instant,
 }
 
@@ -80,14 +86,15 @@ impl Domain<'_> {
     async fn run(&mut self) -> Result<()> {
         for intervals in 1.. {
             let Some(load) = self.machine.stopped().await? else { break };
-            if self.lockstep.must_wait(load, !self.gate.is_greeted()) {
+            self.has_booted |= self.gate.is_greeted();
+            if self.lockstep.must_wait(load, !self.has_booted) {
                 self.cross().await?;
             }
             self.gate.tick(intervals);
             self.machine.resume().await;
         }
         ensure!(
-            self.gate.is_greeted(),
+            self.has_booted || self.gate.is_greeted(),
             "the guest ended before it used its region; give --console to see why, or more --memory"
         );
         Ok(())

@@ -3,8 +3,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::PathBuf;
-use std::process::Stdio;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use pacer_abi::Nanos;
@@ -12,11 +11,16 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
+use tracing::warn;
 
 const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plugin.so"));
 /// An instruction lasts two to the power of the *shift* nanoseconds. QEMU allows up to this.
 const MAX_SHIFT: u32 = 10;
 const DEFAULT_SHIFT: u32 = 4;
+/// The plugin's exit status if the guest resets its machine.
+const RESET: i32 = 3;
+/// The console's file is emptied when it has more bytes than this.
+const CONSOLE_LIMIT: u64 = 16 << 20;
 
 /// What a domain runs.
 #[derive(Clone, Debug)]
@@ -65,6 +69,7 @@ pub(crate) struct Machine {
     /// The instructions that it gets for each interval.
     pub(crate) budget: u64,
     executed: u64,
+    console: Option<File>,
     /// QEMU opens its plugin by way of this.
     _library: File,
 }
@@ -78,7 +83,7 @@ impl Machine {
         let (size, plugin) = (rustix::fs::fstat(shadow)?.st_size, path(&library));
 
         let mut command = Command::new(&guest.qemu);
-        command.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+        command.args(["-nodefaults", "-no-user-config"]);
         let options = [
             ("-name", "pacer-domain"),
             ("-display", "none"),
@@ -105,20 +110,11 @@ impl Machine {
             File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
             command.arg(option).arg(file);
         }
-        match &guest.console {
-            Some(path) => {
-                // The guest could time a reader that takes the text at its own pace.
-                ensure!(
-                    !path.exists() || path.is_file(),
-                    "{} is no regular file; give --console one",
-                    path.display()
-                );
-                let console =
-                    File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
-                command.args(["-serial", "file:/dev/stdout"]).stdout(console)
-            }
-            None => command.stdout(Stdio::null()),
-        };
+        let console = guest.console.as_deref().map(create_console).transpose()?;
+        if let Some(console) = &console {
+            let device = format!("file,id=console,append=on,path={}", path(console));
+            command.args(["-chardev", &device, "-serial", "chardev:console"]);
+        }
 
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
@@ -130,6 +126,7 @@ impl Machine {
             plugin: UnixStream::from_std(ours)?,
             budget: interval >> shift,
             executed: 0,
+            console,
             _library: library,
         })
     }
@@ -141,10 +138,20 @@ impl Machine {
         if self.plugin.read_exact(&mut count).await.is_err() {
             let status = self.qemu.wait().await?;
             ensure!(
-                status.success(),
-                "QEMU ended ({status}); if it cannot load a plugin, use one with plugins and modules, as Debian's"
+                status.code() != Some(RESET),
+                "the guest has crashed or rebooted; its --console shows why"
             );
+            ensure!(status.success(), "QEMU has failed ({status}), and may have said why above");
             return Ok(None);
+        }
+        if let Some(console) = &self.console
+            && console.metadata()?.len() > CONSOLE_LIMIT
+        {
+            warn!(
+                "the guest has written {} MiB to its console, whose file starts again",
+                CONSOLE_LIMIT >> 20
+            );
+            console.set_len(0)?;
         }
         let before = std::mem::replace(&mut self.executed, u64::from_ne_bytes(count));
         Ok(Some(self.executed.saturating_sub(before) as f64 / self.budget as f64))
@@ -154,6 +161,12 @@ impl Machine {
     pub(crate) async fn resume(&mut self) {
         let _ = self.plugin.write_u8(0).await;
     }
+}
+
+fn create_console(path: &Path) -> Result<File> {
+    // The guest could time a reader that takes the text at its own pace.
+    ensure!(!path.exists() || path.is_file(), "{} is no regular file; give --console one", path.display());
+    File::create(path).with_context(|| format!("cannot write {}", path.display()))
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! Stops QEMU's guest at each multiple of an interval of its virtual time, until the gate lets it go on.
 //!
 //! Under `-icount`, a timer of the virtual clock fires between two exact instructions, and also while the guest is halted. QEMU's
-//! plugin interface has no timers, so this calls three functions that QEMU exports for its own modules.
+//! plugin interface has no timers, so this calls functions that QEMU exports for its own modules.
 //!
 //! The only argument is `interval=NANOSECONDS`. Standard input is a socket: at each boundary the plugin writes the instructions
-//! executed so far, in eight bytes, and waits for one.
+//! executed so far, in eight bytes, and waits for one. If the guest resets its machine, QEMU exits with status 3.
 
 #![allow(unsafe_code)]
 
@@ -34,6 +34,7 @@ unsafe extern "C" {
         argument: *mut Boundaries,
     );
     fn timer_mod_ns(timer: *mut Timer, expiry: i64);
+    fn qemu_register_reset(callback: extern "C" fn(*mut c_void), argument: *mut c_void);
     safe fn icount_get_raw() -> i64;
     fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void;
     safe fn _exit(status: c_int) -> !;
@@ -83,7 +84,16 @@ unsafe extern "C" fn qemu_plugin_install(
         timer_init_full(timer, null_mut(), QEMU_CLOCK_VIRTUAL, SCALE_NS, 0, on_boundary, boundaries);
         timer_mod_ns(timer, interval);
     }
+    // SAFETY: the callback does not use its argument.
+    unsafe { qemu_register_reset(on_reset, null_mut()) };
     0
+}
+
+/// QEMU also resets the machine before its first instruction. With `-no-reboot` instead, a crash would look like a shutdown.
+extern "C" fn on_reset(_: *mut c_void) {
+    if icount_get_raw() > 0 {
+        _exit(3);
+    }
 }
 
 /// Runs on the thread of the guest's only processor, so the guest and its clock stand still meanwhile.
