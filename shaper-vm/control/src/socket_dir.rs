@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -18,8 +18,8 @@ use crate::run_dir::{RunDir, Socket};
 const SOCKET: &str = "shaper.sock";
 /// Where a socket is made. No tenant can have this name.
 const STAGING: &str = "new.socket";
-/// Beyond so many directories, empty ones are removed: first of the largest family, and first those that have been empty for
-/// longest. A family is the names that differ only after their last dash, as a Kubernetes namespace's do.
+/// Beyond so many directories, those without a socket are removed: first of the largest family, and first those that have been
+/// unchanged for longest. A family is the names that differ only after their last dash, as a Kubernetes namespace's do.
 const MAX_DIRECTORIES: usize = 1024;
 
 pub(crate) struct SocketDir(RunDir);
@@ -48,6 +48,10 @@ impl SocketDir {
                 made => made?,
             }
             fs::set_permissions(&directory, Permissions::from_mode(0o755))?;
+            // The kubelet makes a directory here for a pod whose `subPath` names the socket.
+            if self.socket(tenant).symlink_metadata().is_ok_and(|found| found.is_dir()) {
+                fs::remove_dir_all(self.socket(tenant))?;
+            }
             socket.rename(self.socket(tenant))?;
             self.prune()
         };
@@ -65,8 +69,11 @@ impl SocketDir {
             directories.sort_by_cached_key(|path| {
                 (Reverse(sizes[&family(path)]), path.metadata().and_then(|found| found.modified()).ok())
             });
-            // One that has a socket is not empty, and so stays.
-            directories.iter().filter(|path| fs::remove_dir(path).is_ok()).take(excess).for_each(drop);
+            // Whatever a container has left in one must not save it, or other tenants' would go in its place.
+            directories.retain(|path| {
+                !path.join(SOCKET).symlink_metadata().is_ok_and(|it| it.file_type().is_socket())
+            });
+            directories.iter().filter(|path| fs::remove_dir_all(path).is_ok()).take(excess).for_each(drop);
         }
         Ok(())
     }
@@ -86,7 +93,7 @@ impl SocketDir {
 #[cfg(test)]
 mod tests {
     use std::fs::File;
-    use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
+    use std::os::unix::fs::{MetadataExt, symlink};
     use std::time::{Duration, UNIX_EPOCH};
 
     use super::*;
@@ -122,13 +129,22 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_the_longest_empty_directories_are_removed() {
+    async fn a_directory_in_place_of_the_socket_is_replaced() {
+        let home = tempfile::tempdir().unwrap();
+        let sockets = claim(&home);
+        fs::create_dir_all(sockets.socket("a").join("left")).unwrap();
+        let _socket = sockets.listen("a", Access::default()).unwrap();
+        crate::run_dir::connect(&sockets.socket("a")).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn only_the_longest_unused_directories_are_removed_whatever_they_hold() {
         let home = tempfile::tempdir().unwrap();
         let sockets = claim(&home);
         let _oldest = sockets.listen("0", Access::default()).unwrap();
         let directory = |index: usize| sockets.0.path().join(index.to_string());
         for index in 0..MAX_DIRECTORIES {
-            fs::create_dir_all(directory(index)).unwrap();
+            fs::create_dir_all(directory(index).join("left")).unwrap();
             let time = UNIX_EPOCH + Duration::from_secs(index as u64);
             File::open(directory(index)).unwrap().set_modified(time).unwrap();
         }
