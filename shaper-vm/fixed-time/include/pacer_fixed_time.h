@@ -56,9 +56,10 @@ struct pacer_table {
 #define PACER_PROTECT_SIBLINGS 0x01    /* No other process runs on the core's SMT siblings. */
 #define PACER_PROTECT_REAL_TIME 0x02   /* No ordinary thread preempts a run. */
 #define PACER_PROTECT_CACHES 0x04      /* A run ends by flushing the tables and overwriting the core's caches. */
+/* The next two hold only if the process's other threads stay off the core. */
 #define PACER_PROTECT_L1D_FLUSH 0x08   /* The kernel flushes the L1 data cache before another process runs. */
 #define PACER_PROTECT_PREDICTORS 0x10  /* The kernel clears the indirect branch predictors before then too. */
-#define PACER_PROTECT_CACHE_SHARE 0x20 /* No other resctrl group can fill the thread's ways of the last-level cache. */
+#define PACER_PROTECT_CACHE_SHARE 0x20 /* No other process can fill the thread's ways of the last-level cache. */
 
 #define PACER_EXPOSED 2
 

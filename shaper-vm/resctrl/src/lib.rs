@@ -146,6 +146,9 @@ impl Resctrl {
             return Err(Problem::DefaultGroup { root: self.root.clone(), cpu }.into());
         };
         let Group { name, ways, threads, mut cpus } = groups.remove(own);
+        if ways == 0 {
+            return Err(Problem::NoWays { root: self.root.clone(), group: name, cache }.into());
+        }
 
         let overlaps: Vec<_> = [(Rival::DefaultGroup, group::ways(&self.root, cache)?)]
             .into_iter()

@@ -23,6 +23,8 @@ pub enum Problem {
     Refused { tasks: PathBuf, cause: io::Error, status: String },
     /// On processor `cpu`, the thread uses the default group of `root`, as everything does unless it is moved.
     DefaultGroup { root: PathBuf, cpu: usize },
+    /// `group` of `root` has no way of L3 cache `cache`, as AMD's processors allow.
+    NoWays { root: PathBuf, group: String, cache: u32 },
     /// Others may fill some of the ways that `group` of `root` has in L3 cache `cache`.
     Shared { root: PathBuf, group: String, cache: u32, overlaps: Vec<Overlap> },
     /// A share cannot be `bytes` long: L3 cache `cache` has `size` bytes, a way has `way`, and a share needs `least` ways.
@@ -75,6 +77,9 @@ impl Problem {
                     "on processor {cpu} the last-level cache is shared with all of resctrl's default group"
                 )
             }
+            Self::NoWays { group, cache, .. } => {
+                format!("resctrl group {group:?} has no way of L3 cache {cache}")
+            }
             Self::Shared { group, cache, overlaps, .. } => {
                 let overlaps: Vec<_> = overlaps.iter().map(Overlap::to_string).collect();
                 format!("resctrl group {group:?} shares L3 cache {cache} with {}", overlaps.join(" and "))
@@ -112,6 +117,9 @@ impl Problem {
             Self::Refused { .. } => "name a group whose mode is shareable or exclusive".to_owned(),
             Self::DefaultGroup { root, .. } => {
                 format!("give it a group of its own under {}, as docs/operate/cache.md shows", root.display())
+            }
+            Self::NoWays { root, group, .. } => {
+                format!("give it some in {}", root.join(group).join("schemata").display())
             }
             Self::Shared { root, group, overlaps, .. } => {
                 let fixes: Vec<_> = overlaps.iter().map(|overlap| overlap.fix(root, group)).collect();
@@ -165,7 +173,7 @@ impl From<Problem> for io::Error {
             Problem::Unsupported | Problem::NoCache { .. } => io::ErrorKind::Unsupported,
             Problem::NotMounted { .. } | Problem::NoSuchGroup { .. } => io::ErrorKind::NotFound,
             Problem::NotWritable { cause, .. } | Problem::Refused { cause, .. } => cause.kind(),
-            Problem::BadSize { .. } => io::ErrorKind::InvalidInput,
+            Problem::BadSize { .. } | Problem::NoWays { .. } => io::ErrorKind::InvalidInput,
             Problem::DefaultGroup { .. }
             | Problem::Shared { .. }
             | Problem::NoRoom { .. }

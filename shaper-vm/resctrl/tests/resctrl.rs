@@ -152,6 +152,12 @@ fn whatever_else_can_fill_a_way_is_named_with_the_fix() {
 }
 
 #[test]
+fn a_group_with_no_ways_has_no_share() {
+    let machine = Machine::new(AMD, "b/schemata L3:0=0;1=0;8=0;10=0");
+    fails(machine.resctrl().exclusive_share_of_cpu(2), &["no way of L3 cache 1", "b/schemata"]);
+}
+
+#[test]
 fn a_pseudo_locked_group_owns_no_processor_and_fills_no_way() {
     let locked = group("a", "pseudo-locked", "L3:1=8") + "a/cpus_list 2-3\n";
     let machine = Machine::new(AMD, &(locked + &group("c", "pseudo-locksetup", "L3:uninitialized")));

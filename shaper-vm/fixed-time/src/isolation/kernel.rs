@@ -1,6 +1,8 @@
 //! Asks the kernel for each protection that it provides, and words its answer.
 
+use std::fmt::Display;
 use std::io;
+use std::path::Path;
 
 use pacer_resctrl::{Resctrl, Share};
 
@@ -10,6 +12,11 @@ use crate::linux::{CANNOT_RAISE, CurrentThread, RealTime};
 
 /// `cookie` is the answer to asking for core scheduling, which fails without SMT or without `CONFIG_SCHED_CORE`.
 pub(super) fn siblings(sysfs: &Sysfs, cookie: io::Result<()>) -> Status {
+    if sysfs.shares_l2() {
+        return Err(
+            "other cores share this one's L2 cache, as Intel's E-cores do: choose another core".into()
+        );
+    }
     let how = match (cookie, sysfs.has_siblings()) {
         (Ok(()), _) => "core scheduling keeps other processes off the core's siblings",
         (Err(_), Ok(false)) => "the core has no SMT sibling",
@@ -55,11 +62,26 @@ pub(super) fn predictors(sysfs: &Sysfs) -> Status {
 }
 
 pub(super) fn cache_share(resctrl: &Resctrl, core: usize, group: Option<&str>) -> Status {
-    let Share { group, ways, cache, .. } = group
+    let cannot = |why: &dyn Display| format!("cannot have a share of the last-level cache: {why}");
+    let Share { group, ways, cache, cpus, threads, .. } = group
         .map_or(Ok(()), |group| resctrl.join(group))
         .and_then(|()| resctrl.exclusive_share_of_thread(CurrentThread.id(), core))
-        .map_err(|error| format!("cannot have a share of the last-level cache: {error}"))?;
-    Ok(format!("only the resctrl group {group} can fill ways {ways:#x} of L3 cache {cache}"))
+        .map_err(|error| cannot(&error))?;
+    if let Some(cpu) = cpus.first() {
+        return Err(cannot(&format!(
+            "whatever runs on CPU {cpu} uses group {group} too; empty its cpus_list"
+        )));
+    }
+    if let Some(thread) =
+        threads.iter().find(|thread| !Path::new(&format!("/proc/self/task/{thread}")).exists())
+    {
+        return Err(cannot(&format!(
+            "thread {thread} of another process is in group {group}; give this one its own"
+        )));
+    }
+    Ok(format!(
+        "only this process, in the resctrl group {group}, can fill ways {ways:#x} of L3 cache {cache}"
+    ))
 }
 
 #[cfg(test)]
@@ -81,15 +103,30 @@ mod tests {
     }
 
     #[test]
+    fn core_scheduling_is_not_enough_where_cores_share_an_l2_cache() {
+        for (sharers, is_alone) in [("0-1", true), ("0-3", false)] {
+            let (level, list) = ("cpu0/cache/index0/level", "cpu0/cache/index0/shared_cpu_list");
+            let (_root, sysfs) = machine(&[(SIBLINGS, "0-1"), (level, "2"), (list, sharers)]);
+            assert_eq!(siblings(&sysfs, Ok(())).is_ok(), is_alone);
+        }
+    }
+
+    #[test]
     fn the_l1d_flush_is_not_asked_for_where_it_would_raise_sigbus() {
         let (_root, sysfs) = machine(&[(SIBLINGS, "0-1")]);
         assert!(l1d_flush(&sysfs).unwrap_err().contains("SMT siblings"));
     }
 
     #[test]
-    fn a_share_counts_only_if_no_other_group_fills_its_ways() {
+    fn a_share_counts_only_if_no_other_process_fills_its_ways() {
         let thread = CurrentThread.id().to_string();
-        for (default_group, exclusive) in [("L3:0=ff0", true), ("L3:0=ff8", false)] {
+        let with_parent = format!("{}\n{thread}", std::os::unix::process::parent_id());
+        for (default_group, cpus, threads, exclusive) in [
+            ("L3:0=ff0", "", &thread, true),
+            ("L3:0=ff8", "", &thread, false),
+            ("L3:0=ff0", "0", &thread, false),
+            ("L3:0=ff0", "", &with_parent, false),
+        ] {
             let (root, _) = machine(&[
                 ("cpu0/cache/index0/level", "3"),
                 ("cpu0/cache/index0/id", "0"),
@@ -97,8 +134,8 @@ mod tests {
                 ("resctrl/schemata", default_group),
                 ("resctrl/keys/schemata", "L3:0=00f"),
                 ("resctrl/keys/mode", "shareable"),
-                ("resctrl/keys/cpus_list", ""),
-                ("resctrl/keys/tasks", &thread),
+                ("resctrl/keys/cpus_list", cpus),
+                ("resctrl/keys/tasks", threads),
             ]);
             let resctrl = Resctrl::at(root.path().join("resctrl")).with_topology(root.path());
             let status = cache_share(&resctrl, 0, Some("keys"));

@@ -28,17 +28,17 @@ use crate::linux::{CANNOT_PIN, CANNOT_RAISE, CurrentThread, RealTime};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Protection {
-    /// No other process runs on the core's SMT siblings while the thread runs. A VM knows only its own siblings.
+    /// No other process shares the core's L1 or L2 cache while the thread runs. A VM knows only its own siblings.
     Siblings,
     /// No ordinary thread preempts a run.
     RealTime,
     /// A run ends by flushing the tables from every cache, and overwriting the core's L1 and L2 caches.
     Caches,
-    /// The kernel flushes the L1 data cache before another process runs on the core, even after a preemption.
+    /// The kernel flushes the L1 data cache before another process runs on the core, if the process's other threads stay off it.
     L1dFlush,
-    /// The kernel clears the indirect branch predictors before another process runs on the core.
+    /// The kernel clears the indirect branch predictors before then too, on the same condition.
     Predictors,
-    /// No other resctrl group can fill the thread's ways of the last-level cache.
+    /// No other process can fill the thread's ways of the last-level cache.
     CacheShare,
 }
 
@@ -55,8 +55,8 @@ type Status = Result<String, String>;
 #[must_use = "after an exposure, other code may have seen the caches"]
 #[non_exhaustive]
 pub struct Cleansed {
-    /// How often the thread was preempted or waited before the core was cleansed. Whatever ran there then found the
-    /// caches as the work had left them, but for [`Protection::L1dFlush`].
+    /// How often the thread was preempted or waited before the core was cleansed. Whatever ran there then may have
+    /// found the caches as the work had left them.
     pub exposures: u64,
     /// Steps by which the cleansing overran its padding, as in [`Padded`](crate::Padded).
     pub overtimes: u64,

@@ -19,7 +19,21 @@ impl Sysfs {
 
     /// Whether another online hardware thread shares the core.
     pub(super) fn has_siblings(&self) -> io::Result<bool> {
-        Ok(read(&self.core.join("topology/thread_siblings_list"))?.contains([',', '-']))
+        Ok(self.siblings()?.contains([',', '-']))
+    }
+
+    fn siblings(&self) -> io::Result<String> {
+        read(&self.core.join("topology/thread_siblings_list"))
+    }
+
+    /// Whether the kernel lists an L2 cache that more than the core's siblings use.
+    pub(super) fn shares_l2(&self) -> bool {
+        let mut l2 = self.caches().filter(|cache| read(&cache.join("level")).is_ok_and(|level| level == "2"));
+        l2.any(|cache| read(&cache.join("shared_cpu_list")).ok() != self.siblings().ok())
+    }
+
+    fn caches(&self) -> impl Iterator<Item = PathBuf> {
+        (0..).map(|index| self.core.join(format!("cache/index{index}"))).take_while(|cache| cache.exists())
     }
 
     /// Whether the kernel issues IBPB between processes, always or for those that ask.
@@ -30,9 +44,8 @@ impl Sysfs {
 
     /// The bytes of data that the first two levels of cache hold together.
     pub(super) fn private_cache_size(&self) -> io::Result<usize> {
-        let caches = (0..).map(|index| self.core.join(format!("cache/index{index}")));
         let mut total = 0;
-        for cache in caches.take_while(|cache| cache.exists()) {
+        for cache in self.caches() {
             if matches!(&*read(&cache.join("level"))?, "1" | "2")
                 && read(&cache.join("type"))? != "Instruction"
             {
