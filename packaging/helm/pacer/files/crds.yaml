@@ -146,6 +146,9 @@ spec:
                 cannot change, since the volume's node affinity cannot; label nodes, or make
                 another Tenant
               rule: "has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)"
+            - fieldPath: .nodeSelector
+              message: has a key that is too long for a label
+              rule: "!has(self.nodeSelector) || self.nodeSelector.all(key, size(key) <= 317)"
             - fieldPath: .parent
               message: cannot change; make another Tenant
               rule: "has(self.parent) ? has(oldSelf.parent) && self.parent == oldSelf.parent : !has(oldSelf.parent)"

@@ -38,6 +38,11 @@ const DEFAULT_USER: u32 = 65532;
         "message": "cannot change, since the volume's node affinity cannot; label nodes, or make another Tenant",
     },
     {
+        "rule": "!has(self.nodeSelector) || self.nodeSelector.all(key, size(key) <= 317)",
+        "fieldPath": ".nodeSelector",
+        "message": "has a key that is too long for a label",
+    },
+    {
         "rule": "has(self.parent) ? has(oldSelf.parent) && self.parent == oldSelf.parent : !has(oldSelf.parent)",
         "fieldPath": ".parent",
         "message": "cannot change; make another Tenant",

@@ -99,6 +99,7 @@ fn bad_specs_are_refused(provider: &Provider) -> Result<()> {
         (&create, "interval", json!("10us")),
         (&create, "parent", json!("alice/shop")),
         (&create, "group", json!(0)),
+        (&create, "nodeSelector", json!({ "k".repeat(318): "a" })),
         (&change, "parent", json!("child")),
         (&change, "nodeSelector", json!({ "pool": "b" })),
     ] {
