@@ -94,7 +94,8 @@ impl Machine {
             ("-cpu", "max"),
             ("-smp", "1"),
             ("-m", &format!("{}M", guest.memory)),
-            ("-icount", &format!("shift={shift},sleep=off")),
+            // Only while it records does QEMU keep its main loop from skipping idle time before the last instructions are counted.
+            ("-icount", &format!("shift={shift},sleep=off,rr=record,rrfile=/dev/null")),
             ("-rtc", "clock=vm"),
             ("-plugin", &format!("{plugin},interval={interval}")),
             (

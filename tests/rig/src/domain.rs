@@ -1,13 +1,14 @@
 //! A hosted shaper with one tenant, and guests of Debian's kernel for it: in a mitigation domain, or ordinary.
 
-use std::fs;
+use std::fs::{self, Permissions};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use pacer_build::linux::stock::StockKernel;
 use pacer_build::tools::{QEMU, STRIP};
 
@@ -47,6 +48,13 @@ pub fn initrd(
     }
     let archive = scratch.path("root.cpio");
     root.save(&archive).and(Ok(archive))
+}
+
+/// A program for `--qemu`, which runs `qemu` with these flags last.
+pub fn wrapper(scratch: &Scratch, qemu: &Command, flags: &str) -> Result<String> {
+    let path = scratch.write("qemu", format!("#!/bin/sh\nexec env {qemu:?} \"$@\" {flags}\n"))?;
+    fs::set_permissions(&path, Permissions::from_mode(0o755))?;
+    Ok(path.display().to_string())
 }
 
 /// The shaper.
@@ -122,6 +130,13 @@ impl<'a> Host<'a> {
 }
 
 impl Guest {
+    /// Waits for it to end, which must be a failure with these words.
+    pub fn fails_with(&mut self, words: &str) -> Result<()> {
+        let (status, log) = (self.process.wait()?, self.process.log()?);
+        ensure!(!status.success() && log.contains(words), "it ended ({status}) without saying {words:?}");
+        Ok(())
+    }
+
     /// Waits for a whole line on its console that contains `marker`, and returns what follows the marker.
     pub fn wait_for_line(&mut self, marker: &str) -> Result<String> {
         self.process.wait_for(&format!("the guest to print {marker:?}"), |_| {

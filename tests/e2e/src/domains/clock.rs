@@ -1,8 +1,6 @@
 //! Whether a guest can tell that its host is busy.
 
-use std::fs::{self, Permissions};
 use std::hint::black_box;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -14,7 +12,7 @@ use pacer_abi::at;
 use pacer_abi::layout::Header;
 use pacer_build::tools::QEMU;
 use pacer_hosted::{Attachment, Mapping, sealed_region};
-use pacer_rig::domain::{Guest, Host, initrd};
+use pacer_rig::domain::{Guest, Host, initrd, wrapper};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::scratch::Scratch;
 
@@ -27,16 +25,16 @@ type Readings = (Vec<u64>, Vec<(u64, u64)>, Vec<u64>);
 
 pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
     Scratch::with(|scratch| {
-        let root = initrd(scratch, "echo booted; domain-guest clock", &[&super::guest_program()?], &[], &[])?;
+        let script = "echo booted; domain-guest clock; echo c > /proc/sysrq-trigger";
+        let root = initrd(scratch, script, &[&super::guest_program()?], &[], &[])?;
         // Two boots are alike to the instruction only with the same date and random numbers, which are inputs and no clock.
-        let script =
-            format!("#!/bin/sh\nexec {} \"$@\" -seed 1 -rtc base=2026-01-01\n", QEMU.path()?.display());
-        let qemu = scratch.write("qemu", script)?;
-        fs::set_permissions(&qemu, Permissions::from_mode(0o755))?;
+        let qemu = wrapper(scratch, &QEMU.command(), "-seed 1 -rtc base=2026-01-01")?;
 
         let in_domain = |is_thrashed| {
             let host = Host::start(pacer, scratch, Some(INTERVAL))?;
-            read(&mut host.domain(&root, &["--qemu", &qemu.display().to_string()])?, is_thrashed)
+            let mut guest = host.domain(&root, &["--qemu", &qemu])?;
+            let readings = read(&mut guest, is_thrashed)?;
+            guest.fails_with("the guest has crashed").and(Ok(readings))
         };
         let ordinary = |is_thrashed| {
             let host = Host::start(pacer, scratch, Some(INTERVAL))?;

@@ -7,13 +7,17 @@ mod service;
 mod signalling;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
+use pacer_build::linux::qemu::Qemu;
 use pacer_build::tools::{self, BUSYBOX, CURL, LDD, NGINX, QEMU, STRIP};
 use pacer_build::workspace;
+use pacer_rig::domain::{Host, initrd, wrapper};
 use pacer_rig::pacer::Pacer;
 use pacer_rig::process::CommandExt;
 use pacer_rig::runner::{Group, Suite, Test};
+use pacer_rig::scratch::Scratch;
 
 use crate::parts::{self, Part};
 
@@ -42,7 +46,20 @@ fn groups() -> Vec<Group> {
         "caches: a second process tells which table a section read, and cannot with cleansing",
         || workspace::cargo().args(["test", "--quiet", "--workspace", "--test", "caches"]).run(),
     );
-    vec![Group::serial(PARTS.map(parts::test).into_iter().chain([caches]))]
+    let unused = Test::with_pacer(
+        "QEMU 10: a guest that powers off without using its region is an error",
+        unused_region,
+    );
+    vec![Group::serial(PARTS.map(parts::test).into_iter().chain([unused, caches]))]
+}
+
+fn unused_region(pacer: &Pacer) -> Result<()> {
+    Scratch::with(|scratch| {
+        let (root, qemu) =
+            (initrd(scratch, "", &[], &[], &[])?, wrapper(scratch, &Qemu::unpack()?.command(), "")?);
+        let host = Host::start(pacer, scratch, Some(Duration::from_millis(10)))?;
+        host.domain(&root, &["--qemu", &qemu])?.fails_with("the guest ended before it used its region")
+    })
 }
 
 /// Runs in full the parts whose names start with `only`.
