@@ -138,7 +138,7 @@ mod tests {
                 ("resctrl/keys/tasks", threads),
             ]);
             let resctrl = Resctrl::at(root.path().join("resctrl")).with_topology(root.path());
-            let status = cache_share(&resctrl, 0, Some("keys"));
+            let status = cache_share(&resctrl, 0, None);
             assert_eq!(status.is_ok(), exclusive, "{status:?}");
             assert!(cache_share(&resctrl, 0, Some("absent")).is_err());
         }
