@@ -236,9 +236,9 @@ impl<W: Word, M: Deref<Target = [W]>> GuestEnd<M> {
         self.load(crate::domain::INTERVAL) != 0
     }
 
-    /// Whether the guest is in a [mitigation domain](crate::domain), where its time can fall behind the shaper's.
-    pub fn is_in_domain(&self) -> bool {
-        self.load(crate::domain::IS_COPY) != 0
+    /// That interval, if the guest is in a [mitigation domain](crate::domain), where its time can fall behind the shaper's.
+    pub fn domain_interval(&self) -> Option<Nanos> {
+        (self.load(crate::domain::IS_COPY) != 0).then(|| self.load(crate::domain::INTERVAL))
     }
 
     /// Sends a command, and returns whether there was room for it.

@@ -234,7 +234,10 @@ impl<M: Region, S: Storage> EventHandler<'_, M, S> {
         let Mode::Server(class) = tunnel.mode() else { return Err(Skip::Malformed) };
         let delay = class.indicator_at.unwrap_or(class.delay).saturating_add(lane.postponed);
         // A domain's clock stands still while its guest is late, and no standby cell makes up for that.
-        lane.cork(if self.shaper.end.is_in_domain() { delay >> 1 } else { delay }, self.cx.clock.now);
+        lane.cork(
+            if self.shaper.end.domain_interval().is_some() { delay >> 1 } else { delay },
+            self.cx.clock.now,
+        );
         let (flow, was_held) = (lane.flow, core::mem::take(&mut lane.awaits_turn));
         self.cx.lanes.busy.push(ALL, index);
         self.cx.trace(self.flow(flow)?.trace_id, Step::Anchor, 0);

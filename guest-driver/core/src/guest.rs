@@ -120,6 +120,11 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
         self.is_idle() && self.cx.config.is_empty() && self.dials.is_empty()
     }
 
+    /// In a mitigation domain, its interval. The region changes only once in each.
+    pub fn domain_interval(&self) -> Option<Nanos> {
+        self.shaper.end.domain_interval()
+    }
+
     /// The size of the region's cell buffers.
     pub fn payload_size(&self) -> Option<usize> {
         self.is_attached().then_some(self.scratch.len())

@@ -292,7 +292,9 @@ impl State {
         let now = clock::now();
         let mut deadline = self.guest.poll(now);
         if self.link.wake.is_none() && self.guest.is_attached() {
-            deadline = deadline.min(now + self.poll_interval.period(self.guest.is_idle()));
+            let poll_interval =
+                self.guest.domain_interval().map_or(self.poll_interval, PollInterval::in_domain);
+            deadline = deadline.min(now + poll_interval.period(self.guest.is_idle()));
         }
         self.timer.expire_by(deadline)?;
         if self.guest.take_doorbell()

@@ -32,6 +32,11 @@ impl PollInterval {
         Self { idle, busy: (spacing / 2).clamp(EPOCH, LONGEST_BUSY).min(idle) }
     }
 
+    /// A domain's region changes only at its boundaries, and each poll spends some of the guest's few instructions.
+    pub(crate) fn in_domain(interval: Nanos) -> Self {
+        Self { idle: interval / 4, busy: interval / 4 }
+    }
+
     /// One that suits the classes of both.
     pub(crate) fn min(self, other: Self) -> Self {
         Self { idle: self.idle.min(other.idle), busy: self.busy.min(other.busy) }

@@ -42,7 +42,8 @@ pub(super) fn run(pacer: &Pacer, length: Length) -> Result<()> {
             let interval = Duration::from_millis(millis);
             println!("   at {interval:?}, in bits a second:");
             in_domain(pacer, scratch, &files, (interval, intervals))?;
-            let (bits, seconds) = without_domain(pacer, scratch, &files, (interval, intervals))?;
+            // Fewer symbols would make too low an estimate of a code that has 16.
+            let (bits, seconds) = without_domain(pacer, scratch, &files, (interval, intervals.max(400)))?;
             println!("     {:6.1} with no domain and no interval, by {}", bits / seconds, FINE.name);
             ensure!(
                 bits > seconds / interval.as_secs_f64(),
