@@ -95,6 +95,21 @@ fn nor_does_a_guest_that_lets_its_ring_of_events_fill() {
 }
 
 #[test]
+fn no_event_tells_the_guest_when_in_an_interval_it_happened() {
+    let views = |start| {
+        let class = exchange(Exchange::new(30 * INTERVAL, 250 * MICROS, 4));
+        let mut world = world(class, (0, 0), Host::default());
+        (world.script, world.link.jitter) = (vec![Flow::new(start, 4, 4)], 0);
+        domain(&mut world).views = Some(Vec::new());
+        world.run_until(START + 32 * INTERVAL + INTERVAL / 2);
+        assert_eq!(world.nodes[0].traffic().cells_sent, 4);
+        domain(&mut world).views.take()
+    };
+    assert!(views(START) == views(START + MILLIS));
+    assert!(views(START) != views(START + INTERVAL / 2 + MILLIS / 2));
+}
+
+#[test]
 fn the_ledger_charges_a_bit_for_each_boundary_and_more_for_each_frame() {
     let mut world = world(steady(MILLIS, MILLIS, None), (0, 0), Host::default());
     let beyond_boundaries = |world: &World| {
