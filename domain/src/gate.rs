@@ -5,7 +5,7 @@
 //! shaper, and reads from the shadow only what is the guest's to write.
 
 use std::fmt;
-use std::mem::replace;
+use std::mem::{replace, take};
 use std::ops::{Deref, Range};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -64,7 +64,10 @@ pub struct Gate<M> {
     shadow: M,
     layout: Layout,
     interval: Nanos,
+    /// What the guest has been charged under the shaper of this generation, and under earlier ones.
     meter: Meter,
+    generation: u64,
+    earlier: Ledger,
     /// The boundary of the last crossing that the guest was shown.
     crossed: u64,
     /// The number of the session that the guest has asked for.
@@ -78,6 +81,13 @@ pub struct Gate<M> {
 impl<M: Deref<Target = [AtomicU64]>> Gate<M> {
     /// Takes over a region that its shaper has served for an epoch.
     pub fn new(real: M, shadow: M) -> Result<Self, GateError> {
+        let mut gate = Self::take_over(real, shadow)?;
+        gate.shadow[IS_COPY].store(1, Relaxed);
+        gate.show_header();
+        Ok(gate)
+    }
+
+    fn take_over(real: M, shadow: M) -> Result<Self, GateError> {
         let crossed = real.get(CROSSED).map_or(0, |word| word.load(Acquire));
         let layout = Layout::new(Geometry::decode(load(&real, at!(Header, identity.geometry))));
         let layout = layout.ok().filter(|_| crossed > 0).ok_or(GateError::NoInterval)?;
@@ -85,11 +95,32 @@ impl<M: Deref<Target = [AtomicU64]>> Gate<M> {
             return Err(GateError::TooLarge);
         }
         let (interval, answer) = (real[INTERVAL].load(Relaxed), real[SESSION].load(Relaxed));
-        let (meter, request, session) = Default::default();
-        let gate = Self { real, shadow, layout, interval, meter, crossed, request, answer, session };
-        gate.shadow[IS_COPY].store(1, Relaxed);
-        gate.show_header();
-        Ok(gate)
+        let (meter, generation, earlier, request, session) = Default::default();
+        Ok(Self {
+            real,
+            shadow,
+            layout,
+            interval,
+            meter,
+            generation,
+            earlier,
+            crossed,
+            request,
+            answer,
+            session,
+        })
+    }
+
+    /// Moves to the region that the tenant has now.
+    pub fn rejoin(&mut self, real: M) -> Result<(), GateError>
+    where
+        M: Clone,
+    {
+        let new = Self::take_over(real, self.shadow.clone())?;
+        *self =
+            Self { meter: take(&mut self.meter), generation: self.generation, earlier: self.earlier, ..new };
+        self.show_header();
+        Ok(())
     }
 
     /// The tenant's interval.
@@ -102,11 +133,10 @@ impl<M: Deref<Target = [AtomicU64]>> Gate<M> {
         self.shadow[REQUEST].load(Relaxed) != 0
     }
 
-    /// The tenant's ledger as its guest is shown it: the shaper's part and the gate's, without [`Self::withheld`].
-    pub fn ledger(&self) -> Ledger {
-        let (shaper_s, mut ledger) = (Ledger::decode(load(&self.real, LEDGER)), self.meter.ledger());
-        let shown = Leak::ALL.into_iter().filter(|&leak| leak != Leak::MissedDeadline);
-        shown.for_each(|leak| ledger.add(leak, shaper_s.entry(leak)));
+    /// All that this gate has charged its guest.
+    pub fn charged(&self) -> Ledger {
+        let mut ledger = self.meter.ledger();
+        ledger.merge(&self.earlier);
         ledger
     }
 
@@ -145,8 +175,7 @@ impl<M: Deref<Target = [AtomicU64]>> Gate<M> {
         // A shaping VM keeps its regions when it restarts, and counts from 0 again.
         let crossed = Some(self.real[CROSSED].load(Acquire)).filter(|it| ![0, self.crossed].contains(it))?;
         let late = crossed.saturating_sub(replace(&mut self.crossed, crossed) + 1);
-        // A guest that is still booting is not called late.
-        self.meter.on_crossing(if self.session.is_some() { late } else { 0 });
+        self.meter.on_crossing(late, self.session.is_none());
 
         let regions = Regions { layout: &self.layout, real: &self.real, shadow: &self.shadow };
         let answer = self.real[SESSION].load(Relaxed);
@@ -160,9 +189,19 @@ impl<M: Deref<Target = [AtomicU64]>> Gate<M> {
         Some(late)
     }
 
-    fn show_header(&self) {
+    fn show_header(&mut self) {
         SHOWN.into_iter().for_each(|part| copy(&self.real[part.clone()], &self.shadow[part]));
         store(&self.shadow, at!(Header, status.fault), load::<1>(&self.real, FAULT));
-        store(&self.shadow, LEDGER, self.ledger().encode());
+
+        // A region's ledger starts anew with each shaper, and the guest adds them up.
+        let generation = self.real[at!(Header, identity.generation)].load(Relaxed);
+        if replace(&mut self.generation, generation) != generation {
+            self.earlier.merge(&take(&mut self.meter).ledger());
+        }
+        let (shaper_s, mut ledger) = (Ledger::decode(load(&self.real, LEDGER)), self.meter.ledger());
+        let others =
+            Leak::ALL.into_iter().filter(|leak| ![Leak::MissedDeadline, Leak::Interval].contains(leak));
+        others.for_each(|leak| ledger.add(leak, shaper_s.entry(leak)));
+        store(&self.shadow, LEDGER, ledger.encode());
     }
 }

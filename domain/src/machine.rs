@@ -140,7 +140,7 @@ impl Machine {
             let status = self.qemu.wait().await?;
             ensure!(
                 status.code() != Some(RESET),
-                "the guest has crashed or rebooted; its --console shows why"
+                "the guest has crashed or rebooted; give --console to see why, or more --memory"
             );
             ensure!(status.success(), "QEMU has failed ({status}), and may have said why above");
             return Ok(None);

@@ -1,4 +1,4 @@
-//! The gate's part of the ledger: when a guest was late, and what it can tell its clients by the times of its reads and writes.
+//! The gate's part of the ledger: each boundary, those for which a guest was late, and what it can tell its clients by the times of its reads and writes.
 //!
 //! Take the bytes of its flows as given. The guest still chooses how many of them cross at each boundary, in which order, how many it
 //! reads, and when it closes. The headers of its frames say all of that. So the charge is the length of a prefix code for those headers,
@@ -26,6 +26,7 @@ pub(crate) enum Carrier {
 
 #[derive(Debug, Default)]
 pub(crate) struct Meter {
+    boundaries: u64,
     late: Entry,
     /// The boundaries since the last for which the guest was late.
     on_time: u64,
@@ -43,7 +44,7 @@ impl Meter {
     pub(crate) fn ledger(&self) -> Ledger {
         let mut ledger = Ledger::default();
         ledger.add(Leak::MissedDeadline, self.late);
-        ledger.add(Leak::Interval, Entry { count: 0, bits: self.bits() });
+        ledger.add(Leak::Interval, Entry { count: self.boundaries, bits: self.boundaries + self.bits() });
         ledger
     }
 
@@ -52,9 +53,10 @@ impl Meter {
         self.bits + absence_bits(self.quiet)
     }
 
-    /// A crossing has come, after so many boundaries for which the guest was late.
-    pub(crate) fn on_crossing(&mut self, late: u64) {
-        if late > 0 {
+    /// A crossing has come, after so many boundaries without one. A guest that is still booting is not called late for those.
+    pub(crate) fn on_crossing(&mut self, late: u64, is_booting: bool) {
+        self.boundaries += late + 1;
+        if late > 0 && !is_booting {
             self.late.count += late;
             self.late.bits += number_bits(take(&mut self.on_time)) + late - 1;
         }
@@ -92,10 +94,8 @@ impl Meter {
             Frame::State(state) => {
                 let said = (state.flow, state.received + u64::from(state.room), state.reset);
                 let reset = state.reset.map_or(0, |reason| reason as u64);
-                (
-                    state.flow,
-                    unless_repeated(&mut self.state, said, number_bits(state.room) + number_bits(reset)),
-                )
+                let bits = number_bits(state.room) + number_bits(reset);
+                (state.flow, unless_repeated(&mut self.state, said, bits))
             }
             Frame::Gone(flow) => (flow, 0),
         };
@@ -147,7 +147,7 @@ mod tests {
                     meter.charge(Carrier::Lane(0), &cell);
                 }
                 if cut == 3 {
-                    meter.on_crossing(0);
+                    meter.on_crossing(0, false);
                 }
                 if cut > 0 {
                     frames.push(0);

@@ -32,14 +32,13 @@ pub async fn run(socket: &Path, guest: &Guest, stop: impl Future<Output = ()>) -
     // A PCI device's memory has a power of two of bytes.
     let memory = sealed_region(real.len().next_power_of_two())?;
     let shadow = Region::from(Mapping::new(&memory)?);
-    let gate = Gate::new(real, shadow.clone()).with_context(|| format!("cannot use {}", socket.display()))?;
+    let gate = Gate::new(real, shadow).with_context(|| format!("cannot use {}", socket.display()))?;
     let machine = Machine::start(guest, gate.interval(), &memory)?;
     info!("the guest gets {} instructions every {:?}", machine.budget, Duration::from_nanos(gate.interval()));
 
     let mut domain = Domain {
         socket,
         tenancy,
-        shadow,
         gate,
         machine,
         lockstep: Lockstep::default(),
@@ -50,7 +49,7 @@ pub async fn run(socket: &Path, guest: &Guest, stop: impl Future<Output = ()>) -
         outcome = domain.run() => outcome,
         () = stop => Ok(()),
     };
-    let (ledger, lag) = (domain.gate.ledger(), domain.lockstep.lag());
+    let (ledger, lag) = (domain.gate.charged(), domain.lockstep.lag());
     let (interval, late) = (ledger.entry(Leak::Interval), ledger.entry(Leak::MissedDeadline).count);
     info!(
         "stopped: {} bits for {} boundaries and what crossed at them; the guest was late for {late}, and is {lag} behind; the shaper \
@@ -74,7 +73,6 @@ async fn attach(socket: &Path) -> Result<(Tenancy, Region)> {
 struct Domain<'a> {
     socket: &'a Path,
     tenancy: Tenancy,
-    shadow: Region,
     gate: Gate<Region>,
     machine: Machine,
     lockstep: Lockstep,
@@ -86,7 +84,10 @@ impl Domain<'_> {
     async fn run(&mut self) -> Result<()> {
         for intervals in 1.. {
             let Some(load) = self.machine.stopped().await? else { break };
-            self.has_booted |= self.gate.is_greeted();
+            if !self.has_booted && self.gate.is_greeted() {
+                self.has_booted = true;
+                info!("the guest has booted, and attaches to its region");
+            }
             if self.lockstep.must_wait(load, !self.has_booted) {
                 self.cross().await?;
             }
@@ -116,7 +117,7 @@ impl Domain<'_> {
     }
 
     async fn rejoin(&mut self, interval: Nanos) -> Result<()> {
-        error!("the shaper has gone; the guest stands still until it is back");
+        error!("the shaper has gone, or has removed the tenant; the guest stands still until it is back");
         let mut backoff = Backoff::default();
         let (tenancy, real) = loop {
             sleep(backoff.pause()).await;
@@ -124,7 +125,8 @@ impl Domain<'_> {
                 break attached;
             }
         };
-        (self.tenancy, self.gate) = (tenancy, Gate::new(real, self.shadow.clone())?);
+        self.tenancy = tenancy;
+        self.gate.rejoin(real)?;
         ensure!(
             self.gate.interval() == interval,
             "the tenant's interval has changed; start the domain again"

@@ -211,6 +211,11 @@ impl<W: Word, M: Deref<Target = [W]>> GuestEnd<M> {
         self.load(at!(Header, status.heartbeat))
     }
 
+    /// A number that is new each time the shaper starts, and 0 while it formats the region.
+    pub fn generation(&self) -> u64 {
+        self.load(at!(Header, identity.generation))
+    }
+
     /// The tenant's public counters, as of the last heartbeat.
     pub fn traffic(&self) -> Traffic {
         Traffic::decode(self.load_all(at!(Header, traffic)))

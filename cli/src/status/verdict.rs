@@ -78,7 +78,8 @@ fn remedy(leak: Leak) -> Option<&'static str> {
         Leak::LateClose => "the server closed an idle connection. Let the client close first",
         Leak::Extension => "a response outgrew its class. Raise `cells`, or accept what `leak_budget` allows",
         Leak::Interval => {
-            "each boundary shows whether the guest kept up. The provider can lengthen `interval`"
+            "each boundary shows whether the guest kept up, and in a domain what it had sent by then. The provider can \
+             lengthen `interval`"
         }
         Leak::Misprediction => "a held response was slower than predicted. Raise `--hold`",
     })
@@ -101,7 +102,10 @@ impl fmt::Display for Verdict {
         };
         writeln!(f, "  Verdict")?;
         if state == State::Unknown {
-            writeln!(f, "    deadlines: not judged before the shaper has reported {MIN_BATCHES} batches.")?;
+            writeln!(
+                f,
+                "    deadlines: not judged before the shaper has reported {MIN_BATCHES} batches, nor in a domain."
+            )?;
         } else {
             let [rate, floor] = [rate, floor].map(|share| 100.0 * share);
             writeln!(f, "    deadlines: {rate:.2}% missed, and this host's floor is {floor:.2}%. {meaning}")?;

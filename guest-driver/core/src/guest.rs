@@ -284,7 +284,7 @@ impl<W: Word, M: Deref<Target = [W]>, S: Storage> Guest<M, S> {
 
     /// The guest's leaks, those that its clients have reported, and the shaper's since it started.
     pub fn ledger(&self) -> Ledger {
-        let mut ledger = self.shaper.end.ledger();
+        let mut ledger = self.shaper.ledger();
         ledger.merge(&self.cx.monitor.ledger);
         ledger
     }

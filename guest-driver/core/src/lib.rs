@@ -45,6 +45,7 @@ mod lane;
 mod list;
 mod memo;
 mod monitor;
+mod past_leaks;
 mod pool;
 mod receive;
 pub mod report;

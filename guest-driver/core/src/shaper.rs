@@ -3,10 +3,11 @@
 use core::ops::Deref;
 
 use pacer_abi::word::Word;
-use pacer_abi::{AnyCommand, Attachment, Command, Geometry, GuestEnd, Trouble};
+use pacer_abi::{AnyCommand, Attachment, Command, Geometry, GuestEnd, Ledger, Trouble};
 
 use crate::clock::RETRY_INTERVAL;
 use crate::frame::Preamble;
+use crate::past_leaks::PastLeaks;
 use crate::{Clock, Instant, Outcome, Skip};
 
 /// Sweeps without a heartbeat after which the shaper counts as dead. They are counted, not timed, so that a
@@ -42,6 +43,7 @@ pub(crate) struct ShaperLink<M> {
     pub(crate) incarnation: u16,
     /// Counts sweeps, to show peers that this guest is alive.
     pub(crate) pulse: u32,
+    past_leaks: PastLeaks,
 }
 
 impl<M: Region> ShaperLink<M> {
@@ -49,11 +51,30 @@ impl<M: Region> ShaperLink<M> {
         let (retry_at, doorbell, trouble, last_heartbeat, missed_heartbeats, incarnation, pulse) =
             Default::default();
         let (end, session) = (GuestEnd::new(region), Session::Detached { retry_at });
-        Self { end, session, doorbell, trouble, last_heartbeat, missed_heartbeats, incarnation, pulse }
+        let past_leaks = PastLeaks::default();
+        Self {
+            end,
+            session,
+            doorbell,
+            trouble,
+            last_heartbeat,
+            missed_heartbeats,
+            incarnation,
+            pulse,
+            past_leaks,
+        }
     }
 
     pub(crate) fn replace_region(&mut self, region: M) {
+        self.past_leaks.observe(&self.end);
         (self.end, self.session) = (GuestEnd::new(region), Session::Detached { retry_at: Instant(0) });
+    }
+
+    /// The ledgers of this shaper and of those before it.
+    pub(crate) fn ledger(&self) -> Ledger {
+        let mut ledger = self.end.ledger();
+        self.past_leaks.add_to(&mut ledger, &self.end);
+        ledger
     }
 
     pub(crate) fn is_attached(&self) -> bool {
@@ -67,6 +88,7 @@ impl<M: Region> ShaperLink<M> {
         now: Instant,
         allocate: impl FnOnce(&Geometry) -> Result<(), Trouble>,
     ) -> Result<bool, Trouble> {
+        self.past_leaks.observe(&self.end);
         if let Session::Detached { retry_at } = self.session {
             if now < retry_at {
                 return Ok(false);

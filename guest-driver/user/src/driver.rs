@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
 
-use pacer_abi::{DialError, Entry, Leak, Ledger};
+use pacer_abi::DialError;
 use pacer_core::{Error, FlowId, Limits, Notice, Storage};
 use tokio::task::coop;
 
@@ -74,8 +74,6 @@ pub(crate) struct State {
     pub poll_interval: PollInterval,
     link: Link,
     pub upgrade: Option<Upgrade>,
-    /// What earlier shapers had in their ledgers: a restart does not undo a leak.
-    past_leaks: Ledger,
     timer: Timer,
     waiters: HashMap<Topic, Vec<Waker>>,
     /// Absent once the task has been woken and has yet to run.
@@ -100,7 +98,6 @@ impl Driver {
             poll_interval: PollInterval::new(&pacer_config::ClassSet::default()),
             link,
             upgrade: None,
-            past_leaks: Ledger::default(),
             timer: Timer::new()?,
             waiters: HashMap::new(),
             task: None,
@@ -176,14 +173,12 @@ impl Driver {
 
     pub(crate) fn status(&self) -> io::Result<Status> {
         self.call(|state| {
-            let State { guest, past_leaks, .. } = &*state;
-            let mut ledger = guest.ledger();
-            ledger.merge(past_leaks);
+            let guest = &state.guest;
             Ok(Status {
                 attached: guest.is_attached(),
                 traffic: guest.traffic(),
                 counters: guest.counters(),
-                ledger,
+                ledger: guest.ledger(),
                 baseline: guest.baseline(),
                 refusals: *guest.refusals(),
                 #[cfg(feature = "hosted")]
@@ -248,16 +243,9 @@ impl State {
         self.waiters.remove(&topic).into_iter().flatten().for_each(Waker::wake);
     }
 
-    /// Attaches to another shaper, and keeps what the last had in its ledger.
+    /// Attaches to another shaper.
     fn move_to(&mut self, Uplink { region, link }: Uplink) {
-        let before = self.guest.ledger();
         self.guest.replace_region(region);
-        let after = self.guest.ledger();
-        for leak in Leak::ALL {
-            let (before, after) = (before.entry(leak), after.entry(leak));
-            let count = before.count.saturating_sub(after.count);
-            self.past_leaks.add(leak, Entry { count, bits: before.bits.saturating_sub(after.bits) });
-        }
         self.link.replace(link);
     }
 

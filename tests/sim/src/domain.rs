@@ -51,9 +51,10 @@ impl Domain {
         Self { host, views, real, shadow, gate, lockstep, intervals, is_running, due }
     }
 
-    /// Has another gate take over.
-    pub fn replace_gate(&mut self) {
-        self.gate = None;
+    /// Has the gate take the region anew, as it does when its socket has closed.
+    pub fn rejoin(&mut self) {
+        self.gate.as_mut().expect("a gate").rejoin(self.real.clone()).expect("a shaper with an interval");
+        self.is_running = true;
     }
 
     /// Does what is due, and returns the span of its own time through which the guest must now run, if any.

@@ -139,16 +139,25 @@ fn a_guest_that_ruins_its_region_is_served_again_once_it_restarts() {
 }
 
 #[test]
-fn a_guest_outlasts_its_shaper_and_its_gate() {
+fn a_guest_and_its_ledger_outlast_a_restart_of_the_shaper_and_a_new_tenancy() {
     for (class, mishap) in classes().into_iter().flat_map(|class| (1..4).map(move |mishap| (class, mishap))) {
         let mut world = world(class, (0, 0), Host::default());
         world.run_until(START + 50 * MILLIS);
+        let charged = |world: &World| world.nodes[0].guest.ledger().entry(Leak::Interval);
+        let before = charged(&world);
         if mishap & 1 != 0 {
             world.nodes[0].restart_shaper();
         }
         if mishap & 2 != 0 {
-            domain(&mut world).replace_gate();
+            world.run_until(world.now + MILLIS);
+            domain(&mut world).rejoin();
         }
+        world.run_until(world.now + SECONDS);
+        let after = charged(&world);
+        assert!(
+            after.bits > before.bits && (after.count - before.count).abs_diff(100) < 3,
+            "{before:?}, then {after:?}"
+        );
         assert_serves_again(&mut world);
     }
 }

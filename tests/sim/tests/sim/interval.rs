@@ -55,3 +55,15 @@ fn every_byte_crosses_despite_loss_and_each_boundary_costs_a_bit() {
         assert!(bits.abs_diff(world.now / INTERVAL) <= 6, "{bits} in {}", world.now);
     }
 }
+
+#[test]
+fn the_ledger_keeps_what_a_shaper_had_charged_before_it_restarted() {
+    let mut world = world(steady(MILLIS, MILLIS, None), Some(INTERVAL), 0, Vec::new());
+    for seconds in 1..=3 {
+        world.run_until(seconds * SECONDS);
+        let bits = world.nodes[SERVER].guest.ledger().entry(Leak::Interval).bits;
+        // Each shaper's last heartbeat was up to five boundaries ago.
+        assert!((95 * seconds..=100 * seconds).contains(&bits), "{bits} after {seconds} s");
+        world.nodes[SERVER].restart_shaper();
+    }
+}
