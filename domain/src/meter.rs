@@ -4,7 +4,7 @@
 //! reads, and when it closes. The headers of its frames say all of that. So the charge is the length of a prefix code for those headers,
 //! as it is for the events in the rest of the ledger.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -110,7 +110,7 @@ fn number_bits(number: impl Into<u64>) -> u64 {
 
 /// One bit says whether a value is the same as the last. If it is not, its own `bits` follow.
 fn unless_repeated<T: Copy + PartialEq>(last: &mut Option<T>, value: T, bits: u64) -> u64 {
-    1 + if replace(last, Some(value)) == Some(value) { 0 } else { bits }
+    1 + if last.replace(value) == Some(value) { 0 } else { bits }
 }
 
 #[cfg(test)]
