@@ -81,6 +81,9 @@ pub(super) fn resets(laptop: &Laptop) -> Result<()> {
     expect_end(&far, Err(ErrorKind::ConnectionReset), "after the application's reset, the server")?;
 
     let (near, _far) = open(rig, &client, &origin)?;
+    // Wine never closes a socket whose process dies in the middle of a call on it. The client's one thread has left that
+    // call once it has served another connection.
+    let _later = open(rig, &client, &origin)?;
     client.process.kill()?;
     expect_end(&near, Err(ErrorKind::ConnectionReset), "after the client was killed, the application")
 }
