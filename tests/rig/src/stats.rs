@@ -9,6 +9,12 @@ pub fn median<T: Copy + PartialOrd>(values: impl IntoIterator<Item = T>) -> T {
     values[(values.len() - 1) / 2]
 }
 
+/// How far `others` lie above `values`: the median of the differences of all pairs, after Hodges and Lehmann. Times on a grid can fall
+/// about evenly on two points of it. Two medians then differ by a whole step by chance, and this does not.
+pub fn shift(values: &[f64], others: &[f64]) -> f64 {
+    median(values.iter().flat_map(|value| others.iter().map(move |other| other - value)))
+}
+
 /// Measurements, which print as `median (lowest to highest)` at the formatter's precision and width. The default
 /// precision is two digits.
 pub struct Spread(pub Vec<f64>);
@@ -38,6 +44,13 @@ impl fmt::Display for Spread {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shift_is_a_move_of_all_values_and_not_of_the_middle_one() {
+        let (low, high) = ([0.0, 0.0, 0.0, 1.0, 1.0], [0.0, 0.0, 1.0, 1.0, 1.0]);
+        assert_eq!(median(high) - median(low), 1.0);
+        assert_eq!([shift(&low, &high), shift(&low, &low.map(|value| value + 1.0))], [0.0, 1.0]);
+    }
 
     #[test]
     fn a_spread_gives_the_median_and_the_range() {

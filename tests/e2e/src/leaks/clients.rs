@@ -13,7 +13,7 @@ use pacer_rig::nginx::{Nginx, Scheme};
 use pacer_rig::pacer::Endpoint;
 use pacer_rig::process::{CommandExt, wait_until};
 use pacer_rig::rig::Rig;
-use pacer_rig::stats::median;
+use pacer_rig::stats::{median, shift};
 use pacer_rig::tcp::{self, Server};
 use pacer_rig::wire::{Direction, Packet};
 
@@ -131,7 +131,7 @@ pub(super) fn eager(rig: &mut Rig) -> Result<()> {
     let _nginx = Nginx::start(rig.scratch, &rig.link.server, &PAGES)?;
     let (_server, client) = (rig.serve(Scheme::Http.address(), class)?, rig.connect("default")?);
     let (capture, mut fetches) = (rig.capture()?, Vec::new());
-    for page in shuffled(&PAGES, 15) {
+    for page in shuffled(&PAGES, 30) {
         let urls = [page.path, PAGES[0].path].map(|path| format!("http://{}{path}", client.address));
         fetches.push((page.path, SystemTime::UNIX_EPOCH.elapsed()?));
         rig.link.client.enter(curl::command().args(urls)).read()?;
@@ -139,19 +139,21 @@ pub(super) fn eager(rig: &mut Rig) -> Result<()> {
     let packets = capture.finish()?;
     let pause = |&(_, start): &(_, Duration)| {
         let second_request = cells(&packets, Direction::Up).filter(|&at| at > start).nth(1)?;
-        Some(second_request - cells(&packets, Direction::Down).take_while(|&at| at < second_request).last()?)
+        let answered = cells(&packets, Direction::Down).take_while(|&at| at < second_request).last()?;
+        Some((second_request - answered).as_secs_f64() * 1e6)
     };
     let pauses = |page: &Page| {
         fetches.iter().filter(|fetch| fetch.0 == page.path).map(pause).collect::<Option<Vec<_>>>()
     };
-    let [small, alike, large] =
-        PAGES.each_ref().map(|page| pauses(page).map(median).context("a request is missing"));
-    let (small, alike, large) = (small?, alike?, large?);
+    let [small, alike, large] = PAGES.each_ref().map(|page| pauses(page).context("a request is missing"));
+    let small = small?;
+    let (control, secret) = (shift(&small, &alike?), shift(&small, &large?));
     println!(
-        "   the second request follows 1 kB after {small:.2?} and {alike:.2?}, and 450 kB after {large:.2?}"
+        "   the second request follows 1 kB after {:.0} µs, another 1 kB {control:+.0} µs from that, and 450 kB {secret:+.0} µs",
+        median(small)
     );
     // Both ends send on grids of this period, at any offset from each other.
-    let epoch = Duration::from_micros(250);
-    ensure!(large.abs_diff(small) < alike.abs_diff(small) + epoch / 2, "the pause shows the answer's size");
+    let epoch_micros = 250.0;
+    ensure!(secret.abs() < control.abs() + epoch_micros / 2.0, "the pause shows the answer's size");
     Ok(())
 }
