@@ -11,7 +11,7 @@ use crate::http::Page;
 use crate::pacer::Endpoint;
 use crate::process::{TIMEOUT, wait_until};
 use crate::shape::Shape;
-use crate::wire::{CELL_SIZE, NOTE_SIZE, Observer, Packet};
+use crate::wire::{CELL_SIZE, Direction, NOTE_SIZE, Observer, Packet};
 
 // The first byte of a packet, as the protocol's description gives it.
 const CELL: u8 = 3;
@@ -22,6 +22,8 @@ pub const REQUEST_CELLS: usize = 2;
 /// The cells of a response in [`Timing::class`].
 pub const CELLS: usize = 16;
 const QUIET: Duration = Duration::from_millis(100);
+/// The silence after which a server's heartbeat is overdue, by default.
+const OVERDUE: Duration = Duration::from_millis(1200);
 /// Fetches of each page. Counts and sizes must be right in all. A leak of time shows in every one and a stall does not,
 /// so a run whose times are noisy goes on for longer.
 const ROUNDS: std::ops::RangeInclusive<usize> = 2..=9;
@@ -94,11 +96,13 @@ impl<'a, W: Observer, L: FnMut() -> Result<[u64; 2]>> Exchanges<'a, W, L> {
                 Ok(up >= REQUEST_CELLS && down >= CELLS)
             })
         })?;
-        self.judge(&packets, TIMEOUT)
+        let all = self.wire.packets()?;
+        let last_heard = all[..before].iter().rposition(|packet| packet.direction == Direction::Down);
+        self.judge(&packets, longest_silence(&all[last_heard.unwrap_or(before)..]), TIMEOUT)
     }
 
-    /// `patience` is the time that the counters have to show a loss.
-    fn judge(&mut self, packets: &[Packet], patience: Duration) -> Result<Shape> {
+    /// `silence` is the server's longest meanwhile, and `patience` the time that the counters have to show a loss.
+    fn judge(&mut self, packets: &[Packet], silence: Duration, patience: Duration) -> Result<Shape> {
         let odd = packets.iter().find(|packet| {
             packet.payload.len() != if packet.payload.first() == Some(&NOTE) { NOTE_SIZE } else { CELL_SIZE }
         });
@@ -108,27 +112,32 @@ impl<'a, W: Observer, L: FnMut() -> Result<[u64; 2]>> Exchanges<'a, W, L> {
         ensure!(up >= REQUEST_CELLS && down >= CELLS, "{up} cells up and {down} down are too few");
         self.extra[0] += (up - REQUEST_CELLS) as u64;
         self.extra[1] += (down - CELLS) as u64;
-        // After a loss and a long silence, a client also asks by a handshake whether its server is there.
+        // After a loss of its own or an overdue heartbeat, a client also asks by a handshake whether its server is there.
         let handshakes = packets.iter().filter(|packet| !packet.is_note()).count() - up - down;
         if (up, down, handshakes) == (REQUEST_CELLS, CELLS, 0) {
             return Ok(shape);
         }
-        let start = Instant::now();
+        let (start, needs_loss) = (Instant::now(), handshakes > 0 && silence < OVERDUE);
         loop {
             let totals = (self.lost)()?;
             let lost = [0, 1].map(|way| totals[way].saturating_sub(self.lost_before[way]));
-            if lost[0] >= self.extra[0].max((handshakes > 0).into()) && lost[1] >= self.extra[1] {
+            if lost[0] >= self.extra[0].max(needs_loss.into()) && lost[1] >= self.extra[1] {
                 return Ok(shape);
             }
             ensure!(
                 start.elapsed() < patience,
                 "{up} cells up, {down} down and {handshakes} handshake messages: that makes {:?} cells too many so \
-                 far, and {lost:?} were declared lost",
+                 far, and {lost:?} were declared lost; the server was silent for up to {silence:.1?}",
                 self.extra
             );
             thread::sleep(QUIET);
         }
     }
+}
+
+fn longest_silence(packets: &[Packet]) -> Duration {
+    let down = || packets.iter().filter(|packet| packet.direction == Direction::Down);
+    down().zip(down().skip(1)).map(|(last, next)| next.at.saturating_sub(last.at)).max().unwrap_or_default()
 }
 
 fn cells(packets: &[Packet]) -> Shape {
@@ -195,7 +204,6 @@ fn largest_difference(timing: Timing, runs: &[Vec<Shape>; 3]) -> Result<Duration
 mod tests {
     use super::*;
     use crate::tcp::ANY_PORT;
-    use crate::wire::Direction;
 
     struct NoWire;
 
@@ -220,7 +228,9 @@ mod tests {
     fn pass(fetches: &[Vec<Packet>], lost: [u64; 2]) -> bool {
         let mut exchanges =
             Exchanges { wire: &NoWire, lost: || Ok(lost.map(|n| n + 5)), lost_before: [5; 2], extra: [0; 2] };
-        fetches.iter().all(|packets| exchanges.judge(packets, Duration::ZERO).is_ok())
+        fetches
+            .iter()
+            .all(|packets| exchanges.judge(packets, longest_silence(packets), Duration::ZERO).is_ok())
     }
 
     #[test]
@@ -243,6 +253,19 @@ mod tests {
         assert!(pass(std::slice::from_ref(&longer), [0, 1]));
         assert!(!pass(std::slice::from_ref(&longer), [1, 0]));
         assert!(!pass(&[longer.clone(), longer], [0, 1]));
+    }
+
+    #[test]
+    fn an_overdue_heartbeat_excuses_a_handshake_and_no_cell() {
+        let probed = |late_ms, cells| {
+            let mut packets = fetch(late_ms, cells);
+            let note =
+                Packet { direction: Direction::Down, payload: vec![NOTE; NOTE_SIZE], ..packets[0].clone() };
+            let hello = Packet { payload: vec![1; CELL_SIZE], ..packets[0].clone() };
+            packets.splice(0..0, [note, hello]);
+            pass(&[packets], [0, 0])
+        };
+        assert_eq!([probed(499, CELLS), probed(500, CELLS), probed(500, CELLS + 1)], [false, true, false]);
     }
 
     #[test]
