@@ -22,8 +22,8 @@ pub const REQUEST_CELLS: usize = 2;
 /// The cells of a response in [`Timing::class`].
 pub const CELLS: usize = 16;
 const QUIET: Duration = Duration::from_millis(100);
-/// The silence after which a server's heartbeat is overdue, by default.
-const OVERDUE: Duration = Duration::from_millis(1200);
+/// The silence after which a heartbeat is overdue by default, less 50 ms for the way from the observer to the client.
+const OVERDUE: Duration = Duration::from_millis(1150);
 /// Fetches of each page. Counts and sizes must be right in all. A leak of time shows in every one and a stall does not,
 /// so a run whose times are noisy goes on for longer.
 const ROUNDS: std::ops::RangeInclusive<usize> = 2..=9;
@@ -265,7 +265,7 @@ mod tests {
             packets.splice(0..0, [note, hello]);
             pass(&[packets], [0, 0])
         };
-        assert_eq!([probed(499, CELLS), probed(500, CELLS), probed(500, CELLS + 1)], [false, true, false]);
+        assert_eq!([probed(449, CELLS), probed(450, CELLS), probed(450, CELLS + 1)], [false, true, false]);
     }
 
     #[test]
