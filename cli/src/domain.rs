@@ -5,6 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use pacer_config::units;
 use pacer_domain::Guest;
+use pacer_profiler::refuse_overwrite;
+
+use crate::runtime::stop_signal;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -43,8 +46,11 @@ fn mebibytes(text: &str) -> Result<u64, &'static str> {
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
+    [&args.kernel, &args.initrd]
+        .into_iter()
+        .try_for_each(|input| refuse_overwrite(input, [&args.console]))?;
     let mut guest = Guest::new(args.kernel, args.initrd);
     (guest.append, guest.memory, guest.instructions) = (args.append, args.memory, args.instructions);
     (guest.console, guest.qemu) = (args.console, args.qemu);
-    pacer_domain::run(&args.shaper, &guest, crate::runtime::stop_signal()?).await
+    pacer_domain::run(&args.shaper, &guest, stop_signal()?).await
 }

@@ -49,6 +49,14 @@ impl Guest {
         Self { kernel, initrd, append, memory: 512, instructions, console, qemu: "qemu-system-x86_64".into() }
     }
 
+    /// How to find out why it has ended.
+    fn advice(&self) -> String {
+        match &self.console {
+            Some(file) => format!("{} may say why, or it needs more --memory", file.display()),
+            None => "give --console to see why, or more --memory".into(),
+        }
+    }
+
     fn shift(&self, interval: Nanos) -> Result<u32> {
         let Some(wanted) = self.instructions else { return Ok(DEFAULT_SHIFT) };
         (0..=MAX_SHIFT).find(|shift| interval >> shift == wanted).with_context(|| {
@@ -68,6 +76,7 @@ pub(crate) struct Machine {
     plugin: UnixStream,
     /// The instructions that it gets for each interval.
     pub(crate) budget: u64,
+    pub(crate) advice: String,
     executed: u64,
     console: Option<File>,
     /// QEMU opens its plugin by way of this.
@@ -126,6 +135,7 @@ impl Machine {
             qemu,
             plugin: UnixStream::from_std(ours)?,
             budget: interval >> shift,
+            advice: guest.advice(),
             executed: 0,
             console,
             _library: library,
@@ -138,10 +148,7 @@ impl Machine {
         let mut count = [0; 8];
         if self.plugin.read_exact(&mut count).await.is_err() {
             let status = self.qemu.wait().await?;
-            ensure!(
-                status.code() != Some(RESET),
-                "the guest has crashed or rebooted; give --console to see why, or more --memory"
-            );
+            ensure!(status.code() != Some(RESET), "the guest has crashed or rebooted; {}", self.advice);
             ensure!(status.success(), "QEMU has failed ({status}), and may have said why above");
             return Ok(None);
         }

@@ -96,7 +96,8 @@ impl Domain<'_> {
         }
         ensure!(
             self.has_booted || self.gate.is_greeted(),
-            "the guest ended before it used its region; give --console to see why, or more --memory"
+            "the guest ended before it used its region; {}",
+            self.machine.advice
         );
         Ok(())
     }

@@ -20,6 +20,18 @@ fn keygen_keeps_a_key_private_and_never_replaces_one() {
 }
 
 #[test]
+fn a_domain_s_console_never_replaces_its_kernel_or_its_root() {
+    let home = Home::new();
+    for input in ["vmlinuz", "root.cpio"] {
+        fs::write(home.path(input), "kept").unwrap();
+        let line =
+            format!("shaper domain --shaper a.sock --kernel vmlinuz --initrd root.cpio --console ./{input}");
+        refuses(&home, &line, &format!("{input} is an input"));
+        assert_eq!(fs::read(home.path(input)).unwrap(), b"kept");
+    }
+}
+
+#[test]
 fn mistakes_are_named() {
     let rig = Rig::new("default");
     let (home, to) = (&rig.home, rig.backend.local_addr().unwrap());

@@ -34,7 +34,8 @@ pub(super) fn run(pacer: &Pacer, _: Length) -> Result<()> {
             let host = Host::start(pacer, scratch, Some(INTERVAL))?;
             let mut guest = host.domain(&root, &["--qemu", &qemu])?;
             let readings = read(&mut guest, is_thrashed)?;
-            guest.fails_with("the guest has crashed").and(Ok(readings))
+            guest.fails_with("the guest has crashed")?;
+            guest.fails_with("console.log may say why").and(Ok(readings))
         };
         let ordinary = |is_thrashed| {
             let host = Host::start(pacer, scratch, Some(INTERVAL))?;
