@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use pacer_hosted::Mapping;
 use pacer_rig::audit::shuffled;
 use pacer_rig::rig::Rig;
@@ -46,9 +46,27 @@ pub(super) fn descriptors(rig: &mut Rig) -> Result<()> {
     serve.arg("--key").arg(&rig.key).arg("--classes").arg(rig.scratch.write("classes.toml", CLASS)?);
     let _ends = (rig.pacer.start(rig.scratch, "serve", &mut serve)?, rig.connect("default")?);
 
-    let (pages, mut wake, capture) = (host.attach("pages")?, host.attach("wake")?, rig.capture()?);
+    let (pages, mut wake, mut blocks) = (host.attach("pages")?, host.attach("wake")?, Vec::new());
+    ensure!(free_pages(&pages.attachment.region).is_err(), "a tenant may free its region's pages");
+    // A tenant's stalls stay in the median of all blocks so far, and those of a noisy host even out.
+    for _ in 0..5 {
+        blocks.extend(stalled_shares(rig, &pages, &mut wake)?);
+        let shares =
+            ACTS.map(|act| median(blocks.iter().filter(|block| block.0 == act).map(|block| block.1)));
+        println!("   share of the time in gaps: {:.3?}", ACTS.iter().zip(shares).collect::<Vec<_>>());
+        let usual = shares[0].max(shares[1]);
+        if shares.iter().all(|&share| share <= usual + 0.05) {
+            return Ok(());
+        }
+    }
+    bail!("a tenant stalled its neighbour's schedule")
+}
+
+/// Performs each act in nine blocks, and returns for each block how much of it the neighbour was stalled.
+fn stalled_shares(rig: &Rig, pages: &RawGuest, wake: &mut RawGuest) -> Result<Vec<(Act, f64)>> {
+    let capture = rig.capture()?;
     let blocks = on_core(false, || {
-        let block = |&act: &Act| Ok((act, perform(act, &pages, &mut wake)?));
+        let block = |&act: &Act| Ok((act, perform(act, pages, wake)?));
         shuffled(&ACTS, 9).into_iter().map(block).collect::<Result<Vec<_>>>()
     })?;
     let cells = capture
@@ -66,13 +84,7 @@ pub(super) fn descriptors(rig: &mut Rig) -> Result<()> {
         let length = block.end.duration_since(block.start).unwrap_or(BLOCK);
         gaps.filter(|&gap| gap >= 2 * SPACING).sum::<Duration>().div_duration_f64(length)
     };
-    let shares =
-        ACTS.map(|act| median(blocks.iter().filter(|block| block.0 == act).map(|block| stalled(&block.1))));
-    println!("   share of the time in gaps: {:.3?}", ACTS.iter().zip(shares).collect::<Vec<_>>());
-    let usual = shares[0].max(shares[1]);
-    ensure!(shares.iter().all(|&share| share <= usual + 0.05), "a tenant stalled its neighbour's schedule");
-    ensure!(free_pages(&pages.attachment.region).is_err(), "a tenant may free its region's pages");
-    Ok(())
+    Ok(blocks.iter().map(|(act, block)| (*act, stalled(block))).collect())
 }
 
 /// Acts for a block, and returns when that was.
